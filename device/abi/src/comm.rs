@@ -1,0 +1,166 @@
+//! A devcomm in device memory: its header, and where its signals, counters and barriers lie.
+
+/// In a table of per-rank addresses: that rank's memory is not mapped here.
+pub const NOT_MAPPED: u64 = 0;
+
+/// Describes one rank's devcomm. Kernels get it by value. A copy starts the resource block, for
+/// the cold paths that have only that block's address.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct CommHeader {
+    /// Address of this rank's resource block, which `layout` describes.
+    pub resources: u64,
+    /// Address of the [`Status`](crate::Status), in host memory.
+    pub status: u64,
+    /// The deadline of each wait.
+    pub timeout_ns: u64,
+    /// This rank.
+    pub rank: u32,
+    /// Ranks in the world.
+    pub size: u32,
+    /// Contexts reserved.
+    pub contexts: u32,
+    /// Signals reserved.
+    pub signals: u32,
+    /// Counters reserved.
+    pub counters: u32,
+    /// Barriers reserved.
+    pub barriers: u32,
+    /// The ranks whose memory is mapped here.
+    pub direct: Members,
+    /// The ranks with this rank's position in their direct team.
+    pub rail: Members,
+    /// The same on every rank.
+    pub layout: Layout,
+    /// Zero. It leaves the struct without padding.
+    pub reserved: u32,
+}
+
+impl CommHeader {
+    /// The header as it lies in memory.
+    pub fn as_bytes(&self) -> &[u8] {
+        const { assert!(size_of::<Self>() == core::mem::offset_of!(Self, reserved) + 4) };
+        // SAFETY: the fields are integers in descending size, and no padding follows the last.
+        unsafe { core::slice::from_raw_parts(core::ptr::from_ref(self).cast(), size_of::<Self>()) }
+    }
+}
+
+/// A team whose ascending world ranks are listed in the resource block. Hosts can be uneven and
+/// ranks dealt out in any order, so no stride describes these teams.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Members {
+    /// Ranks in the team.
+    pub size: u32,
+    /// This rank's position in it.
+    pub me: u32,
+}
+
+/// One barrier's state towards one peer. Counting per pair lets any teams share a barrier index.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct BarrierSlot {
+    /// How often the peer has arrived. Only the peer adds to it.
+    pub arrived: u64,
+    /// How many of those arrivals this rank has waited for. Only this rank touches it.
+    pub passed: u64,
+}
+
+/// Byte offsets into a resource block.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Layout {
+    /// A `u64` per rank: the address of its resource block, or [`NOT_MAPPED`].
+    pub peers: u32,
+    /// The direct team's ranks, as `u32`s.
+    pub direct: u32,
+    /// The rail team's ranks, as `u32`s.
+    pub rail: u32,
+    /// The signals, [`Self::LINE`] apart.
+    pub signals: u32,
+    /// The counters, [`Self::LINE`] apart.
+    pub counters: u32,
+    /// A [`BarrierSlot`] per barrier and rank.
+    pub barriers: u32,
+    /// The size of the block.
+    pub bytes: u32,
+}
+
+impl Layout {
+    /// The room for one signal or counter: a cache line, so that waiters do not disturb each other.
+    /// A signal's first word takes the adds of direct peers. The rest is for other kinds of
+    /// writer, whose atomics are not atomic with a GPU's.
+    pub const LINE: u32 = 64;
+    /// A `u32` that the rank's first faulting thread sets. It then owns the fault record.
+    pub const POISON: u32 = 128;
+    /// A `u32` that a faulting direct peer sets to its rank plus one, if it is still zero.
+    pub const FIRST_FAULTED: u32 = 132;
+    /// A `u32` per rank, which that rank sets when it faults.
+    pub const FAULTED: u32 = 256;
+
+    /// The layout for these counts, or `None` if the block would pass 4 GiB.
+    pub fn new(ranks: u32, signals: u32, counters: u32, barriers: u32) -> Option<Self> {
+        let after = |start: u32, count: u32, stride: u32| {
+            start.checked_add(count.checked_mul(stride)?)?.checked_next_multiple_of(2 * Self::LINE)
+        };
+        let peers = after(Self::FAULTED, ranks, 4)?;
+        let direct = after(peers, ranks, 8)?;
+        let rail = after(direct, ranks, 4)?;
+        let first_signal = after(rail, ranks, 4)?;
+        let first_counter = after(first_signal, signals, Self::LINE)?;
+        let first_barrier = after(first_counter, counters, Self::LINE)?;
+        let slots = barriers.checked_mul(ranks)?;
+        Some(Self {
+            peers,
+            direct,
+            rail,
+            signals: first_signal,
+            counters: first_counter,
+            barriers: first_barrier,
+            bytes: after(first_barrier, slots, size_of::<BarrierSlot>() as u32)?,
+        })
+    }
+
+    /// The offset of a signal.
+    #[inline(always)]
+    pub fn signal(&self, id: u32) -> u32 {
+        self.signals + id * Self::LINE
+    }
+
+    /// The offset of a counter.
+    #[inline(always)]
+    pub fn counter(&self, id: u32) -> u32 {
+        self.counters + id * Self::LINE
+    }
+
+    /// The offset of the slot in which `peer` arrives at barrier `id`.
+    #[inline(always)]
+    pub fn barrier(&self, id: u32, peer: u32, ranks: u32) -> u32 {
+        self.barriers + (id * ranks + peer) * size_of::<BarrierSlot>() as u32
+    }
+}
+
+const _: () = assert!(size_of::<CommHeader>() <= Layout::POISON as usize);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn regions_do_not_overlap() {
+        let layout = Layout::new(5, 3, 2, 7).unwrap();
+        assert!(Layout::FAULTED + 5 * 4 <= layout.peers);
+        assert!(layout.peers + 5 * 8 <= layout.direct);
+        assert!(layout.direct + 5 * 4 <= layout.rail);
+        assert!(layout.rail + 5 * 4 <= layout.signal(0));
+        assert!(layout.signal(2) + Layout::LINE <= layout.counter(0));
+        assert!(layout.counter(1) + Layout::LINE <= layout.barrier(0, 0, 5));
+        assert!(layout.barrier(6, 4, 5) + 16 <= layout.bytes);
+    }
+
+    #[test]
+    fn a_block_past_4_gib_is_refused() {
+        assert_eq!(Layout::new(2, 1 << 26, 0, 0), None);
+        assert_eq!(Layout::new(1 << 16, 0, 0, 1 << 16), None);
+    }
+}

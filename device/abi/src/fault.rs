@@ -1,0 +1,158 @@
+//! How a kernel tells the host of a fault, and how the host tells a kernel to give up.
+
+use core::fmt;
+
+/// In [`FaultRecord::peer`]: no peer is to blame.
+pub const NO_PEER: u32 = u32::MAX;
+
+/// What ended a kernel early.
+#[repr(u32)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FaultKind {
+    /// A wait passed its deadline.
+    Timeout = 1,
+    /// The host aborted, or an earlier fault poisoned the devcomm.
+    Aborted,
+    /// A peer faulted, aborted or died during a wait.
+    PeerFailed,
+    /// A bad offset, peer or id, or a fault that the kernel raised itself.
+    Invalid,
+    /// The kernel panicked.
+    Panic,
+    /// Lanes disagreed about a barrier or shuffle. Only the emulator sees this.
+    Divergence,
+}
+
+impl FaultKind {
+    /// Decodes `kind as u32`.
+    pub fn decode(word: u32) -> Option<Self> {
+        use FaultKind::*;
+        [Timeout, Aborted, PeerFailed, Invalid, Panic, Divergence]
+            .into_iter()
+            .find(|kind| *kind as u32 == word)
+    }
+}
+
+/// Host memory that a devcomm's kernels can reach. The host reads and writes it without calling
+/// CUDA. Each word has one writer, since a GPU's atomics are not atomic with a CPU's.
+///
+/// A `u32` per rank follows it, which the host sets once that rank has aborted or died.
+#[repr(C)]
+pub struct Status {
+    /// Set by the kernel, with release order, once `record` is complete.
+    pub recorded: u32,
+    /// Set by the host to end every wait.
+    pub aborted: u32,
+    /// Set by the host: one more than the first rank that aborted or died.
+    pub first_gone: u32,
+    /// The first fault.
+    pub record: FaultRecord,
+}
+
+impl Status {
+    /// The offset of the word that says whether `rank` is gone. With the world's size for `rank`,
+    /// the size of the whole status.
+    #[inline(always)]
+    pub const fn gone(rank: u32) -> usize {
+        size_of::<Self>() + 4 * rank as usize
+    }
+}
+
+/// The first fault of a devcomm.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct FaultRecord {
+    /// A [`FaultKind`].
+    pub kind: u32,
+    /// The failed peer, or [`NO_PEER`].
+    pub peer: u32,
+    /// The block that faulted.
+    pub block: u32,
+    /// The thread that faulted, within its block.
+    pub thread: u32,
+    /// The source line.
+    pub line: u32,
+    /// The numbers that belong in `message`.
+    pub details: Details,
+    /// The source file.
+    pub file: Text,
+    /// A sentence with a `{}` for each number. Formatting on a GPU would cost every kernel a stack.
+    pub message: Text,
+}
+
+/// Up to four numbers for a fault's message.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct Details {
+    /// The numbers' bits.
+    pub values: [u64; 4],
+    /// Bit `i`: `values[i]` is in use.
+    pub used: u32,
+    /// Bit `i`: `values[i]` is signed.
+    pub signed: u32,
+}
+
+impl Details {
+    /// Writes `template` with each `{}` replaced by the next number.
+    pub fn render(&self, template: &str, out: &mut impl fmt::Write) -> fmt::Result {
+        let mut rest = template;
+        for (i, value) in self.values.iter().enumerate().filter(|(i, _)| self.used >> i & 1 == 1) {
+            let Some((before, after)) = rest.split_once("{}") else { break };
+            match self.signed >> i & 1 {
+                1 => write!(out, "{before}{}", value.cast_signed())?,
+                _ => write!(out, "{before}{value}")?,
+            }
+            rest = after;
+        }
+        out.write_str(rest)
+    }
+}
+
+/// UTF-8 text, cut to fit.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Text {
+    len: u32,
+    bytes: [u8; Self::CAPACITY],
+}
+
+impl Text {
+    const CAPACITY: usize = 508;
+
+    /// Stores as much of `text` as fits, calling `each_byte` as it goes.
+    #[inline(always)]
+    pub fn set(&mut self, text: &str, each_byte: impl Fn()) {
+        self.len = text.len().min(Self::CAPACITY) as u32;
+        for at in 0..self.len as usize {
+            each_byte();
+            self.bytes[at] = text.as_bytes()[at];
+        }
+    }
+
+    /// The stored bytes. The cut can split a character.
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes[..Self::CAPACITY.min(self.len as usize)]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    extern crate std;
+    use super::*;
+    use std::string::String;
+
+    #[test]
+    fn numbers_keep_their_sign_and_spare_braces_stay() {
+        let details = Details { values: [u64::MAX, u64::MAX, 0, 0], used: 0b11, signed: 0b10 };
+        let mut out = String::new();
+        details.render("{} and {} but {}", &mut out).unwrap();
+        assert_eq!(out, "18446744073709551615 and -1 but {}");
+    }
+
+    #[test]
+    fn long_text_is_cut() {
+        let mut text = Text { len: 0, bytes: [0; Text::CAPACITY] };
+        text.set(&"x".repeat(600), || ());
+        assert_eq!(text.bytes(), [b'x'; Text::CAPACITY]);
+    }
+}

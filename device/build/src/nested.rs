@@ -1,0 +1,141 @@
+//! The second cargo build, for the GPU.
+//!
+//! It builds a generated package that depends on the caller's. That leaves the caller's folder and
+//! lock file untouched, which matters when they lie in cargo's registry cache.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::{env, fs};
+
+use serde_json::json;
+
+use crate::{Arch, Error, Result, at, update, variable};
+
+const TARGET: &str = "nvptx64-nvidia-cuda";
+
+/// Returns the PTX, and tells cargo which files it came from.
+pub(crate) fn build(arch: Arch, rust_src: &Path) -> Result<String> {
+    let source = PathBuf::from(variable("CARGO_MANIFEST_DIR")?);
+    let features = env::var("CARGO_CFG_FEATURE").unwrap_or_default();
+    let mut hasher = DefaultHasher::new();
+    (&source, &features).hash(&mut hasher);
+    let package = variable("CARGO_PKG_NAME")?;
+    let name = format!("{}_{:08x}", package.replace('-', "_"), hasher.finish() as u32);
+
+    // One target folder serves every crate and profile, so `core` is compiled once.
+    let out_dir = PathBuf::from(variable("OUT_DIR")?);
+    let outer = out_dir.ancestors().find(|dir| dir.join("CACHEDIR.TAG").is_file());
+    let target_dir = outer.unwrap_or(&out_dir).join("warpwire").join(arch.name());
+    let folder = target_dir.join(&name);
+    fs::create_dir_all(&folder).map_err(at(&folder))?;
+    let lock = fs::File::open(&folder).map_err(at(&folder))?;
+    lock.lock().map_err(at(&folder))?;
+
+    update(&folder.join("Cargo.toml"), &manifest(&name, &package, &source, &features))?;
+    update(&folder.join("lib.rs"), "#![no_std]\nextern crate kernels;\n")?;
+    let pinned = out_dir.ancestors().chain(source.ancestors()).map(|dir| dir.join("Cargo.lock"));
+    if let Some(pinned) = pinned.into_iter().find(|file| file.is_file()) {
+        println!("cargo::rerun-if-changed={}", pinned.display());
+        update(&folder.join("Cargo.lock"), &fs::read_to_string(&pinned).map_err(at(&pinned))?)?;
+    }
+
+    let ptx = folder.join("module.s");
+    let cargo = PathBuf::from(variable("CARGO")?);
+    let mut command = Command::new(&cargo);
+    configure(&mut command, arch, rust_src);
+    command.current_dir(&folder).arg("--target-dir").arg(&target_dir);
+    command.arg("--").arg(format!("--emit=asm={}", ptx.display()));
+    if !command.stdout(Stdio::null()).status().map_err(at(&cargo))?.success() {
+        return Err(Error::Compile);
+    }
+
+    let inputs = target_dir.join(TARGET).join("release").join(format!("lib{name}.d"));
+    for file in prerequisites(&fs::read_to_string(&inputs).map_err(at(&inputs))?) {
+        if !Path::new(&file).starts_with(&target_dir) && !Path::new(&file).starts_with(rust_src) {
+            println!("cargo::rerun-if-changed={file}");
+        }
+    }
+    println!("cargo::rerun-if-changed=Cargo.toml");
+    fs::read_to_string(&ptx).map_err(at(&ptx))
+}
+
+fn configure(cargo: &mut Command, arch: Arch, rust_src: &Path) {
+    // What the outer build set is meant for the host, or for clippy.
+    let inherited = ["CARGO_FEATURE_", "CARGO_CFG_", "CARGO_PROFILE_", "CARGO_BUILD_", "DEP_"];
+    for (key, _) in env::vars_os() {
+        if inherited.iter().any(|prefix| key.as_encoded_bytes().starts_with(prefix.as_bytes())) {
+            cargo.env_remove(key);
+        }
+    }
+    // Jump threading copies a barrier that stands between two tests of one condition into both
+    // branches, where the lanes would wait apart.
+    // Loop strength reduction keeps a 64-bit pointer for each access of a loop, and spills them.
+    let cpu = format!("-Ctarget-cpu={}", arch.name());
+    let flags = [
+        &cpu,
+        "-Ctarget-feature=+ptx80",
+        "-Zmir-enable-passes=-JumpThreading",
+        "-Cllvm-args=-disable-lsr",
+    ];
+    cargo
+        .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
+        .env("CARGO_INCREMENTAL", "0")
+        .env("RUSTC_WRAPPER", "")
+        .env("RUSTC_WORKSPACE_WRAPPER", "")
+        .env("RUSTC_BOOTSTRAP", "1")
+        .env("__CARGO_TESTS_ONLY_SRC_ROOT", rust_src)
+        .args(["rustc", "--quiet", "--release", "--target", TARGET, "-Zbuild-std=core"]);
+}
+
+fn manifest(name: &str, package: &str, source: &Path, features: &str) -> String {
+    // JSON's strings and arrays are TOML's too.
+    let features = json!(features.split(',').filter(|name| !name.is_empty()).collect::<Vec<_>>());
+    let (package, source) = (json!(package), json!(source.to_string_lossy()));
+    let mut text = format!(
+        r#"[workspace]
+
+[package]
+name = "{name}"
+edition = "2024"
+
+[lib]
+path = "lib.rs"
+crate-type = ["staticlib"]
+
+[dependencies]
+kernels = {{ package = {package}, path = {source}, default-features = false, features = {features} }}
+
+[profile.release]
+lto = "fat"
+codegen-units = 1
+panic = "abort"
+
+[patch.crates-io]
+warpwire-build = {{ path = {} }}
+"#,
+        json!(env!("CARGO_MANIFEST_DIR"))
+    );
+    // The very copies that the host is built from, wherever they came from.
+    for ours in ["abi", "simt", "macros", "device"] {
+        if let Ok(dir) = env::var(format!("DEP_WARPWIRE_DEVICE_DIR_{}", ours.to_uppercase())) {
+            text += &format!("warpwire-{ours} = {{ path = {} }}\n", json!(dir));
+        }
+    }
+    text
+}
+
+/// The files after the colon of a Makefile rule, in which spaces within a name are escaped.
+fn prerequisites(rule: &str) -> Vec<String> {
+    let files = rule.split_once(": ").map_or("", |(_, files)| files).replace("\\ ", "\0");
+    files.split_whitespace().map(|file| file.replace('\0', " ")).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn paths_may_hold_spaces() {
+        let files = super::prerequisites("/t/lib.a: /my\\ work/lib.rs /b.rs\n");
+        assert_eq!(files, ["/my work/lib.rs", "/b.rs"]);
+    }
+}

@@ -1,0 +1,60 @@
+//! Scoped atomics and fences. Here each is sequentially consistent, whatever was asked for.
+
+use std::sync::atomic::Ordering::{self, SeqCst};
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use super::emulator::lane;
+use crate::{Scope, Update, Word};
+
+/// Orders this thread's accesses as `core::sync::atomic::fence` does, within `scope`.
+#[inline]
+pub fn fence(_: Ordering, _: Scope) {
+    std::sync::atomic::fence(SeqCst);
+}
+
+macro_rules! word {
+    ($word:ty, $atomic:ty) => {
+        // Loads and answered updates yield first, so that no loop around one starves other lanes.
+        impl Word for $word {
+            unsafe fn load(at: *mut Self, _: Ordering, _: Scope) -> Self {
+                lane::yield_now();
+                // SAFETY: the caller vouches for `at`.
+                unsafe { <$atomic>::from_ptr(at) }.load(SeqCst)
+            }
+
+            unsafe fn store(at: *mut Self, value: Self, _: Ordering, _: Scope) {
+                // SAFETY: the caller vouches for `at`.
+                unsafe { <$atomic>::from_ptr(at) }.store(value, SeqCst);
+            }
+
+            unsafe fn update(at: *mut Self, how: Update, by: Self, _: Ordering, _: Scope) -> Self {
+                lane::yield_now();
+                // SAFETY: the caller vouches for `at`.
+                let word = unsafe { <$atomic>::from_ptr(at) };
+                match how {
+                    Update::Add => word.fetch_add(by, SeqCst),
+                    Update::Min => word.fetch_min(by, SeqCst),
+                    Update::Max => word.fetch_max(by, SeqCst),
+                    Update::And => word.fetch_and(by, SeqCst),
+                    Update::Or => word.fetch_or(by, SeqCst),
+                    Update::Swap => word.swap(by, SeqCst),
+                }
+            }
+
+            unsafe fn add(at: *mut Self, value: Self, _: Ordering, _: Scope) {
+                // SAFETY: the caller vouches for `at`.
+                unsafe { <$atomic>::from_ptr(at) }.fetch_add(value, SeqCst);
+            }
+
+            unsafe fn swap_if(at: *mut Self, old: Self, new: Self, _: Ordering, _: Scope) -> Self {
+                lane::yield_now();
+                // SAFETY: the caller vouches for `at`.
+                let word = unsafe { <$atomic>::from_ptr(at) };
+                word.compare_exchange(old, new, SeqCst, SeqCst).unwrap_or_else(|seen| seen)
+            }
+        }
+    };
+}
+
+word!(u32, AtomicU32);
+word!(u64, AtomicU64);

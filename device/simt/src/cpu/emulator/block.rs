@@ -1,0 +1,246 @@
+//! The scheduler of one block.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::rc::Rc;
+
+use corosensei::{Coroutine, CoroutineResult};
+
+use super::lane::{self, BlockState, Request};
+use super::meeting::{Arrival, Meeting};
+use super::{Failure, FailureKind, Grid, panics, stacks};
+use crate::WARP_SIZE;
+
+/// What a block did in a round, from least to most.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Activity {
+    /// Its runnable lanes are all inside waits.
+    Polling,
+    /// It only read atomics, perhaps in a hand-written spin.
+    Reading,
+    Working,
+}
+
+/// A lane counts as polling for this many atomic reads after a pause.
+const READS_PER_POLL: u8 = 16;
+
+struct Slot {
+    /// `None` once the lane has ended.
+    coroutine: Option<Coroutine<u32, Request, ()>>,
+    /// What the lane gets when it is resumed.
+    answer: u32,
+    polling: u8,
+}
+
+pub(super) struct Block<'a> {
+    state: Rc<BlockState>,
+    slots: Vec<Slot>,
+    /// Each lane that has not ended is here or in one meeting.
+    ready: Vec<u32>,
+    meetings: Vec<Meeting>,
+    /// For each warp, the lanes that have ended.
+    ended: Vec<u32>,
+    live: u32,
+    order: fastrand::Rng,
+    report: &'a (dyn Fn(Failure) + Sync),
+}
+
+impl<'a> Block<'a> {
+    pub(super) fn start(
+        grid: Grid,
+        index: u32,
+        body: &'a (dyn Fn() + Sync),
+        report: &'a (dyn Fn(Failure) + Sync),
+    ) -> Option<Self> {
+        let stacks = stacks::take(grid.threads as usize).map_err(|message| {
+            let kind = FailureKind::OutOfStacks;
+            report(Failure {
+                kind,
+                block: index,
+                thread: 0,
+                file: String::new(),
+                line: 0,
+                message,
+            });
+        });
+        let state = Rc::new(BlockState::new(grid, index));
+        let shared = Rc::as_ptr(&state);
+        let slots = (0..).zip(stacks.ok()?).map(|(thread, stack)| {
+            // SAFETY: the block ends every coroutine before it is dropped, so none outlives
+            // `state` or `body`.
+            let coroutine = unsafe {
+                Coroutine::with_stack_unchecked(stack, move |yielder, _| {
+                    lane::main(thread, &*shared, yielder, body);
+                })
+            };
+            Slot { coroutine: Some(coroutine), answer: 0, polling: 0 }
+        });
+        Some(Self {
+            slots: slots.collect(),
+            state,
+            ready: (0..grid.threads).collect(),
+            meetings: Vec::new(),
+            ended: vec![0; (grid.threads / WARP_SIZE) as usize],
+            live: grid.threads,
+            order: fastrand::Rng::with_seed(grid.seed ^ u64::from(index) << 32),
+            report,
+        })
+    }
+
+    pub(super) fn finished(&self) -> bool {
+        self.live == 0
+    }
+
+    /// Runs the ready lanes once each. A quarter of the warps sit the round out, so that warps
+    /// drift apart as they do on a GPU.
+    pub(super) fn round(&mut self) -> Activity {
+        let mut turn = std::mem::take(&mut self.ready);
+        self.ready.reserve(turn.len());
+        self.order.shuffle(&mut turn);
+        let mut resting = self.order.u32(..) & self.order.u32(..);
+        if let Some(first) = turn.first() {
+            resting &= !(1 << (first / WARP_SIZE));
+        }
+        let mut activity = Activity::Polling;
+        for thread in turn {
+            if resting >> (thread / WARP_SIZE) & 1 == 1 {
+                self.ready.push(thread);
+            } else {
+                activity = activity.max(self.step(thread));
+            }
+        }
+        if self.live < self.state.threads {
+            self.excuse_ended_lanes();
+        }
+        if self.ready.is_empty() && !self.finished() {
+            self.deadlock();
+        }
+        activity
+    }
+
+    fn step(&mut self, thread: u32) -> Activity {
+        let slot = &mut self.slots[thread as usize];
+        let Some(coroutine) = &mut slot.coroutine else { return Activity::Working };
+        let outcome = catch_unwind(AssertUnwindSafe(|| coroutine.resume(slot.answer)));
+        lane::leave();
+        match outcome {
+            Ok(CoroutineResult::Yield(request @ (Request::Yield | Request::Pause))) => {
+                slot.polling = match request {
+                    Request::Pause => READS_PER_POLL,
+                    _ => slot.polling.saturating_sub(1),
+                };
+                self.ready.push(thread);
+                return if slot.polling > 0 { Activity::Polling } else { Activity::Reading };
+            }
+            Ok(CoroutineResult::Yield(Request::Meet(arrival))) => {
+                slot.polling = 0;
+                self.arrive(thread, arrival);
+            }
+            Ok(CoroutineResult::Yield(Request::Exit) | CoroutineResult::Return(())) => {
+                self.end(thread)
+            }
+            Err(payload) => {
+                let (file, line, message) = panics::describe(&*payload);
+                self.fail(FailureKind::Panic, thread, (&file, line), message);
+                self.end(thread);
+            }
+        }
+        Activity::Working
+    }
+
+    fn arrive(&mut self, thread: u32, arrival: Arrival) {
+        let group = arrival.group;
+        let found = (self.meetings.iter())
+            .rposition(|meeting| meeting.group == group || meeting.group.clashes_with(group));
+        let index = found.unwrap_or_else(|| {
+            self.meetings.push(Meeting { group, present: Vec::with_capacity(group.size()) });
+            self.meetings.len() - 1
+        });
+        let meeting = &mut self.meetings[index];
+        meeting.present.push((thread, arrival));
+        let (other, first) = meeting.present[0];
+        if meeting.group != group || !first.agrees_with(&arrival) {
+            let (mine, theirs) = (arrival.describe(), first.describe());
+            let message =
+                format!("thread {thread} is at {mine}, but thread {other} is at {theirs}");
+            self.diverged(thread, arrival, message);
+        } else if meeting.present.len() == group.size() {
+            self.conclude(index);
+        }
+    }
+
+    fn conclude(&mut self, meeting: usize) {
+        self.meetings.swap_remove(meeting).conclude(|thread, answer| {
+            self.slots[thread as usize].answer = answer;
+            self.ready.push(thread);
+        });
+    }
+
+    /// After a fault, meetings go on without the lanes that have ended. Before one, that is a bug.
+    fn excuse_ended_lanes(&mut self) {
+        for index in (0..self.meetings.len()).rev() {
+            let Meeting { group, ref present } = self.meetings[index];
+            let ended =
+                self.ended[group.warps()].iter().map(|lanes| (lanes & group.mask).count_ones());
+            let ended = ended.sum::<u32>() as usize;
+            if ended > 0 && !self.state.faulted.get() {
+                let (thread, arrival) = present[0];
+                let gone =
+                    group.threads().find(|&other| self.slots[other as usize].coroutine.is_none());
+                let (gone, place) = (gone.unwrap_or_default(), arrival.describe());
+                let message = format!("thread {gone} returned without reaching {place}");
+                return self.diverged(thread, arrival, message);
+            }
+            if ended + present.len() == group.size() {
+                self.conclude(index);
+            }
+        }
+    }
+
+    /// Every lane waits, so there are at least two meetings, and each lacks lanes of another.
+    fn deadlock(&mut self) {
+        let (thread, arrival) = self.meetings[0].present[0];
+        let mut elsewhere = self.meetings[1..].iter().flat_map(|meeting| &meeting.present);
+        let absent =
+            elsewhere.find(|(other, _)| arrival.group.threads().any(|member| member == *other));
+        let mut message = format!("thread {thread} waits at {}", arrival.describe());
+        if let Some((other, theirs)) = absent {
+            message += &format!(" for thread {other}, which waits at {}", theirs.describe());
+        }
+        self.diverged(thread, arrival, message);
+    }
+
+    /// A GPU would hang or compute rubbish from here, so the block ends.
+    fn diverged(&mut self, thread: u32, arrival: Arrival, message: String) {
+        self.fail(FailureKind::Divergence, thread, (arrival.at.file(), arrival.at.line()), message);
+        self.end_all();
+    }
+
+    fn fail(&self, kind: FailureKind, thread: u32, (file, line): (&str, u32), message: String) {
+        if !self.state.faulted.replace(true) {
+            let (block, file) = (self.state.index, file.to_owned());
+            (self.report)(Failure { kind, block, thread, file, line, message });
+        }
+    }
+
+    fn end(&mut self, thread: u32) {
+        let Some(mut coroutine) = self.slots[thread as usize].coroutine.take() else { return };
+        // SAFETY: kernels are written for a machine where a thread can end without unwinding, and
+        // the emulator's own frames on this stack own nothing.
+        unsafe { coroutine.force_reset() };
+        stacks::give_back(coroutine.into_stack());
+        self.ended[(thread / WARP_SIZE) as usize] |= 1 << (thread % WARP_SIZE);
+        self.live -= 1;
+    }
+
+    fn end_all(&mut self) {
+        (0..self.state.threads).for_each(|thread| self.end(thread));
+        self.ready.clear();
+        self.meetings.clear();
+    }
+}
+
+impl Drop for Block<'_> {
+    fn drop(&mut self) {
+        self.end_all();
+    }
+}

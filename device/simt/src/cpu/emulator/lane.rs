@@ -1,0 +1,115 @@
+//! The inside of a lane: what it knows, and how it hands control to its scheduler.
+
+use std::cell::{Cell, UnsafeCell};
+use std::ptr;
+
+use corosensei::Yielder;
+
+use super::Grid;
+use super::meeting::Arrival;
+
+/// Why a lane stopped running.
+pub(crate) enum Request {
+    /// It is about to read an atomic.
+    Yield,
+    /// It is polling.
+    Pause,
+    /// It waits for other lanes.
+    Meet(Arrival),
+    /// It has faulted, and must not be resumed.
+    Exit,
+}
+
+#[repr(align(128))]
+struct SharedLine(#[expect(dead_code, reason = "reached through pointers")] UnsafeCell<[u8; 128]>);
+
+/// What the lanes of a block have in common.
+pub(crate) struct BlockState {
+    pub(crate) index: u32,
+    pub(crate) blocks: u32,
+    pub(crate) threads: u32,
+    pub(crate) context: Cell<u64>,
+    pub(crate) faulted: Cell<bool>,
+    shared: Box<[SharedLine]>,
+    shared_bytes: usize,
+}
+
+impl BlockState {
+    /// Fills shared memory, which a GPU does not clear. As floats of any width these bytes are
+    /// NaNs, and as indices they are out of range.
+    const POISON: u8 = 0xff;
+
+    pub(super) fn new(grid: Grid, index: u32) -> Self {
+        let line = |_| SharedLine(UnsafeCell::new([Self::POISON; 128]));
+        Self {
+            index,
+            blocks: grid.blocks,
+            threads: grid.threads,
+            context: Cell::new(0),
+            faulted: Cell::new(false),
+            shared: (0..grid.shared_bytes.div_ceil(128)).map(line).collect(),
+            shared_bytes: grid.shared_bytes,
+        }
+    }
+
+    pub(crate) fn shared(&self) -> (*mut u8, usize) {
+        (self.shared.as_ptr().cast_mut().cast(), self.shared_bytes)
+    }
+}
+
+/// Lives at the bottom of its lane's stack.
+pub(crate) struct Lane<'a> {
+    pub(crate) index: u32,
+    pub(crate) block: &'a BlockState,
+    yielder: &'a Yielder<u32, Request>,
+}
+
+thread_local! {
+    /// The lane that is running on this thread. It is null whenever the scheduler runs.
+    static CURRENT: Cell<*const Lane<'static>> = const { Cell::new(ptr::null()) };
+}
+
+/// The body of a lane's coroutine.
+pub(super) fn main(
+    index: u32,
+    block: &BlockState,
+    yielder: &Yielder<u32, Request>,
+    body: &dyn Fn(),
+) {
+    let lane = Lane { index, block, yielder };
+    CURRENT.set(ptr::from_ref(&lane).cast());
+    body();
+}
+
+/// The scheduler calls this whenever control comes back to it.
+pub(super) fn leave() {
+    CURRENT.set(ptr::null());
+}
+
+pub(super) fn running() -> bool {
+    !CURRENT.get().is_null()
+}
+
+#[inline]
+pub(crate) fn with<R>(read: impl FnOnce(&Lane<'_>) -> R) -> R {
+    // SAFETY: a non-null pointer is to the running lane, whose frame lies below this one.
+    read(unsafe { CURRENT.get().as_ref() }.expect("device functions run only inside a kernel"))
+}
+
+/// Suspends the lane, and returns the scheduler's answer.
+#[inline]
+pub(crate) fn request(request: Request) -> u32 {
+    with(|lane| {
+        let answer = lane.yielder.suspend(request);
+        CURRENT.set(ptr::from_ref(lane).cast());
+        answer
+    })
+}
+
+/// Lets other lanes run. Outside a lane, as when the host records a fault, it does nothing.
+#[inline]
+pub(crate) fn yield_now() {
+    if running() {
+        request(Request::Yield);
+    }
+}

@@ -1,0 +1,120 @@
+//! Runs a grid on CPU threads, with a stackful coroutine for each lane.
+//!
+//! A worker thread owns whole blocks and runs their lanes in rounds, in an order drawn from the
+//! seed. A lane runs until it meets others at a barrier or shuffle, reads an atomic, or ends.
+
+mod block;
+pub(super) mod lane;
+pub(super) mod meeting;
+mod panics;
+mod stacks;
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use block::{Activity, Block};
+pub use stacks::MAX_LANES;
+
+/// The shape of a launch.
+#[derive(Clone, Copy, Debug)]
+pub struct Grid {
+    /// Blocks in all.
+    pub blocks: u32,
+    /// Threads in each: a multiple of 32, up to 1,024.
+    pub threads: u32,
+    /// Shared memory for each.
+    pub shared_bytes: usize,
+    /// How many blocks run at once.
+    pub resident: u32,
+    /// The most CPU threads to use, the caller's included.
+    pub workers: u32,
+    /// Chooses the schedule.
+    pub seed: u64,
+}
+
+/// What the emulator found wrong.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FailureKind {
+    /// A lane panicked.
+    Panic,
+    /// Lanes disagreed about a barrier or shuffle.
+    Divergence,
+    /// There was no stack for a lane.
+    OutOfStacks,
+}
+
+/// A failure and its place.
+#[derive(Clone, Debug)]
+pub struct Failure {
+    /// What kind it is.
+    pub kind: FailureKind,
+    /// The block.
+    pub block: u32,
+    /// The thread, within its block.
+    pub thread: u32,
+    /// The source file, or empty.
+    pub file: String,
+    /// The source line, or zero.
+    pub line: u32,
+    /// What happened.
+    pub message: String,
+}
+
+/// Runs `lane` once for each thread of `grid`. A block's first failure goes to `report` at once,
+/// while the other blocks still run.
+pub fn run(grid: Grid, lane: &(dyn Fn() + Sync), report: &(dyn Fn(Failure) + Sync)) {
+    panics::install_hook();
+    let resident = grid.resident.min(grid.blocks).max(1);
+    let workers = grid.workers.clamp(1, resident);
+    let next = AtomicU64::new(0);
+    let work = |worker: u32| {
+        let room = resident / workers + u32::from(worker < resident % workers);
+        run_blocks(grid, room as usize, &next, lane, report);
+    };
+    std::thread::scope(|scope| {
+        for worker in 1..workers {
+            scope.spawn(move || work(worker));
+        }
+        work(0);
+    });
+}
+
+/// One worker: keeps `room` blocks going until none is left.
+fn run_blocks(
+    grid: Grid,
+    room: usize,
+    next: &AtomicU64,
+    lane: &(dyn Fn() + Sync),
+    report: &(dyn Fn(Failure) + Sync),
+) {
+    let mut order = fastrand::Rng::with_seed(grid.seed);
+    let mut blocks = Vec::new();
+    let mut idle_rounds = 0_u32;
+    let mut more = true;
+    loop {
+        while more && blocks.len() < room {
+            let index = next.fetch_add(1, Ordering::Relaxed);
+            more = index < grid.blocks.into();
+            if more {
+                blocks.extend(Block::start(grid, index as u32, lane, report));
+            }
+        }
+        if blocks.is_empty() {
+            return;
+        }
+        order.shuffle(&mut blocks);
+        let activity = blocks.iter_mut().map(Block::round).max();
+        blocks.retain(|block| !block.finished());
+        if activity == Some(Activity::Polling) {
+            idle_rounds = idle_rounds.saturating_add(1);
+        } else {
+            idle_rounds = 0;
+        }
+        match idle_rounds {
+            _ if activity == Some(Activity::Working) => {}
+            // A peer on another core answers within this many rounds; after that, stay out of its way.
+            0..500 => std::thread::yield_now(),
+            _ => std::thread::sleep(Duration::from_micros(50)),
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! The CPU's half of `#[kernel]`.
+
+/// Makes a typed launcher, and the entry point for the emulator. The GPU's macro of this name
+/// makes the PTX entry point, with the same parameter block.
+#[macro_export]
+macro_rules! kernel {
+    (
+        $(#[$attr:meta])* $vis:vis fn $name:ident($($arg:ident: $ty:ty),*);
+        symbol: $symbol:literal, limits: $limits:expr, header: $header:ty, enter: $enter:path,
+        $body:item
+    ) => {
+        $(#[$attr])*
+        #[allow(clippy::too_many_arguments)]
+        $vis fn $name($($arg: impl $crate::launcher::Arg<$ty>),*) -> $crate::launcher::Call {
+            $body
+
+            #[repr(C)]
+            #[derive(Clone, Copy)]
+            struct __Params {
+                __header: ::core::mem::MaybeUninit<$header>,
+                $($arg: $ty),*
+            }
+
+            unsafe fn __entry(params: *const u8) {
+                // SAFETY: the host passes the block made below, with the header of a live devcomm.
+                unsafe {
+                    let params = params.cast::<__Params>().read_unaligned();
+                    $enter(params.__header.assume_init(), |block, comm| __body(block, comm, $(params.$arg),*))
+                }
+            }
+
+            #[$crate::launcher::linkme::distributed_slice($crate::launcher::LINKED)]
+            #[linkme(crate = $crate::launcher::linkme)]
+            static __KERNEL: $crate::launcher::Kernel = $crate::launcher::Kernel {
+                name: ::core::stringify!($name),
+                symbol: $symbol,
+                // With the NUL, the linker keeps one copy for all kernels of the crate.
+                ptx: ::core::concat!(
+                    ::core::include_str!(::core::env!(
+                        "WARPWIRE_PTX",
+                        "a crate with kernels needs a build.rs that calls warpwire_build::compile()"
+                    )),
+                    "\0"
+                ),
+                limits: $limits,
+                emulate: __entry,
+            };
+
+            #[allow(unused_mut)]
+            let mut holds = $crate::launcher::Holds::default();
+            // SAFETY: the bound values go only into the call that also takes `holds`.
+            unsafe {
+                let params = __Params {
+                    __header: ::core::mem::MaybeUninit::zeroed(),
+                    $($arg: $crate::launcher::Arg::bind($arg, &mut holds)),*
+                };
+                $crate::launcher::Call::new(&__KERNEL, params, holds)
+            }
+        }
+    };
+}
+
+/// Defines what each PTX module holds once. The emulator catches panics itself.
+#[macro_export]
+macro_rules! runtime {
+    (version: $version:expr, on_panic: $on_panic:path) => {
+        const _: fn(Option<&core::panic::Location<'_>>, Option<&str>) -> ! = $on_panic;
+    };
+}

@@ -1,0 +1,105 @@
+//! Kernels and their arguments, as the host sees them.
+
+use std::any::Any;
+use std::mem::MaybeUninit;
+use std::sync::Arc;
+
+#[doc(hidden)]
+pub use linkme;
+
+use crate::Limits;
+
+/// One `#[kernel]` function, in both its forms.
+#[derive(Debug)]
+pub struct Kernel {
+    /// The function's name.
+    pub name: &'static str,
+    /// Its entry point in `ptx`.
+    pub symbol: &'static str,
+    /// Its crate's PTX and a NUL. If the build could make none, the reason stands in its place.
+    pub ptx: &'static str,
+    /// What it asks of a launch.
+    pub limits: Limits,
+    /// Runs one lane on the emulator, given the parameter block.
+    pub emulate: unsafe fn(*const u8),
+}
+
+/// Every kernel in this program. The host loads them all before it launches any, because CUDA
+/// stalls a kernel's first launch behind any kernel that is spinning.
+#[linkme::distributed_slice]
+pub static LINKED: [Kernel];
+
+/// A host value that can be passed for a kernel parameter of type `P`.
+///
+/// Plain data is passed as itself, a `&Window<T>` for a `View<T>`, and a `&Buffer<T>` for a
+/// `Span<T>`. Implement it to pass a struct of those as one parameter.
+///
+/// # Safety
+/// `P` is `#[repr(C)]`, and each address in it comes from another `bind` with the same `holds`.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot be passed for a kernel parameter of type `{P}`",
+    note = "pass `&Window<T>` for `View<T>`, `&Buffer<T>` for `Span<T>`, and plain data as itself"
+)]
+pub unsafe trait Arg<P> {
+    /// Makes the parameter, and adds what it points to to `holds`.
+    ///
+    /// # Safety
+    /// The result is used only as a parameter of the call that `holds` belongs to.
+    unsafe fn bind(self, holds: &mut Holds) -> P;
+}
+
+// SAFETY: plain data holds no address that safe code could follow.
+unsafe impl<T: bytemuck::Pod> Arg<T> for T {
+    unsafe fn bind(self, _: &mut Holds) -> T {
+        self
+    }
+}
+
+/// The memory that a call keeps alive.
+#[derive(Clone, Default)]
+pub struct Holds(#[doc(hidden)] pub Vec<Arc<dyn Any + Send + Sync>>);
+
+/// A kernel with its arguments, ready to be launched any number of times.
+#[derive(Clone)]
+#[must_use = "a call does nothing until it is launched"]
+pub struct Call {
+    kernel: &'static Kernel,
+    params: Vec<MaybeUninit<u8>>,
+    holds: Holds,
+}
+
+#[doc(hidden)]
+impl Call {
+    /// # Safety
+    /// `params` is `kernel`'s parameter block, and `holds` keeps its addresses valid.
+    pub unsafe fn new<P: Copy>(kernel: &'static Kernel, params: P, holds: Holds) -> Self {
+        const { assert!(size_of::<P>() <= 4096, "kernel parameters are limited to 4 KiB") };
+        // SAFETY: any bytes, padding too, are valid as `MaybeUninit`.
+        let bytes =
+            unsafe { std::slice::from_raw_parts((&raw const params).cast(), size_of::<P>()) };
+        Self { kernel, params: bytes.to_vec(), holds }
+    }
+
+    pub fn kernel(&self) -> &'static Kernel {
+        self.kernel
+    }
+
+    pub fn holds(&self) -> &Holds {
+        &self.holds
+    }
+
+    /// The parameter block, with `header` in the room at its start.
+    pub fn params<H: Copy>(&self, header: H) -> Vec<MaybeUninit<u8>> {
+        let mut params = self.params.clone();
+        let room = &mut params[..size_of::<H>()];
+        // SAFETY: `room` is as long as an `H`.
+        unsafe { room.as_mut_ptr().cast::<H>().write_unaligned(header) };
+        params
+    }
+}
+
+impl std::fmt::Debug for Call {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Call").field("kernel", &self.kernel.name).finish_non_exhaustive()
+    }
+}

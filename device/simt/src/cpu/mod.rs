@@ -1,0 +1,11 @@
+//! The CPU: the same primitives on the emulator, and the host's view of a kernel.
+
+pub mod atomic;
+pub mod emulator;
+mod entry;
+pub mod float;
+pub mod launcher;
+pub mod mem;
+pub mod sync;
+pub mod thread;
+pub mod warp;

@@ -1,0 +1,76 @@
+//! Where a thread is, its clock, and what its block knows about the launch.
+
+use std::sync::LazyLock;
+use std::time::Instant;
+
+use super::emulator::lane::{self, Request};
+
+/// How many polls of a wait pass between looks at the clock and the abort flags. An idle worker
+/// sleeps between polls, so they are few.
+pub const POLLS_PER_CHECK: u32 = 8;
+
+/// This thread's index in its block.
+#[inline]
+pub fn thread_idx() -> u32 {
+    lane::with(|lane| lane.index)
+}
+
+/// Threads in the block.
+#[inline]
+pub fn block_dim() -> u32 {
+    lane::with(|lane| lane.block.threads)
+}
+
+/// This block's index in the grid.
+#[inline]
+pub fn block_idx() -> u32 {
+    lane::with(|lane| lane.block.index)
+}
+
+/// Blocks in the grid.
+#[inline]
+pub fn grid_dim() -> u32 {
+    lane::with(|lane| lane.block.blocks)
+}
+
+/// A monotonic clock.
+pub fn now_ns() -> u64 {
+    static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+    START.elapsed().as_nanos() as u64
+}
+
+/// Marks one turn of a polling loop. A worker whose lanes all poll gives up its core.
+pub fn pause() {
+    lane::request(Request::Pause);
+}
+
+/// Stops the GPU's assembler from unrolling the enclosing loop.
+#[inline(always)]
+pub fn keep_rolled() {}
+
+/// Sets the block up. Every thread calls this first.
+pub fn enter(context: u64) {
+    lane::with(|lane| lane.block.context.set(context));
+}
+
+/// What [`enter`] was given.
+pub fn context() -> u64 {
+    lane::with(|lane| lane.block.context.get())
+}
+
+/// Notes that this block has faulted, so that its threads may leave barriers unvisited.
+pub fn set_block_faulted() {
+    lane::with(|lane| lane.block.faulted.set(true));
+}
+
+/// Whether any thread of this block has faulted.
+#[inline]
+pub fn block_faulted() -> bool {
+    lane::with(|lane| lane.block.faulted.get())
+}
+
+/// Ends this thread. As on a GPU, no destructor runs.
+pub fn exit() -> ! {
+    lane::request(Request::Exit);
+    unreachable!("a lane that has exited is never resumed")
+}

@@ -1,0 +1,88 @@
+//! The SIMT machine, twice: as PTX for NVIDIA GPUs, and as an emulator for any CPU.
+//!
+//! This crate is internal: `warpwire-device` wraps it in safe types. Both machines export the same
+//! functions from `thread`, `sync`, `warp`, `mem`, `atomic` and `float`. No other crate holds inline
+//! PTX or asks what it is compiled for.
+#![cfg_attr(target_arch = "nvptx64", no_std, allow(internal_features))]
+#![cfg_attr(
+    target_arch = "nvptx64",
+    feature(abi_unadjusted, allow_internal_unstable, asm_experimental_arch, link_llvm_intrinsics)
+)]
+
+#[cfg(not(target_arch = "nvptx64"))]
+mod cpu;
+#[cfg(not(target_arch = "nvptx64"))]
+pub use cpu::*;
+
+#[cfg(target_arch = "nvptx64")]
+mod nvptx;
+#[cfg(target_arch = "nvptx64")]
+pub use nvptx::*;
+
+use core::sync::atomic::Ordering;
+
+/// Lanes in a warp.
+pub const WARP_SIZE: u32 = 32;
+
+/// Named barriers in a block.
+pub const NAMED_BARRIERS: u32 = 16;
+
+/// The threads for which an atomic operation or a fence holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Scope {
+    /// The caller's block.
+    Block,
+    /// The caller's GPU. Ranks may be on different GPUs, so this serves within a rank only.
+    Gpu,
+    /// Every GPU and CPU.
+    System,
+}
+
+/// An atomic read-modify-write.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Update {
+    /// Wrapping addition.
+    Add,
+    /// Unsigned minimum.
+    Min,
+    /// Unsigned maximum.
+    Max,
+    /// Bitwise and.
+    And,
+    /// Bitwise or.
+    Or,
+    /// Replacement.
+    Swap,
+}
+
+/// The integers that have atomic operations.
+///
+/// # Safety
+/// For every method, `at` is aligned and valid for reads and writes.
+#[allow(clippy::missing_safety_doc, reason = "stated once, above")]
+pub trait Word: bytemuck::Pod + Eq {
+    /// Reads `at`.
+    unsafe fn load(at: *mut Self, order: Ordering, scope: Scope) -> Self;
+    /// Writes `at`.
+    unsafe fn store(at: *mut Self, value: Self, order: Ordering, scope: Scope);
+    /// Updates `at` and returns what it held.
+    unsafe fn update(at: *mut Self, how: Update, by: Self, order: Ordering, scope: Scope) -> Self;
+    /// Adds to `at` without waiting for an answer. `order` is relaxed or release.
+    unsafe fn add(at: *mut Self, value: Self, order: Ordering, scope: Scope);
+    /// Writes `new` if `at` holds `old`, and returns what it held.
+    unsafe fn swap_if(at: *mut Self, old: Self, new: Self, order: Ordering, scope: Scope) -> Self;
+}
+
+/// What a kernel asks of its launches.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// The most threads in a block.
+    pub max_threads: usize,
+    /// Barriers that each block takes.
+    pub barriers_per_block: usize,
+    /// Signals that each block takes.
+    pub signals_per_block: usize,
+    /// No block waits for another block or rank, so they need not all be resident.
+    pub never_waits: bool,
+}

@@ -1,0 +1,134 @@
+//! Scoped atomics and fences. They are inline PTX because `core`'s read-modify-writes lose their
+//! ordering and scope on this target.
+
+use core::arch::asm;
+use core::sync::atomic::Ordering::{self, AcqRel, Acquire, Relaxed, Release, SeqCst};
+
+use crate::{Scope, Update, Word};
+
+/// `$op.$order.<scope>$rest`
+macro_rules! scoped {
+    ($scope:expr, $op:literal, $order:literal, $rest:expr $(, $($operands:tt)*)?) => {
+        match $scope {
+            Scope::Block => asm!(concat!($op, $order, ".cta", $rest), $($($operands)*,)? options(nostack)),
+            Scope::Gpu => asm!(concat!($op, $order, ".gpu", $rest), $($($operands)*,)? options(nostack)),
+            Scope::System => asm!(concat!($op, $order, ".sys", $rest), $($($operands)*,)? options(nostack)),
+        }
+    };
+}
+
+/// `atom.<order>.<scope>$rest`
+macro_rules! atom {
+    ($order:expr, $scope:expr, $($rest:tt)*) => {
+        match lower($order, $scope) {
+            Relaxed => scoped!($scope, "atom", ".relaxed", $($rest)*),
+            Acquire => scoped!($scope, "atom", ".acquire", $($rest)*),
+            Release => scoped!($scope, "atom", ".release", $($rest)*),
+            _ => scoped!($scope, "atom", ".acq_rel", $($rest)*),
+        }
+    };
+}
+
+/// Orders this thread's accesses as `core::sync::atomic::fence` does, within `scope`.
+#[inline(always)]
+pub fn fence(order: Ordering, scope: Scope) {
+    // SAFETY: a fence touches no memory.
+    unsafe {
+        match order {
+            Relaxed => {}
+            SeqCst => scoped!(scope, "fence", ".sc", ";"),
+            _ => scoped!(scope, "fence", ".acq_rel", ";"),
+        }
+    }
+}
+
+/// PTX spells a sequentially consistent access as a fence and an acquire-release one.
+#[inline(always)]
+fn lower(order: Ordering, scope: Scope) -> Ordering {
+    if order != SeqCst {
+        return order;
+    }
+    fence(SeqCst, scope);
+    AcqRel
+}
+
+macro_rules! word {
+    ($word:ty, $bits:literal, $reg:ident) => {
+        impl Word for $word {
+            #[inline(always)]
+            unsafe fn load(at: *mut Self, order: Ordering, scope: Scope) -> Self {
+                let value;
+                macro_rules! ld {
+                    ($order:literal) => {
+                        scoped!(scope, "ld", $order, concat!(".u", $bits, " {}, [{}];"),
+                            out($reg) value, in(reg64) at)
+                    };
+                }
+                // SAFETY: the caller vouches for `at`.
+                unsafe { if lower(order, scope) == Relaxed { ld!(".relaxed") } else { ld!(".acquire") } }
+                value
+            }
+
+            #[inline(always)]
+            unsafe fn store(at: *mut Self, value: Self, order: Ordering, scope: Scope) {
+                macro_rules! st {
+                    ($order:literal) => {
+                        scoped!(scope, "st", $order, concat!(".u", $bits, " [{}], {};"),
+                            in(reg64) at, in($reg) value)
+                    };
+                }
+                // SAFETY: the caller vouches for `at`.
+                unsafe { if lower(order, scope) == Relaxed { st!(".relaxed") } else { st!(".release") } }
+            }
+
+            #[inline(always)]
+            unsafe fn update(at: *mut Self, how: Update, by: Self, order: Ordering, scope: Scope) -> Self {
+                let old;
+                macro_rules! rmw {
+                    ($op:literal) => {
+                        atom!(order, scope, concat!($op, $bits, " {}, [{}], {};"),
+                            out($reg) old, in(reg64) at, in($reg) by)
+                    };
+                }
+                // SAFETY: the caller vouches for `at`.
+                unsafe {
+                    match how {
+                        Update::Add => rmw!(".add.u"),
+                        Update::Min => rmw!(".min.u"),
+                        Update::Max => rmw!(".max.u"),
+                        Update::And => rmw!(".and.b"),
+                        Update::Or => rmw!(".or.b"),
+                        Update::Swap => rmw!(".exch.b"),
+                    }
+                }
+                old
+            }
+
+            #[inline(always)]
+            unsafe fn add(at: *mut Self, value: Self, order: Ordering, scope: Scope) {
+                macro_rules! red {
+                    ($order:literal) => {
+                        scoped!(scope, "red", $order, concat!(".add.u", $bits, " [{}], {};"),
+                            in(reg64) at, in($reg) value)
+                    };
+                }
+                // SAFETY: the caller vouches for `at`.
+                unsafe { if order == Relaxed { red!(".relaxed") } else { red!(".release") } }
+            }
+
+            #[inline(always)]
+            unsafe fn swap_if(at: *mut Self, old: Self, new: Self, order: Ordering, scope: Scope) -> Self {
+                let seen;
+                // SAFETY: the caller vouches for `at`.
+                unsafe {
+                    atom!(order, scope, concat!(".cas.b", $bits, " {}, [{}], {}, {};"),
+                        out($reg) seen, in(reg64) at, in($reg) old, in($reg) new);
+                }
+                seen
+            }
+        }
+    };
+}
+
+word!(u32, "32", reg32);
+word!(u64, "64", reg64);

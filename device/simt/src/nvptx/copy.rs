@@ -1,0 +1,111 @@
+//! A copy that a group of threads shares.
+
+use bytemuck::{Pod, Zeroable};
+
+use super::mem::{load, store};
+use super::thread::keep_rolled;
+
+/// Loads that each thread has in flight. At four, a block of 1,024 threads saturates its SM.
+const IN_FLIGHT: usize = 4;
+
+#[repr(C, align(16))]
+#[derive(Clone, Copy)]
+struct Wide([u32; 4]);
+
+// SAFETY: four `u32`s without padding.
+unsafe impl Zeroable for Wide {}
+// SAFETY: as above.
+unsafe impl Pod for Wide {}
+
+/// Does the part of a copy that falls to thread `rank` of `threads`. It does not synchronise.
+///
+/// # Safety
+/// `from` is valid for reads and `to` for writes of `bytes` bytes.
+#[inline(always)]
+pub unsafe fn copy(to: *mut u8, from: *const u8, bytes: usize, rank: usize, threads: usize) {
+    let bits = to.addr() | from.addr() | bytes;
+    // SAFETY: each arm stays within `bytes`, at a width that `bits` allows.
+    unsafe {
+        if bits.is_multiple_of(16) {
+            words::<Wide, IN_FLIGHT>(to.cast(), from.cast(), bytes / 16, rank, threads);
+        } else if bits.is_multiple_of(8) && bytes <= 8 * threads {
+            single::<u64>(to.cast(), from.cast(), bytes / 8, rank);
+        } else if bits.is_multiple_of(4) && bytes <= 4 * threads {
+            single::<u32>(to.cast(), from.cast(), bytes / 4, rank);
+        } else {
+            uneven(to, from, bytes, rank as u32, threads as u32);
+        }
+    }
+}
+
+/// Copies at the widest width to which both sides can be aligned, and the ends byte by byte. Its
+/// registers count against every caller, so it keeps less in flight.
+#[inline(never)]
+unsafe fn uneven(to: *mut u8, from: *const u8, bytes: usize, rank: u32, threads: u32) {
+    let shift = ((to.addr() ^ from.addr()) | 16).trailing_zeros();
+    let head = (to.addr().wrapping_neg() & ((1 << shift) - 1)).min(bytes);
+    let count = (bytes - head) >> shift;
+    let tail = head + (count << shift);
+    // SAFETY: head, body and tail divide `bytes`, and the body is aligned on both sides.
+    unsafe {
+        let mut end = rank;
+        while end < (head + (bytes - tail)) as u32 {
+            keep_rolled();
+            let at = end as usize + if end < head as u32 { 0 } else { tail - head };
+            store(to.add(at), load(from.add(at)));
+            end += threads;
+        }
+        let (to, from, rank, threads) =
+            (to.add(head), from.add(head), rank as usize, threads as usize);
+        match shift {
+            0 => words::<u8, 2>(to, from, count, rank, threads),
+            1 => words::<u16, 2>(to.cast(), from.cast(), count, rank, threads),
+            2 | 3 => words::<u32, 2>(to.cast(), from.cast(), count << (shift - 2), rank, threads),
+            _ => words::<Wide, 2>(to.cast(), from.cast(), count, rank, threads),
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn single<W: Pod>(to: *mut W, from: *const W, count: usize, rank: usize) {
+    if rank < count {
+        // SAFETY: `rank` is in range.
+        unsafe { store(to.add(rank), load(from.add(rank))) };
+    }
+}
+
+#[inline(always)]
+#[expect(clippy::needless_range_loop, reason = "iterating would put the array in local memory")]
+unsafe fn words<W: Pod, const N: usize>(
+    to: *mut W,
+    from: *const W,
+    count: usize,
+    rank: usize,
+    threads: usize,
+) {
+    let mut at = rank;
+    let mut held = [W::zeroed(); N];
+    // SAFETY: every index is tested against `count`.
+    unsafe {
+        while at + (N - 1) * threads < count {
+            keep_rolled();
+            for i in 0..N {
+                held[i] = load(from.add(at + i * threads));
+            }
+            for i in 0..N {
+                store(to.add(at + i * threads), held[i]);
+            }
+            at += N * threads;
+        }
+        for i in 0..N - 1 {
+            if at + i * threads < count {
+                held[i] = load(from.add(at + i * threads));
+            }
+        }
+        for i in 0..N - 1 {
+            if at + i * threads < count {
+                store(to.add(at + i * threads), held[i]);
+            }
+        }
+    }
+}

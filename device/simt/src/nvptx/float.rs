@@ -1,0 +1,26 @@
+//! Floating-point operations that `core` lacks.
+
+use core::arch::asm;
+
+unsafe extern "C" {
+    #[link_name = "llvm.fma.f32"]
+    safe fn fma_f32(a: f32, b: f32, c: f32) -> f32;
+}
+
+/// `a * b + c`, rounded once.
+#[inline(always)]
+pub fn fma(a: f32, b: f32, c: f32) -> f32 {
+    fma_f32(a, b, c)
+}
+
+/// Two BF16s, rounded to nearest even, with `low` in the low half. A NaN becomes `0x7fff`.
+#[inline(always)]
+pub fn pack_bf16(low: f32, high: f32) -> u32 {
+    let packed: u32;
+    // SAFETY: registers only.
+    unsafe {
+        asm!("cvt.rn.bf16x2.f32 {}, {}, {};",
+            out(reg32) packed, in(reg32) high, in(reg32) low, options(pure, nomem, nostack));
+    }
+    packed
+}

@@ -1,0 +1,10 @@
+//! The GPU.
+
+pub mod atomic;
+mod copy;
+mod entry;
+pub mod float;
+pub mod mem;
+pub mod sync;
+pub mod thread;
+pub mod warp;

@@ -1,0 +1,134 @@
+//! Where a thread is, its clock, and what its block knows about the launch.
+
+use core::arch::{asm, global_asm};
+
+// Bytes 0..8: the launch's context. 8..12: whether the block has faulted. 64..128: named barriers.
+global_asm!(".shared .align 16 .b8 warpwire_block[128];");
+
+/// How many polls of a wait pass between looks at the clock and the abort flags.
+pub const POLLS_PER_CHECK: u32 = 128;
+
+unsafe extern "C" {
+    #[link_name = "llvm.nvvm.read.ptx.sreg.tid.x"]
+    safe fn tid() -> u32;
+    #[link_name = "llvm.nvvm.read.ptx.sreg.ntid.x"]
+    safe fn ntid() -> u32;
+    #[link_name = "llvm.nvvm.read.ptx.sreg.ctaid.x"]
+    safe fn ctaid() -> u32;
+    #[link_name = "llvm.nvvm.read.ptx.sreg.nctaid.x"]
+    safe fn nctaid() -> u32;
+}
+
+/// This thread's index in its block.
+#[inline(always)]
+pub fn thread_idx() -> u32 {
+    tid()
+}
+
+/// Threads in the block.
+#[inline(always)]
+pub fn block_dim() -> u32 {
+    ntid()
+}
+
+/// This block's index in the grid.
+#[inline(always)]
+pub fn block_idx() -> u32 {
+    ctaid()
+}
+
+/// Blocks in the grid.
+#[inline(always)]
+pub fn grid_dim() -> u32 {
+    nctaid()
+}
+
+/// A monotonic clock.
+#[inline(always)]
+pub fn now_ns() -> u64 {
+    let now: u64;
+    // SAFETY: reads a special register.
+    unsafe { asm!("mov.u64 {}, %globaltimer;", out(reg64) now, options(nomem, nostack)) };
+    now
+}
+
+/// Marks one turn of a polling loop. The GPU's own scheduler needs no hint.
+#[inline(always)]
+pub fn pause() {}
+
+/// Stops the assembler from unrolling the enclosing loop. A function's registers count against
+/// every kernel that calls it, so cold ones are kept small.
+#[inline(always)]
+pub fn keep_rolled() {
+    // SAFETY: a directive, not an instruction.
+    unsafe { asm!(".pragma \"nounroll\";", options(nostack)) };
+}
+
+/// Sets the block up. Every thread calls this first.
+#[inline(always)]
+pub fn enter(context: u64) {
+    if thread_idx() < crate::NAMED_BARRIERS {
+        // SAFETY: all three stores lie in `warpwire_block`, and racing threads store equal values.
+        unsafe {
+            asm!(
+                "st.shared.u64 [warpwire_block], {context};",
+                "st.shared.u32 [warpwire_block+8], 0;",
+                "st.shared.u32 [{barrier}], 0;",
+                context = in(reg64) context,
+                barrier = in(reg32) named_barrier_word(thread_idx()),
+                options(nostack),
+            );
+        }
+    }
+    super::sync::sync_threads();
+}
+
+/// The shared-space address of a named barrier.
+#[inline(always)]
+pub(super) fn named_barrier_word(id: u32) -> u32 {
+    let base: u32;
+    // SAFETY: takes an address.
+    unsafe { asm!("mov.u32 {}, warpwire_block;", out(reg32) base, options(pure, nomem, nostack)) };
+    base + 64 + 4 * (id % crate::NAMED_BARRIERS)
+}
+
+/// What [`enter`] was given.
+#[inline(always)]
+pub fn context() -> u64 {
+    let context: u64;
+    // SAFETY: reads `warpwire_block`.
+    unsafe { asm!("ld.shared.u64 {}, [warpwire_block];", out(reg64) context, options(nostack)) };
+    context
+}
+
+/// Notes that this block has faulted, so that its threads may leave barriers unvisited.
+#[inline(always)]
+pub fn set_block_faulted() {
+    // SAFETY: writes `warpwire_block`. The fence puts the store before this thread's exit.
+    unsafe {
+        asm!(
+            "st.volatile.shared.u32 [warpwire_block+8], 1;",
+            "fence.acq_rel.cta;",
+            options(nostack)
+        );
+    }
+}
+
+/// Whether any thread of this block has faulted.
+#[inline(always)]
+pub fn block_faulted() -> bool {
+    let faulted: u32;
+    // SAFETY: reads `warpwire_block`.
+    unsafe {
+        asm!("ld.volatile.shared.u32 {}, [warpwire_block+8];", out(reg32) faulted, options(nostack));
+    }
+    faulted != 0
+}
+
+/// Ends this thread. Unlike a trap, this leaves the CUDA context usable, and block and warp
+/// barriers stop counting on the thread.
+#[inline(always)]
+pub fn exit() -> ! {
+    // SAFETY: ends the thread, which owns nothing that others rely on.
+    unsafe { asm!("exit;", options(noreturn, nostack)) }
+}

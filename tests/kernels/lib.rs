@@ -1,0 +1,2 @@
+//! The kernels of the examples and tests.
+#![no_std]
