@@ -1,0 +1,193 @@
+//! Faults: recording the first one for the host, and telling the peers.
+
+use core::panic::Location;
+
+use warpwire_abi::{CommHeader, Details, FaultKind, Layout, NO_PEER, Status};
+use warpwire_simt::thread;
+
+use crate::{Atomic, DevComm, Ordering, Scope, fence};
+
+/// Proof that a fault has been recorded and the devcomm poisoned. Pass it up with `?`; the host
+/// has the explanation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Fault;
+
+/// The result of a device call.
+pub type Result<T> = core::result::Result<T, Fault>;
+
+/// Records a fault of the kernel's own, and gives the [`Fault`] to return. The message takes up to
+/// four integers, each as a plain `{}`.
+///
+/// ```
+/// # use warpwire_device::prelude::*;
+/// fn check(id: i64, experts: usize) -> Result<()> {
+///     if id >= experts as i64 {
+///         return Err(fault!("expert {} is out of range: there are {}", id, experts));
+///     }
+///     Ok(())
+/// }
+/// ```
+#[macro_export]
+macro_rules! fault {
+    ($message:literal $(, $number:expr)* $(,)?) => {{
+        if false {
+            let _ = ::core::format_args!(::core::concat!($message) $(, $number)*);
+        }
+        $crate::__private::raise($message, [$($crate::__private::Number::encode($number)),*])
+    }};
+}
+
+/// Like [`fault!`], for calls that have no `Result`: it also stops the thread.
+macro_rules! stop {
+    ($($message:tt)*) => {{
+        $crate::fault!($($message)*);
+        warpwire_simt::thread::exit()
+    }};
+}
+pub(crate) use stop;
+
+/// An integer that a fault's message can show.
+pub trait Number {
+    /// Its bits, and whether it is signed.
+    fn encode(self) -> (u64, bool);
+}
+
+macro_rules! numbers {
+    ($($number:ty)*) => {$(
+        impl Number for $number {
+            #[inline(always)]
+            fn encode(self) -> (u64, bool) {
+                (self as u64, <$number>::MIN != 0)
+            }
+        }
+    )*};
+}
+numbers!(u8 u16 u32 u64 usize i8 i16 i32 i64 isize);
+
+/// Where a fault happened.
+#[derive(Clone, Copy)]
+pub struct Origin<'a> {
+    /// The source file.
+    pub file: &'a str,
+    /// The source line.
+    pub line: u32,
+    /// The block.
+    pub block: u32,
+    /// The thread, within its block.
+    pub thread: u32,
+}
+
+impl<'a> Origin<'a> {
+    #[inline(always)]
+    pub(crate) fn here(file: &'a str, line: u32) -> Self {
+        Self { file, line, block: thread::block_idx(), thread: thread::thread_idx() }
+    }
+}
+
+/// The body of [`fault!`].
+#[inline(always)]
+#[track_caller]
+pub fn raise<const N: usize>(message: &'static str, numbers: [(u64, bool); N]) -> Fault {
+    raise_as(FaultKind::Invalid, NO_PEER, message, numbers)
+}
+
+#[inline(always)]
+#[track_caller]
+pub(crate) fn raise_as<const N: usize>(
+    kind: FaultKind,
+    peer: u32,
+    message: &'static str,
+    numbers: [(u64, bool); N],
+) -> Fault {
+    const { assert!(N <= 4, "a fault's message takes at most four numbers") };
+    // No loop here: LLVM does not unroll on a cold path, so the array would stay in local memory.
+    let value = |i: usize| numbers.get(i).map_or(0, |number| number.0);
+    let sign = |i: usize| numbers.get(i).map_or(0, |number| u32::from(number.1) << i);
+    let (a, b, c, d) = (value(0), value(1), value(2), value(3));
+    let signed = sign(0) | sign(1) | sign(2) | sign(3);
+    raise_cold(kind, peer, Location::caller(), message, ((1 << N) - 1, signed), (a, b), (c, d));
+    Fault
+}
+
+/// Takes scalars and pairs only. Anything larger is passed by address, which would give every
+/// kernel a stack frame.
+#[cold]
+#[inline(never)]
+fn raise_cold(
+    kind: FaultKind,
+    peer: u32,
+    at: &Location<'_>,
+    message: &str,
+    (used, signed): (u32, u32),
+    (a, b): (u64, u64),
+    (c, d): (u64, u64),
+) {
+    let details = Details { values: [a, b, c, d], used, signed };
+    record_here(kind, peer, Origin::here(at.file(), at.line()), message, details);
+}
+
+#[inline(always)]
+pub(crate) fn record_here(
+    kind: FaultKind,
+    peer: u32,
+    origin: Origin<'_>,
+    message: &str,
+    details: Details,
+) {
+    // SAFETY: `enter` made the launch's resource block the context.
+    unsafe { record(thread::context(), kind, peer, origin, message, details) };
+    // Only now, so that no thread can return a `Fault` that has not been recorded.
+    thread::set_block_faulted();
+}
+
+/// Poisons a devcomm. The first caller also writes the record and tells the direct peers.
+///
+/// # Safety
+/// `resources` is the resource block of a live devcomm on the caller's machine.
+#[inline(always)]
+pub unsafe fn record(
+    resources: u64,
+    kind: FaultKind,
+    peer: u32,
+    origin: Origin<'_>,
+    message: &str,
+    details: Details,
+) {
+    // SAFETY: the block starts with its header, which never changes.
+    let comm = DevComm::new(unsafe { *(resources as *const CommHeader) });
+    if comm.word::<u32>(Layout::POISON, Scope::Gpu).swap(1, Ordering::Relaxed) != 0 {
+        return;
+    }
+    let status = comm.header.status as *mut Status;
+    // SAFETY: the swap made this thread the record's only writer, and the host reads it only after
+    // it has acquired `recorded`.
+    unsafe {
+        let record = &mut (*status).record;
+        (record.kind, record.peer, record.details) = (kind as u32, peer, details);
+        (record.block, record.thread, record.line) = (origin.block, origin.thread, origin.line);
+        record.file.set(origin.file, thread::keep_rolled);
+        record.message.set(message, thread::keep_rolled);
+        Atomic::new(&raw mut (*status).recorded, Scope::System).store(1, Ordering::Release);
+    }
+    // A peer that gives up on seeing the flags must first see every signal sent before the fault.
+    fence(Ordering::Release, Scope::System);
+    let (me, direct) = (comm.header.rank, comm.direct());
+    for peer in direct.peers().filter(|peer| *peer != direct.me()) {
+        thread::keep_rolled();
+        if let Some(theirs) = comm.resources_of(peer) {
+            theirs.word::<u32>(Layout::FAULTED + 4 * me).store(1, Ordering::Relaxed);
+            let _ = theirs.word::<u32>(Layout::FIRST_FAULTED).compare_exchange(
+                0,
+                me + 1,
+                Ordering::Relaxed,
+            );
+        }
+    }
+}
+
+/// The result of a collective call whose threads voted on it.
+#[inline(always)]
+pub(crate) fn verdict(all_well: bool) -> Result<()> {
+    if all_well { Ok(()) } else { Err(Fault) }
+}

@@ -1,0 +1,65 @@
+//! BF16, and the arithmetic that `core` lacks. Both machines give the same bits.
+
+use bytemuck::{Pod, Zeroable};
+use warpwire_simt::float;
+
+/// A 16-bit float with the exponent range of `f32`. It has the layout of `half::bf16` and of
+/// PyTorch's `bfloat16`. `==` compares bits.
+#[repr(transparent)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub struct Bf16(u16);
+
+// SAFETY: a transparent `u16`.
+unsafe impl Zeroable for Bf16 {}
+// SAFETY: as above.
+unsafe impl Pod for Bf16 {}
+
+impl Bf16 {
+    /// The value with these bits.
+    #[inline(always)]
+    pub const fn from_bits(bits: u16) -> Self {
+        Self(bits)
+    }
+
+    /// The value's bits.
+    #[inline(always)]
+    pub const fn to_bits(self) -> u16 {
+        self.0
+    }
+
+    /// Rounds to nearest, ties to even.
+    #[inline(always)]
+    pub fn from_f32(value: f32) -> Self {
+        Self(float::pack_bf16(value, 0.0) as u16)
+    }
+
+    /// Exact.
+    #[inline(always)]
+    pub const fn to_f32(self) -> f32 {
+        f32::from_bits((self.0 as u32) << 16)
+    }
+
+    /// Rounds two values into one word, in memory order, with one instruction on a GPU.
+    #[inline(always)]
+    pub fn pack([first, second]: [f32; 2]) -> u32 {
+        float::pack_bf16(first, second)
+    }
+
+    /// The two values of a word, in memory order.
+    #[inline(always)]
+    pub const fn unpack(word: u32) -> [f32; 2] {
+        [f32::from_bits(word << 16), f32::from_bits(word & 0xffff_0000)]
+    }
+}
+
+impl core::fmt::Debug for Bf16 {
+    fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
+        self.to_f32().fmt(f)
+    }
+}
+
+/// `a * b + c`, rounded once. Rust never fuses the two by itself.
+#[inline(always)]
+pub fn fma(a: f32, b: f32, c: f32) -> f32 {
+    float::fma(a, b, c)
+}

@@ -1,0 +1,94 @@
+//! The device API of warpwire. Kernels written with it call put, get and signal themselves, and
+//! run unchanged on an NVIDIA GPU or on the CPU emulator.
+//!
+//! ```
+//! use warpwire_device::prelude::*;
+//!
+//! // With #[kernel] in front, this is a kernel.
+//! fn all_to_all(block: Block, comm: DevComm, send: View<f32>, recv: View<f32>, round: u64) -> Result<()> {
+//!     let (world, gin) = (comm.world(), comm.gin(0)?);
+//!     let arrived = comm.signal(block.index())?;
+//!     comm.barrier(block, world, block.index())?.sync()?;
+//!     for peer in world.peers() {
+//!         let from = send.chunk(peer, world).share_of(block);
+//!         let to = recv.chunk(world.me(), world).share_of(block);
+//!         gin.put(block, peer, to, from, arrived.add(1))?;
+//!     }
+//!     gin.wait(block, arrived, round * world.size() as u64)?;
+//!     gin.flush(block)
+//! }
+//! ```
+//!
+//! A method that takes a [`Coop`] is collective: every thread of that group calls it, with the same
+//! arguments, and all get the same result.
+//!
+//! Nothing here can hang or write out of bounds. A failed call records a [`Fault`] for the host and
+//! returns it. A bad index, like a panic, records one and *stops the thread*.
+#![no_std]
+
+mod barrier;
+mod comm;
+mod coop;
+mod entry;
+mod fault;
+mod float;
+mod gin;
+mod memory;
+mod notify;
+mod route;
+mod team;
+mod wait;
+
+pub use barrier::BarrierSession;
+pub use bytemuck::{Pod, Zeroable};
+pub use comm::DevComm;
+pub use coop::{Block, Coop, Part, Thread, Tile, Warp, WarpGroup};
+pub use core::sync::atomic::Ordering;
+pub use fault::{Fault, Result};
+pub use float::{Bf16, fma};
+pub use gin::Gin;
+pub use memory::{Atomic, AtomicWord, LocalMemory, SharedMemory, Span, Vec16, View, fence};
+pub use notify::{Counter, CounterTick, Notify, Signal, SignalAdd, Waitable};
+pub use team::{Peer, Team};
+pub use warpwire_simt::Scope;
+
+/// Makes a function a kernel, and gives the host a launcher of the same name.
+///
+/// The function takes a [`Block`], a [`DevComm`] and then its own parameters, and returns
+/// [`Result<()>`]. The launcher takes those own parameters and returns a `warpwire::Call`. Kernels
+/// belong in the library of a package whose `build.rs` calls `warpwire_build::compile()`.
+///
+/// | Option | Meaning |
+/// |---|---|
+/// | `max_threads = N` | The largest block; 1,024 by default. A smaller one leaves each thread more registers. |
+/// | `barriers_per_block = N` | Refuse a launch unless the devcomm has `N` barriers for each block. |
+/// | `signals_per_block = N` | The same for signals. |
+/// | `never_waits` | No block waits for another block or rank, so the grid may exceed what can be resident. |
+pub use warpwire_macros::kernel;
+
+/// What most kernels need.
+pub mod prelude {
+    pub use crate::{
+        Bf16, Block, Coop, DevComm, Ordering, Part, Peer, Result, Scope, Span, Team, Vec16, View,
+        Warp, fault, kernel,
+    };
+}
+
+/// Nanoseconds on a monotonic clock that the threads of one rank share.
+#[inline(always)]
+pub fn now_ns() -> u64 {
+    warpwire_simt::thread::now_ns()
+}
+
+/// For this crate's macros and for the host crate. Not part of the API.
+#[doc(hidden)]
+pub mod __private {
+    pub use crate::entry::enter;
+    pub use crate::fault::{Number, Origin, raise, record};
+    pub use warpwire_abi::CommHeader;
+    pub use warpwire_simt::{Limits, kernel};
+}
+
+mod sealed {
+    pub trait Sealed {}
+}

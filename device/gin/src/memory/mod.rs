@@ -1,0 +1,49 @@
+//! Memory as a kernel sees it. Other threads and ranks write it at any time, so it is read and
+//! written by value and never becomes a `&[T]`.
+
+mod atomic;
+mod ranges;
+mod shared;
+mod span;
+mod view;
+
+use bytemuck::{Pod, Zeroable};
+
+pub use atomic::{Atomic, AtomicWord, fence};
+pub use shared::SharedMemory;
+pub use span::Span;
+pub use view::View;
+
+use crate::sealed::Sealed;
+
+/// Sixteen bytes that move in one access. Cast a [`Span`] or [`View`] to it.
+#[repr(C, align(16))]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Vec16(pub [u32; 4]);
+
+// SAFETY: four `u32`s without padding.
+unsafe impl Zeroable for Vec16 {}
+// SAFETY: as above.
+unsafe impl Pod for Vec16 {}
+
+/// The local side of a put or get: a [`View`] or a [`Span`].
+pub trait LocalMemory<T>: Copy + Sealed {
+    #[doc(hidden)]
+    fn span(self) -> Span<T>;
+}
+
+impl<T> Sealed for Span<T> {}
+impl<T: Pod> LocalMemory<T> for Span<T> {
+    #[inline(always)]
+    fn span(self) -> Span<T> {
+        self
+    }
+}
+
+impl<T> Sealed for View<T> {}
+impl<T: Pod> LocalMemory<T> for View<T> {
+    #[inline(always)]
+    fn span(self) -> Span<T> {
+        self.local()
+    }
+}

@@ -1,0 +1,42 @@
+//! A block's shared memory.
+
+use bytemuck::Pod;
+use warpwire_simt::mem;
+
+use crate::Span;
+use crate::fault::stop;
+
+/// Hands out a block's shared memory from its start. Threads that take the same sizes in the same
+/// order get the same memory.
+#[derive(Debug)]
+pub struct SharedMemory {
+    start: *mut u8,
+    bytes: usize,
+    used: usize,
+}
+
+impl SharedMemory {
+    #[inline(always)]
+    pub(crate) fn new() -> Self {
+        let (start, bytes) = mem::shared();
+        Self { start, bytes, used: 0 }
+    }
+
+    /// The next `len` elements. Stops the thread if the launch asked for too little.
+    #[inline(always)]
+    #[track_caller]
+    pub fn take<T: Pod>(&mut self, len: usize) -> Span<T> {
+        const { assert!(align_of::<T>() <= 128, "shared memory is aligned to 128 bytes") };
+        let offset = self.used.div_ceil(align_of::<T>()) * align_of::<T>();
+        self.used = len.saturating_mul(size_of::<T>()).saturating_add(offset);
+        if self.used > self.bytes {
+            stop!(
+                "the kernel needs {} bytes of shared memory, but the launch gave it {}",
+                self.used,
+                self.bytes
+            );
+        }
+        // SAFETY: the range is aligned, and lies in the block's shared memory.
+        unsafe { Span::from_raw_parts(self.start.add(offset).cast(), len) }
+    }
+}

@@ -1,0 +1,117 @@
+//! Memory that the calling thread can address.
+
+use bytemuck::Pod;
+use warpwire_simt::mem;
+
+use super::ranges::ranges;
+use crate::fault::stop;
+use crate::{Atomic, AtomicWord, Coop, Scope};
+
+/// Elements that the calling thread can load and store: a local buffer, shared memory, this rank's
+/// part of a window, or a direct peer's.
+///
+/// Every access is checked, in release builds too. A race gives stale values and nothing worse.
+#[repr(C)]
+#[derive(Debug)]
+pub struct Span<T> {
+    start: *mut T,
+    len: usize,
+}
+
+impl<T> Clone for Span<T> {
+    #[inline(always)]
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for Span<T> {}
+
+impl<T: Pod> Span<T> {
+    /// Wraps memory that the kernel got some other way.
+    ///
+    /// # Safety
+    /// `start` is aligned, and valid for reads and writes of `len` elements until the kernel ends.
+    #[inline(always)]
+    pub unsafe fn from_raw_parts(start: *mut T, len: usize) -> Self {
+        Self { start, len }
+    }
+
+    /// The address of the first element.
+    #[inline(always)]
+    pub fn as_ptr(self) -> *mut T {
+        self.start
+    }
+
+    /// How many elements there are.
+    #[inline(always)]
+    pub fn len(self) -> usize {
+        self.len
+    }
+
+    ranges!();
+
+    #[inline(always)]
+    pub(super) fn part(self, start: usize, len: usize) -> Self {
+        Self { start: self.start.wrapping_add(start), len }
+    }
+
+    /// The same bytes as elements of `U`, if their address and size allow it.
+    #[inline(always)]
+    pub fn cast<U: Pod>(self) -> Option<Span<U>> {
+        let (start, bytes) = (self.start.cast::<U>(), self.len * size_of::<T>());
+        let len = bytes.checked_div(size_of::<U>())?;
+        (start.is_aligned() && len * size_of::<U>() == bytes).then_some(Span { start, len })
+    }
+
+    /// Reads an element. Stops the thread if `index` is out of bounds.
+    #[inline(always)]
+    #[track_caller]
+    pub fn load(self, index: usize) -> T {
+        // SAFETY: `at` checked the index.
+        unsafe { mem::load(self.at(index).start) }
+    }
+
+    /// Writes an element. Stops the thread if `index` is out of bounds.
+    #[inline(always)]
+    #[track_caller]
+    pub fn store(self, index: usize, value: T) {
+        // SAFETY: `at` checked the index.
+        unsafe { mem::store(self.at(index).start, value) }
+    }
+
+    /// An element, for atomic access among the threads of `scope`. Stops the thread if `index` is
+    /// out of bounds.
+    #[inline(always)]
+    #[track_caller]
+    pub fn atomic(self, index: usize, scope: Scope) -> Atomic<T>
+    where
+        T: AtomicWord,
+    {
+        // SAFETY: `at` checked the index.
+        unsafe { Atomic::new(self.at(index).start, scope) }
+    }
+
+    /// Copies `from` here, at any alignment, with the group synchronised before and after. Stops
+    /// the thread if the lengths differ.
+    #[inline(always)]
+    #[track_caller]
+    pub fn copy_from(self, coop: impl Coop, from: Span<T>) {
+        if self.len != from.len {
+            stop!("a copy's source has {} elements and its target {}", from.len, self.len);
+        }
+        coop.sync();
+        self.copy_share(coop, from);
+        coop.sync();
+    }
+
+    /// The calling thread's share of a copy between spans of one length.
+    #[inline(always)]
+    pub(crate) fn copy_share(self, coop: impl Coop, from: Span<T>) {
+        let bytes = self.len.min(from.len) * size_of::<T>();
+        // SAFETY: both spans hold `bytes`.
+        unsafe {
+            mem::copy(self.start.cast(), from.start.cast(), bytes, coop.thread_rank(), coop.size())
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! Teams and peers.
+
+use warpwire_abi::Members;
+use warpwire_simt::mem;
+
+use crate::{Result, fault};
+
+/// A rank to communicate with, which may be this one. Only a [`Team`] makes one, so it is always in
+/// range.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Peer(pub(crate) u32);
+
+impl Peer {
+    /// Its rank in the world.
+    #[inline(always)]
+    pub fn rank(self) -> usize {
+        self.0 as usize
+    }
+}
+
+/// Some ranks, in ascending order. There is at least one.
+#[derive(Clone, Copy, Debug)]
+pub struct Team {
+    /// Member `i` is entry `first + i * stride` of this list of `u32` ranks, or, where the address
+    /// is zero, that rank itself.
+    list: u64,
+    first: u32,
+    stride: u32,
+    size: u32,
+    /// This rank's position, if it is a member.
+    position: Option<u32>,
+    me: Peer,
+}
+
+impl Team {
+    #[inline(always)]
+    pub(crate) fn world(rank: u32, size: u32) -> Self {
+        Self::listed(0, Members { size, me: rank }, rank)
+    }
+
+    #[inline(always)]
+    pub(crate) fn listed(list: u64, members: Members, rank: u32) -> Self {
+        Self {
+            list,
+            first: 0,
+            stride: 1,
+            size: members.size,
+            position: Some(members.me),
+            me: Peer(rank),
+        }
+    }
+
+    /// How many members there are.
+    #[inline(always)]
+    pub fn size(self) -> usize {
+        self.size as usize
+    }
+
+    /// This rank, whether or not it is a member.
+    #[inline(always)]
+    pub fn me(self) -> Peer {
+        self.me
+    }
+
+    /// The member at `index`.
+    #[inline(always)]
+    #[track_caller]
+    pub fn peer(self, index: usize) -> Result<Peer> {
+        if index >= self.size() {
+            return Err(fault!("peer {} is out of range: the team has {}", index, self.size));
+        }
+        Ok(self.member(index as u32))
+    }
+
+    /// Every member once, starting with this rank, so that ranks do not all turn to the same peer
+    /// at the same moment.
+    #[inline(always)]
+    pub fn peers(self) -> impl ExactSizeIterator<Item = Peer> + Clone {
+        (0..self.size).map(move |steps| self.after(steps))
+    }
+
+    /// The member `steps` places after this rank, around the ring; before it if negative. A rank
+    /// that is no member counts from the first.
+    #[inline(always)]
+    pub fn neighbour(self, steps: i32) -> Peer {
+        self.after(steps.rem_euclid(self.size.cast_signed().max(1)).cast_unsigned())
+    }
+
+    /// The position of `peer`, if it is a member.
+    #[inline(always)]
+    pub fn index_of(self, peer: Peer) -> Option<usize> {
+        let index = if peer == self.me {
+            self.position
+        } else if self.list == 0 {
+            position(peer.0, self.first, self.stride, self.size)
+        } else {
+            (0..self.size).find(|&index| self.member(index) == peer)
+        };
+        index.map(|index| index as usize)
+    }
+
+    /// The `size` members at positions `first`, `first + stride` and so on. This rank need not be
+    /// among them.
+    #[inline(always)]
+    #[track_caller]
+    pub fn strided(self, first: usize, stride: usize, size: usize) -> Result<Team> {
+        let last =
+            size.checked_sub(1).and_then(|steps| steps.checked_mul(stride)?.checked_add(first));
+        if stride == 0 || last.is_none_or(|last| last >= self.size()) {
+            return Err(fault!(
+                "{} members from {} with stride {} do not fit a team of {}",
+                size,
+                first,
+                stride,
+                self.size
+            ));
+        }
+        let (first, stride, size) =
+            (first as u32, if size == 1 { 1 } else { stride as u32 }, size as u32);
+        Ok(Team {
+            first: self.first + first * self.stride,
+            stride: self.stride * stride,
+            size,
+            position: self.position.and_then(|mine| position(mine, first, stride, size)),
+            ..self
+        })
+    }
+
+    /// The member `steps` places on, for `steps` below the size.
+    #[inline(always)]
+    pub(crate) fn after(self, steps: u32) -> Peer {
+        let index = self.position.unwrap_or(0) + steps;
+        self.member(if index >= self.size { index - self.size } else { index })
+    }
+
+    #[inline(always)]
+    fn member(self, index: u32) -> Peer {
+        let entry = self.first + index * self.stride;
+        if self.list == 0 {
+            return Peer(entry);
+        }
+        // SAFETY: `strided` keeps every entry within the list, which outlives the launch.
+        Peer(unsafe { mem::load((self.list as *const u32).add(entry as usize)) })
+    }
+}
+
+/// Which of `first`, `first + stride` and so on `value` is, among the first `size`.
+#[inline(always)]
+fn position(value: u32, first: u32, stride: u32, size: u32) -> Option<u32> {
+    let distance = value.checked_sub(first)?;
+    let index = distance.checked_div(stride)?;
+    (index * stride == distance && index < size).then_some(index)
+}
