@@ -1,0 +1,4 @@
+//! The kernels of the `warpwire` command.
+
+pub mod bench;
+pub mod expert;

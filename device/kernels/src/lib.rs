@@ -1,0 +1,8 @@
+//! The kernels behind warpwire's library calls, written on the public device API alone.
+//!
+//! This crate is internal: use them through `warpwire`.
+#![no_std]
+
+#[cfg(feature = "cli")]
+pub mod cli;
+pub mod moe;

@@ -1,0 +1,76 @@
+//! Passes file descriptors between the processes of one machine.
+//!
+//! A sender connects, sends and hangs up; the listener's backlog holds the letter. So posting never
+//! blocks, and after one all-gather everything that was posted can be collected.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+
+use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
+
+use super::Token;
+use crate::Result;
+use crate::error::Context;
+
+pub(crate) struct Mailbox {
+    listener: UnixListener,
+    pub(crate) name: Token,
+}
+
+impl Mailbox {
+    pub(crate) fn open() -> Result<Self> {
+        let name = super::random_token()?;
+        let listener = address(name).and_then(|address| UnixListener::bind_addr(&address));
+        let listener = listener.cannot("open a socket for sharing memory")?;
+        listener.set_nonblocking(true).cannot("set up the socket for sharing memory")?;
+        Ok(Self { listener, name })
+    }
+
+    pub(crate) fn post(to: Token, label: Token, fd: BorrowedFd<'_>) -> io::Result<()> {
+        let socket = UnixStream::connect_addr(&address(to)?)?;
+        if !same_user(&socket)? {
+            return Err(io::Error::other("it runs as another user"));
+        }
+        let (fds, mut space) = ([fd], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        control.push(SendAncillaryMessage::ScmRights(&fds));
+        net::sendmsg(&socket, &[IoSlice::new(&label)], &mut control, SendFlags::NOSIGNAL)?;
+        Ok(())
+    }
+
+    /// All that has been posted since the last call, with its labels.
+    pub(crate) fn collect(&self) -> io::Result<Vec<(Token, OwnedFd)>> {
+        let mut letters = Vec::new();
+        loop {
+            let socket = match self.listener.accept() {
+                Ok((socket, _)) => socket,
+                Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => return Ok(letters),
+                Err(cause) => return Err(cause),
+            };
+            let (mut label, mut space) =
+                (Token::default(), [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+            let mut control = RecvAncillaryBuffer::new(&mut space);
+            let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
+            if same_user(&socket)?
+                && net::recvmsg(&socket, &mut [IoSliceMut::new(&mut label)], &mut control, flags)
+                    .is_ok()
+                && let Some(RecvAncillaryMessage::ScmRights(mut fds)) = control.drain().next()
+            {
+                letters.extend(fds.next().map(|fd| (label, fd)));
+            }
+        }
+    }
+}
+
+fn address(name: Token) -> io::Result<SocketAddr> {
+    SocketAddr::from_abstract_name(format!("warpwire-{:032x}", u128::from_le_bytes(name)))
+}
+
+/// An abstract socket has no file permissions.
+fn same_user(socket: &UnixStream) -> io::Result<bool> {
+    Ok(net::sockopt::socket_peercred(socket)?.uid == rustix::process::geteuid())
+}

@@ -1,0 +1,32 @@
+//! How ranks find each other, and the control connections that they keep.
+//!
+//! Rank 0 runs a hub, and every rank, 0 too, has one TCP link to it. Collective calls are
+//! all-gathers through the hub, which also tells everyone when a rank leaves, aborts or dies.
+
+mod hub;
+mod job;
+mod link;
+mod mailbox;
+mod rendezvous;
+mod wire;
+
+pub use job::Job;
+pub(crate) use link::{Broken, Departure, Link, Watcher};
+pub(crate) use mailbox::Mailbox;
+pub use rendezvous::Rendezvous;
+pub(crate) use rendezvous::{Threads, connect_through};
+pub(crate) use wire::{Farewell, Token, decode, encode, random_token};
+
+/// Names the kernel and network namespace of this process. Ranks that agree on it can reach each
+/// other by loopback and by abstract socket.
+pub(crate) fn machine_id() -> crate::Result<String> {
+    use crate::error::Context;
+    let boot =
+        std::fs::read_to_string("/proc/sys/kernel/random/boot_id").cannot("read the boot id")?;
+    let network = std::fs::read_link("/proc/self/ns/net").cannot("read the network namespace")?;
+    Ok(format!("{} {}", boot.trim(), network.display()))
+}
+
+pub(crate) fn hostname() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}

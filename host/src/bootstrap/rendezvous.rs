@@ -1,0 +1,112 @@
+//! Finding each other through something that the ranks already share.
+
+use std::io;
+use std::net::{Ipv4Addr, TcpListener};
+use std::time::Duration;
+
+use parking_lot::{Condvar, Mutex};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::{Link, Token, job, wire};
+use crate::Result;
+use crate::communicator::check_place;
+use crate::error::{Context, ensure};
+
+/// An all-gather of bytes that the ranks already have, such as MPI's or a key-value store. It is
+/// used only while connecting, to pass around rank 0's address and a fresh job key.
+pub trait Rendezvous {
+    /// The caller's rank.
+    fn rank(&self) -> usize;
+
+    /// How many ranks there are.
+    fn size(&self) -> usize;
+
+    /// Every rank's `part`, in rank order. It fails if that takes longer than `timeout`.
+    fn all_gather(&mut self, part: &[u8], timeout: Duration) -> io::Result<Vec<Vec<u8>>>;
+}
+
+pub(crate) fn connect_through(rendezvous: &mut dyn Rendezvous, timeout: Duration) -> Result<Link> {
+    let (rank, size) = (rendezvous.rank(), rendezvous.size());
+    check_place(rank, size)?;
+    let machines: Vec<String> = gather(rendezvous, &super::machine_id()?, timeout)?;
+    let local = machines.iter().all(|machine| *machine == machines[0]);
+
+    let opened = (rank == 0).then(|| listen(local));
+    let offer = opened.as_ref().map(|opened| opened.as_ref().map(|(_, offer)| offer));
+    let offers: Vec<Option<Result<(String, Token)>>> = gather(rendezvous, &offer, timeout)?;
+    let offer = offers.into_iter().next().flatten();
+    let (root, key) =
+        offer.ok_or("the first part is not rank 0's").cannot("use the rendezvous")??;
+    match opened {
+        Some(opened) => Link::host(opened?.0, size, &key, timeout),
+        None => Link::join(&job::resolve(&root)?, (rank, size), &key, timeout),
+    }
+}
+
+/// The listener, and the address and key that the others need.
+fn listen(local: bool) -> Result<(TcpListener, (String, Token))> {
+    let address = if local { Ipv4Addr::LOCALHOST } else { Ipv4Addr::UNSPECIFIED };
+    let listener = TcpListener::bind((address, 0)).cannot(format_args!("listen at {address}"))?;
+    let port = listener.local_addr().cannot("read the listener's address")?.port();
+    let host = if local { address.to_string() } else { super::hostname() };
+    Ok((listener, (format!("{host}:{port}"), wire::random_token()?)))
+}
+
+fn gather<T: DeserializeOwned>(
+    through: &mut dyn Rendezvous,
+    part: &impl Serialize,
+    timeout: Duration,
+) -> Result<Vec<T>> {
+    let parts = through.all_gather(&wire::encode(part), timeout).cannot("meet the other ranks")?;
+    ensure!(
+        parts.len() == through.size(),
+        "the rendezvous gave {} parts for {} ranks",
+        parts.len(),
+        through.size()
+    );
+    parts.iter().map(|part| wire::decode(part).cannot("read another rank's greeting")).collect()
+}
+
+/// The rendezvous of ranks that are threads.
+pub(crate) struct Threads {
+    /// What each rank has given, round by round.
+    given: Mutex<Vec<Vec<Vec<u8>>>>,
+    changed: Condvar,
+}
+
+impl Threads {
+    pub(crate) fn new(size: usize) -> Self {
+        Self { given: Mutex::new(vec![Vec::new(); size]), changed: Condvar::new() }
+    }
+
+    pub(crate) fn seat(&self, rank: usize) -> impl Rendezvous {
+        Seat(self, rank)
+    }
+}
+
+struct Seat<'a>(&'a Threads, usize);
+
+impl Rendezvous for Seat<'_> {
+    fn rank(&self) -> usize {
+        self.1
+    }
+
+    fn size(&self) -> usize {
+        self.0.given.lock().len()
+    }
+
+    fn all_gather(&mut self, part: &[u8], timeout: Duration) -> io::Result<Vec<Vec<u8>>> {
+        let mut given = self.0.given.lock();
+        let round = given[self.1].len();
+        given[self.1].push(part.to_vec());
+        self.0.changed.notify_all();
+        self.0.changed.wait_while_for(
+            &mut given,
+            |given| given.iter().any(|parts| parts.len() <= round),
+            timeout,
+        );
+        let parts = given.iter().map(|parts| parts.get(round).cloned());
+        parts.collect::<Option<_>>().ok_or(io::ErrorKind::TimedOut.into())
+    }
+}

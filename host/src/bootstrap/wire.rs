@@ -1,0 +1,124 @@
+//! The control protocol: frames of a little-endian `u32` length and a postcard message.
+//!
+//! The key proves that both ends belong to the job. Nothing is encrypted.
+
+use std::io::{self, Read, Write};
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::error::Context;
+use crate::{Error, Result};
+
+/// The longest frame from a stranger.
+pub(super) const HANDSHAKE_LIMIT: usize = 512;
+/// The longest frame from a member.
+pub(super) const FRAME_LIMIT: usize = 256 << 20;
+
+pub(crate) type Token = [u8; 16];
+
+/// The handshake's messages come first and never change, so that versions can tell each other apart.
+#[derive(Serialize, Deserialize)]
+pub(super) enum ToHub {
+    Hello { version: u32, rank: usize, size: usize, nonce: Token, proof: [u8; 32] },
+    Gather { part: Vec<u8>, timeout: Duration },
+    Depart { devcomm: Option<u64>, how: Farewell },
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum FromHub {
+    Challenge {
+        nonce: Token,
+    },
+    Welcome {
+        proof: [u8; 32],
+    },
+    WrongKey,
+    /// The job cannot go on.
+    Fatal(Error),
+    Gathered(Vec<Vec<u8>>),
+    TimedOut {
+        missing: Vec<usize>,
+    },
+    Departed {
+        rank: usize,
+        devcomm: Option<u64>,
+        how: Farewell,
+    },
+}
+
+/// How a rank stopped taking part in a communicator, or in one of its devcomms.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Farewell {
+    /// It dropped its communicator. Others may still be finishing, so their waits go on.
+    Left,
+    /// Its connection ended without a word.
+    Lost,
+    Failed(String),
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Key([u8; 32]);
+
+impl Key {
+    pub(super) fn new(secret: &[u8]) -> Self {
+        Self(blake3::derive_key("warpwire job key", secret))
+    }
+
+    /// Hashes compare in constant time.
+    pub(super) fn proof(&self, role: &str, hub: Token, member: Token) -> blake3::Hash {
+        blake3::keyed_hash(&self.0, &[role.as_bytes(), &hub, &member].concat())
+    }
+}
+
+pub(crate) fn random_token() -> Result<Token> {
+    let mut token = Token::default();
+    getrandom::fill(&mut token).cannot("get random bytes")?;
+    Ok(token)
+}
+
+pub(crate) fn encode(message: &impl Serialize) -> Vec<u8> {
+    postcard::to_stdvec(message).expect("our messages hold nothing that postcard refuses")
+}
+
+pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> io::Result<T> {
+    postcard::from_bytes(bytes).map_err(io::Error::other)
+}
+
+pub(super) fn frame(message: &impl Serialize) -> Vec<u8> {
+    let body = encode(message);
+    [&(body.len() as u32).to_le_bytes()[..], &body].concat()
+}
+
+pub(super) fn send(mut to: impl Write, message: &impl Serialize) -> io::Result<()> {
+    to.write_all(&frame(message))
+}
+
+fn length(prefix: [u8; 4], limit: usize) -> io::Result<usize> {
+    let length = u32::from_le_bytes(prefix) as usize;
+    if length > limit {
+        return Err(io::Error::other("it does not speak warpwire's protocol"));
+    }
+    Ok(length)
+}
+
+pub(super) fn receive<T: DeserializeOwned>(mut from: impl Read, limit: usize) -> io::Result<T> {
+    let mut prefix = [0; 4];
+    from.read_exact(&mut prefix)?;
+    let mut body = vec![0; length(prefix, limit)?];
+    from.read_exact(&mut body)?;
+    decode(&body)
+}
+
+/// Removes the first message from `pending`, if it is all there.
+pub(super) fn take<T: DeserializeOwned>(
+    pending: &mut Vec<u8>,
+    limit: usize,
+) -> io::Result<Option<T>> {
+    let Some((prefix, rest)) = pending.split_first_chunk() else { return Ok(None) };
+    let Some(body) = rest.get(..length(*prefix, limit)?) else { return Ok(None) };
+    let (message, used) = (decode(body)?, prefix.len() + body.len());
+    pending.drain(..used);
+    Ok(Some(message))
+}

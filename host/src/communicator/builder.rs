@@ -1,0 +1,179 @@
+//! Making a communicator.
+
+use std::fmt::Display;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use super::topology::{self, Place};
+use super::{Control, Rank, check_place};
+use crate::bootstrap::{self, Link, Mailbox, Threads};
+use crate::error::{Context, ensure};
+use crate::{Communicator, DeviceKind, Error, Job, Rendezvous, Result, cuda, settings};
+
+/// Options for a [`Communicator`], and the ways to connect one. Connecting is collective.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Builder {
+    device: Option<DeviceKind>,
+    gpu: Option<usize>,
+    timeout: Option<Duration>,
+    hosts: Option<usize>,
+    seed: Option<u64>,
+}
+
+impl Builder {
+    /// Where kernels run. The default is `WARPWIRE_DEVICE`, or else a GPU if there is one.
+    pub fn device(self, device: DeviceKind) -> Self {
+        Self { device: Some(device), ..self }
+    }
+
+    /// Runs on this CUDA device. By default a machine's ranks take its GPUs in turn.
+    pub fn gpu(self, ordinal: usize) -> Self {
+        Self { gpu: Some(ordinal), ..self.device(DeviceKind::Cuda) }
+    }
+
+    /// The deadline of waits and collective calls. The default is `WARPWIRE_TIMEOUT_MS`, or 30 s.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout: Some(timeout), ..self }
+    }
+
+    /// Treats the ranks as this many hosts, as evenly as they divide. Ranks of different hosts do
+    /// not map each other's memory.
+    pub fn hosts(self, hosts: usize) -> Self {
+        Self { hosts: Some(hosts), ..self }
+    }
+
+    /// Seeds the emulator's schedule. The default is `WARPWIRE_SEED`, or 0.
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed: Some(seed), ..self }
+    }
+
+    /// Joins `job` over TCP.
+    pub fn join(&self, job: &Job) -> Result<Communicator> {
+        let timeout = self.deadline()?;
+        self.finish(job.connect(timeout)?, timeout)
+    }
+
+    /// Connects to the other ranks of `rendezvous`.
+    pub fn connect(&self, rendezvous: &mut dyn Rendezvous) -> Result<Communicator> {
+        let timeout = self.deadline()?;
+        self.finish(bootstrap::connect_through(rendezvous, timeout)?, timeout)
+    }
+
+    /// Runs `ranks` ranks as threads of this process, and returns their results in order. The first
+    /// to fail or panic aborts the others, and its error or panic is the one passed on.
+    pub fn run_threads<T, E>(
+        &self,
+        ranks: usize,
+        rank: impl Fn(&Communicator) -> Result<T, E> + Sync,
+    ) -> Result<Vec<T>, E>
+    where
+        T: Send,
+        E: From<Error> + Display + Send,
+    {
+        check_place(0, ranks)?;
+        let (table, failures) = (Threads::new(ranks), AtomicUsize::new(0));
+        let run = |index| {
+            let comm = self.connect(&mut table.seat(index));
+            let outcome =
+                catch_unwind(AssertUnwindSafe(|| rank(comm.as_ref().map_err(Error::clone)?)));
+            let reason = match &outcome {
+                Ok(Ok(_)) => return (None, outcome),
+                Ok(Err(error)) => error.to_string(),
+                Err(_) => "it panicked".to_owned(),
+            };
+            // A kernel's fault reaches the peers before its own host, so being first is not enough.
+            let knock_on = match &comm {
+                Ok(comm) => comm.0.control.blamed_a_peer(),
+                Err(error) => error.kind() == crate::ErrorKind::PeerFailed,
+            };
+            let order = (knock_on, outcome.is_ok(), failures.fetch_add(1, Ordering::Relaxed));
+            comm.iter().for_each(|comm| comm.abort(&reason));
+            (Some(order), outcome)
+        };
+        let mut outcomes = std::thread::scope(|scope| {
+            let spawn = |index| {
+                let thread = std::thread::Builder::new().name(format!("rank-{index}"));
+                thread.spawn_scoped(scope, move || run(index)).cannot("start a rank's thread")
+            };
+            let threads: Vec<_> = (0..ranks).map(spawn).collect::<Result<_>>()?;
+            Ok::<_, Error>(
+                threads
+                    .into_iter()
+                    .map(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic)))
+                    .collect::<Vec<_>>(),
+            )
+        })?;
+        outcomes.sort_by_key(|(failure, _)| (failure.is_none(), *failure));
+        outcomes
+            .into_iter()
+            .map(|(_, outcome)| outcome.unwrap_or_else(|panic| resume_unwind(panic)))
+            .collect()
+    }
+
+    /// Under a launcher, runs this process's rank of [`Job::from_env`]. Otherwise runs `ranks`
+    /// threads, as [`run_threads`](Self::run_threads) does. Returns the results of this process.
+    pub fn run<T, E>(
+        &self,
+        ranks: usize,
+        rank: impl Fn(&Communicator) -> Result<T, E> + Sync,
+    ) -> Result<Vec<T>, E>
+    where
+        T: Send,
+        E: From<Error> + Display + Send,
+    {
+        let Some(job) = Job::from_env()? else { return self.run_threads(ranks, rank) };
+        let comm = self.join(&job)?;
+        Ok(vec![rank(&comm).inspect_err(|error| comm.abort(&error.to_string()))?])
+    }
+
+    fn deadline(&self) -> Result<Duration> {
+        self.timeout.map_or_else(settings::timeout, |timeout| {
+            settings::checked_timeout("the timeout", timeout)
+        })
+    }
+
+    fn device_kind(&self) -> Result<DeviceKind> {
+        let named = match self.device {
+            Some(kind) => Some(kind),
+            None if settings::read::<String>("WARPWIRE_DEVICE")?
+                .is_some_and(|name| name == "auto") =>
+            {
+                None
+            }
+            None => settings::read("WARPWIRE_DEVICE")?,
+        };
+        match named {
+            Some(DeviceKind::Cuda) => cuda::gpus().map(|_| DeviceKind::Cuda),
+            Some(kind) => Ok(kind),
+            None => Ok(if cuda::gpus().is_ok() { DeviceKind::Cuda } else { DeviceKind::Cpu }),
+        }
+    }
+
+    fn finish(&self, link: Link, timeout: Duration) -> Result<Communicator> {
+        let (me, size, hosts) = (link.rank, link.size, self.hosts.unwrap_or(1));
+        let control = Control::new(link, timeout);
+        let mut call = control.begin("connect");
+        call.expect("warpwire version", env!("CARGO_PKG_VERSION")).expect("number of hosts", hosts);
+        let prepare = || {
+            ensure!(
+                (1..=size).contains(&hosts),
+                "{size} ranks cannot be divided among {hosts} hosts"
+            );
+            let seed = self.seed.map_or_else(settings::seed, Ok)?;
+            Ok((self.device_kind()?, seed, Mailbox::open()?, bootstrap::random_token()?))
+        };
+        let (kind, seed, mailbox, id) = call.all_ok(prepare())?;
+        let places: Vec<Place> = call.expect("device", kind).gather(Place::here(mailbox.name))?;
+        control
+            .addresses
+            .get_or_init(|| places.iter().map(|place| place.address.clone()).collect());
+        let (device, topology) =
+            topology::discover(&mut call, me, places, (kind, self.gpu), hosts)?;
+        drop(call);
+        tracing::debug!(rank = me, size, %device, direct = ?topology.direct, "connected");
+        Ok(Communicator(Arc::new(Rank { id, control, mailbox, device, topology, seed })))
+    }
+}

@@ -1,0 +1,168 @@
+//! The communicator: a group of ranks, each with its device.
+
+mod builder;
+mod control;
+mod topology;
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytemuck::Pod;
+
+pub use builder::Builder;
+pub(crate) use control::{Collective, Control};
+pub(crate) use topology::Topology;
+
+use crate::bootstrap::{Mailbox, Token};
+use crate::device::Device;
+use crate::error::ensure;
+use crate::{Buffer, DevComm, DeviceKind, Requirements, Result, Stream, Window};
+
+/// The most ranks in a communicator.
+pub const MAX_RANKS: usize = 4096;
+
+pub(crate) fn check_place(rank: usize, size: usize) -> Result<()> {
+    ensure!((1..=MAX_RANKS).contains(&size), "a job has 1 to {MAX_RANKS} ranks, not {size}");
+    ensure!(rank < size, "rank {rank} is out of range: the job has {size}");
+    Ok(())
+}
+
+/// How a rank's puts reach a peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Route {
+    /// The calling threads store into the peer's mapped memory.
+    Direct,
+}
+
+impl fmt::Display for Route {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Direct => "direct",
+        })
+    }
+}
+
+/// One rank's handle to its group. Clones are the same rank.
+///
+/// The rank leaves the group when its last handle, window, devcomm and stream are dropped. That
+/// waits for nobody and disturbs no peer's kernels.
+#[derive(Clone)]
+pub struct Communicator(pub(crate) Arc<Rank>);
+
+pub(crate) struct Rank {
+    /// Tells this rank's windows and streams from those of others in the process.
+    pub(crate) id: Token,
+    pub(crate) control: Control,
+    pub(crate) mailbox: Mailbox,
+    pub(crate) device: Device,
+    pub(crate) topology: Topology,
+    pub(crate) seed: u64,
+}
+
+impl Communicator {
+    /// The way to make one.
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
+
+    /// This rank.
+    pub fn rank(&self) -> usize {
+        self.0.control.link.rank
+    }
+
+    /// How many ranks there are.
+    pub fn size(&self) -> usize {
+        self.0.control.link.size
+    }
+
+    /// Where kernels run. It is the same for all ranks.
+    pub fn device(&self) -> DeviceKind {
+        self.0.device.kind()
+    }
+
+    /// This rank's GPU, or `None` on the emulator.
+    pub fn gpu(&self) -> Option<&crate::GpuInfo> {
+        match self.0.device {
+            Device::Cuda(gpu) => Some(&gpu.info),
+            Device::Cpu => None,
+        }
+    }
+
+    /// How many ranks run on this rank's GPU, or on its machine's CPUs. It counts this one.
+    pub fn ranks_on_device(&self) -> usize {
+        self.0.topology.on_device
+    }
+
+    /// This rank's share of the SMs. A kernel that waits can always have this many blocks.
+    pub fn sms(&self) -> usize {
+        self.0.topology.sms
+    }
+
+    /// The default deadline of waits and collective calls.
+    pub fn timeout(&self) -> Duration {
+        self.0.control.timeout
+    }
+
+    /// How puts reach `peer`, or `None` if they cannot.
+    pub fn route(&self, peer: usize) -> Option<Route> {
+        self.0.topology.direct.contains(&peer).then_some(Route::Direct)
+    }
+
+    /// A new stream on this rank's device.
+    pub fn stream(&self) -> Result<Stream> {
+        Stream::new(self)
+    }
+
+    /// `len` zeroed elements of this rank's own.
+    pub fn buffer<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
+        Buffer::new(self.0.device, len)
+    }
+
+    /// A buffer that holds `data`.
+    pub fn buffer_from<T: Pod>(&self, data: &[T]) -> Result<Buffer<T>> {
+        let buffer = self.buffer(data.len())?;
+        buffer.memory.initialise(bytemuck::cast_slice(data))?;
+        Ok(buffer)
+    }
+
+    /// Collective: a symmetric window of `len` zeroed elements on each rank. Ranks compare `name`
+    /// too, which shows when they make their windows in different orders.
+    pub fn window<T: Pod>(&self, name: &str, len: usize) -> Result<Window<T>> {
+        Window::new(self, name, len)
+    }
+
+    /// Collective: a devcomm with its own contexts, signals, counters and barriers.
+    pub fn devcomm(&self, requirements: Requirements) -> Result<DevComm> {
+        DevComm::new(self, requirements)
+    }
+
+    /// Collective: waits for the host side of every rank. It waits for no stream.
+    pub fn barrier(&self) -> Result<()> {
+        self.0.control.begin("barrier").all_ok(Ok(()))
+    }
+
+    /// Collective: every rank's `part`, in rank order. The parts can differ in length. They pass
+    /// through rank 0, so this suits results and settings, up to 128 MiB in all.
+    pub fn all_gather<T: Pod>(&self, part: &[T]) -> Result<Vec<Vec<T>>> {
+        let mut call = self.0.control.begin("all_gather");
+        call.expect("element size", size_of::<T>());
+        let total: usize = call.gather(Ok(size_of_val(part)))?.into_iter().sum();
+        ensure!(total <= 128 << 20, "all_gather takes up to 128 MiB in all, not {total} bytes");
+        let parts = call.gather(Ok(bytemuck::cast_slice::<T, u8>(part).to_vec()))?;
+        Ok(parts.iter().map(|bytes| bytemuck::pod_collect_to_vec(bytes)).collect())
+    }
+
+    /// Ends this rank's part in the job, from any thread. All waits, here and on the peers, end with
+    /// an error that gives `reason`, and so do later launches and collective calls.
+    pub fn abort(&self, reason: &str) {
+        self.0.control.link.fail(None, reason);
+    }
+}
+
+impl fmt::Debug for Communicator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "rank {} of {} on {}", self.rank(), self.size(), self.0.device)
+    }
+}

@@ -1,0 +1,162 @@
+//! Who is where: hosts, devices, and the teams that follow from them.
+
+use std::sync::OnceLock;
+
+use serde::{Deserialize, Serialize};
+use warpwire_simt::emulator::MAX_LANES;
+
+use super::Collective;
+use crate::bootstrap::{self, Token};
+use crate::cuda::{self, Gpu};
+use crate::device::Device;
+use crate::error::ensure;
+use crate::{DeviceKind, Result};
+
+/// The emulator offers few SMs: more blocks bring it no speed, only stacks.
+const EMULATED_SMS: usize = 4;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Place {
+    machine: String,
+    pub(crate) process: Token,
+    pub(crate) mailbox: Token,
+    pub(super) address: String,
+}
+
+pub(crate) struct Topology {
+    pub(crate) places: Vec<Place>,
+    /// The ranks whose memory this one maps, in order, itself included.
+    pub(crate) direct: Vec<usize>,
+    pub(crate) rail: Vec<usize>,
+    /// The GPUs of the direct ranks in this process, which all use one mapping of each window.
+    pub(crate) local_gpus: Vec<&'static Gpu>,
+    pub(crate) on_device: usize,
+    pub(crate) sms: usize,
+    /// Emulated threads that this rank can have resident.
+    pub(crate) lanes: usize,
+}
+
+/// Tells this process from any other, in whatever PID namespace.
+fn this_process() -> Result<Token> {
+    static TOKEN: OnceLock<Result<Token>> = OnceLock::new();
+    let token = u128::from_le_bytes(TOKEN.get_or_init(bootstrap::random_token).clone()?);
+    // A forked child has the token too.
+    Ok((token ^ u128::from(std::process::id())).to_le_bytes())
+}
+
+impl Place {
+    pub(super) fn here(mailbox: Token) -> Result<Self> {
+        let address = format!("pid {} on {}", std::process::id(), bootstrap::hostname());
+        Ok(Self { machine: bootstrap::machine_id()?, process: this_process()?, mailbox, address })
+    }
+}
+
+/// Gives each rank its device, and finds the teams. `hosts` divides the ranks as if they were apart.
+pub(super) fn discover(
+    call: &mut Collective<'_>,
+    me: usize,
+    places: Vec<Place>,
+    (kind, ordinal): (DeviceKind, Option<usize>),
+    hosts: usize,
+) -> Result<(Device, Topology)> {
+    let size = places.len();
+    let neighbours: Vec<_> =
+        (0..size).filter(|&rank| places[rank].machine == places[me].machine).collect();
+    let in_process = |rank: &usize| places[*rank].process == places[me].process;
+
+    let gpu = (kind == DeviceKind::Cuda).then(|| {
+        let turn = neighbours.partition_point(|&rank| rank < me);
+        Gpu::open(ordinal.unwrap_or(turn % cuda::gpus()?.len()))
+    });
+    let gpu = gpu.transpose();
+    let uuids = call.gather(gpu.clone().map(|gpu| gpu.map(|gpu| gpu.info.uuid)))?;
+    let gpu = gpu?;
+    let on_device: Vec<_> =
+        neighbours.iter().copied().filter(|&rank| uuids[rank] == uuids[me]).collect();
+
+    let reach = || {
+        if let Some(gpu) = gpu {
+            gpu.check_sharing(
+                on_device.len(),
+                on_device.iter().copied().filter(in_process).count(),
+            )?;
+        }
+        let same_host = |rank| host_of(rank, size, hosts) == host_of(me, size, hosts);
+        let mappable =
+            |rank: usize| gpu.zip(uuids[rank]).is_none_or(|(gpu, theirs)| gpu.reaches(theirs));
+        Ok(neighbours.iter().copied().filter(|&rank| same_host(rank) && mappable(rank)).collect())
+    };
+    let (direct, rail) = teams(&call.gather(reach())?, me);
+
+    let lanes = MAX_LANES / (0..size).filter(in_process).count();
+    let local_gpus =
+        direct.iter().copied().filter(in_process).filter_map(|rank| Gpu::opened(uuids[rank]?));
+    let mut local_gpus: Vec<_> = local_gpus.collect();
+    local_gpus.sort_by_key(|gpu| gpu.info.ordinal);
+    local_gpus.dedup();
+    let sms =
+        gpu.map_or((lanes / 1024).clamp(1, EMULATED_SMS), |gpu| gpu.info.sms / on_device.len());
+    ensure!(lanes >= 32, "the emulator runs at most {} ranks in one process", MAX_LANES / 32);
+    let topology =
+        Topology { places, direct, rail, local_gpus, on_device: on_device.len(), sms, lanes };
+    Ok((gpu.map_or(Device::Cpu, Device::Cuda), topology))
+}
+
+/// Consecutive ranks share a host, and the first hosts take the remainder.
+fn host_of(rank: usize, size: usize, hosts: usize) -> usize {
+    let (small, larger) = (size / hosts, size % hosts);
+    let in_larger = larger * (small + 1);
+    if rank < in_larger { rank / (small + 1) } else { larger + (rank - in_larger) / small }
+}
+
+/// The direct and rail teams of `me`, given whose memory each rank can map. Every rank computes the
+/// same division, into groups whose members all reach each other.
+fn teams(reach: &[Vec<usize>], me: usize) -> (Vec<usize>, Vec<usize>) {
+    let mutual = |a: usize, b: usize| {
+        reach[a].binary_search(&b).is_ok() && reach[b].binary_search(&a).is_ok()
+    };
+    let mut groups: Vec<Vec<usize>> = Vec::new();
+    let mut mine = (0, 0);
+    for rank in 0..reach.len() {
+        let fitting =
+            groups.iter().position(|group| group.iter().all(|&other| mutual(rank, other)));
+        let group = fitting.unwrap_or(groups.len());
+        groups.resize(groups.len().max(group + 1), Vec::new());
+        if rank == me {
+            mine = (group, groups[group].len());
+        }
+        groups[group].push(rank);
+    }
+    let mut rail: Vec<_> = groups.iter().filter_map(|group| group.get(mine.1).copied()).collect();
+    rail.sort_unstable();
+    (groups.swap_remove(mine.0), rail)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn hosts_divide_evenly_and_in_order() {
+        let hosts =
+            |size, hosts| (0..size).map(|rank| host_of(rank, size, hosts)).collect::<Vec<_>>();
+        assert_eq!(hosts(3, 2), [0, 0, 1]);
+        assert_eq!(hosts(7, 3), [0, 0, 0, 1, 1, 2, 2]);
+        assert_eq!(hosts(2, 2), [0, 1]);
+    }
+
+    #[test]
+    fn ranks_dealt_out_in_turn_still_form_teams() {
+        let reach = [vec![0, 2, 4], vec![1, 3], vec![0, 2, 4], vec![1, 3], vec![0, 2, 4]];
+        assert_eq!(teams(&reach, 3), (vec![1, 3], vec![2, 3]));
+        assert_eq!(teams(&reach, 4), (vec![0, 2, 4], vec![4]));
+    }
+
+    #[test]
+    fn peer_access_must_be_mutual_and_complete() {
+        // 1 reaches 0 but not the reverse; 2 reaches both.
+        let reach = [vec![0, 2], vec![0, 1, 2], vec![0, 1, 2]];
+        assert_eq!(teams(&reach, 2).0, [0, 2]);
+        assert_eq!(teams(&reach, 1).0, [1]);
+    }
+}

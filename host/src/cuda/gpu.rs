@@ -1,0 +1,230 @@
+//! The GPUs of this machine.
+
+use std::ffi::CStr;
+use std::marker::PhantomData;
+use std::sync::OnceLock;
+
+use parking_lot::Mutex;
+use sys::CUdevice_attribute::*;
+use warpwire_simt::launcher::Kernel;
+
+use super::module::Modules;
+use super::{Function, Handle, cu, cu_get, retire, sys};
+use crate::error::{ensure, error};
+use crate::{Result, settings};
+
+/// What a GPU is.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct GpuInfo {
+    /// Its CUDA device number in this process.
+    pub ordinal: usize,
+    /// Its product name.
+    pub name: String,
+    /// Its compute capability, such as `(9, 0)`.
+    pub capability: (u32, u32),
+    /// Its streaming multiprocessors.
+    pub sms: usize,
+    /// Its memory.
+    pub memory_bytes: usize,
+    /// Whether this process uses it through MPS. Without that, processes on one GPU take turns.
+    pub mps: bool,
+    /// The CUDA version of its driver, such as `(13, 0)`.
+    pub driver: (u32, u32),
+    pub(crate) uuid: [u8; 16],
+    pub(crate) handle: sys::CUdevice,
+    pub(crate) max_shared_bytes: usize,
+}
+
+/// The GPUs that this process can see. There is at least one, or the error says why not.
+pub fn gpus() -> Result<&'static [GpuInfo]> {
+    static GPUS: OnceLock<Result<Vec<GpuInfo>>> = OnceLock::new();
+    let found = GPUS.get_or_init(|| {
+        list().map_err(|cause| error!(Unavailable, "there is no usable CUDA GPU: {cause}"))
+    });
+    found.as_deref().map_err(Clone::clone)
+}
+
+fn list() -> Result<Vec<GpuInfo>> {
+    // SAFETY: the driver is called only once its library is known to load, and with valid pointers.
+    unsafe {
+        ensure!(sys::is_culib_present(), "the NVIDIA driver (libcuda.so.1) is not installed");
+        cu!(cuInit(0))?;
+        let version = cu_get!(cuDriverGetVersion())?.cast_unsigned();
+        let driver = (version / 1000, version % 1000 / 10);
+        ensure!(
+            driver >= (12, 3),
+            "the driver has CUDA {}.{}, and 12.3 is needed",
+            driver.0,
+            driver.1
+        );
+        let count = cu_get!(cuDeviceGetCount())?;
+        ensure!(count > 0, "the driver shows none");
+        let describe = |ordinal| {
+            let handle = cu_get!(cuDeviceGet(ordinal))?;
+            let attribute =
+                |which| cu_get!(cuDeviceGetAttribute(which, handle)).map(i32::cast_unsigned);
+            let mut name = [0; 256];
+            cu!(cuDeviceGetName(name.as_mut_ptr(), 255, handle))?;
+            Ok(GpuInfo {
+                ordinal: ordinal as usize,
+                name: CStr::from_ptr(name.as_ptr()).to_string_lossy().into_owned(),
+                capability: (
+                    attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
+                    attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+                ),
+                sms: attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
+                memory_bytes: cu_get!(cuDeviceTotalMem_v2(handle))?,
+                mps: attribute(CU_DEVICE_ATTRIBUTE_MPS_ENABLED)? != 0,
+                driver,
+                uuid: bytemuck::cast(cu_get!(cuDeviceGetUuid_v2(handle))?.bytes),
+                handle,
+                max_shared_bytes: attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?
+                    as usize,
+            })
+        };
+        (0..count).map(describe).collect()
+    }
+}
+
+/// A GPU in use: its primary context and our kernels in it. It stays open until the process ends.
+pub(crate) struct Gpu {
+    pub(crate) info: GpuInfo,
+    context: Handle<sys::CUctx_st>,
+    modules: OnceLock<Modules>,
+    /// For zeroing and filling new memory, so that set-up never waits behind a kernel.
+    service: OnceLock<Handle<sys::CUstream_st>>,
+    /// Streams are reused, because each new one may come to share a hardware queue with a rank's.
+    spare_streams: Mutex<Vec<Handle<sys::CUstream_st>>>,
+}
+
+static OPEN: Mutex<Vec<&'static Gpu>> = Mutex::new(Vec::new());
+
+/// Keeps a GPU's context current, and then restores the caller's.
+pub(crate) struct Current(PhantomData<*const ()>);
+
+impl Drop for Current {
+    fn drop(&mut self) {
+        // SAFETY: this undoes the push that made `self`.
+        let _ = unsafe { cu_get!(cuCtxPopCurrent_v2()) };
+    }
+}
+
+impl PartialEq for Gpu {
+    fn eq(&self, other: &Self) -> bool {
+        self.info.ordinal == other.info.ordinal
+    }
+}
+
+impl Gpu {
+    pub(crate) fn open(ordinal: usize) -> Result<&'static Self> {
+        let all = gpus()?;
+        ensure!(
+            ordinal < all.len(),
+            "GPU {ordinal} is out of range: this process sees {}",
+            all.len()
+        );
+        let mut open = OPEN.lock();
+        if let Some(gpu) = open.iter().find(|gpu| gpu.info.ordinal == ordinal) {
+            return Ok(gpu);
+        }
+        let info = all[ordinal].clone();
+        // SAFETY: the handle is a device's.
+        let context = Handle(unsafe { cu_get!(cuDevicePrimaryCtxRetain(info.handle)) }?);
+        let gpu = Self {
+            info,
+            context,
+            modules: OnceLock::new(),
+            service: OnceLock::new(),
+            spare_streams: Mutex::default(),
+        };
+        let gpu: &'static Self = Box::leak(Box::new(gpu));
+        let service = gpu.take_stream()?;
+        gpu.service.get_or_init(|| service);
+        let _current = gpu.enter()?;
+        gpu.modules.get_or_init(|| Modules::load(&gpu.info));
+        open.push(gpu);
+        Ok(gpu)
+    }
+
+    pub(crate) fn opened(uuid: [u8; 16]) -> Option<&'static Self> {
+        OPEN.lock().iter().copied().find(|gpu| gpu.info.uuid == uuid)
+    }
+
+    pub(crate) fn enter(&self) -> Result<Current> {
+        // SAFETY: the context is retained for good.
+        unsafe { cu!(cuCtxPushCurrent_v2(self.context.0)) }.map(|()| Current(PhantomData))
+    }
+
+    pub(crate) fn function(&self, kernel: &'static Kernel) -> Result<Function> {
+        self.modules.wait().function(kernel)
+    }
+
+    /// Whether this GPU can map another's memory and add to it atomically.
+    pub(crate) fn reaches(&self, uuid: [u8; 16]) -> bool {
+        use sys::CUdevice_P2PAttribute::*;
+        let other = gpus().unwrap_or_default().iter().find(|other| other.uuid == uuid);
+        let supported = |other: &GpuInfo| {
+            let needs = [
+                CU_DEVICE_P2P_ATTRIBUTE_ACCESS_SUPPORTED,
+                CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED,
+            ];
+            // SAFETY: both handles are devices'.
+            let ask = |need| unsafe {
+                cu_get!(cuDeviceGetP2PAttribute(need, self.info.handle, other.handle))
+            };
+            needs.into_iter().all(|need| ask(need).is_ok_and(|answer| answer != 0))
+        };
+        uuid == self.info.uuid || other.is_some_and(supported)
+    }
+
+    /// Refuses more ranks than can run at once. `threads` of them are in this process.
+    pub(crate) fn check_sharing(&self, ranks: usize, threads: usize) -> Result<()> {
+        ensure!(
+            ranks <= self.info.sms,
+            "{ranks} ranks cannot share a GPU with {} SMs",
+            self.info.sms
+        );
+        // Streams that share a hardware queue block each other, and set-up needs one too.
+        let queues = settings::read("CUDA_DEVICE_MAX_CONNECTIONS")?.unwrap_or(8_usize).min(32);
+        ensure!(
+            threads == 1 || threads < queues,
+            "{threads} ranks of one process on one GPU need {} hardware queues, and there are {queues}; \
+             set CUDA_DEVICE_MAX_CONNECTIONS, up to 32, before the process starts",
+            threads + 1
+        );
+        if threads < ranks && !self.info.mps {
+            tracing::warn!(
+                "processes share a GPU without MPS: they take turns, and each wait costs milliseconds"
+            );
+        }
+        Ok(())
+    }
+
+    /// Runs set-up work on the service stream, and waits for it.
+    pub(crate) fn serve(&self, work: impl FnOnce(sys::CUstream) -> Result<()>) -> Result<()> {
+        let (_current, stream) = (self.enter()?, self.service.wait().0);
+        work(stream)?;
+        // SAFETY: the stream is never destroyed.
+        unsafe { cu!(cuStreamSynchronize(stream)) }
+    }
+
+    /// An idle stream that does not synchronise with the legacy one.
+    pub(crate) fn take_stream(&'static self) -> Result<Handle<sys::CUstream_st>> {
+        let _current = self.enter()?;
+        let mut spare = self.spare_streams.lock();
+        if let Some(idle) = spare.iter().position(|stream| retire::is_idle(*stream)) {
+            return Ok(spare.remove(idle));
+        }
+        // SAFETY: the context is current.
+        let stream = Handle(unsafe {
+            cu_get!(cuStreamCreate(sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))
+        }?);
+        retire::track(self, stream);
+        Ok(stream)
+    }
+
+    pub(crate) fn return_stream(&self, stream: Handle<sys::CUstream_st>) {
+        self.spare_streams.lock().push(stream);
+    }
+}

@@ -1,0 +1,58 @@
+//! The CUDA driver, opened at run time.
+
+mod gpu;
+mod module;
+pub(crate) mod retire;
+
+pub(crate) use cudarc::driver::sys;
+pub(crate) use gpu::Gpu;
+pub use gpu::{GpuInfo, gpus};
+pub(crate) use module::Function;
+
+use crate::Result;
+use crate::error::error;
+
+/// Calls the driver, and names the call in its error. It needs an `unsafe` block around it.
+macro_rules! cu {
+    ($function:ident($($arg:expr),* $(,)?)) => {
+        $crate::cuda::check(stringify!($function), $crate::cuda::sys::$function($($arg),*))
+    };
+}
+
+/// Like [`cu!`], for a call whose first parameter is its result.
+macro_rules! cu_get {
+    ($function:ident($($arg:expr),* $(,)?)) => {{
+        let mut out = std::mem::MaybeUninit::zeroed();
+        $crate::cuda::cu!($function(out.as_mut_ptr(), $($arg),*)).map(|()| out.assume_init())
+    }};
+}
+pub(crate) use {cu, cu_get};
+
+pub(crate) fn check(call: &str, result: sys::CUresult) -> Result<()> {
+    match result {
+        sys::CUresult::CUDA_SUCCESS => Ok(()),
+        failure => Err(error!(System, "{call} failed with {failure:?}")),
+    }
+}
+
+/// A driver object, which any thread may use.
+pub(crate) struct Handle<T>(pub(crate) *mut T);
+
+impl<T> PartialEq for Handle<T> {
+    fn eq(&self, other: &Self) -> bool {
+        self.0 == other.0
+    }
+}
+
+impl<T> Clone for Handle<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for Handle<T> {}
+
+// SAFETY: the driver's API is thread-safe, and we never look behind the pointer.
+unsafe impl<T> Send for Handle<T> {}
+// SAFETY: as above.
+unsafe impl<T> Sync for Handle<T> {}

@@ -1,0 +1,108 @@
+//! Loads every kernel of the program into a GPU.
+
+use std::collections::HashMap;
+use std::ffi::{CStr, CString, c_void};
+
+use sys::CUfunction_attribute::*;
+use sys::CUjit_option::{CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES};
+use warpwire_simt::launcher::{Kernel, LINKED};
+
+use super::{GpuInfo, Handle, cu, cu_get, sys};
+use crate::Result;
+use crate::error::{Context, error};
+
+#[derive(Clone, Copy)]
+pub(crate) struct Function {
+    pub(crate) handle: Handle<sys::CUfunc_st>,
+    pub(crate) max_shared_bytes: usize,
+}
+
+/// By symbol. A kernel that could not be loaded keeps its error until somebody launches it.
+pub(super) struct Modules(HashMap<&'static str, Result<Function>>);
+
+impl Modules {
+    /// The GPU's context is current.
+    pub(super) fn load(gpu: &GpuInfo) -> Self {
+        let mut modules = HashMap::new();
+        let functions = LINKED.iter().map(|kernel| {
+            let module =
+                modules.entry(kernel.ptx).or_insert_with(|| load_module(kernel.ptx, gpu)).clone();
+            (kernel.symbol, module.and_then(|module| load_function(module, kernel, gpu)))
+        });
+        Self(functions.collect())
+    }
+
+    pub(super) fn function(&self, kernel: &Kernel) -> Result<Function> {
+        let function = self.0.get(kernel.symbol).cloned();
+        let function = function
+            .unwrap_or_else(|| Err(error!(Unavailable, "it was not linked into this program")));
+        function.map_err(|cause| {
+            error!(Unavailable, "kernel `{}` cannot run on the GPU: {cause}", kernel.name)
+        })
+    }
+}
+
+fn load_module(ptx: &str, gpu: &GpuInfo) -> Result<sys::CUmodule> {
+    let Some(target) = ptx.lines().find_map(|line| line.strip_prefix(".target sm_")) else {
+        // warpwire-build left its reason in place of the module.
+        return Err(error!(Unavailable, "{}", ptx.trim_end_matches('\0')));
+    };
+    let (major, minor) = gpu.capability;
+    if target.parse().is_ok_and(|target: u32| target > major * 10 + minor) {
+        return Err(error!(
+            Unavailable,
+            "it was built for sm_{target}, and the GPU is sm_{major}{minor}; \
+             from sm_80 on, build with WARPWIRE_ARCH=sm_80"
+        ));
+    }
+
+    let mut log = [0_u8; 4096];
+    let mut options = [CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
+    let mut values =
+        [log.as_mut_ptr().cast::<c_void>(), std::ptr::without_provenance_mut(log.len() - 1)];
+    // SAFETY: `ptx` ends in a NUL, and the options and their values agree.
+    let module = unsafe {
+        cu_get!(cuModuleLoadDataEx(
+            ptx.as_ptr().cast(),
+            2,
+            options.as_mut_ptr(),
+            values.as_mut_ptr()
+        ))
+    };
+    let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
+    let module = module.map_err(|cause| error!(System, "{cause}: {log}"))?;
+
+    let mut version = 0_u32;
+    // SAFETY: the symbol is a `u32` in every version.
+    unsafe {
+        let symbol = warpwire_abi::VERSION_SYMBOL.as_ptr();
+        let address = cu_get!(cuModuleGetGlobal_v2(std::ptr::null_mut(), module, symbol))?;
+        cu!(cuMemcpyDtoH_v2((&raw mut version).cast(), address, size_of::<u32>()))?;
+    }
+    if version != warpwire_abi::VERSION {
+        return Err(error!(
+            Mismatch,
+            "its layouts have version {version}, and the host's {}",
+            warpwire_abi::VERSION
+        ));
+    }
+    Ok(module)
+}
+
+fn load_function(module: sys::CUmodule, kernel: &Kernel, gpu: &GpuInfo) -> Result<Function> {
+    let symbol = CString::new(kernel.symbol).cannot("name the kernel")?;
+    // SAFETY: the module is loaded, and stays so.
+    unsafe {
+        let handle = cu_get!(cuModuleGetFunction(module, symbol.as_ptr())).map_err(|cause| {
+            error!(Unavailable, "only kernels in a package's library are compiled to PTX ({cause})")
+        })?;
+        let fixed = cu_get!(cuFuncGetAttribute(CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, handle))?;
+        let max_shared_bytes = gpu.max_shared_bytes - fixed as usize;
+        cu!(cuFuncSetAttribute(
+            handle,
+            CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+            max_shared_bytes as i32
+        ))?;
+        Ok(Function { handle: Handle(handle), max_shared_bytes })
+    }
+}

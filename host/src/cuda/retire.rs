@@ -1,0 +1,125 @@
+//! Frees GPU memory once no kernel can be using it.
+//!
+//! Freeing waits for the whole GPU, and meanwhile holds up other threads' launches. If a kernel were
+//! waiting for one of those launches, both would hang. So dropped memory is put aside, and freed at
+//! the next moment when every stream that we have used is idle. That also keeps it alive for the
+//! launches in flight, at no cost to each launch.
+
+use std::cell::Cell;
+
+use parking_lot::{Mutex, RwLock, RwLockReadGuard};
+
+use super::{Gpu, Handle, cu, cu_get, sys};
+use crate::Result;
+
+type Release = Box<dyn FnOnce() -> Result<()> + Send>;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Work {
+    Stream(Handle<sys::CUstream_st>),
+    /// The end of our work on a caller's stream that may have been destroyed since.
+    Event(Handle<sys::CUevent_st>),
+}
+
+static RETIRED: Mutex<Vec<(&'static Gpu, Release)>> = Mutex::new(Vec::new());
+static WORK: Mutex<Vec<(&'static Gpu, Work)>> = Mutex::new(Vec::new());
+/// Shared while work is being enqueued or captured; exclusive while memory is being freed.
+static GATE: RwLock<()> = RwLock::new(());
+
+thread_local! {
+    static IN_CALLBACK: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Holds freeing off. It can be nested, since nothing ever queues for the exclusive side.
+pub(crate) fn enqueueing() -> RwLockReadGuard<'static, ()> {
+    GATE.read()
+}
+
+pub(crate) fn track(gpu: &'static Gpu, stream: Handle<sys::CUstream_st>) {
+    WORK.lock().push((gpu, Work::Stream(stream)));
+}
+
+/// Stops asking a caller's stream, but still waits for what is in it now.
+pub(crate) fn untrack(gpu: &'static Gpu, stream: Handle<sys::CUstream_st>) -> Result<()> {
+    let mut work = WORK.lock();
+    if let Some(index) = work.iter().position(|entry| *entry == (gpu, Work::Stream(stream))) {
+        work.swap_remove(index);
+    }
+    let _current = gpu.enter()?;
+    work.retain(|(_, work)| !matches!(work, Work::Event(event) if finish(*event)));
+    // What is being captured is kept alive by its graph.
+    if !is_capturing(stream) {
+        // SAFETY: the context is current, and the stream is valid until its wrapper is gone.
+        unsafe {
+            let event = cu_get!(cuEventCreate(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))?;
+            work.push((gpu, Work::Event(Handle(event))));
+            cu!(cuEventRecord(event, stream.0))?;
+        }
+    }
+    Ok(())
+}
+
+/// Calls `release`, with the GPU's context current, as soon as that is safe.
+pub(crate) fn later(gpu: &'static Gpu, release: impl FnOnce() -> Result<()> + Send + 'static) {
+    RETIRED.lock().push((gpu, Box::new(release)));
+    if !IN_CALLBACK.get() {
+        collect();
+    }
+}
+
+/// Drops `value` on one of the driver's threads, where CUDA must not be called.
+pub(crate) fn drop_in_callback<T>(value: T) {
+    IN_CALLBACK.set(true);
+    drop(value);
+    IN_CALLBACK.set(false);
+}
+
+/// Frees what has been retired, if all streams are idle.
+pub(crate) fn collect() {
+    if RETIRED.lock().is_empty() {
+        return;
+    }
+    let Some(_exclusive) = GATE.try_write() else { return };
+    // Another thread's graph capture would otherwise forbid these calls, and be spoilt by them.
+    let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+    // SAFETY: `mode` is valid, and the second call restores the thread's own.
+    let mut swap_mode = || drop(unsafe { cu!(cuThreadExchangeStreamCaptureMode(&raw mut mode)) });
+    swap_mode();
+    let mut busy = false;
+    WORK.lock().retain(|(gpu, work)| {
+        let done = !busy
+            && gpu.enter().is_ok_and(|_current| match *work {
+                Work::Stream(stream) => is_idle(stream),
+                Work::Event(event) => finish(event),
+            });
+        busy |= !done;
+        !done || matches!(work, Work::Stream(_))
+    });
+    if !busy {
+        let retired = std::mem::take(&mut *RETIRED.lock());
+        for (gpu, release) in retired {
+            if let Err(cause) = gpu.enter().and_then(|_current| release()) {
+                tracing::warn!(%cause, "cannot free GPU memory");
+            }
+        }
+    }
+    swap_mode();
+}
+
+/// Destroys the event if it has happened.
+fn finish(event: Handle<sys::CUevent_st>) -> bool {
+    // SAFETY: the event is ours, and its entry goes when this returns true.
+    unsafe { cu!(cuEventQuery(event.0)).is_ok() && cu!(cuEventDestroy_v2(event.0)).is_ok() }
+}
+
+fn is_capturing(stream: Handle<sys::CUstream_st>) -> bool {
+    let none = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+    let mut status = none;
+    // SAFETY: tracked streams are valid.
+    unsafe { cu!(cuStreamIsCapturing(stream.0, &raw mut status)) }.is_err() || status != none
+}
+
+pub(super) fn is_idle(stream: Handle<sys::CUstream_st>) -> bool {
+    // SAFETY: tracked streams are valid. Querying one that is being captured would spoil its graph.
+    !is_capturing(stream) && unsafe { sys::cuStreamQuery(stream.0) } == sys::CUresult::CUDA_SUCCESS
+}

@@ -1,0 +1,99 @@
+//! The one error type.
+
+use std::fmt::Display;
+
+use serde::{Deserialize, Serialize};
+
+/// What kind of thing went wrong.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// An argument or a setting is wrong, or past a limit. Nothing was done.
+    Invalid,
+    /// The ranks made different collective calls, or gave different arguments.
+    Mismatch,
+    /// A kernel's wait or a collective call passed its deadline.
+    Timeout,
+    /// Another rank failed first. Its own error is the cause.
+    PeerFailed,
+    /// This rank aborted.
+    Aborted,
+    /// A kernel panicked, diverged, used a bad index or raised a fault.
+    Kernel,
+    /// This machine or this build lacks what was asked for.
+    Unavailable,
+    /// The operating system or the CUDA driver refused.
+    System,
+}
+
+/// An error, with a message that names its cause.
+#[derive(Clone, Serialize, Deserialize, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+}
+
+/// The result of a host call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+impl Error {
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into() }
+    }
+
+    /// What kind of thing went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+}
+
+/// Shows the message as it is, since this is what `main` and `unwrap` print.
+impl std::fmt::Debug for Error {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+/// `error!(Kind, "format", args)`
+macro_rules! error {
+    ($kind:ident, $($message:tt)*) => {
+        $crate::Error::new($crate::ErrorKind::$kind, format!($($message)*))
+    };
+}
+
+/// Returns an [`ErrorKind::Invalid`] unless the condition holds.
+macro_rules! ensure {
+    ($condition:expr, $($message:tt)*) => {
+        if !$condition {
+            return Err($crate::error::error!(Invalid, $($message)*).into());
+        }
+    };
+}
+pub(crate) use {ensure, error};
+
+/// Turns a system call's error into ours.
+pub(crate) trait Context<T> {
+    /// The message is "cannot `what`: cause".
+    fn cannot(self, what: impl Display) -> Result<T>;
+}
+
+impl<T, E: Display> Context<T> for Result<T, E> {
+    fn cannot(self, what: impl Display) -> Result<T> {
+        self.map_err(|cause| error!(System, "cannot {what}: {cause}"))
+    }
+}
+
+/// "rank 3", or "ranks 0, 2 and 5", cut short if there are many.
+pub(crate) fn name_ranks(ranks: &[usize]) -> String {
+    const SHOWN: usize = 8;
+    let list = |ranks: &[usize]| ranks.iter().map(usize::to_string).collect::<Vec<_>>().join(", ");
+    match ranks {
+        [] => "no rank".to_owned(),
+        [only] => format!("rank {only}"),
+        _ if ranks.len() > SHOWN + 1 => {
+            format!("ranks {} and {} more", list(&ranks[..SHOWN]), ranks.len() - SHOWN)
+        }
+        [most @ .., last] => format!("ranks {} and {last}", list(most)),
+    }
+}

@@ -1,0 +1,50 @@
+//! The host side of warpwire: communicators, symmetric windows, devcomms, launches and MoE.
+//!
+//! ```
+//! use warpwire::{Communicator, Requirements};
+//!
+//! let sums = Communicator::builder().run_threads(3, |comm| {
+//!     let stream = comm.stream()?;
+//!     let inbox = comm.window::<f32>("inbox", 1024)?;
+//!     let devcomm = comm.devcomm(Requirements::new().signals(1).barriers(1))?;
+//!     // devcomm.launch(&stream, Grid::new(1, 256), my_kernel(&inbox))?;
+//!     stream.read(&inbox.local()).map(|data| data.iter().sum::<f32>())
+//! })?;
+//! assert_eq!(sums, [0.0; 3]);
+//! # Ok::<(), warpwire::Error>(())
+//! ```
+//!
+//! Kernels are written with `warpwire-device`. A *collective* call is made by every rank, in the
+//! same order and with the same arguments; if they differ, every rank gets an error that says how.
+
+mod bootstrap;
+mod buffer;
+mod communicator;
+mod cuda;
+mod devcomm;
+mod device;
+mod error;
+mod launch;
+mod memory;
+mod moe;
+mod report;
+mod requirements;
+mod settings;
+mod status;
+mod stream;
+mod window;
+
+pub use bootstrap::{Job, Rendezvous};
+pub use buffer::Buffer;
+pub use communicator::{Builder, Communicator, MAX_RANKS, Route};
+pub use cuda::{GpuInfo, gpus};
+pub use devcomm::DevComm;
+pub use device::DeviceKind;
+pub use error::{Error, ErrorKind, Result};
+pub use launch::Grid;
+pub use moe::{Batch, Moe, MoeBuilder, MoeShape};
+pub use requirements::Requirements;
+pub use stream::{Graph, Stream};
+pub use warpwire_device::{Bf16, Pod};
+pub use warpwire_simt::launcher::{Arg, Call, Holds};
+pub use window::Window;

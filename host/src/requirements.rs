@@ -1,0 +1,76 @@
+//! What a devcomm must provide.
+
+use std::time::Duration;
+
+/// What a devcomm must provide. By default it has one context and nothing else.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Requirements {
+    pub(crate) version: u32,
+    pub(crate) contexts: usize,
+    pub(crate) signals: usize,
+    pub(crate) counters: usize,
+    pub(crate) barriers: usize,
+    pub(crate) timeout: Option<Duration>,
+    pub(crate) first_epoch: u64,
+}
+
+impl Default for Requirements {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Requirements {
+    /// The newest version of devcomm that this library makes.
+    pub const VERSION: u32 = warpwire_abi::VERSION;
+
+    /// The defaults.
+    pub fn new() -> Self {
+        Self {
+            version: Self::VERSION,
+            contexts: 1,
+            signals: 0,
+            counters: 0,
+            barriers: 0,
+            timeout: None,
+            first_epoch: 0,
+        }
+    }
+
+    /// The version that the kernels were written for. A library that is older refuses it.
+    pub fn version(self, version: u32) -> Self {
+        Self { version, ..self }
+    }
+
+    /// How many contexts: up to 1,024.
+    pub fn contexts(self, contexts: usize) -> Self {
+        Self { contexts, ..self }
+    }
+
+    /// How many signals: up to 2^24.
+    pub fn signals(self, signals: usize) -> Self {
+        Self { signals, ..self }
+    }
+
+    /// How many counters: up to 2^20.
+    pub fn counters(self, counters: usize) -> Self {
+        Self { counters, ..self }
+    }
+
+    /// How many barriers: up to 2^14. Groups that synchronise at the same time need one each.
+    pub fn barriers(self, barriers: usize) -> Self {
+        Self { barriers, ..self }
+    }
+
+    /// The deadline of each wait. The default is the communicator's.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout: Some(timeout), ..self }
+    }
+
+    /// Starts the barriers' internal counts here, so that tests can see them wrap. Not part of the API.
+    #[doc(hidden)]
+    pub fn __first_epoch(self, first_epoch: u64) -> Self {
+        Self { first_epoch, ..self }
+    }
+}

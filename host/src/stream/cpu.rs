@@ -1,0 +1,130 @@
+//! The emulator's stream: a thread that runs tasks in order.
+
+use std::cell::{Cell, RefCell};
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
+
+use warpwire_abi::{Details, FaultKind, NO_PEER};
+use warpwire_device::__private::{Origin, record};
+use warpwire_simt::emulator::{self, Failure, FailureKind};
+
+use crate::error::{Context, ensure};
+use crate::{Buffer, Call, DevComm, Grid, Result};
+
+pub(super) type Task = Arc<dyn Fn() + Send + Sync>;
+
+pub(super) struct Queue {
+    tasks: Sender<Task>,
+    captured: RefCell<Option<Vec<Task>>>,
+    /// Gives each launch its own schedule.
+    launches: Cell<u64>,
+}
+
+impl Queue {
+    pub(super) fn new() -> Result<Self> {
+        let (tasks, queued) = mpsc::channel::<Task>();
+        let thread = std::thread::Builder::new().name("warpwire-stream".into());
+        thread
+            .spawn(move || queued.into_iter().for_each(|task| task()))
+            .cannot("start a stream's thread")?;
+        Ok(Self { tasks, captured: RefCell::new(None), launches: Cell::new(0) })
+    }
+
+    fn push(&self, task: Task) -> Result<()> {
+        match &mut *self.captured.borrow_mut() {
+            Some(tasks) => tasks.push(task),
+            None => self.tasks.send(task).cannot("reach the stream's thread")?,
+        }
+        Ok(())
+    }
+
+    pub(super) fn launch(&self, devcomm: &DevComm, grid: Grid, call: &Call) -> Result<()> {
+        static CORES: LazyLock<usize> =
+            LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
+        let (rank, kernel) = (&devcomm.comm.0, call.kernel());
+        let workers = (*CORES / rank.topology.on_device).max(1);
+        let room = rank.topology.lanes / grid.threads;
+        let turn = self.launches.replace(self.launches.get() + 1);
+        let grid = emulator::Grid {
+            blocks: grid.blocks as u32,
+            threads: grid.threads as u32,
+            shared_bytes: grid.shared_bytes,
+            resident: if kernel.limits.never_waits { room.min(2 * workers) } else { room } as u32,
+            workers: workers as u32,
+            seed: rank.seed.wrapping_mul(0x9e37_79b9_7f4a_7c15)
+                ^ turn << 12
+                ^ devcomm.comm.rank() as u64,
+        };
+        let (resources, holds) = (devcomm.resources.clone(), call.holds().clone());
+        let params = call.params(resources.header);
+        self.push(Arc::new(move || {
+            let _keep_alive = &holds;
+            // SAFETY: these are the kernel's own parameters, and this task holds all that they point to.
+            let lane = || unsafe { (kernel.emulate)(params.as_ptr().cast()) };
+            emulator::run(grid, &lane, &|Failure { kind, block, thread, file, line, message }| {
+                let kind = match kind {
+                    FailureKind::Panic => FaultKind::Panic,
+                    FailureKind::Divergence => FaultKind::Divergence,
+                    FailureKind::OutOfStacks => FaultKind::Invalid,
+                };
+                let origin = Origin { file: &file, line, block, thread };
+                // SAFETY: this task holds the resource block, which is host memory.
+                unsafe {
+                    record(
+                        resources.header.resources,
+                        kind,
+                        NO_PEER,
+                        origin,
+                        &message,
+                        Details::default(),
+                    )
+                };
+            });
+        }))
+    }
+
+    pub(super) fn copy(&self, to: Buffer<u8>, from: Buffer<u8>) -> Result<()> {
+        // SAFETY: the task holds both buffers, which have one length.
+        self.push(Arc::new(move || unsafe { to.as_ptr().copy_from(from.as_ptr(), to.len()) }))
+    }
+
+    /// Gives the time at which the stream gets this far.
+    fn mark(&self) -> Result<Receiver<Instant>> {
+        ensure!(
+            self.captured.borrow().is_none(),
+            "a stream cannot be waited for while it is being captured"
+        );
+        let (sender, receiver) = mpsc::channel();
+        self.push(Arc::new(move || {
+            let _ = sender.send(Instant::now());
+        }))?;
+        Ok(receiver)
+    }
+
+    pub(super) fn synchronize(&self) -> Result<()> {
+        self.mark()?.recv().map(drop).cannot("wait for the stream's thread")
+    }
+
+    pub(super) fn time(&self, work: impl FnOnce() -> Result<()>) -> Result<Duration> {
+        let start = self.mark()?;
+        work()?;
+        self.mark()?
+            .recv()
+            .and_then(|end| Ok(end - start.recv()?))
+            .cannot("wait for the stream's thread")
+    }
+
+    pub(super) fn capture(&self, work: impl FnOnce() -> Result<()>) -> Result<Vec<Task>> {
+        ensure!(self.captured.borrow().is_none(), "the stream is already being captured");
+        self.captured.replace(Some(Vec::new()));
+        let outcome = work();
+        let tasks = self.captured.take().unwrap_or_default();
+        outcome.map(|()| tasks)
+    }
+
+    pub(super) fn replay(&self, tasks: &[Task]) -> Result<()> {
+        ensure!(self.captured.borrow().is_none(), "a graph cannot be replayed into a capture");
+        tasks.iter().try_for_each(|task| self.push(task.clone()))
+    }
+}

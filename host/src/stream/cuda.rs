@@ -1,0 +1,218 @@
+//! A CUDA stream.
+
+use std::any::Any;
+use std::ffi::c_void;
+use std::ptr::null_mut;
+use std::time::Duration;
+
+use crate::cuda::{Gpu, Handle, cu, cu_get, retire, sys};
+use crate::error::ensure;
+use crate::{Buffer, Call, DevComm, Grid, Result};
+
+pub(super) struct Queue {
+    pub(super) gpu: &'static Gpu,
+    pub(super) handle: Handle<sys::CUstream_st>,
+    borrowed: bool,
+}
+
+pub(super) struct Executable(&'static Gpu, Handle<sys::CUgraphExec_st>);
+
+struct Event(sys::CUevent);
+
+impl Queue {
+    pub(super) fn new(gpu: &'static Gpu) -> Result<Self> {
+        Ok(Self { gpu, handle: gpu.take_stream()?, borrowed: false })
+    }
+
+    pub(super) fn borrowed(gpu: &'static Gpu, stream: sys::CUstream) -> Self {
+        retire::track(gpu, Handle(stream));
+        Self { gpu, handle: Handle(stream), borrowed: true }
+    }
+
+    /// The graph that this stream is being captured into. The context is current.
+    fn capturing(&self) -> Result<Option<sys::CUgraph>> {
+        let (mut status, mut graph) =
+            (sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE, null_mut());
+        // SAFETY: the other results are optional.
+        unsafe {
+            cu!(cuStreamGetCaptureInfo_v2(
+                self.handle.0,
+                &raw mut status,
+                null_mut(),
+                &raw mut graph,
+                null_mut(),
+                null_mut()
+            ))
+        }?;
+        Ok((status == sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE).then_some(graph))
+    }
+
+    /// Enqueues work. If that is being captured, by us or by the caller, the graph gets `holds`.
+    fn enqueue<H: Send + 'static>(
+        &self,
+        holds: impl FnOnce() -> H,
+        work: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        unsafe extern "C" fn release(holds: *mut c_void) {
+            // SAFETY: this is the box made below, and the driver calls this once.
+            retire::drop_in_callback(unsafe { Box::from_raw(holds.cast::<Box<dyn Any + Send>>()) });
+        }
+
+        let (_gate, _current) = (retire::enqueueing(), self.gpu.enter()?);
+        if let Some(graph) = self.capturing()? {
+            let holds = Box::into_raw(Box::new(Box::new(holds()) as Box<dyn Any + Send>));
+            let no_sync = sys::CUuserObject_flags::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC as u32;
+            let moved = sys::CUuserObjectRetain_flags::CU_GRAPH_USER_OBJECT_MOVE as u32;
+            // SAFETY: the object's one reference moves to the graph.
+            unsafe {
+                let object = cu_get!(cuUserObjectCreate(holds.cast(), Some(release), 1, no_sync))?;
+                cu!(cuGraphRetainUserObject(graph, object, 1, moved))?;
+            }
+        }
+        work()
+    }
+
+    pub(super) fn launch(&self, devcomm: &DevComm, grid: Grid, call: &Call) -> Result<()> {
+        let function = self.gpu.function(call.kernel())?.handle.0;
+        let mut block = call.params(devcomm.resources.header);
+        let mut params = [block.as_mut_ptr().cast::<c_void>()];
+        let [blocks, threads, shared] =
+            [grid.blocks, grid.threads, grid.shared_bytes].map(|count| count as u32);
+        let holds = || (call.holds().clone(), devcomm.resources.clone());
+        // SAFETY: the kernel takes this one block, and what it points to is retired, not freed.
+        self.enqueue(holds, || unsafe {
+            cu!(cuLaunchKernel(
+                function,
+                blocks,
+                1,
+                1,
+                threads,
+                1,
+                1,
+                shared,
+                self.handle.0,
+                params.as_mut_ptr(),
+                null_mut()
+            ))
+        })
+    }
+
+    pub(super) fn copy(&self, to: Buffer<u8>, from: Buffer<u8>) -> Result<()> {
+        if to.is_empty() {
+            return Ok(());
+        }
+        // SAFETY: the buffers have one length, and are retired, not freed.
+        self.enqueue(
+            || (to.clone(), from.clone()),
+            || unsafe {
+                cu!(cuMemcpyDtoDAsync_v2(
+                    to.as_ptr() as u64,
+                    from.as_ptr() as u64,
+                    to.len(),
+                    self.handle.0
+                ))
+            },
+        )
+    }
+
+    /// # Safety
+    /// Both ranges are valid, each on the host or on this GPU.
+    pub(super) unsafe fn copy_now(&self, to: u64, from: u64, bytes: usize) -> Result<()> {
+        // SAFETY: the caller vouches for the ranges, and we wait for the copy.
+        self.enqueue(|| (), || unsafe { cu!(cuMemcpyAsync(to, from, bytes, self.handle.0)) })?;
+        self.synchronize()
+    }
+
+    fn refuse_capture(&self) -> Result<()> {
+        ensure!(
+            self.capturing()?.is_none(),
+            "a stream cannot be waited for while it is being captured"
+        );
+        Ok(())
+    }
+
+    pub(super) fn synchronize(&self) -> Result<()> {
+        let _current = self.gpu.enter()?;
+        self.refuse_capture()?;
+        // SAFETY: the stream is valid.
+        unsafe { cu!(cuStreamSynchronize(self.handle.0)) }?;
+        retire::collect();
+        Ok(())
+    }
+
+    pub(super) fn time(&self, work: impl FnOnce() -> Result<()>) -> Result<Duration> {
+        let _current = self.gpu.enter()?;
+        self.refuse_capture()?;
+        // SAFETY: the events are ours, and belong to the stream's context.
+        unsafe {
+            let (start, end) =
+                (Event(cu_get!(cuEventCreate(0))?), Event(cu_get!(cuEventCreate(0))?));
+            cu!(cuEventRecord(start.0, self.handle.0))?;
+            work()?;
+            cu!(cuEventRecord(end.0, self.handle.0))?;
+            cu!(cuEventSynchronize(end.0))?;
+            Ok(Duration::from_secs_f64(
+                f64::from(cu_get!(cuEventElapsedTime(start.0, end.0))?.max(0.0)) / 1e3,
+            ))
+        }
+    }
+
+    pub(super) fn capture(&self, work: impl FnOnce() -> Result<()>) -> Result<Executable> {
+        let (_gate, _current) = (retire::enqueueing(), self.gpu.enter()?);
+        ensure!(self.capturing()?.is_none(), "the stream is already being captured");
+        // SAFETY: the capture is always ended, and the graph destroyed once it is instantiated.
+        unsafe {
+            cu!(cuStreamBeginCapture_v2(
+                self.handle.0,
+                sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED
+            ))?;
+            let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
+            let mut graph = null_mut();
+            let ended = cu!(cuStreamEndCapture(self.handle.0, &raw mut graph));
+            let executable = ended.and_then(|()| {
+                let executable = cu_get!(cuGraphInstantiateWithFlags(graph, 0));
+                cu!(cuGraphDestroy(graph))
+                    .and(executable)
+                    .map(|handle| Executable(self.gpu, Handle(handle)))
+            });
+            outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+            let executable = executable?;
+            // A first replay would otherwise upload it, and that can wait behind a peer's kernel.
+            cu!(cuGraphUpload(executable.1.0, self.handle.0))?;
+            Ok(executable)
+        }
+    }
+
+    pub(super) fn replay(&self, executable: &Executable) -> Result<()> {
+        let (_gate, _current) = (retire::enqueueing(), self.gpu.enter()?);
+        ensure!(self.capturing()?.is_none(), "a graph cannot be replayed into a capture");
+        // SAFETY: the graph holds its memory.
+        unsafe { cu!(cuGraphLaunch(executable.1.0, self.handle.0)) }
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        if !self.borrowed {
+            self.gpu.return_stream(self.handle);
+        } else if let Err(cause) = retire::untrack(self.gpu, self.handle) {
+            tracing::warn!(%cause, "cannot follow the work left on a stream");
+        }
+        retire::collect();
+    }
+}
+
+impl Drop for Executable {
+    fn drop(&mut self) {
+        let handle = self.1;
+        // SAFETY: the handle is ours, and no replay is in flight by then.
+        retire::later(self.0, move || unsafe { cu!(cuGraphExecDestroy({ handle }.0)) });
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: the event is ours.
+        let _ = unsafe { cu!(cuEventDestroy_v2(self.0)) };
+    }
+}
