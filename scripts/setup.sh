@@ -1,0 +1,64 @@
+# Sourced by the other scripts, from the repository's root. What they install goes into .tools.
+
+tools=$PWD/.tools
+
+fail() {
+    echo "warpwire: $*" >&2
+    exit 1
+}
+
+have() {
+    command -v "$1" >/dev/null
+}
+
+# conda_install FOLDER PACKAGE: the one package, without its dependencies.
+conda_install() {
+    echo "warpwire: installing $2 into .tools" >&2
+    micromamba create --yes --quiet --no-deps --override-channels --channel conda-forge \
+        --prefix "$tools/$1" "$2" >&2
+}
+
+need_rust() {
+    have cargo || PATH=${CARGO_HOME:-$HOME/.cargo}/bin:$PATH
+    have cargo || fail "cargo is not installed; get Rust 1.95 or later from https://rustup.rs"
+}
+
+# Sets rust_src to the compiler's `library` folder. Without one, only the emulator can be built.
+need_rust_src() {
+    local version
+    version=$(rustc --version | cut -d' ' -f2)
+    local in_toolchain installed=$tools/rust-src-$version/lib/rustlib/src/rust/library
+    in_toolchain=$(rustc --print sysroot)/lib/rustlib/src/rust/library
+    for rust_src in "$in_toolchain" "${WARPWIRE_RUST_SRC:-}"; do
+        [ -f "$rust_src/core/Cargo.toml" ] && return
+    done
+    # .cargo/config.toml names this link. It must never lead to another compiler's source.
+    rust_src=$tools/rust-src
+    if [ -f "$installed/core/Cargo.toml" ] ||
+        { have micromamba && conda_install "rust-src-$version" "rust-src=$version"; }; then
+        [ "$(readlink "$rust_src")" = "$installed" ] || ln -sfn "$installed" "$rust_src"
+        return
+    fi
+    rm -f "$rust_src"
+    rust_src=$in_toolchain
+    have rustup && rustup component add rust-src >&2
+}
+
+need_linters() {
+    cargo fmt --version >/dev/null 2>&1 && cargo clippy --version >/dev/null 2>&1 && return
+    rustup component add rustfmt clippy >&2
+}
+
+# Puts NVIDIA's assembler on the PATH. It needs no GPU.
+need_ptxas() {
+    PATH=$PATH:/usr/local/cuda/bin:$tools/ptxas/bin:$tools/ptxas-wheel/nvidia/cu13/bin
+    have ptxas && return
+    have micromamba && conda_install ptxas cuda-nvcc-tools=13.0 && return
+    python3 -m pip install --quiet --no-deps --target "$tools/ptxas-wheel" 'nvidia-cuda-nvcc==13.0.*' >&2 ||
+        fail "ptxas is missing, and neither micromamba nor pip could install it"
+}
+
+# json_paths PATTERN: from cargo's JSON messages on stdin, the string that follows each match.
+json_paths() {
+    grep -o "$1\"[^\"]*\"" | sed 's/.*"\([^"]*\)"$/\1/'
+}
