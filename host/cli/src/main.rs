@@ -1,1 +1,63 @@
-fn main() {}
+//! The `warpwire` command.
+
+mod bench;
+mod console;
+mod doctor;
+mod launcher;
+mod moe;
+mod ranks;
+mod setup;
+mod timing;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+
+/// GPU-initiated networking in Rust, on a GPU or on the CPU emulator.
+#[derive(Parser)]
+#[command(name = "warpwire", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run, check and time an MoE layer's dispatch and combine
+    Moe(moe::Args),
+    /// Measure the latency and bandwidth of puts, and the cost of a barrier
+    Bench(bench::Args),
+    /// Start a program as several local processes, one for each rank
+    Run(launcher::Args),
+    /// Try what this machine offers, and say how to mend what does not work
+    Doctor(doctor::Args),
+}
+
+fn main() -> ExitCode {
+    // Ranks that are threads on one GPU need a hardware queue each, and CUDA makes only 8.
+    const QUEUES: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
+    if std::env::var_os(QUEUES).is_none() {
+        // SAFETY: no other thread exists yet.
+        unsafe { std::env::set_var(QUEUES, "32") };
+    }
+    run().unwrap_or_else(|error| {
+        console::complain(format_args!("{error:#}"));
+        ExitCode::FAILURE
+    })
+}
+
+fn run() -> Result<ExitCode> {
+    let command = match Cli::try_parse() {
+        Ok(cli) => cli.command,
+        Err(usage) => return console::usage(&usage),
+    };
+    console::start_logging()?;
+    match command {
+        Command::Moe(args) => moe::main(&args)?,
+        Command::Bench(args) => bench::main(&args)?,
+        Command::Doctor(args) => doctor::main(&args)?,
+        Command::Run(args) => return launcher::main(&args),
+    }
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,58 +1,79 @@
-//! The benchmarks. Each times its own loop, so that neither launch nor start-up skew is counted.
+//! The benchmarks. Those that loop time themselves, so that neither launch nor start-up skew counts.
 
 use warpwire_device::now_ns;
 use warpwire_device::prelude::*;
 
-/// Ranks 0 and `other` send `message` back and forth `rounds` times, each as one put with a signal.
-/// The other rank returns what it received into `echo`. A thread sends up to 16 bytes, and the
-/// block more.
-#[kernel(barriers_per_block = 1)]
-pub fn ping_pong(
+/// Rank 0 puts `message` into `inbox` on the last rank, which puts it back into `echo`, `rounds`
+/// times. One thread does the work, which suits up to 16 bytes. Earlier launches on this devcomm
+/// have made `played` rounds.
+#[kernel(max_threads = 32, barriers_per_block = 1)]
+pub fn thread_ping_pong(
     block: Block,
     comm: DevComm,
-    message: View<u8>,
+    message: Span<u8>,
+    inbox: View<u8>,
     echo: View<u8>,
-    other: usize,
+    played: u64,
     rounds: u64,
     elapsed_ns: Span<u64>,
 ) -> Result<()> {
-    let start = comm.gin(0)?.read(comm.signal(0)?);
     comm.barrier(block, comm.world(), 0)?.sync()?;
-    let began = now_ns();
-    if message.len() > 16 {
-        rally(block, comm, [message, echo], other, start, rounds)?;
-    } else if block.is_leader() {
-        rally(block.thread(), comm, [message, echo], other, start, rounds)?;
-    }
     if block.is_leader() {
-        elapsed_ns.store(0, now_ns() - began);
+        elapsed_ns.store(0, rally(block.thread(), comm, message, inbox, echo, played, rounds)?);
     }
     Ok(())
 }
 
+/// Like [`thread_ping_pong`], with the whole block making each put.
+#[kernel(max_threads = 512, barriers_per_block = 1)]
+pub fn block_ping_pong(
+    block: Block,
+    comm: DevComm,
+    message: Span<u8>,
+    inbox: View<u8>,
+    echo: View<u8>,
+    played: u64,
+    rounds: u64,
+    elapsed_ns: Span<u64>,
+) -> Result<()> {
+    comm.barrier(block, comm.world(), 0)?.sync()?;
+    let elapsed = rally(block, comm, message, inbox, echo, played, rounds)?;
+    if block.is_leader() {
+        elapsed_ns.store(0, elapsed);
+    }
+    Ok(())
+}
+
+/// Gives the nanoseconds that the rounds took. Each direction has its own signal, so that a lone
+/// rank can play both sides.
 #[inline(always)]
 fn rally(
     coop: impl Coop,
     comm: DevComm,
-    [message, echo]: [View<u8>; 2],
-    other: usize,
-    start: u64,
+    message: Span<u8>,
+    inbox: View<u8>,
+    echo: View<u8>,
+    played: u64,
     rounds: u64,
-) -> Result<()> {
-    let (world, gin, ball) = (comm.world(), comm.gin(0)?, comm.signal(0)?);
-    let (server, returner) = (world.peer(0)?, world.peer(other)?);
-    if world.me() == server {
-        for round in 1..rounds + 1 {
-            gin.put(coop, returner, message, message, ball.add(1))?;
-            gin.wait(coop, ball, start.wrapping_add(round))?;
+) -> Result<u64> {
+    let (world, gin, ping, pong) = (comm.world(), comm.gin(0)?, comm.signal(0)?, comm.signal(1)?);
+    let (server, returner) = (world.peer(0)?, world.peer(world.size() - 1)?);
+    let (serves, returns) = (world.me() == server, world.me() == returner);
+    let began = now_ns();
+    for round in played + 1..played + rounds + 1 {
+        if serves {
+            gin.put(coop, returner, inbox, message, ping.add(1))?;
         }
-    } else if world.me() == returner {
-        for round in 1..rounds + 1 {
-            gin.wait(coop, ball, start.wrapping_add(round))?;
-            gin.put(coop, server, echo, message, ball.add(1))?;
+        if returns {
+            gin.wait(coop, ping, round)?;
+            gin.put(coop, server, echo, inbox, pong.add(1))?;
+        }
+        if serves {
+            gin.wait(coop, pong, round)?;
         }
     }
-    gin.flush(coop)
+    let elapsed = now_ns() - began;
+    gin.flush(coop).map(|()| elapsed)
 }
 
 /// Puts `from` into `to` on rank `other`, a share for each block, each with a signal.
@@ -61,7 +82,7 @@ pub fn block_puts(
     block: Block,
     comm: DevComm,
     to: View<u8>,
-    from: View<u8>,
+    from: Span<u8>,
     other: usize,
 ) -> Result<()> {
     let (gin, peer) = (comm.gin(0)?, comm.world().peer(other)?);
@@ -76,7 +97,7 @@ pub fn await_puts(block: Block, comm: DevComm, least: u64) -> Result<()> {
 }
 
 /// All ranks pass `rounds` barriers.
-#[kernel(barriers_per_block = 1)]
+#[kernel(max_threads = 32, barriers_per_block = 1)]
 pub fn barriers(block: Block, comm: DevComm, rounds: u64, elapsed_ns: Span<u64>) -> Result<()> {
     let barrier = comm.barrier(block, comm.world(), 0)?;
     barrier.sync()?;
@@ -86,6 +107,29 @@ pub fn barriers(block: Block, comm: DevComm, rounds: u64, elapsed_ns: Span<u64>)
     }
     if block.is_leader() {
         elapsed_ns.store(0, now_ns() - began);
+    }
+    Ok(())
+}
+
+/// Hands `values` to the next rank one by one, with nothing but a barrier to say that each has
+/// arrived. `seen` gets what was in `slots` right after each barrier.
+#[kernel(max_threads = 32, barriers_per_block = 1)]
+pub fn pass_through_barriers(
+    block: Block,
+    comm: DevComm,
+    values: Span<u64>,
+    slots: View<u64>,
+    seen: Span<u64>,
+) -> Result<()> {
+    let (world, gin) = (comm.world(), comm.gin(0)?);
+    let barrier = comm.barrier(block, world, 0)?;
+    let next = world.peer((world.me().rank() + 1) % world.size())?;
+    for round in 0..values.len() {
+        gin.put_value(block, next, slots.at(round), values.load(round), ())?;
+        barrier.sync()?;
+        if block.is_leader() {
+            seen.store(round, slots.local().load(round));
+        }
     }
     Ok(())
 }

@@ -1,0 +1,160 @@
+//! `warpwire doctor`: what this machine has, and whether it works when tried.
+
+use std::fmt;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use serde::Serialize;
+use warpwire::{Communicator, DeviceKind, GpuInfo};
+
+use crate::bench::latency::PingPong;
+use crate::console;
+
+const DEADLINE: Duration = Duration::from_secs(10);
+
+const CHECKS: &[(&str, fn() -> Verdict)] = &[("emulator", emulator), ("gpu", gpu)];
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// Print one JSON document
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Report {
+    version: &'static str,
+    cpu_cores: usize,
+    /// The CUDA version of the driver.
+    driver: Option<String>,
+    gpus: Vec<Gpu>,
+    checks: Vec<Check>,
+}
+
+#[derive(Serialize)]
+struct Gpu {
+    ordinal: usize,
+    name: String,
+    capability: String,
+    sms: usize,
+    memory_bytes: usize,
+    mps: bool,
+}
+
+#[derive(Serialize)]
+struct Check {
+    name: &'static str,
+    #[serde(flatten)]
+    verdict: Verdict,
+}
+
+#[derive(Serialize)]
+struct Verdict {
+    status: Status,
+    /// What was done, or why it could not be.
+    detail: String,
+    remedy: Option<&'static str>,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Status {
+    Works,
+    /// The machine lacks it, which is no failure.
+    Absent,
+    Broken,
+}
+
+pub(crate) fn main(args: &Args) -> Result<()> {
+    let gpus = warpwire::gpus().unwrap_or_default();
+    let report = Report {
+        version: env!("CARGO_PKG_VERSION"),
+        cpu_cores: std::thread::available_parallelism().map_or(1, usize::from),
+        driver: gpus.first().map(|gpu| dotted(gpu.driver)),
+        gpus: gpus.iter().map(Gpu::from).collect(),
+        checks: CHECKS.iter().map(|&(name, check)| Check { name, verdict: check() }).collect(),
+    };
+    console::report(&report, args.json)?;
+    let broken = report.checks.iter().filter(|check| check.verdict.status == Status::Broken);
+    let broken: Vec<_> = broken.map(|check| check.name).collect();
+    ensure!(broken.is_empty(), "present but broken: {}", broken.join(", "));
+    Ok(())
+}
+
+fn emulator() -> Verdict {
+    let remedy = "check the WARPWIRE_ variables, and that memfds and Unix sockets are allowed here";
+    exchange(Communicator::builder().device(DeviceKind::Cpu), remedy)
+}
+
+fn gpu() -> Verdict {
+    if let Err(why) = warpwire::gpus() {
+        let remedy = "the emulator needs none; to use an NVIDIA GPU, install a driver with CUDA \
+                      12.3 or later, and check CUDA_VISIBLE_DEVICES";
+        return Verdict { status: Status::Absent, detail: why.to_string(), remedy: Some(remedy) };
+    }
+    let remedy = "follow the message if it names a cure; else see whether nvidia-smi shows the GPU \
+                  busy, full or in exclusive mode";
+    exchange(Communicator::builder().device(DeviceKind::Cuda), remedy)
+}
+
+/// Two ranks send each other a put with a signal, and check the bytes.
+fn exchange(builder: warpwire::Builder, remedy: &'static str) -> Verdict {
+    let routes = builder.timeout(DEADLINE).run_threads(2, |comm| {
+        let stream = comm.stream()?;
+        PingPong::new(comm, 8)?.play(&stream, 1)?;
+        comm.barrier()?;
+        anyhow::Ok(comm.route(1 - comm.rank()))
+    });
+    match routes {
+        Ok(routes) => {
+            let by = routes[0].map_or(String::new(), |route| format!(", by the {route} route"));
+            let detail = format!("two ranks exchanged a put with a signal{by}");
+            Verdict { status: Status::Works, detail, remedy: None }
+        }
+        Err(why) => {
+            Verdict { status: Status::Broken, detail: format!("{why:#}"), remedy: Some(remedy) }
+        }
+    }
+}
+
+fn dotted((major, minor): (u32, u32)) -> String {
+    format!("{major}.{minor}")
+}
+
+impl From<&GpuInfo> for Gpu {
+    fn from(gpu: &GpuInfo) -> Self {
+        let &GpuInfo { ordinal, capability, sms, memory_bytes, mps, .. } = gpu;
+        let (name, capability) = (gpu.name.clone(), dotted(capability));
+        Self { ordinal, name, capability, sms, memory_bytes, mps }
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "warpwire  {}\ncpu       {} cores", self.version, self.cpu_cores)?;
+        if let Some(driver) = &self.driver {
+            writeln!(f, "driver    CUDA {driver}")?;
+        }
+        for Gpu { ordinal, name, capability, sms, memory_bytes, mps } in &self.gpus {
+            let memory = console::bytes(*memory_bytes as f64);
+            let mps = if *mps { "with MPS" } else { "without MPS: processes on it take turns" };
+            writeln!(
+                f,
+                "gpu {ordinal:<5} {name}, capability {capability}, {sms} SMs, {memory}, {mps}"
+            )?;
+        }
+        writeln!(f)?;
+        for Check { name, verdict: Verdict { status, detail, remedy } } in &self.checks {
+            let status = match status {
+                Status::Works => "works",
+                Status::Absent => "absent",
+                Status::Broken => "BROKEN",
+            };
+            writeln!(f, "{name:<9} {status}: {}", detail.replace('\n', "\n          "))?;
+            if let Some(remedy) = remedy {
+                writeln!(f, "          remedy: {remedy}")?;
+            }
+        }
+        Ok(())
+    }
+}

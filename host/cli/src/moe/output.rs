@@ -1,0 +1,60 @@
+//! Writing `--output`, whole or not at all.
+
+use std::fs::{self, Permissions};
+use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use bytemuck::cast_slice;
+use safetensors::Dtype;
+use safetensors::tensor::TensorView;
+use tempfile::NamedTempFile;
+use warpwire::Bf16;
+
+use super::tokens::Sizes;
+
+pub(super) struct Output {
+    path: PathBuf,
+}
+
+impl Output {
+    /// Makes sure that the file can be written, and leaves nothing behind.
+    pub(super) fn new(path: &Path) -> Result<Self> {
+        // Renaming onto a link would replace the link, not the file that it names.
+        let output = Self { path: fs::canonicalize(path).unwrap_or_else(|_| path.to_owned()) };
+        output.attempt(|path| {
+            let names_folder = path.as_os_str().as_encoded_bytes().ends_with(b"/");
+            ensure!(!path.is_dir() && !names_folder, "it is a directory");
+            ensure!(path.is_file() || !path.try_exists()?, "it is not a regular file");
+            draft_beside(path).map(drop)
+        })?;
+        Ok(output)
+    }
+
+    pub(super) fn write(&self, sizes: Sizes, y: &[Bf16], counts: &[i32]) -> Result<()> {
+        self.attempt(|path| {
+            let y = TensorView::new(Dtype::BF16, vec![sizes.tokens, sizes.hidden], cast_slice(y))?;
+            let counts = TensorView::new(Dtype::I32, vec![sizes.experts], cast_slice(counts))?;
+            let mut draft = draft_beside(path)?;
+            draft.write_all(&safetensors::serialize([("y", y), ("recv_count", counts)], None)?)?;
+            draft.as_file().sync_all()?;
+            draft.persist(path).map_err(|refusal| refusal.error)?;
+            Ok(())
+        })
+    }
+
+    fn attempt(&self, step: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+        step(&self.path).with_context(|| format!("cannot write {}", self.path.display()))
+    }
+}
+
+/// A file that is removed unless it is renamed. The umask decides its permissions.
+fn draft_beside(path: &Path) -> Result<NamedTempFile> {
+    let folder = path.parent().context("it names no file")?;
+    let mut options = tempfile::Builder::new();
+    Ok(options
+        .prefix(".warpwire-")
+        .permissions(Permissions::from_mode(0o666))
+        .tempfile_in(folder)?)
+}
