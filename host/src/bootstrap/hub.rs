@@ -233,7 +233,10 @@ impl Hub {
 
     fn announce(&mut self, message: &FromHub) {
         let frame = wire::frame(message);
-        self.members().for_each(|member| member.send(&frame));
+        // Rank 0 hears last, since its process, and so this thread, may end as soon as it has.
+        let mut members: Vec<_> = self.members().collect();
+        members.sort_by_key(|member| matches!(member.role, Role::Member { rank: 0 }));
+        members.into_iter().for_each(|member| member.send(&frame));
         if self.joined.contains(&false) {
             self.news.extend(frame);
         }

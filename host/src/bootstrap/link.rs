@@ -38,6 +38,8 @@ struct State {
     fatal: Option<Error>,
     departures: Vec<Departure>,
     watchers: Vec<Weak<dyn Watcher>>,
+    /// The hub has passed rank 0's departure on. `departures` can have it sooner, from `fail`.
+    root_announced: bool,
     closing: bool,
 }
 
@@ -242,7 +244,8 @@ impl Drop for Link {
         self.send(&ToHub::Depart { devcomm: None, how });
         if self.rank == 0 {
             // The hub ends with this process. Let it pass the word on first, or it would look like a crash.
-            self.departures(GRACE, |departure| departure.rank == 0 && departure.devcomm.is_none());
+            let mut state = self.shared.state.lock();
+            self.shared.changed.wait_while_for(&mut state, |state| !state.root_announced, GRACE);
         }
         self.shared.state.lock().closing = true;
         let _ = self.socket.lock().shutdown(Shutdown::Both);
@@ -256,7 +259,10 @@ impl Shared {
                 FromHub::Gathered(parts) => self.state.lock().gathered = Some(parts),
                 FromHub::TimedOut { missing } => self.state.lock().missing = Some(missing),
                 FromHub::Fatal(error) => self.state.lock().fatal = Some(error),
-                FromHub::Departed { rank, devcomm, how } => self.note(rank, devcomm, how),
+                FromHub::Departed { rank, devcomm, how } => {
+                    self.state.lock().root_announced |= rank == 0 && devcomm.is_none();
+                    self.note(rank, devcomm, how);
+                }
                 FromHub::Challenge { .. } | FromHub::Welcome { .. } | FromHub::WrongKey => break,
             }
             self.changed.notify_all();
