@@ -12,7 +12,10 @@ use crate::console;
 
 const DEADLINE: Duration = Duration::from_secs(10);
 
-const CHECKS: &[(&str, fn() -> Verdict)] = &[("emulator", emulator), ("gpu", gpu)];
+/// Tries one thing for real.
+type Trial = fn() -> Verdict;
+
+const CHECKS: &[(&str, Trial)] = &[("emulator", emulator), ("gpu", gpu)];
 
 #[derive(clap::Args)]
 pub(crate) struct Args {

@@ -1,0 +1,12 @@
+//! Drives the real `warpwire` binary.
+//!
+//! The tests need no checkout: `WARPWIRE_TEST_BIN` names the binary if it has moved, and
+//! `WARPWIRE_DEVICE` chooses the device.
+
+mod bad_input;
+mod bench;
+mod doctor;
+mod launcher;
+mod layer;
+mod moe;
+mod process;
