@@ -1,2 +1,22 @@
-//! The kernels of the examples and tests.
+//! The kernels of the examples and tests. They are all here because only a package's library is
+//! compiled to PTX.
 #![no_std]
+
+#[path = "../../examples/all_to_all/kernel.rs"]
+pub mod all_to_all;
+#[path = "../../examples/ring/kernel.rs"]
+pub mod ring;
+
+pub mod atomics;
+pub mod barriers;
+pub mod codegen;
+pub mod emulator;
+pub mod experts;
+pub mod faults;
+pub mod mapped;
+pub mod ordering;
+pub mod signals;
+pub mod simt;
+pub mod support;
+pub mod teams;
+pub mod transfers;

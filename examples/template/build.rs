@@ -1,0 +1,5 @@
+//! Compiles the kernels of `src/lib.rs` to PTX.
+
+fn main() {
+    warpwire_build::compile();
+}

@@ -1,0 +1,15 @@
+//! The suite for both machines. It reads no files, so the binary runs anywhere.
+//!
+//! | Variable | Meaning |
+//! |---|---|
+//! | `WARPWIRE_DEVICE` | `cpu` or `cuda`. By default, a GPU if there is one. |
+//! | `WARPWIRE_TEST_NO_SKIP=1` | A test that needs a GPU and has none fails, rather than say that it was skipped. |
+//!
+//! Ranks are threads on one device, so a GPU needs `CUDA_DEVICE_MAX_CONNECTIONS=32`.
+
+mod atomics;
+mod common;
+mod contract;
+mod emulator;
+mod mapped;
+mod simt;
