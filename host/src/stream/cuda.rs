@@ -157,6 +157,7 @@ impl Queue {
         }
     }
 
+    /// `work` does not panic.
     pub(super) fn capture(&self, work: impl FnOnce() -> Result<()>) -> Result<Executable> {
         let (_gate, _current) = (retire::enqueueing(), self.gpu.enter()?);
         ensure!(self.capturing()?.is_none(), "the stream is already being captured");
@@ -166,7 +167,7 @@ impl Queue {
                 self.handle.0,
                 sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED
             ))?;
-            let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
+            let outcome = work();
             let mut graph = null_mut();
             let ended = cu!(cuStreamEndCapture(self.handle.0, &raw mut graph));
             let executable = ended.and_then(|()| {
@@ -175,7 +176,7 @@ impl Queue {
                     .and(executable)
                     .map(|handle| Executable(self.gpu, Handle(handle)))
             });
-            outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+            outcome?;
             let executable = executable?;
             // A first replay would otherwise upload it, and that can wait behind a peer's kernel.
             cu!(cuGraphUpload(executable.1.0, self.handle.0))?;

@@ -6,6 +6,7 @@ mod cuda;
 use std::cell::RefCell;
 use std::ffi::c_void;
 use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -174,11 +175,20 @@ impl Stream {
     /// Records what `work` enqueues on this stream, without running it.
     pub fn capture(&self, work: impl FnOnce() -> Result<()>) -> Result<Graph> {
         let before = self.used.take();
+        // A panic waits until the capture has ended, so that the stream stays usable.
+        let mut outcome = Ok(());
+        let work = || {
+            catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
+                outcome = Err(panic);
+                Ok(())
+            })
+        };
         let recording = match &self.queue {
             Queue::Cpu(queue) => queue.capture(work).map(Recording::Cpu),
             Queue::Cuda(queue) => queue.capture(work).map(Recording::Cuda),
         };
         let used = self.used.replace(before);
+        outcome.unwrap_or_else(|panic| resume_unwind(panic));
         Ok(Graph { recording: recording?, device: self.device(), used })
     }
 
