@@ -11,5 +11,7 @@ mod atomics;
 mod common;
 mod contract;
 mod emulator;
+mod host;
 mod mapped;
+mod moe;
 mod simt;

@@ -1,0 +1,45 @@
+//! The host's side: connecting, collective calls, launches, streams and the life of memory.
+
+mod arguments;
+mod connecting;
+mod launches;
+mod mismatches;
+mod processes;
+mod streams;
+mod windows;
+
+use std::net::{Ipv4Addr, SocketAddr};
+
+use socket2::{Domain, Socket, Type};
+use warpwire::Job;
+
+const KEY: &str = "the test's key";
+
+/// A loopback address for rank 0. The socket never listens, so rank 0 can bind the port too, but
+/// the system gives it to nobody else.
+struct Root {
+    address: SocketAddr,
+    _reservation: Socket,
+}
+
+impl Root {
+    fn reserve() -> Self {
+        let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+        socket.set_reuse_address(true).unwrap();
+        socket.bind(&SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into()).unwrap();
+        Self { address: socket.local_addr().unwrap().as_socket().unwrap(), _reservation: socket }
+    }
+
+    fn job(&self, rank: usize, size: usize) -> Job {
+        Job::new(rank, size, self.address.to_string(), KEY)
+    }
+}
+
+/// Runs `body` on `count` threads at once.
+fn on_threads<T: Send>(count: usize, body: impl Fn(usize) -> T + Sync) -> Vec<T> {
+    std::thread::scope(|scope| {
+        let body = &body;
+        let threads: Vec<_> = (0..count).map(|index| scope.spawn(move || body(index))).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}

@@ -1,0 +1,145 @@
+//! One rank's mistake is an error on every rank, and strands none.
+
+use warpwire::{ErrorKind, Moe, MoeShape, Result};
+
+use super::model::Tokens;
+use super::{Layer, SHAPE, Step, inputs};
+use crate::common::{Rank, SHORT, assert_error, job};
+
+/// Runs a layer in which rank 1 makes `mistake`. A stranded peer would time out instead.
+#[track_caller]
+fn check(
+    rank: &Rank,
+    all: &[Tokens],
+    mistake: impl FnOnce(&Layer, &mut Step) -> Result<()>,
+    (kind, words): (ErrorKind, &str),
+) -> Result<()> {
+    let layer = Layer::new(rank, SHAPE)?;
+    let mut step = layer.new_step(all)?;
+    let run = |step: &mut Step| layer.dispatch(step).and_then(|()| layer.combine(step));
+    if rank.rank() == 1 {
+        let outcome = mistake(&layer, &mut step).and_then(|()| run(&mut step));
+        assert_error(outcome.and_then(|()| rank.stream.synchronize()), kind, &[words]);
+    } else {
+        let outcome = run(&mut step).and_then(|()| rank.stream.synchronize());
+        assert_error(outcome, ErrorKind::PeerFailed, &["gave up on rank"]);
+    }
+    // The failure can come before the stream has drained, and before the reason has come.
+    let _ = rank.stream.synchronize();
+    rank.barrier()?;
+    let error = layer.dispatch(&mut step).expect_err("the Moe is poisoned");
+    assert!(error.to_string().contains(words), "{words:?} is not in: {error}");
+    Ok(())
+}
+
+fn check_a_new_layer_works(rank: &Rank) -> Result<()> {
+    let (layer, all) = (Layer::new(rank, SHAPE)?, inputs(SHAPE, &[3, 13, 1], 1));
+    layer.check(&mut layer.new_step(&all)?, &all)
+}
+
+#[test]
+fn an_id_out_of_range() {
+    job(3, |rank| {
+        for id in [11, -2, 1 << 32, i64::MIN] {
+            let mut all = inputs(SHAPE, &[13, 13, 0], 0);
+            all[1].ids[9 * SHAPE.topk + 2] = id;
+            let words =
+                format!("token 9 selects expert {id}, which is out of range: there are 11 experts");
+            check(rank, &all, |_, _| Ok(()), (ErrorKind::Kernel, &words))?;
+        }
+        check_a_new_layer_works(rank)
+    });
+}
+
+#[test]
+fn one_token_over_capacity() {
+    job(3, |rank| {
+        let error = (ErrorKind::Invalid, "x has 14 tokens, and max_tokens is 13");
+        check(rank, &inputs(SHAPE, &[13, 14, 13], 0), |_, _| Ok(()), error)?;
+        check_a_new_layer_works(rank)
+    });
+}
+
+#[test]
+fn buffers_of_the_wrong_size() {
+    type Shorten = fn(&mut Step) -> Result<()>;
+    let cases: [(Shorten, &str); 4] = [
+        (
+            |step| step.x.slice(1..).map(|x| step.x = x),
+            "x has 655 elements, which is not rows of 328",
+        ),
+        (
+            |step| step.ids.slice(1..).map(|ids| step.ids = ids),
+            "topk_idx has 7 elements, and should be [2, 4]",
+        ),
+        (
+            |step| step.weights.slice(1..).map(|weights| step.weights = weights),
+            "topk_weights has 7 elements",
+        ),
+        (
+            |step| step.y.slice(1..).map(|y| step.y = y),
+            "y has 655 elements, and should be [2, 328]",
+        ),
+    ];
+    let all = inputs(SHAPE, &[2; 3], 0);
+    job(3, |rank| {
+        for (shorten, words) in cases {
+            check(rank, &all, |_, step| shorten(step), (ErrorKind::Invalid, words))?;
+        }
+        let short_outputs = |layer: &Layer, step: &mut Step| {
+            layer.dispatch(step)?;
+            layer.moe.combine(&rank.stream, &step.batch, &step.outputs.slice(1..)?, &step.y)
+        };
+        check(
+            rank,
+            &all,
+            short_outputs,
+            (ErrorKind::Invalid, "outputs has 51167 elements, and should be [156, 328]"),
+        )
+    });
+}
+
+#[test]
+fn a_batch_that_is_empty_or_anothers() {
+    let all = inputs(SHAPE, &[2; 3], 0);
+    job(3, |rank| {
+        let words = "the batch has not been dispatched";
+        check(rank, &all, |layer, step| layer.combine(step), (ErrorKind::Invalid, words))?;
+        let other = Moe::new(rank, SHAPE)?;
+        let swap = |_: &Layer, step: &mut Step| other.batch().map(|batch| step.batch = batch);
+        check(rank, &all, swap, (ErrorKind::Invalid, "the batch belongs to another Moe"))
+    });
+}
+
+#[test]
+fn a_rank_that_never_dispatches() {
+    job(2, |rank| {
+        let layer = Layer::around(rank, Moe::builder(SHAPE).timeout(SHORT).build(rank)?)?;
+        if rank.rank() == 0 {
+            layer.dispatch(&mut layer.new_step(&inputs(SHAPE, &[2; 2], 0))?)?;
+            let words = ["rank 0 timed out after 0.1 s at ", "moe/dispatch.rs:"];
+            assert_error(rank.stream.synchronize(), ErrorKind::Timeout, &words);
+        }
+        rank.barrier()
+    });
+}
+
+#[test]
+fn a_shape_past_the_limits() {
+    job(2, |rank| {
+        for (builder, words) in [
+            (Moe::builder(MoeShape { experts: 0, ..SHAPE }), "experts is 0; it can be 1 to"),
+            (Moe::builder(MoeShape { hidden: 0, ..SHAPE }), "hidden is 0; it can be 1 to"),
+            (Moe::builder(MoeShape { topk: 33, ..SHAPE }), "topk is 33; it can be 1 to 32"),
+            (Moe::builder(MoeShape { max_tokens: 0, ..SHAPE }), "max_tokens is 0; it can be 1 to"),
+            (
+                Moe::builder(MoeShape { experts: 1 << 20, max_tokens: 1 << 11, ..SHAPE }),
+                "the limit is 2^31",
+            ),
+            (Moe::builder(SHAPE).sms(0), "needs at least one SM"),
+        ] {
+            assert_error(builder.build(rank), ErrorKind::Invalid, &[words]);
+        }
+        Ok(())
+    });
+}
