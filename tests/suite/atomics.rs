@@ -126,11 +126,11 @@ fn atomics_work_in_shared_memory() {
 #[test]
 fn fences_hand_plain_stores_over() {
     job(1, |rank| {
-        for scope in 0..SCOPES.len() {
+        for (scope, name) in SCOPES.iter().enumerate() {
             let (flag, data, seen) = (rank.buffer(1)?, rank.buffer(4000)?, rank.buffer(4000)?);
             let call = atomics::hand_over(scope, &flag, &data, &seen);
             rank.compute(Grid::new(blocks_within(scope), 64), call)?;
-            assert_same(&rank.read(&seen)?, &patterned(0, 0, 4000), SCOPES[scope]);
+            assert_same(&rank.read(&seen)?, &patterned(0, 0, 4000), name);
         }
         Ok(())
     });

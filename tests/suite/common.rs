@@ -114,7 +114,7 @@ pub(crate) fn gpu_job(ranks: usize, body: impl Fn(&Rank) -> Result<()> + Sync) {
     let test = std::panic::Location::caller();
     let forbidden = std::env::var("WARPWIRE_TEST_NO_SKIP").as_deref() == Ok("1");
     assert!(!forbidden, "this test needs a GPU, and WARPWIRE_TEST_NO_SKIP is set");
-    // The harness would swallow `eprintln!`.
+    #[expect(clippy::explicit_write, reason = "the harness would swallow `eprintln!`")]
     writeln!(std::io::stderr(), "skipped: the test at {test} needs a GPU").unwrap();
 }
 

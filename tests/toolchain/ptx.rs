@@ -1,0 +1,38 @@
+//! The compiler keeps barriers, orderings and wide accesses as they were written.
+
+const PTX: &str = include_str!(env!("WARPWIRE_PTX"));
+
+/// The opcodes of a kernel in `tests/kernels/codegen.rs`.
+fn opcodes(kernel: &str) -> Vec<&'static str> {
+    let Some((_, rest)) = PTX.split_once(&format!(".entry {kernel}_")) else {
+        panic!("`{kernel}` is not in the PTX, which starts: {PTX:.300}");
+    };
+    let body = rest.lines().skip_while(|line| *line != "{").take_while(|line| *line != "}");
+    // A predicate can come first.
+    body.filter_map(|line| line.split_whitespace().find(|word| !word.starts_with('@'))).collect()
+}
+
+fn starting_with(kernel: &str, prefixes: &[&str]) -> Vec<&'static str> {
+    let wanted = |opcode: &&str| prefixes.iter().any(|prefix| opcode.starts_with(prefix));
+    opcodes(kernel).into_iter().filter(wanted).collect()
+}
+
+#[test]
+fn a_barrier_between_two_tests_of_one_condition_is_not_copied() {
+    let barriers = |kernel| starting_with(kernel, &["bar.", "barrier."]).len();
+    assert_eq!(barriers("wide_copy"), 1, "every kernel's prologue has one");
+    assert_eq!(barriers("barrier_between_tests"), 2);
+}
+
+#[test]
+fn an_atomic_add_keeps_its_ordering_and_scope() {
+    assert_eq!(starting_with("ordered_add", &["atom.", "red."]), ["atom.acq_rel.sys.add.u64"]);
+}
+
+#[test]
+fn a_16_byte_copy_is_one_load_and_one_store() {
+    assert_eq!(
+        starting_with("wide_copy", &["ld.v2", "ld.v4", "st.v2", "st.v4"]),
+        ["ld.v4.b32", "st.v4.b32"]
+    );
+}
