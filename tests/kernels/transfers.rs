@@ -197,15 +197,15 @@ pub fn put_marked(
     block: Block,
     comm: DevComm,
     to: View<u32>,
-    from: View<u32>,
+    from: Span<u32>,
     stride: usize,
     seen: Span<u32>,
 ) -> Result<()> {
     let (world, gin, arrived) = (comm.world(), comm.gin(0)?, comm.signal(0)?);
-    let place = |mark: usize| from.len() - 1 - mark * stride;
+    let place = |mark: usize| to.len() - 1 - mark * stride;
     if world.me().rank() == 0 {
         for mark in block.each(seen.len()) {
-            from.local().store(place(mark), pattern(0, 0, mark));
+            from.store(place(mark), pattern(0, 0, mark));
         }
         gin.put(block, world.peer(1)?, to, from, arrived.add(1))?;
         return gin.flush(block);

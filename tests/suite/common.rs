@@ -114,8 +114,9 @@ pub(crate) fn gpu_job(ranks: usize, body: impl Fn(&Rank) -> Result<()> + Sync) {
     let test = std::panic::Location::caller();
     let forbidden = std::env::var("WARPWIRE_TEST_NO_SKIP").as_deref() == Ok("1");
     assert!(!forbidden, "this test needs a GPU, and WARPWIRE_TEST_NO_SKIP is set");
-    #[expect(clippy::explicit_write, reason = "the harness would swallow `eprintln!`")]
-    writeln!(std::io::stderr(), "skipped: the test at {test} needs a GPU").unwrap();
+    // The harness would swallow `eprintln!`.
+    let line = format!("skipped: the test at {test} needs a GPU\n");
+    std::io::stderr().write_all(line.as_bytes()).unwrap();
 }
 
 /// A communicator with a stream.

@@ -140,7 +140,9 @@ fn one_huge_put(rank: &Rank, memory: &Window<u32>) -> Result<()> {
     const LEN: usize = (MARKS - 1) * STRIDE + 1;
     const { assert!(4 * LEN > 4 * GIB) };
 
-    let (to, from) = (memory.slice(8..8 + LEN)?, memory.slice(4..4 + LEN)?);
+    // Unlike a window's, a buffer's unwritten pages cost the emulator no memory when they are read.
+    let from = rank.buffer(if rank.rank() == 0 { LEN } else { 0 })?;
+    let to = memory.slice(8..8 + LEN)?;
     let guards = [memory.local().slice(7..8)?, memory.local().slice(8 + LEN..9 + LEN)?];
     guards.iter().try_for_each(|guard| rank.stream.write(guard, &[rank.rank() as u32]))?;
     let seen = rank.buffer(MARKS)?;
