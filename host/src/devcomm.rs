@@ -1,12 +1,15 @@
 //! The devcomm, as the host sees it.
 
+use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
-use warpwire_abi::{CommHeader, Layout, Members};
+use warpwire_abi::{CommHeader, Layout, Members, Proxy};
 
+use crate::device::Device;
 use crate::error::{ensure, error};
-use crate::memory::Symmetric;
+use crate::memory::{Memory, Symmetric};
 use crate::status::StatusPage;
 use crate::{Communicator, Requirements, Result, report, settings};
 
@@ -24,8 +27,42 @@ pub struct DevComm {
 pub(crate) struct Resources {
     pub(crate) header: CommHeader,
     pub(crate) status: Arc<StatusPage>,
+    /// Whether kernels run with their network routes.
+    pub(crate) network: bool,
+    pub(crate) emulation: Emulation,
     version: u32,
-    _memory: Symmetric,
+    /// All that the header points to.
+    _memory: Box<dyn Any + Send + Sync>,
+}
+
+/// What the emulator needs to know of a rank.
+#[derive(Clone, Copy)]
+pub(crate) struct Emulation {
+    pub(crate) workers: usize,
+    pub(crate) lanes: usize,
+    pub(crate) seed: u64,
+}
+
+impl Resources {
+    /// For the relay kernel, which has no peers and needs only the inbox.
+    pub(crate) fn for_relay(device: Device, proxy: Proxy, inbox: Vec<Arc<Memory>>) -> Result<Self> {
+        let (wanted, alone) = (Requirements::new(), Members { size: 1, me: 0 });
+        let bare = plan(wanted, (0, 1), [alone; 2], Duration::from_secs(1))?;
+        let memory = Memory::private(device, bare.layout.bytes as usize)?;
+        let status = Arc::new(StatusPage::new(device, 0, 0, 1)?);
+        let header =
+            CommHeader { resources: memory.address, status: status.address(), proxy, ..bare };
+        memory.initialise(header.as_bytes())?;
+        let emulation = Emulation { workers: 1, lanes: warpwire_kernels::relay::THREADS, seed: 0 };
+        Ok(Self {
+            header,
+            status,
+            network: true,
+            emulation,
+            version: wanted.version,
+            _memory: Box::new((memory, inbox)),
+        })
+    }
 }
 
 impl DevComm {
@@ -38,16 +75,51 @@ impl DevComm {
         call.expect("number of barriers", barriers).expect("first epoch", first_epoch);
         let number = call.number();
 
-        let planned = plan(comm, wanted);
+        let (rank, me) = (&comm.0, comm.rank());
+        let members = |team: &[usize]| Members {
+            size: team.len() as u32,
+            me: team.partition_point(|&rank| rank < me) as u32,
+        };
+        let teams = [members(&rank.topology.direct), members(&rank.topology.rail)];
+        let planned = plan(wanted, (me, comm.size()), teams, comm.timeout());
         let bytes = planned.clone().map(|header| header.layout.bytes as usize);
-        let resources = Symmetric::collectively(&comm.0, &mut call, bytes, |memory| {
-            let status =
-                Arc::new(StatusPage::new(comm.0.device, number, comm.rank(), comm.size())?);
-            let header =
-                CommHeader { resources: memory.own.address, status: status.address(), ..planned? };
+        let registered =
+            rank.network.as_ref().map(|network| network.register(&mut call)).transpose()?;
+        let resources = Symmetric::collectively(rank, &mut call, bytes, |memory| {
+            let status = Arc::new(StatusPage::new(rank.device, number, me, comm.size())?);
+            let rings = rank.network.as_ref().map(|network| network.allocate_rings(wanted));
+            let (proxy, rings) = rings.transpose()?.unwrap_or_default();
+            let header = CommHeader {
+                resources: memory.own.address,
+                status: status.address(),
+                proxy,
+                ..planned?
+            };
             fill(comm, &memory, header, first_epoch)?;
-            comm.0.control.link.watch(status.clone());
-            Ok(Resources { header, status, version, _memory: memory })
+            rank.control.link.watch(status.clone());
+            if let (Some(network), Some(registered)) = (&rank.network, &registered) {
+                network.open_contexts(
+                    registered,
+                    &header,
+                    [&memory.own, &rings[0]],
+                    &status,
+                    first_epoch as u32,
+                )?;
+            }
+            let emulation = Emulation {
+                workers: rank.topology.cores,
+                lanes: rank.topology.lanes,
+                seed: rank.seed,
+            };
+            let network = rank.network.is_some();
+            Ok(Resources {
+                header,
+                status,
+                network,
+                emulation,
+                version,
+                _memory: Box::new((memory, rings, registered)),
+            })
         })?;
         Ok(Self { comm: comm.clone(), resources: Arc::new(resources) })
     }
@@ -75,7 +147,12 @@ impl DevComm {
 }
 
 /// The header, but for its addresses.
-fn plan(comm: &Communicator, wanted: Requirements) -> Result<CommHeader> {
+fn plan(
+    wanted: Requirements,
+    (rank, size): (usize, usize),
+    [direct, rail]: [Members; 2],
+    timeout: Duration,
+) -> Result<CommHeader> {
     let (version, newest) = (wanted.version, Requirements::VERSION);
     ensure!(
         (1..=newest).contains(&version),
@@ -89,30 +166,34 @@ fn plan(comm: &Communicator, wanted: Requirements) -> Result<CommHeader> {
         limited("signals", wanted.signals, 1 << 24)?,
         limited("counters", wanted.counters, 1 << 20)?,
     );
-    let (barriers, size) = (limited("barriers", wanted.barriers, 1 << 14)?, comm.size() as u32);
-    let members = |team: &[usize]| Members {
-        size: team.len() as u32,
-        me: team.partition_point(|&rank| rank < comm.rank()) as u32,
-    };
-    let timeout = settings::checked_timeout(
-        "the devcomm's timeout",
-        wanted.timeout.unwrap_or(comm.timeout()),
-    )?;
+    let (contexts, barriers) = (
+        limited("contexts", wanted.contexts, 1024)?,
+        limited("barriers", wanted.barriers, 1 << 14)?,
+    );
+    ensure!(contexts > 0, "a devcomm has at least one context");
+    if let Some(depth) = wanted.queue_depth {
+        ensure!(
+            depth.is_power_of_two() && (4..=1 << 20).contains(&depth),
+            "a queue's depth is a power of two from 4 to 2^20, not {depth}"
+        );
+    }
+    let timeout =
+        settings::checked_timeout("the devcomm's timeout", wanted.timeout.unwrap_or(timeout))?;
+    let layout = Layout::new(size as u32, contexts, signals, counters, barriers);
     Ok(CommHeader {
         resources: 0,
-        reserved: 0,
         status: 0,
         timeout_ns: timeout.as_nanos() as u64,
-        rank: comm.rank() as u32,
-        size,
-        contexts: limited("contexts", wanted.contexts, 1024)?,
+        proxy: Proxy::default(),
+        rank: rank as u32,
+        size: size as u32,
+        contexts,
         signals,
         counters,
         barriers,
-        direct: members(&comm.0.topology.direct),
-        rail: members(&comm.0.topology.rail),
-        layout: Layout::new(size, signals, counters, barriers)
-            .ok_or_else(|| error!(Invalid, "the devcomm would exceed 4 GiB"))?,
+        direct,
+        rail,
+        layout: layout.ok_or_else(|| error!(Invalid, "the devcomm would exceed 4 GiB"))?,
     })
 }
 

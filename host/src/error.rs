@@ -86,14 +86,18 @@ impl<T, E: Display> Context<T> for Result<T, E> {
 
 /// "rank 3", or "ranks 0, 2 and 5", cut short if there are many.
 pub(crate) fn name_ranks(ranks: &[usize]) -> String {
-    const SHOWN: usize = 8;
+    name_some_ranks(&ranks[..ranks.len().min(8)], ranks.len())
+}
+
+/// The same, when only the `first` few of `count` are known.
+pub(crate) fn name_some_ranks(first: &[usize], count: usize) -> String {
     let list = |ranks: &[usize]| ranks.iter().map(usize::to_string).collect::<Vec<_>>().join(", ");
-    match ranks {
+    match first {
         [] => "no rank".to_owned(),
-        [only] => format!("rank {only}"),
-        _ if ranks.len() > SHOWN + 1 => {
-            format!("ranks {} and {} more", list(&ranks[..SHOWN]), ranks.len() - SHOWN)
+        _ if count > first.len() => {
+            format!("ranks {} and {} more", list(first), count - first.len())
         }
+        [only] => format!("rank {only}"),
         [most @ .., last] => format!("ranks {} and {last}", list(most)),
     }
 }

@@ -11,8 +11,8 @@ use crate::memory::Memory;
 use crate::window::Registration;
 use crate::{Call, DevComm, Result, Stream};
 
-/// What a block of an H100 can have, less the 128 bytes that warpwire keeps.
-const EMULATED_SHARED_BYTES: usize = (227 << 10) - 128;
+/// What a block of an H100 can have, less the 384 bytes that warpwire keeps.
+const EMULATED_SHARED_BYTES: usize = (227 << 10) - 384;
 
 /// The shape of a launch.
 #[derive(Clone, Copy, Debug)]
@@ -95,7 +95,8 @@ impl DevComm {
             // one sure to be empty for a rank whose blocks need a whole one.
             Device::Cuda(_) if topology.on_device > 1 => Ok(topology.sms),
             Device::Cuda(gpu) => {
-                let (function, _current) = (gpu.function(kernel)?.handle.0, gpu.enter()?);
+                let (function, _current) =
+                    (gpu.function(kernel, self.resources.network)?.handle.0, gpu.enter()?);
                 let Grid { threads, shared_bytes, .. } = grid;
                 // SAFETY: the function belongs to the current context.
                 let each = unsafe {
@@ -122,7 +123,7 @@ impl DevComm {
         );
         let most = match self.comm.0.device {
             Device::Cpu => EMULATED_SHARED_BYTES,
-            Device::Cuda(gpu) => gpu.function(kernel)?.max_shared_bytes,
+            Device::Cuda(gpu) => gpu.function(kernel, self.resources.network)?.max_shared_bytes,
         };
         ensure!(
             shared_bytes <= most,

@@ -27,6 +27,7 @@ mod error;
 mod launch;
 mod memory;
 mod moe;
+mod network;
 mod report;
 mod requirements;
 mod settings;

@@ -3,42 +3,77 @@
 use std::fmt::Write;
 use std::time::Duration;
 
-use warpwire_abi::{FaultKind, FaultRecord};
+use warpwire_abi::{FaultKind, FaultRecord, RankList};
 
 use crate::bootstrap::Departure;
-use crate::error::error;
+use crate::error::{error, name_some_ranks};
 use crate::{DevComm, Error, ErrorKind};
 
 /// A peer's kernel tells ours of its fault at once, but the reason comes through its host.
 const PATIENCE_FOR_REASON: Duration = Duration::from_millis(250);
 const MOST_NOTES: usize = 4;
 
+/// A fault record in words.
+struct Account {
+    kind: ErrorKind,
+    /// "timed out after 10 s at moe.rs:88"
+    event: String,
+    detail: String,
+}
+
+impl Account {
+    fn new(record: &FaultRecord) -> Self {
+        let FaultRecord { cause, line, details, .. } = *record;
+        let (kind, mut event) = match FaultKind::decode(record.kind) {
+            Some(FaultKind::Timeout) => {
+                (ErrorKind::Timeout, format!("timed out after {} s", f64::from(cause) / 1e3))
+            }
+            Some(FaultKind::Aborted) => (ErrorKind::Aborted, "was aborted".into()),
+            Some(FaultKind::PeerFailed) => {
+                (ErrorKind::PeerFailed, format!("gave up on rank {cause}"))
+            }
+            Some(FaultKind::Panic) => (ErrorKind::Kernel, "panicked".into()),
+            Some(FaultKind::Divergence) => (ErrorKind::Kernel, "diverged".into()),
+            Some(FaultKind::Invalid) | None => (ErrorKind::Kernel, "faulted".into()),
+        };
+        let file = String::from_utf8_lossy(record.file.bytes());
+        if !file.is_empty() {
+            let _ = write!(event, " at {file}:{line}");
+        }
+        let mut detail = String::new();
+        let _ = details.render(&String::from_utf8_lossy(record.message.bytes()), &mut detail);
+        if let (Some(start), Some(last)) =
+            (detail.strip_suffix(RankList::PLACEHOLDER), details.last())
+        {
+            let ranks = RankList(last);
+            detail = format!(
+                "{start}{}",
+                name_some_ranks(&ranks.ranks().collect::<Vec<_>>(), ranks.count())
+            );
+        } else if detail.is_empty() {
+            detail =
+                "(only a plain string survives a panic on a GPU; the emulator shows any message)"
+                    .into();
+        }
+        Self { kind, event, detail }
+    }
+}
+
+/// A fault in one line, for the peers.
+pub(crate) fn summary(record: &FaultRecord) -> String {
+    let Account { event, detail, .. } = Account::new(record);
+    format!("it {event}: {detail}")
+}
+
 /// Describes a kernel's fault, and tells the peers of it.
 pub(crate) fn fault(devcomm: &DevComm, record: &FaultRecord) -> Error {
     let (control, me) = (&devcomm.comm.0.control, devcomm.comm.rank());
-    let FaultRecord { peer, block, thread, line, .. } = *record;
-    let deadline = Duration::from_nanos(devcomm.resources.header.timeout_ns).as_secs_f64();
-    let (kind, event) = match FaultKind::decode(record.kind) {
-        Some(FaultKind::Timeout) => (ErrorKind::Timeout, format!("timed out after {deadline} s")),
-        Some(FaultKind::Aborted) => (ErrorKind::Aborted, "was aborted".into()),
-        Some(FaultKind::PeerFailed) => (ErrorKind::PeerFailed, format!("gave up on rank {peer}")),
-        Some(FaultKind::Panic) => (ErrorKind::Kernel, "panicked".into()),
-        Some(FaultKind::Divergence) => (ErrorKind::Kernel, "diverged".into()),
-        Some(FaultKind::Invalid) | None => (ErrorKind::Kernel, "faulted".into()),
-    };
-    let file = String::from_utf8_lossy(record.file.bytes());
-    let place = if file.is_empty() { String::new() } else { format!(" at {file}:{line}") };
-    let mut detail = String::new();
-    let _ = record.details.render(&String::from_utf8_lossy(record.message.bytes()), &mut detail);
-    if detail.is_empty() {
-        detail = "(only a plain string survives a panic on a GPU; the emulator shows any message)"
-            .into();
-    }
-    devcomm.abort(&format!("it {event}{place}: {detail}"));
+    let (Account { kind, event, detail }, FaultRecord { block, thread, .. }) =
+        (Account::new(record), record);
+    devcomm.abort(&summary(record));
 
-    let mut message =
-        format!("rank {me} {event}{place} (block {block}, thread {thread})\n  {detail}");
-    let blamed = (kind == ErrorKind::PeerFailed).then_some(peer as usize);
+    let mut message = format!("rank {me} {event} (block {block}, thread {thread})\n  {detail}");
+    let blamed = (kind == ErrorKind::PeerFailed).then_some(record.cause as usize);
     let notes = departures(devcomm, blamed).into_iter().filter(|who| match kind {
         ErrorKind::Kernel => false,
         ErrorKind::Aborted => who.rank == me,

@@ -11,6 +11,7 @@ pub struct Requirements {
     pub(crate) signals: usize,
     pub(crate) counters: usize,
     pub(crate) barriers: usize,
+    pub(crate) queue_depth: Option<usize>,
     pub(crate) timeout: Option<Duration>,
     pub(crate) first_epoch: u64,
 }
@@ -33,6 +34,7 @@ impl Requirements {
             signals: 0,
             counters: 0,
             barriers: 0,
+            queue_depth: None,
             timeout: None,
             first_epoch: 0,
         }
@@ -43,7 +45,7 @@ impl Requirements {
         Self { version, ..self }
     }
 
-    /// How many contexts: up to 1,024.
+    /// How many contexts: 1 to 1,024.
     pub fn contexts(self, contexts: usize) -> Self {
         Self { contexts, ..self }
     }
@@ -63,12 +65,18 @@ impl Requirements {
         Self { barriers, ..self }
     }
 
+    /// How many operations each context's queue to the proxy holds: a power of two from 4 to 2^20.
+    /// The default is 4,096, or fewer where there are many contexts.
+    pub fn queue_depth(self, slots: usize) -> Self {
+        Self { queue_depth: Some(slots), ..self }
+    }
+
     /// The deadline of each wait. The default is the communicator's.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout: Some(timeout), ..self }
     }
 
-    /// Starts the barriers' internal counts here, so that tests can see them wrap. Not part of the API.
+    /// Starts the internal counts of barriers and rings here, so that tests can see them wrap. Not part of the API.
     #[doc(hidden)]
     pub fn __first_epoch(self, first_epoch: u64) -> Self {
         Self { first_epoch, ..self }

@@ -30,7 +30,3 @@ pub(crate) fn checked_timeout(name: &str, timeout: Duration) -> Result<Duration>
     );
     Ok(timeout)
 }
-
-pub(crate) fn seed() -> Result<u64> {
-    Ok(read("WARPWIRE_SEED")?.unwrap_or(0))
-}

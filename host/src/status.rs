@@ -43,6 +43,10 @@ impl StatusPage {
         self.word(offset_of!(Status, aborted)).load(Ordering::Acquire) != 0
     }
 
+    pub(crate) fn fail_get(&self, peer: usize) {
+        self.word(offset_of!(Status, get_failed)).store(peer as u32 + 1, Ordering::Release);
+    }
+
     pub(crate) fn concerns(&self, departure: &Departure) -> bool {
         departure.devcomm.is_none_or(|devcomm| devcomm == self.devcomm)
     }

@@ -9,6 +9,7 @@ use warpwire_device::View;
 
 use crate::bootstrap::Token;
 use crate::memory::{self, Memory, Symmetric};
+use crate::network::Registered;
 use crate::{Arg, Buffer, Communicator, Holds, Result};
 
 /// Elements at the same place on every rank, which peers can put to and get from. A kernel takes
@@ -16,7 +17,7 @@ use crate::{Arg, Buffer, Communicator, Holds, Result};
 ///
 /// Clones and slices share the memory, and launches and graphs keep it alive. Dropping a window
 /// waits for nobody, and is safe while peers still put to it: each rank's part is freed once the
-/// ranks that map it have dropped theirs too, or died.
+/// ranks that can reach it have dropped theirs too, or died.
 #[derive(Clone)]
 pub struct Window<T> {
     comm: Communicator,
@@ -30,7 +31,9 @@ pub(crate) struct Registration {
     pub(crate) name: String,
     number: u64,
     memory: Symmetric,
+    /// The id, and then each rank's address.
     table: Memory,
+    _registered: Option<Registered>,
 }
 
 impl<T: Pod> Window<T> {
@@ -40,12 +43,25 @@ impl<T: Pod> Window<T> {
             .expect("element size", size_of::<T>())
             .expect("length", len);
         let number = call.number();
+        let registered =
+            comm.0.network.as_ref().map(|network| network.register(&mut call)).transpose()?;
         let registration =
             Symmetric::collectively(&comm.0, &mut call, memory::bytes_of::<T>(len), |memory| {
-                let addresses = memory.table();
-                let table = Memory::private(comm.0.device, size_of_val(&addresses[..]))?;
-                table.initialise(bytemuck::cast_slice(&addresses))?;
-                Ok(Registration { owner: comm.0.id, name: name.to_owned(), number, memory, table })
+                let id = registered.as_ref().map_or(0, |registered| registered.id.into());
+                let words = [vec![id], memory.table()].concat();
+                let table = Memory::private(comm.0.device, size_of_val(&words[..]))?;
+                table.initialise(bytemuck::cast_slice(&words))?;
+                if let Some(registered) = &registered {
+                    registered.expose(&memory.own, 0..len * size_of::<T>());
+                }
+                Ok(Registration {
+                    owner: comm.0.id,
+                    name: name.to_owned(),
+                    number,
+                    memory,
+                    table,
+                    _registered: registered,
+                })
             })?;
         let local = Buffer::whole(registration.memory.own.clone(), len);
         Ok(Self { comm: comm.clone(), registration: Arc::new(registration), local })
@@ -81,7 +97,7 @@ impl<T: Pod> Window<T> {
     }
 
     /// Collective: drops the window on all ranks together. If no clone, launch or graph holds it
-    /// any longer, its memory is free when this returns.
+    /// any longer, its memory is free when this returns, or across a network soon after.
     pub fn close(self) -> Result<()> {
         let Self { comm, registration, local } = self;
         let which =
@@ -97,7 +113,7 @@ unsafe impl<T: Pod> Arg<View<T>> for &Window<T> {
         holds.0.push(self.registration.clone());
         // SAFETY: `local` is part of this rank's memory in that registration.
         unsafe {
-            View::__new(self.registration.table.address, self.local.offset, self.local.span())
+            View::__new(self.registration.table.address + 8, self.local.offset, self.local.span())
         }
     }
 }

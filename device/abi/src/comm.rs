@@ -1,6 +1,9 @@
 //! A devcomm in device memory: its header, and where its signals, counters and barriers lie.
 
-/// In a table of per-rank addresses: that rank's memory is not mapped here.
+use crate::ring::Geometry;
+
+/// In a table of per-rank addresses: that rank's memory is not mapped here. The word before a
+/// window's table holds the window's id; before a devcomm's, [`OWN_DEVCOMM`](crate::OWN_DEVCOMM).
 pub const NOT_MAPPED: u64 = 0;
 
 /// Describes one rank's devcomm. Kernels get it by value. A copy starts the resource block, for
@@ -14,6 +17,8 @@ pub struct CommHeader {
     pub status: u64,
     /// The deadline of each wait.
     pub timeout_ns: u64,
+    /// How to reach the proxy.
+    pub proxy: Proxy,
     /// This rank.
     pub rank: u32,
     /// Ranks in the world.
@@ -32,17 +37,60 @@ pub struct CommHeader {
     pub rail: Members,
     /// The same on every rank.
     pub layout: Layout,
-    /// Zero. It leaves the struct without padding.
-    pub reserved: u32,
 }
 
 impl CommHeader {
     /// The header as it lies in memory.
     pub fn as_bytes(&self) -> &[u8] {
-        const { assert!(size_of::<Self>() == core::mem::offset_of!(Self, reserved) + 4) };
+        const { assert!(size_of::<Self>() == core::mem::offset_of!(Self, layout) + size_of::<Layout>()) };
         // SAFETY: the fields are integers in descending size, and no padding follows the last.
         unsafe { core::slice::from_raw_parts(core::ptr::from_ref(self).cast(), size_of::<Self>()) }
     }
+}
+
+/// The proxy route of a devcomm. All zero if every peer is direct.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Proxy {
+    /// Address of the contexts' host memory, [`Geometry::bytes`] each.
+    pub rings: u64,
+    /// Address of the rank's [`InboxRing`](crate::InboxRing). Zero if the proxy reads and writes
+    /// windows in place, so that nothing is staged but sources and targets outside them.
+    pub inbox_ring: u64,
+    /// Address of the rank's [`InboxState`](crate::InboxState).
+    pub inbox_state: u64,
+    /// The sizes of each context.
+    pub geometry: Geometry,
+    /// Not zero if direct peers, and this rank, are reached through the proxy too.
+    pub for_all: u64,
+}
+
+/// A signal or a counter. Its value is the sum of one word for each kind of writer, because a GPU's
+/// atomics are not atomic with a CPU's or a NIC's.
+#[repr(C, align(64))]
+#[derive(Clone, Copy, Debug)]
+pub struct SignalWords {
+    /// Added to by kernels.
+    pub direct: u64,
+    /// Added to on behalf of the proxy.
+    pub proxy: u64,
+    /// What this rank's kernels expect the value to reach. Nobody else writes it.
+    pub shadow: u64,
+    /// Room for more kinds of writer.
+    pub spare: [u64; 5],
+}
+
+/// Barriers of different kinds share nothing, even at one index.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum BarrierKind {
+    /// On the world, or part of it.
+    World,
+    /// On the direct team, or part of it.
+    Direct,
+    /// On the rail, or part of it.
+    Rail,
+    /// The steps of a hybrid barrier.
+    Hybrid,
 }
 
 /// A team whose ascending world ranks are listed in the resource block. Hosts can be uneven and
@@ -57,13 +105,18 @@ pub struct Members {
 }
 
 /// One barrier's state towards one peer. Counting per pair lets any teams share a barrier index.
+///
+/// A network peer arrives once on each context. Its next arrival on a fast context could then pass
+/// for this one on a slow context, so its rounds use the two banks in turn. A direct peer uses the first.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct BarrierSlot {
-    /// How often the peer has arrived. Only the peer adds to it.
-    pub arrived: u64,
-    /// How many of those arrivals this rank has waited for. Only this rank touches it.
-    pub passed: u64,
+    /// How often the peer has arrived. Only the peer adds to these.
+    pub arrived: [u64; 2],
+    /// What `arrived` has to reach. Only this rank touches this and `round`.
+    pub due: [u64; 2],
+    /// How many rounds this rank has begun with a network peer.
+    pub round: u64,
 }
 
 /// Byte offsets into a resource block.
@@ -76,11 +129,13 @@ pub struct Layout {
     pub direct: u32,
     /// The rail team's ranks, as `u32`s.
     pub rail: u32,
+    /// For each context, its reserved position and, a [`Self::LINE`] later, its cached credit.
+    pub contexts: u32,
     /// The signals, [`Self::LINE`] apart.
     pub signals: u32,
     /// The counters, [`Self::LINE`] apart.
     pub counters: u32,
-    /// A [`BarrierSlot`] per barrier and rank.
+    /// A [`BarrierSlot`] per barrier, kind and rank.
     pub barriers: u32,
     /// The size of the block.
     pub bytes: u32,
@@ -88,37 +143,49 @@ pub struct Layout {
 
 impl Layout {
     /// The room for one signal or counter: a cache line, so that waiters do not disturb each other.
-    /// A signal's first word takes the adds of direct peers. The rest is for other kinds of
-    /// writer, whose atomics are not atomic with a GPU's.
-    pub const LINE: u32 = 64;
+    pub const LINE: u32 = size_of::<SignalWords>() as u32;
     /// A `u32` that the rank's first faulting thread sets. It then owns the fault record.
-    pub const POISON: u32 = 128;
+    pub const POISON: u32 = 192;
     /// A `u32` that a faulting direct peer sets to its rank plus one, if it is still zero.
-    pub const FIRST_FAULTED: u32 = 132;
+    pub const FIRST_FAULTED: u32 = 196;
     /// A `u32` per rank, which that rank sets when it faults.
     pub const FAULTED: u32 = 256;
 
     /// The layout for these counts, or `None` if the block would pass 4 GiB.
-    pub fn new(ranks: u32, signals: u32, counters: u32, barriers: u32) -> Option<Self> {
+    pub fn new(
+        ranks: u32,
+        contexts: u32,
+        signals: u32,
+        counters: u32,
+        barriers: u32,
+    ) -> Option<Self> {
         let after = |start: u32, count: u32, stride: u32| {
             start.checked_add(count.checked_mul(stride)?)?.checked_next_multiple_of(2 * Self::LINE)
         };
-        let peers = after(Self::FAULTED, ranks, 4)?;
+        let peers = after(Self::FAULTED, ranks.checked_add(2)?, 4)?;
         let direct = after(peers, ranks, 8)?;
         let rail = after(direct, ranks, 4)?;
-        let first_signal = after(rail, ranks, 4)?;
+        let first_context = after(rail, ranks, 4)?;
+        let first_signal = after(first_context, contexts, 2 * Self::LINE)?;
         let first_counter = after(first_signal, signals, Self::LINE)?;
         let first_barrier = after(first_counter, counters, Self::LINE)?;
-        let slots = barriers.checked_mul(ranks)?;
+        let slots = barriers.checked_mul(ranks)?.checked_mul(BARRIER_KINDS)?;
         Some(Self {
             peers,
             direct,
             rail,
+            contexts: first_context,
             signals: first_signal,
             counters: first_counter,
             barriers: first_barrier,
             bytes: after(first_barrier, slots, size_of::<BarrierSlot>() as u32)?,
         })
+    }
+
+    /// The offset of a context's words.
+    #[inline(always)]
+    pub fn context(&self, index: u32) -> u32 {
+        self.contexts + index * 2 * Self::LINE
     }
 
     /// The offset of a signal.
@@ -135,11 +202,13 @@ impl Layout {
 
     /// The offset of the slot in which `peer` arrives at barrier `id`.
     #[inline(always)]
-    pub fn barrier(&self, id: u32, peer: u32, ranks: u32) -> u32 {
-        self.barriers + (id * ranks + peer) * size_of::<BarrierSlot>() as u32
+    pub fn barrier(&self, id: u32, kind: BarrierKind, peer: u32, ranks: u32) -> u32 {
+        self.barriers
+            + ((id * BARRIER_KINDS + kind as u32) * ranks + peer) * size_of::<BarrierSlot>() as u32
     }
 }
 
+const BARRIER_KINDS: u32 = BarrierKind::Hybrid as u32 + 1;
 const _: () = assert!(size_of::<CommHeader>() <= Layout::POISON as usize);
 
 #[cfg(test)]
@@ -148,19 +217,20 @@ mod tests {
 
     #[test]
     fn regions_do_not_overlap() {
-        let layout = Layout::new(5, 3, 2, 7).unwrap();
-        assert!(Layout::FAULTED + 5 * 4 <= layout.peers);
+        let layout = Layout::new(5, 2, 3, 2, 7).unwrap();
+        assert!(Layout::FAULTED + 5 * 4 + 8 <= layout.peers);
         assert!(layout.peers + 5 * 8 <= layout.direct);
         assert!(layout.direct + 5 * 4 <= layout.rail);
-        assert!(layout.rail + 5 * 4 <= layout.signal(0));
+        assert!(layout.rail + 5 * 4 <= layout.context(0));
+        assert!(layout.context(1) + 2 * Layout::LINE <= layout.signal(0));
         assert!(layout.signal(2) + Layout::LINE <= layout.counter(0));
-        assert!(layout.counter(1) + Layout::LINE <= layout.barrier(0, 0, 5));
-        assert!(layout.barrier(6, 4, 5) + 16 <= layout.bytes);
+        assert!(layout.counter(1) + Layout::LINE <= layout.barrier(0, BarrierKind::World, 0, 5));
+        assert!(layout.barrier(6, BarrierKind::Hybrid, 4, 5) + 40 <= layout.bytes);
     }
 
     #[test]
     fn a_block_past_4_gib_is_refused() {
-        assert_eq!(Layout::new(2, 1 << 26, 0, 0), None);
-        assert_eq!(Layout::new(1 << 16, 0, 0, 1 << 16), None);
+        assert_eq!(Layout::new(2, 1, 1 << 26, 0, 0), None);
+        assert_eq!(Layout::new(1 << 16, 1, 0, 0, 1 << 16), None);
     }
 }

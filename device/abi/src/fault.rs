@@ -2,7 +2,7 @@
 
 use core::fmt;
 
-/// In [`FaultRecord::peer`]: no peer is to blame.
+/// In [`FaultRecord::cause`]: no peer is to blame.
 pub const NO_PEER: u32 = u32::MAX;
 
 /// What ended a kernel early.
@@ -45,6 +45,8 @@ pub struct Status {
     pub aborted: u32,
     /// Set by the host: one more than the first rank that aborted or died.
     pub first_gone: u32,
+    /// Set by the host: one more than a rank that failed to answer a get.
+    pub get_failed: u32,
     /// The first fault.
     pub record: FaultRecord,
 }
@@ -64,8 +66,8 @@ impl Status {
 pub struct FaultRecord {
     /// A [`FaultKind`].
     pub kind: u32,
-    /// The failed peer, or [`NO_PEER`].
-    pub peer: u32,
+    /// The failed peer; for a timeout, the deadline in milliseconds; else [`NO_PEER`].
+    pub cause: u32,
     /// The block that faulted.
     pub block: u32,
     /// The thread that faulted, within its block.
@@ -93,6 +95,11 @@ pub struct Details {
 }
 
 impl Details {
+    /// The last number in use.
+    pub fn last(&self) -> Option<u64> {
+        self.values.get(self.used.checked_ilog2()? as usize).copied()
+    }
+
     /// Writes `template` with each `{}` replaced by the next number.
     pub fn render(&self, template: &str, out: &mut impl fmt::Write) -> fmt::Result {
         let mut rest = template;
@@ -105,6 +112,34 @@ impl Details {
             rest = after;
         }
         out.write_str(rest)
+    }
+}
+
+/// Some ranks, as one number of a message that ends in [`Self::PLACEHOLDER`]: how many there are,
+/// and the first four.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct RankList(pub u64);
+
+impl RankList {
+    /// Stands for the last number of the message.
+    pub const PLACEHOLDER: &str = "{ranks}";
+
+    /// With one more rank, below 4,096.
+    #[inline(always)]
+    pub fn and(self, rank: u32) -> Self {
+        let kept = if self.count() < 4 { u64::from(rank) << (16 + 12 * self.count()) } else { 0 };
+        Self((self.0 | kept) + 1)
+    }
+
+    /// How many there are.
+    #[inline(always)]
+    pub fn count(self) -> usize {
+        self.0 as u16 as usize
+    }
+
+    /// Those that were kept.
+    pub fn ranks(self) -> impl Iterator<Item = usize> {
+        (0..self.count().min(4)).map(move |i| (self.0 >> (16 + 12 * i) & 0xfff) as usize)
     }
 }
 

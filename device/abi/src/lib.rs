@@ -5,10 +5,21 @@
 #![no_std]
 
 mod comm;
+mod descriptor;
 mod fault;
+mod inbox;
+mod packed;
+pub mod ring;
 
-pub use comm::{BarrierSlot, CommHeader, Layout, Members, NOT_MAPPED};
-pub use fault::{Details, FaultKind, FaultRecord, NO_PEER, Status, Text};
+pub use comm::{
+    BarrierKind, BarrierSlot, CommHeader, Layout, Members, NOT_MAPPED, Proxy, SignalWords,
+};
+pub use descriptor::{
+    Addition, BadDescriptor, Descriptor, Local, OWN_DEVCOMM, Place, Transfer, WINDOW_IDS,
+};
+pub use fault::{Details, FaultKind, FaultRecord, NO_PEER, RankList, Status, Text};
+pub use inbox::{Delivery, InboxRing, InboxState};
+pub use packed::Slot;
 
 /// The version of these layouts and of the wire protocol, checked at module load and at connect.
 pub const VERSION: u32 = 1;

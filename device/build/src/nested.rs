@@ -71,10 +71,12 @@ fn configure(cargo: &mut Command, arch: Arch, rust_src: &Path) {
     // Jump threading copies a barrier that stands between two tests of one condition into both
     // branches, where the lanes would wait apart.
     // Loop strength reduction keeps a 64-bit pointer for each access of a loop, and spills them.
+    // Merging two equal kernels would make one an alias, which PTX does not allow.
     let cpu = format!("-Ctarget-cpu={}", arch.name());
     let flags = [
         &cpu,
         "-Ctarget-feature=+ptx80",
+        "-Zmerge-functions=disabled",
         "-Zmir-enable-passes=-JumpThreading",
         "-Cllvm-args=-disable-lsr",
     ];

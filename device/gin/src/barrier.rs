@@ -1,14 +1,15 @@
 //! Barriers among ranks.
 
 use core::mem::offset_of;
+use core::ops::Range;
 
-use warpwire_abi::BarrierSlot;
-use warpwire_simt::thread::block_faulted;
+use warpwire_abi::{Addition, BarrierKind, BarrierSlot, Descriptor, OWN_DEVCOMM, Place, RankList};
+use warpwire_simt::thread::{self, block_faulted};
 
-use crate::fault::{Number, verdict};
-use crate::route::direct;
+use crate::fault::{Number, stop, verdict};
+use crate::route::ring;
 use crate::wait::{self, Watch};
-use crate::{Coop, DevComm, Ordering, Peer, Result, Scope, Team, fence};
+use crate::{Atomic, Coop, DevComm, Gin, Ordering, Peer, Result, Scope, Team, fence};
 
 /// One group's use of a barrier among the ranks of a team. The barrier's state lives in the
 /// devcomm, so sessions can be made and dropped freely, across kernels too.
@@ -18,73 +19,189 @@ pub struct BarrierSession<C> {
     coop: C,
     team: Team,
     index: u32,
+    /// The contexts whose puts it covers.
+    contexts: (u32, u32),
+}
+
+/// A group that has arrived at a barrier, and has yet to wait for the others.
+#[must_use = "wait before this barrier is used again"]
+pub struct Arrival<C>(BarrierSession<C>);
+
+/// A barrier among all ranks that goes by direct and rail steps: only one rank of each host uses the
+/// network. It makes earlier direct stores visible, and promises nothing about puts.
+#[derive(Clone, Copy)]
+pub struct HybridBarrier<C> {
+    direct: BarrierSession<C>,
 }
 
 impl<C: Coop> BarrierSession<C> {
     #[inline(always)]
     pub(crate) fn new(comm: DevComm, coop: C, team: Team, index: u32) -> Self {
-        Self { comm, coop, team, index }
+        Self { comm, coop, team, index, contexts: (0, comm.header.contexts) }
     }
 
-    /// Waits for the groups of all members. Their earlier direct stores and puts are then visible.
+    /// Covers only the puts on these contexts, instead of all. Each context costs a message to every
+    /// network peer; with none, the barrier is *relaxed* and costs one. All members name the same.
+    ///
+    /// Stops the thread if the devcomm lacks one of them.
+    #[inline(always)]
+    #[track_caller]
+    #[must_use]
+    pub fn contexts(self, Range { start, end }: Range<usize>) -> Self {
+        if start > end || end > self.comm.header.contexts as usize {
+            stop!(
+                "contexts {}..{} are out of range: the devcomm has {}",
+                start,
+                end,
+                self.comm.header.contexts
+            );
+        }
+        Self { contexts: (start as u32, end as u32), ..self }
+    }
+
+    /// Waits for the groups of all members. Their earlier direct stores, and their puts to this rank,
+    /// are then visible.
     #[inline(always)]
     #[track_caller]
     pub fn sync(self) -> Result<()> {
+        self.arrive().wait()
+    }
+
+    /// The first half of [`sync`](Self::sync), so that the group can work while the others come.
+    #[inline(always)]
+    #[track_caller]
+    pub fn arrive(self) -> Arrival<C> {
         self.coop.sync();
         // Every arrival is sent before any is awaited. Otherwise a team with more members than the
         // group has threads would deadlock.
-        self.arrive();
-        if !block_faulted() {
-            self.await_others();
-        }
-        verdict(self.coop.all(!block_faulted()))
-    }
-
-    /// The other members that fall to the calling thread.
-    #[inline(always)]
-    fn others(self) -> impl Iterator<Item = Peer> {
-        self.coop.each(self.team.size() - 1).map(move |steps| self.team.after(steps as u32 + 1))
-    }
-
-    #[inline(always)]
-    fn slot(self, peer: Peer) -> u32 {
-        self.comm.header.layout.barrier(self.index, peer.0, self.comm.header.size)
-    }
-
-    #[inline(always)]
-    #[track_caller]
-    fn arrive(self) {
-        if block_faulted() {
-            return;
-        }
-        let mut fenced = false;
-        for peer in self.others() {
-            let Ok(theirs) = direct::resources(self.comm, peer) else { return };
-            if !core::mem::replace(&mut fenced, true) {
-                // Released to the load of `arrived` below.
-                fence(Ordering::Release, Scope::System);
+        let mut steps = self.first_other() + self.coop.thread_rank();
+        if steps < self.team.size() && !block_faulted() {
+            // Released to the load of `arrived` in `has_arrived`.
+            fence(Ordering::Release, Scope::System);
+            while steps < self.team.size() {
+                self.greet(self.team.after(steps as u32));
+                steps += self.coop.size();
             }
-            theirs.word::<u64>(self.slot(self.team.me())).add(1, Ordering::Relaxed);
         }
+        Arrival(self)
+    }
+
+    /// A rank that reaches itself through the proxy has to wait for its own puts too.
+    #[inline(always)]
+    fn first_other(self) -> usize {
+        usize::from(!self.comm.network || self.comm.header.proxy.for_all == 0)
+    }
+
+    /// The offset of a field of `peer`'s slot, in any rank's resource block.
+    #[inline(always)]
+    fn field(self, peer: Peer, field: usize, bank: u64) -> u32 {
+        let header = self.comm.header;
+        header.layout.barrier(self.index, self.team.kind, peer.0, header.size)
+            + (field + 8 * bank as usize) as u32
+    }
+
+    #[inline(always)]
+    fn own(self, peer: Peer, field: usize, bank: u64) -> Atomic<u64> {
+        self.comm.word(self.field(peer, field, bank), Scope::Gpu)
     }
 
     #[inline(always)]
     #[track_caller]
-    fn await_others(self) {
-        for peer in self.others() {
-            let arrived = self.comm.word::<u64>(self.slot(peer), Scope::System);
-            let passed = self.slot(peer) + offset_of!(BarrierSlot, passed) as u32;
-            let passed = self.comm.word::<u64>(passed, Scope::Gpu);
-            let due = passed.load(Ordering::Relaxed).wrapping_add(1);
-            let here = || wait::reached(arrived.load(Ordering::Acquire), due).then_some(());
-            if let Err(why) = wait::poll(Watch::peer(peer), here) {
-                why.raise(
-                    "waiting at barrier {} for rank {}",
-                    [self.index.encode(), peer.0.encode()],
+    fn greet(self, peer: Peer) {
+        let arrived = |bank| self.field(self.team.me(), offset_of!(BarrierSlot, arrived), bank);
+        let (mut bank, mut messages) = (0, 1);
+        if let Some(theirs) = self.comm.direct_resources(peer) {
+            theirs.word::<u64>(arrived(bank)).add(1, Ordering::Relaxed);
+        } else {
+            let round = self.own(peer, offset_of!(BarrierSlot, round), 0);
+            bank = round.fetch_add(1, Ordering::Relaxed).wrapping_add(1) % 2;
+            let (first, end) = self.contexts;
+            let at = Place { window: OWN_DEVCOMM, offset: arrived(bank).into() };
+            let signal = Some(Addition { at, value: 1, weak: first == end });
+            let contexts = if first == end { 0..1 } else { first..end };
+            messages = contexts.len() as u64;
+            for context in contexts {
+                ring::submit(
+                    Gin::new(self.comm, context).released(),
+                    Descriptor { signal, ..Descriptor::empty(peer.0) },
                 );
-                return;
             }
-            passed.store(due, Ordering::Relaxed);
         }
+        self.own(peer, offset_of!(BarrierSlot, due), bank).add(messages, Ordering::Relaxed);
+    }
+
+    #[inline(always)]
+    fn has_arrived(self, peer: Peer) -> bool {
+        let round = || self.own(peer, offset_of!(BarrierSlot, round), 0).load(Ordering::Relaxed);
+        let direct = self.comm.direct_resources(peer).is_some();
+        let bank = if direct { 0 } else { round() % 2 };
+        let due = self.own(peer, offset_of!(BarrierSlot, due), bank).load(Ordering::Relaxed);
+        let arrived =
+            self.own(peer, offset_of!(BarrierSlot, arrived), bank).with_scope(Scope::System);
+        wait::reached(arrived.load(Ordering::Acquire), due)
+    }
+
+    #[inline(always)]
+    fn missing(self) -> RankList {
+        (0..self.team.size() as u32).map(|index| self.team.member(index)).fold(
+            RankList::default(),
+            |missing, peer| {
+                thread::keep_rolled();
+                if self.has_arrived(peer) { missing } else { missing.and(peer.0) }
+            },
+        )
+    }
+}
+
+impl<C: Coop> Arrival<C> {
+    /// The second half of [`BarrierSession::sync`].
+    #[inline(always)]
+    #[track_caller]
+    pub fn wait(self) -> Result<()> {
+        let session = self.0;
+        let BarrierSession { comm, coop, team, index, .. } = session;
+        let mut steps = session.first_other() + coop.thread_rank();
+        let outcome = wait::until(comm, coop, || {
+            while steps < team.size() {
+                let peer = team.after(steps as u32);
+                if !session.has_arrived(peer) {
+                    return Some(Watch::peer(peer));
+                }
+                steps += coop.size();
+            }
+            None
+        });
+        if let Err(why) = outcome {
+            why.raise(
+                "waiting at barrier {} for {ranks}",
+                [index.encode(), session.missing().0.encode()],
+            );
+        }
+        verdict(coop.all(!block_faulted()))
+    }
+}
+
+impl<C: Coop> HybridBarrier<C> {
+    #[inline(always)]
+    pub(crate) fn new(direct: BarrierSession<C>) -> Self {
+        let team = Team { kind: BarrierKind::Hybrid, ..direct.team };
+        Self { direct: BarrierSession { team, contexts: (0, 0), ..direct } }
+    }
+
+    /// Waits for the groups of all ranks.
+    #[inline(always)]
+    #[track_caller]
+    pub fn sync(self) -> Result<()> {
+        let header = self.direct.comm.header;
+        self.direct.sync()?;
+        if header.direct.size == header.size {
+            return Ok(());
+        }
+        // However uneven the hosts, the rail of their first ranks has a member on each.
+        if header.direct.me == 0 {
+            let team = Team { kind: BarrierKind::Hybrid, ..self.direct.comm.rail() };
+            BarrierSession { team, ..self.direct }.sync()?;
+        }
+        self.direct.sync()
     }
 }

@@ -1,18 +1,24 @@
 //! The devcomm, as a kernel sees it.
 
-use warpwire_abi::{CommHeader, NOT_MAPPED};
-use warpwire_simt::mem;
+use core::time::Duration;
 
+use warpwire_abi::{BarrierKind, CommHeader};
+use warpwire_simt::thread;
+
+use crate::memory::Table;
+use crate::route::inbox;
 use crate::wait::{self, Watch};
 use crate::{
-    Atomic, AtomicWord, BarrierSession, Coop, Counter, Gin, Peer, Result, Scope, Signal, Team,
-    fault,
+    Atomic, AtomicWord, BarrierSession, Coop, Counter, Gin, HybridBarrier, Peer, Result, Scope,
+    Signal, Team, Thread, fault,
 };
 
 /// The launch's device communicator: its teams, contexts, signals, counters and barriers.
 #[derive(Clone, Copy)]
 pub struct DevComm {
     pub(crate) header: CommHeader,
+    /// Whether there is a proxy. On a GPU this is a constant, so the other routes fold away.
+    pub(crate) network: bool,
 }
 
 /// The resource block of a direct peer.
@@ -24,14 +30,30 @@ impl Resources {
     #[inline(always)]
     pub(crate) fn word<T: AtomicWord>(self, offset: u32) -> Atomic<T> {
         // SAFETY: the block outlives the launch, and all ranks share one layout.
-        unsafe { Atomic::new((self.0 + u64::from(offset)) as *mut T, Scope::System) }
+        unsafe { Atomic::global(self.0 + u64::from(offset), Scope::System) }
     }
 }
 
 impl DevComm {
+    /// The launch's devcomm, for functions that are not inlined. They belong to the network routes,
+    /// or do not care.
     #[inline(always)]
-    pub(crate) fn new(header: CommHeader) -> Self {
-        Self { header }
+    pub(crate) fn current() -> Self {
+        // SAFETY: `enter` made the resource block the context, and that starts with the header.
+        Self { header: unsafe { *(thread::context() as *const CommHeader) }, network: true }
+    }
+
+    /// The same devcomm with another deadline, for the waits of every context and barrier that is
+    /// made from the result.
+    #[inline(always)]
+    #[must_use]
+    pub fn with_timeout(self, timeout: Duration) -> Self {
+        self.with_timeout_ns(timeout.as_nanos().min(1 << 62) as u64)
+    }
+
+    #[inline(always)]
+    pub(crate) fn with_timeout_ns(self, timeout_ns: u64) -> Self {
+        Self { header: CommHeader { timeout_ns, ..self.header }, ..self }
     }
 
     /// All ranks.
@@ -44,7 +66,7 @@ impl DevComm {
     #[inline(always)]
     pub fn direct(self) -> Team {
         let CommHeader { resources, layout, direct, rank, .. } = self.header;
-        Team::listed(resources + u64::from(layout.direct), direct, rank)
+        Team::listed(resources + u64::from(layout.direct), direct, rank, BarrierKind::Direct)
     }
 
     /// The ranks that have this rank's position in their own direct team. Where hosts are uneven,
@@ -52,7 +74,7 @@ impl DevComm {
     #[inline(always)]
     pub fn rail(self) -> Team {
         let CommHeader { resources, layout, rail, rank, .. } = self.header;
-        Team::listed(resources + u64::from(layout.rail), rail, rank)
+        Team::listed(resources + u64::from(layout.rail), rail, rank, BarrierKind::Rail)
     }
 
     /// Context `index`, through which to put, get and signal.
@@ -72,7 +94,7 @@ impl DevComm {
     #[track_caller]
     pub fn signal(self, index: usize) -> Result<Signal> {
         match self.header.signals {
-            reserved if index < reserved as usize => Ok(Signal(index as u32)),
+            reserved if index < reserved as usize => Ok(Signal::indexed(self, index as u32)),
             reserved => {
                 Err(fault!("signal {} is out of range: the devcomm has {}", index, reserved))
             }
@@ -84,7 +106,7 @@ impl DevComm {
     #[track_caller]
     pub fn counter(self, index: usize) -> Result<Counter> {
         match self.header.counters {
-            reserved if index < reserved as usize => Ok(Counter(index as u32)),
+            reserved if index < reserved as usize => Ok(Counter::new(self, index as u32)),
             reserved => {
                 Err(fault!("counter {} is out of range: the devcomm has {}", index, reserved))
             }
@@ -92,7 +114,8 @@ impl DevComm {
     }
 
     /// A session on barrier `index` among `team`, of which this rank is a member. Every member uses
-    /// the same index, and groups that run at the same time use different ones.
+    /// the same index, and groups that run at the same time use different ones. The world, the direct
+    /// team and the rail each have their own set, which their strided teams share.
     #[inline(always)]
     #[track_caller]
     pub fn barrier<C: Coop>(self, coop: C, team: Team, index: usize) -> Result<BarrierSession<C>> {
@@ -106,16 +129,52 @@ impl DevComm {
         Ok(BarrierSession::new(self, coop, team, index as u32))
     }
 
+    /// A session on hybrid barrier `index`. It shares nothing with the other barriers of that index.
+    #[inline(always)]
+    #[track_caller]
+    pub fn hybrid_barrier<C: Coop>(self, coop: C, index: usize) -> Result<HybridBarrier<C>> {
+        self.barrier(coop, self.direct(), index).map(HybridBarrier::new)
+    }
+
+    /// Delivers some of what has arrived from the network, and says whether there was any.
+    ///
+    /// Every wait does this, and so does a relay kernel whenever there is an SM for it. Call it
+    /// only in a kernel that fills the GPU and computes for long without waiting.
+    #[inline(always)]
+    pub fn progress(self, coop: impl Coop) -> bool {
+        inbox::serve(self, coop)
+    }
+
     /// Polls `ready` on the calling thread until it gives a value, under the deadline of every
     /// other wait. Use it in place of a bare loop around an atomic load. `what` is the fault's
     /// message, such as "waiting for the queue to drain".
     #[inline(always)]
     #[track_caller]
-    pub fn wait_until<T>(self, what: &'static str, ready: impl FnMut() -> Option<T>) -> Result<T> {
-        match wait::poll(Watch::ANY_PEER, ready) {
-            Ok(value) => Ok(value),
-            Err(why) => Err(why.raise(what, [])),
+    pub fn wait_until<T>(
+        self,
+        what: &'static str,
+        mut ready: impl FnMut() -> Option<T>,
+    ) -> Result<T> {
+        let mut value = None;
+        let outcome = wait::leader_until(self, Thread::new(), Watch::ANY_PEER, || {
+            value = ready();
+            value.is_some()
+        });
+        if let Err(why) = outcome {
+            why.raise(what, []);
         }
+        value.ok_or(crate::Fault)
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_inbox(self) -> bool {
+        self.network && self.header.proxy.inbox_ring != 0
+    }
+
+    /// The resource block of `peer`, if its route is the direct one.
+    #[inline(always)]
+    pub(crate) fn direct_resources(self, peer: Peer) -> Option<Resources> {
+        self.table().direct(self, peer).map(Resources)
     }
 
     /// A word of this rank's resource block.
@@ -126,9 +185,12 @@ impl DevComm {
 
     #[inline(always)]
     pub(crate) fn resources_of(self, peer: Peer) -> Option<Resources> {
-        let table = (self.header.resources + u64::from(self.header.layout.peers)) as *const u64;
-        // SAFETY: the table has an entry for every rank, and only teams make peers.
-        let base = unsafe { mem::load_constant(table.add(peer.rank())) };
-        (base != NOT_MAPPED).then_some(Resources(base))
+        self.table().base(peer).map(Resources)
+    }
+
+    #[inline(always)]
+    pub(crate) fn table(self) -> Table {
+        // SAFETY: the layout says where the table is.
+        unsafe { Table::new(self.header.resources + u64::from(self.header.layout.peers)) }
     }
 }

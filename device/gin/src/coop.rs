@@ -4,12 +4,12 @@ use core::marker::PhantomData;
 use core::ops::Range;
 
 use bytemuck::Pod;
-use warpwire_simt::{NAMED_BARRIERS, WARP_SIZE, sync, thread, warp};
+use warpwire_simt::{NAMED_BARRIERS, WARP_SIZE, mem, sync, thread, warp};
 
-use crate::SharedMemory;
 use crate::fault::{Number, stop};
 use crate::sealed::Sealed;
 use crate::wait::{Patience, Watch};
+use crate::{DevComm, SharedMemory};
 
 /// A group of threads within a block.
 ///
@@ -35,6 +35,26 @@ pub trait Coop: Copy + Sealed {
     #[track_caller]
     fn any(self, vote: bool) -> bool {
         !self.all(!vote)
+    }
+
+    /// Like [`sync`](Self::sync), and gives every thread the leader's `value`, of up to 8 bytes.
+    #[inline(always)]
+    #[track_caller]
+    fn broadcast<T: Pod>(self, value: T) -> T {
+        const { assert!(size_of::<T>() <= 8, "broadcast takes up to 8 bytes") };
+        // Groups that span warps start at a warp, and each warp has a word.
+        let word =
+            thread::warp_word((thread::thread_idx() - self.thread_rank() as u32) / WARP_SIZE)
+                .cast();
+        if self.is_leader() {
+            // SAFETY: the word is aligned and large enough.
+            unsafe { mem::store(word, value) };
+        }
+        self.sync();
+        // SAFETY: as above.
+        let value = unsafe { mem::load(word) };
+        self.sync();
+        value
     }
 
     /// Whether the calling thread is the group's first.
@@ -114,6 +134,13 @@ pub struct WarpGroup {
     _here: NotSend,
 }
 
+impl Thread {
+    #[inline(always)]
+    pub(crate) fn new() -> Self {
+        Self(PhantomData)
+    }
+}
+
 impl Block {
     #[inline(always)]
     pub(crate) fn new() -> Self {
@@ -123,7 +150,7 @@ impl Block {
     /// The calling thread.
     #[inline(always)]
     pub fn thread(self) -> Thread {
-        Thread(PhantomData)
+        Thread::new()
     }
 
     /// The calling thread's warp.
@@ -259,6 +286,11 @@ impl Coop for Thread {
     fn all(self, vote: bool) -> bool {
         vote
     }
+
+    #[inline(always)]
+    fn broadcast<T: Pod>(self, value: T) -> T {
+        value
+    }
 }
 
 impl<const N: usize> Coop for Tile<N> {
@@ -283,6 +315,12 @@ impl<const N: usize> Coop for Tile<N> {
         self.sync();
         self.ballot(!vote) == 0
     }
+
+    #[inline(always)]
+    fn broadcast<T: Pod>(self, value: T) -> T {
+        self.sync();
+        self.shuffle(value, 0)
+    }
 }
 
 impl Coop for WarpGroup {
@@ -304,10 +342,10 @@ impl Coop for WarpGroup {
     #[inline(always)]
     fn all(self, vote: bool) -> bool {
         // The missing warp may be in a wait of its own, whose report says more. Let it time out first.
-        let mut patience = Patience::new(Watch::NO_PEER).doubled();
+        let mut patience = Patience::new(2 * DevComm::current().header.timeout_ns);
         let mut interrupt = None;
         let all = sync::sync_named(self.barrier, self.first, self.warps, vote, || {
-            interrupt = patience.spend();
+            interrupt = patience.spend(Watch::NO_PEER);
             interrupt.is_some()
         });
         if let Some(why) = interrupt {

@@ -11,10 +11,14 @@ use crate::{Block, DevComm, Ordering, Result, Scope};
 /// Runs one thread of a kernel.
 ///
 /// # Safety
-/// `header` describes a devcomm that outlives the launch.
+/// `header` describes a devcomm that outlives the launch, and `network` says whether it has a proxy.
 #[inline(always)]
-pub unsafe fn enter(header: CommHeader, body: impl FnOnce(Block, DevComm) -> Result<()>) {
-    let comm = DevComm::new(header);
+pub unsafe fn enter(
+    header: CommHeader,
+    network: bool,
+    body: impl FnOnce(Block, DevComm) -> Result<()>,
+) {
+    let comm = DevComm { header, network };
     let poisoned = comm.word::<u32>(Layout::POISON, Scope::Gpu).load(Ordering::Relaxed) != 0;
     thread::enter(header.resources);
     if poisoned {

@@ -96,7 +96,7 @@ pub fn raise<const N: usize>(message: &'static str, numbers: [(u64, bool); N]) -
 #[track_caller]
 pub(crate) fn raise_as<const N: usize>(
     kind: FaultKind,
-    peer: u32,
+    cause: u32,
     message: &'static str,
     numbers: [(u64, bool); N],
 ) -> Fault {
@@ -106,7 +106,7 @@ pub(crate) fn raise_as<const N: usize>(
     let sign = |i: usize| numbers.get(i).map_or(0, |number| u32::from(number.1) << i);
     let (a, b, c, d) = (value(0), value(1), value(2), value(3));
     let signed = sign(0) | sign(1) | sign(2) | sign(3);
-    raise_cold(kind, peer, Location::caller(), message, ((1 << N) - 1, signed), (a, b), (c, d));
+    raise_cold(kind, cause, Location::caller(), message, ((1 << N) - 1, signed), (a, b), (c, d));
     Fault
 }
 
@@ -116,7 +116,7 @@ pub(crate) fn raise_as<const N: usize>(
 #[inline(never)]
 fn raise_cold(
     kind: FaultKind,
-    peer: u32,
+    cause: u32,
     at: &Location<'_>,
     message: &str,
     (used, signed): (u32, u32),
@@ -124,19 +124,19 @@ fn raise_cold(
     (c, d): (u64, u64),
 ) {
     let details = Details { values: [a, b, c, d], used, signed };
-    record_here(kind, peer, Origin::here(at.file(), at.line()), message, details);
+    record_here(kind, cause, Origin::here(at.file(), at.line()), message, details);
 }
 
 #[inline(always)]
 pub(crate) fn record_here(
     kind: FaultKind,
-    peer: u32,
+    cause: u32,
     origin: Origin<'_>,
     message: &str,
     details: Details,
 ) {
     // SAFETY: `enter` made the launch's resource block the context.
-    unsafe { record(thread::context(), kind, peer, origin, message, details) };
+    unsafe { record(thread::context(), kind, cause, origin, message, details) };
     // Only now, so that no thread can return a `Fault` that has not been recorded.
     thread::set_block_faulted();
 }
@@ -149,13 +149,13 @@ pub(crate) fn record_here(
 pub unsafe fn record(
     resources: u64,
     kind: FaultKind,
-    peer: u32,
+    cause: u32,
     origin: Origin<'_>,
     message: &str,
     details: Details,
 ) {
     // SAFETY: the block starts with its header, which never changes.
-    let comm = DevComm::new(unsafe { *(resources as *const CommHeader) });
+    let comm = DevComm { header: unsafe { *(resources as *const CommHeader) }, network: false };
     if comm.word::<u32>(Layout::POISON, Scope::Gpu).swap(1, Ordering::Relaxed) != 0 {
         return;
     }
@@ -164,7 +164,7 @@ pub unsafe fn record(
     // it has acquired `recorded`.
     unsafe {
         let record = &mut (*status).record;
-        (record.kind, record.peer, record.details) = (kind as u32, peer, details);
+        (record.kind, record.cause, record.details) = (kind as u32, cause, details);
         (record.block, record.thread, record.line) = (origin.block, origin.thread, origin.line);
         record.file.set(origin.file, thread::keep_rolled);
         record.message.set(message, thread::keep_rolled);

@@ -39,16 +39,16 @@ mod route;
 mod team;
 mod wait;
 
-pub use barrier::BarrierSession;
+pub use barrier::{Arrival, BarrierSession, HybridBarrier};
 pub use bytemuck::{Pod, Zeroable};
 pub use comm::DevComm;
 pub use coop::{Block, Coop, Part, Thread, Tile, Warp, WarpGroup};
 pub use core::sync::atomic::Ordering;
 pub use fault::{Fault, Result};
 pub use float::{Bf16, fma};
-pub use gin::Gin;
+pub use gin::{Gin, Sharing, Ticket};
 pub use memory::{Atomic, AtomicWord, LocalMemory, SharedMemory, Span, Vec16, View, fence};
-pub use notify::{Counter, CounterTick, Notify, Signal, SignalAdd, Waitable};
+pub use notify::{Counter, CounterTick, Notify, Signal, SignalAdd, SignalCell, Waitable};
 pub use team::{Peer, Team};
 pub use warpwire_simt::Scope;
 

@@ -1,22 +1,51 @@
 //! Signals and counters, and what a put does to them.
 
+use core::mem::offset_of;
+
+use bytemuck::{Pod, Zeroable};
+use warpwire_abi::{Addition, OWN_DEVCOMM, Place, SignalWords};
+
+use crate::memory::Table;
 use crate::sealed::Sealed;
-use crate::{Atomic, DevComm, Ordering, Scope};
+use crate::{Atomic, DevComm, Ordering, Peer, Scope, View};
 
 /// A 64-bit count on each rank that peers add to. It starts at zero and wraps around.
+///
+/// It is one of the devcomm's ([`DevComm::signal`]), or lies in a window ([`View::signal`]).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Signal(pub(crate) u32);
+pub struct Signal {
+    /// Where the memory that holds it is on each rank.
+    table: Table,
+    offset: usize,
+    local: Words,
+    /// Its index in the devcomm, if it is not in a window.
+    index: Option<u32>,
+}
+
+/// Room for a [`Signal`] in a window. Zeroed, it is a signal of value zero; its layout is private.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug)]
+pub struct SignalCell(SignalWords);
+
+// SAFETY: eight `u64`s without padding.
+unsafe impl Zeroable for SignalCell {}
+// SAFETY: as above.
+unsafe impl Pod for SignalCell {}
 
 /// A 64-bit count of this rank's puts whose sources can be reused. It starts at zero.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Counter(pub(crate) u32);
+pub struct Counter {
+    pub(crate) index: u32,
+    local: Words,
+}
 
 /// Asks a put to add to a signal on its peer once the data is visible there.
 #[derive(Clone, Copy, Debug)]
 #[must_use = "pass this to a put, or to Gin::signal"]
 pub struct SignalAdd {
-    pub(crate) signal: Signal,
-    pub(crate) value: u64,
+    signal: Signal,
+    value: u64,
+    weak: bool,
 }
 
 /// Asks a put to add one to a local counter once its source can be reused.
@@ -24,20 +53,122 @@ pub struct SignalAdd {
 #[must_use = "pass this to a put"]
 pub struct CounterTick(pub(crate) Counter);
 
+/// The address of some [`SignalWords`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Words(u64);
+
+impl Words {
+    #[inline(always)]
+    fn at(self, offset: usize) -> Atomic<u64> {
+        // SAFETY: the words lie in a resource block or a window, which outlives the launch.
+        unsafe { Atomic::global(self.0 + offset as u64, Scope::System) }
+    }
+
+    #[inline(always)]
+    pub(crate) fn direct(self) -> Atomic<u64> {
+        self.at(offset_of!(SignalWords, direct))
+    }
+
+    #[inline(always)]
+    pub(crate) fn shadow(self) -> Atomic<u64> {
+        self.at(offset_of!(SignalWords, shadow)).with_scope(Scope::Gpu)
+    }
+
+    /// The value. This acquires the release of every add that it includes.
+    #[inline(always)]
+    pub(crate) fn acquire(self, comm: DevComm) -> u64 {
+        let direct = self.direct().load(Ordering::Acquire);
+        if !comm.network {
+            return direct;
+        }
+        direct.wrapping_add(self.at(offset_of!(SignalWords, proxy)).load(Ordering::Acquire))
+    }
+
+    #[inline(always)]
+    pub(crate) fn reset(self) {
+        self.direct().store(0, Ordering::Relaxed);
+        self.at(offset_of!(SignalWords, proxy)).store(0, Ordering::Relaxed);
+        self.shadow().store(0, Ordering::Relaxed);
+    }
+}
+
 impl Signal {
+    #[inline(always)]
+    pub(crate) fn indexed(comm: DevComm, index: u32) -> Self {
+        let offset = comm.header.layout.signal(index);
+        let local = Words(comm.header.resources + u64::from(offset));
+        Self { table: comm.table(), offset: offset as usize, local, index: Some(index) }
+    }
+
     /// The request to add `value`.
     #[inline(always)]
     #[expect(clippy::should_implement_trait, reason = "this makes a request, not a sum")]
     pub fn add(self, value: u64) -> SignalAdd {
-        SignalAdd { signal: self, value }
+        SignalAdd { signal: self, value, weak: false }
+    }
+}
+
+impl View<SignalCell> {
+    /// The signal in element `index`. It can be used with any devcomm of the window's communicator.
+    /// Stops the thread if `index` is out of bounds.
+    #[inline(always)]
+    #[track_caller]
+    pub fn signal(self, index: usize) -> Signal {
+        let cell = self.at(index);
+        Signal {
+            table: cell.table,
+            offset: cell.offset,
+            local: Words(cell.local().as_ptr() as u64),
+            index: None,
+        }
+    }
+}
+
+impl SignalAdd {
+    /// Makes it a *weak* signal, which implies only its own put. The route may then deliver it
+    /// before earlier puts and signals.
+    #[inline(always)]
+    pub fn weak(self) -> Self {
+        Self { weak: true, ..self }
+    }
+
+    /// The word that a direct put adds to, and the value, if `peer`'s route is the direct one.
+    #[inline(always)]
+    pub(crate) fn direct(self, comm: DevComm, peer: Peer) -> Option<(Atomic<u64>, u64)> {
+        let base = self.signal.table.direct(comm, peer)?;
+        Some((Words(base + self.signal.offset as u64).direct(), self.value))
+    }
+
+    #[inline(always)]
+    pub(crate) fn for_proxy(self) -> Addition {
+        let Signal { table, offset, index, .. } = self.signal;
+        let window = if index.is_some() { OWN_DEVCOMM } else { table.window() };
+        let at = Place { window, offset: (offset + offset_of!(SignalWords, proxy)) as u64 };
+        Addition { at, value: self.value, weak: self.weak }
     }
 }
 
 impl Counter {
+    #[inline(always)]
+    pub(crate) fn new(comm: DevComm, index: u32) -> Self {
+        Self {
+            index,
+            local: Words(comm.header.resources + u64::from(comm.header.layout.counter(index))),
+        }
+    }
+
     /// The request to add one.
     #[inline(always)]
     pub fn tick(self) -> CounterTick {
         CounterTick(self)
+    }
+}
+
+impl CounterTick {
+    /// Ticks now. This is released to [`Words::acquire`].
+    #[inline(always)]
+    pub(crate) fn now(self) {
+        self.0.local.direct().with_scope(Scope::Gpu).add(1, Ordering::Release);
     }
 }
 
@@ -69,54 +200,50 @@ notify! {
 
 /// A [`Signal`] or a [`Counter`].
 pub trait Waitable: Copy + Sealed {
-    /// The message of a failed wait, with room for the id, the context, the goal and the value.
-    #[doc(hidden)]
-    const WAITING: &'static str;
     /// Whether peers add to it.
     #[doc(hidden)]
     const REMOTE: bool;
     #[doc(hidden)]
-    fn id(self) -> u32;
-    /// The value on this rank. This acquires the release of every add that it includes.
+    fn words(self) -> Words;
+    /// The message of a failed wait, and its first number. The context, goal and value follow.
     #[doc(hidden)]
-    fn acquire(self, comm: DevComm) -> u64;
+    fn waiting(self) -> (&'static str, u64);
 }
 
 impl Sealed for Signal {}
 impl Waitable for Signal {
-    const WAITING: &'static str = "waiting for signal {} on context {} to reach {}; it is {}";
     const REMOTE: bool = true;
 
     #[inline(always)]
-    fn id(self) -> u32 {
-        self.0
+    fn words(self) -> Words {
+        self.local
     }
 
     #[inline(always)]
-    fn acquire(self, comm: DevComm) -> u64 {
-        comm.word(comm.header.layout.signal(self.0), Scope::System).load(Ordering::Acquire)
-    }
-}
-
-impl Counter {
-    #[inline(always)]
-    pub(crate) fn word(self, comm: DevComm) -> Atomic<u64> {
-        comm.word(comm.header.layout.counter(self.0), Scope::Gpu)
+    fn waiting(self) -> (&'static str, u64) {
+        match self.index {
+            Some(index) => {
+                ("waiting for signal {} on context {} to reach {}; it is {}", index.into())
+            }
+            None => (
+                "waiting for the signal at byte {} of a window on context {} to reach {}; it is {}",
+                self.offset as u64,
+            ),
+        }
     }
 }
 
 impl Sealed for Counter {}
 impl Waitable for Counter {
-    const WAITING: &'static str = "waiting for counter {} on context {} to reach {}; it is {}";
     const REMOTE: bool = false;
 
     #[inline(always)]
-    fn id(self) -> u32 {
-        self.0
+    fn words(self) -> Words {
+        self.local
     }
 
     #[inline(always)]
-    fn acquire(self, comm: DevComm) -> u64 {
-        self.word(comm).load(Ordering::Acquire)
+    fn waiting(self) -> (&'static str, u64) {
+        ("waiting for counter {} on context {} to reach {}; it is {}", self.index.into())
     }
 }

@@ -1,6 +1,6 @@
 //! Teams and peers.
 
-use warpwire_abi::Members;
+use warpwire_abi::{BarrierKind, Members};
 use warpwire_simt::mem;
 
 use crate::{Result, fault};
@@ -23,23 +23,25 @@ impl Peer {
 pub struct Team {
     /// Member `i` is entry `first + i * stride` of this list of `u32` ranks, or, where the address
     /// is zero, that rank itself.
-    list: u64,
-    first: u32,
-    stride: u32,
-    size: u32,
+    pub(crate) list: u64,
+    pub(crate) first: u32,
+    pub(crate) stride: u32,
+    pub(crate) size: u32,
     /// This rank's position, if it is a member.
-    position: Option<u32>,
-    me: Peer,
+    pub(crate) position: Option<u32>,
+    pub(crate) me: Peer,
+    /// Whose barriers it uses.
+    pub(crate) kind: BarrierKind,
 }
 
 impl Team {
     #[inline(always)]
     pub(crate) fn world(rank: u32, size: u32) -> Self {
-        Self::listed(0, Members { size, me: rank }, rank)
+        Self::listed(0, Members { size, me: rank }, rank, BarrierKind::World)
     }
 
     #[inline(always)]
-    pub(crate) fn listed(list: u64, members: Members, rank: u32) -> Self {
+    pub(crate) fn listed(list: u64, members: Members, rank: u32, kind: BarrierKind) -> Self {
         Self {
             list,
             first: 0,
@@ -47,6 +49,7 @@ impl Team {
             size: members.size,
             position: Some(members.me),
             me: Peer(rank),
+            kind,
         }
     }
 
@@ -134,7 +137,7 @@ impl Team {
     }
 
     #[inline(always)]
-    fn member(self, index: u32) -> Peer {
+    pub(crate) fn member(self, index: u32) -> Peer {
         let entry = self.first + index * self.stride;
         if self.list == 0 {
             return Peer(entry);

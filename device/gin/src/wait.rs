@@ -1,10 +1,11 @@
 //! The one polling loop, with its deadline.
 
-use warpwire_abi::{CommHeader, FaultKind, Layout, NO_PEER, Status};
+use warpwire_abi::{FaultKind, Layout, NO_PEER, Status};
 use warpwire_simt::thread;
 
 use crate::fault::{self, Fault};
-use crate::{Atomic, DevComm, Ordering, Peer, Scope};
+use crate::route::inbox;
+use crate::{Atomic, Coop, DevComm, Ordering, Peer, Scope};
 
 /// A look at host memory costs a GPU microseconds, so short waits take none.
 const QUIET_NS: u64 = 200_000;
@@ -29,7 +30,7 @@ impl Watch {
 #[derive(Clone, Copy)]
 pub(crate) struct Interrupt {
     pub(crate) kind: FaultKind,
-    peer: u32,
+    cause: u32,
 }
 
 impl Interrupt {
@@ -40,68 +41,104 @@ impl Interrupt {
         message: &'static str,
         numbers: [(u64, bool); N],
     ) -> Fault {
-        fault::raise_as(self.kind, self.peer, message, numbers)
+        fault::raise_as(self.kind, self.cause, message, numbers)
     }
 }
 
 /// Counts the polls of one wait. Its clock starts at the first check, so a short wait reads none.
 pub(crate) struct Patience {
-    watch: Watch,
+    limit_ns: u64,
     polls: u32,
     started: u64,
-    /// The clock runs this many times slower.
-    slowdown: u64,
 }
 
 impl Patience {
     #[inline(always)]
-    pub(crate) fn new(watch: Watch) -> Self {
-        Self { watch, polls: 0, started: 0, slowdown: 1 }
+    pub(crate) fn new(limit_ns: u64) -> Self {
+        Self { limit_ns, polls: 0, started: 0 }
     }
 
     #[inline(always)]
-    pub(crate) fn doubled(self) -> Self {
-        Self { slowdown: 2, ..self }
-    }
-
-    #[inline(always)]
-    pub(crate) fn spend(&mut self) -> Option<Interrupt> {
+    pub(crate) fn spend(&mut self, watch: Watch) -> Option<Interrupt> {
         self.polls = self.polls.wrapping_add(1);
-        if !self.polls.is_multiple_of(thread::POLLS_PER_CHECK) {
-            return None;
-        }
+        if self.polls.is_multiple_of(thread::POLLS_PER_CHECK) { self.check(watch) } else { None }
+    }
+
+    #[inline(always)]
+    fn check(&mut self, watch: Watch) -> Option<Interrupt> {
         let now = thread::now_ns() | 1;
         if self.started == 0 {
             self.started = now;
         }
-        check(self.watch, now.saturating_sub(self.started) / self.slowdown)
+        check(watch, now.saturating_sub(self.started), self.limit_ns)
     }
 }
 
-/// Calls `ready` until it gives a value, or there is a reason to give up.
+/// Each thread of `coop` calls its `pending` until that says `None`, or there is a reason to give
+/// up. Otherwise it says whom the thread is waiting for.
+///
+/// Where the inbox needs serving, the whole group does so meanwhile, and stays until all its threads
+/// are done. Elsewhere a thread returns as soon as it is.
 #[inline(always)]
-pub(crate) fn poll<T>(watch: Watch, mut ready: impl FnMut() -> Option<T>) -> Result<T, Interrupt> {
-    let mut patience = Patience::new(watch);
+#[track_caller]
+pub(crate) fn until(
+    comm: DevComm,
+    coop: impl Coop,
+    mut pending: impl FnMut() -> Option<Watch>,
+) -> Result<(), Interrupt> {
+    let mut patience = Patience::new(comm.header.timeout_ns);
+    // Polls go on for a little after bad news, since the peer may have done its part first.
     let mut interrupt = None;
-    loop {
-        if let Some(value) = ready() {
-            return Ok(value);
-        }
-        // One poll follows the bad news, since the peer may have done its part before it failed.
-        if let Some(why) = interrupt {
-            return Err(why);
-        }
-        interrupt = patience.spend();
-        thread::pause();
+    // This loop is kept apart because its length adds to every direct latency.
+    while !comm.has_inbox() {
+        let mut polls = thread::POLLS_PER_CHECK;
+        let watch = loop {
+            thread::keep_rolled();
+            let Some(watch) = pending() else { return Ok(()) };
+            polls -= 1;
+            if polls == 0 {
+                break watch;
+            }
+            thread::pause();
+        };
+        interrupt.map_or(Ok(()), Err)?;
+        interrupt = patience.check(watch);
     }
+    let mut done = false;
+    loop {
+        if !done {
+            match pending() {
+                None => (interrupt, done) = (None, true),
+                Some(_) if interrupt.is_some() => done = true,
+                Some(watch) => interrupt = patience.spend(watch),
+            }
+        }
+        if coop.all(done) {
+            return interrupt.map_or(Ok(()), Err);
+        }
+        if !inbox::serve(comm, coop) {
+            thread::pause();
+        }
+    }
+}
+
+/// [`until`], for a condition that the group's leader polls.
+#[inline(always)]
+#[track_caller]
+pub(crate) fn leader_until(
+    comm: DevComm,
+    coop: impl Coop,
+    watch: Watch,
+    mut ready: impl FnMut() -> bool,
+) -> Result<(), Interrupt> {
+    until(comm, coop, || (coop.is_leader() && !ready()).then_some(watch))
 }
 
 #[cold]
 #[inline(never)]
-fn check(watch: Watch, waited_ns: u64) -> Option<Interrupt> {
-    let because = |kind, peer| Some(Interrupt { kind, peer });
-    // SAFETY: `enter` made the resource block the context, and that starts with the header.
-    let comm = DevComm::new(unsafe { *(thread::context() as *const CommHeader) });
+fn check(watch: Watch, waited_ns: u64, limit_ns: u64) -> Option<Interrupt> {
+    let because = |kind, cause| Some(Interrupt { kind, cause });
+    let comm = DevComm::current();
     // These acquire the fence in `fault::record`, and the host's release stores.
     let device = |offset| comm.word::<u32>(offset, Scope::System).load(Ordering::Acquire);
     let host = |offset: usize| {
@@ -115,7 +152,7 @@ fn check(watch: Watch, waited_ns: u64) -> Option<Interrupt> {
         return because(FaultKind::Aborted, NO_PEER);
     }
     let failed = match watch {
-        Watch::NO_PEER => None,
+        Watch::NO_PEER => host(core::mem::offset_of!(Status, get_failed)).checked_sub(1),
         Watch::ANY_PEER => match host(core::mem::offset_of!(Status, first_gone)) {
             0 => device(Layout::FIRST_FAULTED).checked_sub(1),
             gone => Some(gone - 1),
@@ -126,7 +163,9 @@ fn check(watch: Watch, waited_ns: u64) -> Option<Interrupt> {
     };
     match failed {
         Some(peer) => because(FaultKind::PeerFailed, peer),
-        None if waited_ns >= comm.header.timeout_ns => because(FaultKind::Timeout, NO_PEER),
+        None if waited_ns >= limit_ns => {
+            because(FaultKind::Timeout, (limit_ns as f32 * 1e-6 + 0.5) as u32)
+        }
         None => None,
     }
 }

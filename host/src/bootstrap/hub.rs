@@ -1,5 +1,6 @@
 //! The hub: one thread on rank 0 that serves every rank's link.
 
+use std::collections::{HashMap, HashSet};
 use std::io::{self, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::time::{Duration, Instant};
@@ -46,6 +47,8 @@ struct Hub {
     deadline: Option<Instant>,
     /// What ranks that join late must still hear.
     news: Vec<u8>,
+    /// For each id that some rank has retired, the ranks that may still use it.
+    retiring: HashMap<u32, HashSet<usize>>,
 }
 
 /// Serves until every rank that joined has closed its link.
@@ -60,6 +63,7 @@ pub(super) fn spawn(listener: TcpListener, size: usize, key: Key) -> Result<()> 
         parts: vec![None; size],
         deadline: None,
         news: Vec::new(),
+        retiring: HashMap::new(),
     };
     let thread = std::thread::Builder::new().name("warpwire-hub".into());
     thread.spawn(move || hub.run()).map(drop).cannot("start the hub's thread")
@@ -176,6 +180,12 @@ impl Hub {
                 (&Role::Member { rank }, Some(ToHub::Depart { devcomm, how })) => {
                     self.depart(rank, devcomm, how)
                 }
+                (&Role::Member { rank }, Some(ToHub::Retire { id })) => {
+                    let present =
+                        || (0..self.departed.len()).filter(|&rank| !self.departed[rank]).collect();
+                    self.retiring.entry(id).or_insert_with(present);
+                    self.release(rank, Some(id));
+                }
                 _ => return Err(io::Error::other("a message out of turn")),
             }
         }
@@ -228,6 +238,19 @@ impl Hub {
         if !self.departed[rank] {
             self.departed[rank] = devcomm.is_none();
             self.announce(&FromHub::Departed { rank, devcomm, how });
+            if devcomm.is_none() {
+                self.release(rank, None);
+            }
+        }
+    }
+
+    /// `rank` is done with one id, or with all.
+    fn release(&mut self, rank: usize, only: Option<u32>) {
+        let free = self.retiring.extract_if(|id, users| {
+            only.is_none_or(|only| only == *id) && users.remove(&rank) && users.is_empty()
+        });
+        for (id, _) in free.collect::<Vec<_>>() {
+            self.announce(&FromHub::Retired { id });
         }
     }
 

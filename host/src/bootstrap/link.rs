@@ -2,7 +2,7 @@
 
 use std::io;
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
@@ -47,11 +47,13 @@ struct State {
 struct Shared {
     state: Mutex<State>,
     changed: Condvar,
+    retired: OnceLock<Box<dyn Fn(u32) + Send + Sync>>,
 }
 
 pub(crate) struct Link {
     pub(crate) rank: usize,
     pub(crate) size: usize,
+    key: Key,
     socket: Mutex<TcpStream>,
     shared: Arc<Shared>,
 }
@@ -156,7 +158,7 @@ impl Link {
         let (incoming, listener) = (socket.try_clone().cannot("share a socket")?, shared.clone());
         let thread = std::thread::Builder::new().name("warpwire-link".into());
         thread.spawn(move || listener.listen(&incoming)).cannot("start the link's thread")?;
-        Ok(Self { rank, size, socket: Mutex::new(socket), shared })
+        Ok(Self { rank, size, key, socket: Mutex::new(socket), shared })
     }
 
     /// Every rank's `part`, in rank order. The caller makes one such call at a time.
@@ -203,6 +205,29 @@ impl Link {
         let how = Farewell::Failed(reason.chars().take(1000).collect());
         self.shared.note(self.rank, devcomm, how.clone());
         self.send(&ToHub::Depart { devcomm, how });
+    }
+
+    /// Notes that the network connection to `peer` has closed, or broken for `cause`.
+    pub(crate) fn lose(&self, peer: usize, cause: Option<&str>) {
+        let how = cause.map_or(Farewell::Lost, |cause| {
+            Farewell::Failed(format!("its connection broke: {cause}"))
+        });
+        self.shared.note(peer, None, how);
+    }
+
+    /// Says that this rank is done with a window or devcomm.
+    pub(crate) fn retire(&self, id: u32) {
+        self.send(&ToHub::Retire { id });
+    }
+
+    /// Has the link's thread call `free` when all ranks are done with one.
+    pub(crate) fn on_retired(&self, free: impl Fn(u32) + Send + Sync + 'static) {
+        self.shared.retired.get_or_init(|| Box::new(free));
+    }
+
+    /// A key that only holders of the job key can make from `nonce`.
+    pub(crate) fn derive_key(&self, nonce: wire::Token) -> [u8; 32] {
+        self.key.proof("transport", nonce, nonce).into()
     }
 
     /// Tells `watcher` of all departures, past and future.
@@ -263,6 +288,7 @@ impl Shared {
                     self.state.lock().root_announced |= rank == 0 && devcomm.is_none();
                     self.note(rank, devcomm, how);
                 }
+                FromHub::Retired { id } => self.retired.get().iter().for_each(|free| free(id)),
                 FromHub::Challenge { .. } | FromHub::Welcome { .. } | FromHub::WrongKey => break,
             }
             self.changed.notify_all();

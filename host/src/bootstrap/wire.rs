@@ -21,9 +21,25 @@ pub(crate) type Token = [u8; 16];
 /// The handshake's messages come first and never change, so that versions can tell each other apart.
 #[derive(Serialize, Deserialize)]
 pub(super) enum ToHub {
-    Hello { version: u32, rank: usize, size: usize, nonce: Token, proof: [u8; 32] },
-    Gather { part: Vec<u8>, timeout: Duration },
-    Depart { devcomm: Option<u64>, how: Farewell },
+    Hello {
+        version: u32,
+        rank: usize,
+        size: usize,
+        nonce: Token,
+        proof: [u8; 32],
+    },
+    Gather {
+        part: Vec<u8>,
+        timeout: Duration,
+    },
+    Depart {
+        devcomm: Option<u64>,
+        how: Farewell,
+    },
+    /// The rank is done with a window or devcomm.
+    Retire {
+        id: u32,
+    },
 }
 
 #[derive(Serialize, Deserialize)]
@@ -45,6 +61,10 @@ pub(super) enum FromHub {
         rank: usize,
         devcomm: Option<u64>,
         how: Farewell,
+    },
+    /// Every rank is done with a window or devcomm, or has departed.
+    Retired {
+        id: u32,
     },
 }
 

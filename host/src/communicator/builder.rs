@@ -10,6 +10,7 @@ use super::topology::{self, Place};
 use super::{Control, Rank, check_place};
 use crate::bootstrap::{self, Link, Mailbox, Threads};
 use crate::error::{Context, ensure};
+use crate::network::{self, Network};
 use crate::{Communicator, DeviceKind, Error, Job, Rendezvous, Result, cuda, settings};
 
 /// Options for a [`Communicator`], and the ways to connect one. Connecting is collective.
@@ -21,6 +22,7 @@ pub struct Builder {
     timeout: Option<Duration>,
     hosts: Option<usize>,
     seed: Option<u64>,
+    network: network::Options,
 }
 
 impl Builder {
@@ -40,14 +42,48 @@ impl Builder {
     }
 
     /// Treats the ranks as this many hosts, as evenly as they divide. Ranks of different hosts do
-    /// not map each other's memory.
+    /// not map each other's memory, and use the network.
     pub fn hosts(self, hosts: usize) -> Self {
         Self { hosts: Some(hosts), ..self }
     }
 
-    /// Seeds the emulator's schedule. The default is `WARPWIRE_SEED`, or 0.
+    /// Seeds the emulator's schedule. The default is `WARPWIRE_SEED`, or that of chaos mode, or 0.
     pub fn seed(self, seed: u64) -> Self {
         Self { seed: Some(seed), ..self }
+    }
+
+    /// Turns chaos mode on, as `WARPWIRE_CHAOS=<seed>` does. Every operation, to direct peers too,
+    /// then goes through the proxy, which delays and reorders all that the contract allows.
+    pub fn chaos(mut self, seed: u64) -> Self {
+        self.network.chaos = Some(seed);
+        self
+    }
+
+    /// How many proxy threads serve a rank's contexts. The default is `WARPWIRE_PROXY_THREADS`, or 1.
+    pub fn proxy_threads(mut self, threads: usize) -> Self {
+        self.network.threads = Some(threads);
+        self
+    }
+
+    /// The network interfaces to use, best first, as in `WARPWIRE_INTERFACES`: a list such as
+    /// `ib0,eth*,10.0.0.0/8,^docker*`.
+    pub fn interfaces(mut self, list: &str) -> Self {
+        self.network.interfaces = Some(list.to_owned());
+        self
+    }
+
+    /// Makes the emulator stage its network transfers as a GPU has to. Not part of the API.
+    #[doc(hidden)]
+    pub fn __staged(mut self) -> Self {
+        self.network.staged = true;
+        self
+    }
+
+    /// Gives the proxy a transport that sends nothing, to measure its ring. Not part of the API.
+    #[doc(hidden)]
+    pub fn __discard(mut self) -> Self {
+        self.network.discard = true;
+        self
     }
 
     /// Joins `job` over TCP.
@@ -154,7 +190,7 @@ impl Builder {
 
     fn finish(&self, link: Link, timeout: Duration) -> Result<Communicator> {
         let (me, size, hosts) = (link.rank, link.size, self.hosts.unwrap_or(1));
-        let control = Control::new(link, timeout);
+        let control = Arc::new(Control::new(link, timeout));
         let mut call = control.begin("connect");
         call.expect("warpwire version", env!("CARGO_PKG_VERSION")).expect("number of hosts", hosts);
         let prepare = || {
@@ -162,18 +198,29 @@ impl Builder {
                 (1..=size).contains(&hosts),
                 "{size} ranks cannot be divided among {hosts} hosts"
             );
-            let seed = self.seed.map_or_else(settings::seed, Ok)?;
-            Ok((self.device_kind()?, seed, Mailbox::open()?, bootstrap::random_token()?))
+            let kind = self.device_kind()?;
+            let plan = self.network.plan(kind)?;
+            let seed =
+                self.seed.map_or_else(|| settings::read("WARPWIRE_SEED"), |seed| Ok(Some(seed)))?;
+            Ok((
+                kind,
+                seed.or(plan.chaos).unwrap_or(0),
+                plan,
+                Mailbox::open()?,
+                bootstrap::random_token()?,
+            ))
         };
-        let (kind, seed, mailbox, id) = call.all_ok(prepare())?;
-        let places: Vec<Place> = call.expect("device", kind).gather(Place::here(mailbox.name))?;
+        let (kind, seed, plan, mailbox, id) = call.all_ok(prepare())?;
+        plan.compare(call.expect("device", kind));
+        let places: Vec<Place> = call.gather(Place::here(mailbox.name))?;
         control
             .addresses
             .get_or_init(|| places.iter().map(|place| place.address.clone()).collect());
         let (device, topology) =
-            topology::discover(&mut call, me, places, (kind, self.gpu), hosts)?;
+            topology::discover(&mut call, me, places, (kind, self.gpu), hosts, &plan)?;
+        let network = Network::connect(&mut call, &control, device, &topology, plan)?;
         drop(call);
         tracing::debug!(rank = me, size, %device, direct = ?topology.direct, "connected");
-        Ok(Communicator(Arc::new(Rank { id, control, mailbox, device, topology, seed })))
+        Ok(Communicator(Arc::new(Rank { id, network, control, mailbox, device, topology, seed })))
     }
 }

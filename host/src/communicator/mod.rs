@@ -17,6 +17,8 @@ pub(crate) use topology::Topology;
 use crate::bootstrap::{Mailbox, Token};
 use crate::device::Device;
 use crate::error::ensure;
+use crate::memory::{self, Memory};
+use crate::network::Network;
 use crate::{Buffer, DevComm, DeviceKind, Requirements, Result, Stream, Window};
 
 /// The most ranks in a communicator.
@@ -34,12 +36,15 @@ pub(crate) fn check_place(rank: usize, size: usize) -> Result<()> {
 pub enum Route {
     /// The calling threads store into the peer's mapped memory.
     Direct,
+    /// Kernels write descriptors into a ring, and a CPU thread sends them over TCP.
+    Tcp,
 }
 
 impl fmt::Display for Route {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
             Self::Direct => "direct",
+            Self::Tcp => "tcp",
         })
     }
 }
@@ -47,14 +52,17 @@ impl fmt::Display for Route {
 /// One rank's handle to its group. Clones are the same rank.
 ///
 /// The rank leaves the group when its last handle, window, devcomm and stream are dropped. That
-/// waits for nobody and disturbs no peer's kernels.
+/// disturbs no peer's kernels, and waits only until its last puts have left: for at most two seconds
+/// if a peer takes none. Peers across a network cannot get from it afterwards.
 #[derive(Clone)]
 pub struct Communicator(pub(crate) Arc<Rank>);
 
 pub(crate) struct Rank {
     /// Tells this rank's windows and streams from those of others in the process.
     pub(crate) id: Token,
-    pub(crate) control: Control,
+    /// Dropped before `control`, so that the last puts are sent before the rank says that it has left.
+    pub(crate) network: Option<Network>,
+    pub(crate) control: Arc<Control>,
     pub(crate) mailbox: Mailbox,
     pub(crate) device: Device,
     pub(crate) topology: Topology,
@@ -105,19 +113,30 @@ impl Communicator {
         self.0.control.timeout
     }
 
-    /// How puts reach `peer`, or `None` if they cannot.
+    /// How puts reach `peer`, or `None` if there is no such rank.
     pub fn route(&self, peer: usize) -> Option<Route> {
-        self.0.topology.direct.contains(&peer).then_some(Route::Direct)
+        let for_all = self.0.network.as_ref().is_some_and(|network| network.plan.for_all());
+        let direct = !for_all && self.0.topology.direct.binary_search(&peer).is_ok();
+        (peer < self.size()).then_some(if direct { Route::Direct } else { Route::Tcp })
     }
 
     /// A new stream on this rank's device.
     pub fn stream(&self) -> Result<Stream> {
-        Stream::new(self)
+        Stream::on(self.0.device)
     }
 
     /// `len` zeroed elements of this rank's own.
     pub fn buffer<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
         Buffer::new(self.0.device, len)
+    }
+
+    /// Like [`buffer`](Self::buffer), in pinned host memory: the CPU and this rank's kernels both reach
+    /// it at [`Buffer::as_ptr`]. They must never both make atomic updates to one word.
+    pub fn host_buffer<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
+        Ok(Buffer::whole(
+            Arc::new(Memory::pinned(self.0.device, memory::bytes_of::<T>(len)?.max(1))?),
+            len,
+        ))
     }
 
     /// A buffer that holds `data`.

@@ -10,6 +10,7 @@ use crate::bootstrap::{self, Token};
 use crate::cuda::{self, Gpu};
 use crate::device::Device;
 use crate::error::ensure;
+use crate::network::Plan;
 use crate::{DeviceKind, Result};
 
 /// The emulator offers few SMs: more blocks bring it no speed, only stacks.
@@ -17,7 +18,7 @@ const EMULATED_SMS: usize = 4;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Place {
-    machine: String,
+    pub(crate) machine: String,
     pub(crate) process: Token,
     pub(crate) mailbox: Token,
     pub(super) address: String,
@@ -34,6 +35,8 @@ pub(crate) struct Topology {
     pub(crate) sms: usize,
     /// Emulated threads that this rank can have resident.
     pub(crate) lanes: usize,
+    /// Its share of the machine's CPU cores; at least one.
+    pub(crate) cores: usize,
 }
 
 /// Tells this process from any other, in whatever PID namespace.
@@ -58,6 +61,7 @@ pub(super) fn discover(
     places: Vec<Place>,
     (kind, ordinal): (DeviceKind, Option<usize>),
     hosts: usize,
+    plan: &Plan,
 ) -> Result<(Device, Topology)> {
     let size = places.len();
     let neighbours: Vec<_> =
@@ -75,12 +79,6 @@ pub(super) fn discover(
         neighbours.iter().copied().filter(|&rank| uuids[rank] == uuids[me]).collect();
 
     let reach = || {
-        if let Some(gpu) = gpu {
-            gpu.check_sharing(
-                on_device.len(),
-                on_device.iter().copied().filter(in_process).count(),
-            )?;
-        }
         let same_host = |rank| host_of(rank, size, hosts) == host_of(me, size, hosts);
         let mappable =
             |rank: usize| gpu.zip(uuids[rank]).is_none_or(|(gpu, theirs)| gpu.reaches(theirs));
@@ -88,7 +86,21 @@ pub(super) fn discover(
     };
     let (direct, rail) = teams(&call.gather(reach())?, me);
 
-    let lanes = MAX_LANES / (0..size).filter(in_process).count();
+    let network = direct.len() < size || plan.for_all();
+    let sharing = gpu.map_or(Ok(()), |gpu| {
+        gpu.check_sharing(
+            on_device.len(),
+            on_device.iter().copied().filter(in_process).count(),
+            network,
+        )?;
+        gpu.load_kernels(network).map(drop)
+    });
+    call.all_ok(sharing)?;
+
+    let relay = if network && plan.staged { warpwire_kernels::relay::THREADS } else { 0 };
+    let lanes = (MAX_LANES / (0..size).filter(in_process).count()).saturating_sub(relay);
+    let cores =
+        (std::thread::available_parallelism().map_or(1, usize::from) / neighbours.len()).max(1);
     let local_gpus =
         direct.iter().copied().filter(in_process).filter_map(|rank| Gpu::opened(uuids[rank]?));
     let mut local_gpus: Vec<_> = local_gpus.collect();
@@ -97,8 +109,16 @@ pub(super) fn discover(
     let sms =
         gpu.map_or((lanes / 1024).clamp(1, EMULATED_SMS), |gpu| gpu.info.sms / on_device.len());
     ensure!(lanes >= 32, "the emulator runs at most {} ranks in one process", MAX_LANES / 32);
-    let topology =
-        Topology { places, direct, rail, local_gpus, on_device: on_device.len(), sms, lanes };
+    let topology = Topology {
+        places,
+        direct,
+        rail,
+        local_gpus,
+        on_device: on_device.len(),
+        sms,
+        lanes,
+        cores,
+    };
     Ok((gpu.map_or(Device::Cpu, Device::Cuda), topology))
 }
 

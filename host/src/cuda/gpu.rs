@@ -91,7 +91,8 @@ fn list() -> Result<Vec<GpuInfo>> {
 pub(crate) struct Gpu {
     pub(crate) info: GpuInfo,
     context: Handle<sys::CUctx_st>,
-    modules: OnceLock<Modules>,
+    /// Without the network routes, and with them.
+    modules: [OnceLock<Modules>; 2],
     /// For zeroing and filling new memory, so that set-up never waits behind a kernel.
     service: OnceLock<Handle<sys::CUstream_st>>,
     /// Streams are reused, because each new one may come to share a hardware queue with a rank's.
@@ -134,15 +135,13 @@ impl Gpu {
         let gpu = Self {
             info,
             context,
-            modules: OnceLock::new(),
+            modules: Default::default(),
             service: OnceLock::new(),
             spare_streams: Mutex::default(),
         };
         let gpu: &'static Self = Box::leak(Box::new(gpu));
         let service = gpu.take_stream()?;
         gpu.service.get_or_init(|| service);
-        let _current = gpu.enter()?;
-        gpu.modules.get_or_init(|| Modules::load(&gpu.info));
         open.push(gpu);
         Ok(gpu)
     }
@@ -156,8 +155,17 @@ impl Gpu {
         unsafe { cu!(cuCtxPushCurrent_v2(self.context.0)) }.map(|()| Current(PhantomData))
     }
 
-    pub(crate) fn function(&self, kernel: &'static Kernel) -> Result<Function> {
-        self.modules.wait().function(kernel)
+    /// Compiles and loads one variant of every kernel, unless that has been done.
+    pub(crate) fn load_kernels(&self, network: bool) -> Result<&Modules> {
+        let _current = self.enter()?;
+        Ok(self.modules[usize::from(network)].get_or_init(|| Modules::load(&self.info, network)))
+    }
+
+    pub(crate) fn function(&self, kernel: &'static Kernel, network: bool) -> Result<Function> {
+        self.modules[usize::from(network)]
+            .get()
+            .map_or_else(|| self.load_kernels(network), Ok)?
+            .function(kernel)
     }
 
     /// Whether this GPU can map another's memory and add to it atomically.
@@ -179,19 +187,20 @@ impl Gpu {
     }
 
     /// Refuses more ranks than can run at once. `threads` of them are in this process.
-    pub(crate) fn check_sharing(&self, ranks: usize, threads: usize) -> Result<()> {
+    pub(crate) fn check_sharing(&self, ranks: usize, threads: usize, network: bool) -> Result<()> {
         ensure!(
             ranks <= self.info.sms,
             "{ranks} ranks cannot share a GPU with {} SMs",
             self.info.sms
         );
         // Streams that share a hardware queue block each other, and set-up needs one too.
+        // A relay that shares one is only late, so a lone rank can do without.
+        let needed = threads * (1 + usize::from(network)) + 1;
         let queues = settings::read("CUDA_DEVICE_MAX_CONNECTIONS")?.unwrap_or(8_usize).min(32);
         ensure!(
-            threads == 1 || threads < queues,
-            "{threads} ranks of one process on one GPU need {} hardware queues, and there are {queues}; \
-             set CUDA_DEVICE_MAX_CONNECTIONS, up to 32, before the process starts",
-            threads + 1
+            threads == 1 || needed <= queues,
+            "{threads} ranks of one process on one GPU need {needed} hardware queues, and there are {queues}; \
+             set CUDA_DEVICE_MAX_CONNECTIONS, up to 32, before the process starts"
         );
         if threads < ranks && !self.info.mps {
             tracing::warn!(

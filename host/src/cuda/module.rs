@@ -17,29 +17,49 @@ pub(crate) struct Function {
     pub(crate) max_shared_bytes: usize,
 }
 
-/// By symbol. A kernel that could not be loaded keeps its error until somebody launches it.
-pub(super) struct Modules(HashMap<&'static str, Result<Function>>);
+/// By first symbol. A kernel that could not be loaded keeps its error until somebody launches it.
+pub(crate) struct Modules(HashMap<&'static str, Result<Function>>);
 
 impl Modules {
     /// The GPU's context is current.
-    pub(super) fn load(gpu: &GpuInfo) -> Self {
+    pub(super) fn load(gpu: &GpuInfo, network: bool) -> Self {
         let mut modules = HashMap::new();
         let functions = LINKED.iter().map(|kernel| {
-            let module =
-                modules.entry(kernel.ptx).or_insert_with(|| load_module(kernel.ptx, gpu)).clone();
-            (kernel.symbol, module.and_then(|module| load_function(module, kernel, gpu)))
+            let module = modules
+                .entry(kernel.ptx)
+                .or_insert_with(|| load_module(&variant(kernel.ptx, network), gpu))
+                .clone();
+            (
+                kernel.symbols[0],
+                module.and_then(|module| {
+                    load_function(module, kernel.symbols[usize::from(network)], gpu)
+                }),
+            )
         });
         Self(functions.collect())
     }
 
     pub(super) fn function(&self, kernel: &Kernel) -> Result<Function> {
-        let function = self.0.get(kernel.symbol).cloned();
+        let function = self.0.get(kernel.symbols[0]).cloned();
         let function = function
             .unwrap_or_else(|| Err(error!(Unavailable, "it was not linked into this program")));
         function.map_err(|cause| {
             error!(Unavailable, "kernel `{}` cannot run on the GPU: {cause}", kernel.name)
         })
     }
+}
+
+/// The module without its kernels' other variant, which the driver would take seconds to compile.
+fn variant(ptx: &str, network: bool) -> String {
+    let (unwanted, mut skipping) = (if network { "direct" } else { "network" }, false);
+    let kept = ptx.split_inclusive('\n').filter(|line| {
+        skipping |=
+            line.starts_with(".visible .entry ") && line.rsplit('_').nth(1) == Some(unwanted);
+        let keep = !skipping;
+        skipping &= *line != "}\n";
+        keep
+    });
+    kept.collect()
 }
 
 fn load_module(ptx: &str, gpu: &GpuInfo) -> Result<sys::CUmodule> {
@@ -89,8 +109,8 @@ fn load_module(ptx: &str, gpu: &GpuInfo) -> Result<sys::CUmodule> {
     Ok(module)
 }
 
-fn load_function(module: sys::CUmodule, kernel: &Kernel, gpu: &GpuInfo) -> Result<Function> {
-    let symbol = CString::new(kernel.symbol).cannot("name the kernel")?;
+fn load_function(module: sys::CUmodule, symbol: &str, gpu: &GpuInfo) -> Result<Function> {
+    let symbol = CString::new(symbol).cannot("name the kernel")?;
     // SAFETY: the module is loaded, and stays so.
     unsafe {
         let handle = cu_get!(cuModuleGetFunction(module, symbol.as_ptr())).map_err(|cause| {
@@ -104,5 +124,17 @@ fn load_function(module: sys::CUmodule, kernel: &Kernel, gpu: &GpuInfo) -> Resul
             max_shared_bytes as i32
         ))?;
         Ok(Function { handle: Handle(handle), max_shared_bytes })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_variant_keeps_all_but_the_other_kernels() {
+        let entry = |routes| format!(".visible .entry k_0a_{routes}_t32(\n)\n{{\n\t{{\n\t}}\n}}\n");
+        let (direct, network, rest) = (entry("direct"), entry("network"), ".func f()\n{\n}\n\0");
+        let both = format!("{direct}{network}{rest}");
+        assert_eq!(super::variant(&both, false), format!("{direct}{rest}"));
+        assert_eq!(super::variant(&both, true), format!("{network}{rest}"));
     }
 }

@@ -6,6 +6,7 @@
 //! launches in flight, at no cost to each launch.
 
 use std::cell::Cell;
+use std::mem::ManuallyDrop;
 
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
@@ -27,7 +28,7 @@ static WORK: Mutex<Vec<(&'static Gpu, Work)>> = Mutex::new(Vec::new());
 static GATE: RwLock<()> = RwLock::new(());
 
 thread_local! {
-    static IN_CALLBACK: Cell<bool> = const { Cell::new(false) };
+    static QUIET: Cell<bool> = const { Cell::new(false) };
 }
 
 /// Holds freeing off. It can be nested, since nothing ever queues for the exclusive side.
@@ -62,16 +63,36 @@ pub(crate) fn untrack(gpu: &'static Gpu, stream: Handle<sys::CUstream_st>) -> Re
 /// Calls `release`, with the GPU's context current, as soon as that is safe.
 pub(crate) fn later(gpu: &'static Gpu, release: impl FnOnce() -> Result<()> + Send + 'static) {
     RETIRED.lock().push((gpu, Box::new(release)));
-    if !IN_CALLBACK.get() {
+    if !QUIET.get() {
         collect();
     }
 }
 
-/// Drops `value` on one of the driver's threads, where CUDA must not be called.
-pub(crate) fn drop_in_callback<T>(value: T) {
-    IN_CALLBACK.set(true);
-    drop(value);
-    IN_CALLBACK.set(false);
+/// A value that can be dropped where CUDA must not be called: on the driver's own threads, and on
+/// the proxy's, which no CUDA call may ever hold up.
+pub(crate) struct Quiet<T>(ManuallyDrop<T>);
+
+impl<T> Quiet<T> {
+    pub(crate) fn new(value: T) -> Self {
+        Self(ManuallyDrop::new(value))
+    }
+}
+
+impl<T> std::ops::Deref for Quiet<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
+impl<T> Drop for Quiet<T> {
+    fn drop(&mut self) {
+        let before = QUIET.replace(true);
+        // SAFETY: the value is not used again.
+        unsafe { ManuallyDrop::drop(&mut self.0) };
+        QUIET.set(before);
+    }
 }
 
 /// Frees what has been retired, if all streams are idle.

@@ -90,7 +90,7 @@ impl Memory {
             },
             Device::Cuda(gpu) => gpu.serve(|stream| {
                 // SAFETY: as above, and `serve` waits for the copy.
-                unsafe { cu!(cuMemcpyHtoDAsync_v2(to, data.as_ptr().cast(), data.len(), stream)) }
+                unsafe { cu!(cuMemcpyAsync(to, data.as_ptr() as u64, data.len(), stream)) }
             })?,
         }
         Ok(())

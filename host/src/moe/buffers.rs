@@ -11,6 +11,7 @@ pub(super) struct Exchange {
     weights: Window<f32>,
     rows: Window<Bf16>,
     sums: Window<Bf16>,
+    outbox: Window<Bf16>,
     calls: Buffer<u64>,
     taken: Buffer<u32>,
 }
@@ -55,6 +56,8 @@ impl Exchange {
         let weights = plan.part(shape.inbox_tokens() * topk);
         let rows = plan.part(shape.inbox_tokens() * hidden);
         let sums = plan.part(shape.return_rows() * hidden);
+        let all_mapped = comm.0.topology.direct.len() == comm.size();
+        let outbox = plan.part(if all_mapped { 0 } else { shape.received_tokens() * hidden });
         let window = comm.window("moe", plan.bytes)?;
         Ok(Self {
             shape,
@@ -63,6 +66,7 @@ impl Exchange {
             weights: weights(&window)?,
             rows: rows(&window)?,
             sums: sums(&window)?,
+            outbox: outbox(&window)?,
             calls: comm.buffer(shape.call_counts())?,
             taken: comm.buffer(super::local_experts(shape, comm.rank()).len() + 1)?,
         })
@@ -94,6 +98,6 @@ macro_rules! bind_fields {
     };
 }
 
-bind_fields!(&Exchange => Exchange { shape, counts, ids, weights, rows, sums, calls, taken });
+bind_fields!(&Exchange => Exchange { shape, counts, ids, weights, rows, sums, outbox, calls, taken });
 bind_fields!(&Routing => Routing { received, origins, expert_terms, return_terms });
 bind_fields!(Tokens<'_> => Tokens { x, ids, weights });

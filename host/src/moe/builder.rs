@@ -5,7 +5,7 @@ use std::time::Duration;
 use warpwire_kernels::moe::{MAX_TOPK, Shape, THREADS};
 
 use super::buffers::Exchange;
-use crate::error::{ensure, error};
+use crate::error::ensure;
 use crate::{Communicator, DeviceKind, Moe, Requirements, Result};
 
 /// More lanes would only cost the emulator time.
@@ -93,13 +93,6 @@ impl MoeBuilder {
             rows < 1 << 31,
             "{experts} experts with {max_tokens} tokens need {rows} rows; the limit is 2^31"
         );
-        if let Some(peer) = (0..comm.size()).find(|&peer| comm.route(peer).is_none()) {
-            return Err(error!(
-                Unavailable,
-                "there is no route from rank {} to rank {peer}",
-                comm.rank()
-            ));
-        }
         Ok(comm.sms().min(sms))
     }
 }

@@ -1,16 +1,17 @@
 //! The emulator's stream: a thread that runs tasks in order.
 
 use std::cell::{Cell, RefCell};
+use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use warpwire_abi::{Details, FaultKind, NO_PEER};
 use warpwire_device::__private::{Origin, record};
 use warpwire_simt::emulator::{self, Failure, FailureKind};
 
+use crate::devcomm::{Emulation, Resources};
 use crate::error::{Context, ensure};
-use crate::{Buffer, Call, DevComm, Grid, Result};
+use crate::{Buffer, Call, Grid, Result};
 
 pub(super) type Task = Arc<dyn Fn() + Send + Sync>;
 
@@ -39,12 +40,9 @@ impl Queue {
         Ok(())
     }
 
-    pub(super) fn launch(&self, devcomm: &DevComm, grid: Grid, call: &Call) -> Result<()> {
-        static CORES: LazyLock<usize> =
-            LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
-        let (rank, kernel) = (&devcomm.comm.0, call.kernel());
-        let workers = (*CORES / rank.topology.on_device).max(1);
-        let room = rank.topology.lanes / grid.threads;
+    pub(super) fn launch(&self, resources: &Arc<Resources>, grid: Grid, call: &Call) -> Result<()> {
+        let (kernel, Emulation { workers, lanes, seed }) = (call.kernel(), resources.emulation);
+        let room = lanes / grid.threads;
         let turn = self.launches.replace(self.launches.get() + 1);
         let grid = emulator::Grid {
             blocks: grid.blocks as u32,
@@ -52,16 +50,16 @@ impl Queue {
             shared_bytes: grid.shared_bytes,
             resident: if kernel.limits.never_waits { room.min(2 * workers) } else { room } as u32,
             workers: workers as u32,
-            seed: rank.seed.wrapping_mul(0x9e37_79b9_7f4a_7c15)
+            seed: seed.wrapping_mul(0x9e37_79b9_7f4a_7c15)
                 ^ turn << 12
-                ^ devcomm.comm.rank() as u64,
+                ^ u64::from(resources.header.rank),
         };
-        let (resources, holds) = (devcomm.resources.clone(), call.holds().clone());
+        let (resources, holds) = (resources.clone(), call.holds().clone());
         let params = call.params(resources.header);
         self.push(Arc::new(move || {
             let _keep_alive = &holds;
             // SAFETY: these are the kernel's own parameters, and this task holds all that they point to.
-            let lane = || unsafe { (kernel.emulate)(params.as_ptr().cast()) };
+            let lane = || unsafe { (kernel.emulate)(params.as_ptr().cast(), resources.network) };
             emulator::run(grid, &lane, &|Failure { kind, block, thread, file, line, message }| {
                 let kind = match kind {
                     FailureKind::Panic => FaultKind::Panic,

@@ -3,11 +3,13 @@
 use std::any::Any;
 use std::ffi::c_void;
 use std::ptr::null_mut;
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::cuda::{Gpu, Handle, cu, cu_get, retire, sys};
+use crate::devcomm::Resources;
 use crate::error::ensure;
-use crate::{Buffer, Call, DevComm, Grid, Result};
+use crate::{Buffer, Call, Grid, Result};
 
 pub(super) struct Queue {
     pub(super) gpu: &'static Gpu,
@@ -55,12 +57,14 @@ impl Queue {
     ) -> Result<()> {
         unsafe extern "C" fn release(holds: *mut c_void) {
             // SAFETY: this is the box made below, and the driver calls this once.
-            retire::drop_in_callback(unsafe { Box::from_raw(holds.cast::<Box<dyn Any + Send>>()) });
+            drop(unsafe { Box::from_raw(holds.cast::<Box<dyn Any + Send>>()) });
         }
 
         let (_gate, _current) = (retire::enqueueing(), self.gpu.enter()?);
         if let Some(graph) = self.capturing()? {
-            let holds = Box::into_raw(Box::new(Box::new(holds()) as Box<dyn Any + Send>));
+            let holds = Box::into_raw(Box::new(
+                Box::new(retire::Quiet::new(holds())) as Box<dyn Any + Send>
+            ));
             let no_sync = sys::CUuserObject_flags::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC as u32;
             let moved = sys::CUuserObjectRetain_flags::CU_GRAPH_USER_OBJECT_MOVE as u32;
             // SAFETY: the object's one reference moves to the graph.
@@ -72,13 +76,13 @@ impl Queue {
         work()
     }
 
-    pub(super) fn launch(&self, devcomm: &DevComm, grid: Grid, call: &Call) -> Result<()> {
-        let function = self.gpu.function(call.kernel())?.handle.0;
-        let mut block = call.params(devcomm.resources.header);
+    pub(super) fn launch(&self, resources: &Arc<Resources>, grid: Grid, call: &Call) -> Result<()> {
+        let function = self.gpu.function(call.kernel(), resources.network)?.handle.0;
+        let mut block = call.params(resources.header);
         let mut params = [block.as_mut_ptr().cast::<c_void>()];
         let [blocks, threads, shared] =
             [grid.blocks, grid.threads, grid.shared_bytes].map(|count| count as u32);
-        let holds = || (call.holds().clone(), devcomm.resources.clone());
+        let holds = || (call.holds().clone(), resources.clone());
         // SAFETY: the kernel takes this one block, and what it points to is retired, not freed.
         self.enqueue(holds, || unsafe {
             cu!(cuLaunchKernel(
@@ -105,7 +109,7 @@ impl Queue {
         self.enqueue(
             || (to.clone(), from.clone()),
             || unsafe {
-                cu!(cuMemcpyDtoDAsync_v2(
+                cu!(cuMemcpyAsync(
                     to.as_ptr() as u64,
                     from.as_ptr() as u64,
                     to.len(),

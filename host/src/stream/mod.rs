@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use bytemuck::Pod;
 
+use crate::devcomm::Resources;
 use crate::device::Device;
 use crate::error::{ensure, error};
 use crate::{Buffer, Call, Communicator, DevComm, Grid, Result};
@@ -54,8 +55,8 @@ macro_rules! either {
 }
 
 impl Stream {
-    pub(crate) fn new(comm: &Communicator) -> Result<Self> {
-        let queue = match comm.0.device {
+    pub(crate) fn on(device: Device) -> Result<Self> {
+        let queue = match device {
             Device::Cpu => Queue::Cpu(cpu::Queue::new()?),
             Device::Cuda(gpu) => Queue::Cuda(cuda::Queue::new(gpu)?),
         };
@@ -95,10 +96,22 @@ impl Stream {
 
     pub(crate) fn launch(&self, devcomm: &DevComm, grid: Grid, call: &Call) -> Result<()> {
         self.note(devcomm);
-        either!(self, |queue| queue.launch(devcomm, grid, call))
+        self.enqueue(&devcomm.resources, grid, call)
+    }
+
+    pub(crate) fn enqueue(
+        &self,
+        resources: &Arc<Resources>,
+        grid: Grid,
+        call: &Call,
+    ) -> Result<()> {
+        either!(self, |queue| queue.launch(resources, grid, call))
     }
 
     fn note(&self, devcomm: &DevComm) {
+        if let Some(network) = &devcomm.comm.0.network {
+            network.wake();
+        }
         let mut used = self.used.borrow_mut();
         if !used.iter().any(|other| Arc::ptr_eq(&other.resources, &devcomm.resources)) {
             used.push(devcomm.clone());

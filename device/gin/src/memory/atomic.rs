@@ -1,6 +1,6 @@
 //! Scoped atomics and fences.
 
-use warpwire_simt::{Update, Word, atomic};
+use warpwire_simt::{Update, Word, atomic, mem};
 
 use crate::{Ordering, Scope};
 
@@ -44,6 +44,14 @@ impl<T: AtomicWord> Atomic<T> {
     #[inline(always)]
     pub(crate) unsafe fn new(at: *mut T, scope: Scope) -> Self {
         Self { at, scope }
+    }
+
+    /// # Safety
+    /// As for `new`, and the word is not in shared memory.
+    #[inline(always)]
+    pub(crate) unsafe fn global(address: u64, scope: Scope) -> Self {
+        // SAFETY: the caller vouches for the address.
+        Self { at: unsafe { mem::global(address) } as *mut T, scope }
     }
 
     #[inline(always)]

@@ -5,6 +5,7 @@ mod atomic;
 mod ranges;
 mod shared;
 mod span;
+mod table;
 mod view;
 
 use bytemuck::{Pod, Zeroable};
@@ -12,6 +13,7 @@ use bytemuck::{Pod, Zeroable};
 pub use atomic::{Atomic, AtomicWord, fence};
 pub use shared::SharedMemory;
 pub use span::Span;
+pub(crate) use table::Table;
 pub use view::View;
 
 use crate::sealed::Sealed;
@@ -30,6 +32,8 @@ unsafe impl Pod for Vec16 {}
 pub trait LocalMemory<T>: Copy + Sealed {
     #[doc(hidden)]
     fn span(self) -> Span<T>;
+    #[doc(hidden)]
+    fn view(self) -> Option<View<T>>;
 }
 
 impl<T> Sealed for Span<T> {}
@@ -38,6 +42,11 @@ impl<T: Pod> LocalMemory<T> for Span<T> {
     fn span(self) -> Span<T> {
         self
     }
+
+    #[inline(always)]
+    fn view(self) -> Option<View<T>> {
+        None
+    }
 }
 
 impl<T> Sealed for View<T> {}
@@ -45,5 +54,10 @@ impl<T: Pod> LocalMemory<T> for View<T> {
     #[inline(always)]
     fn span(self) -> Span<T> {
         self.local()
+    }
+
+    #[inline(always)]
+    fn view(self) -> Option<View<T>> {
+        Some(self)
     }
 }

@@ -64,6 +64,11 @@ impl<T: Pod> Span<T> {
         (start.is_aligned() && len * size_of::<U>() == bytes).then_some(Span { start, len })
     }
 
+    #[inline(always)]
+    pub(crate) fn bytes(self) -> Span<u8> {
+        Span { start: self.start.cast(), len: self.len * size_of::<T>() }
+    }
+
     /// Reads an element. Stops the thread if `index` is out of bounds.
     #[inline(always)]
     #[track_caller]
@@ -109,8 +114,10 @@ impl<T: Pod> Span<T> {
     #[inline(always)]
     pub(crate) fn copy_share(self, coop: impl Coop, from: Span<T>) {
         let bytes = self.len.min(from.len) * size_of::<T>();
-        // SAFETY: both spans hold `bytes`.
+        // SAFETY: both spans are aligned, and hold `bytes`.
         unsafe {
+            // With this, the copy of a known number of elements needs no branch.
+            core::hint::assert_unchecked(self.start.is_aligned() && from.start.is_aligned());
             mem::copy(self.start.cast(), from.start.cast(), bytes, coop.thread_rank(), coop.size())
         }
     }

@@ -1,21 +1,20 @@
 //! Part of a symmetric window.
 
 use bytemuck::Pod;
-use warpwire_abi::NOT_MAPPED;
-use warpwire_simt::mem;
+use warpwire_abi::Place;
 
+use super::Table;
 use super::ranges::ranges;
 use crate::fault::stop;
-use crate::{Peer, Span};
+use crate::{DevComm, Peer, Span};
 
 /// Elements of a symmetric window. It names the same place on every rank.
 #[repr(C)]
 #[derive(Debug)]
 pub struct View<T> {
-    /// The window's table in device memory: its address on each rank, or `NOT_MAPPED`.
-    table: *const u64,
+    pub(crate) table: Table,
     /// Bytes from the start of the window.
-    offset: usize,
+    pub(crate) offset: usize,
     local: Span<T>,
 }
 
@@ -33,7 +32,8 @@ impl<T: Pod> View<T> {
     /// `table` is a window's table, and `local` lies `offset` bytes into this rank's part of it.
     #[doc(hidden)]
     pub unsafe fn __new(table: u64, offset: usize, local: Span<T>) -> Self {
-        Self { table: table as *const u64, offset, local }
+        // SAFETY: the caller vouches for the table.
+        Self { table: unsafe { Table::new(table) }, offset, local }
     }
 
     /// How many elements there are on each rank.
@@ -71,11 +71,23 @@ impl<T: Pod> View<T> {
     /// after a later signal to it, or a barrier.
     #[inline(always)]
     pub fn on(self, peer: Peer) -> Option<Span<T>> {
-        // SAFETY: the table has an entry for every rank, and each mapped part is as long as ours.
-        unsafe {
-            let base = mem::load_constant(self.table.add(peer.rank()));
-            let start = (base + self.offset as u64) as *mut T;
-            (base != NOT_MAPPED).then(|| Span::from_raw_parts(start, self.len()))
-        }
+        self.table.base(peer).map(|base| self.mapped_at(base))
+    }
+
+    /// The same, if `peer`'s route is the direct one.
+    #[inline(always)]
+    pub(crate) fn direct(self, comm: DevComm, peer: Peer) -> Option<Span<T>> {
+        self.table.direct(comm, peer).map(|base| self.mapped_at(base))
+    }
+
+    #[inline(always)]
+    fn mapped_at(self, base: u64) -> Span<T> {
+        // SAFETY: each mapped part is as long as ours.
+        unsafe { Span::from_raw_parts((base + self.offset as u64) as *mut T, self.len()) }
+    }
+
+    #[inline(always)]
+    pub(crate) fn place(self) -> Place {
+        Place { window: self.table.window(), offset: self.offset as u64 }
     }
 }

@@ -1,3 +1,7 @@
-//! The ways in which bytes reach a peer.
+//! The ways in which bytes reach a peer. A peer's route is fixed when the communicator is made.
 
 pub(crate) mod direct;
+pub(crate) mod inbox;
+pub(crate) mod proxy;
+pub(crate) mod ring;
+mod staging;

@@ -29,10 +29,18 @@ pub fn combine(
         let from = Columns::new(outputs, columns.start, shape);
         let row = round.return_row(origin.token as usize) + origin.slot as usize;
         let peer = comm.world().peer(origin.rank as usize)?;
-        let Some(to) = exchange.sums.row(row, hidden).slice(columns).on(peer) else {
-            return Err(fault!("rank {} is not in the direct team", origin.rank));
+        let to = exchange.sums.row(row, hidden).slice(columns.clone());
+        let (sum, outbox) = match to.on(peer) {
+            Some(theirs) => (theirs, None),
+            None => {
+                let outbox = exchange.outbox.row(entry, hidden).slice(columns);
+                (outbox.local(), Some(outbox))
+            }
         };
-        rows::gather(warp, to, from, term);
+        rows::gather(warp, sum, from, term);
+        if let Some(outbox) = outbox {
+            round.gin.put(warp, peer, to, outbox, ())?;
+        }
     }
     round.swap_signals(exchange)?;
 

@@ -98,6 +98,9 @@ pub struct Exchange {
     pub rows: View<Bf16>,
     /// For each [`Shape::return_rows`]: one rank's sum for one token.
     pub sums: View<Bf16>,
+    /// For each [`Shape::received_tokens`]: its sum, on the way to a rank that is not mapped. It has
+    /// one bank, and is empty if there is no such rank.
+    pub outbox: View<Bf16>,
     /// For each [`Shape::signals`] of one sender: the calls made so far. It lives on the device so
     /// that a graph can be replayed.
     pub calls: Span<u64>,
@@ -259,8 +262,15 @@ impl Round {
             let mine = self.comm.signal(signals + world.me().rank())?;
             self.gin.signal(block.thread(), world.peer(rank)?, mine.add(1))?;
         }
-        for rank in block.each(world.size()) {
-            self.gin.wait(block.thread(), self.comm.signal(signals + rank)?, self.number)?;
+        if self.comm.direct().size() == world.size() {
+            for rank in block.each(world.size()) {
+                self.gin.wait(block.thread(), self.comm.signal(signals + rank)?, self.number)?;
+            }
+        } else {
+            // A group delivers what arrives from the network while it waits, so all threads join in.
+            for peer in world.peers() {
+                self.gin.wait(block, self.comm.signal(signals + peer.rank())?, self.number)?;
+            }
         }
         if block.is_leader() {
             exchange.calls.store(self.channel, self.number);

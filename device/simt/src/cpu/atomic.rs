@@ -58,3 +58,24 @@ macro_rules! word {
 
 word!(u32, AtomicU32);
 word!(u64, AtomicU64);
+
+/// Reads two words, each atomically.
+///
+/// # Safety
+/// `at` is aligned to 16 bytes and valid for reads.
+pub unsafe fn load_pair(at: *mut u64) -> [u64; 2] {
+    lane::yield_now();
+    // SAFETY: the caller vouches for `at`.
+    [0, 1].map(|i| unsafe { AtomicU64::from_ptr(at.add(i)) }.load(SeqCst))
+}
+
+/// Writes two words, each atomically.
+///
+/// # Safety
+/// `at` is aligned to 16 bytes and valid for writes.
+pub unsafe fn store_pair(at: *mut u64, words: [u64; 2]) {
+    for (i, word) in words.into_iter().enumerate() {
+        // SAFETY: the caller vouches for `at`.
+        unsafe { AtomicU64::from_ptr(at.add(i)) }.store(word, SeqCst);
+    }
+}

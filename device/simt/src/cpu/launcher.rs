@@ -14,14 +14,14 @@ use crate::Limits;
 pub struct Kernel {
     /// The function's name.
     pub name: &'static str,
-    /// Its entry point in `ptx`.
-    pub symbol: &'static str,
+    /// Its entry points in `ptx`: without the network routes, and with them.
+    pub symbols: [&'static str; 2],
     /// Its crate's PTX and a NUL. If the build could make none, the reason stands in its place.
     pub ptx: &'static str,
     /// What it asks of a launch.
     pub limits: Limits,
-    /// Runs one lane on the emulator, given the parameter block.
-    pub emulate: unsafe fn(*const u8),
+    /// Runs one lane on the emulator, given the parameter block and whether there is a network.
+    pub emulate: unsafe fn(*const u8, bool),
 }
 
 /// Every kernel in this program. The host loads them all before it launches any, because CUDA

@@ -51,3 +51,12 @@ pub unsafe fn copy(to: *mut u8, from: *const u8, bytes: usize, rank: usize, thre
         unsafe { to.copy_from(from, bytes) };
     }
 }
+
+/// Tells the GPU's assembler that `address` is not in shared or local memory.
+///
+/// # Safety
+/// Any access through the result is to global or host memory.
+#[inline(always)]
+pub unsafe fn global(address: u64) -> u64 {
+    address
+}

@@ -53,6 +53,11 @@ pub fn enter(context: u64) {
     lane::with(|lane| lane.block.context.set(context));
 }
 
+/// A word of shared memory that belongs to `warp`.
+pub fn warp_word(warp: u32) -> *mut u64 {
+    lane::with(|lane| lane.block.warp_words[warp as usize % 32].as_ptr())
+}
+
 /// What [`enter`] was given.
 pub fn context() -> u64 {
     lane::with(|lane| lane.block.context.get())

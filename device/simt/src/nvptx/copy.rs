@@ -26,10 +26,10 @@ pub unsafe fn copy(to: *mut u8, from: *const u8, bytes: usize, rank: usize, thre
     let bits = to.addr() | from.addr() | bytes;
     // SAFETY: each arm stays within `bytes`, at a width that `bits` allows.
     unsafe {
-        if bits.is_multiple_of(16) {
-            words::<Wide, IN_FLIGHT>(to.cast(), from.cast(), bytes / 16, rank, threads);
-        } else if bits.is_multiple_of(8) && bytes <= 8 * threads {
+        if bits.is_multiple_of(8) && bytes <= 8 * threads {
             single::<u64>(to.cast(), from.cast(), bytes / 8, rank);
+        } else if bits.is_multiple_of(16) {
+            words::<Wide, IN_FLIGHT>(to.cast(), from.cast(), bytes / 16, rank, threads);
         } else if bits.is_multiple_of(4) && bytes <= 4 * threads {
             single::<u32>(to.cast(), from.cast(), bytes / 4, rank);
         } else {

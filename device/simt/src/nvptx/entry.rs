@@ -1,12 +1,13 @@
 //! The GPU's half of `#[kernel]`.
 
-/// Makes a PTX entry point. The CPU's macro of this name makes the launcher.
+/// Makes two PTX entry points, without and with the network routes, so that a job of direct peers
+/// pays no register for those. The CPU's macro of this name makes the launcher.
 #[macro_export]
 #[allow_internal_unstable(abi_ptx)]
 macro_rules! kernel {
     (
         $(#[$attr:meta])* $vis:vis fn $name:ident($($arg:ident: $ty:ty),*);
-        symbol: $symbol:literal, limits: $limits:expr, header: $header:ty, enter: $enter:path,
+        symbols: [$direct:literal, $network:literal], limits: $limits:expr, header: $header:ty, enter: $enter:path,
         $body:item
     ) => {
         $(#[$attr])*
@@ -20,11 +21,28 @@ macro_rules! kernel {
                 $($arg: $ty),*
             }
 
-            #[unsafe(export_name = $symbol)]
+            #[inline(always)]
+            unsafe fn __run(params: __Params, network: bool) {
+                // SAFETY: the host launches a kernel with the header of a live devcomm.
+                unsafe {
+                    $enter(params.__header, network, #[inline(always)] |block, comm| {
+                        __body(block, comm, $(params.$arg),*)
+                    })
+                }
+            }
+
+            #[unsafe(export_name = $direct)]
             #[allow(improper_ctypes_definitions, improper_gpu_kernel_arg)]
-            unsafe extern "ptx-kernel" fn __entry(params: __Params) {
-                // SAFETY: the host launches this with the header of a live devcomm.
-                unsafe { $enter(params.__header, #[inline(always)] |block, comm| __body(block, comm, $(params.$arg),*)) }
+            unsafe extern "ptx-kernel" fn __direct(params: __Params) {
+                // SAFETY: as above.
+                unsafe { __run(params, false) }
+            }
+
+            #[unsafe(export_name = $network)]
+            #[allow(improper_ctypes_definitions, improper_gpu_kernel_arg)]
+            unsafe extern "ptx-kernel" fn __network(params: __Params) {
+                // SAFETY: as above.
+                unsafe { __run(params, true) }
             }
         }
     };

@@ -113,3 +113,18 @@ pub unsafe fn load_constant(at: *const u64) -> u64 {
     }
     value
 }
+
+/// Tells the assembler that `address` is not in shared or local memory. An atomic on an address of
+/// unknown kind waits for its answer, and drags in a slow path for the other kinds.
+///
+/// # Safety
+/// Any access through the result is to global or host memory.
+#[inline(always)]
+pub unsafe fn global(address: u64) -> u64 {
+    let generic;
+    // SAFETY: registers only.
+    unsafe {
+        asm!("cvta.global.u64 {}, {};", out(reg64) generic, in(reg64) address, options(pure, nomem, nostack))
+    };
+    generic
+}

@@ -3,7 +3,8 @@
 use core::arch::{asm, global_asm};
 
 // Bytes 0..8: the launch's context. 8..12: whether the block has faulted. 64..128: named barriers.
-global_asm!(".shared .align 16 .b8 warpwire_block[128];");
+// 128..384: a word for each warp, through which groups broadcast.
+global_asm!(".shared .align 16 .b8 warpwire_block[384];");
 
 /// How many polls of a wait pass between looks at the clock and the abort flags.
 pub const POLLS_PER_CHECK: u32 = 128;
@@ -90,6 +91,17 @@ pub(super) fn named_barrier_word(id: u32) -> u32 {
     // SAFETY: takes an address.
     unsafe { asm!("mov.u32 {}, warpwire_block;", out(reg32) base, options(pure, nomem, nostack)) };
     base + 64 + 4 * (id % crate::NAMED_BARRIERS)
+}
+
+/// A word of shared memory that belongs to `warp`.
+#[inline(always)]
+pub fn warp_word(warp: u32) -> *mut u64 {
+    let base: *mut u64;
+    // SAFETY: takes an address.
+    unsafe {
+        asm!("cvta.shared.u64 {}, warpwire_block;", out(reg64) base, options(pure, nomem, nostack))
+    };
+    base.wrapping_add(16 + warp as usize % 32)
 }
 
 /// What [`enter`] was given.

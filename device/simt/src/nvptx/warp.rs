@@ -7,6 +7,8 @@ unsafe extern "unadjusted" {
     safe fn vote_ballot(mask: u32, vote: bool) -> u32;
     #[link_name = "llvm.nvvm.shfl.sync.idx.i32"]
     safe fn shfl_idx(mask: u32, value: u32, lane: u32, clamp: u32) -> u32;
+    #[link_name = "llvm.nvvm.activemask"]
+    safe fn activemask() -> u32;
     #[link_name = "llvm.nvvm.match.any.sync.i32"]
     safe fn match_any_sync(mask: u32, value: u32) -> u32;
 }
@@ -33,4 +35,10 @@ pub fn shuffle(mask: u32, value: u32, lane: u32) -> u32 {
 #[inline(always)]
 pub fn match_any(mask: u32, value: u32) -> u32 {
     match_any_sync(mask, value)
+}
+
+/// The lanes that happen to be running this instruction together, the caller among them.
+#[inline(always)]
+pub fn active_mask() -> u32 {
+    activemask()
 }

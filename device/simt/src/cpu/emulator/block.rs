@@ -1,6 +1,6 @@
 //! The scheduler of one block.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::panic::{AssertUnwindSafe, Location, catch_unwind};
 use std::rc::Rc;
 
 use corosensei::{Coroutine, CoroutineResult};
@@ -13,15 +13,17 @@ use crate::WARP_SIZE;
 /// What a block did in a round, from least to most.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Activity {
-    /// Its runnable lanes are all inside waits.
+    /// Its runnable lanes are all somewhere inside waits.
     Polling,
+    /// And one of them has finished a poll.
+    Paused,
     /// It only read atomics, perhaps in a hand-written spin.
     Reading,
     Working,
 }
 
-/// A lane counts as polling for this many atomic reads after a pause.
-const READS_PER_POLL: u8 = 16;
+/// A lane counts as polling for this many steps after a pause.
+const STEPS_PER_POLL: u8 = 16;
 
 struct Slot {
     /// `None` once the lane has ended.
@@ -37,6 +39,8 @@ pub(super) struct Block<'a> {
     /// Each lane that has not ended is here or in one meeting.
     ready: Vec<u32>,
     meetings: Vec<Meeting>,
+    /// The lanes that asked for their active mask in this round.
+    converging: Vec<(u32, &'static Location<'static>)>,
     /// For each warp, the lanes that have ended.
     ended: Vec<u32>,
     live: u32,
@@ -79,6 +83,7 @@ impl<'a> Block<'a> {
             state,
             ready: (0..grid.threads).collect(),
             meetings: Vec::new(),
+            converging: Vec::new(),
             ended: vec![0; (grid.threads / WARP_SIZE) as usize],
             live: grid.threads,
             order: fastrand::Rng::with_seed(grid.seed ^ u64::from(index) << 32),
@@ -108,6 +113,7 @@ impl<'a> Block<'a> {
                 activity = activity.max(self.step(thread));
             }
         }
+        self.converge();
         if self.live < self.state.threads {
             self.excuse_ended_lanes();
         }
@@ -122,19 +128,24 @@ impl<'a> Block<'a> {
         let Some(coroutine) = &mut slot.coroutine else { return Activity::Working };
         let outcome = catch_unwind(AssertUnwindSafe(|| coroutine.resume(slot.answer)));
         lane::leave();
+        slot.polling = slot.polling.saturating_sub(1);
+        let unless_polling = |activity| if slot.polling > 0 { Activity::Polling } else { activity };
         match outcome {
-            Ok(CoroutineResult::Yield(request @ (Request::Yield | Request::Pause))) => {
-                slot.polling = match request {
-                    Request::Pause => READS_PER_POLL,
-                    _ => slot.polling.saturating_sub(1),
-                };
+            Ok(CoroutineResult::Yield(Request::Pause)) => {
+                slot.polling = STEPS_PER_POLL;
                 self.ready.push(thread);
-                return if slot.polling > 0 { Activity::Polling } else { Activity::Reading };
+                return Activity::Paused;
+            }
+            Ok(CoroutineResult::Yield(Request::Yield)) => {
+                self.ready.push(thread);
+                return unless_polling(Activity::Reading);
             }
             Ok(CoroutineResult::Yield(Request::Meet(arrival))) => {
-                slot.polling = 0;
+                let activity = unless_polling(Activity::Working);
                 self.arrive(thread, arrival);
+                return activity;
             }
+            Ok(CoroutineResult::Yield(Request::Converge(at))) => self.converging.push((thread, at)),
             Ok(CoroutineResult::Yield(Request::Exit) | CoroutineResult::Return(())) => {
                 self.end(thread)
             }
@@ -145,6 +156,20 @@ impl<'a> Block<'a> {
             }
         }
         Activity::Working
+    }
+
+    fn converge(&mut self) {
+        self.converging.sort_unstable_by_key(|&(thread, at)| (thread / WARP_SIZE, at));
+        let together =
+            |a: &(u32, _), b: &(u32, _)| a.0 / WARP_SIZE == b.0 / WARP_SIZE && a.1 == b.1;
+        for lanes in self.converging.chunk_by(together) {
+            let mask = lanes.iter().fold(0, |mask, (thread, _)| mask | 1 << (thread % WARP_SIZE));
+            for &(thread, _) in lanes {
+                self.slots[thread as usize].answer = mask;
+                self.ready.push(thread);
+            }
+        }
+        self.converging.clear();
     }
 
     fn arrive(&mut self, thread: u32, arrival: Arrival) {
@@ -236,6 +261,7 @@ impl<'a> Block<'a> {
         (0..self.state.threads).for_each(|thread| self.end(thread));
         self.ready.clear();
         self.meetings.clear();
+        self.converging.clear();
     }
 }
 

@@ -1,6 +1,7 @@
 //! The inside of a lane: what it knows, and how it hands control to its scheduler.
 
 use std::cell::{Cell, UnsafeCell};
+use std::panic::Location;
 use std::ptr;
 
 use corosensei::Yielder;
@@ -16,6 +17,8 @@ pub(crate) enum Request {
     Pause,
     /// It waits for other lanes.
     Meet(Arrival),
+    /// It asks which lanes of its warp are at this place too.
+    Converge(&'static Location<'static>),
     /// It has faulted, and must not be resumed.
     Exit,
 }
@@ -30,6 +33,7 @@ pub(crate) struct BlockState {
     pub(crate) threads: u32,
     pub(crate) context: Cell<u64>,
     pub(crate) faulted: Cell<bool>,
+    pub(crate) warp_words: [Cell<u64>; 32],
     shared: Box<[SharedLine]>,
     shared_bytes: usize,
 }
@@ -47,6 +51,7 @@ impl BlockState {
             threads: grid.threads,
             context: Cell::new(0),
             faulted: Cell::new(false),
+            warp_words: Default::default(),
             shared: (0..grid.shared_bytes.div_ceil(128)).map(line).collect(),
             shared_bytes: grid.shared_bytes,
         }

@@ -105,16 +105,22 @@ fn run_blocks(
         order.shuffle(&mut blocks);
         let activity = blocks.iter_mut().map(Block::round).max();
         blocks.retain(|block| !block.finished());
-        if activity == Some(Activity::Polling) {
-            idle_rounds = idle_rounds.saturating_add(1);
-        } else {
-            idle_rounds = 0;
-        }
-        match idle_rounds {
-            _ if activity == Some(Activity::Working) => {}
-            // A peer on another core answers within this many rounds; after that, stay out of its way.
-            0..500 => std::thread::yield_now(),
-            _ => std::thread::sleep(Duration::from_micros(50)),
+        match activity {
+            Some(Activity::Polling) => {}
+            Some(Activity::Paused) => {
+                idle_rounds = idle_rounds.saturating_add(1);
+                // A peer on another core answers within this many rounds. After that, make room.
+                if idle_rounds < 500 {
+                    std::thread::yield_now();
+                } else {
+                    std::thread::sleep(Duration::from_micros(50));
+                }
+            }
+            Some(Activity::Reading) => {
+                idle_rounds = 0;
+                std::thread::yield_now();
+            }
+            Some(Activity::Working) | None => idle_rounds = 0,
         }
     }
 }

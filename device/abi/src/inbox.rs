@@ -1,0 +1,91 @@
+//! What the proxy asks of the GPU.
+//!
+//! Where the CPU cannot touch windows, the proxy leaves what arrives in pinned staging and lists it
+//! in the rank's *inbox*, a ring of [`Delivery`]s. GPU threads carry those out, under a lock.
+
+use crate::packed::{Field, Slot};
+
+const TO: Field = Field::first(50);
+const BYTES: Field = TO.then(21);
+const IMMEDIATE: Field = BYTES.then(1);
+const FROM: Field = IMMEDIATE.then(64);
+const ADD_AT: Field = FROM.then(50);
+const ADD: Field = ADD_AT.then(64);
+
+/// A copy and then an addition, either of which can be absent. The proxy has checked the addresses.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Delivery {
+    /// Where the bytes go.
+    pub to: u64,
+    /// Where they are, or, if `immediate`, the bytes themselves.
+    pub from: u64,
+    /// How many: up to [`Self::MAX_BYTES`], or 8 if `immediate`.
+    pub bytes: u32,
+    /// Whether `from` is the data.
+    pub immediate: bool,
+    /// The word to add to after this and all earlier deliveries, or zero.
+    pub add_at: u64,
+    /// What to add.
+    pub add: u64,
+}
+
+impl Delivery {
+    /// The longest copy.
+    pub const MAX_BYTES: u32 = 1 << 20;
+
+    /// As a slot.
+    pub fn encode(&self) -> Slot {
+        Slot::default()
+            .with(TO, self.to)
+            .with(BYTES, self.bytes.into())
+            .with(IMMEDIATE, self.immediate.into())
+            .with(FROM, self.from)
+            .with(ADD_AT, self.add_at)
+            .with(ADD, self.add)
+    }
+
+    /// From a slot.
+    #[inline(always)]
+    pub fn decode(slot: &Slot) -> Self {
+        Self {
+            to: slot.get(TO),
+            from: slot.get(FROM),
+            bytes: slot.get(BYTES) as u32,
+            immediate: slot.get(IMMEDIATE) != 0,
+            add_at: slot.get(ADD_AT),
+            add: slot.get(ADD),
+        }
+    }
+}
+
+/// The inbox's part in host memory.
+pub struct InboxRing;
+
+impl InboxRing {
+    /// Slots in the ring.
+    pub const SLOTS: u32 = 4096;
+    /// The offset of a `u32` that the GPU writes: the first delivery that it has not carried out.
+    pub const APPLIED: usize = 0;
+    /// The offset of the slots.
+    pub const FIRST_SLOT: usize = 256;
+    /// Its size.
+    pub const BYTES: usize = Self::FIRST_SLOT + 32 * Self::SLOTS as usize;
+}
+
+/// The inbox's part in GPU memory. All but `lock` belongs to the lock's holder.
+#[repr(C)]
+pub struct InboxState {
+    /// Twice the next delivery's position, plus one while a group is carrying deliveries out.
+    pub lock: u64,
+    /// When a group first left the next delivery to a larger one, or zero.
+    pub passed_over_ns: u64,
+    /// How many of `batch` are filled.
+    pub count: u64,
+    /// The deliveries in hand, so that the whole group can read them.
+    pub batch: [Slot; Self::BATCH],
+}
+
+impl InboxState {
+    /// The most deliveries that a group takes at once.
+    pub const BATCH: usize = 32;
+}

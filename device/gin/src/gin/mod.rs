@@ -1,0 +1,216 @@
+//! A context: put, get, signal and flush.
+
+mod signals;
+
+use bytemuck::Pod;
+use warpwire_simt::thread::block_faulted;
+
+use crate::fault::{Number, verdict};
+use crate::route::{direct, inbox, proxy, ring};
+use crate::wait::{self, Watch};
+use crate::{Coop, DevComm, LocalMemory, Notify, Peer, Result, SignalAdd, View, fault};
+
+/// One of a devcomm's contexts. Ordering holds within a context, from one sender to one peer.
+///
+/// Puts and gets are unordered among themselves. A visible signal implies that its own put is
+/// visible, and so is every earlier put and signal of that sender on that context to that peer.
+#[derive(Clone, Copy)]
+pub struct Gin {
+    pub(crate) comm: DevComm,
+    pub(crate) context: u32,
+    pub(crate) sharing: Sharing,
+    pub(crate) deferred: bool,
+    pub(crate) released: bool,
+}
+
+/// Who uses a context at the same time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Sharing {
+    /// Any threads of the rank. The default.
+    Gpu,
+    /// The threads of one block.
+    Block,
+    /// One thread, or the leader of one group.
+    Thread,
+}
+
+/// Stands for the operations that a group had begun when it called [`Gin::flush_async`].
+#[derive(Clone, Copy, Debug)]
+#[must_use = "test the ticket, or wait for it"]
+pub struct Ticket {
+    context: u32,
+    /// Only the leader's counts.
+    slot: u32,
+}
+
+impl Gin {
+    #[inline(always)]
+    pub(crate) fn new(comm: DevComm, context: u32) -> Self {
+        Self { comm, context, sharing: Sharing::Gpu, deferred: false, released: false }
+    }
+
+    /// Promises that only these threads use the context until they next synchronise with others,
+    /// which makes its queue cheaper. A broken promise loses operations.
+    #[inline(always)]
+    #[must_use]
+    pub fn shared_by(self, sharing: Sharing) -> Self {
+        Self { sharing, ..self }
+    }
+
+    /// Holds the doorbell back: more operations follow soon, and the route may send them together.
+    /// The next operation that is not deferred rings it. If none comes, a short timer does.
+    #[inline(always)]
+    #[must_use]
+    pub fn deferred(self) -> Self {
+        Self { deferred: true, ..self }
+    }
+
+    /// Promises that each calling group's leader has made a release [`fence`](crate::fence) at
+    /// system scope since the stores that its operations send or vouch for. One fence can then serve
+    /// many operations.
+    #[inline(always)]
+    #[must_use]
+    pub fn released(self) -> Self {
+        Self { released: true, ..self }
+    }
+
+    /// Copies `from`, on this rank, into `to` on `peer`, and then does what `then` asks. The two
+    /// have the same length, which may be zero.
+    ///
+    /// It sends what the group stored before the call. `from` must stay unchanged until a
+    /// [`flush`](Self::flush) or this put's counter tick.
+    #[inline(always)]
+    #[track_caller]
+    pub fn put<T: Pod>(
+        self,
+        coop: impl Coop,
+        peer: Peer,
+        to: View<T>,
+        from: impl LocalMemory<T>,
+        then: impl Notify,
+    ) -> Result<()> {
+        let source = from.span();
+        if to.len() != source.len() {
+            return Err(fault!(
+                "a put's source has {} elements and its target {}",
+                source.len(),
+                to.len()
+            ));
+        }
+        match to.direct(self.comm, peer) {
+            Some(to) => direct::send(self.comm, coop, peer, then, || to.copy_share(coop, source)),
+            None => proxy::put(self, coop, peer, to, from, then),
+        }
+    }
+
+    /// Stores the leader's `value`, of up to 8 bytes, in the one element of `to` on `peer`, and then
+    /// does what `then` asks. A `u32` or `u64` arrives in one atomic store.
+    #[inline(always)]
+    #[track_caller]
+    pub fn put_value<T: Pod>(
+        self,
+        coop: impl Coop,
+        peer: Peer,
+        to: View<T>,
+        value: T,
+        then: impl Notify,
+    ) -> Result<()> {
+        const { assert!(size_of::<T>() <= 8, "put_value takes up to 8 bytes; use put") };
+        if to.len() != 1 {
+            return Err(fault!("put_value needs a target of one element, not {}", to.len()));
+        }
+        match to.direct(self.comm, peer) {
+            Some(to) => {
+                direct::send(self.comm, coop, peer, then, || direct::store_value(coop, to, value))
+            }
+            None => proxy::put_value(self, coop, peer, to, value, then),
+        }
+    }
+
+    /// Copies `from`, on `peer`, into `to` on this rank. The two have the same length. The data can
+    /// be read after a [`flush`](Self::flush).
+    ///
+    /// Across a network, gets into a [`View`] overlap; a get into a [`Span`](crate::Span) waits for
+    /// its data, and holds up the context meanwhile.
+    #[inline(always)]
+    #[track_caller]
+    pub fn get<T: Pod>(
+        self,
+        coop: impl Coop,
+        peer: Peer,
+        to: impl LocalMemory<T>,
+        from: View<T>,
+    ) -> Result<()> {
+        let target = to.span();
+        if target.len() != from.len() {
+            return Err(fault!(
+                "a get's source has {} elements and its target {}",
+                from.len(),
+                target.len()
+            ));
+        }
+        match from.direct(self.comm, peer) {
+            Some(from) => direct::send(self.comm, coop, peer, (), || target.copy_share(coop, from)),
+            None => proxy::get(self, coop, peer, to, from),
+        }
+    }
+
+    /// Adds to a signal on `peer`, once for the group, after its earlier puts to that peer.
+    #[inline(always)]
+    #[track_caller]
+    pub fn signal(self, coop: impl Coop, peer: Peer, add: SignalAdd) -> Result<()> {
+        match add.direct(self.comm, peer) {
+            Some(_) => direct::send(self.comm, coop, peer, add, || ()),
+            None => proxy::signal(self, coop, peer, add),
+        }
+    }
+
+    /// Waits until the group's earlier sources can be reused and its gets can be read. It promises
+    /// nothing about what peers see.
+    #[inline(always)]
+    #[track_caller]
+    pub fn flush(self, coop: impl Coop) -> Result<()> {
+        self.wait_flushed(coop, self.flush_async(coop))
+    }
+
+    /// Begins a [`flush`](Self::flush) without waiting. The same group tests or awaits the ticket.
+    #[inline(always)]
+    #[track_caller]
+    pub fn flush_async(self, coop: impl Coop) -> Ticket {
+        coop.sync();
+        let slot =
+            if self.comm.network && coop.is_leader() { ring::producer(self).ticket() } else { 0 };
+        Ticket { context: self.context, slot }
+    }
+
+    /// Whether the flush of `ticket` is over. It never waits, but it does help transfers along.
+    #[inline(always)]
+    #[track_caller]
+    pub fn is_flushed(self, coop: impl Coop, ticket: Ticket) -> Result<bool> {
+        inbox::serve(self.comm, coop);
+        let over = coop.all(!coop.is_leader() || self.completed(ticket));
+        verdict(coop.all(!block_faulted())).map(|()| over)
+    }
+
+    /// Waits until the flush of `ticket` is over.
+    #[inline(always)]
+    #[track_caller]
+    pub fn wait_flushed(self, coop: impl Coop, ticket: Ticket) -> Result<()> {
+        if self.comm.network
+            && let Err(why) =
+                wait::leader_until(self.comm, coop, Watch::NO_PEER, || self.completed(ticket))
+        {
+            why.raise(
+                "waiting for the puts and gets of context {} to complete",
+                [ticket.context.encode()],
+            );
+        }
+        verdict(coop.all(!block_faulted()))
+    }
+
+    #[inline(always)]
+    fn completed(self, Ticket { context, slot }: Ticket) -> bool {
+        !self.comm.network || ring::producer(Self { context, ..self }).completed(slot)
+    }
+}

@@ -1,0 +1,132 @@
+//! Reading, awaiting and resetting this rank's signals and counters.
+
+use warpwire_abi::FaultKind;
+use warpwire_simt::thread::block_faulted;
+
+use crate::fault::{Number, verdict};
+use crate::route::inbox;
+use crate::wait::{self, Interrupt, Watch};
+use crate::{Coop, Gin, Ordering, Peer, Result, Signal, Thread, Waitable};
+
+impl Gin {
+    /// The value of a signal or counter on this rank. The calling thread sees all that it implies.
+    /// It never waits, but it does help transfers along.
+    #[inline(always)]
+    pub fn read(self, what: impl Waitable) -> u64 {
+        inbox::serve(self.comm, Thread::new());
+        what.words().acquire(self.comm)
+    }
+
+    /// Sets a signal or counter on this rank, and its shadow, to zero. No add may be under way: put
+    /// a barrier between this and the next.
+    #[inline(always)]
+    pub fn reset(self, what: impl Waitable) {
+        what.words().reset();
+    }
+
+    /// Waits until a signal or counter on this rank has reached `least`, compared with wrap-around.
+    /// The whole group then sees all that it implies.
+    #[inline(always)]
+    #[track_caller]
+    pub fn wait(self, coop: impl Coop, what: impl Waitable, least: u64) -> Result<()> {
+        coop.sync();
+        self.reach(coop, what, least).map(drop)
+    }
+
+    /// Like [`wait`](Self::wait), for a signal that only `peer` adds to, in a kernel that can go on
+    /// without it. If `peer` fails or the deadline passes, this gives `Ok(false)` and poisons
+    /// nothing. The failure of other peers does not disturb it.
+    #[inline(always)]
+    #[track_caller]
+    pub fn wait_from(
+        self,
+        coop: impl Coop,
+        peer: Peer,
+        signal: Signal,
+        least: u64,
+    ) -> Result<bool> {
+        coop.sync();
+        let (outcome, seen) = self.poll(coop, signal, least, Watch::peer(peer));
+        if let Err(why @ Interrupt { kind: FaultKind::Aborted, .. }) = outcome {
+            self.report(why, signal, least, seen);
+        }
+        let reached = coop.all(outcome.is_ok());
+        verdict(coop.all(!block_faulted())).map(|()| reached)
+    }
+
+    /// A signal's *shadow*: a count beside it that only this rank changes, and that lasts from kernel
+    /// to kernel. It saves passing round numbers to kernels, which a replayed graph cannot do.
+    #[inline(always)]
+    pub fn shadow(self, signal: Signal) -> u64 {
+        signal.words().shadow().load(Ordering::Relaxed)
+    }
+
+    /// Adds `more` to a signal's shadow, from the calling thread.
+    #[inline(always)]
+    pub fn expect(self, signal: Signal, more: u64) {
+        signal.words().shadow().add(more, Ordering::Relaxed);
+    }
+
+    /// Waits until a signal has reached its shadow.
+    #[inline(always)]
+    #[track_caller]
+    pub fn wait_shadow(self, coop: impl Coop, signal: Signal) -> Result<()> {
+        coop.sync();
+        self.reach(coop, signal, self.shadow(signal)).map(drop)
+    }
+
+    /// Waits until a signal is at least `ahead` past its shadow, and moves the shadow up to it.
+    /// Returns the values passed over, from the old shadow to the new.
+    #[inline(always)]
+    #[track_caller]
+    pub fn follow(
+        self,
+        coop: impl Coop,
+        signal: Signal,
+        ahead: u64,
+    ) -> Result<core::ops::Range<u64>> {
+        coop.sync();
+        let before = self.shadow(signal);
+        let seen = self.reach(coop, signal, before.wrapping_add(ahead))?;
+        if coop.is_leader() {
+            signal.words().shadow().store(seen, Ordering::Relaxed);
+        }
+        Ok(before..coop.broadcast(seen))
+    }
+
+    /// The rest of a wait, after the group has synchronised. The leader gets the value that it saw.
+    #[inline(always)]
+    #[track_caller]
+    fn reach<W: Waitable>(self, coop: impl Coop, what: W, least: u64) -> Result<u64> {
+        let (outcome, seen) =
+            self.poll(coop, what, least, if W::REMOTE { Watch::ANY_PEER } else { Watch::NO_PEER });
+        if let Err(why) = outcome {
+            self.report(why, what, least, seen);
+        }
+        verdict(coop.all(!block_faulted())).map(|()| seen)
+    }
+
+    #[inline(always)]
+    #[track_caller]
+    fn poll(
+        self,
+        coop: impl Coop,
+        what: impl Waitable,
+        least: u64,
+        watch: Watch,
+    ) -> (core::result::Result<(), Interrupt>, u64) {
+        let mut seen = 0;
+        let outcome = wait::leader_until(self.comm, coop, watch, || {
+            seen = what.words().acquire(self.comm);
+            wait::reached(seen, least)
+        });
+        (outcome, seen)
+    }
+
+    #[inline(always)]
+    #[track_caller]
+    fn report(self, why: Interrupt, what: impl Waitable, least: u64, seen: u64) {
+        let (message, name) = what.waiting();
+        why.raise(message, [name.encode(), self.context.encode(), least.encode(), seen.encode()]);
+    }
+}

@@ -1,0 +1,58 @@
+//! Where symmetric memory is on each rank.
+
+use warpwire_abi::NOT_MAPPED;
+use warpwire_simt::mem;
+
+use crate::{DevComm, Peer};
+
+/// The address of a window's or a devcomm's table in device memory: each rank's base address, after
+/// a word with the window's id.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Table(u64);
+
+impl Table {
+    /// # Safety
+    /// `address` is that of the first rank's entry, in a table that outlives the launch.
+    #[inline(always)]
+    pub(crate) unsafe fn new(address: u64) -> Self {
+        Self(address)
+    }
+
+    /// Where `peer`'s part is mapped, if it is.
+    #[inline(always)]
+    pub(crate) fn base(self, peer: Peer) -> Option<u64> {
+        let base = self.entry(peer);
+        (base != NOT_MAPPED).then_some(base)
+    }
+
+    /// The same, if `peer`'s route is the direct one.
+    ///
+    /// Without a network every peer's is, so nothing branches on the entry. A put's load of it then
+    /// overlaps the load of the data, which saves a trip to L2.
+    #[inline(always)]
+    pub(crate) fn direct(self, comm: DevComm, peer: Peer) -> Option<u64> {
+        if comm.network {
+            self.base(peer).filter(|_| comm.header.proxy.for_all == 0)
+        } else {
+            Some(self.entry(peer))
+        }
+    }
+
+    #[inline(always)]
+    fn entry(self, peer: Peer) -> u64 {
+        // SAFETY: the table has an entry for every rank, and only teams make peers. Mappings start
+        // on a page.
+        unsafe {
+            let base = mem::global(mem::load_constant((self.0 as *const u64).add(peer.rank())));
+            core::hint::assert_unchecked(base.is_multiple_of(4096));
+            base
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn window(self) -> u32 {
+        // SAFETY: the id is part of the table.
+        unsafe { mem::load_constant((self.0 as *const u64).sub(1)) as u32 }
+    }
+}

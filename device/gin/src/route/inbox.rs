@@ -1,0 +1,237 @@
+//! Carries out what the proxy has received, where the CPU cannot touch windows itself.
+//!
+//! A proxy cannot rely on CUDA's copies: they block while the application frees memory or loads a
+//! kernel, and that in turn waits for the kernel that is waiting for the copy. So every wait serves
+//! the inbox as it polls, and the host launches a short relay kernel when nobody does.
+
+use core::mem::offset_of;
+
+use warpwire_abi::{Delivery, InboxRing, InboxState, Slot};
+use warpwire_simt::thread::{self, block_faulted};
+use warpwire_simt::{WARP_SIZE, atomic, mem};
+
+use crate::{Atomic, Coop, DevComm, Ordering, Scope, fence};
+
+/// A group passes over a delivery that would take it more than this many bytes for each thread,
+const BYTES_PER_THREAD: usize = 1024;
+/// unless nobody else has taken it for this long.
+const PASS_OVER_NS: u64 = 2_000_000;
+/// A delivery up to this size is one warp's job. A larger one is the whole group's, and is taken alone.
+const SMALL_BYTES: u32 = 16 << 10;
+
+const HELD: u64 = 1;
+
+/// Serves the inbox once, if there is one and nobody else is at it. Says whether anything was done.
+#[inline(always)]
+pub(crate) fn serve(comm: DevComm, coop: impl Coop) -> bool {
+    let proxy = comm.header.proxy;
+    comm.has_inbox() && serve_once(Inbox { ring: proxy.inbox_ring, state: proxy.inbox_state }, coop)
+}
+
+#[derive(Clone, Copy)]
+struct Inbox {
+    ring: u64,
+    state: u64,
+}
+
+/// What the leader found, for the rest of its group.
+#[repr(u64)]
+enum Found {
+    Nothing,
+    /// A few bytes, which the leader has delivered already.
+    Trifle,
+    /// The first of the batch, to be taken alone.
+    One,
+    /// The first of the batch, and perhaps more.
+    Many,
+}
+
+#[inline(never)]
+fn serve_once(inbox: Inbox, coop: impl Coop) -> bool {
+    // A lane that has stopped would leave its share out.
+    coop.sync();
+    if !coop.all(!block_faulted()) {
+        return false;
+    }
+    let news = coop.broadcast(if coop.is_leader() { inbox.look(coop.size()) } else { 0 });
+    let (found, next) = (news >> 32, news as u32);
+    if found < Found::One as u64 {
+        return found == Found::Trifle as u64;
+    }
+
+    let mut count = 1;
+    if found == Found::Many as u64 {
+        let ahead = coop.thread_rank();
+        if (1..InboxState::BATCH).contains(&ahead) {
+            match inbox.fetch(next.wrapping_add(ahead as u32)) {
+                Some(slot) if Delivery::decode(&slot).bytes <= SMALL_BYTES => {
+                    inbox.hold(ahead, slot)
+                }
+                _ => drop(inbox.count().fetch_min(ahead as u64, Ordering::Relaxed)),
+            }
+        }
+        coop.sync();
+        count = inbox.count().load(Ordering::Relaxed) as usize;
+    }
+    let team = if count == 1 { coop.size() } else { coop.size().min(WARP_SIZE as usize) }.max(1);
+    let mut index = coop.thread_rank() / team;
+    while index < count {
+        copy(inbox.held(index), coop.thread_rank() % team, team);
+        index += (coop.size() / team).max(1);
+    }
+    coop.sync();
+    if coop.is_leader() {
+        // Every copy comes before any add, which is never wrong, and the adds keep their order.
+        for index in 0..count {
+            thread::keep_rolled();
+            add(inbox.held(index));
+        }
+        inbox.finish(next.wrapping_add(count as u32));
+    }
+    coop.sync();
+    true
+}
+
+impl Inbox {
+    #[inline(always)]
+    fn word(self, offset: usize) -> Atomic<u64> {
+        // SAFETY: the offsets are of the state's fields, and it outlives the launch.
+        unsafe { Atomic::global(self.state + offset as u64, Scope::Gpu) }
+    }
+
+    #[inline(always)]
+    fn lock(self) -> Atomic<u64> {
+        self.word(offset_of!(InboxState, lock))
+    }
+
+    #[inline(always)]
+    fn count(self) -> Atomic<u64> {
+        self.word(offset_of!(InboxState, count))
+    }
+
+    #[inline(always)]
+    fn batch(self, index: usize) -> *mut [u64; 4] {
+        let batch = (self.state + offset_of!(InboxState, batch) as u64) as *mut [u64; 4];
+        batch.wrapping_add(index % InboxState::BATCH)
+    }
+
+    /// Keeps a fetched slot for the group. The fence acquires the proxy's writes to its staging.
+    #[inline(always)]
+    fn hold(self, index: usize, slot: Slot) {
+        fence(Ordering::Acquire, Scope::System);
+        // SAFETY: the batch belongs to the lock's holder.
+        unsafe { mem::store(self.batch(index), slot.0) }
+    }
+
+    #[inline(always)]
+    fn held(self, index: usize) -> Delivery {
+        // SAFETY: as above.
+        Delivery::decode(&Slot(unsafe { mem::load(self.batch(index)) }))
+    }
+
+    #[inline(always)]
+    fn fetch(self, position: u32) -> Option<Slot> {
+        let slots = (self.ring + InboxRing::FIRST_SLOT as u64) as *mut u64;
+        let [first, second] = Slot::halves(position, InboxRing::SLOTS);
+        // SAFETY: both halves lie in the ring, which outlives the launch.
+        let ([a, b], [c, d]) = unsafe {
+            (atomic::load_pair(slots.byte_add(first)), atomic::load_pair(slots.byte_add(second)))
+        };
+        Slot::untagged([a, b, c, d], position, InboxRing::SLOTS)
+    }
+
+    /// The leader's part: what it [`Found`], above the position. It keeps the lock if there is work.
+    #[inline(always)]
+    fn look(self, threads: usize) -> u64 {
+        if self.lock().load(Ordering::Relaxed) & HELD != 0 {
+            return Found::Nothing as u64;
+        }
+        // This acquires the last holder's `finish`.
+        let lock = self.lock().fetch_or(HELD, Ordering::Acquire);
+        if lock & HELD != 0 {
+            return Found::Nothing as u64;
+        }
+        let next = (lock >> 1) as u32;
+        let (first, second) = (self.fetch(next), self.fetch(next.wrapping_add(1)));
+        let Some(slot) = first.filter(|slot| self.accepts(Delivery::decode(slot), threads)) else {
+            self.lock().store(lock, Ordering::Release);
+            return Found::Nothing as u64;
+        };
+        let delivery = Delivery::decode(&slot);
+        let found = if second.is_some() && threads > 1 && delivery.bytes <= SMALL_BYTES {
+            self.count().store(threads.min(InboxState::BATCH) as u64, Ordering::Relaxed);
+            Found::Many
+        } else if delivery.immediate {
+            copy(delivery, 0, 1);
+            add(delivery);
+            self.finish(next.wrapping_add(1));
+            return (Found::Trifle as u64) << 32;
+        } else {
+            Found::One
+        };
+        self.hold(0, slot);
+        (found as u64) << 32 | u64::from(next)
+    }
+
+    #[inline(always)]
+    fn accepts(self, delivery: Delivery, threads: usize) -> bool {
+        if delivery.bytes as usize <= threads * BYTES_PER_THREAD {
+            return true;
+        }
+        let (since, now) =
+            (self.word(offset_of!(InboxState, passed_over_ns)), thread::now_ns() | 1);
+        match since.load(Ordering::Relaxed) {
+            0 => since.store(now, Ordering::Relaxed),
+            then if now.saturating_sub(then) >= PASS_OVER_NS => return true,
+            _ => {}
+        }
+        false
+    }
+
+    /// Tells the proxy that everything before `next` is done, and unlocks.
+    #[inline(always)]
+    fn finish(self, next: u32) {
+        self.word(offset_of!(InboxState, passed_over_ns)).store(0, Ordering::Relaxed);
+        // SAFETY: the word lies in the ring.
+        let applied = unsafe {
+            Atomic::new((self.ring + InboxRing::APPLIED as u64) as *mut u32, Scope::System)
+        };
+        applied.store(next, Ordering::Release);
+        // The next holder's store to `applied` must follow ours.
+        self.lock().store(u64::from(next) << 1, Ordering::Release);
+    }
+}
+
+/// The share of thread `rank` of `threads`.
+#[inline(always)]
+fn copy(delivery: Delivery, rank: usize, threads: usize) {
+    let (to, bytes) = (delivery.to as *mut u8, delivery.bytes as usize);
+    // SAFETY: the proxy checked the ranges, and keeps their memory alive until it sees `finish`.
+    unsafe {
+        match bytes {
+            _ if !delivery.immediate => {
+                mem::copy(to, delivery.from as *const u8, bytes, rank, threads)
+            }
+            _ if rank != 0 => {}
+            8 if to.cast::<u64>().is_aligned() => {
+                Atomic::new(to.cast(), Scope::System).store(delivery.from, Ordering::Relaxed)
+            }
+            4 if to.cast::<u32>().is_aligned() => {
+                Atomic::new(to.cast(), Scope::System).store(delivery.from as u32, Ordering::Relaxed)
+            }
+            _ => (0..bytes).for_each(|at| {
+                thread::keep_rolled();
+                mem::store(to.add(at), (delivery.from >> (8 * (at % 8))) as u8);
+            }),
+        }
+    }
+}
+
+#[inline(always)]
+fn add(delivery: Delivery) {
+    if delivery.add_at != 0 {
+        // SAFETY: as for `copy`. Released to `Words::acquire` and to barriers.
+        unsafe { Atomic::<u64>::global(delivery.add_at, Scope::System) }
+            .add(delivery.add, Ordering::Release);
+    }
+}

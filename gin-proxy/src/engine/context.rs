@@ -1,0 +1,251 @@
+//! One context: its ring, and its batches in flight.
+
+use std::collections::VecDeque;
+use std::mem::{offset_of, take};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use warpwire_abi::ring::{Consumer, Geometry, Position, reached};
+use warpwire_abi::{Descriptor, SignalWords};
+
+use super::check::{Draft, Refusal};
+use super::ring::HostRing;
+use crate::transport::Token;
+use crate::{Region, Transport, Windows};
+
+/// A batch ends at this many slots or bytes. Its staging is freed, and its counters tick, together.
+const BATCH_SLOTS: u32 = 512;
+const BATCH_BYTES: u64 = 256 << 10;
+/// With this many slots in flight the ring is left to fill, which bounds the transport's queues.
+const SLOTS_IN_FLIGHT: u32 = 16_384;
+/// How long a deferred doorbell waits for the operation that rings it.
+const DEFERRAL: Duration = Duration::from_micros(20);
+
+/// The devcomm of a context. The engine's thread calls it.
+pub trait Owner: Send + Sync {
+    /// Called whenever the engine is idle, so that a kernel's fault is noticed without the host's help.
+    fn tend(&self);
+    /// A descriptor was wrong. Nothing after it will be sent.
+    fn refused(&self, why: &str);
+    /// A get from `peer` will never complete.
+    fn get_failed(&self, peer: usize);
+}
+
+/// What the engine needs to know of a context.
+pub struct ContextSpec {
+    pub(super) address: u64,
+    pub(super) geometry: Geometry,
+    pub(super) start: Position,
+    pub(super) ranks: u32,
+    pub(super) devcomm: u32,
+    pub(super) staged: bool,
+    pub(super) counters: u32,
+    first_counter: u64,
+    owner: Arc<dyn Owner>,
+}
+
+impl ContextSpec {
+    /// Context `index` of the devcomm with this header, whose region has the id `devcomm`. Its ring
+    /// is empty at `start`.
+    ///
+    /// # Safety
+    /// The header's rings are valid for the CPU while `owner` lives. So is its resource block,
+    /// unless it has an inbox.
+    pub unsafe fn new(
+        header: &warpwire_abi::CommHeader,
+        devcomm: u32,
+        index: u32,
+        start: Position,
+        owner: Arc<dyn Owner>,
+    ) -> Self {
+        let geometry = header.proxy.geometry;
+        Self {
+            address: header.proxy.rings + u64::from(index) * geometry.bytes() as u64,
+            geometry,
+            start,
+            ranks: header.size,
+            devcomm,
+            staged: header.proxy.inbox_ring != 0,
+            counters: header.counters,
+            first_counter: header.resources + u64::from(header.layout.counter(0)),
+            owner,
+        }
+    }
+}
+
+struct Batch {
+    /// The slot after its last.
+    end: u32,
+    frees: Option<u32>,
+    ticks: Vec<u32>,
+    _regions: Vec<(u32, Arc<Region>)>,
+    guards: Vec<Arc<dyn Send + Sync>>,
+    done: bool,
+}
+
+pub(super) struct Context {
+    pub(super) number: u64,
+    spec: ContextSpec,
+    ring: Consumer<HostRing>,
+    draft: Draft,
+    /// The slots before this are in batches; from here to the ring's next, in the draft.
+    posted: u32,
+    completed: u32,
+    deferred_since: Option<Instant>,
+    /// In order, the first being number `first_batch`.
+    batches: VecDeque<Batch>,
+    first_batch: u64,
+    /// Each joins the last batch when the ring is found empty, or has been read up to its slot.
+    guards: Vec<(u32, Arc<dyn Send + Sync>)>,
+    /// It has failed: nothing more is read, and nothing more completes.
+    broken: bool,
+    closing: bool,
+}
+
+impl Context {
+    pub(super) fn new(number: u64, spec: ContextSpec) -> Self {
+        // SAFETY: the spec's owner keeps the memory alive, and we keep the spec.
+        let memory = unsafe { HostRing::new(spec.address, spec.geometry.slots) };
+        Self {
+            number,
+            ring: Consumer::new(memory, spec.geometry.slots, spec.start),
+            draft: Draft::default(),
+            posted: spec.start.slot,
+            completed: spec.start.slot,
+            deferred_since: None,
+            batches: VecDeque::new(),
+            first_batch: 0,
+            guards: Vec::new(),
+            broken: false,
+            closing: false,
+            spec,
+        }
+    }
+
+    pub(super) fn devcomm(&self) -> u32 {
+        self.spec.devcomm
+    }
+
+    pub(super) fn close(&mut self) {
+        self.closing = true;
+    }
+
+    pub(super) fn hold(&mut self, guard: Arc<dyn Send + Sync>) {
+        self.guards.push((self.ring.next().wrapping_add(self.spec.geometry.slots), guard));
+    }
+
+    /// Reads what the ring holds, up to a batch, and posts it. Says whether there was anything.
+    #[inline]
+    pub(super) fn drain(&mut self, windows: &Windows, transport: &mut impl Transport) -> bool {
+        if self.broken || self.posted.wrapping_sub(self.completed) >= SLOTS_IN_FLIGHT {
+            return false;
+        }
+        let room = BATCH_SLOTS.saturating_sub(self.ring.next().wrapping_sub(self.posted));
+        let (mut count, mut deferred) = (0, true);
+        while count < room.min(self.spec.geometry.slots) && self.draft.bytes < BATCH_BYTES {
+            let Some(first) = self.ring.peek(count) else { break };
+            let second = match Descriptor::is_long(&first).then(|| self.ring.peek(count + 1)) {
+                Some(None) => break,
+                second => second.flatten(),
+            };
+            let added = Descriptor::decode(&first, second.as_ref())
+                .map_err(Refusal::Form)
+                .and_then(|descriptor| {
+                    deferred &= descriptor.deferred;
+                    self.draft.add(descriptor, &self.spec, windows)
+                });
+            if let Err(why) = added {
+                self.refuse(why);
+                return true;
+            }
+            count += 1 + u32::from(second.is_some());
+        }
+        if count > 0 {
+            self.ring.consume(count);
+        }
+        if self.ring.next() == self.posted {
+            return false;
+        }
+        let full = count >= room || self.draft.bytes >= BATCH_BYTES;
+        if full
+            || !deferred
+            || self.deferred_since.get_or_insert_with(Instant::now).elapsed() >= DEFERRAL
+        {
+            self.post(transport);
+        }
+        true
+    }
+
+    #[cold]
+    fn refuse(&mut self, why: Refusal) {
+        self.broken = true;
+        self.spec.owner.refused(&format!("the proxy refused a descriptor: {why}"));
+    }
+
+    fn post(&mut self, transport: &mut impl Transport) {
+        let token =
+            Token { context: self.number, batch: self.first_batch + self.batches.len() as u64 };
+        // SAFETY: the batch keeps the regions, and this context the staging, until the event.
+        unsafe { transport.post(token, &self.draft.work) };
+        (self.posted, self.deferred_since, self.draft.bytes) = (self.ring.next(), None, 0);
+        self.draft.work.clear();
+        let Draft { regions, ticks, frees, .. } = &mut self.draft;
+        let due = self.guards.extract_if(.., |(until, _)| reached(self.posted, *until));
+        let guards = due.map(|(_, guard)| guard).collect();
+        let batch = Batch {
+            end: self.posted,
+            frees: frees.take(),
+            ticks: take(ticks),
+            _regions: take(regions),
+            guards,
+            done: false,
+        };
+        self.batches.push_back(batch);
+    }
+
+    /// A batch has ended. The kernels learn of it once all before it have too.
+    pub(super) fn finish(&mut self, number: u64, failed: Option<u32>) {
+        if let Some(peer) = failed {
+            self.broken = true;
+            self.spec.owner.get_failed(peer as usize);
+        }
+        let Some(batch) = self.batches.get_mut(number.wrapping_sub(self.first_batch) as usize)
+        else {
+            return;
+        };
+        batch.done = true;
+        for counter in take(&mut batch.ticks) {
+            let words =
+                (self.spec.first_counter as *mut SignalWords).wrapping_add(counter as usize);
+            // SAFETY: the draft checked that the counter exists and is in the CPU's memory.
+            let word = unsafe {
+                AtomicU64::from_ptr(words.byte_add(offset_of!(SignalWords, proxy)).cast())
+            };
+            // Released to the kernel's wait on the counter.
+            word.fetch_add(1, Ordering::Release);
+        }
+        while let Some(batch) = self.batches.pop_front_if(|batch| batch.done) {
+            (self.first_batch, self.completed) = (self.first_batch + 1, batch.end);
+            if !self.broken {
+                self.ring.complete(batch.end, batch.frees);
+            }
+        }
+    }
+
+    /// Housekeeping. Says whether the context is still needed.
+    pub(super) fn tend(&mut self) -> bool {
+        self.spec.owner.tend();
+        if self.guards.is_empty() && !self.closing {
+            return true;
+        }
+        let read = self.broken || (self.ring.next() == self.posted && self.ring.peek(0).is_none());
+        if read {
+            let due = self.guards.drain(..).map(|(_, guard)| guard);
+            if let Some(last) = self.batches.back_mut() {
+                last.guards.extend(due);
+            }
+        }
+        !(self.closing && read && self.batches.is_empty())
+    }
+}

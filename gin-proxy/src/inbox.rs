@@ -1,0 +1,96 @@
+//! The CPU's end of a rank's inbox. See `warpwire_abi::Delivery`.
+
+use std::any::Any;
+use std::ops::Range;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU32, AtomicU64, fence};
+use std::sync::{Arc, OnceLock};
+use std::thread::Thread;
+
+use parking_lot::Mutex;
+use warpwire_abi::ring::reached;
+use warpwire_abi::{Delivery, InboxRing, Slot};
+
+/// The ring of deliveries, and the pinned staging that they point to.
+pub struct Inbox {
+    address: u64,
+    /// The staging that no transport has taken yet.
+    spare: Mutex<Range<u64>>,
+    /// The next position. Writers hold the lock, so positions are in the order of arrival.
+    pushing: Mutex<()>,
+    pushed: AtomicU32,
+    relay: OnceLock<Thread>,
+    _owner: Arc<dyn Any + Send + Sync>,
+}
+
+impl Inbox {
+    /// Uses `bytes` bytes at `address`: the ring, and staging in the rest.
+    ///
+    /// # Safety
+    /// They are zeroed, aligned to 256, and valid for the CPU and the GPU while `owner` lives.
+    pub unsafe fn new(address: u64, bytes: usize, owner: Arc<dyn Any + Send + Sync>) -> Self {
+        assert!(bytes >= InboxRing::BYTES);
+        let spare = Mutex::new(address + InboxRing::BYTES as u64..address + bytes as u64);
+        Self {
+            address,
+            spare,
+            pushing: Mutex::new(()),
+            pushed: AtomicU32::new(0),
+            relay: OnceLock::new(),
+            _owner: owner,
+        }
+    }
+
+    /// Names the thread to unpark when a delivery is added.
+    pub fn set_relay(&self, relay: Thread) {
+        self.relay.get_or_init(|| relay);
+    }
+
+    /// The position after the last delivery.
+    pub fn pushed(&self) -> u32 {
+        self.pushed.load(Acquire)
+    }
+
+    /// Whether the GPU has carried out everything before `position`.
+    pub fn has_applied(&self, position: u32) -> bool {
+        // SAFETY: the word lies in the ring. This acquires the device's `finish`.
+        let applied =
+            unsafe { AtomicU32::from_ptr((self.address + InboxRing::APPLIED as u64) as *mut u32) };
+        reached(applied.load(Acquire), position)
+    }
+
+    pub(crate) fn take_staging(&self, bytes: usize) -> Option<u64> {
+        let mut spare = self.spare.lock();
+        let start = spare.start;
+        (start + bytes as u64 <= spare.end).then(|| {
+            spare.start += bytes as u64;
+            start
+        })
+    }
+
+    /// Adds a delivery if there is room, and returns the position after it.
+    pub(crate) fn push(&self, delivery: Delivery) -> Option<u32> {
+        let turn = self.pushing.lock();
+        let position = self.pushed.load(Relaxed);
+        let after = position.wrapping_add(1);
+        if !self.has_applied(after.wrapping_sub(InboxRing::SLOTS)) {
+            return None;
+        }
+        // Released to the device's `hold`, for the bytes in staging.
+        fence(Release);
+        let words = delivery.encode().tagged(position, InboxRing::SLOTS);
+        for (half, words) in
+            Slot::halves(position, InboxRing::SLOTS).into_iter().zip(words.chunks(2))
+        {
+            let at = (self.address + (InboxRing::FIRST_SLOT + half) as u64) as *mut u64;
+            for (index, word) in words.iter().enumerate() {
+                // SAFETY: the word lies in the ring.
+                unsafe { AtomicU64::from_ptr(at.add(index)) }.store(*word, Relaxed);
+            }
+        }
+        self.pushed.store(after, Release);
+        drop(turn);
+        self.relay.get().inspect(|relay| relay.unpark());
+        Some(after)
+    }
+}

@@ -1,0 +1,17 @@
+//! The CPU side of warpwire's proxy route.
+//!
+//! This crate is internal: `warpwire` drives it. It never calls CUDA. An [`Engine`] thread reads
+//! the rings of its contexts, checks each descriptor, and posts batches to its [`Transport`], which
+//! only moves bytes.
+
+mod engine;
+mod idle;
+mod inbox;
+pub mod transport;
+mod windows;
+
+pub use engine::{ContextSpec, Engine, Handle, Owner};
+pub use idle::Waker;
+pub use inbox::Inbox;
+pub use transport::Transport;
+pub use windows::{Region, Windows};

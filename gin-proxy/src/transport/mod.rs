@@ -1,0 +1,101 @@
+//! What moves the bytes. Checks, credits, counters and the order of completion are the engine's.
+
+mod chaos;
+mod discard;
+pub mod tcp;
+
+use std::os::fd::BorrowedFd;
+use std::time::Duration;
+
+pub use chaos::Chaos;
+pub use discard::Discard;
+use warpwire_abi::{Addition, Place};
+
+use crate::Waker;
+
+/// This rank's side of a transfer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Motion {
+    /// Nothing moves.
+    None,
+    /// These bytes go to the peer.
+    Value(u64),
+    /// The bytes at this address, which the CPU can read, go to the peer.
+    Write(u64),
+    /// The peer's bytes come to this address in staging, which the CPU can write.
+    ReadToStaging(u64),
+    /// The peer's bytes come to this address in a window.
+    ReadToWindow(u64),
+}
+
+/// One checked operation. Its addresses stay valid until its batch has completed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Work {
+    /// The peer's rank.
+    pub peer: u32,
+    /// What moves.
+    pub motion: Motion,
+    /// Where, on the peer.
+    pub remote: Place,
+    /// How much.
+    pub bytes: u64,
+    /// An addition on the peer. It follows this work's write and, unless it is weak, every write and
+    /// addition to that peer that the context posted before.
+    pub add: Option<Addition>,
+}
+
+/// Names a batch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Token {
+    /// The context, among the engine's.
+    pub context: u64,
+    /// The batch, among the context's.
+    pub batch: u64,
+}
+
+/// What a transport has to tell.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Event {
+    /// A batch's sources are free and its reads have landed. Writes to a peer that is gone count as done.
+    Done(Token),
+    /// A batch has ended without the data of a read from this peer.
+    ReadFailed(Token, u32),
+    /// A peer's connection broke, for this reason if it did not simply close. It is not reported for a peer that says goodbye.
+    Lost(u32, Option<String>),
+}
+
+/// A transport belongs to one engine thread.
+pub trait Transport: Send + 'static {
+    /// Starts a batch. Batches can complete in any order.
+    ///
+    /// # Safety
+    /// The batch's addresses are valid until its event, or until the transport is dropped.
+    unsafe fn post(&mut self, token: Token, batch: &[Work]);
+
+    /// Makes progress without blocking, and says whether there was any.
+    fn poll(&mut self, events: &mut Vec<Event>) -> bool;
+
+    /// Is given the means to end the engine's nap, before any other call.
+    fn set_waker(&mut self, _: Waker) {}
+
+    /// Becomes readable when [`poll`](Self::poll) has something to do.
+    fn readiness(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
+    /// Whether it is waiting on memory that a GPU writes, and so has to be polled.
+    fn is_watching(&self) -> bool {
+        false
+    }
+
+    /// When it next has something to do by the clock.
+    fn next_timer(&self) -> Option<Duration> {
+        None
+    }
+
+    /// Begins to say goodbye to the peers, and says whether all have heard it. It is called, with
+    /// polls between, until they have or time is up.
+    fn close(&mut self) -> bool {
+        true
+    }
+}

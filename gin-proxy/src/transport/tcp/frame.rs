@@ -1,0 +1,108 @@
+//! The frames of a connection: a header of 48 little-endian bytes, and for some kinds a payload.
+
+use std::io;
+
+use warpwire_abi::Place;
+
+/// The most bytes that one frame moves.
+pub const MAX_PAYLOAD: usize = 256 << 10;
+
+pub(super) const HEADER_BYTES: usize = 48;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Kind {
+    /// Store the first `bytes` bytes of `value`, up to 8, at `at`. Then add.
+    Value = 1,
+    /// Store the payload at `at`. Then add.
+    Write,
+    /// Answer with the `bytes` bytes at `at`. Answers come in the order of the requests.
+    Read,
+    /// The payload answers the oldest read.
+    Answer,
+    /// The oldest read named a window that is gone.
+    NoAnswer,
+    /// Go on only when `value` writes have come in on lane `at.window`.
+    After,
+    /// Nothing follows.
+    Goodbye,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Frame {
+    pub(super) kind: Kind,
+    pub(super) at: Place,
+    pub(super) bytes: u32,
+    pub(super) value: u64,
+    pub(super) add: Option<(Place, u64)>,
+}
+
+pub(super) fn violation(what: impl Into<String>) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, what.into())
+}
+
+impl Frame {
+    pub(super) fn transfer(kind: Kind, at: Place, bytes: u32) -> Self {
+        Self { kind, at, bytes, value: 0, add: None }
+    }
+
+    pub(super) fn bare(kind: Kind) -> Self {
+        Self::transfer(kind, Place::default(), 0)
+    }
+
+    pub(super) fn after(lane: usize, writes: u64) -> Self {
+        Self {
+            value: writes,
+            ..Self::transfer(Kind::After, Place { window: lane as u32, offset: 0 }, 0)
+        }
+    }
+
+    pub(super) fn payload(&self) -> usize {
+        if matches!(self.kind, Kind::Write | Kind::Answer) { self.bytes as usize } else { 0 }
+    }
+
+    pub(super) fn encode(&self) -> [u8; HEADER_BYTES] {
+        let (word, add) = self.add.unwrap_or_default();
+        let pair = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
+        let kind = self.kind as u32 | u32::from(self.add.is_some()) << 8;
+        let words = [
+            pair(kind, self.bytes),
+            pair(self.at.window, word.window),
+            self.at.offset,
+            self.value,
+            word.offset,
+            add,
+        ];
+        bytemuck::cast(words.map(u64::to_le))
+    }
+
+    /// Checks the form and the size. The places are for the window table to judge.
+    pub(super) fn decode(header: &[u8; HEADER_BYTES]) -> io::Result<Self> {
+        let [head, windows, offset, value, word, add] =
+            bytemuck::cast::<_, [u64; 6]>(*header).map(u64::from_le);
+        let (code, adds, bytes) = (head as u32 & !0x100, head & 0x100 != 0, (head >> 32) as u32);
+        let kinds = [
+            Kind::Value,
+            Kind::Write,
+            Kind::Read,
+            Kind::Answer,
+            Kind::NoAnswer,
+            Kind::After,
+            Kind::Goodbye,
+        ];
+        let kind = kinds.into_iter().find(|kind| *kind as u32 == code);
+        let kind =
+            kind.ok_or_else(|| violation(format!("it sent a frame of unknown kind {code}")))?;
+        let most = match kind {
+            Kind::Value => 8,
+            Kind::Write | Kind::Read | Kind::Answer => MAX_PAYLOAD,
+            Kind::NoAnswer | Kind::After | Kind::Goodbye => 0,
+        };
+        if bytes as usize > most || (adds && !matches!(kind, Kind::Value | Kind::Write)) {
+            return Err(violation(format!(
+                "it sent a malformed {kind:?} frame of {bytes} bytes; the limit is {most}"
+            )));
+        }
+        let add = adds.then_some((Place { window: (windows >> 32) as u32, offset: word }, add));
+        Ok(Self { kind, at: Place { window: windows as u32, offset }, bytes, value, add })
+    }
+}

@@ -1,0 +1,155 @@
+//! How a lane touches this rank's windows: in place, or through staging and the inbox.
+
+use std::any::Any;
+use std::collections::VecDeque;
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+
+use warpwire_abi::Delivery;
+
+use super::staging::{Lease, Pool};
+use crate::{Inbox, Region};
+
+/// Staging for what arrives.
+pub(super) const LANDING_BYTES: usize = 2 << 20;
+/// Staging for answers to reads. It is a pool of its own, or two ranks whose staging was full of
+/// answers for each other could not take them in.
+pub(super) const REPLY_BYTES: usize = 1 << 20;
+
+/// Whatever has to live until an access is over.
+pub(super) type Hold = Box<dyn Any + Send>;
+
+pub(super) struct Staged {
+    inbox: Arc<Inbox>,
+    arrivals: Pool,
+    replies: Pool,
+    /// Each is dropped once the GPU has got to its position.
+    holds: VecDeque<(u32, Hold)>,
+}
+
+pub(super) enum Landing {
+    InPlace,
+    Staged(Staged),
+}
+
+/// Where the CPU is to write some bytes, and what happens once it has.
+pub(super) struct Target {
+    pub(super) address: u64,
+    pub(super) delivery: Delivery,
+    pub(super) lease: Option<Lease>,
+}
+
+impl Target {
+    /// Memory that the CPU writes itself.
+    pub(super) fn at(address: u64) -> Self {
+        Self { address, delivery: Delivery::default(), lease: None }
+    }
+}
+
+impl Staged {
+    /// Asks the GPU to copy from a window into staging, if there is room just now. Returns the
+    /// staging, and the position at which it is filled.
+    pub(super) fn fetch(
+        &mut self,
+        from: u64,
+        bytes: u32,
+        region: Arc<Region>,
+    ) -> Option<(Arc<Lease>, u32)> {
+        let lease = Arc::new(self.replies.lease(bytes as usize, from)?);
+        let position =
+            self.inbox.push(Delivery { to: lease.address, from, bytes, ..Delivery::default() })?;
+        // The connection that asked may close first.
+        self.holds.push_back((position, Box::new((lease.clone(), region))));
+        Some((lease, position))
+    }
+
+    pub(super) fn has_applied(&self, position: u32) -> bool {
+        self.inbox.has_applied(position)
+    }
+}
+
+impl Landing {
+    pub(super) fn new(inbox: Option<&Arc<Inbox>>) -> io::Result<Self> {
+        let Some(inbox) = inbox.cloned() else { return Ok(Self::InPlace) };
+        let pool = |bytes| Some(Pool::new(inbox.take_staging(bytes)?, bytes));
+        let pools = pool(LANDING_BYTES).zip(pool(REPLY_BYTES));
+        let (arrivals, replies) =
+            pools.ok_or_else(|| io::Error::other("the inbox has too little staging"))?;
+        Ok(Self::Staged(Staged { inbox, arrivals, replies, holds: VecDeque::new() }))
+    }
+
+    /// A target for `bytes` bytes at `to` in a window, if there is room just now.
+    pub(super) fn target(&self, to: u64, bytes: u32) -> Option<Target> {
+        let Self::Staged(staged) = self else {
+            return Some(Target::at(to));
+        };
+        let lease = staged.arrivals.lease(bytes as usize, to)?;
+        let delivery = Delivery { to, from: lease.address, bytes, ..Delivery::default() };
+        Some(Target { address: lease.address, delivery, lease: Some(lease) })
+    }
+
+    /// Carries out a delivery that is immediate or copies nothing, or gives any to the GPU. If the
+    /// inbox is full, it returns false and leaves `hold` alone.
+    ///
+    /// # Safety
+    /// The delivery's addresses are valid while `hold` lives.
+    pub(super) unsafe fn deliver(&mut self, delivery: Delivery, hold: &mut Option<Hold>) -> bool {
+        match self {
+            _ if delivery.bytes == 0 && delivery.add_at == 0 => *hold = None,
+            Self::InPlace => {
+                // SAFETY: the caller vouches for the addresses.
+                unsafe { apply(delivery) };
+                *hold = None;
+            }
+            Self::Staged(staged) => {
+                let Some(position) = staged.inbox.push(delivery) else { return false };
+                staged.holds.extend(hold.take().map(|hold| (position, hold)));
+            }
+        }
+        true
+    }
+
+    /// Drops `hold` once all that has been delivered so far has been carried out.
+    pub(super) fn keep(&mut self, hold: impl Any + Send) {
+        if let Self::Staged(Staged { holds, .. }) = self
+            && let Some(&(position, _)) = holds.back()
+        {
+            holds.push_back((position, Box::new(hold)));
+        }
+    }
+
+    /// Lets go of what the GPU is done with, and says whether there was any.
+    pub(super) fn reap(&mut self) -> bool {
+        let Self::Staged(Staged { inbox, holds, .. }) = self else { return false };
+        let before = holds.len();
+        while holds.pop_front_if(|(position, _)| inbox.has_applied(*position)).is_some() {}
+        holds.len() < before
+    }
+
+    pub(super) fn is_waiting(&self) -> bool {
+        matches!(self, Self::Staged(staged) if !staged.holds.is_empty())
+    }
+}
+
+/// The CPU's version of the device's `copy` and `add`.
+unsafe fn apply(Delivery { to, from, bytes, add_at, add, .. }: Delivery) {
+    // SAFETY: the caller vouches for the addresses.
+    unsafe {
+        match bytes {
+            8 if to.is_multiple_of(8) => {
+                AtomicU64::from_ptr(to as *mut u64).store(from, Ordering::Relaxed)
+            }
+            4 if to.is_multiple_of(4) => {
+                AtomicU32::from_ptr(to as *mut u32).store(from as u32, Ordering::Relaxed)
+            }
+            0 => {}
+            _ => (to as *mut u8)
+                .copy_from_nonoverlapping(from.to_le_bytes().as_ptr(), bytes.min(8) as usize),
+        }
+        if add_at != 0 {
+            // Released to the kernel that waits on the signal.
+            AtomicU64::from_ptr(add_at as *mut u64).fetch_add(add, Ordering::Release);
+        }
+    }
+}

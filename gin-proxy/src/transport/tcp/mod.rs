@@ -1,0 +1,270 @@
+//! The TCP transport.
+//!
+//! Each pair of engines has several connections, or *lanes*. The engine's own thread drives the
+//! first, which carries small transfers and every addition. Large transfers are cut into frames and
+//! dealt over the other lanes, each with a thread of its own. Before an addition, the sender says
+//! how many frames it has put on each of those, and the receiver holds the addition until they are in.
+//!
+//! The receiver checks every frame against its window table. Where the CPU cannot touch windows, it
+//! goes through pinned staging and the [`Inbox`].
+
+mod connect;
+mod connection;
+mod frame;
+mod interfaces;
+mod landing;
+mod lane;
+mod receipt;
+mod receive;
+mod staging;
+
+use std::io;
+use std::net::TcpStream;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+pub use connect::{Greeting, Listeners, dial};
+use crossbeam_channel::{Receiver, Sender, TryRecvError};
+pub use frame::MAX_PAYLOAD;
+pub use interfaces::{Interface, InterfaceFilter, interfaces};
+use warpwire_abi::Place;
+
+use self::connection::Order;
+use self::frame::{Frame, Kind};
+use self::lane::Lane;
+use self::receipt::Receipt;
+use super::{Event, Motion, Token, Transport, Work};
+use crate::idle::Idler;
+use crate::{Inbox, Waker, Windows};
+
+/// From this size on, a transfer leaves the first lane.
+const BULK_BYTES: u64 = 64 << 10;
+/// How long a lane's thread polls after its last work, if the machine has cores to spare.
+const BULK_ALERT: Duration = Duration::from_micros(100);
+
+/// The pinned memory that each lane takes from the inbox.
+pub const LANE_STAGING_BYTES: usize = landing::LANDING_BYTES + landing::REPLY_BYTES;
+
+/// What the lanes of one transport have in common.
+struct Shared {
+    windows: Arc<Windows>,
+    inbox: Option<Arc<Inbox>>,
+    peers: Vec<Peer>,
+    events: Sender<Event>,
+    engine: std::sync::OnceLock<Waker>,
+}
+
+struct Peer {
+    /// For each lane, how many of this peer's writes have landed or are in the inbox.
+    landed: Box<[AtomicU64]>,
+    /// One of its lanes has broken, so all must stop: no later addition may vouch for lost bytes.
+    lost: AtomicBool,
+}
+
+impl Shared {
+    fn wake_engine(&self) {
+        self.engine.get().inspect(|engine| engine.wake());
+    }
+
+    fn tell(&self, event: Event) {
+        let _ = self.events.send(event);
+        self.wake_engine();
+    }
+
+    fn lose(&self, peer: u32, cause: &io::Error) {
+        if !self.peers[peer as usize].lost.swap(true, Ordering::AcqRel) {
+            let closed = matches!(
+                cause.kind(),
+                io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset
+            );
+            self.tell(Event::Lost(peer, (!closed).then(|| cause.to_string())));
+        }
+    }
+}
+
+/// A lane with its own thread.
+struct Bulk {
+    orders: Option<Sender<(u32, Order)>>,
+    waker: Waker,
+    abandon: Arc<AtomicBool>,
+    thread: Option<JoinHandle<()>>,
+}
+
+/// One engine's connections.
+pub struct Tcp {
+    first: Lane,
+    bulk: Vec<Bulk>,
+    next_bulk: usize,
+    /// For each peer and bulk lane: writes sent, and how many the peer has been told to wait for.
+    sent: Vec<Vec<(u64, u64)>>,
+    shared: Arc<Shared>,
+    events: Receiver<Event>,
+}
+
+impl Tcp {
+    /// Takes connected sockets, as `(peer, lane, socket)`, for a world of `ranks`.
+    ///
+    /// A rank that sends to itself has two sockets on each lane: the ends of one connection.
+    pub fn new(
+        ranks: usize,
+        lanes: usize,
+        sockets: Vec<(usize, usize, TcpStream)>,
+        windows: Arc<Windows>,
+        inbox: Option<Arc<Inbox>>,
+        spare_cores: bool,
+    ) -> io::Result<Self> {
+        let peer = |_| Peer {
+            landed: (0..lanes).map(|_| AtomicU64::new(0)).collect(),
+            lost: AtomicBool::new(false),
+        };
+        let (sender, events) = crossbeam_channel::unbounded();
+        let peers = (0..ranks).map(peer).collect();
+        let shared =
+            Arc::new(Shared { windows, inbox, peers, events: sender, engine: Default::default() });
+        let mut all: Vec<_> =
+            (0..lanes).map(|lane| Lane::new(lane, shared.clone())).collect::<io::Result<_>>()?;
+        for (peer, lane, socket) in sockets {
+            all[lane].add(peer as u32, socket)?;
+        }
+        let alert = if spare_cores { BULK_ALERT } else { Duration::ZERO };
+        let bulk: Vec<_> =
+            all.drain(1..).map(|lane| Bulk::spawn(lane, alert)).collect::<io::Result<_>>()?;
+        let sent = vec![vec![(0, 0); bulk.len()]; ranks];
+        Ok(Self { first: all.remove(0), bulk, next_bulk: 0, sent, shared, events })
+    }
+
+    /// Cuts a transfer into frames. Returns the last if it is for the first lane, so that an
+    /// addition can ride on it.
+    fn transfer(&mut self, work: &Work, receipt: &Receipt) -> Option<Order> {
+        let mut last = None;
+        for start in (0..work.bytes).step_by(MAX_PAYLOAD) {
+            let bytes = (work.bytes - start).min(MAX_PAYLOAD as u64) as u32;
+            let at = Place { offset: work.remote.offset + start, ..work.remote };
+            let frame = |kind| Frame::transfer(kind, at, bytes);
+            let order = match work.motion {
+                Motion::None => break,
+                Motion::Value(value) => {
+                    Order::send(Frame { value, ..frame(Kind::Value) }, 0, receipt)
+                }
+                Motion::Write(from) => Order::send(frame(Kind::Write), from + start, receipt),
+                Motion::ReadToStaging(to) => {
+                    Order::read(frame(Kind::Read), to + start, false, receipt)
+                }
+                Motion::ReadToWindow(to) => {
+                    Order::read(frame(Kind::Read), to + start, true, receipt)
+                }
+            };
+            if work.bytes < BULK_BYTES || self.bulk.is_empty() {
+                last.replace(order)
+                    .into_iter()
+                    .for_each(|before| self.first.order(work.peer, before));
+                continue;
+            }
+            self.next_bulk = (self.next_bulk + 1) % self.bulk.len();
+            self.sent[work.peer as usize][self.next_bulk].0 +=
+                u64::from(matches!(work.motion, Motion::Write(_)));
+            self.bulk[self.next_bulk].order(work.peer, order);
+        }
+        last
+    }
+
+    /// Makes the peer hold the first lane until the bulk writes so far are in.
+    fn fence(&mut self, peer: u32, receipt: &Receipt) {
+        for (index, (sent, told)) in self.sent[peer as usize].iter_mut().enumerate() {
+            if std::mem::replace(told, *sent) != *sent {
+                self.first.order(peer, Order::send(Frame::after(index + 1, *sent), 0, receipt));
+            }
+        }
+    }
+}
+
+impl Transport for Tcp {
+    unsafe fn post(&mut self, token: Token, batch: &[Work]) {
+        let receipt = Receipt::new(token, self.shared.clone());
+        for work in batch {
+            let mut last = self.transfer(work, &receipt);
+            if let Some(add) = work.add {
+                // A weak addition on a small write needs nothing from the other lanes.
+                if !add.weak || work.bytes >= BULK_BYTES {
+                    self.fence(work.peer, &receipt);
+                }
+                let order =
+                    last.get_or_insert_with(|| Order::send(Frame::bare(Kind::Value), 0, &receipt));
+                order.frame.add = Some((add.at, add.value));
+            }
+            last.into_iter().for_each(|order| self.first.order(work.peer, order));
+        }
+        self.first.flush();
+    }
+
+    fn poll(&mut self, events: &mut Vec<Event>) -> bool {
+        let progress = self.first.poll();
+        events.extend(self.events.try_iter());
+        progress || !events.is_empty()
+    }
+
+    fn set_waker(&mut self, waker: Waker) {
+        self.shared.engine.get_or_init(|| waker);
+    }
+
+    fn readiness(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.first.readiness())
+    }
+
+    fn is_watching(&self) -> bool {
+        self.first.is_watching()
+    }
+
+    fn close(&mut self) -> bool {
+        let mut closed = self.first.close();
+        for bulk in &mut self.bulk {
+            bulk.orders.take().inspect(|_| bulk.waker.wake());
+            closed &= bulk.thread.as_ref().is_none_or(JoinHandle::is_finished);
+        }
+        closed
+    }
+}
+
+impl Bulk {
+    fn spawn(mut lane: Lane, alert: Duration) -> io::Result<Self> {
+        let (mut idler, (orders, queued)) = (Idler::new(alert)?, crossbeam_channel::unbounded());
+        let (waker, abandon) = (idler.waker(), Arc::new(AtomicBool::new(false)));
+        let abandoned = abandon.clone();
+        let run = move || {
+            while !abandoned.load(Ordering::Relaxed) {
+                match queued.try_recv() {
+                    Ok((peer, order)) => {
+                        lane.order(peer, order);
+                        continue;
+                    }
+                    Err(TryRecvError::Disconnected) if lane.close() => return,
+                    Err(_) => {}
+                }
+                if lane.poll() {
+                    idler.worked();
+                } else {
+                    idler.rest(Some(lane.readiness()), lane.is_watching(), None);
+                }
+            }
+        };
+        let thread = std::thread::Builder::new().name("warpwire-tcp".into()).spawn(run)?;
+        Ok(Self { orders: Some(orders), waker, abandon, thread: Some(thread) })
+    }
+
+    fn order(&self, peer: u32, order: Order) {
+        self.orders.as_ref().map(|orders| orders.send((peer, order)));
+        self.waker.wake();
+    }
+}
+
+impl Drop for Bulk {
+    /// The thread has to end before the memory that it reads is freed.
+    fn drop(&mut self) {
+        self.abandon.store(true, Ordering::Relaxed);
+        self.waker.wake();
+        self.thread.take().map(JoinHandle::join);
+    }
+}

@@ -1,0 +1,336 @@
+//! The receiving half of a connection: checks each frame, and carries it out.
+
+use std::collections::VecDeque;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use warpwire_abi::{Delivery, Place};
+
+use super::Shared;
+use super::connection::{Connection, MAX_READS};
+use super::frame::{Frame, HEADER_BYTES, Kind, violation};
+use super::landing::{Hold, Landing, Target};
+use super::staging::Lease;
+use crate::Region;
+
+/// Headers and small payloads are read through a buffer of this size.
+const BUFFER_BYTES: usize = 16 << 10;
+/// A connection gives the others a turn after this many steps.
+const STEPS_PER_TURN: usize = 256;
+
+#[derive(Default)]
+pub(super) struct Receiver {
+    /// Allocated at the first read. The unread bytes are `start..end`.
+    buffer: Vec<u8>,
+    start: usize,
+    end: usize,
+    state: State,
+    /// The peer's reads that have not been answered, oldest first.
+    questions: VecDeque<Question>,
+    pub(super) heard_goodbye: bool,
+}
+
+#[derive(Default)]
+enum State {
+    #[default]
+    Header,
+    /// The frame may have to wait: for staging, or for the other lanes.
+    Begin(Frame),
+    /// `left` more bytes go to `address`, or nowhere if that is zero.
+    Payload { address: u64, left: usize, end: End },
+    /// The frame may have to wait for room in the inbox.
+    End(End),
+}
+
+struct End {
+    kind: Kind,
+    delivery: Delivery,
+    hold: Option<Hold>,
+}
+
+struct Question {
+    bytes: u32,
+    /// Where the bytes are, unless the window is gone.
+    source: Option<(u64, Arc<Region>)>,
+    /// Where the GPU is copying them, and the inbox's position after that.
+    staged: Option<(Arc<Lease>, u32)>,
+}
+
+/// What a connection's lane lends it.
+pub(super) struct Receiving<'a> {
+    pub(super) connection: &'a mut Connection,
+    pub(super) landing: &'a mut Landing,
+    pub(super) shared: &'a Shared,
+    pub(super) lane: usize,
+}
+
+impl Receiver {
+    /// Whether it has work that no event on the socket will announce.
+    pub(super) fn is_waiting(&self) -> bool {
+        matches!(self.state, State::Begin(_) | State::End(_))
+            || !self.questions.is_empty()
+            || self.end - self.start >= HEADER_BYTES
+    }
+}
+
+impl Receiving<'_> {
+    /// Does what can be done without blocking, and says whether that was anything.
+    pub(super) fn run(&mut self) -> io::Result<bool> {
+        let mut steps = 0;
+        while steps < STEPS_PER_TURN && !self.connection.receiver.heard_goodbye {
+            let state = std::mem::take(&mut self.connection.receiver.state);
+            let (state, moved) = self.step(state)?;
+            self.connection.receiver.state = state;
+            if !moved {
+                break;
+            }
+            steps += 1;
+        }
+        Ok(self.answer() || steps > 0)
+    }
+
+    fn step(&mut self, state: State) -> io::Result<(State, bool)> {
+        let receiver = &mut self.connection.receiver;
+        let unread = &receiver.buffer[receiver.start..receiver.end];
+        Ok(match state {
+            State::Header => match unread.first_chunk() {
+                Some(header) => {
+                    receiver.start += HEADER_BYTES;
+                    (State::Begin(Frame::decode(header)?), true)
+                }
+                None => (State::Header, self.refill()?),
+            },
+            State::Begin(frame) => {
+                self.begin(frame)?.map_or((State::Begin(frame), false), |next| (next, true))
+            }
+            State::Payload { left: 0, end, .. } => (State::End(end), true),
+            State::Payload { address, left, end } => {
+                let mut count = unread.len().min(left);
+                receiver.start += count;
+                let moved = if count > 0 {
+                    if address != 0 {
+                        // SAFETY: `begin` checked the range, and `end` holds its memory.
+                        unsafe {
+                            (address as *mut u8).copy_from_nonoverlapping(unread.as_ptr(), count)
+                        };
+                    }
+                    true
+                } else if address == 0 || left < BUFFER_BYTES / 4 {
+                    self.refill()?
+                } else {
+                    // SAFETY: as above.
+                    count = unsafe { receive(self.connection, address as *mut u8, left) }?;
+                    count > 0
+                };
+                let address = if address == 0 { 0 } else { address + count as u64 };
+                (State::Payload { address, left: left - count, end }, moved)
+            }
+            State::End(end) => {
+                self.end(end).map_or((State::Header, true), |end| (State::End(end), false))
+            }
+        })
+    }
+
+    fn refill(&mut self) -> io::Result<bool> {
+        if !self.connection.readable {
+            return Ok(false);
+        }
+        let Receiver { buffer, start, end, .. } = &mut self.connection.receiver;
+        buffer.resize(BUFFER_BYTES, 0);
+        buffer.copy_within(*start..*end, 0);
+        (*start, *end) = (0, *end - *start);
+        let (room, bytes) = (buffer[*end..].as_mut_ptr(), BUFFER_BYTES - *end);
+        // SAFETY: that is the buffer's free part.
+        let count = unsafe { receive(self.connection, room, bytes) }?;
+        self.connection.receiver.end += count;
+        Ok(count > 0)
+    }
+
+    /// The address of a place, and its region. `None` if the window is gone: every rank has dropped
+    /// it, so nobody is left to look.
+    fn locate(
+        &self,
+        at: Place,
+        find: impl FnOnce(&Region) -> Option<u64>,
+    ) -> io::Result<Option<(u64, Arc<Region>)>> {
+        let Some(region) = self.shared.windows.get(at.window) else { return Ok(None) };
+        match find(&region) {
+            Some(address) => Ok(Some((address, region))),
+            None => Err(violation(format!(
+                "it sent a frame for offset {} of window {}, which is outside it",
+                at.offset, at.window
+            ))),
+        }
+    }
+
+    /// The next state, or `None` if the frame has to wait.
+    fn begin(&mut self, frame: Frame) -> io::Result<Option<State>> {
+        let Frame { kind, at, bytes, value, add } = frame;
+        let place = match kind {
+            Kind::Value | Kind::Write | Kind::Read if bytes > 0 => {
+                self.locate(at, |region| region.locate(at.offset, bytes.into()))?
+            }
+            _ => None,
+        };
+        match kind {
+            Kind::Value | Kind::Write => {
+                let word = add
+                    .map(|(at, _)| self.locate(at, |region| region.locate_word(at.offset)))
+                    .transpose()?
+                    .flatten();
+                let target = match place.as_ref().map(|(to, _)| *to) {
+                    None => Some(Target::at(0)),
+                    Some(to) if kind == Kind::Write => self.landing.target(to, bytes),
+                    Some(to) => {
+                        let delivery = Delivery {
+                            to,
+                            from: value,
+                            bytes,
+                            immediate: true,
+                            ..Delivery::default()
+                        };
+                        Some(Target { delivery, ..Target::at(0) })
+                    }
+                };
+                Ok(target.map(|Target { address, mut delivery, lease }| {
+                    delivery.immediate |= delivery.bytes == 0;
+                    (delivery.add_at, delivery.add) =
+                        (word.as_ref().map_or(0, |word| word.0), add.unwrap_or_default().1);
+                    let end = End { kind, delivery, hold: Some(Box::new((place, word, lease))) };
+                    State::Payload { address, left: frame.payload(), end }
+                }))
+            }
+            Kind::Read => {
+                let questions = &mut self.connection.receiver.questions;
+                if questions.len() >= MAX_READS {
+                    return Err(violation(format!("it sent more than {MAX_READS} reads at once")));
+                }
+                questions.push_back(Question { bytes, source: place, staged: None });
+                Ok(Some(State::Header))
+            }
+            Kind::Answer => {
+                let read = self.connection.reads.front().filter(|read| read.frame.bytes == bytes);
+                let (to, in_window) =
+                    read.ok_or_else(|| violation("it answered a read that was not made"))?.target();
+                let target =
+                    if in_window { self.landing.target(to, bytes) } else { Some(Target::at(to)) };
+                Ok(target.map(|Target { address, delivery, lease }| {
+                    let end = End { kind, delivery, hold: Some(Box::new(lease)) };
+                    State::Payload { address, left: frame.payload(), end }
+                }))
+            }
+            Kind::NoAnswer => {
+                let read = self
+                    .connection
+                    .answered()
+                    .ok_or_else(|| violation("it refused a read that was not made"))?;
+                read.abandon(self.connection.peer);
+                Ok(Some(State::Header))
+            }
+            Kind::After => {
+                let landed =
+                    self.shared.peers[self.connection.peer as usize].landed.get(at.window as usize);
+                let landed = landed.ok_or_else(|| {
+                    violation(format!("it named lane {}, which does not exist", at.window))
+                })?;
+                // This acquires the other lane's add in `end`.
+                Ok((landed.load(Ordering::Acquire) >= value).then_some(State::Header))
+            }
+            Kind::Goodbye => {
+                self.connection.receiver.heard_goodbye = true;
+                Ok(Some(State::Header))
+            }
+        }
+    }
+
+    /// Gives `end` back if it has to wait.
+    fn end(&mut self, mut end: End) -> Option<End> {
+        // SAFETY: `begin` checked the addresses. The hold keeps their memory, or for an answer the
+        // read's batch does, until the GPU is done.
+        if !unsafe { self.landing.deliver(end.delivery, &mut end.hold) } {
+            return Some(end);
+        }
+        match end.kind {
+            Kind::Answer => self.landing.keep(self.connection.answered()),
+            Kind::Write if self.lane > 0 => {
+                self.shared.peers[self.connection.peer as usize].landed[self.lane]
+                    .fetch_add(1, Ordering::Release);
+                self.shared.wake_engine();
+            }
+            _ => {}
+        }
+        None
+    }
+
+    /// Answers the peer's reads in order, as far as their bytes can be had.
+    fn answer(&mut self) -> bool {
+        let mut progress = false;
+        let questions = &mut self.connection.receiver.questions;
+        for Question { bytes, source, staged } in
+            questions.iter_mut().filter(|question| question.staged.is_none())
+        {
+            if let (Landing::Staged(landing), Some((from, region))) = (&mut *self.landing, source) {
+                *staged = landing.fetch(*from, *bytes, region.clone());
+                if staged.is_none() {
+                    break;
+                }
+                progress = true;
+            }
+        }
+        while self.connection.backlog() < MAX_READS {
+            let ready = |question: &mut Question| match &*self.landing {
+                Landing::Staged(landing) if question.source.is_some() => question
+                    .staged
+                    .as_ref()
+                    .is_some_and(|(_, position)| landing.has_applied(*position)),
+                _ => true,
+            };
+            let Some(Question { bytes, source, staged }) =
+                self.connection.receiver.questions.pop_front_if(ready)
+            else {
+                break;
+            };
+            let answer = Frame::transfer(Kind::Answer, Place::default(), bytes);
+            match (source, staged) {
+                (_, Some((lease, _))) => {
+                    self.connection.reply(answer, lease.address, Some(Box::new(lease)))
+                }
+                (Some((from, region)), None) => {
+                    self.connection.reply(answer, from, Some(Box::new(region)))
+                }
+                (None, None) => self.connection.reply(Frame::bare(Kind::NoAnswer), 0, None),
+            }
+            progress = true;
+        }
+        progress
+    }
+}
+
+/// Reads up to `bytes`; none if that would block.
+///
+/// # Safety
+/// `to` is valid for writes of `bytes`. A kernel may be reading it, so no reference to it is made.
+unsafe fn receive(connection: &mut Connection, to: *mut u8, bytes: usize) -> io::Result<usize> {
+    while connection.readable {
+        // SAFETY: the caller vouches for the range.
+        match usize::try_from(unsafe {
+            libc::recv(connection.socket.as_raw_fd(), to.cast(), bytes, 0)
+        }) {
+            Ok(0) => {
+                return Err(io::Error::new(
+                    io::ErrorKind::UnexpectedEof,
+                    "it closed its connection",
+                ));
+            }
+            Ok(count) => return Ok(count),
+            Err(_) => match io::Error::last_os_error() {
+                cause if cause.kind() == io::ErrorKind::WouldBlock => connection.readable = false,
+                cause if cause.kind() == io::ErrorKind::Interrupted => {}
+                cause => return Err(cause),
+            },
+        }
+    }
+    Ok(0)
+}

@@ -1,0 +1,66 @@
+//! The table that every access is checked against.
+
+use std::any::Any;
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use parking_lot::RwLock;
+
+/// This rank's part of a window, or of a devcomm's resource block.
+pub struct Region {
+    address: u64,
+    open: Range<u64>,
+    _owner: Arc<dyn Any + Send + Sync>,
+}
+
+impl Region {
+    /// Lets transfers touch the bytes at offsets `open` from `address`.
+    ///
+    /// # Safety
+    /// Those bytes are valid for reads and writes while `owner` lives: for the CPU, or, if the
+    /// transport has an [`Inbox`](crate::Inbox), for the GPU. Every rank's region of this id has the
+    /// same `open`.
+    pub unsafe fn new(address: u64, open: Range<u64>, owner: Arc<dyn Any + Send + Sync>) -> Self {
+        Self { address, open, _owner: owner }
+    }
+
+    /// The address of `bytes` bytes at `offset`, if they are all open.
+    #[inline]
+    pub(crate) fn locate(&self, offset: u64, bytes: u64) -> Option<u64> {
+        let inside = offset >= self.open.start && offset.checked_add(bytes)? <= self.open.end;
+        inside.then(|| self.address + offset)
+    }
+
+    /// The address of an aligned `u64` at `offset`, if it is open.
+    #[inline]
+    pub(crate) fn locate_word(&self, offset: u64) -> Option<u64> {
+        self.locate(offset, 8).filter(|address| address.is_multiple_of(8))
+    }
+}
+
+/// A rank's regions, by id.
+#[derive(Default)]
+pub struct Windows(RwLock<HashMap<u32, Arc<Region>>>);
+
+impl Windows {
+    /// Adds a region.
+    pub fn insert(&self, id: u32, region: Region) {
+        self.0.write().insert(id, Arc::new(region));
+    }
+
+    /// Whether a region has this id.
+    pub fn contains(&self, id: u32) -> bool {
+        self.0.read().contains_key(&id)
+    }
+
+    /// Removes a region. Transfers under way keep it alive.
+    pub fn remove(&self, id: u32) {
+        let removed = self.0.write().remove(&id);
+        drop(removed);
+    }
+
+    pub(crate) fn get(&self, id: u32) -> Option<Arc<Region>> {
+        self.0.read().get(&id).cloned()
+    }
+}
