@@ -221,7 +221,11 @@ impl Transport for Tcp {
     fn close(&mut self) -> bool {
         let mut closed = self.first.close();
         for bulk in &mut self.bulk {
-            bulk.orders.take().inspect(|_| bulk.waker.wake());
+            if let Some(orders) = bulk.orders.take() {
+                // In this order, or the lane could find the channel open and go back to sleep.
+                drop(orders);
+                bulk.waker.wake();
+            }
             closed &= bulk.thread.as_ref().is_none_or(JoinHandle::is_finished);
         }
         closed
