@@ -156,6 +156,7 @@ impl Lane {
                 }
             }
         }
-        self.connections.iter().all(Option::is_none)
+        // The lane holds the memory that its deliveries point to.
+        self.connections.iter().all(Option::is_none) && !self.landing.is_waiting()
     }
 }
