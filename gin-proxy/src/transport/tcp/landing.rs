@@ -69,6 +69,14 @@ impl Staged {
     }
 }
 
+impl Drop for Staged {
+    /// A lane that is abandoned cannot take its deliveries back, so their memory must never be freed.
+    fn drop(&mut self) {
+        let pending = self.holds.drain(..).filter(|(at, _)| !self.inbox.has_applied(*at));
+        pending.for_each(std::mem::forget);
+    }
+}
+
 impl Landing {
     pub(super) fn new(inbox: Option<&Arc<Inbox>>) -> io::Result<Self> {
         let Some(inbox) = inbox.cloned() else { return Ok(Self::InPlace) };
