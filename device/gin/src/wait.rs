@@ -141,14 +141,15 @@ fn check(watch: Watch, waited_ns: u64, limit_ns: u64) -> Option<Interrupt> {
     let comm = DevComm::current();
     // These acquire the fence in `fault::record`, and the host's release stores.
     let device = |offset| comm.word::<u32>(offset, Scope::System).load(Ordering::Acquire);
-    let host = |offset: usize| {
+    let status = |offset: usize| {
         let at = (comm.header.status + offset as u64) as *mut u32;
         // SAFETY: the offsets below lie in the status, which outlives the launch.
-        let word = unsafe { Atomic::new(at, Scope::System) };
-        if waited_ns < QUIET_NS { 0 } else { word.load(Ordering::Acquire) }
+        unsafe { Atomic::new(at, Scope::System) }.load(Ordering::Acquire)
     };
+    let host = |offset| if waited_ns < QUIET_NS { 0 } else { status(offset) };
+    let aborted = core::mem::offset_of!(Status, aborted);
 
-    if device(Layout::POISON) != 0 || host(core::mem::offset_of!(Status, aborted)) != 0 {
+    if device(Layout::POISON) != 0 || host(aborted) != 0 {
         return because(FaultKind::Aborted, NO_PEER);
     }
     let failed = match watch {
@@ -162,6 +163,8 @@ fn check(watch: Watch, waited_ns: u64, limit_ns: u64) -> Option<Interrupt> {
         }
     };
     match failed {
+        // The peer may have failed only because this rank aborted.
+        Some(_) if status(aborted) != 0 => because(FaultKind::Aborted, NO_PEER),
         Some(peer) => because(FaultKind::PeerFailed, peer),
         None if waited_ns >= limit_ns => {
             because(FaultKind::Timeout, (limit_ns as f32 * 1e-6 + 0.5) as u32)
