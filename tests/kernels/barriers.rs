@@ -2,6 +2,8 @@
 //!
 //! A comment in angle brackets marks a line that a test expects in an error.
 
+use core::time::Duration;
+
 use warpwire_device::prelude::*;
 
 use crate::support::{dawdle, in_groups, observe, pattern};
@@ -48,4 +50,19 @@ pub fn barrier_rounds(
 #[kernel]
 pub fn meet(block: Block, comm: DevComm, index: usize) -> Result<()> {
     comm.barrier(block, comm.world(), index)?.sync() // <meet>
+}
+
+/// Arrives at barrier 1, as `present` ranks do in all. Rank 0 makes sure that their arrivals have
+/// landed, and then waits for the rest, for `millis`.
+#[kernel]
+pub fn meet_in_vain(block: Block, comm: DevComm, present: u64, millis: u64) -> Result<()> {
+    let (world, gin, here) = (comm.world(), comm.gin(0)?, comm.signal(0)?);
+    let hasty = comm.with_timeout(Duration::from_millis(millis));
+    let arrival = hasty.barrier(block, world, 1)?.arrive();
+    gin.signal(block, world.peer(0)?, here.add(1))?;
+    if world.me().rank() != 0 {
+        return Ok(());
+    }
+    gin.wait(block, here, present)?;
+    arrival.wait() // <in vain>
 }

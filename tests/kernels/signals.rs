@@ -4,7 +4,7 @@
 
 use warpwire_device::prelude::*;
 
-use crate::support::{dawdle, in_groups};
+use crate::support::{dawdle, in_groups, patiently};
 
 /// The outcome of a wait that reached its goal. Zero is that of a thread that never got so far.
 pub const REACHED: u32 = 1;
@@ -19,6 +19,14 @@ pub fn add(block: Block, comm: DevComm, peer: usize, signal: usize, value: u64) 
     let gin = comm.gin(0)?;
     gin.signal(block, comm.world().peer(peer)?, comm.signal(signal)?.add(value))?;
     gin.flush(block)
+}
+
+/// Adds `value` to this rank's own `signal`, and waits for that however short the deadline is.
+#[kernel]
+pub fn raise(block: Block, comm: DevComm, signal: usize, value: u64) -> Result<()> {
+    let (gin, signal) = (patiently(comm).gin(0)?, comm.signal(signal)?);
+    gin.signal(block, comm.world().me(), signal.add(value))?;
+    gin.wait(block, signal, value)
 }
 
 /// Waits for `signal` to reach `least`.

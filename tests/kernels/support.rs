@@ -1,5 +1,7 @@
 //! What the test kernels share with each other and with their hosts.
 
+use core::time::Duration;
+
 use warpwire_device::now_ns;
 use warpwire_device::prelude::*;
 
@@ -45,6 +47,12 @@ pub fn pattern(rank: usize, round: usize, index: usize) -> u32 {
 pub(crate) fn dawdle(comm: DevComm) -> Result<()> {
     let until = now_ns() + 500_000;
     comm.wait_until("waiting for time to pass", || (now_ns() >= until).then_some(()))
+}
+
+/// For the waits that must succeed, where the devcomm's own deadline is meant to pass.
+#[inline(always)]
+pub(crate) fn patiently(comm: DevComm) -> DevComm {
+    comm.with_timeout(Duration::from_secs(30))
 }
 
 /// Stores the [`pattern`] of this rank in `to`, which starts at element `first` of it.

@@ -165,7 +165,7 @@ impl Transfer {
 }
 
 /// The groups share out `transfers`, which do not overlap, and flush. With `in_order` they may
-/// overlap: the first group makes them all, with a flush and a barrier after each.
+/// overlap: the first group makes them all, with a flush and two barriers after each.
 #[kernel]
 pub fn transfer(
     block: Block,
@@ -182,7 +182,10 @@ pub fn transfer(
             transfers.load(next).start(coop, comm, memory)?;
             if in_order == 1 {
                 gin.flush(coop)?;
-                comm.barrier(coop, comm.world(), 0)?.sync()?;
+                // The first tells only a put's target that it has landed.
+                for _ in 0..2 {
+                    comm.barrier(coop, comm.world(), 0)?.sync()?;
+                }
             }
             next += groups;
         }
@@ -192,6 +195,8 @@ pub fn transfer(
 
 /// Rank 0 marks every `stride`th element of `from`, counting from the end, and sends it all in one
 /// put. Rank 1 reads those places of `to` as soon as it has the signal, the last one first.
+///
+/// If `from` is empty, the source is rank 0's own part of `to`, which a proxy can send in place.
 #[kernel]
 pub fn put_marked(
     block: Block,
@@ -204,10 +209,15 @@ pub fn put_marked(
     let (world, gin, arrived) = (comm.world(), comm.gin(0)?, comm.signal(0)?);
     let place = |mark: usize| to.len() - 1 - mark * stride;
     if world.me().rank() == 0 {
+        let source = if from.is_empty() { to.local() } else { from };
         for mark in block.each(seen.len()) {
-            from.store(place(mark), pattern(0, 0, mark));
+            source.store(place(mark), pattern(0, 0, mark));
         }
-        gin.put(block, world.peer(1)?, to, from, arrived.add(1))?;
+        if from.is_empty() {
+            gin.put(block, world.peer(1)?, to, to, arrived.add(1))?;
+        } else {
+            gin.put(block, world.peer(1)?, to, from, arrived.add(1))?;
+        }
         return gin.flush(block);
     }
     gin.wait(block, arrived, 1)?;

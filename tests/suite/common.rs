@@ -13,11 +13,17 @@ use warpwire::{
 use warpwire_suite::signals;
 use warpwire_suite::support::{THREADS, pattern};
 
+use crate::routes::Routes;
+
 /// The deadline of waits that are meant to time out.
 pub(crate) const SHORT: Duration = Duration::from_millis(100);
 
-/// Runs a job whose ranks only put, get, signal and meet at barriers, so that any route will do.
-pub(crate) fn job<T: Send>(ranks: usize, body: impl Fn(&Rank) -> Result<T> + Sync) -> Vec<T> {
+/// Runs a job over every route, so its ranks only put, get, signal and meet at barriers.
+#[track_caller]
+pub(crate) fn job<T: Send + PartialEq + Debug>(
+    ranks: usize,
+    body: impl Fn(&Rank) -> Result<T> + Sync,
+) -> Vec<T> {
     Setup::any_route().run(ranks, body)
 }
 
@@ -30,8 +36,8 @@ pub(crate) struct Setup {
 }
 
 impl Setup {
-    pub(crate) fn any_route() -> Self {
-        Self::mapped()
+    pub(crate) fn any_route() -> Routes {
+        Routes::all(Self::mapped())
     }
 
     /// All ranks map each other's memory.
@@ -97,7 +103,7 @@ impl Drop for Admission {
     }
 }
 
-fn on_gpu() -> bool {
+pub(crate) fn on_gpu() -> bool {
     static ON_GPU: LazyLock<bool> = LazyLock::new(|| {
         std::env::var("WARPWIRE_DEVICE").as_deref() != Ok("cpu") && warpwire::gpus().is_ok()
     });
@@ -109,13 +115,24 @@ fn on_gpu() -> bool {
 pub(crate) fn gpu_job(ranks: usize, body: impl Fn(&Rank) -> Result<()> + Sync) {
     if on_gpu() {
         Setup::any_route().run(ranks, body);
-        return;
+    } else {
+        skip("a GPU");
     }
-    let test = std::panic::Location::caller();
+}
+
+/// For a test that `needs` what this machine lacks.
+#[track_caller]
+pub(crate) fn skip(needs: &str) {
     let forbidden = std::env::var("WARPWIRE_TEST_NO_SKIP").as_deref() == Ok("1");
-    assert!(!forbidden, "this test needs a GPU, and WARPWIRE_TEST_NO_SKIP is set");
+    assert!(!forbidden, "this test needs {needs}, and WARPWIRE_TEST_NO_SKIP is set");
+    say_skipped(needs);
+}
+
+#[track_caller]
+pub(crate) fn say_skipped(needs: &str) {
+    let test = std::panic::Location::caller();
     // The harness would swallow `eprintln!`.
-    let line = format!("skipped: the test at {test} needs a GPU\n");
+    let line = format!("skipped: the test at {test} needs {needs}\n");
     std::io::stderr().write_all(line.as_bytes()).unwrap();
 }
 
@@ -144,6 +161,11 @@ impl Rank {
 
     pub(crate) fn previous(&self) -> usize {
         (self.rank() + self.size() - 1) % self.size()
+    }
+
+    /// Only chaos mode takes a rank's puts to itself through the proxy.
+    pub(crate) fn in_chaos(&self) -> bool {
+        self.route(self.rank()) != Some(warpwire::Route::Direct)
     }
 
     /// Enqueues one block of [`THREADS`].

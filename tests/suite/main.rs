@@ -3,7 +3,8 @@
 //! | Variable | Meaning |
 //! |---|---|
 //! | `WARPWIRE_DEVICE` | `cpu` or `cuda`. By default, a GPU if there is one. |
-//! | `WARPWIRE_TEST_NO_SKIP=1` | A test that needs a GPU and has none fails, rather than say that it was skipped. |
+//! | `WARPWIRE_TEST_ROUTES` | Some of `direct,tcp,mixed,chaos,chaos-mixed,tcp-staged,chaos-staged`. By default, all. |
+//! | `WARPWIRE_TEST_NO_SKIP=1` | A test that lacks what it needs, such as a GPU, fails rather than say that it was skipped. |
 //!
 //! Ranks are threads on one device, so a GPU needs `CUDA_DEVICE_MAX_CONNECTIONS=32`.
 
@@ -14,4 +15,5 @@ mod emulator;
 mod host;
 mod mapped;
 mod moe;
+mod routes;
 mod simt;

@@ -44,7 +44,7 @@ fn time_out(call: impl Fn(&Rank) -> Call + Sync, place: &str, detail: &str) {
             rank.devcomm(Requirements::new().signals(6).counters(2).barriers(2).timeout(SHORT))?;
         if rank.rank() == 1 {
             let started = Instant::now();
-            rank.launch(&devcomm, signals::add(1, 5, 3))?;
+            rank.launch(&devcomm, signals::raise(5, 3))?;
             let words =
                 ["rank 1 timed out after 0.1 s at ", &format!("{place} (block 0, "), detail];
             assert_error(rank.run(&devcomm, call(rank)), ErrorKind::Timeout, &words);
@@ -67,9 +67,35 @@ fn a_counter_wait_times_out() {
 }
 
 #[test]
-fn a_barrier_times_out_and_names_the_missing_rank() {
-    let detail = "waiting at barrier 1 for rank 0";
-    time_out(|_| barriers::meet(1), &place!("barriers.rs", "meet"), detail);
+fn a_barrier_times_out() {
+    time_out(
+        |_| barriers::meet(1),
+        &place!("barriers.rs", "meet"),
+        "waiting at barrier 1 for rank",
+    );
+}
+
+#[test]
+fn a_barrier_names_all_the_ranks_that_it_lacks_and_the_deadline_of_its_own_call() {
+    job(6, |rank| {
+        let cases: [(&[usize], _); 3] = [
+            (&[0, 1, 2, 3, 5], "for rank 4"),
+            (&[0, 2, 4], "for ranks 1, 3 and 5"),
+            (&[0], "for ranks 1, 2, 3, 4 and 1 more"),
+        ];
+        for (present, missing) in cases {
+            let (devcomm, call) =
+                (patient(rank)?, barriers::meet_in_vain(present.len() as u64, 25));
+            if rank.rank() == 0 {
+                let place = place!("barriers.rs", "in vain");
+                let words = ["timed out after 0.025 s", &place, "waiting at barrier 1 ", missing];
+                assert_error(rank.run(&devcomm, call), ErrorKind::Timeout, &words);
+            } else if present.contains(&rank.rank()) {
+                rank.run(&devcomm, call)?;
+            }
+        }
+        rank.barrier()
+    });
 }
 
 #[test]

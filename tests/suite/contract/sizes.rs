@@ -9,6 +9,7 @@ use warpwire_suite::support::{THREADS, WIDTHS};
 use warpwire_suite::transfers::{self, Transfer};
 
 use crate::common::{Rank, Setup, assert_same, job, patterned, random_bytes};
+use crate::routes::Route;
 
 const GIB: usize = 1 << 30;
 
@@ -65,6 +66,11 @@ fn at_every_offset(peer: usize, get: usize, lengths: &[usize]) -> (usize, Vec<Tr
     (end, list)
 }
 
+/// Chaos is slow, and changes nothing about how a group copies.
+fn widths(rank: &Rank) -> &'static [usize] {
+    if rank.in_chaos() { &[4] } else { &WIDTHS }
+}
+
 #[test]
 fn an_empty_put_signals_once_even_at_the_very_end() {
     job(2, |rank| {
@@ -80,7 +86,7 @@ fn an_empty_put_signals_once_even_at_the_very_end() {
 #[test]
 fn short_puts_are_exact_at_every_offset() {
     let (len, list) = at_every_offset(1, 0, &Vec::from_iter(0..=65));
-    job(2, |rank| check(rank, len, &list, &WIDTHS, false));
+    job(2, |rank| check(rank, len, &list, widths(rank), false));
 }
 
 #[test]
@@ -92,7 +98,7 @@ fn short_gets_are_exact_at_every_offset() {
 #[test]
 fn long_puts_are_exact_at_every_offset() {
     let (len, list) = at_every_offset(1, 0, &[511, 2048, 17_001]);
-    job(2, |rank| check(rank, len, &list, &WIDTHS, false));
+    job(2, |rank| check(rank, len, &list, widths(rank), false));
 }
 
 #[test]
@@ -107,11 +113,14 @@ fn a_rank_can_put_to_and_get_from_itself() {
 
 #[test]
 fn offsets_and_lengths_pass_4_gib() {
-    Setup::any_route().alone().run(2, |rank| {
-        let memory = rank.window::<u8>("huge", 5 * GIB)?;
-        across_boundaries(rank, &memory)?;
-        one_huge_put(rank, &memory.cast()?)?;
-        memory.close()
+    let routes = Setup::any_route().only(&[Route::Direct, Route::Tcp, Route::TcpStaged]);
+    routes.alone().each(2, |route, setup| {
+        setup.run(2, |rank| {
+            let memory = rank.window::<u8>("huge", 5 * GIB)?;
+            across_boundaries(rank, &memory)?;
+            one_huge_put(rank, &memory.cast()?, route == Route::Tcp)?;
+            memory.close()
+        });
     });
 }
 
@@ -133,7 +142,7 @@ fn across_boundaries(rank: &Rank, memory: &Window<u8>) -> Result<()> {
     Ok(())
 }
 
-fn one_huge_put(rank: &Rank, memory: &Window<u32>) -> Result<()> {
+fn one_huge_put(rank: &Rank, memory: &Window<u32>, in_place: bool) -> Result<()> {
     // A mark in every 64 KiB, the first element and the last among them.
     const STRIDE: usize = 16_381;
     const MARKS: usize = 65_700;
@@ -141,7 +150,7 @@ fn one_huge_put(rank: &Rank, memory: &Window<u32>) -> Result<()> {
     const { assert!(4 * LEN > 4 * GIB) };
 
     // Unlike a window's, a buffer's unwritten pages cost the emulator no memory when they are read.
-    let from = rank.buffer(if rank.rank() == 0 { LEN } else { 0 })?;
+    let from = rank.buffer(if rank.rank() == 0 && !in_place { LEN } else { 0 })?;
     let to = memory.slice(8..8 + LEN)?;
     let guards = [memory.local().slice(7..8)?, memory.local().slice(8 + LEN..9 + LEN)?];
     guards.iter().try_for_each(|guard| rank.stream.write(guard, &[rank.rank() as u32]))?;
@@ -188,7 +197,7 @@ proptest! {
 
     #[test]
     fn random_transfers_match_a_sequential_model(
-        list in prop::collection::vec(any_transfer(), 1..120),
+        list in prop::collection::vec(any_transfer(), 1..40),
         width in prop::sample::select(&WIDTHS[..]),
     ) {
         job(3, |rank| check(rank, 2 * HALF, &list, &[width], true));

@@ -104,29 +104,33 @@ fn a_rank_that_has_left_is_named() {
 
 #[test]
 fn the_error_of_a_job_is_the_cause_and_not_its_consequences() {
-    let outcome = Setup::any_route().try_run(3, |rank| {
-        if rank.rank() == 2 {
-            rank.buffer::<u8>(4)?.slice(..5)?;
-        }
-        rank.barrier()
+    Setup::any_route().each(3, |_, setup| {
+        let outcome = setup.try_run(3, |rank| {
+            if rank.rank() == 2 {
+                rank.buffer::<u8>(4)?.slice(..5)?;
+            }
+            rank.barrier()
+        });
+        assert_error(outcome, ErrorKind::Invalid, &["range 0..5 is out of bounds"]);
     });
-    assert_error(outcome, ErrorKind::Invalid, &["range 0..5 is out of bounds"]);
 }
 
 #[test]
 fn a_ranks_panic_ends_the_others_and_is_passed_on() {
-    let heard = Mutex::new(None);
-    let panic = std::panic::catch_unwind(|| {
-        job(2, |rank| {
-            if rank.rank() == 1 {
-                std::panic::resume_unwind(Box::new("rank 1's own"));
-            }
-            heard.lock().unwrap().insert(rank.barrier()).clone()
-        })
+    Setup::any_route().each(2, |_, setup| {
+        let heard = Mutex::new(None);
+        let panic = std::panic::catch_unwind(|| {
+            setup.run(2, |rank| {
+                if rank.rank() == 1 {
+                    std::panic::resume_unwind(Box::new("rank 1's own"));
+                }
+                heard.lock().unwrap().insert(rank.barrier()).clone()
+            })
+        });
+        assert_eq!(panic.unwrap_err().downcast_ref(), Some(&"rank 1's own"));
+        let heard = heard.into_inner().unwrap().unwrap();
+        assert_error(heard, ErrorKind::PeerFailed, &["rank 1 (pid ", "it panicked"]);
     });
-    assert_eq!(panic.unwrap_err().downcast_ref(), Some(&"rank 1's own"));
-    let heard = heard.into_inner().unwrap().unwrap();
-    assert_error(heard, ErrorKind::PeerFailed, &["rank 1 (pid ", "it panicked"]);
 }
 
 /// A rendezvous made of a closure.

@@ -72,7 +72,7 @@ fn a_grid_that_no_gpu_has_is_refused() {
 
 #[test]
 fn another_communicators_window_is_refused() {
-    let foreign = job(1, |rank| rank.window::<f32>("theirs", 8)).remove(0);
+    let foreign = Setup::mapped().run(1, |rank| rank.window::<f32>("theirs", 8)).remove(0);
     job(1, |rank| {
         let (own, devcomm) =
             (rank.window("ours", 8)?, rank.devcomm(Requirements::new().signals(1).barriers(1))?);

@@ -1,0 +1,142 @@
+//! Runs a job over each way that ranks can reach each other.
+
+use std::fmt::Debug;
+use std::sync::LazyLock;
+
+use warpwire::{Builder, Result};
+
+use crate::common::{Rank, Setup, on_gpu, say_skipped};
+
+/// A way to connect a job's ranks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Route {
+    Direct,
+    /// A host for each rank.
+    Tcp,
+    /// Two hosts.
+    Mixed,
+    /// One host, where everything goes through the proxy all the same.
+    Chaos,
+    /// Two hosts, and two proxy threads.
+    ChaosMixed,
+    /// The emulator stages its transfers, as a GPU always does.
+    TcpStaged,
+    ChaosStaged,
+}
+
+const NAMES: [(Route, &str); 7] = [
+    (Route::Direct, "direct"),
+    (Route::Tcp, "tcp"),
+    (Route::Mixed, "mixed"),
+    (Route::Chaos, "chaos"),
+    (Route::ChaosMixed, "chaos-mixed"),
+    (Route::TcpStaged, "tcp-staged"),
+    (Route::ChaosStaged, "chaos-staged"),
+];
+
+static SELECTED: LazyLock<Vec<Route>> = LazyLock::new(|| {
+    let parse = |word: &str| match NAMES.iter().find(|(_, name)| *name == word.trim()) {
+        Some(&(route, _)) => route,
+        None => panic!("WARPWIRE_TEST_ROUTES has `{word}`; there are {:?}", NAMES.map(|one| one.1)),
+    };
+    match std::env::var("WARPWIRE_TEST_ROUTES") {
+        Ok(list) if !list.is_empty() => list.split(',').map(parse).collect(),
+        _ => NAMES.map(|(route, _)| route).into(),
+    }
+});
+
+impl Route {
+    fn name(self) -> &'static str {
+        NAMES[self as usize].1
+    }
+
+    /// The simplest route that connects a job of `ranks` in the same way.
+    fn folded(self, ranks: usize) -> Self {
+        match self {
+            Self::Tcp | Self::Mixed | Self::TcpStaged if ranks == 1 => Self::Direct,
+            Self::ChaosMixed if ranks == 1 => Self::Chaos,
+            Self::Mixed if ranks == 2 => Self::Tcp,
+            Self::TcpStaged if on_gpu() => Self::Tcp,
+            Self::ChaosStaged if on_gpu() => Self::Chaos,
+            route => route,
+        }
+    }
+
+    fn configure(self, job: Builder, ranks: usize) -> Builder {
+        match self {
+            Self::Direct => job,
+            Self::Tcp => job.hosts(ranks),
+            Self::Mixed => job.hosts(2),
+            Self::Chaos => job.chaos(1),
+            Self::ChaosMixed => job.hosts(2).chaos(2).proxy_threads(2),
+            Self::TcpStaged => job.hosts(ranks).__staged(),
+            Self::ChaosStaged => job.chaos(3).__staged(),
+        }
+    }
+}
+
+/// Names the route in the output of a test that fails, whichever thread panicked and with what.
+struct Witness(Route);
+
+impl Drop for Witness {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("this failed over WARPWIRE_TEST_ROUTES={}", self.0.name());
+        }
+    }
+}
+
+/// A [`Setup`] for each of several routes.
+pub(crate) struct Routes {
+    setup: Setup,
+    routes: Vec<Route>,
+}
+
+impl Routes {
+    pub(crate) fn all(setup: Setup) -> Self {
+        Self { setup, routes: NAMES.map(|(route, _)| route).into() }
+    }
+
+    pub(crate) fn only(self, routes: &[Route]) -> Self {
+        Self { routes: routes.into(), ..self }
+    }
+
+    /// No other job runs meanwhile.
+    pub(crate) fn alone(self) -> Self {
+        Self { setup: self.setup.alone(), ..self }
+    }
+
+    /// Calls `test` for each route that makes a different job of `ranks`.
+    #[track_caller]
+    pub(crate) fn each(&self, ranks: usize, mut test: impl FnMut(Route, Setup)) {
+        let selected = self.routes.iter().filter(|route| SELECTED.contains(route));
+        let mut routes: Vec<_> = selected.map(|route| route.folded(ranks)).collect();
+        routes.sort_unstable();
+        routes.dedup();
+        if routes.is_empty() {
+            say_skipped("a route that WARPWIRE_TEST_ROUTES leaves out");
+        }
+        for route in routes {
+            let _witness = Witness(route);
+            test(route, self.setup.clone().with(|job| route.configure(job, ranks)));
+        }
+    }
+
+    /// The ranks' results, which all routes must agree on.
+    #[track_caller]
+    pub(crate) fn run<T: Send + PartialEq + Debug>(
+        &self,
+        ranks: usize,
+        body: impl Fn(&Rank) -> Result<T> + Sync,
+    ) -> Vec<T> {
+        let mut agreed = None;
+        self.each(ranks, |_, setup| {
+            let results = setup.run(ranks, &body);
+            match &agreed {
+                Some(earlier) => assert_eq!(&results, earlier, "the routes disagree"),
+                None => agreed = Some(results),
+            }
+        });
+        agreed.unwrap_or_default()
+    }
+}
