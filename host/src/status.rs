@@ -56,7 +56,8 @@ impl Watcher for StatusPage {
     /// These stores are released to the checks of the device's waits.
     fn departed(&self, departure: &Departure) {
         let rank = departure.rank;
-        if !self.concerns(departure) || departure.how == Farewell::Left || rank >= self.size {
+        let left = matches!(departure.how, Farewell::Left { .. });
+        if !self.concerns(departure) || left || rank >= self.size {
             return;
         }
         if rank == self.rank {

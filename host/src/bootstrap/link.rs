@@ -264,7 +264,12 @@ impl Drop for Link {
         let how = if std::thread::panicking() {
             Farewell::Failed("it panicked".into())
         } else {
-            Farewell::Left
+            let state = self.shared.state.lock();
+            let cause = |who: &Departure| match who.how {
+                Farewell::Left { after } => after,
+                _ => who.devcomm.is_none().then_some(who.rank),
+            };
+            Farewell::Left { after: state.departures.iter().find_map(cause) }
         };
         self.send(&ToHub::Depart { devcomm: None, how });
         if self.rank == 0 {

@@ -72,7 +72,10 @@ pub(super) enum FromHub {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Farewell {
     /// It dropped its communicator. Others may still be finishing, so their waits go on.
-    Left,
+    Left {
+        /// A rank that it knew to have failed. Others can hear of this before they hear of that.
+        after: Option<usize>,
+    },
     /// Its connection ended without a word.
     Lost,
     Failed(String),

@@ -77,7 +77,10 @@ impl Control {
             self.addresses.get().map_or(String::new(), |all| format!(" ({})", all[*rank]));
         let ago = format!("{:.1} s ago", at.elapsed().as_secs_f64());
         match how {
-            Farewell::Left => format!("rank {rank}{address} left the job {ago}"),
+            Farewell::Left { after: None } => format!("rank {rank}{address} left the job {ago}"),
+            Farewell::Left { after: Some(cause) } => {
+                format!("rank {rank}{address} left the job {ago}, after rank {cause} had failed")
+            }
             Farewell::Lost => format!("rank {rank}{address} closed its connection {ago}"),
             Farewell::Failed(reason) => format!("rank {rank}{address} failed {ago}: {reason}"),
         }
