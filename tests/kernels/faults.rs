@@ -82,6 +82,13 @@ pub fn set(block: Block, _: DevComm, cells: Span<u32>, value: u32) -> Result<()>
     Ok(())
 }
 
+/// Stores one. Only one test launches it, so that it can tell what a first launch does.
+#[kernel]
+pub fn launched_once(_: Block, _: DevComm, cell: Span<u32>) -> Result<()> {
+    cell.store(0, 1);
+    Ok(())
+}
+
 /// What [`misuse`] can get wrong.
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs, reason = "each is one line of the kernel")]

@@ -4,6 +4,8 @@
 
 #[path = "../../examples/all_to_all/kernel.rs"]
 pub mod all_to_all;
+#[path = "../../examples/chaos/kernel.rs"]
+pub mod chaos;
 #[path = "../../examples/ring/kernel.rs"]
 pub mod ring;
 
@@ -15,6 +17,8 @@ pub mod experts;
 pub mod faults;
 pub mod mapped;
 pub mod ordering;
+pub mod queues;
+pub mod script;
 pub mod signals;
 pub mod simt;
 pub mod support;

@@ -3,6 +3,8 @@
 use warpwire_device::prelude::*;
 use warpwire_device::{Pod, Tile, Zeroable, fma, now_ns};
 
+use crate::support::in_groups;
+
 #[inline(always)]
 fn global_index(block: Block) -> usize {
     block.index() * block.size() + block.thread_rank()
@@ -264,4 +266,14 @@ pub fn parameters(
     ];
     bundle.out.store(block.thread_rank(), all);
     Ok(())
+}
+
+/// Each thread offers two values in a row, and notes those that its group's broadcasts give it.
+#[kernel]
+pub fn broadcast(block: Block, _: DevComm, width: usize, out: Span<[u64; 2]>) -> Result<()> {
+    let me = block.thread_rank();
+    in_groups!(block, width, |coop, _group| {
+        out.store(me, [coop.broadcast(!(me as u64)), coop.broadcast(me as u8).into()]);
+        Ok(())
+    })
 }

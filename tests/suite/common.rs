@@ -115,17 +115,11 @@ pub(crate) fn on_gpu() -> bool {
 pub(crate) fn gpu_job(ranks: usize, body: impl Fn(&Rank) -> Result<()> + Sync) {
     if on_gpu() {
         Setup::any_route().run(ranks, body);
-    } else {
-        skip("a GPU");
+        return;
     }
-}
-
-/// For a test that `needs` what this machine lacks.
-#[track_caller]
-pub(crate) fn skip(needs: &str) {
     let forbidden = std::env::var("WARPWIRE_TEST_NO_SKIP").as_deref() == Ok("1");
-    assert!(!forbidden, "this test needs {needs}, and WARPWIRE_TEST_NO_SKIP is set");
-    say_skipped(needs);
+    assert!(!forbidden, "this test needs a GPU, and WARPWIRE_TEST_NO_SKIP is set");
+    say_skipped("a GPU");
 }
 
 #[track_caller]

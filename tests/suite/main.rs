@@ -4,11 +4,12 @@
 //! |---|---|
 //! | `WARPWIRE_DEVICE` | `cpu` or `cuda`. By default, a GPU if there is one. |
 //! | `WARPWIRE_TEST_ROUTES` | Some of `direct,tcp,mixed,chaos,chaos-mixed,tcp-staged,chaos-staged`. By default, all. |
-//! | `WARPWIRE_TEST_NO_SKIP=1` | A test that lacks what it needs, such as a GPU, fails rather than say that it was skipped. |
+//! | `WARPWIRE_TEST_NO_SKIP=1` | A test that needs a GPU and has none fails, rather than say that it was skipped. |
 //!
 //! Ranks are threads on one device, so a GPU needs `CUDA_DEVICE_MAX_CONNECTIONS=32`.
 
 mod atomics;
+mod chaos;
 mod common;
 mod contract;
 mod emulator;
@@ -16,4 +17,5 @@ mod host;
 mod mapped;
 mod moe;
 mod routes;
+mod script;
 mod simt;

@@ -1,6 +1,7 @@
 //! Runs a job over each way that ranks can reach each other.
 
 use std::fmt::Debug;
+use std::ops::Range;
 use std::sync::LazyLock;
 
 use warpwire::{Builder, Result};
@@ -62,7 +63,17 @@ impl Route {
         }
     }
 
-    fn configure(self, job: Builder, ranks: usize) -> Builder {
+    /// The ranks of each host.
+    pub(crate) fn hosts(self, ranks: usize) -> Vec<Range<usize>> {
+        let each = match self {
+            Self::Direct | Self::Chaos | Self::ChaosStaged => ranks,
+            Self::Mixed | Self::ChaosMixed => ranks.div_ceil(2),
+            Self::Tcp | Self::TcpStaged => 1,
+        };
+        (0..ranks).step_by(each).map(|first| first..ranks.min(first + each)).collect()
+    }
+
+    pub(crate) fn configure(self, job: Builder, ranks: usize) -> Builder {
         match self {
             Self::Direct => job,
             Self::Tcp => job.hosts(ranks),

@@ -6,6 +6,7 @@ use half::bf16;
 use warpwire::{Arg, Buffer, ErrorKind, Grid, Holds, Window};
 use warpwire_device::Vec16;
 use warpwire_suite::simt::{self, Bundle, Plain};
+use warpwire_suite::support::{THREADS, WIDTHS};
 
 use crate::common::{assert_error, assert_same, job, patterned, random_bytes};
 
@@ -223,6 +224,20 @@ fn scalars_and_structs_arrive_as_they_were_passed() {
         let scalars = [201, 2 << 40, signed(-3), float(4.5), signed(-5), 6, 7, 8.25_f64.to_bits()];
         let expected = [&scalars[..], &[9 << 50, float(0.1), 11, 60_000, 13, 72]].concat();
         assert_same(rank.read(&out)?.as_flattened(), &expected.repeat(32), ());
+        Ok(())
+    });
+}
+
+#[test]
+fn a_broadcast_gives_each_group_its_own_leaders_value() {
+    job(1, |rank| {
+        for width in WIDTHS {
+            let out = rank.buffer(THREADS)?;
+            rank.compute(Grid::new(1, THREADS), simt::broadcast(width, &out))?;
+            let leaders = (0..THREADS).map(|me| (me - me % width) as u64);
+            let expected: Vec<_> = leaders.map(|leader| [!leader, leader]).collect();
+            assert_same(&rank.read(&out)?, &expected, width);
+        }
         Ok(())
     });
 }

@@ -3,29 +3,16 @@
 use std::io::{self, Read, Write};
 use std::net::TcpStream;
 use std::sync::{Barrier, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use warpwire::{ErrorKind, Job, Rendezvous, Result};
 
-use super::{Root, on_threads};
+use super::{HANG_GUARD, Root, on_threads};
 use crate::common::{Rank, Setup, assert_error, job, random_bytes};
 use crate::mapped::check_direct_team;
 
 /// For tests that sit out a communicator's deadline. What they need to succeed takes milliseconds.
 const DEADLINE: Duration = Duration::from_secs(2);
-const HANG_GUARD: Duration = Duration::from_secs(30);
-
-/// Connects to rank 0 once it listens.
-fn stranger(root: &Root) -> TcpStream {
-    let started = Instant::now();
-    loop {
-        match TcpStream::connect(root.address) {
-            Ok(socket) => return socket,
-            Err(cause) => assert!(started.elapsed() < HANG_GUARD, "rank 0 never listened: {cause}"),
-        }
-        std::thread::sleep(Duration::from_millis(5));
-    }
-}
 
 #[track_caller]
 fn assert_hung_up_on(mut socket: TcpStream) {
@@ -42,14 +29,14 @@ fn junk_silence_and_a_wrong_key_leave_the_job_unharmed() {
     let gathered = on_threads(2, |rank| {
         let mut silent = Vec::new();
         if rank == 1 {
-            silent.push(stranger(&root));
+            silent.push(root.dial());
             let framed = [&40_u32.to_le_bytes()[..], &random_bytes(0, 40)].concat();
             for junk in [&b"GET / HTTP/1.1\r\n\r\n"[..], &framed, &[0; 4]] {
-                let mut socket = stranger(&root);
+                let mut socket = root.dial();
                 socket.write_all(junk).unwrap();
                 assert_hung_up_on(socket);
             }
-            silent.push(stranger(&root));
+            silent.push(root.dial());
             silent[1].write_all(&framed[..10]).unwrap();
             let impostor = Job::new(1, 2, root.address.to_string(), "another key");
             assert_error(

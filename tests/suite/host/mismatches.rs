@@ -127,3 +127,21 @@ fn on_the_hosts() {
     let words = "the number of hosts in `connect`: rank 0 gave 1; rank 1 gave 2";
     check_connecting(|rank, builder, root| (builder.hosts(1 + rank), root.job(rank, 2)), words);
 }
+
+#[test]
+fn on_chaos_mode() {
+    let words = "the use of chaos mode in `connect`: rank 0 gave false; rank 1 gave true";
+    check_connecting(
+        |rank, job, root| (if rank == 1 { job.chaos(1) } else { job }, root.job(rank, 2)),
+        words,
+    );
+}
+
+#[test]
+fn on_the_proxy_threads() {
+    let words = "the number of proxy threads in `connect`: rank 0 gave 1; rank 1 gave 2";
+    check_connecting(
+        |rank, job, root| (job.hosts(2).proxy_threads(1 + rank), root.job(rank, 2)),
+        words,
+    );
+}

@@ -1,19 +1,26 @@
 //! The host's side: connecting, collective calls, launches, streams and the life of memory.
 
 mod arguments;
+mod children;
 mod connecting;
+mod in_flight;
 mod launches;
+mod leaks;
+mod lost_ranks;
 mod mismatches;
+mod network;
 mod processes;
 mod streams;
 mod windows;
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{Ipv4Addr, SocketAddr, TcpStream};
+use std::time::{Duration, Instant};
 
 use socket2::{Domain, Socket, Type};
 use warpwire::Job;
 
 const KEY: &str = "the test's key";
+const HANG_GUARD: Duration = Duration::from_secs(30);
 
 /// A loopback address for rank 0. The socket never listens, so rank 0 can bind the port too, but
 /// the system gives it to nobody else.
@@ -28,6 +35,20 @@ impl Root {
         socket.set_reuse_address(true).unwrap();
         socket.bind(&SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into()).unwrap();
         Self { address: socket.local_addr().unwrap().as_socket().unwrap(), _reservation: socket }
+    }
+
+    /// Connects to rank 0 once it listens.
+    fn dial(&self) -> TcpStream {
+        let started = Instant::now();
+        loop {
+            match TcpStream::connect(self.address) {
+                Ok(socket) => return socket,
+                Err(cause) => {
+                    assert!(started.elapsed() < HANG_GUARD, "rank 0 never listened: {cause}")
+                }
+            }
+            std::thread::sleep(Duration::from_millis(5));
+        }
     }
 
     fn job(&self, rank: usize, size: usize) -> Job {

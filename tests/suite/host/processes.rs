@@ -1,66 +1,13 @@
-//! Ranks as processes, and settings from the environment. The children are this binary, running the
-//! one test that started them.
+//! Ranks as processes, and settings from the environment.
 
-use std::io::Read;
-use std::process::{Child, Command, Stdio};
-
-use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
+use rustix::process::Signal;
 use warpwire::{Communicator, DevComm, DeviceKind, ErrorKind, Requirements, Result};
 use warpwire_suite::{barriers, signals};
 
-use super::{KEY, Root};
+use super::Root;
+use super::children::{Process, child_case, idle};
 use crate::common::{Rank, SHORT, Setup, assert_error};
 use crate::mapped::check_direct_team;
-
-/// Set in children, to the case that they are to run.
-const CHILD: &str = "WARPWIRE_TEST_CHILD";
-
-fn child_case() -> Option<usize> {
-    std::env::var(CHILD).ok().map(|case| case.parse().unwrap())
-}
-
-/// A child that cannot outlive its test.
-struct Process {
-    child: Child,
-    /// Killing a process that uses a GPU can wedge the others.
-    may_kill: bool,
-}
-
-impl Process {
-    fn start(test: &str, case: usize, variables: &[(&str, &str)], may_kill: bool) -> Self {
-        let module = module_path!().split_once("::").unwrap().1;
-        let mut command = Command::new(std::env::current_exe().unwrap());
-        command.args(["--exact", &format!("{module}::{test}")]).env(CHILD, case.to_string());
-        command.envs(variables.iter().copied()).stdin(Stdio::piped()).stdout(Stdio::piped());
-        Self { child: command.spawn().unwrap(), may_kill }
-    }
-
-    fn rank(test: &str, root: &Root, rank: usize, size: usize, may_kill: bool) -> Self {
-        let variables = [
-            ("WARPWIRE_RANK", &*rank.to_string()),
-            ("WARPWIRE_WORLD_SIZE", &size.to_string()),
-            ("WARPWIRE_ROOT", &root.address.to_string()),
-            ("WARPWIRE_JOB_KEY", KEY),
-        ];
-        Self::start(test, 0, &variables, may_kill)
-    }
-
-    #[track_caller]
-    fn assert_passes(mut self) {
-        let mut report = String::new();
-        self.child.stdout.take().unwrap().read_to_string(&mut report).unwrap();
-        assert!(self.child.wait().unwrap().success() && report.contains(" 1 passed"), "{report}");
-    }
-}
-
-impl Drop for Process {
-    fn drop(&mut self) {
-        if self.may_kill {
-            let _ = self.child.kill();
-        }
-        let _ = self.child.wait();
-    }
-}
 
 #[test]
 fn processes_map_each_others_windows() -> Result<()> {
@@ -71,8 +18,9 @@ fn processes_map_each_others_windows() -> Result<()> {
         return Ok(());
     }
     let (root, _admission) = (Root::reserve(), setup.admit());
-    let children = [1, 2]
-        .map(|rank| Process::rank("processes_map_each_others_windows", &root, rank, 3, false));
+    let children = [1, 2].map(|rank| {
+        Process::rank("processes::processes_map_each_others_windows", root.address, rank, 3, false)
+    });
     body(&setup.builder.join(&root.job(0, 3))?)?;
     children.into_iter().for_each(Process::assert_passes);
     Ok(())
@@ -84,7 +32,7 @@ fn processes_map_each_others_windows() -> Result<()> {
 fn with_victim(
     test: &str,
     victim: usize,
-    body: impl FnOnce(&Rank, [DevComm; 2], &mut Child) -> Result<()>,
+    body: impl FnOnce(&Rank, [DevComm; 2], &Process) -> Result<()>,
 ) -> Result<()> {
     let setup = Setup::emulated();
     let meet = |rank: &Rank| -> Result<_> {
@@ -94,23 +42,23 @@ fn with_victim(
         rank.barrier().map(|()| devcomms)
     };
     if child_case().is_some() {
-        let idle = |comm: &Communicator| -> Result<_> {
+        let body = |comm: &Communicator| -> Result<_> {
             let _devcomms = meet(&Rank::new(comm)?)?;
-            // This ends when the parent does.
-            Ok(std::io::stdin().read(&mut [0]))
+            idle();
+            Ok(())
         };
-        return setup.builder.run(1, idle).map(drop);
+        return setup.builder.run(1, body).map(drop);
     }
     let (root, _admission) = (Root::reserve(), setup.admit());
-    let mut process = Process::rank(test, &root, victim, 2, true);
+    let process = Process::rank(test, root.address, victim, 2, true);
     let rank = Rank::new(&setup.builder.join(&root.job(1 - victim, 2))?)?;
-    body(&rank, meet(&rank)?, &mut process.child)
+    body(&rank, meet(&rank)?, &process)
 }
 
-fn kill(rank: &Rank, [devcomm, _]: [DevComm; 2], child: &mut Child) -> Result<()> {
+fn kill(rank: &Rank, [devcomm, _]: [DevComm; 2], child: &Process) -> Result<()> {
     let who = format!("rank {} (pid {} on ", rank.next(), child.id());
     rank.launch(&devcomm, signals::wait(0, 1))?;
-    child.kill().unwrap();
+    child.signal(Signal::KILL);
     for outcome in [rank.stream.synchronize(), rank.window::<u8>("too late", 1).map(drop)] {
         assert_error(outcome, ErrorKind::PeerFailed, &[&who, "closed its connection"]);
     }
@@ -119,24 +67,26 @@ fn kill(rank: &Rank, [devcomm, _]: [DevComm; 2], child: &mut Child) -> Result<()
 
 #[test]
 fn a_killed_rank_is_named() -> Result<()> {
-    with_victim("a_killed_rank_is_named", 1, kill)
+    with_victim("processes::a_killed_rank_is_named", 1, kill)
 }
 
 #[test]
 fn a_killed_rank_0_is_named() -> Result<()> {
-    with_victim("a_killed_rank_0_is_named", 0, kill)
+    with_victim("processes::a_killed_rank_0_is_named", 0, kill)
 }
 
 #[test]
 fn a_stopped_rank_is_named_at_the_deadline() -> Result<()> {
-    with_victim("a_stopped_rank_is_named_at_the_deadline", 1, |rank, [_, hasty], child| {
-        let pid = Pid::from_child(child);
-        kill_process(pid, Signal::STOP).unwrap();
-        waitid(WaitId::Pid(pid), WaitIdOptions::STOPPED).unwrap();
-        let words = "waiting at barrier 0 for rank 1";
-        assert_error(rank.run(&hasty, barriers::meet(0)), ErrorKind::Timeout, &[words]);
-        Ok(())
-    })
+    with_victim(
+        "processes::a_stopped_rank_is_named_at_the_deadline",
+        1,
+        |rank, [_, hasty], child| {
+            child.stop();
+            let words = "waiting at barrier 0 for rank 1";
+            assert_error(rank.run(&hasty, barriers::meet(0)), ErrorKind::Timeout, &[words]);
+            Ok(())
+        },
+    )
 }
 
 #[test]
@@ -159,7 +109,7 @@ fn bad_settings_are_named() {
     }
     for (case, (variables, _)) in CASES.iter().enumerate() {
         let variables = [&[("WARPWIRE_DEVICE", "cpu")], *variables].concat();
-        Process::start("bad_settings_are_named", case, &variables, true).assert_passes();
+        Process::start("processes::bad_settings_are_named", case, &variables, true).assert_passes();
     }
 }
 
@@ -171,8 +121,13 @@ fn settings_give_the_defaults_and_cuda_needs_a_gpu() -> Result<()> {
             ("CUDA_VISIBLE_DEVICES", ""),
             ("WARPWIRE_TIMEOUT_MS", "54321"),
         ];
-        Process::start("settings_give_the_defaults_and_cuda_needs_a_gpu", 0, &variables, false)
-            .assert_passes();
+        Process::start(
+            "processes::settings_give_the_defaults_and_cuda_needs_a_gpu",
+            0,
+            &variables,
+            false,
+        )
+        .assert_passes();
         return Ok(());
     }
     let describe =
