@@ -72,13 +72,14 @@ fn configure(cargo: &mut Command, arch: Arch, rust_src: &Path) {
     // branches, where the lanes would wait apart.
     // Loop strength reduction keeps a 64-bit pointer for each access of a loop, and spills them.
     // Merging two equal kernels would make one an alias, which PTX does not allow.
+    // Partial unrolling is left to the assembler, which can be told to keep a cold loop small.
     let cpu = format!("-Ctarget-cpu={}", arch.name());
     let flags = [
         &cpu,
         "-Ctarget-feature=+ptx80",
         "-Zmerge-functions=disabled",
         "-Zmir-enable-passes=-JumpThreading",
-        "-Cllvm-args=-disable-lsr",
+        "-Cllvm-args=-disable-lsr -unroll-runtime=false -unroll-allow-partial=false",
     ];
     cargo
         .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))

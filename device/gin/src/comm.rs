@@ -66,6 +66,10 @@ impl DevComm {
     #[inline(always)]
     pub fn direct(self) -> Team {
         let CommHeader { resources, layout, direct, rank, .. } = self.header;
+        if !self.network {
+            // The compiler can then see that all ranks are members.
+            return Team { kind: BarrierKind::Direct, ..self.world() };
+        }
         Team::listed(resources + u64::from(layout.direct), direct, rank, BarrierKind::Direct)
     }
 

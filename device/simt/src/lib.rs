@@ -39,6 +39,16 @@ pub enum Scope {
     System,
 }
 
+/// Where a read-modify-write takes place.
+#[derive(Clone, Copy, Debug)]
+pub struct Reach {
+    /// For whom it is atomic.
+    pub scope: Scope,
+    /// The word is known not to be in shared memory. Otherwise a GPU has to wait for the answer, and
+    /// to carry a slow path.
+    pub global: bool,
+}
+
 /// An atomic read-modify-write.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Update {
@@ -67,9 +77,9 @@ pub trait Word: bytemuck::Pod + Eq {
     /// Writes `at`.
     unsafe fn store(at: *mut Self, value: Self, order: Ordering, scope: Scope);
     /// Updates `at` and returns what it held.
-    unsafe fn update(at: *mut Self, how: Update, by: Self, order: Ordering, scope: Scope) -> Self;
+    unsafe fn update(at: *mut Self, how: Update, by: Self, order: Ordering, reach: Reach) -> Self;
     /// Adds to `at` without waiting for an answer. `order` is relaxed or release.
-    unsafe fn add(at: *mut Self, value: Self, order: Ordering, scope: Scope);
+    unsafe fn add(at: *mut Self, value: Self, order: Ordering, reach: Reach);
     /// Writes `new` if `at` holds `old`, and returns what it held.
     unsafe fn swap_if(at: *mut Self, old: Self, new: Self, order: Ordering, scope: Scope) -> Self;
 }

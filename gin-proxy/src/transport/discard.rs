@@ -1,22 +1,43 @@
 //! A transport that sends nothing, for measuring the ring and the engine alone.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
 use super::{Event, Motion, Token, Transport, Work};
 
-/// Completes every write at once, without touching it. Reads fail.
-#[derive(Default)]
-pub struct Discard(Vec<Event>);
+/// Completes every write at once, without sending it. Reads fail.
+pub struct Discard {
+    events: Vec<Event>,
+    tally: Arc<[AtomicU64; 2]>,
+}
+
+impl Discard {
+    /// It adds the count and the sum of the values that it is given to `tally`, for checking.
+    pub fn new(tally: Arc<[AtomicU64; 2]>) -> Self {
+        Self { events: Vec::new(), tally }
+    }
+}
 
 impl Transport for Discard {
     unsafe fn post(&mut self, token: Token, batch: &[Work]) {
-        let read = batch
-            .iter()
-            .find(|work| matches!(work.motion, Motion::ReadToStaging(_) | Motion::ReadToWindow(_)));
-        self.0.push(read.map_or(Event::Done(token), |read| Event::ReadFailed(token, read.peer)));
+        let (mut event, mut count, mut sum) = (Event::Done(token), 0, 0_u64);
+        for work in batch {
+            match work.motion {
+                Motion::Value(value) => (count, sum) = (count + 1, sum.wrapping_add(value)),
+                Motion::ReadToStaging(_) | Motion::ReadToWindow(_) => {
+                    event = Event::ReadFailed(token, work.peer)
+                }
+                Motion::None | Motion::Write(_) => {}
+            }
+        }
+        self.tally[0].fetch_add(count, Ordering::Relaxed);
+        self.tally[1].fetch_add(sum, Ordering::Relaxed);
+        self.events.push(event);
     }
 
     fn poll(&mut self, events: &mut Vec<Event>) -> bool {
-        let any = !self.0.is_empty();
-        events.append(&mut self.0);
+        let any = !self.events.is_empty();
+        events.append(&mut self.events);
         any
     }
 }

@@ -15,7 +15,7 @@ const DEADLINE: Duration = Duration::from_secs(10);
 /// Tries one thing for real.
 type Trial = fn() -> Verdict;
 
-const CHECKS: &[(&str, Trial)] = &[("emulator", emulator), ("gpu", gpu)];
+const CHECKS: &[(&str, Trial)] = &[("emulator", emulator), ("gpu", gpu), ("tcp", tcp)];
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -98,6 +98,11 @@ fn gpu() -> Verdict {
     let remedy = "follow the message if it names a cure; else see whether nvidia-smi shows the GPU \
                   busy, full or in exclusive mode";
     exchange(Communicator::builder().device(DeviceKind::Cuda), remedy)
+}
+
+fn tcp() -> Verdict {
+    let remedy = "check WARPWIRE_INTERFACES, that loopback is up, and the limit on open files";
+    exchange(Communicator::builder().hosts(2), remedy)
 }
 
 /// Two ranks send each other a put with a signal, and check the bytes.

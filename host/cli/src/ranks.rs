@@ -69,8 +69,8 @@ impl Flags {
 
     fn builder(&self) -> Result<Builder> {
         ensure!(
-            self.net == Net::Auto,
-            "--net {} is not available: this build has only the direct route",
+            matches!(self.net, Net::Auto | Net::Tcp),
+            "--net {} is not available: this build's only network route is tcp",
             name_of(&self.net)
         );
         let builder = Communicator::builder().hosts(self.hosts);
@@ -115,7 +115,13 @@ impl Ranks<'_> {
         let rank = |comm: &Communicator| {
             agree(comm, &shared)?;
             agree(comm, arguments)?;
-            work(comm, Setup::survey(comm, ranks_as, *hosts)?)
+            let setup = Setup::survey(comm, ranks_as, *hosts)?;
+            let net = name_of(net);
+            ensure!(
+                net == "auto" || setup.uses(&net),
+                "--net {net} would not be used: all ranks are on one host; add --hosts"
+            );
+            work(comm, setup)
         };
         // Peers are told an error's plain text, which would leave out its causes.
         let results = self

@@ -62,6 +62,14 @@ impl Setup {
         })
     }
 
+    pub(crate) fn ranks_per_process(&self) -> usize {
+        if self.ranks_as == RanksAs::Threads { self.ranks } else { 1 }
+    }
+
+    pub(crate) fn uses(&self, route: &str) -> bool {
+        self.routes.contains(route)
+    }
+
     pub(crate) fn emulated(&self) -> bool {
         self.gpus.is_empty()
     }
@@ -88,7 +96,7 @@ impl fmt::Display for Setup {
             RanksAs::Processes => write!(f, "ranks     {ranks}, as processes")?,
         }
         if *hosts > 1 {
-            write!(f, ", treated as {hosts} hosts")?;
+            write!(f, ", treated as {hosts} hosts (on one machine, TCP is loopback)")?;
         }
         if self.emulated() {
             return writeln!(f, "; the times are a CPU's");

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use super::topology::{self, Place};
@@ -79,10 +79,11 @@ impl Builder {
         self
     }
 
-    /// Gives the proxy a transport that sends nothing, to measure its ring. Not part of the API.
+    /// Gives the proxy a transport that sends nothing, to measure its ring. `tally` gets the count
+    /// and the sum of the values put. Not part of the API.
     #[doc(hidden)]
-    pub fn __discard(mut self) -> Self {
-        self.network.discard = true;
+    pub fn __discard(mut self, tally: Arc<[AtomicU64; 2]>) -> Self {
+        self.network.discard = Some(tally);
         self
     }
 

@@ -60,7 +60,7 @@ impl Network {
         }
         let peers =
             (0..size).filter(|peer| plan.for_all() || topology.direct.binary_search(peer).is_err());
-        let peers: Vec<_> = peers.filter(|_| !plan.discard).collect();
+        let peers: Vec<_> = peers.filter(|_| plan.discard.is_none()).collect();
         let mut sockets = connect::sockets(call, control, topology, &plan, &peers)?;
 
         let start = || {
@@ -74,11 +74,11 @@ impl Network {
                         .cannot("start the TCP transport")
                 };
                 let alert = if spare_cores { ALERT } else { CROWDED_ALERT };
-                match network.plan.chaos {
-                    _ if network.plan.discard => network.spawn(Discard::default(), alert),
-                    Some(seed) => network
+                match (network.plan.discard.clone(), network.plan.chaos) {
+                    (Some(tally), _) => network.spawn(Discard::new(tally), alert),
+                    (_, Some(seed)) => network
                         .spawn(Chaos::new(tcp()?, seed << 24 ^ (me << 8 | index) as u64), alert),
-                    None => network.spawn(tcp()?, alert),
+                    _ => network.spawn(tcp()?, alert),
                 }?;
             }
             Ok(network)

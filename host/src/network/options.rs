@@ -1,5 +1,8 @@
 //! The settings of the proxy route.
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
 use warpwire_proxy::transport::tcp::InterfaceFilter;
 
 use crate::communicator::Collective;
@@ -13,13 +16,13 @@ pub(crate) struct Options {
     pub(crate) threads: Option<usize>,
     pub(crate) interfaces: Option<String>,
     pub(crate) staged: bool,
-    pub(crate) discard: bool,
+    pub(crate) discard: Option<Arc<[AtomicU64; 2]>>,
 }
 
 #[derive(Clone, Debug)]
 pub(crate) struct Plan {
     pub(crate) chaos: Option<u64>,
-    pub(crate) discard: bool,
+    pub(crate) discard: Option<Arc<[AtomicU64; 2]>>,
     /// The CPU does not touch windows.
     pub(crate) staged: bool,
     pub(super) threads: usize,
@@ -60,8 +63,8 @@ impl Options {
             chaos: self
                 .chaos
                 .map_or_else(|| settings::read("WARPWIRE_CHAOS"), |seed| Ok(Some(seed)))?,
-            discard: self.discard,
-            staged: !self.discard && (self.staged || device == DeviceKind::Cuda),
+            discard: self.discard.clone(),
+            staged: self.discard.is_none() && (self.staged || device == DeviceKind::Cuda),
             threads: bounded("WARPWIRE_PROXY_THREADS", self.threads, 1, 1..=64)?,
             lanes: bounded("WARPWIRE_TCP_SOCKETS", None, lanes, 1..=17)?,
             interfaces: interfaces.parse().map_err(|cause| {
@@ -75,12 +78,12 @@ impl Options {
 impl Plan {
     /// Whether direct peers, and the rank itself, are reached through the proxy too.
     pub(crate) fn for_all(&self) -> bool {
-        self.chaos.is_some() || self.discard
+        self.chaos.is_some() || self.discard.is_some()
     }
 
     pub(crate) fn compare(&self, call: &mut Collective<'_>) {
         call.expect("use of chaos mode", self.chaos.is_some())
-            .expect("use of a transport", !self.discard);
+            .expect("use of a transport", self.discard.is_none());
         call.expect("number of proxy threads", self.threads)
             .expect("number of TCP sockets", self.lanes);
     }

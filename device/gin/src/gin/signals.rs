@@ -98,12 +98,13 @@ impl Gin {
     #[inline(always)]
     #[track_caller]
     fn reach<W: Waitable>(self, coop: impl Coop, what: W, least: u64) -> Result<u64> {
+        let sound = !block_faulted();
         let (outcome, seen) =
             self.poll(coop, what, least, if W::REMOTE { Watch::ANY_PEER } else { Watch::NO_PEER });
         if let Err(why) = outcome {
             self.report(why, what, least, seen);
         }
-        verdict(coop.all(!block_faulted())).map(|()| seen)
+        verdict(coop.all(sound && outcome.is_ok())).map(|()| seen)
     }
 
     #[inline(always)]

@@ -1,6 +1,6 @@
 //! Scoped atomics and fences.
 
-use warpwire_simt::{Update, Word, atomic, mem};
+use warpwire_simt::{Reach, Update, Word, atomic, mem};
 
 use crate::{Ordering, Scope};
 
@@ -24,7 +24,7 @@ pub fn fence(order: Ordering, scope: Scope) {
 #[derive(Clone, Copy, Debug)]
 pub struct Atomic<T> {
     at: *mut T,
-    scope: Scope,
+    reach: Reach,
 }
 
 macro_rules! updates {
@@ -33,7 +33,7 @@ macro_rules! updates {
         #[inline(always)]
         pub fn $name(self, value: T, order: Ordering) -> T {
             // SAFETY: `new`'s caller vouched for the address.
-            unsafe { T::update(self.at, Update::$update, value, order, self.scope) }
+            unsafe { T::update(self.at, Update::$update, value, order, self.reach) }
         }
     )*};
 }
@@ -43,20 +43,25 @@ impl<T: AtomicWord> Atomic<T> {
     /// `at` is aligned, and valid until the kernel ends.
     #[inline(always)]
     pub(crate) unsafe fn new(at: *mut T, scope: Scope) -> Self {
-        Self { at, scope }
+        Self { at, reach: Reach { scope, global: false } }
     }
 
     /// # Safety
     /// As for `new`, and the word is not in shared memory.
     #[inline(always)]
     pub(crate) unsafe fn global(address: u64, scope: Scope) -> Self {
-        // SAFETY: the caller vouches for the address.
-        Self { at: unsafe { mem::global(address) } as *mut T, scope }
+        Self { at: address as *mut T, reach: Reach { scope, global: true } }
+    }
+
+    /// The same word, with its address worked out by here.
+    #[inline(always)]
+    pub(crate) fn pinned(self) -> Self {
+        Self { at: mem::pin(self.at as u64) as *mut T, ..self }
     }
 
     #[inline(always)]
     pub(crate) fn with_scope(self, scope: Scope) -> Self {
-        Self { scope, ..self }
+        Self { reach: Reach { scope, ..self.reach }, ..self }
     }
 
     /// Reads the value. To wait for one, call this inside
@@ -64,14 +69,14 @@ impl<T: AtomicWord> Atomic<T> {
     #[inline(always)]
     pub fn load(self, order: Ordering) -> T {
         // SAFETY: `new`'s caller vouched for the address.
-        unsafe { T::load(self.at, order, self.scope) }
+        unsafe { T::load(self.at, order, self.reach.scope) }
     }
 
     /// Writes the value.
     #[inline(always)]
     pub fn store(self, value: T, order: Ordering) {
         // SAFETY: `new`'s caller vouched for the address.
-        unsafe { T::store(self.at, value, order, self.scope) }
+        unsafe { T::store(self.at, value, order, self.reach.scope) }
     }
 
     /// Adds without waiting for the old value, which saves a round trip. Like a store, it cannot
@@ -79,7 +84,7 @@ impl<T: AtomicWord> Atomic<T> {
     #[inline(always)]
     pub fn add(self, value: T, order: Ordering) {
         // SAFETY: `new`'s caller vouched for the address.
-        unsafe { T::add(self.at, value, order, self.scope) }
+        unsafe { T::add(self.at, value, order, self.reach) }
     }
 
     updates! {
@@ -101,7 +106,7 @@ impl<T: AtomicWord> Atomic<T> {
     #[inline(always)]
     pub fn compare_exchange(self, current: T, new: T, order: Ordering) -> Result<T, T> {
         // SAFETY: `new`'s caller vouched for the address.
-        let seen = unsafe { T::swap_if(self.at, current, new, order, self.scope) };
+        let seen = unsafe { T::swap_if(self.at, current, new, order, self.reach.scope) };
         if seen == current { Ok(seen) } else { Err(seen) }
     }
 }

@@ -44,7 +44,7 @@ impl Table {
         // SAFETY: the table has an entry for every rank, and only teams make peers. Mappings start
         // on a page.
         unsafe {
-            let base = mem::global(mem::load_constant((self.0 as *const u64).add(peer.rank())));
+            let base = mem::load_constant((self.0 as *const u64).add(peer.rank()));
             core::hint::assert_unchecked(base.is_multiple_of(4096));
             base
         }

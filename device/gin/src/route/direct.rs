@@ -20,12 +20,14 @@ pub(crate) fn send(
     share: impl FnOnce(),
 ) -> Result<()> {
     let (add, tick) = then.split();
-    // Looked up ahead of the copy, so that the loads overlap.
     let add = add.and_then(|add| add.direct(comm, peer));
     coop.sync();
+    let sound = !block_faulted();
     share();
+    // The assembler then overlaps this lookup with the loads of the copy.
+    let add = add.map(|(word, value)| (word.pinned(), value));
     // After a fault some of the data may be missing, so no signal may vouch for it.
-    verdict(coop.all(!block_faulted()))?;
+    verdict(coop.all(sound))?;
     if coop.is_leader() {
         if let Some((word, value)) = add {
             // Released to `Words::acquire`.

@@ -2,7 +2,7 @@
 
 use warpwire_abi::ring::{Geometry, Memory, Position, Producer, ProducerMemory, Reservation, Word};
 use warpwire_abi::{Descriptor, Layout, Slot};
-use warpwire_simt::{WARP_SIZE, atomic, mem, thread, warp};
+use warpwire_simt::{WARP_SIZE, atomic, thread, warp};
 
 use crate::fault::Number;
 use crate::wait::{self, Watch};
@@ -80,10 +80,9 @@ impl ProducerMemory for Context {
     #[inline(always)]
     fn store_slot(&self, index: u32, [a, b, c, d]: [u64; 4]) {
         let [first, second] = Slot::halves(index, self.slots);
-        let slots = self.far + Geometry::SLOTS as u64;
+        let slots = (self.far + Geometry::SLOTS as u64) as *mut u64;
         // SAFETY: both halves lie in the ring, which outlives the launch.
         unsafe {
-            let slots = mem::global(slots) as *mut u64;
             atomic::store_pair(slots.byte_add(first), [a, b]);
             atomic::store_pair(slots.byte_add(second), [c, d]);
         }

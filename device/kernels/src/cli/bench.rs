@@ -1,23 +1,24 @@
 //! The benchmarks. Those that loop time themselves, so that neither launch nor start-up skew counts.
 
-use warpwire_device::now_ns;
 use warpwire_device::prelude::*;
+use warpwire_device::{Pod, now_ns};
 
 /// Rank 0 puts `message` into `inbox` on the last rank, which puts it back into `echo`, `rounds`
-/// times. One thread does the work, which suits up to 16 bytes. Earlier launches on this devcomm
+/// times. One thread does the work, on one `u64`. Earlier launches on this devcomm
 /// have made `played` rounds.
 #[kernel(max_threads = 32, barriers_per_block = 1)]
 pub fn thread_ping_pong(
     block: Block,
     comm: DevComm,
-    message: Span<u8>,
-    inbox: View<u8>,
-    echo: View<u8>,
+    message: Span<u64>,
+    inbox: View<u64>,
+    echo: View<u64>,
     played: u64,
     rounds: u64,
     elapsed_ns: Span<u64>,
 ) -> Result<()> {
     comm.barrier(block, comm.world(), 0)?.sync()?;
+    let (message, inbox, echo) = (message.at(0), inbox.at(0), echo.at(0));
     if block.is_leader() {
         elapsed_ns.store(0, rally(block.thread(), comm, message, inbox, echo, played, rounds)?);
     }
@@ -47,12 +48,12 @@ pub fn block_ping_pong(
 /// Gives the nanoseconds that the rounds took. Each direction has its own signal, so that a lone
 /// rank can play both sides.
 #[inline(always)]
-fn rally(
+fn rally<T: Pod>(
     coop: impl Coop,
     comm: DevComm,
-    message: Span<u8>,
-    inbox: View<u8>,
-    echo: View<u8>,
+    message: Span<T>,
+    inbox: View<T>,
+    echo: View<T>,
     played: u64,
     rounds: u64,
 ) -> Result<u64> {
@@ -87,6 +88,36 @@ pub fn block_puts(
 ) -> Result<()> {
     let (gin, peer) = (comm.gin(0)?, comm.world().peer(other)?);
     gin.put(block, peer, to.share_of(block), from.share_of(block), comm.signal(0)?.add(1))?;
+    gin.flush(block)
+}
+
+/// Rank 0 puts `from` into `to` on the last rank `rounds` times, each with a signal, and waits until
+/// that rank says it has them all.
+#[kernel(max_threads = 512, barriers_per_block = 1)]
+pub fn stream_puts(
+    block: Block,
+    comm: DevComm,
+    to: View<u8>,
+    from: Span<u8>,
+    rounds: u64,
+    elapsed_ns: Span<u64>,
+) -> Result<()> {
+    let (world, gin, signal) = (comm.world(), comm.gin(0)?, comm.signal(0)?);
+    let (sender, receiver) = (world.peer(0)?, world.peer(world.size() - 1)?);
+    comm.barrier(block, world, 0)?.sync()?;
+    let began = now_ns();
+    if world.me() == sender {
+        for _ in 0..rounds {
+            gin.put(block, receiver, to, from, signal.add(1))?;
+        }
+        gin.follow(block, signal, 1)?;
+    } else if world.me() == receiver {
+        gin.follow(block, signal, rounds)?;
+        gin.signal(block, sender, signal.add(1))?;
+    }
+    if block.is_leader() {
+        elapsed_ns.store(0, now_ns() - began);
+    }
     gin.flush(block)
 }
 

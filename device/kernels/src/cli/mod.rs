@@ -2,3 +2,4 @@
 
 pub mod bench;
 pub mod expert;
+pub mod ring;

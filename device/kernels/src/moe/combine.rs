@@ -30,16 +30,11 @@ pub fn combine(
         let row = round.return_row(origin.token as usize) + origin.slot as usize;
         let peer = comm.world().peer(origin.rank as usize)?;
         let to = exchange.sums.row(row, hidden).slice(columns.clone());
-        let (sum, outbox) = match to.on(peer) {
-            Some(theirs) => (theirs, None),
-            None => {
-                let outbox = exchange.outbox.row(entry, hidden).slice(columns);
-                (outbox.local(), Some(outbox))
-            }
-        };
-        rows::gather(warp, sum, from, term);
-        if let Some(outbox) = outbox {
-            round.gin.put(warp, peer, to, outbox, ())?;
+        let outbox = || exchange.outbox.row(entry, hidden).slice(columns.clone());
+        let theirs = to.on(peer);
+        rows::gather(warp, theirs.unwrap_or_else(|| outbox().local()), from, term);
+        if !round.all_mapped() && theirs.is_none() {
+            round.gin.put(warp, peer, to, outbox(), ())?;
         }
     }
     round.swap_signals(exchange)?;

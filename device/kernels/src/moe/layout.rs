@@ -233,6 +233,11 @@ impl Round {
         (self.number % 2) as usize * self.shape.blocks as usize + self.block.index()
     }
 
+    #[inline(always)]
+    pub(super) fn all_mapped(self) -> bool {
+        self.comm.direct().size() == self.comm.world().size()
+    }
+
     /// The mailbox that `sender` fills.
     #[inline(always)]
     pub(super) fn mailbox(self, sender: usize) -> usize {
@@ -262,7 +267,7 @@ impl Round {
             let mine = self.comm.signal(signals + world.me().rank())?;
             self.gin.signal(block.thread(), world.peer(rank)?, mine.add(1))?;
         }
-        if self.comm.direct().size() == world.size() {
+        if self.all_mapped() {
             for rank in block.each(world.size()) {
                 self.gin.wait(block.thread(), self.comm.signal(signals + rank)?, self.number)?;
             }

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::{self, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use super::emulator::lane;
-use crate::{Scope, Update, Word};
+use crate::{Reach, Scope, Update, Word};
 
 /// Orders this thread's accesses as `core::sync::atomic::fence` does, within `scope`.
 #[inline]
@@ -27,7 +27,7 @@ macro_rules! word {
                 unsafe { <$atomic>::from_ptr(at) }.store(value, SeqCst);
             }
 
-            unsafe fn update(at: *mut Self, how: Update, by: Self, _: Ordering, _: Scope) -> Self {
+            unsafe fn update(at: *mut Self, how: Update, by: Self, _: Ordering, _: Reach) -> Self {
                 lane::yield_now();
                 // SAFETY: the caller vouches for `at`.
                 let word = unsafe { <$atomic>::from_ptr(at) };
@@ -41,7 +41,7 @@ macro_rules! word {
                 }
             }
 
-            unsafe fn add(at: *mut Self, value: Self, _: Ordering, _: Scope) {
+            unsafe fn add(at: *mut Self, value: Self, _: Ordering, _: Reach) {
                 // SAFETY: the caller vouches for `at`.
                 unsafe { <$atomic>::from_ptr(at) }.fetch_add(value, SeqCst);
             }

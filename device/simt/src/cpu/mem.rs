@@ -52,11 +52,8 @@ pub unsafe fn copy(to: *mut u8, from: *const u8, bytes: usize, rank: usize, thre
     }
 }
 
-/// Tells the GPU's assembler that `address` is not in shared or local memory.
-///
-/// # Safety
-/// Any access through the result is to global or host memory.
+/// Makes the compiler have `value` by here, instead of computing it where it is first used.
 #[inline(always)]
-pub unsafe fn global(address: u64) -> u64 {
-    address
+pub fn pin(value: u64) -> u64 {
+    value
 }

@@ -4,7 +4,7 @@
 use core::arch::asm;
 use core::sync::atomic::Ordering::{self, AcqRel, Acquire, Relaxed, Release, SeqCst};
 
-use crate::{Scope, Update, Word};
+use crate::{Reach, Scope, Update, Word};
 
 /// `$op.$order.<scope>$rest`
 macro_rules! scoped {
@@ -82,7 +82,7 @@ macro_rules! word {
             }
 
             #[inline(always)]
-            unsafe fn update(at: *mut Self, how: Update, by: Self, order: Ordering, scope: Scope) -> Self {
+            unsafe fn update(at: *mut Self, how: Update, by: Self, order: Ordering, Reach { scope, global }: Reach) -> Self {
                 let old;
                 macro_rules! rmw {
                     ($op:literal) => {
@@ -93,6 +93,7 @@ macro_rules! word {
                 // SAFETY: the caller vouches for `at`.
                 unsafe {
                     match how {
+                        Update::Add if global => rmw!(".global.add.u"),
                         Update::Add => rmw!(".add.u"),
                         Update::Min => rmw!(".min.u"),
                         Update::Max => rmw!(".max.u"),
@@ -105,15 +106,22 @@ macro_rules! word {
             }
 
             #[inline(always)]
-            unsafe fn add(at: *mut Self, value: Self, order: Ordering, scope: Scope) {
+            unsafe fn add(at: *mut Self, value: Self, order: Ordering, Reach { scope, global }: Reach) {
                 macro_rules! red {
-                    ($order:literal) => {
-                        scoped!(scope, "red", $order, concat!(".add.u", $bits, " [{}], {};"),
+                    ($order:literal, $space:literal) => {
+                        scoped!(scope, "red", $order, concat!($space, ".add.u", $bits, " [{}], {};"),
                             in(reg64) at, in($reg) value)
                     };
                 }
                 // SAFETY: the caller vouches for `at`.
-                unsafe { if order == Relaxed { red!(".relaxed") } else { red!(".release") } }
+                unsafe {
+                    match (order, global) {
+                        (Relaxed, true) => red!(".relaxed", ".global"),
+                        (Relaxed, false) => red!(".relaxed", ""),
+                        (_, true) => red!(".release", ".global"),
+                        (_, false) => red!(".release", ""),
+                    }
+                }
             }
 
             #[inline(always)]

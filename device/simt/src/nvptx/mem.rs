@@ -99,8 +99,8 @@ pub unsafe fn store<T: Pod>(at: *mut T, value: T) {
     }
 }
 
-/// Reads a table entry that cannot change during the launch, so that the compiler may lift the
-/// load out of a loop. Each acquire empties L1, which makes a repeated load a trip to L2.
+/// Reads a table entry that cannot change during the launch, so that the compiler may merge or
+/// drop such loads. Each acquire empties L1, which makes the next one a trip to L2.
 ///
 /// # Safety
 /// `at` is aligned, lies in global memory, and is not written during the launch.
@@ -114,17 +114,11 @@ pub unsafe fn load_constant(at: *const u64) -> u64 {
     value
 }
 
-/// Tells the assembler that `address` is not in shared or local memory. An atomic on an address of
-/// unknown kind waits for its answer, and drags in a slow path for the other kinds.
-///
-/// # Safety
-/// Any access through the result is to global or host memory.
+/// Makes the compiler have `value` by here, instead of computing it where it is first used.
 #[inline(always)]
-pub unsafe fn global(address: u64) -> u64 {
-    let generic;
+pub fn pin(value: u64) -> u64 {
+    let pinned;
     // SAFETY: registers only.
-    unsafe {
-        asm!("cvta.global.u64 {}, {};", out(reg64) generic, in(reg64) address, options(pure, nomem, nostack))
-    };
-    generic
+    unsafe { asm!("mov.b64 {}, {};", out(reg64) pinned, in(reg64) value, options(nostack)) };
+    pinned
 }

@@ -8,10 +8,7 @@ use warpwire_kernels::cli::bench::{block_ping_pong, thread_ping_pong};
 
 use super::{Bench, Row, compare, random};
 
-const SIZES: [usize; 5] = [8, 16, 256, 4 << 10, 64 << 10];
-
-/// One thread sends this many bytes with a single store, and a block would only add its barriers.
-const THREAD_BYTES: usize = 16;
+const SIZES: [usize; 4] = [8, 256, 4 << 10, 64 << 10];
 
 pub(super) fn run(bench: &Bench<'_>) -> Result<Vec<Row>> {
     let measure = |bytes| {
@@ -47,8 +44,8 @@ impl<'a> PingPong<'a> {
             echo: comm.window("echo", bytes)?,
             devcomm: comm.devcomm(Requirements::new().signals(2).barriers(1))?,
             threads: match comm.gpu() {
-                _ if bytes <= THREAD_BYTES => 1,
-                Some(_) => bytes.div_ceil(THREAD_BYTES).next_multiple_of(32).min(512),
+                _ if bytes == size_of::<u64>() => 1,
+                Some(_) => bytes.div_ceil(16).next_multiple_of(32).min(512),
                 None => 32,
             },
             played: 0,
@@ -62,7 +59,14 @@ impl<'a> PingPong<'a> {
         let sent = random(message.len(), *played);
         stream.write(message, &sent)?;
         let call = match threads {
-            1 => thread_ping_pong(message, inbox, echo, *played, rounds, elapsed_ns),
+            1 => thread_ping_pong(
+                &message.cast()?,
+                &inbox.cast()?,
+                &echo.cast()?,
+                *played,
+                rounds,
+                elapsed_ns,
+            ),
             _ => block_ping_pong(message, inbox, echo, *played, rounds, elapsed_ns),
         };
         devcomm.launch(stream, Grid::new(1, threads.next_multiple_of(32)), call)?;

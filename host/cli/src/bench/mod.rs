@@ -3,12 +3,17 @@
 mod bandwidth;
 mod barrier;
 pub(crate) mod latency;
+mod network;
+mod peers;
 mod report;
+mod ring;
+
+use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use clap::ValueEnum;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use warpwire::{Communicator, Pod, Stream};
+use warpwire::{Communicator, Pod, Route, Stream};
 
 use self::report::{Report, Row};
 use crate::ranks::{Flags, name_of};
@@ -20,6 +25,9 @@ pub(crate) struct Args {
     /// What to measure [default: all]
     #[arg(value_enum)]
     benchmarks: Vec<Benchmark>,
+    /// Also run NCCL's harnesses from this folder (benches/peers), for the ring and for TCP
+    #[arg(long, value_name = "DIR")]
+    peers: Option<PathBuf>,
     #[command(flatten)]
     flags: Flags,
 }
@@ -28,10 +36,13 @@ pub(crate) struct Args {
 enum Benchmark {
     /// The round trip of a put with a signal, between rank 0 and the last rank
     Latency,
-    /// Block puts from rank 0 to the last rank, beside a plain copy on rank 0's device
+    /// Block puts from rank 0 to the last rank, beside a plain copy on rank 0's device; across a
+    /// network, up to the receiver's answer
     Bandwidth,
     /// A barrier among all ranks
     Barrier,
+    /// The ring from a kernel to the proxy, with a transport that sends nothing
+    Ring,
 }
 
 pub(crate) fn main(args: &Args) -> Result<()> {
@@ -48,13 +59,28 @@ pub(crate) fn main(args: &Args) -> Result<()> {
         for benchmark in &chosen {
             rows.extend(match benchmark {
                 Benchmark::Latency => latency::run(&bench)?,
+                Benchmark::Bandwidth if over_network(comm)? => network::run(&bench)?,
                 Benchmark::Bandwidth => bandwidth::run(&bench)?,
                 Benchmark::Barrier => barrier::run(&bench)?,
+                Benchmark::Ring => ring::run(&bench)?,
             });
         }
-        Ok(Report { setup, iters, rows })
+        Ok((Report { setup, iters, rows, baselines: Vec::new() }, over_network(comm)?))
     })?;
-    report.map_or(Ok(()), |report| console::report(&report, args.flags.json))
+    let Some((mut report, over_network)) = report else { return Ok(()) };
+    if let Some(folder) = &args.peers {
+        let ring = chosen.contains(&&Benchmark::Ring).then_some("ring");
+        for harness in ring.into_iter().chain(over_network.then_some("sockets")) {
+            report.baselines.push(peers::run(folder, harness)?);
+        }
+    }
+    console::report(&report, args.flags.json)
+}
+
+/// Collective: whether rank 0 reaches another, last rank through the proxy.
+fn over_network(comm: &Communicator) -> Result<bool> {
+    let far = comm.size() > 1 && comm.route(comm.size() - 1) != Some(Route::Direct);
+    Ok(comm.all_gather(&[u8::from(far)])?[0] == [1])
 }
 
 /// What the benchmarks of one rank share.

@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
+use super::peers::Baseline;
 use crate::setup::Setup;
 
 #[derive(Serialize)]
@@ -13,40 +14,47 @@ pub(super) struct Report {
     pub(super) setup: Setup,
     pub(super) iters: usize,
     pub(super) rows: Vec<Row>,
+    pub(super) baselines: Vec<Baseline>,
 }
 
 /// One figure.
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 pub(super) struct Row {
-    name: &'static str,
-    parameters: BTreeMap<&'static str, usize>,
+    name: String,
+    parameters: BTreeMap<String, usize>,
     value: f64,
-    unit: &'static str,
+    unit: String,
 }
 
 impl Row {
-    pub(super) fn new(
-        name: &'static str,
-        parameters: &[(&'static str, usize)],
-        value: f64,
-        unit: &'static str,
-    ) -> Self {
-        Self { name, parameters: parameters.iter().copied().collect(), value, unit }
+    pub(super) fn new(name: &str, parameters: &[(&str, usize)], value: f64, unit: &str) -> Self {
+        let parameters = parameters.iter().map(|&(key, value)| (key.to_owned(), value)).collect();
+        Self { name: name.to_owned(), parameters, value, unit: unit.to_owned() }
+    }
+}
+
+impl fmt::Display for Row {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { name, parameters, value, unit } = self;
+        let pairs = parameters.iter().map(|(key, value)| format!("{key}={value}"));
+        writeln!(f, "{name:<16} {:<40} {value:>10.2} {unit}", Vec::from_iter(pairs).join(" "))
     }
 }
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{}", self.setup)?;
-        for Row { name, parameters, value, unit } in &self.rows {
-            let pairs = parameters.iter().map(|(key, value)| format!("{key}={value}"));
-            writeln!(f, "{name:<14} {:<40} {value:>10.2} {unit}", Vec::from_iter(pairs).join(" "))?;
+        self.rows.iter().try_for_each(|row| row.fmt(f))?;
+        let iters = self.iters;
+        writeln!(f, "\nEach is a median of up to {iters} launches, with the contents checked.")?;
+        writeln!(f, "Puts go from rank 0 to the last rank.")?;
+        if self.rows.iter().any(|row| row.name.starts_with("ring")) {
+            writeln!(f, "The ring's rows use a transport that sends nothing.")?;
         }
-        writeln!(
-            f,
-            "\nEach is a median of {} launches, with the contents checked. Puts go from rank 0 to \
-             the last rank.",
-            self.iters
-        )
+        for Baseline { peer, rows } in &self.baselines {
+            writeln!(f, "\n{peer}, in the same run:")?;
+            rows.iter().try_for_each(|row| row.fmt(f))?;
+        }
+        Ok(())
     }
 }

@@ -123,11 +123,13 @@ fn absurd_sizes() {
 #[test]
 fn routes_that_this_build_lacks() {
     let folder = Folder::new();
-    for command in [SMALL, "bench latency", "bench bandwidth", "bench barrier"] {
-        folder.run(&format!("{command} --ranks 2 --hosts 2")).fails(&["no route"]);
-    }
-    for net in ["tcp", "verbs", "gdaki", "gdaki-soft"] {
-        folder.run(&format!("{SMALL} --net {net}")).fails(&[net, "only the direct route"]);
+    folder
+        .run(&format!("{SMALL} --ranks 2 --net tcp"))
+        .fails(&["tcp would not be used", "--hosts"]);
+    for net in ["verbs", "gdaki", "gdaki-soft"] {
+        folder
+            .run(&format!("{SMALL} --ranks 2 --hosts 2 --net {net}"))
+            .fails(&[net, "not available"]);
     }
 }
 

@@ -1,0 +1,134 @@
+//! Holds `warpwire bench` and `warpwire moe` to the project's targets, which are for an H100.
+//!
+//! `targets direct` and `targets proxy` run one half each. The second compares with NCCL, and needs
+//! nvcc and MPS. The command is `WARPWIRE_TEST_BIN`, or else `scripts/run`.
+
+use std::process::{Command, ExitCode, Stdio};
+
+use serde_json::Value;
+
+enum Goal {
+    AtMost(f64),
+    AtLeast(f64),
+}
+
+use Goal::{AtLeast, AtMost};
+
+fn main() -> ExitCode {
+    let named: Vec<_> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
+    let wanted = |half: &str| named.is_empty() || named.iter().any(|name| name == half);
+    let mut results = Vec::new();
+    if wanted("direct") {
+        results.extend(direct());
+    }
+    if wanted("proxy") {
+        results.extend(proxy());
+    }
+    let mut all_met = !results.is_empty();
+    for (what, value, goal) in results {
+        let (met, sign, bound) = match goal {
+            AtMost(bound) => (value <= bound, "<=", bound),
+            AtLeast(bound) => (value >= bound, ">=", bound),
+        };
+        println!(
+            "{what:<52} {value:>9.2}  {sign} {bound:<7} {}",
+            if met { "met" } else { "MISSED" }
+        );
+        all_met &= met;
+    }
+    if all_met { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+fn direct() -> Vec<(String, f64, Goal)> {
+    let bench = warpwire("bench latency bandwidth barrier");
+    let moe = warpwire("moe --experts 32 --tokens 128 --hidden 7168 --topk 8");
+    let whole_gpu = rows(&bench, "put_over_copy", &[]).last().expect("there are put rows");
+    vec![
+        (
+            "8-byte put with signal, round trip, us".into(),
+            row(&bench, "round_trip", &[("bytes", 8)]),
+            AtMost(2.6),
+        ),
+        (
+            "puts from 24 blocks, GB/s".into(),
+            row(&bench, "put", &[("blocks", 24)]),
+            AtLeast(1000.0),
+        ),
+        ("puts from the whole GPU, over cuMemcpy".into(), whole_gpu, AtLeast(0.9)),
+        (
+            "decode dispatch + combine, us".into(),
+            number(&moe["dispatch_combine"]["us"]),
+            AtMost(66.0),
+        ),
+    ]
+}
+
+fn proxy() -> Vec<(String, f64, Goal)> {
+    let ring = warpwire("bench ring --ranks 1 --peers $PEERS");
+    let tcp =
+        warpwire("run -n 2 -- $BIN bench latency bandwidth --hosts 2 --net tcp --peers $PEERS");
+    let (their_ring, their_tcp) = (&ring["baselines"][0], &tcp["baselines"][0]);
+    let rate =
+        |report, producers| row(report, "ring_rate", &[("producers", producers), ("fence", 0)]);
+    let round_trip = |report| row(report, "round_trip", &[("bytes", 8)]);
+    let bandwidth = row(&tcp, "put", &[]) / row(their_tcp, "put", &[("tuned", 0)]);
+    let mut results = vec![
+        ("ring round trip, over one word's".into(), row(&ring, "ring_over_word", &[]), AtMost(1.3)),
+        ("ring, 1024 threads, M/s".into(), rate(&ring, 1024), AtLeast(60.0)),
+        ("ring, 4096 threads, M/s".into(), rate(&ring, 4096), AtLeast(40.0)),
+        (
+            "TCP on loopback, 8-byte round trip, over NCCL's".into(),
+            round_trip(&tcp) / round_trip(their_tcp),
+            AtMost(0.5),
+        ),
+        ("TCP on loopback, 64 MiB, over NCCL's".into(), bandwidth, AtLeast(1.5)),
+        ("idle proxy, % of a core".into(), row(&tcp, "idle_cpu", &[]), AtMost(2.0)),
+    ];
+    for producers in [1, 128, 1024, 4096] {
+        let ratio = rate(&ring, producers) / rate(their_ring, producers);
+        results.push((format!("ring, {producers} producers, over NCCL's"), ratio, AtLeast(2.0)));
+    }
+    results
+}
+
+/// Runs the command on a GPU, and passes its report on to stderr.
+fn warpwire(arguments: &str) -> Value {
+    let checkout = |path| format!("{}/{path}", env!("CARGO_MANIFEST_DIR"));
+    let binary = std::env::var("WARPWIRE_TEST_BIN").unwrap_or_else(|_| checkout("scripts/run"));
+    let peers = std::env::var("WARPWIRE_TEST_PEERS").unwrap_or_else(|_| checkout("benches/peers"));
+    let words = arguments.split(' ').map(|word| match word {
+        "$BIN" => &binary,
+        "$PEERS" => &peers,
+        word => word,
+    });
+    let mut command = Command::new(&binary);
+    command.args(words).args(["--device", "cuda", "--json"]).stderr(Stdio::inherit());
+    let output = command.output().expect("warpwire can be started");
+    assert!(output.status.success(), "warpwire {arguments} failed");
+    let report = serde_json::from_slice(&output.stdout).expect("warpwire prints JSON");
+    eprintln!("warpwire {arguments}\n{report}");
+    report
+}
+
+fn rows<'a>(
+    report: &'a Value,
+    name: &'a str,
+    parameters: &'a [(&str, u64)],
+) -> impl Iterator<Item = f64> + 'a {
+    let all = report["rows"].as_array().expect("a report has rows").iter();
+    let fits = move |row: &&Value| {
+        row["name"] == name
+            && parameters.iter().all(|(key, value)| row["parameters"][key] == *value)
+    };
+    all.filter(fits).map(|row| number(&row["value"]))
+}
+
+fn row(report: &Value, name: &str, parameters: &[(&str, u64)]) -> f64 {
+    rows(report, name, parameters)
+        .next()
+        .unwrap_or_else(|| panic!("there is no {name} {parameters:?}"))
+}
+
+fn number(value: &Value) -> f64 {
+    value.as_f64().expect("a figure is a number")
+}
