@@ -5,6 +5,8 @@
 //! only moves bytes.
 
 mod engine;
+#[doc(hidden)]
+pub mod fuzz;
 mod idle;
 mod inbox;
 pub mod transport;

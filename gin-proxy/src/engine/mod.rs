@@ -2,6 +2,7 @@
 
 mod check;
 mod context;
+pub(crate) mod fuzz;
 mod ring;
 
 use std::io;

@@ -11,6 +11,7 @@
 mod connect;
 mod connection;
 mod frame;
+pub(crate) mod fuzz;
 mod interfaces;
 mod landing;
 mod lane;

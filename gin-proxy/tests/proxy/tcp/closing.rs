@@ -1,0 +1,96 @@
+//! Peers that leave, politely or not.
+
+use std::time::Duration;
+
+use warpwire_proxy::transport::{Event, Token};
+use warpwire_proxy::{Engine, Transport};
+
+use super::wire::{self, Header};
+use super::{DATA, IN_PLACE, MODES, Rank, SIGNAL, WINDOW, drive, send};
+use crate::support::{at, noise, strong};
+
+/// More than the sockets of all lanes can buffer.
+const FLOOD: u64 = 40 << 20;
+
+/// Posts work that a silent peer leaves pending on every lane. Returns the batches that read.
+fn post_pending_work(rank: &mut Rank) -> [Token; 2] {
+    rank.post(&[rank.write(1, DATA, DATA, FLOOD, strong(at(WINDOW, SIGNAL), 1))]);
+    let small = rank.post(&[rank.read(1, DATA, DATA + FLOOD, 8); 100]);
+    [small, rank.post(&[rank.read(1, DATA, DATA + FLOOD + 8, 1 << 20)])]
+}
+
+#[test]
+fn a_peer_that_vanishes_is_lost_once_and_every_batch_ends() {
+    for mode in MODES {
+        let (mut rank, peer) = Rank::facing_sockets(mode);
+        let before = post_pending_work(&mut rank);
+        drop(peer);
+        rank.poll_until("it is lost", |rank| rank.has_finished() && !rank.losses().is_empty());
+        let after = post_pending_work(&mut rank);
+        rank.poll_until("later work has ended", |rank| rank.has_finished());
+        rank.assert_outcomes(&[before, after].concat());
+        assert_eq!(rank.losses(), [&Event::Lost(1, None)]);
+    }
+}
+
+#[test]
+fn a_peer_that_says_goodbye_is_not_lost_and_every_batch_ends() {
+    for mode in MODES {
+        let (mut rank, peer) = Rank::facing_sockets(mode);
+        let before = post_pending_work(&mut rank);
+        peer.iter().for_each(|lane| send(lane, Header::bare(wire::GOODBYE), &[]));
+        rank.poll_until("the work has ended", |rank| rank.has_finished());
+        let after = post_pending_work(&mut rank);
+        rank.poll_until("later work has ended", |rank| rank.has_finished());
+        rank.assert_outcomes(&[before, after].concat());
+        assert!(rank.losses().is_empty());
+    }
+}
+
+#[test]
+fn a_signal_never_vouches_for_a_write_that_was_cut_short() {
+    let (mut rank, mut peer) = Rank::facing_sockets(IN_PLACE);
+    send(&peer[0], Header::after(2, 1), &Header::addition(at(WINDOW, SIGNAL), 1).encode());
+    send(&peer[2], Header::new(wire::WRITE, at(WINDOW, DATA), 4), &[1, 2, 3]);
+    peer.pop();
+    rank.poll_until("it is lost", |rank| !rank.losses().is_empty());
+    rank.poll_until("all lanes have closed", |rank| rank.tcp.close());
+    assert_eq!(rank.signal(), 0);
+}
+
+#[test]
+fn what_is_posted_just_before_the_engine_is_dropped_arrives() {
+    const BYTES: u64 = 16 << 20;
+    let source = noise(1, BYTES);
+    for mode in MODES {
+        let [mut sender, mut receiver] = Rank::pair(mode);
+        sender.memory.write(DATA, &source);
+        sender.post(&[sender.write(1, DATA, DATA, BYTES, strong(at(WINDOW, SIGNAL), 1))]);
+        let engine = Engine::spawn(sender.tcp, sender.windows, Duration::ZERO, |_, _| {}).unwrap();
+        let dropping = std::thread::spawn(move || drop(engine));
+        receiver
+            .poll_until("the sender has gone", |rank| dropping.is_finished() && rank.signal() == 1);
+        assert!(receiver.memory.read(DATA, BYTES) == source, "{mode:?}");
+        assert!(receiver.losses().is_empty());
+    }
+}
+
+#[test]
+fn two_ranks_close_at_once_without_a_loss() {
+    for mode in MODES {
+        let mut ranks = Rank::pair(mode);
+        for (me, rank) in ranks.iter_mut().enumerate() {
+            rank.post(&[rank.write(
+                1 - me as u32,
+                DATA,
+                2 << 20,
+                1 << 20,
+                strong(at(WINDOW, SIGNAL), 1),
+            )]);
+        }
+        drive(&mut ranks, "both have sent", |ranks| ranks.iter().all(Rank::has_finished));
+        drive(&mut ranks, "both have closed", |[a, b]| a.tcp.close() & b.tcp.close());
+        drive(&mut ranks, "both signals are in", |[a, b]| a.signal() == 1 && b.signal() == 1);
+        assert!(ranks.iter().all(|rank| rank.losses().is_empty()));
+    }
+}
