@@ -94,3 +94,13 @@ fn two_ranks_close_at_once_without_a_loss() {
         assert!(ranks.iter().all(|rank| rank.losses().is_empty()));
     }
 }
+
+#[test]
+fn sleeping_lanes_always_hear_of_the_close() {
+    for _ in 0..30 {
+        let mut ranks = Rank::pair(super::Mode { lanes: 9, ..IN_PLACE });
+        std::thread::sleep(Duration::from_millis(2));
+        drive(&mut ranks, "it has closed", |[a, _]| a.tcp.close());
+        assert!(ranks[1].losses().is_empty());
+    }
+}
