@@ -239,7 +239,11 @@ impl Context {
         if self.guards.is_empty() && !self.closing {
             return true;
         }
-        let read = self.broken || (self.ring.next() == self.posted && self.ring.peek(0).is_none());
+        // A running kernel will fill its slot, and others' may wait behind it. After a close, none runs.
+        let mut ahead = 0..if self.closing { 1 } else { self.spec.geometry.slots };
+        let read = self.broken
+            || (self.ring.next() == self.posted
+                && ahead.all(|ahead| self.ring.peek(ahead).is_none()));
         if read {
             let due = self.guards.drain(..).map(|(_, guard)| guard);
             if let Some(last) = self.batches.back_mut() {

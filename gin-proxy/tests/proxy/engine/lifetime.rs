@@ -101,3 +101,28 @@ fn a_lost_peer_is_passed_on() {
     let _engine = Engine::spawn(transport, Arc::default(), Duration::ZERO, lost).unwrap();
     assert_eq!(heard.recv_timeout(HANG), Ok((2, Some("why".into()))));
 }
+
+#[test]
+fn a_guard_waits_for_what_was_published_behind_an_unfilled_slot() {
+    let mut rig = Rig::new();
+    rig.transport.flow();
+    rig.next += 1;
+    rig.publish(&[put(16)]);
+    let guard = guard(&rig.engine);
+    rig.settle();
+    assert_eq!(guard.strong_count(), 1);
+    rig.ring.store(0, value(0).encode().0);
+    until("the guard is dropped", || guard.strong_count() == 0);
+    assert_eq!(rig.transport.work().len(), 2);
+}
+
+#[test]
+fn a_slot_that_a_fault_left_unfilled_does_not_keep_a_closed_context() {
+    let mut rig = Rig::new();
+    rig.next += 1;
+    rig.publish(&[put(16)]);
+    let guard = guard(&rig.engine);
+    rig.engine.handle().close(DEVCOMM);
+    until("both are dropped", || guard.strong_count() == 0 && Arc::strong_count(&rig.owner) == 1);
+    assert_eq!(rig.transport.work(), []);
+}
