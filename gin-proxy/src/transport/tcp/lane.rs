@@ -27,6 +27,7 @@ pub(super) struct Lane {
     epoll: OwnedFd,
     landing: Landing,
     shared: Arc<Shared>,
+    losses_seen: u64,
     closing: bool,
 }
 
@@ -41,6 +42,7 @@ impl Lane {
             epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?,
             landing: Landing::new(shared.inbox.as_ref())?,
             shared,
+            losses_seen: 0,
             closing: false,
         })
     }
@@ -93,6 +95,11 @@ impl Lane {
                 connection.writable |= { event.flags } != EventFlags::IN;
                 self.activate(index);
             }
+        }
+        // This acquires `Shared::lose`.
+        let losses = self.shared.losses.load(Ordering::Acquire);
+        if std::mem::replace(&mut self.losses_seen, losses) != losses {
+            (0..self.connections.len()).for_each(|index| self.activate(index));
         }
         let mut progress = self.landing.reap();
         let mut active = std::mem::take(&mut self.active);

@@ -54,6 +54,8 @@ struct Shared {
     windows: Arc<Windows>,
     inbox: Option<Arc<Inbox>>,
     peers: Vec<Peer>,
+    /// How many peers are lost. When it grows, each lane looks at all its connections.
+    losses: AtomicU64,
     events: Sender<Event>,
     engine: std::sync::OnceLock<Waker>,
 }
@@ -77,6 +79,7 @@ impl Shared {
 
     fn lose(&self, peer: u32, cause: &io::Error) {
         if !self.peers[peer as usize].lost.swap(true, Ordering::AcqRel) {
+            self.losses.fetch_add(1, Ordering::Release);
             let closed = matches!(
                 cause.kind(),
                 io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset
@@ -123,8 +126,14 @@ impl Tcp {
         };
         let (sender, events) = crossbeam_channel::unbounded();
         let peers = (0..ranks).map(peer).collect();
-        let shared =
-            Arc::new(Shared { windows, inbox, peers, events: sender, engine: Default::default() });
+        let shared = Arc::new(Shared {
+            windows,
+            inbox,
+            peers,
+            losses: AtomicU64::new(0),
+            events: sender,
+            engine: Default::default(),
+        });
         let mut all: Vec<_> =
             (0..lanes).map(|lane| Lane::new(lane, shared.clone())).collect::<io::Result<_>>()?;
         for (peer, lane, socket) in sockets {
@@ -203,7 +212,12 @@ impl Transport for Tcp {
 
     fn poll(&mut self, events: &mut Vec<Event>) -> bool {
         let progress = self.first.poll();
-        events.extend(self.events.try_iter());
+        for event in self.events.try_iter() {
+            if matches!(event, Event::Lost(..)) {
+                self.bulk.iter().for_each(|bulk| bulk.waker.wake());
+            }
+            events.push(event);
+        }
         progress || !events.is_empty()
     }
 

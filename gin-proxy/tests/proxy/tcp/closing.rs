@@ -104,3 +104,18 @@ fn sleeping_lanes_always_hear_of_the_close() {
         assert!(ranks[1].losses().is_empty());
     }
 }
+
+#[test]
+fn one_broken_lane_ends_the_work_on_all_the_others() {
+    for broken in 0..IN_PLACE.lanes {
+        let (mut rank, peer) = Rank::facing_sockets(IN_PLACE);
+        let reads = [8, 1 << 20].map(|bytes| rank.post(&[rank.read(1, DATA, DATA, bytes)]));
+        // Lets the lanes send their reads and fall asleep.
+        peer.iter().for_each(|lane| assert_eq!(lane.peek(&mut [0]).unwrap(), 1));
+        rank.poll();
+        std::thread::sleep(Duration::from_millis(20));
+        send(&peer[broken], Header::bare(0), &[]);
+        rank.poll_until("the work has ended", |rank| rank.has_finished());
+        rank.assert_outcomes(&reads);
+    }
+}
