@@ -94,6 +94,8 @@ struct Bulk {
     orders: Option<Sender<(u32, Order)>>,
     waker: Waker,
     abandon: Arc<AtomicBool>,
+    /// It has made progress since the engine last asked. An engine that is ending waits on that.
+    moved: Arc<AtomicBool>,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -211,7 +213,10 @@ impl Transport for Tcp {
     }
 
     fn poll(&mut self, events: &mut Vec<Event>) -> bool {
-        let progress = self.first.poll();
+        let mut progress = self.first.poll();
+        for Bulk { moved, .. } in &self.bulk {
+            progress |= moved.load(Ordering::Relaxed) && moved.swap(false, Ordering::Relaxed);
+        }
         for event in self.events.try_iter() {
             if matches!(event, Event::Lost(..)) {
                 self.bulk.iter().for_each(|bulk| bulk.waker.wake());
@@ -251,7 +256,8 @@ impl Bulk {
     fn spawn(mut lane: Lane, alert: Duration) -> io::Result<Self> {
         let (mut idler, (orders, queued)) = (Idler::new(alert)?, crossbeam_channel::unbounded());
         let (waker, abandon) = (idler.waker(), Arc::new(AtomicBool::new(false)));
-        let abandoned = abandon.clone();
+        let moved = Arc::new(AtomicBool::new(false));
+        let (abandoned, has_moved) = (abandon.clone(), moved.clone());
         let run = move || {
             while !abandoned.load(Ordering::Relaxed) {
                 match queued.try_recv() {
@@ -263,6 +269,7 @@ impl Bulk {
                     Err(_) => {}
                 }
                 if lane.poll() {
+                    has_moved.store(true, Ordering::Relaxed);
                     idler.worked();
                 } else {
                     idler.rest(Some(lane.readiness()), lane.is_watching(), None);
@@ -270,7 +277,7 @@ impl Bulk {
             }
         };
         let thread = std::thread::Builder::new().name("warpwire-tcp".into()).spawn(run)?;
-        Ok(Self { orders: Some(orders), waker, abandon, thread: Some(thread) })
+        Ok(Self { orders: Some(orders), waker, abandon, moved, thread: Some(thread) })
     }
 
     fn order(&self, peer: u32, order: Order) {

@@ -119,3 +119,26 @@ fn one_broken_lane_ends_the_work_on_all_the_others() {
         rank.assert_outcomes(&reads);
     }
 }
+
+#[test]
+fn an_ending_engine_waits_for_a_slow_peer_that_keeps_reading() {
+    const BYTES: u64 = 16 << 20;
+    let [peer, ours] = super::connect(super::Mode { lanes: 2, ..IN_PLACE });
+    // With small buffers, the sender is busy until nearly all has been read.
+    rustix::net::sockopt::set_socket_send_buffer_size(&ours[1], 128 << 10).unwrap();
+    rustix::net::sockopt::set_socket_recv_buffer_size(&peer[1], 128 << 10).unwrap();
+    let mut sender = Rank::new(super::Mode { lanes: 2, ..IN_PLACE }, vec![(1, ours)]);
+    sender.post(&[sender.write(1, DATA, DATA, BYTES, None)]);
+    let engine = Engine::spawn(sender.tcp, sender.windows, Duration::ZERO, |_, _| {}).unwrap();
+    let dropping = std::thread::spawn(move || drop(engine));
+    // This takes three seconds, which is longer than an engine waits for a peer that reads nothing.
+    let mut frame = vec![0; 48 + warpwire_proxy::transport::tcp::MAX_PAYLOAD];
+    let received = (0..64).take_while(|_| {
+        std::thread::sleep(Duration::from_millis(48));
+        std::io::Read::read_exact(&mut &peer[1], &mut frame).is_ok()
+    });
+    let received = received.count();
+    drop(peer);
+    dropping.join().unwrap();
+    assert_eq!(received, 64);
+}
