@@ -142,3 +142,25 @@ fn an_ending_engine_waits_for_a_slow_peer_that_keeps_reading() {
     dropping.join().unwrap();
     assert_eq!(received, 64);
 }
+
+#[test]
+fn a_window_outlives_the_deliveries_into_it() {
+    for lane in [0, 1] {
+        let (mut rank, peer) = Rank::facing_sockets(super::STAGED);
+        rank.gpu.as_ref().unwrap().pause(true);
+        send(&peer[lane], Header::new(wire::WRITE, at(WINDOW, DATA), 2), &[1, 2]);
+        peer.iter().for_each(|lane| send(lane, Header::bare(wire::GOODBYE), &[]));
+        rank.poll_until("it is in the inbox", |rank| {
+            rank.gpu.as_ref().unwrap().inbox.pushed() == 1
+        });
+        rank.windows.remove(WINDOW);
+        for _ in 0..50 {
+            rank.poll();
+            assert!(!rank.tcp.close() && std::sync::Arc::strong_count(&rank.memory) == 2);
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        rank.gpu.as_ref().unwrap().pause(false);
+        rank.poll_until("it has closed", |rank| rank.tcp.close());
+        assert_eq!(rank.memory.read(DATA, 2), [1, 2]);
+    }
+}
