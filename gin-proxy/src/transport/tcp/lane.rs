@@ -137,6 +137,7 @@ impl Lane {
             }
         }
         self.connections[index] = None;
+        self.shared.peers[peer as usize].ended[self.index].store(true, Ordering::Release);
         true
     }
 

@@ -63,6 +63,8 @@ struct Shared {
 struct Peer {
     /// For each lane, how many of this peer's writes have landed or are in the inbox.
     landed: Box<[AtomicU64]>,
+    /// For each lane, whether it has closed, so that `landed` is final.
+    ended: Box<[AtomicBool]>,
     /// One of its lanes has broken, so all must stop: no later addition may vouch for lost bytes.
     lost: AtomicBool,
 }
@@ -124,6 +126,7 @@ impl Tcp {
     ) -> io::Result<Self> {
         let peer = |_| Peer {
             landed: (0..lanes).map(|_| AtomicU64::new(0)).collect(),
+            ended: (0..lanes).map(|_| AtomicBool::new(false)).collect(),
             lost: AtomicBool::new(false),
         };
         let (sender, events) = crossbeam_channel::unbounded();

@@ -230,13 +230,20 @@ impl Receiving<'_> {
                 Ok(Some(State::Header))
             }
             Kind::After => {
-                let landed =
-                    self.shared.peers[self.connection.peer as usize].landed.get(at.window as usize);
-                let landed = landed.ok_or_else(|| {
+                let (peer, lane) =
+                    (&self.shared.peers[self.connection.peer as usize], at.window as usize);
+                let landed = peer.landed.get(lane).ok_or_else(|| {
                     violation(format!("it named lane {}, which does not exist", at.window))
                 })?;
-                // This acquires the other lane's add in `end`.
-                Ok((landed.load(Ordering::Acquire) >= value).then_some(State::Header))
+                // These acquire the other lane's store in `serve`, and its add in `end`.
+                let ended = peer.ended[lane].load(Ordering::Acquire);
+                if landed.load(Ordering::Acquire) >= value {
+                    return Ok(Some(State::Header));
+                }
+                // The writes will never come, so nothing that follows may land. It is still read, since
+                // closing on unread bytes would reset the connection and lose ours.
+                let end = End { kind, delivery: Delivery::default(), hold: None };
+                Ok(ended.then_some(State::Payload { address: 0, left: usize::MAX, end }))
             }
             Kind::Goodbye => {
                 self.connection.receiver.heard_goodbye = true;

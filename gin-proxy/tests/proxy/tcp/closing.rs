@@ -164,3 +164,19 @@ fn a_window_outlives_the_deliveries_into_it() {
         assert_eq!(rank.memory.read(DATA, 2), [1, 2]);
     }
 }
+
+#[test]
+fn closing_does_not_wait_for_writes_that_the_peer_gave_up() {
+    let (mut rank, peer) = Rank::facing_sockets(IN_PLACE);
+    send(&peer[0], Header::after(1, 1), &Header::addition(at(WINDOW, SIGNAL), 1).encode());
+    assert!(!rank.tcp.close());
+    rank.poll();
+    for mut lane in &peer {
+        let mut heard = Vec::new();
+        std::io::Read::read_to_end(&mut lane, &mut heard).unwrap();
+        assert_eq!(heard, Header::bare(wire::GOODBYE).encode());
+    }
+    drop(peer);
+    rank.poll_until("it has closed", |rank| rank.tcp.close());
+    assert_eq!((rank.signal(), rank.losses().len()), (0, 0));
+}
