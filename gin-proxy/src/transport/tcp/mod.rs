@@ -284,7 +284,10 @@ impl Bulk {
     }
 
     fn order(&self, peer: u32, order: Order) {
-        self.orders.as_ref().map(|orders| orders.send((peer, order)));
+        match &self.orders {
+            Some(orders) => drop(orders.send((peer, order))),
+            None => order.abandon(peer),
+        }
         self.waker.wake();
     }
 }

@@ -180,3 +180,12 @@ fn closing_does_not_wait_for_writes_that_the_peer_gave_up() {
     rank.poll_until("it has closed", |rank| rank.tcp.close());
     assert_eq!((rank.signal(), rank.losses().len()), (0, 0));
 }
+
+#[test]
+fn a_read_after_the_close_fails() {
+    let (mut rank, _peer) = Rank::facing_sockets(IN_PLACE);
+    rank.tcp.close();
+    let reads = [8, 1 << 20].map(|bytes| rank.post(&[rank.read(1, DATA, DATA, bytes)]));
+    rank.poll_until("both have ended", |rank| rank.has_finished());
+    rank.assert_outcomes(&reads);
+}
