@@ -59,6 +59,9 @@ pub fn dial(
     key: &[u8; 32],
     timeout: Duration,
 ) -> io::Result<TcpStream> {
+    if addresses.is_empty() {
+        return Err(io::Error::other("it listens on no address that can be reached from here"));
+    }
     let attempt = |address: &SocketAddr, patience: Duration| {
         let mut socket = TcpStream::connect_timeout(address, patience)?;
         socket.set_read_timeout(Some(patience))?;
@@ -74,11 +77,8 @@ pub fn dial(
             _ => Err(io::Error::other("something answered that is not that rank of this job")),
         }
     };
-    let patience = if addresses.len() == 1 {
-        timeout
-    } else {
-        PATIENCE.min(timeout / addresses.len().max(1) as u32)
-    };
+    let patience =
+        if addresses.len() == 1 { timeout } else { PATIENCE.min(timeout / addresses.len() as u32) };
     let mut failures = Vec::new();
     for address in addresses {
         match attempt(address, patience) {

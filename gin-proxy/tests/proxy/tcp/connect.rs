@@ -123,3 +123,9 @@ fn a_failed_dial_lists_what_was_tried() {
     assert!(error.contains(&format!("{closed}: Connection refused")), "{error}");
     assert!(error.contains(&format!("{silent}: timed out")), "{error}");
 }
+
+#[test]
+fn a_dial_without_addresses_says_so() {
+    let error = dial(&[], greeting(0), &KEY, BRIEF).unwrap_err().to_string();
+    assert!(error.contains("no address"), "{error}");
+}
