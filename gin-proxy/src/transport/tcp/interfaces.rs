@@ -70,7 +70,7 @@ impl Pattern {
 
 impl InterfaceFilter {
     /// The addresses to offer, best first. Unless some are named, a job on one machine gets loopback
-    /// alone, and any other gets all, with loopback last for its neighbours.
+    /// alone if that is not excluded, and any other gets all, with loopback last for its neighbours.
     pub fn choose(&self, all: &[Interface], one_machine: bool) -> io::Result<Vec<Interface>> {
         let preference = |interface: &Interface| {
             let loopback = interface.address.is_loopback();
@@ -85,6 +85,9 @@ impl InterfaceFilter {
         let mut chosen: Vec<_> =
             all.iter().filter(|interface| preference(interface).is_some()).cloned().collect();
         chosen.sort_by_key(preference);
+        if chosen.is_empty() && one_machine {
+            return self.choose(all, false);
+        }
         if chosen.is_empty() {
             let all: Vec<_> = all
                 .iter()

@@ -66,3 +66,9 @@ fn a_malformed_subnet_is_named() {
         assert_eq!(choose(subnet, false), Err(format!("`{subnet}` is no subnet")));
     }
 }
+
+#[test]
+fn one_machine_without_loopback_uses_the_rest() {
+    assert_eq!(choose("^docker*,^lo", true).unwrap(), [3, 4, 6, 2]);
+    assert_eq!(choose("^127.0.0.1", true).unwrap(), [0]);
+}
