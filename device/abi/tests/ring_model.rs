@@ -4,14 +4,15 @@
 //! a race. Loom cannot explore unbounded spinning. Each thread therefore gives up after a few polls,
 //! and what is left must then finish on one thread, which also shows that no state is a dead end.
 
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
 use std::sync::atomic::Ordering::{self, Relaxed};
-use std::sync::{Arc, Mutex};
 
 use loom::cell::UnsafeCell;
 use loom::sync::atomic::{AtomicU64, fence};
 use warpwire_abi::ring::{
     Consumer, ConsumerMemory, Geometry, Memory, Position, Producer, ProducerMemory, Reservation,
-    STAGING_UNIT, Word,
+    STAGING_UNIT, Word, reached,
 };
 use warpwire_abi::{Descriptor, Local, Place, Slot, Transfer};
 
@@ -38,6 +39,11 @@ enum Op {
     FlushedPut,
 }
 
+thread_local! {
+/// Whether, in any execution, older credit replaced newer in the cache.
+static CACHE_WENT_BACK: Cell<bool> = const { Cell::new(false) };
+}
+
 struct World {
     flaw: Flaw,
     /// Indexed by [`Word`].
@@ -45,13 +51,16 @@ struct World {
     /// The halves of a slot arrive apart. Each holds an index into `contents`, which loom does not
     /// see: four separate words would square the number of executions.
     halves: [[AtomicU64; 2]; 2],
-    contents: Mutex<Vec<[u64; 4]>>,
+    contents: RefCell<Vec<[u64; 4]>>,
+    /// Of the credit that was cached last.
+    cached_slot: Cell<u32>,
     sources: [UnsafeCell<u32>; 4],
     staging: [UnsafeCell<u32>; 2],
 }
 
+/// Loom runs all its threads on one of the system's.
 #[derive(Clone)]
-struct Shared(Arc<World>);
+struct Shared(Rc<World>);
 
 impl Shared {
     fn new(flaw: Flaw, start: Position) -> Self {
@@ -59,11 +68,12 @@ impl Shared {
         last_lap.sort_by_key(|index| index % 2);
         let contents = last_lap.map(|index| Slot::default().tagged(index, GEOMETRY.slots));
         let (credit, completed) = (start.pack(), start.slot.into());
-        Self(Arc::new(World {
+        Self(Rc::new(World {
             flaw,
             words: [credit, credit, credit, completed].map(AtomicU64::new),
             halves: [[0, 0], [1, 1]].map(|slot| slot.map(AtomicU64::new)),
-            contents: Mutex::new(contents.to_vec()),
+            contents: RefCell::new(contents.to_vec()),
+            cached_slot: Cell::new(start.slot),
             sources: [u32::MAX; 4].map(UnsafeCell::new),
             staging: [u32::MAX; 2].map(UnsafeCell::new),
         }))
@@ -105,6 +115,10 @@ impl Memory for Shared {
 
     fn store(&self, word: Word, value: u64, order: Ordering) {
         self.0.words[word as usize].store(value, order);
+        let slot = Position::unpack(value).slot;
+        if word == Word::CachedCredit && !reached(slot, self.0.cached_slot.replace(slot)) {
+            CACHE_WENT_BACK.set(true);
+        }
     }
 
     fn fence(&self, order: Ordering) {
@@ -122,7 +136,7 @@ impl ProducerMemory for Shared {
     }
 
     fn store_slot(&self, index: u32, words: [u64; 4]) {
-        let mut contents = self.0.contents.lock().unwrap();
+        let mut contents = self.0.contents.borrow_mut();
         let content = contents.len() as u64;
         contents.push(words);
         drop(contents);
@@ -135,7 +149,7 @@ impl ProducerMemory for Shared {
 impl ConsumerMemory for Shared {
     fn load_slot(&self, index: u32) -> [u64; 4] {
         let halves = self.0.halves[index as usize % 2].each_ref().map(|half| half.load(Relaxed));
-        let contents = self.0.contents.lock().unwrap();
+        let contents = self.0.contents.borrow();
         std::array::from_fn(|word| contents[halves[word / 2] as usize][word])
     }
 }
@@ -226,11 +240,11 @@ impl Proxy {
     }
 }
 
-/// Makes two attempts, and lets the other threads run in between.
-fn attempt(mut finish: impl FnMut() -> bool) {
-    if !finish() {
+/// Makes two attempts, and lets the other threads run in between. The argument marks the second.
+fn attempt(mut finish: impl FnMut(bool) -> bool) {
+    if !finish(false) {
         loom::thread::yield_now();
-        finish();
+        finish(true);
     }
 }
 
@@ -249,7 +263,7 @@ fn check(flaw: Flaw, start: Position, preemptions: usize, kernels: &'static [&'s
                 published: Vec::new(),
             };
             loom::thread::spawn(move || {
-                attempt(|| kernel.run(false));
+                attempt(|insist| kernel.run(insist));
                 kernel
             })
         };
@@ -261,7 +275,7 @@ fn check(flaw: Flaw, start: Position, preemptions: usize, kernels: &'static [&'s
             proxy.seen.len() == total
         };
         loom::thread::yield_now();
-        attempt(&mut drain);
+        attempt(|_| drain());
 
         let mut kernels: Vec<_> =
             threads.into_iter().map(|thread| thread.join().unwrap()).collect();
@@ -305,7 +319,8 @@ fn a_free_slot_does_not_free_its_staging() {
 /// The last two both lack credit, and both can ask the host for it at once.
 #[test]
 fn racing_refreshers_lose_nothing() {
-    check(Flaw::None, ZERO, 2, &[&[Op::Put, Op::Put], &[Op::Put, Op::Put]]);
+    check(Flaw::None, ZERO, 3, &[&[Op::Put, Op::Put], &[Op::Put, Op::Put]]);
+    assert!(CACHE_WENT_BACK.get(), "the race was never reached");
 }
 
 #[test]
