@@ -81,7 +81,11 @@ impl Idler {
         }
         let idle = self.since.get_or_insert_with(Instant::now).elapsed();
         if idle < self.alert {
-            return std::thread::yield_now();
+            // An answer comes within microseconds, and a system call would delay seeing it.
+            if idle > self.alert / 256 {
+                std::thread::yield_now();
+            }
+            return;
         }
         let nap = watching.then(|| (idle / 16).clamp(SHORTEST_NAP, LONGEST_NAP));
         let nap = nap.into_iter().chain(limit).min().and_then(|nap| Timespec::try_from(nap).ok());

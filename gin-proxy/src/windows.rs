@@ -9,9 +9,16 @@ use parking_lot::RwLock;
 
 /// This rank's part of a window, or of a devcomm's resource block.
 pub struct Region {
-    address: u64,
-    open: Range<u64>,
+    pub(crate) bounds: Bounds,
     _owner: Arc<dyn Any + Send + Sync>,
+}
+
+/// A region's address, and the offsets from it that are open.
+#[derive(Clone, Copy)]
+pub(crate) struct Bounds {
+    address: u64,
+    start: u64,
+    end: u64,
 }
 
 impl Region {
@@ -22,14 +29,22 @@ impl Region {
     /// transport has an [`Inbox`](crate::Inbox), for the GPU. Every rank's region of this id has the
     /// same `open`.
     pub unsafe fn new(address: u64, open: Range<u64>, owner: Arc<dyn Any + Send + Sync>) -> Self {
-        Self { address, open, _owner: owner }
+        Self { bounds: Bounds { address, start: open.start, end: open.end }, _owner: owner }
     }
+}
 
+impl Bounds {
     /// The address of `bytes` bytes at `offset`, if they are all open.
     #[inline]
     pub(crate) fn locate(&self, offset: u64, bytes: u64) -> Option<u64> {
-        let inside = offset >= self.open.start && offset.checked_add(bytes)? <= self.open.end;
+        let inside = offset >= self.start && offset.checked_add(bytes)? <= self.end;
         inside.then(|| self.address + offset)
+    }
+
+    /// The first offset at which `bytes` bytes are open, and how far beyond it the last one is.
+    #[inline]
+    pub(crate) fn offsets(&self, bytes: u64) -> Option<(u64, u64)> {
+        Some((self.start, self.end.checked_sub(self.start)?.checked_sub(bytes)?))
     }
 
     /// The address of an aligned `u64` at `offset`, if it is open.

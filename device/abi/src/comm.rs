@@ -61,8 +61,11 @@ pub struct Proxy {
     pub inbox_state: u64,
     /// The sizes of each context.
     pub geometry: Geometry,
-    /// Not zero if direct peers, and this rank, are reached through the proxy too.
-    pub for_all: u64,
+    /// No rank outside the `direct_span` from this one on has the direct route, so kernels need
+    /// not look them up.
+    pub direct_from: u32,
+    /// Zero if mapped peers, and this rank, are reached through the proxy too.
+    pub direct_span: u32,
 }
 
 /// A signal or a counter. Its value is the sum of one word for each kind of writer, because a GPU's

@@ -15,7 +15,8 @@ pub use comm::{
     BarrierKind, BarrierSlot, CommHeader, Layout, Members, NOT_MAPPED, Proxy, SignalWords,
 };
 pub use descriptor::{
-    Addition, BadDescriptor, Descriptor, Local, OWN_DEVCOMM, Place, Transfer, WINDOW_IDS,
+    Addition, BadDescriptor, Descriptor, Local, OWN_DEVCOMM, Pattern, Place, Transfer, Variation,
+    WINDOW_IDS,
 };
 pub use fault::{Details, FaultKind, FaultRecord, NO_PEER, RankList, Status, Text};
 pub use inbox::{Delivery, InboxRing, InboxState};

@@ -8,7 +8,7 @@
 //! *publishes* its slots in host memory. The proxy gives credit as soon as it has read a slot, and
 //! says apart from that how far operations are *complete*.
 
-use core::sync::atomic::Ordering::{self, Acquire, Relaxed, Release};
+use core::sync::atomic::Ordering::{self, AcqRel, Acquire, Relaxed, Release};
 
 use crate::Slot;
 
@@ -152,6 +152,14 @@ impl<M: ProducerMemory> Producer<M> {
         Position::unpack(self.memory.load(Word::CachedCredit, Acquire))
     }
 
+    /// [`cached_credit`](Self::cached_credit) and [`release`](Self::release), with one fence.
+    #[inline(always)]
+    pub fn cached_credit_and_release(&self) -> Position {
+        let credit = self.memory.load(Word::CachedCredit, Relaxed);
+        self.memory.fence(AcqRel);
+        Position::unpack(credit)
+    }
+
     /// Whether `credit` lets the owner of `mine` write.
     #[inline(always)]
     pub fn covers(&self, credit: Position, mine: Reservation) -> bool {
@@ -214,6 +222,7 @@ impl<M: ProducerMemory> Producer<M> {
 }
 
 /// The proxy's side.
+#[derive(Clone, Copy)]
 pub struct Consumer<M> {
     memory: M,
     slots: u32,

@@ -201,7 +201,11 @@ impl Kernel {
             }
             let descriptor = describe(op, id, mine.start.unit);
             self.ring.memory.write(descriptor.transfer, id);
-            self.ring.release();
+            if op == Op::StagedPut {
+                self.ring.release();
+            } else {
+                self.ring.cached_credit_and_release();
+            }
             let (first, second) = descriptor.encode();
             self.ring.publish(mine.start.slot, first);
             if let Some(second) = second {

@@ -89,7 +89,7 @@ impl<C: Coop> BarrierSession<C> {
     /// A rank that reaches itself through the proxy has to wait for its own puts too.
     #[inline(always)]
     fn first_other(self) -> usize {
-        usize::from(!self.comm.network || self.comm.header.proxy.for_all == 0)
+        usize::from(!self.comm.network || self.comm.header.proxy.direct_span != 0)
     }
 
     /// The offset of a field of `peer`'s slot, in any rank's resource block.

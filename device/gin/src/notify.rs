@@ -4,6 +4,7 @@ use core::mem::offset_of;
 
 use bytemuck::{Pod, Zeroable};
 use warpwire_abi::{Addition, OWN_DEVCOMM, Place, SignalWords};
+use warpwire_simt::atomic;
 
 use crate::memory::Table;
 use crate::sealed::Sealed;
@@ -77,11 +78,13 @@ impl Words {
     /// The value. This acquires the release of every add that it includes.
     #[inline(always)]
     pub(crate) fn acquire(self, comm: DevComm) -> u64 {
-        let direct = self.direct().load(Ordering::Acquire);
         if !comm.network {
-            return direct;
+            return self.direct().load(Ordering::Acquire);
         }
-        direct.wrapping_add(self.at(offset_of!(SignalWords, proxy)).load(Ordering::Acquire))
+        const { assert!(offset_of!(SignalWords, direct) == 0 && offset_of!(SignalWords, proxy) == 8) };
+        // SAFETY: as in `at`; the words are aligned to a cache line.
+        let [direct, proxy] = unsafe { atomic::load_pair(self.0 as *mut u64, Ordering::Acquire) };
+        direct.wrapping_add(proxy)
     }
 
     #[inline(always)]

@@ -4,10 +4,14 @@
 use std::sync::Arc;
 
 use warpwire_abi::ring::STAGING_UNIT;
-use warpwire_abi::{Addition, BadDescriptor, Descriptor, Local, OWN_DEVCOMM, Place, Transfer};
+use warpwire_abi::{
+    Addition, BadDescriptor, Descriptor, Local, OWN_DEVCOMM, Pattern, Place, Slot, Transfer,
+    Variation,
+};
 
 use super::ContextSpec;
 use crate::transport::{Motion, Work};
+use crate::windows::Bounds;
 use crate::{Region, Windows};
 
 #[derive(Clone, Copy, Debug, thiserror::Error)]
@@ -32,15 +36,80 @@ pub(super) enum Refusal {
 #[derive(Default)]
 pub(super) struct Draft {
     pub(super) work: Vec<Work>,
-    /// The regions that it touches. They are few, and this saves a lock for each descriptor.
-    pub(super) regions: Vec<(u32, Arc<Region>)>,
+    /// The regions that it and earlier batches touch. Remembering them saves a lock and a hash.
+    pub(super) regions: Vec<Known>,
     pub(super) ticks: Vec<u32>,
-    /// The position after the last staging that it frees.
-    pub(super) frees: Option<u32>,
     pub(super) bytes: u64,
+    /// The position after the last staging that this or an earlier batch frees.
+    freed: u32,
+    /// Whether this batch does.
+    frees: bool,
+    /// A get has staging that it has not released.
+    getting: bool,
+}
+
+pub(super) struct Known {
+    id: u32,
+    bounds: Bounds,
+    region: Arc<Region>,
+}
+
+/// Descriptors that are like one that has been checked.
+struct Run {
+    first: Slot,
+    work: Work,
+    remote: Bounds,
+    ranks: u32,
+}
+
+impl Run {
+    #[inline(never)]
+    fn extend<const IS_VALUE: bool>(
+        self,
+        all: &mut Vec<Work>,
+        (most, slot): (u32, impl Fn(u32) -> Option<Slot>),
+        motion: impl Fn(u64) -> Option<Motion>,
+    ) {
+        let Self { first, work, remote, ranks } = self;
+        // Kept in memory, it is copied with a few wide moves and leaves the registers to the loop.
+        let work = std::hint::black_box(&work);
+        let pattern = Pattern::new(first, IS_VALUE);
+        let Some(offsets) = remote.offsets(work.bytes) else { return };
+        all.reserve(most as usize);
+        let (room, mut count) = (&mut all.spare_capacity_mut()[..most as usize], 0);
+        while count < room.len()
+            && let Some(slot) = slot(count as u32)
+            && let Some(Variation { peer, remote_offset: offset, local }) = pattern.variation(&slot)
+            && (peer < ranks && offset.wrapping_sub(offsets.0) <= offsets.1)
+            && let Some(motion) = motion(local)
+        {
+            let next = room[count].write(*work);
+            (next.peer, next.motion, next.remote.offset) = (peer, motion, offset);
+            count += 1;
+        }
+        // SAFETY: that many were written.
+        unsafe { all.set_len(all.len() + count) };
+    }
 }
 
 impl Draft {
+    pub(super) fn new(freed: u32) -> Self {
+        Self { freed, ..Self::default() }
+    }
+
+    /// The position up to which the batch frees staging, if it frees any. `wrapped` says that its
+    /// slots pass 2^32, whose carry skips a unit; those would add up if nothing were staged for long.
+    pub(super) fn take_frees(&mut self, wrapped: bool) -> Option<u32> {
+        let (frees, skips) = (std::mem::take(&mut self.frees), wrapped && !self.getting);
+        self.freed = self.freed.wrapping_add(u32::from(skips && !frees));
+        (frees || skips).then_some(self.freed)
+    }
+
+    /// The caller keeps them until the batches so far have completed.
+    pub(super) fn forget_regions(&mut self) -> impl Iterator<Item = Arc<dyn Send + Sync>> {
+        self.regions.drain(..).map(|known| known.region as _)
+    }
+
     #[inline(always)]
     pub(super) fn add(
         &mut self,
@@ -95,8 +164,13 @@ impl Draft {
             Some(counter) => self.ticks.push(counter),
             None => {}
         }
-        if let Transfer::Put(Local::Staging(unit)) | Transfer::Release(unit) = transfer {
-            self.frees = Some(unit.wrapping_add(bytes.div_ceil(STAGING_UNIT.into()) as u32));
+        match transfer {
+            Transfer::Put(Local::Staging(unit)) | Transfer::Release(unit) => {
+                self.freed = unit.wrapping_add(bytes.div_ceil(STAGING_UNIT.into()) as u32);
+                (self.frees, self.getting) = (true, false);
+            }
+            Transfer::Get(Local::Staging(_)) => self.getting = true,
+            _ => {}
         }
         self.push(Work {
             peer,
@@ -106,6 +180,54 @@ impl Draft {
             add,
         });
         Ok(())
+    }
+
+    /// Of `slots`, a count and a way to read them, adds the first that vary only in peer, offsets or value from `model`, which was added
+    /// last, and says how many. Most do, and they need a quarter of the instructions. One that would be
+    /// refused is left for [`add`](Self::add) to explain.
+    #[inline(never)]
+    pub(super) fn add_alike(
+        &mut self,
+        first: Slot,
+        model: &Descriptor,
+        slots: (u32, impl Fn(u32) -> Option<Slot>),
+        ranks: u32,
+        most_bytes: u64,
+    ) -> u32 {
+        let bounds = |window: u32| {
+            self.regions.iter().find(|known| known.id == window).map(|known| known.bounds)
+        };
+        let (Some(&work), Some(remote), None) =
+            (self.work.last(), bounds(model.remote.window), model.counter)
+        else {
+            return 0;
+        };
+        let fitting = most_bytes.saturating_sub(self.bytes) / work.bytes.max(1);
+        let slots = (fitting.min(slots.0.into()) as u32, slots.1);
+        let run = Run { work, remote, ranks, first };
+        let before = self.work.len();
+        let within = |at: Place| {
+            bounds(at.window).map(|bounds| move |offset| bounds.locate(offset, work.bytes))
+        };
+        match model.transfer {
+            Transfer::Value(_) => {
+                run.extend::<true>(&mut self.work, slots, |value| Some(Motion::Value(value)))
+            }
+            Transfer::Put(Local::Window(from)) if let Some(locate) = within(from) => {
+                run.extend::<false>(&mut self.work, slots, |offset| {
+                    locate(offset).map(Motion::Write)
+                });
+            }
+            Transfer::Get(Local::Window(to)) if let Some(locate) = within(to) => {
+                run.extend::<false>(&mut self.work, slots, |offset| {
+                    locate(offset).map(Motion::ReadToWindow)
+                });
+            }
+            _ => {}
+        }
+        let added = self.work.len() - before;
+        self.bytes += added as u64 * work.bytes;
+        added as u32
     }
 
     /// A signal that carries no data joins the one before it, if that is the same word.
@@ -133,14 +255,18 @@ impl Draft {
     }
 
     #[inline(always)]
-    fn region(&mut self, windows: &Windows, id: u32) -> Result<&Region, Refusal> {
-        let index = match self.regions.iter().position(|(known, _)| *known == id) {
-            Some(index) => index,
-            None => {
-                self.regions.push((id, windows.get(id).ok_or(Refusal::Window(id))?));
-                self.regions.len() - 1
-            }
-        };
-        Ok(&self.regions[index].1)
+    fn region(&mut self, windows: &Windows, id: u32) -> Result<Bounds, Refusal> {
+        match self.regions.iter().find(|known| known.id == id) {
+            Some(known) => Ok(known.bounds),
+            None => self.learn(windows, id).ok_or(Refusal::Window(id)),
+        }
+    }
+
+    #[cold]
+    fn learn(&mut self, windows: &Windows, id: u32) -> Option<Bounds> {
+        let region = windows.get(id)?;
+        let bounds = region.bounds;
+        self.regions.push(Known { id, bounds, region });
+        Some(bounds)
     }
 }

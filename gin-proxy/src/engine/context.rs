@@ -12,19 +12,21 @@ use warpwire_abi::{Descriptor, SignalWords};
 use super::check::{Draft, Refusal};
 use super::ring::HostRing;
 use crate::transport::Token;
-use crate::{Region, Transport, Windows};
+use crate::{Transport, Windows};
 
 /// A batch ends at this many slots or bytes. Its staging is freed, and its counters tick, together.
 const BATCH_SLOTS: u32 = 512;
 const BATCH_BYTES: u64 = 256 << 10;
 /// With this many slots in flight the ring is left to fill, which bounds the transport's queues.
 const SLOTS_IN_FLIGHT: u32 = 16_384;
+/// The most regions that a context remembers.
+const KNOWN_REGIONS: usize = 16;
 /// How long a deferred doorbell waits for the operation that rings it.
 const DEFERRAL: Duration = Duration::from_micros(20);
 
 /// The devcomm of a context. The engine's thread calls it.
 pub trait Owner: Send + Sync {
-    /// Called whenever the engine is idle, so that a kernel's fault is noticed without the host's help.
+    /// Called often, so that a kernel's fault is noticed without the host's help.
     fn tend(&self);
     /// A descriptor was wrong. Nothing after it will be sent.
     fn refused(&self, why: &str);
@@ -79,8 +81,8 @@ struct Batch {
     end: u32,
     frees: Option<u32>,
     ticks: Vec<u32>,
-    _regions: Vec<(u32, Arc<Region>)>,
-    guards: Vec<Arc<dyn Send + Sync>>,
+    /// Guards, and regions that this and earlier batches may touch.
+    keeps: Vec<Arc<dyn Send + Sync>>,
     done: bool,
 }
 
@@ -110,7 +112,7 @@ impl Context {
         Self {
             number,
             ring: Consumer::new(memory, spec.geometry.slots, spec.start),
-            draft: Draft::default(),
+            draft: Draft::new(spec.start.unit),
             posted: spec.start.slot,
             completed: spec.start.slot,
             deferred_since: None,
@@ -142,25 +144,18 @@ impl Context {
             return false;
         }
         let room = BATCH_SLOTS.saturating_sub(self.ring.next().wrapping_sub(self.posted));
-        let (mut count, mut deferred) = (0, true);
-        while count < room.min(self.spec.geometry.slots) && self.draft.bytes < BATCH_BYTES {
-            let Some(first) = self.ring.peek(count) else { break };
-            let second = match Descriptor::is_long(&first).then(|| self.ring.peek(count + 1)) {
-                Some(None) => break,
-                second => second.flatten(),
-            };
-            let added = Descriptor::decode(&first, second.as_ref())
-                .map_err(Refusal::Form)
-                .and_then(|descriptor| {
-                    deferred &= descriptor.deferred;
-                    self.draft.add(descriptor, &self.spec, windows)
-                });
-            if let Err(why) = added {
+        let room = room.min(self.spec.geometry.slots);
+        // One look at each cache line first, so that the misses overlap.
+        let lines =
+            (0..room).step_by(4).take_while(|&ahead| self.ring.peek(ahead).is_some()).count()
+                as u32;
+        let (count, deferred) = match self.read(room.min(4 * lines), windows) {
+            Ok(read) => read,
+            Err(why) => {
                 self.refuse(why);
                 return true;
             }
-            count += 1 + u32::from(second.is_some());
-        }
+        };
         if count > 0 {
             self.ring.consume(count);
         }
@@ -177,6 +172,30 @@ impl Context {
         true
     }
 
+    /// Adds up to `ready` slots to the draft. Says how many, and whether all were deferred.
+    #[inline]
+    fn read(&mut self, ready: u32, windows: &Windows) -> Result<(u32, bool), Refusal> {
+        let Self { ring, draft, spec, .. } = self;
+        let (mut count, mut deferred) = (0, true);
+        while count < ready && draft.bytes < BATCH_BYTES {
+            let Some(first) = ring.peek(count) else { break };
+            let second = match Descriptor::is_long(&first).then(|| ring.peek(count + 1)) {
+                Some(None) => break,
+                second => second.flatten(),
+            };
+            let descriptor = Descriptor::decode(&first, second.as_ref()).map_err(Refusal::Form)?;
+            draft.add(descriptor, spec, windows)?;
+            deferred &= descriptor.deferred;
+            count += 1 + u32::from(second.is_some());
+            if second.is_none() && count < ready {
+                let ring = *ring;
+                let following = (ready - count, move |ahead| ring.peek(count + ahead));
+                count += draft.add_alike(first, &descriptor, following, spec.ranks, BATCH_BYTES);
+            }
+        }
+        Ok((count, deferred))
+    }
+
     #[cold]
     fn refuse(&mut self, why: Refusal) {
         self.broken = true;
@@ -186,21 +205,22 @@ impl Context {
     fn post(&mut self, transport: &mut impl Transport) {
         let token =
             Token { context: self.number, batch: self.first_batch + self.batches.len() as u64 };
-        // SAFETY: the batch keeps the regions, and this context the staging, until the event.
+        // SAFETY: this context keeps the regions and the staging until the event.
         unsafe { transport.post(token, &self.draft.work) };
+        let frees = self.draft.take_frees(self.ring.next() < self.posted);
         (self.posted, self.deferred_since, self.draft.bytes) = (self.ring.next(), None, 0);
         self.draft.work.clear();
-        let Draft { regions, ticks, frees, .. } = &mut self.draft;
-        let due = self.guards.extract_if(.., |(until, _)| reached(self.posted, *until));
-        let guards = due.map(|(_, guard)| guard).collect();
-        let batch = Batch {
+        let mut batch = Batch {
             end: self.posted,
-            frees: frees.take(),
-            ticks: take(ticks),
-            _regions: take(regions),
-            guards,
+            frees,
+            ticks: take(&mut self.draft.ticks),
+            keeps: Vec::new(),
             done: false,
         };
+        if !self.guards.is_empty() || self.draft.regions.len() > KNOWN_REGIONS {
+            let due = self.guards.extract_if(.., |(until, _)| reached(self.posted, *until));
+            batch.keeps.extend(due.map(|(_, guard)| guard).chain(self.draft.forget_regions()));
+        }
         self.batches.push_back(batch);
     }
 
@@ -246,8 +266,9 @@ impl Context {
                 && ahead.all(|ahead| self.ring.peek(ahead).is_none()));
         if read {
             let due = self.guards.drain(..).map(|(_, guard)| guard);
+            let due = due.chain(self.draft.forget_regions());
             if let Some(last) = self.batches.back_mut() {
-                last.guards.extend(due);
+                last.keeps.extend(due);
             }
         }
         !(self.closing && read && self.batches.is_empty())

@@ -23,6 +23,8 @@ const LINGER: Duration = Duration::from_secs(2);
 /// While alert, the rings are read this many times for each poll of the transport, which costs a
 /// system call.
 const SWEEPS_PER_POLL: usize = 32;
+/// An engine that is never idle still does its housekeeping this often.
+const ROUNDS_PER_TENDING: u32 = 4096;
 
 enum Command {
     Open(ContextSpec),
@@ -127,11 +129,16 @@ struct Worker<T, L> {
 
 impl<T: Transport, L: Fn(usize, Option<&str>)> Worker<T, L> {
     fn run(mut self, commands: &Receiver<Command>, mut idler: Idler) {
+        let mut busy_rounds = 0_u32;
         loop {
             commands.try_iter().for_each(|command| self.obey(command));
             if self.round() {
                 idler.worked();
                 self.ending = self.ending.map(|_| Instant::now());
+                busy_rounds = busy_rounds.wrapping_add(1);
+                if busy_rounds.is_multiple_of(ROUNDS_PER_TENDING) {
+                    self.contexts.retain_mut(Context::tend);
+                }
                 continue;
             }
             self.contexts.retain_mut(Context::tend);
@@ -177,7 +184,6 @@ impl<T: Transport, L: Fn(usize, Option<&str>)> Worker<T, L> {
             if progress {
                 break;
             }
-            std::hint::spin_loop();
         }
         progress |= self.transport.poll(&mut self.events);
         for event in self.events.drain(..) {

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering, fence};
 use warpwire_abi::Slot;
 use warpwire_abi::ring::{ConsumerMemory, Geometry, Memory, Word};
 
+#[derive(Clone, Copy)]
 pub(super) struct HostRing {
     address: u64,
     slots: u32,

@@ -93,7 +93,8 @@ pub(super) fn discover(
             on_device.iter().copied().filter(in_process).count(),
             network,
         )?;
-        gpu.load_kernels(network).map(drop)
+        gpu.load_kernels(network);
+        Ok(())
     });
     call.all_ok(sharing)?;
 

@@ -156,16 +156,12 @@ impl Gpu {
     }
 
     /// Compiles and loads one variant of every kernel, unless that has been done.
-    pub(crate) fn load_kernels(&self, network: bool) -> Result<&Modules> {
-        let _current = self.enter()?;
-        Ok(self.modules[usize::from(network)].get_or_init(|| Modules::load(&self.info, network)))
+    pub(crate) fn load_kernels(&self, network: bool) -> &Modules {
+        self.modules[usize::from(network)].get_or_init(|| Modules::load(self, network))
     }
 
     pub(crate) fn function(&self, kernel: &'static Kernel, network: bool) -> Result<Function> {
-        self.modules[usize::from(network)]
-            .get()
-            .map_or_else(|| self.load_kernels(network), Ok)?
-            .function(kernel)
+        self.load_kernels(network).function(kernel)
     }
 
     /// Whether this GPU can map another's memory and add to it atomically.

@@ -1,13 +1,15 @@
 //! Loads every kernel of the program into a GPU.
 
+use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::ffi::{CStr, CString, c_void};
+use std::panic::resume_unwind;
 
 use sys::CUfunction_attribute::*;
 use sys::CUjit_option::{CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES};
 use warpwire_simt::launcher::{Kernel, LINKED};
 
-use super::{GpuInfo, Handle, cu, cu_get, sys};
+use super::{Gpu, GpuInfo, Handle, cu, cu_get, sys};
 use crate::Result;
 use crate::error::{Context, error};
 
@@ -21,22 +23,48 @@ pub(crate) struct Function {
 pub(crate) struct Modules(HashMap<&'static str, Result<Function>>);
 
 impl Modules {
-    /// The GPU's context is current.
-    pub(super) fn load(gpu: &GpuInfo, network: bool) -> Self {
-        let mut modules = HashMap::new();
-        let functions = LINKED.iter().map(|kernel| {
-            let module = modules
-                .entry(kernel.ptx)
-                .or_insert_with(|| load_module(&variant(kernel.ptx, network), gpu))
-                .clone();
-            (
-                kernel.symbols[0],
-                module.and_then(|module| {
-                    load_function(module, kernel.symbols[usize::from(network)], gpu)
-                }),
-            )
-        });
-        Self(functions.collect())
+    /// Loads one variant of each kernel. The driver compiles a module on one thread, at up to a
+    /// second for a kernel, so the kernels are dealt into a module for each core.
+    pub(super) fn load(gpu: &Gpu, network: bool) -> Self {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let mut crates: HashMap<&str, Vec<&Kernel>> = HashMap::new();
+        LINKED.iter().for_each(|kernel| crates.entry(kernel.ptx).or_default().push(kernel));
+        let mut hands = Vec::new();
+        for (ptx, mut kernels) in crates {
+            let (common, entries) = split(ptx);
+            let entry = |kernel: &Kernel| {
+                entries.get(kernel.symbols[usize::from(network)]).copied().unwrap_or_default()
+            };
+            kernels.sort_by_key(|kernel| (Reverse(entry(kernel).len()), kernel.symbols));
+            let mut dealt = vec![(common, Vec::new()); cores.min(kernels.len())];
+            for kernel in kernels {
+                if let Some((text, hand)) = dealt.iter_mut().min_by_key(|(text, _)| text.len()) {
+                    text.push_str(entry(kernel));
+                    hand.push(kernel);
+                }
+            }
+            hands.extend(dealt);
+        }
+        let load = |(text, kernels): (String, Vec<&Kernel>)| {
+            let current = gpu.enter();
+            let module =
+                current.as_ref().map_err(Clone::clone).and_then(|_| load_module(text, &gpu.info));
+            let function = |kernel: &Kernel| {
+                load_function(module.clone()?, kernel.symbols[usize::from(network)], &gpu.info)
+            };
+            kernels
+                .into_iter()
+                .map(|kernel| (kernel.symbols[0], function(kernel)))
+                .collect::<Vec<_>>()
+        };
+        Self(std::thread::scope(|scope| {
+            let threads: Vec<_> =
+                hands.into_iter().map(|hand| scope.spawn(|| load(hand))).collect();
+            threads
+                .into_iter()
+                .flat_map(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic)))
+                .collect()
+        }))
     }
 
     pub(super) fn function(&self, kernel: &Kernel) -> Result<Function> {
@@ -49,23 +77,26 @@ impl Modules {
     }
 }
 
-/// The module without its kernels' other variant, which the driver would take seconds to compile.
-fn variant(ptx: &str, network: bool) -> String {
-    let (unwanted, mut skipping) = (if network { "direct" } else { "network" }, false);
-    let kept = ptx.split_inclusive('\n').filter(|line| {
-        skipping |=
-            line.starts_with(".visible .entry ") && line.rsplit('_').nth(1) == Some(unwanted);
-        let keep = !skipping;
-        skipping &= *line != "}\n";
-        keep
-    });
-    kept.collect()
+/// A module's kernels by symbol, and all else in it.
+fn split(ptx: &str) -> (String, HashMap<&str, &str>) {
+    const ENTRY: &str = ".visible .entry ";
+    let (mut common, mut entries, mut rest) =
+        (String::new(), HashMap::new(), ptx.trim_end_matches('\0'));
+    while let Some(start) = rest.find(ENTRY) {
+        let end = rest[start..].find("\n}\n").map_or(rest.len(), |length| start + length + 3);
+        entries.extend(
+            rest[start + ENTRY.len()..].split('(').next().map(|symbol| (symbol, &rest[start..end])),
+        );
+        common.push_str(&rest[..start]);
+        rest = &rest[end..];
+    }
+    (common + rest, entries)
 }
 
-fn load_module(ptx: &str, gpu: &GpuInfo) -> Result<sys::CUmodule> {
+fn load_module(ptx: String, gpu: &GpuInfo) -> Result<sys::CUmodule> {
     let Some(target) = ptx.lines().find_map(|line| line.strip_prefix(".target sm_")) else {
         // warpwire-build left its reason in place of the module.
-        return Err(error!(Unavailable, "{}", ptx.trim_end_matches('\0')));
+        return Err(error!(Unavailable, "{ptx}"));
     };
     let (major, minor) = gpu.capability;
     if target.parse().is_ok_and(|target: u32| target > major * 10 + minor) {
@@ -76,11 +107,12 @@ fn load_module(ptx: &str, gpu: &GpuInfo) -> Result<sys::CUmodule> {
         ));
     }
 
+    let ptx = CString::new(ptx).cannot("pass the PTX on")?;
     let mut log = [0_u8; 4096];
     let mut options = [CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
     let mut values =
         [log.as_mut_ptr().cast::<c_void>(), std::ptr::without_provenance_mut(log.len() - 1)];
-    // SAFETY: `ptx` ends in a NUL, and the options and their values agree.
+    // SAFETY: the options and their values agree.
     let module = unsafe {
         cu_get!(cuModuleLoadDataEx(
             ptx.as_ptr().cast(),
@@ -130,11 +162,12 @@ fn load_function(module: sys::CUmodule, symbol: &str, gpu: &GpuInfo) -> Result<F
 #[cfg(test)]
 mod tests {
     #[test]
-    fn a_variant_keeps_all_but_the_other_kernels() {
-        let entry = |routes| format!(".visible .entry k_0a_{routes}_t32(\n)\n{{\n\t{{\n\t}}\n}}\n");
-        let (direct, network, rest) = (entry("direct"), entry("network"), ".func f()\n{\n}\n\0");
-        let both = format!("{direct}{network}{rest}");
-        assert_eq!(super::variant(&both, false), format!("{direct}{rest}"));
-        assert_eq!(super::variant(&both, true), format!("{network}{rest}"));
+    fn kernels_are_set_apart_from_the_rest() {
+        let entry = |name| format!(".visible .entry {name}(\n)\n{{\n\t{{\n\t}}\n}}\n");
+        let (head, function) = (".target sm_90\n", ".func f()\n{\n}\n");
+        let ptx = format!("{head}{}{function}{}\0", entry("a"), entry("b"));
+        let (common, entries) = super::split(&ptx);
+        assert_eq!(common, format!("{head}{function}"));
+        assert_eq!(entries, [("a", &*entry("a")), ("b", &*entry("b"))].into());
     }
 }

@@ -64,7 +64,7 @@ impl Network {
         let mut sockets = connect::sockets(call, control, topology, &plan, &peers)?;
 
         let start = || {
-            let mut network = Self::new(control, device, plan);
+            let mut network = Self::new(control, device, &topology.direct, plan);
             let inbox = network.open_inbox()?;
             let spare_cores = topology.cores >= 2 * network.plan.threads + 2;
             for (index, sockets) in sockets.drain(..).enumerate() {
@@ -86,7 +86,9 @@ impl Network {
         call.all_ok(start()).map(Some)
     }
 
-    fn new(control: &Arc<Control>, device: Device, plan: Plan) -> Self {
+    fn new(control: &Arc<Control>, device: Device, direct: &[usize], plan: Plan) -> Self {
+        let direct_span =
+            if plan.for_all() { 0 } else { direct[direct.len() - 1] + 1 - direct[0] } as u32;
         let windows = Arc::new(Windows::default());
         let table = Arc::downgrade(&windows);
         control
@@ -98,7 +100,7 @@ impl Network {
             windows,
             control: Arc::downgrade(control),
             device,
-            proxy: Proxy { for_all: plan.for_all().into(), ..Proxy::default() },
+            proxy: Proxy { direct_from: direct[0] as u32, direct_span, ..Proxy::default() },
             inbox_memory: Vec::new(),
             plan,
             last_id: AtomicU32::new(0),

@@ -1,6 +1,6 @@
 //! Where symmetric memory is on each rank.
 
-use warpwire_abi::NOT_MAPPED;
+use warpwire_abi::{NOT_MAPPED, Proxy};
 use warpwire_simt::mem;
 
 use crate::{DevComm, Peer};
@@ -32,10 +32,11 @@ impl Table {
     /// overlaps the load of the data, which saves a trip to L2.
     #[inline(always)]
     pub(crate) fn direct(self, comm: DevComm, peer: Peer) -> Option<u64> {
-        if comm.network {
-            self.base(peer).filter(|_| comm.header.proxy.for_all == 0)
-        } else {
-            Some(self.entry(peer))
+        let Proxy { direct_from, direct_span, .. } = comm.header.proxy;
+        match comm.network {
+            false => Some(self.entry(peer)),
+            true if peer.0.wrapping_sub(direct_from) < direct_span => self.base(peer),
+            true => None,
         }
     }
 
@@ -53,6 +54,8 @@ impl Table {
     #[inline(always)]
     pub(crate) fn window(self) -> u32 {
         // SAFETY: the id is part of the table.
-        unsafe { mem::load_constant((self.0 as *const u64).sub(1)) as u32 }
+        let id = unsafe { mem::load_constant((self.0 as *const u64).sub(1)) };
+        // Otherwise the load would wait until after the fence.
+        mem::pin(id) as u32
     }
 }

@@ -84,8 +84,9 @@ fn serve_once(inbox: Inbox, coop: impl Coop) -> bool {
         // Every copy comes before any add, which is never wrong, and the adds keep their order.
         for index in 0..count {
             thread::keep_rolled();
-            add(inbox.held(index));
+            add(inbox.held(index), Ordering::Release);
         }
+        fence(Ordering::Release, Scope::System);
         inbox.finish(next.wrapping_add(count as u32));
     }
     coop.sync();
@@ -135,7 +136,10 @@ impl Inbox {
         let [first, second] = Slot::halves(position, InboxRing::SLOTS);
         // SAFETY: both halves lie in the ring, which outlives the launch.
         let ([a, b], [c, d]) = unsafe {
-            (atomic::load_pair(slots.byte_add(first)), atomic::load_pair(slots.byte_add(second)))
+            (
+                atomic::load_pair(slots.byte_add(first), Ordering::Relaxed),
+                atomic::load_pair(slots.byte_add(second), Ordering::Relaxed),
+            )
         };
         Slot::untagged([a, b, c, d], position, InboxRing::SLOTS)
     }
@@ -154,7 +158,8 @@ impl Inbox {
         let next = (lock >> 1) as u32;
         let (first, second) = (self.fetch(next), self.fetch(next.wrapping_add(1)));
         let Some(slot) = first.filter(|slot| self.accepts(Delivery::decode(slot), threads)) else {
-            self.lock().store(lock, Ordering::Release);
+            // As a read-modify-write, this passes the last holder's release on without a fence.
+            self.lock().add(HELD.wrapping_neg(), Ordering::Relaxed);
             return Found::Nothing as u64;
         };
         let delivery = Delivery::decode(&slot);
@@ -163,7 +168,8 @@ impl Inbox {
             Found::Many
         } else if delivery.immediate {
             copy(delivery, 0, 1);
-            add(delivery);
+            fence(Ordering::Release, Scope::System);
+            add(delivery, Ordering::Relaxed);
             self.finish(next.wrapping_add(1));
             return (Found::Trifle as u64) << 32;
         } else {
@@ -188,7 +194,8 @@ impl Inbox {
         false
     }
 
-    /// Tells the proxy that everything before `next` is done, and unlocks.
+    /// Tells the proxy that everything before `next` is done, and unlocks. A release fence has
+    /// followed the copies.
     #[inline(always)]
     fn finish(self, next: u32) {
         self.word(offset_of!(InboxState, passed_over_ns)).store(0, Ordering::Relaxed);
@@ -196,8 +203,8 @@ impl Inbox {
         let applied = unsafe {
             Atomic::new((self.ring + InboxRing::APPLIED as u64) as *mut u32, Scope::System)
         };
-        applied.store(next, Ordering::Release);
-        // The next holder's store to `applied` must follow ours.
+        applied.store(next, Ordering::Relaxed);
+        // The next holder's adds, and its store to `applied`, must follow ours.
         self.lock().store(u64::from(next) << 1, Ordering::Release);
     }
 }
@@ -228,10 +235,9 @@ fn copy(delivery: Delivery, rank: usize, threads: usize) {
 }
 
 #[inline(always)]
-fn add(delivery: Delivery) {
+fn add(delivery: Delivery, order: Ordering) {
     if delivery.add_at != 0 {
         // SAFETY: as for `copy`. Released to `Words::acquire` and to barriers.
-        unsafe { Atomic::<u64>::global(delivery.add_at, Scope::System) }
-            .add(delivery.add, Ordering::Release);
+        unsafe { Atomic::<u64>::global(delivery.add_at, Scope::System) }.add(delivery.add, order);
     }
 }

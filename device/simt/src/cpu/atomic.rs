@@ -63,7 +63,7 @@ word!(u64, AtomicU64);
 ///
 /// # Safety
 /// `at` is aligned to 16 bytes and valid for reads.
-pub unsafe fn load_pair(at: *mut u64) -> [u64; 2] {
+pub unsafe fn load_pair(at: *mut u64, _: Ordering) -> [u64; 2] {
     lane::yield_now();
     // SAFETY: the caller vouches for `at`.
     [0, 1].map(|i| unsafe { AtomicU64::from_ptr(at.add(i)) }.load(SeqCst))

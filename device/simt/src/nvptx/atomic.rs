@@ -141,17 +141,22 @@ macro_rules! word {
 word!(u32, "32", reg32);
 word!(u64, "64", reg64);
 
-/// Reads two words in one access. Each is a relaxed load at system scope.
+/// Reads two words in one access. Each is a relaxed or an acquire load at system scope.
 ///
 /// # Safety
 /// `at` is aligned to 16 bytes and valid for reads.
 #[inline(always)]
-pub unsafe fn load_pair(at: *mut u64) -> [u64; 2] {
+pub unsafe fn load_pair(at: *mut u64, order: Ordering) -> [u64; 2] {
     let (a, b);
     // SAFETY: the caller vouches for `at`.
     unsafe {
-        asm!("ld.relaxed.sys.v2.u64 {{{}, {}}}, [{}];",
-            out(reg64) a, out(reg64) b, in(reg64) at, options(nostack));
+        if order == Relaxed {
+            asm!("ld.relaxed.sys.v2.u64 {{{}, {}}}, [{}];",
+                out(reg64) a, out(reg64) b, in(reg64) at, options(nostack));
+        } else {
+            asm!("ld.acquire.sys.v2.u64 {{{}, {}}}, [{}];",
+                out(reg64) a, out(reg64) b, in(reg64) at, options(nostack));
+        }
     }
     [a, b]
 }

@@ -42,7 +42,7 @@ use crate::idle::Idler;
 use crate::{Inbox, Waker, Windows};
 
 /// From this size on, a transfer leaves the first lane.
-const BULK_BYTES: u64 = 64 << 10;
+const BULK_BYTES: u64 = 128 << 10;
 /// How long a lane's thread polls after its last work, if the machine has cores to spare.
 const BULK_ALERT: Duration = Duration::from_micros(100);
 

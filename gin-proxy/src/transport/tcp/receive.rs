@@ -14,6 +14,7 @@ use super::frame::{Frame, HEADER_BYTES, Kind, violation};
 use super::landing::{Hold, Landing, Target};
 use super::staging::Lease;
 use crate::Region;
+use crate::windows::Bounds;
 
 /// Headers and small payloads are read through a buffer of this size.
 const BUFFER_BYTES: usize = 16 << 10;
@@ -153,10 +154,10 @@ impl Receiving<'_> {
     fn locate(
         &self,
         at: Place,
-        find: impl FnOnce(&Region) -> Option<u64>,
+        find: impl FnOnce(Bounds) -> Option<u64>,
     ) -> io::Result<Option<(u64, Arc<Region>)>> {
         let Some(region) = self.shared.windows.get(at.window) else { return Ok(None) };
-        match find(&region) {
+        match find(region.bounds) {
             Some(address) => Ok(Some((address, region))),
             None => Err(violation(format!(
                 "it sent a frame for offset {} of window {}, which is outside it",

@@ -16,7 +16,7 @@ const FRAME: u64 = MAX_PAYLOAD as u64;
 
 /// Sizes and misalignments: all small ones, and those around each size at which the path changes.
 fn shapes() -> impl Iterator<Item = (u64, u64)> {
-    let edges = [1 << 10, 2 << 10, 4 << 10, (16 << 10) - 48, 16 << 10, 64 << 10, FRAME, 2 * FRAME];
+    let edges = [1 << 10, 2 << 10, 4 << 10, (16 << 10) - 48, 16 << 10, 128 << 10, FRAME, 2 * FRAME];
     let large =
         edges.into_iter().flat_map(|edge| [edge - 1, edge, edge + 1]).chain([(3 << 20) + 5]);
     let small = (0..=65).flat_map(|bytes| (0..=17).map(move |skew| (bytes, skew)));
