@@ -1,4 +1,5 @@
-# Sourced by the other scripts, from the repository's root. What they install goes into .tools.
+# Sourced by the other scripts, from the repository's root. What they install goes into .tools,
+# unless it says otherwise.
 
 tools=$PWD/.tools
 
@@ -56,6 +57,22 @@ need_ptxas() {
     have micromamba && conda_install ptxas cuda-nvcc-tools=13.0 && return
     python3 -m pip install --quiet --no-deps --target "$tools/ptxas-wheel" 'nvidia-cuda-nvcc==13.0.*' >&2 ||
         fail "ptxas is missing, and neither micromamba nor pip could install it"
+}
+
+# The launcher tests run mpirun and make network namespaces. These are system packages.
+need_launchers() {
+    local packages=() as_root=()
+    PATH=$PATH:/usr/sbin:/sbin
+    have mpirun.openmpi || have ompi_info || packages+=(openmpi-bin)
+    have ip || packages+=(iproute2)
+    { have unshare && have nsenter; } || packages+=(util-linux)
+    [ ${#packages[@]} -gt 0 ] || return 0
+    [ "$(id -u)" = 0 ] || as_root=(sudo)
+    echo "warpwire: installing ${packages[*]}" >&2
+    { have apt-get && "${as_root[@]}" apt-get update --quiet &&
+        "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+            apt-get install --quiet --yes --no-install-recommends "${packages[@]}"; } >&2 ||
+        fail "the launcher tests need ${packages[*]} (Debian's names), and apt-get could not install that"
 }
 
 # json_paths PATTERN: from cargo's JSON messages on stdin, the string that follows each match.

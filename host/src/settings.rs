@@ -11,10 +11,18 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
 
 pub(crate) fn read<T: FromStr<Err: Display>>(name: &str) -> Result<Option<T>> {
-    let Some(value) = std::env::var_os(name).filter(|value| !value.is_empty()) else {
-        return Ok(None);
-    };
-    let value = value.to_string_lossy();
+    parse(name, text(name))
+}
+
+pub(crate) fn text(name: &str) -> Option<String> {
+    std::env::var_os(name).map(|value| value.to_string_lossy().into_owned())
+}
+
+pub(crate) fn parse<T: FromStr<Err: Display>>(
+    name: &str,
+    value: Option<String>,
+) -> Result<Option<T>> {
+    let Some(value) = value.filter(|value| !value.is_empty()) else { return Ok(None) };
     value.trim().parse().map(Some).map_err(|cause| error!(Invalid, "{name} is `{value}`: {cause}"))
 }
 

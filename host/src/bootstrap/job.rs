@@ -3,10 +3,10 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs};
 use std::time::Duration;
 
-use super::Link;
+use super::{Link, launchers};
+use crate::Result;
 use crate::communicator::check_place;
 use crate::error::{Context, ensure, error};
-use crate::{Result, settings};
 
 /// One rank's place in a job: enough to find the others over TCP.
 #[derive(Clone)]
@@ -24,24 +24,35 @@ impl Job {
         Self { rank, size, root: root.into(), key: key.into() }
     }
 
-    /// The job in `WARPWIRE_RANK`, `WARPWIRE_WORLD_SIZE`, `WARPWIRE_ROOT` and `WARPWIRE_JOB_KEY`,
-    /// or `None` if this process was not started as a rank.
+    /// The job that started this process, or `None` if it was not started as a rank.
+    ///
+    /// `WARPWIRE_RANK`, `WARPWIRE_WORLD_SIZE`, `WARPWIRE_ROOT` and `WARPWIRE_JOB_KEY` are the
+    /// arguments of [`new`](Self::new). Each that is not set comes from the first of these launchers
+    /// that is found, so torchrun or mpirun may run inside a Slurm step:
+    ///
+    /// | Launcher | Rank and size | Rank 0's host, if the job has several |
+    /// |---|---|---|
+    /// | torchrun | `RANK`, `WORLD_SIZE` | `MASTER_ADDR` |
+    /// | Open MPI | `OMPI_COMM_WORLD_RANK`, `OMPI_COMM_WORLD_SIZE` | Set `WARPWIRE_ROOT` |
+    /// | MPICH (Hydra) | `PMI_RANK`, `PMI_SIZE` | Set `WARPWIRE_ROOT` |
+    /// | srun | `SLURM_PROCID`, `SLURM_STEP_NUM_TASKS` | The first of `SLURM_STEP_NODELIST` |
+    ///
+    /// A job on one host listens on loopback alone. The port, from 20000 to 28999, follows from the
+    /// job's ids; set `WARPWIRE_ROOT` if it is taken.
+    ///
+    /// Only Open MPI before version 5 gives its jobs a secret. Under the others the key follows
+    /// from the ids too. It then keeps jobs apart, but **whoever can reach the port and guess the ids
+    /// can join**, and read and write the job's windows. Set `WARPWIRE_JOB_KEY` wherever the network
+    /// or the host's other users are not trusted. Rank 0 logs a warning if such a job spans hosts.
     pub fn from_env() -> Result<Option<Self>> {
-        fn required<T: std::str::FromStr<Err: std::fmt::Display>>(name: &str) -> Result<T> {
-            settings::read(name)?
-                .ok_or_else(|| error!(Invalid, "this process is a rank, but {name} is not set"))
+        let Some(found) = launchers::find_here()? else { return Ok(None) };
+        if found.exposed && found.rank == 0 {
+            tracing::warn!(
+                "this job spans hosts, and its key follows from ids that others can guess; \
+                 set WARPWIRE_JOB_KEY to the same secret on every rank"
+            );
         }
-        let (rank, size) = ("WARPWIRE_RANK", "WARPWIRE_WORLD_SIZE");
-        if settings::read::<usize>(rank)?.is_none() && settings::read::<usize>(size)?.is_none() {
-            return Ok(None);
-        }
-        let (rank, size) = (required(rank)?, required(size)?);
-        Ok(Some(Self {
-            rank,
-            size,
-            root: required("WARPWIRE_ROOT")?,
-            key: required("WARPWIRE_JOB_KEY")?,
-        }))
+        Ok(Some(Self::new(found.rank, found.size, found.root, found.key)))
     }
 
     /// This process's rank.

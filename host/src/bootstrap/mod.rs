@@ -5,6 +5,7 @@
 
 mod hub;
 mod job;
+mod launchers;
 mod link;
 mod mailbox;
 mod rendezvous;
