@@ -46,6 +46,6 @@ pub use launch::Grid;
 pub use moe::{Batch, Moe, MoeBuilder, MoeShape};
 pub use requirements::Requirements;
 pub use stream::{Graph, Stream};
-pub use warpwire_device::{Bf16, Pod};
+pub use warpwire_device::{Bf16, F16, Pod};
 pub use warpwire_simt::launcher::{Arg, Call, Holds};
 pub use window::Window;

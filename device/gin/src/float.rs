@@ -1,4 +1,4 @@
-//! BF16, and the arithmetic that `core` lacks. Both machines give the same bits.
+//! 16-bit floats, and the arithmetic that `core` lacks. Both machines give the same bits.
 
 use bytemuck::{Pod, Zeroable};
 use warpwire_simt::float;
@@ -53,6 +53,49 @@ impl Bf16 {
 }
 
 impl core::fmt::Debug for Bf16 {
+    fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
+        self.to_f32().fmt(f)
+    }
+}
+
+/// An IEEE 754 half-precision float. It has the layout of `half::f16` and of PyTorch's `float16`.
+/// `==` compares bits.
+#[repr(transparent)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub struct F16(u16);
+
+// SAFETY: a transparent `u16`.
+unsafe impl Zeroable for F16 {}
+// SAFETY: as above.
+unsafe impl Pod for F16 {}
+
+impl F16 {
+    /// The value with these bits.
+    #[inline(always)]
+    pub const fn from_bits(bits: u16) -> Self {
+        Self(bits)
+    }
+
+    /// The value's bits.
+    #[inline(always)]
+    pub const fn to_bits(self) -> u16 {
+        self.0
+    }
+
+    /// Rounds to nearest, ties to even. A NaN loses its sign and payload.
+    #[inline(always)]
+    pub fn from_f32(value: f32) -> Self {
+        Self(float::narrow_f16(value))
+    }
+
+    /// Exact, except that a NaN may lose its sign and payload.
+    #[inline(always)]
+    pub fn to_f32(self) -> f32 {
+        float::widen_f16(self.0)
+    }
+}
+
+impl core::fmt::Debug for F16 {
     fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
         self.to_f32().fmt(f)
     }

@@ -24,3 +24,25 @@ pub fn pack_bf16(low: f32, high: f32) -> u32 {
     }
     packed
 }
+
+/// An F16, rounded to nearest even. A NaN becomes `0x7fff`.
+#[inline(always)]
+pub fn narrow_f16(value: f32) -> u16 {
+    let bits: u16;
+    // SAFETY: registers only.
+    unsafe {
+        asm!("cvt.rn.f16.f32 {}, {};", out(reg16) bits, in(reg32) value, options(pure, nomem, nostack));
+    }
+    bits
+}
+
+/// The value of an F16.
+#[inline(always)]
+pub fn widen_f16(bits: u16) -> f32 {
+    let value: f32;
+    // SAFETY: registers only.
+    unsafe {
+        asm!("cvt.f32.f16 {}, {};", out(reg32) value, in(reg16) bits, options(pure, nomem, nostack));
+    }
+    value
+}

@@ -1,0 +1,324 @@
+//! An all-to-all in which each word carries its own flag, so that it needs no signal and no fence.
+
+use core::marker::PhantomData;
+
+use bytemuck::{Pod, Zeroable};
+use warpwire_simt::thread::{self, block_faulted};
+
+use crate::fault::verdict;
+use crate::{
+    Atomic, Coop, Gin, Ordering, Peer, Reducible, Reduction, Result, Scope, Team, Thread, View,
+    fault, fence,
+};
+
+/// Slots ahead of the banks. The first holds the epoch, and the rest keep the banks on a sector.
+const HEADER: usize = 4;
+/// Epochs count up to this and start again. It is even, so that the banks go on alternating, and a
+/// word's flag is one more than its epoch, so that zeroed memory matches none.
+const EPOCHS: u32 = u32::MAX - 1;
+/// Members whose values a reducing receive polls at once.
+const IN_FLIGHT: usize = 4;
+const WAITING: &str = "waiting for a value of a low-latency exchange";
+
+/// What the window of a [`LowLatency`] exchange is made of. A new window is ready for use.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug)]
+pub struct LowLatencySlot(u64);
+
+// SAFETY: a transparent `u64`.
+unsafe impl Zeroable for LowLatencySlot {}
+// SAFETY: as above.
+unsafe impl Pod for LowLatencySlot {}
+
+impl LowLatencySlot {
+    /// How many slots an exchange needs for each member to receive `values` of `T` in an epoch.
+    #[inline(always)]
+    pub const fn needed<T>(values: usize) -> usize {
+        values.saturating_mul(2 * words::<T>()).saturating_add(HEADER)
+    }
+}
+
+/// One group's end of an exchange of small values among a team, on any route. A value costs one
+/// trip, where a put and its signal cost a fence as well; in return it takes twice the bytes, and
+/// across a network a message for every 4 of its own.
+///
+/// Time is divided into *epochs*. In each, single threads send values to numbered places on the
+/// members and receive those at their own, and then the group calls [`end_epoch`](Self::end_epoch).
+/// Two rules make barriers needless. Breaking one loses values, and a receive then times out:
+///
+/// - **In every epoch, every member sends to and receives from every other member.** Nobody can then
+///   be more than one epoch ahead.
+/// - A place is sent at most one value in an epoch, and that value is received in the same epoch.
+///
+/// A received value implies nothing about any other memory.
+///
+/// ```
+/// use warpwire_device::prelude::*;
+/// use warpwire_device::{LowLatencySlot, Reduction};
+///
+/// // For one block. `slots` has `LowLatencySlot::needed::<f32>(ranks * data.len())` elements.
+/// fn all_reduce(block: Block, comm: DevComm, slots: View<LowLatencySlot>, data: Span<f32>) -> Result<()> {
+///     let world = comm.world();
+///     let mut exchange = comm.gin(0)?.low_latency(block, world, slots)?;
+///     for i in block.each(data.len()) {
+///         exchange.broadcast(world.me().rank() * data.len() + i, data.load(i))?;
+///     }
+///     for i in block.each(data.len()) {
+///         data.store(i, exchange.receive_reduced(Reduction::Sum, i, data.len())?);
+///     }
+///     exchange.end_epoch()
+/// }
+/// ```
+pub struct LowLatency<C, T> {
+    gin: Gin,
+    coop: C,
+    team: Team,
+    /// The header and two banks. A bank has every value's first word, then every second and so on,
+    /// so that neighbouring threads touch neighbouring words.
+    slots: View<u64>,
+    epoch: u32,
+    _values: PhantomData<T>,
+}
+
+impl Gin {
+    /// Opens an exchange of `T`s among `team`, of which this rank is a member.
+    ///
+    /// The epoch is kept in `slots`, so an exchange carries on from kernel to kernel, and in a
+    /// replayed graph. Those slots serve one team, and one group on each member at a time.
+    #[inline(always)]
+    #[track_caller]
+    pub fn low_latency<C: Coop, T: Pod>(
+        self,
+        coop: C,
+        team: Team,
+        slots: View<LowLatencySlot>,
+    ) -> Result<LowLatency<C, T>> {
+        const { assert!(size_of::<T>() > 0, "a value has at least one byte") };
+        if team.index_of(team.me()).is_none() {
+            return Err(fault!("this rank is not in the team of its low-latency exchange"));
+        }
+        let Some(slots) = slots.cast::<u64>().filter(|slots| slots.len() >= HEADER) else {
+            return Err(fault!("{} slots are too few for a low-latency exchange", slots.len()));
+        };
+        // The leader may just have ended an epoch.
+        coop.sync();
+        let epoch = slots.local().load(0) as u32;
+        // A word vouches for nothing but itself, so there is nothing to release.
+        Ok(LowLatency { gin: self.released(), coop, team, slots, epoch, _values: PhantomData })
+    }
+}
+
+impl<C: Coop, T: Pod> LowLatency<C, T> {
+    /// Sends `value`, from the calling thread, to place `index` on `peer`, which may be this rank.
+    #[inline(always)]
+    #[track_caller]
+    pub fn send(&self, peer: Peer, index: usize, value: T) -> Result<()> {
+        if self.team.index_of(peer).is_none() {
+            return Err(fault!("rank {} is not in the team", peer.rank()));
+        }
+        self.check(index)?;
+        self.post(peer, index, value)
+    }
+
+    /// Sends `value`, from the calling thread, to place `index` on every member, this rank too.
+    #[inline(always)]
+    #[track_caller]
+    pub fn broadcast(&self, index: usize, value: T) -> Result<()> {
+        self.check(index)?;
+        for peer in self.team.peers() {
+            thread::keep_rolled();
+            self.post(peer, index, value)?;
+        }
+        Ok(())
+    }
+
+    /// Waits, on the calling thread, for this epoch's value at place `index`.
+    #[inline(always)]
+    #[track_caller]
+    pub fn receive(&self, index: usize) -> Result<T> {
+        self.check(index)?;
+        self.gin.comm.wait_until(
+            WAITING,
+            #[inline(always)]
+            || {
+                let (value, arrived) = self.peek(index);
+                arrived.then_some(value)
+            },
+        )
+    }
+
+    /// Receives as many values as the team has members, from places `first`, `first + stride` and so
+    /// on, and reduces them in that order.
+    #[inline(always)]
+    #[track_caller]
+    #[allow(
+        clippy::needless_range_loop,
+        reason = "an iterator would put the array in local memory"
+    )]
+    pub fn receive_reduced(&self, reduction: Reduction, first: usize, stride: usize) -> Result<T>
+    where
+        T: Reducible,
+    {
+        let members = self.team.size();
+        self.check(stride.saturating_mul(members - 1).saturating_add(first))?;
+        let (mut total, mut done) = (T::zeroed().widen(), 0);
+        while done < members {
+            let values = self.gin.comm.wait_until(
+                WAITING,
+                #[inline(always)]
+                || {
+                    let (mut values, mut all) = ([T::zeroed(); IN_FLIGHT], true);
+                    for i in 0..IN_FLIGHT {
+                        // Polling the last one again is cheaper than a branch between the loads.
+                        let (value, arrived) =
+                            self.peek(first + (done + i).min(members - 1) * stride);
+                        (values[i], all) = (value, all & arrived);
+                    }
+                    all.then_some(values)
+                },
+            )?;
+            for i in 0..IN_FLIGHT {
+                if done + i == 0 {
+                    total = values[i].widen();
+                } else if done + i < members {
+                    total = T::combine(reduction, total, values[i].widen());
+                }
+            }
+            done += IN_FLIGHT;
+        }
+        Ok(T::narrow(total))
+    }
+
+    /// Collective for the group, once it has received all that it was sent. It waits for no peer.
+    /// A kernel ends its last epoch too.
+    #[inline(always)]
+    #[track_caller]
+    pub fn end_epoch(&mut self) -> Result<()> {
+        self.coop.sync();
+        if self.epoch >= EPOCHS - 2 {
+            // Flags are about to repeat, and a place that has gone unused may still hold an old one.
+            // No peer writes to this bank before it has had a value of our next epoch.
+            for offset in self.coop.each(self.bank_len()) {
+                thread::keep_rolled();
+                self.word(self.bank_start() + offset).store(0, Ordering::Relaxed);
+            }
+            fence(Ordering::SeqCst, Scope::System);
+        }
+        self.enter(if self.epoch >= EPOCHS - 1 { 0 } else { self.epoch + 1 });
+        verdict(self.coop.all(!block_faulted()))
+    }
+
+    /// Jumps ahead to `pairs` pairs of epochs before the wrap, on the same bank. Not part of the API.
+    #[doc(hidden)]
+    #[inline(always)]
+    #[track_caller]
+    pub fn __skip_to_wrap(&mut self, pairs: u16) {
+        self.coop.sync();
+        self.enter(EPOCHS - 2 * u32::from(pairs.max(1)) + self.epoch % 2);
+    }
+
+    #[inline(always)]
+    #[track_caller]
+    fn enter(&mut self, epoch: u32) {
+        self.epoch = epoch;
+        if self.coop.is_leader() {
+            self.slots.local().store(0, epoch.into());
+        }
+    }
+
+    #[inline(always)]
+    fn bank_len(&self) -> usize {
+        (self.slots.len() - HEADER) / 2
+    }
+
+    #[inline(always)]
+    fn bank_start(&self) -> usize {
+        HEADER + self.epoch as usize % 2 * self.bank_len()
+    }
+
+    #[inline(always)]
+    fn places(&self) -> usize {
+        self.bank_len() / words::<T>()
+    }
+
+    #[inline(always)]
+    fn slot(&self, index: usize, word: usize) -> usize {
+        self.bank_start() + word * self.places() + index
+    }
+
+    #[inline(always)]
+    fn flag(&self) -> u32 {
+        self.epoch.wrapping_add(1)
+    }
+
+    /// For a slot in a bank.
+    #[inline(always)]
+    fn word(&self, slot: usize) -> Atomic<u64> {
+        // SAFETY: the banks lie within the view, and callers have checked their index against them.
+        unsafe { Atomic::global(self.slots.local().as_ptr().add(slot) as u64, Scope::System) }
+    }
+
+    #[inline(always)]
+    #[track_caller]
+    fn check(&self, index: usize) -> Result<()> {
+        if index >= self.places() {
+            return Err(fault!(
+                "place {} is out of range: the exchange has {}",
+                index,
+                self.places()
+            ));
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    #[track_caller]
+    fn post(&self, peer: Peer, index: usize, value: T) -> Result<()> {
+        for word in 0..words::<T>() {
+            let mut data = 0_u32;
+            // SAFETY: the piece lies within `value`, and is no longer than `data`.
+            unsafe {
+                let from = (&raw const value).cast::<u8>().add(4 * word);
+                from.copy_to_nonoverlapping((&raw mut data).cast(), piece_bytes::<T>(word));
+            }
+            let flagged = u64::from(self.flag()) << 32 | u64::from(data);
+            self.gin.put_value(
+                Thread::new(),
+                peer,
+                self.slots.at(self.slot(index, word)),
+                flagged,
+                (),
+            )?;
+        }
+        Ok(())
+    }
+
+    /// What is at a checked `index`, and whether all of it is this epoch's.
+    #[inline(always)]
+    fn peek(&self, index: usize) -> (T, bool) {
+        let (mut value, mut arrived) = (T::zeroed(), true);
+        for word in 0..words::<T>() {
+            let flagged = self.word(self.slot(index, word)).load(Ordering::Relaxed);
+            let data = flagged as u32;
+            arrived &= (flagged >> 32) as u32 == self.flag();
+            // SAFETY: as in `post`, and any bytes are a `Pod`.
+            unsafe {
+                let to = (&raw mut value).cast::<u8>().add(4 * word);
+                to.copy_from_nonoverlapping((&raw const data).cast(), piece_bytes::<T>(word));
+            }
+        }
+        (value, arrived)
+    }
+}
+
+/// The words that carry a `T`.
+#[inline(always)]
+const fn words<T>() -> usize {
+    size_of::<T>().div_ceil(4)
+}
+
+/// How many bytes of a `T` one of its words carries.
+#[inline(always)]
+fn piece_bytes<T>(word: usize) -> usize {
+    (size_of::<T>() - 4 * word).min(4)
+}
