@@ -206,8 +206,9 @@ fn a_team_reduces_and_copies() {
 
 #[test]
 fn network_peers_are_reduced_tile_by_tile() {
-    for hosts in [2, 3] {
-        Setup::mapped().with(|job| job.hosts(hosts)).run(3, |rank| {
+    let hosts = |hosts| Setup::mapped().with(|job| job.hosts(hosts));
+    for setup in [hosts(2), hosts(3), hosts(2).with(|job| job.__staged())] {
+        setup.run(3, |rank| {
             check_all_reduce(rank, 1, 2000, 1000)?;
             check_all_reduce(rank, 2, 777, 301)?;
             check_all_reduce(rank, 1, 9, 3)
