@@ -1,9 +1,7 @@
 //! Loads every kernel of the program into a GPU.
 
-use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::ffi::{CStr, CString, c_void};
-use std::panic::resume_unwind;
 
 use sys::CUfunction_attribute::*;
 use sys::CUjit_option::{CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES};
@@ -23,48 +21,17 @@ pub(crate) struct Function {
 pub(crate) struct Modules(HashMap<&'static str, Result<Function>>);
 
 impl Modules {
-    /// Loads one variant of each kernel. The driver compiles a module on one thread, at up to a
-    /// second for a kernel, so the kernels are dealt into a module for each core.
+    /// Loads one variant of each kernel.
     pub(super) fn load(gpu: &Gpu, network: bool) -> Self {
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let mut crates: HashMap<&str, Vec<&Kernel>> = HashMap::new();
-        LINKED.iter().for_each(|kernel| crates.entry(kernel.ptx).or_default().push(kernel));
-        let mut hands = Vec::new();
-        for (ptx, mut kernels) in crates {
-            let (common, entries) = split(ptx);
-            let entry = |kernel: &Kernel| {
-                entries.get(kernel.symbols[usize::from(network)]).copied().unwrap_or_default()
-            };
-            kernels.sort_by_key(|kernel| (Reverse(entry(kernel).len()), kernel.symbols));
-            let mut dealt = vec![(common, Vec::new()); cores.min(kernels.len())];
-            for kernel in kernels {
-                if let Some((text, hand)) = dealt.iter_mut().min_by_key(|(text, _)| text.len()) {
-                    text.push_str(entry(kernel));
-                    hand.push(kernel);
-                }
-            }
-            hands.extend(dealt);
-        }
-        let load = |(text, kernels): (String, Vec<&Kernel>)| {
-            let current = gpu.enter();
-            let module =
-                current.as_ref().map_err(Clone::clone).and_then(|_| load_module(text, &gpu.info));
-            let function = |kernel: &Kernel| {
-                load_function(module.clone()?, kernel.symbols[usize::from(network)], &gpu.info)
-            };
-            kernels
-                .into_iter()
-                .map(|kernel| (kernel.symbols[0], function(kernel)))
-                .collect::<Vec<_>>()
+        let (current, mut modules) = (gpu.enter(), HashMap::new());
+        let mut load = |kernel: &Kernel| {
+            current.as_ref().map_err(Clone::clone)?;
+            let module = modules
+                .entry(kernel.ptx)
+                .or_insert_with(|| load_module(variant(kernel.ptx, network), &gpu.info));
+            load_function(module.clone()?, kernel.symbols[usize::from(network)], &gpu.info)
         };
-        Self(std::thread::scope(|scope| {
-            let threads: Vec<_> =
-                hands.into_iter().map(|hand| scope.spawn(|| load(hand))).collect();
-            threads
-                .into_iter()
-                .flat_map(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic)))
-                .collect()
-        }))
+        Self(LINKED.iter().map(|kernel| (kernel.symbols[0], load(kernel))).collect())
     }
 
     pub(super) fn function(&self, kernel: &Kernel) -> Result<Function> {
@@ -77,20 +44,17 @@ impl Modules {
     }
 }
 
-/// A module's kernels by symbol, and all else in it.
-fn split(ptx: &str) -> (String, HashMap<&str, &str>) {
-    const ENTRY: &str = ".visible .entry ";
-    let (mut common, mut entries, mut rest) =
-        (String::new(), HashMap::new(), ptx.trim_end_matches('\0'));
-    while let Some(start) = rest.find(ENTRY) {
-        let end = rest[start..].find("\n}\n").map_or(rest.len(), |length| start + length + 3);
-        entries.extend(
-            rest[start + ENTRY.len()..].split('(').next().map(|symbol| (symbol, &rest[start..end])),
-        );
-        common.push_str(&rest[..start]);
-        rest = &rest[end..];
-    }
-    (common + rest, entries)
+/// The module without its kernels' other variant, which would more than double the driver's work.
+fn variant(ptx: &str, network: bool) -> String {
+    let (unwanted, mut skipping) = (if network { "direct" } else { "network" }, false);
+    let kept = ptx.trim_end_matches('\0').split_inclusive('\n').filter(|line| {
+        skipping |=
+            line.starts_with(".visible .entry ") && line.rsplit('_').nth(1) == Some(unwanted);
+        let keep = !skipping;
+        skipping &= *line != "}\n";
+        keep
+    });
+    kept.collect()
 }
 
 fn load_module(ptx: String, gpu: &GpuInfo) -> Result<sys::CUmodule> {
@@ -109,15 +73,19 @@ fn load_module(ptx: String, gpu: &GpuInfo) -> Result<sys::CUmodule> {
 
     let ptx = CString::new(ptx).cannot("pass the PTX on")?;
     let mut log = [0_u8; 4096];
-    let mut options = [CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
-    let mut values =
-        [log.as_mut_ptr().cast::<c_void>(), std::ptr::without_provenance_mut(log.len() - 1)];
-    // SAFETY: the options and their values agree.
+    // The last option, new in CUDA 13, compiles on all cores. A kernel can take seconds.
+    const SPLIT_COMPILE: u32 = 34;
+    let mut options =
+        [CU_JIT_ERROR_LOG_BUFFER as u32, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES as u32, SPLIT_COMPILE];
+    let number = std::ptr::without_provenance_mut::<c_void>;
+    let mut values = [log.as_mut_ptr().cast(), number(log.len() - 1), number(0)];
+    let count = if gpu.driver.0 >= 13 { 3 } else { 2 };
+    // SAFETY: the options are C enums, and agree with their values.
     let module = unsafe {
         cu_get!(cuModuleLoadDataEx(
             ptx.as_ptr().cast(),
-            2,
-            options.as_mut_ptr(),
+            count,
+            options.as_mut_ptr().cast(),
             values.as_mut_ptr()
         ))
     };
@@ -148,6 +116,12 @@ fn load_function(module: sys::CUmodule, symbol: &str, gpu: &GpuInfo) -> Result<F
         let handle = cu_get!(cuModuleGetFunction(module, symbol.as_ptr())).map_err(|cause| {
             error!(Unavailable, "only kernels in a package's library are compiled to PTX ({cause})")
         })?;
+        // A launch that needs more stack than the context has would wait for the GPU to go idle.
+        let stack =
+            cu_get!(cuFuncGetAttribute(CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES, handle))? as usize;
+        if stack > cu_get!(cuCtxGetLimit(sys::CUlimit::CU_LIMIT_STACK_SIZE))? {
+            cu!(cuCtxSetLimit(sys::CUlimit::CU_LIMIT_STACK_SIZE, stack))?;
+        }
         let fixed = cu_get!(cuFuncGetAttribute(CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, handle))?;
         let max_shared_bytes = gpu.max_shared_bytes - fixed as usize;
         cu!(cuFuncSetAttribute(
@@ -162,12 +136,11 @@ fn load_function(module: sys::CUmodule, symbol: &str, gpu: &GpuInfo) -> Result<F
 #[cfg(test)]
 mod tests {
     #[test]
-    fn kernels_are_set_apart_from_the_rest() {
-        let entry = |name| format!(".visible .entry {name}(\n)\n{{\n\t{{\n\t}}\n}}\n");
-        let (head, function) = (".target sm_90\n", ".func f()\n{\n}\n");
-        let ptx = format!("{head}{}{function}{}\0", entry("a"), entry("b"));
-        let (common, entries) = super::split(&ptx);
-        assert_eq!(common, format!("{head}{function}"));
-        assert_eq!(entries, [("a", &*entry("a")), ("b", &*entry("b"))].into());
+    fn a_variant_keeps_all_but_the_other_kernels() {
+        let entry = |routes| format!(".visible .entry k_0a_{routes}_t32(\n)\n{{\n\t{{\n\t}}\n}}\n");
+        let (direct, network, rest) = (entry("direct"), entry("network"), ".func f()\n{\n}\n");
+        let both = format!("{direct}{network}{rest}\0");
+        assert_eq!(super::variant(&both, false), format!("{direct}{rest}"));
+        assert_eq!(super::variant(&both, true), format!("{network}{rest}"));
     }
 }

@@ -19,9 +19,12 @@ pub struct Gin {
     pub(crate) comm: DevComm,
     pub(crate) context: u32,
     pub(crate) sharing: Sharing,
-    pub(crate) deferred: bool,
-    pub(crate) released: bool,
+    /// Not `bool`s: a `Result` would keep its tag in one, and the compiler would lose sight of its value.
+    options: u32,
 }
+
+pub(crate) const DEFERRED: u32 = 1;
+pub(crate) const RELEASED: u32 = 2;
 
 /// Who uses a context at the same time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,7 +50,12 @@ pub struct Ticket {
 impl Gin {
     #[inline(always)]
     pub(crate) fn new(comm: DevComm, context: u32) -> Self {
-        Self { comm, context, sharing: Sharing::Gpu, deferred: false, released: false }
+        Self { comm, context, sharing: Sharing::Gpu, options: 0 }
+    }
+
+    #[inline(always)]
+    pub(crate) fn has(self, option: u32) -> bool {
+        self.options & option != 0
     }
 
     /// Promises that only these threads use the context until they next synchronise with others,
@@ -63,7 +71,7 @@ impl Gin {
     #[inline(always)]
     #[must_use]
     pub fn deferred(self) -> Self {
-        Self { deferred: true, ..self }
+        Self { options: self.options | DEFERRED, ..self }
     }
 
     /// Promises that each calling group's leader has made a release [`fence`](crate::fence) at
@@ -72,7 +80,7 @@ impl Gin {
     #[inline(always)]
     #[must_use]
     pub fn released(self) -> Self {
-        Self { released: true, ..self }
+        Self { options: self.options | RELEASED, ..self }
     }
 
     /// Copies `from`, on this rank, into `to` on `peer`, and then does what `then` asks. The two

@@ -6,6 +6,7 @@ use warpwire_simt::thread::{self, block_faulted};
 
 use super::{ring, staging};
 use crate::fault::verdict;
+use crate::gin::DEFERRED;
 use crate::{Coop, CounterTick, Gin, LocalMemory, Notify, Peer, Result, SignalAdd, Span, View};
 
 #[inline(always)]
@@ -26,7 +27,7 @@ pub(crate) fn put<T: Pod>(
             gin.context,
             gin.comm.header.timeout_ns,
             coop,
-            &Descriptor { deferred: gin.deferred, ..put },
+            &Descriptor { deferred: gin.has(DEFERRED), ..put },
             source,
         )?;
         if let (true, Some(tick)) = (coop.is_leader(), tick) {

@@ -2,9 +2,10 @@
 
 use warpwire_abi::ring::{Geometry, Memory, Position, Producer, ProducerMemory, Reservation, Word};
 use warpwire_abi::{Descriptor, Layout, Slot};
-use warpwire_simt::{WARP_SIZE, atomic, thread, warp};
+use warpwire_simt::{WARP_SIZE, atomic, mem, thread, warp};
 
 use crate::fault::Number;
+use crate::gin::{DEFERRED, RELEASED};
 use crate::wait::{self, Watch};
 use crate::{Atomic, Coop, DevComm, Gin, Ordering, Scope, Sharing, Thread, fence};
 
@@ -95,12 +96,20 @@ impl ProducerMemory for Context {
 #[track_caller]
 pub(crate) fn submit(gin: Gin, descriptor: Descriptor) {
     let ring = producer(gin);
-    let slots = Descriptor { deferred: gin.deferred, ..descriptor }.encode();
-    let together = Together::find(gin, slots.1.is_some());
-    // The atomic, the load and the fence all travel at once.
-    let first = together.reserve(ring);
-    let credit = if gin.released { ring.cached_credit() } else { ring.cached_credit_and_release() };
-    let mine = together.share(first);
+    let slots = Descriptor { deferred: gin.has(DEFERRED), ..descriptor }.encode();
+    let size = Position { slot: 1 + u32::from(slots.1.is_some()), unit: 0 };
+    let credit =
+        || if gin.has(RELEASED) { ring.cached_credit() } else { ring.cached_credit_and_release() };
+    let me = 1 << (thread::thread_idx() % WARP_SIZE);
+    let active = if gin.sharing == Sharing::Thread { me } else { warp::active_mask() };
+    let (mine, credit) = if active == me {
+        // With no branch between them, the atomic, the load and the fence all travel at once.
+        let (first, credit) = (ring.reserve(size).start.pack(), credit());
+        (Reservation { start: Position::unpack(mem::pin(first)), size }, credit)
+    } else {
+        let credit = credit();
+        (reserve_together(ring, gin.context, active, size), credit)
+    };
     if ring.covers(credit, mine)
         || await_credit_alone(
             gin.context,
@@ -121,57 +130,27 @@ pub(super) fn publish(ring: Producer<Context>, index: u32, (first, second): (Slo
     }
 }
 
-/// The lanes that submit together. Those of one context reserve with one atomic, and in lane order.
-#[derive(Clone, Copy)]
-struct Together {
-    /// All of them, or zero if the caller is alone.
+/// The `active` lanes of one context reserve with one atomic, and in lane order.
+#[inline(always)]
+#[track_caller]
+fn reserve_together(
+    ring: Producer<Context>,
+    context: u32,
     active: u32,
-    leader: u32,
-    /// The slots of the lanes before the caller, of the caller, and of all lanes of its context.
-    before: u32,
-    own: u32,
-    all: u32,
-}
-
-impl Together {
-    #[inline(always)]
-    #[track_caller]
-    fn find(gin: Gin, long: bool) -> Self {
-        let (me, own) = (1 << (thread::thread_idx() % WARP_SIZE), 1 + u32::from(long));
-        let active = if gin.sharing == Sharing::Thread { me } else { warp::active_mask() };
-        if active == me {
-            return Self { active: 0, leader: 0, before: 0, own, all: own };
-        }
-        let (same, longs) = (warp::match_any(active, gin.context), warp::ballot(active, long));
-        let slots = |lanes: u32| lanes.count_ones() + (lanes & longs).count_ones();
-        // Whatever happened before any lane's call must be ahead of the whole reservation.
-        warp::sync_warp(active);
-        Self {
-            active,
-            leader: same.trailing_zeros(),
-            before: slots(same & (me - 1)),
-            own,
-            all: slots(same),
-        }
+    size: Position,
+) -> Reservation {
+    let (together, longs) = (warp::match_any(active, context), warp::ballot(active, size.slot > 1));
+    let slots_of = |lanes: u32| lanes.count_ones() + (lanes & longs).count_ones();
+    let earlier = together & ((1 << (thread::thread_idx() % WARP_SIZE)) - 1);
+    // Whatever happened before any lane's call must be ahead of the whole reservation.
+    warp::sync_warp(active);
+    let mut first = 0;
+    if earlier == 0 {
+        first = ring.reserve(Position { slot: slots_of(together), unit: 0 }).start.slot;
     }
-
-    #[inline(always)]
-    fn reserve(self, ring: Producer<Context>) -> u32 {
-        if self.before == 0 {
-            ring.reserve(Position { slot: self.all, unit: 0 }).start.slot
-        } else {
-            0
-        }
-    }
-
-    #[inline(always)]
-    #[track_caller]
-    fn share(self, first: u32) -> Reservation {
-        let first =
-            if self.active == 0 { first } else { warp::shuffle(self.active, first, self.leader) };
-        let start = Position { slot: first.wrapping_add(self.before), unit: 0 };
-        Reservation { start, size: Position { slot: self.own, unit: 0 } }
-    }
+    let slot =
+        warp::shuffle(active, first, together.trailing_zeros()).wrapping_add(slots_of(earlier));
+    Reservation { start: Position { slot, unit: 0 }, size }
 }
 
 #[cold]

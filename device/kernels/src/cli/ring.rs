@@ -1,7 +1,7 @@
 //! The cost of the proxy's ring, and the floor under it.
 
-use warpwire_device::now_ns;
 use warpwire_device::prelude::*;
+use warpwire_device::{Gin, now_ns};
 
 /// One thread puts a value and flushes, `rounds` times. The values are 1, 2, 3 and so on.
 #[kernel(max_threads = 32)]
@@ -36,14 +36,22 @@ pub fn ring_flood(
     fence: u32,
 ) -> Result<()> {
     let (gin, me, to) = (comm.gin(0)?, comm.world().me(), to.at(0));
-    // A value needs no fence, since it travels inside its descriptor.
-    let gin = if fence == 0 { gin.released() } else { gin };
     if block.warp().thread_rank() < lanes as usize {
-        for round in 0..rounds {
-            gin.put_value(block.thread(), me, to, u64::from(round) + 1, ())?;
+        match fence {
+            // A value needs no fence, since it travels inside its descriptor.
+            0 => flood(block, gin.released(), me, to, rounds)?,
+            _ => flood(block, gin, me, to, rounds)?,
         }
     }
     gin.flush(block)
+}
+
+#[inline(always)]
+fn flood(block: Block, gin: Gin, peer: Peer, to: View<u64>, rounds: u32) -> Result<()> {
+    for round in 0..rounds {
+        gin.put_value(block.thread(), peer, to, u64::from(round) + 1, ())?;
+    }
+    Ok(())
 }
 
 /// The floor: one thread stores a word in host memory, and waits until the CPU has copied it to
