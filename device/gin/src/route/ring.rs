@@ -2,7 +2,7 @@
 
 use warpwire_abi::ring::{Geometry, Memory, Position, Producer, ProducerMemory, Reservation, Word};
 use warpwire_abi::{Descriptor, Layout, Slot};
-use warpwire_simt::{WARP_SIZE, atomic, mem, thread, warp};
+use warpwire_simt::{WARP_SIZE, atomic, thread, warp};
 
 use crate::fault::Number;
 use crate::gin::{DEFERRED, RELEASED};
@@ -103,20 +103,16 @@ pub(crate) fn submit(gin: Gin, descriptor: Descriptor) {
     let me = 1 << (thread::thread_idx() % WARP_SIZE);
     let active = if gin.sharing == Sharing::Thread { me } else { warp::active_mask() };
     let (mine, credit) = if active == me {
-        // With no branch between them, the atomic, the load and the fence all travel at once.
-        let (first, credit) = (ring.reserve(size).start.pack(), credit());
-        (Reservation { start: Position::unpack(mem::pin(first)), size }, credit)
+        // The atomic, the load and the fence all travel at once.
+        let (mut mine, mut credit, zero) = (ring.reserve(size), credit(), thread::late_zero());
+        (mine.start.slot, credit.slot) = (mine.start.slot | zero, credit.slot | zero);
+        (mine, credit)
     } else {
         let credit = credit();
         (reserve_together(ring, gin.context, active, size), credit)
     };
     if ring.covers(credit, mine)
-        || await_credit_alone(
-            gin.context,
-            gin.comm.header.timeout_ns,
-            mine.start.pack(),
-            mine.size.slot,
-        )
+        || await_credit_alone(gin.context, gin.comm.header.timeout_ns, mine.start.slot, size.slot)
     {
         publish(ring, mine.start.slot, slots);
     }
@@ -156,10 +152,10 @@ fn reserve_together(
 #[cold]
 #[inline(never)]
 #[track_caller]
-fn await_credit_alone(context: u32, timeout_ns: u64, start: u64, slots: u32) -> bool {
+fn await_credit_alone(context: u32, timeout_ns: u64, slot: u32, slots: u32) -> bool {
     let gin = Gin::new(DevComm::current().with_timeout_ns(timeout_ns), context);
     let mine =
-        Reservation { start: Position::unpack(start), size: Position { slot: slots, unit: 0 } };
+        Reservation { start: Position { slot, unit: 0 }, size: Position { slot: slots, unit: 0 } };
     await_credit(gin, Thread::new(), mine)
 }
 

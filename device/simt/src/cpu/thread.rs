@@ -79,3 +79,9 @@ pub fn exit() -> ! {
     lane::request(Request::Exit);
     unreachable!("a lane that has exited is never resumed")
 }
+
+/// Zero. It guides the GPU's assembler.
+#[inline(always)]
+pub fn late_zero() -> u32 {
+    0
+}

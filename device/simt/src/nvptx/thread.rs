@@ -144,3 +144,13 @@ pub fn exit() -> ! {
     // SAFETY: ends the thread, which owns nothing that others rely on.
     unsafe { asm!("exit;", options(noreturn, nostack)) }
 }
+
+/// Zero, but the assembler does not know that before this point. Mixed into the result of a load, it
+/// stops the result's uses from moving above a fence, where they would make the fence wait.
+#[inline(always)]
+pub fn late_zero() -> u32 {
+    let cycles: u64;
+    // SAFETY: reads a special register.
+    unsafe { asm!("mov.u64 {}, %clock64;", out(reg64) cycles, options(nostack)) };
+    (cycles >> 63) as u32
+}
