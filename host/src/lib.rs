@@ -49,3 +49,7 @@ pub use stream::{Graph, Stream};
 pub use warpwire_device::{Bf16, F16, Pod};
 pub use warpwire_simt::launcher::{Arg, Call, Holds};
 pub use window::Window;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/moe.md")]
+struct MoeManual;

@@ -148,8 +148,8 @@ impl Stream {
             _ if len == 0 => {}
             // SAFETY: the caller vouches for both ranges.
             Queue::Cpu(_) => unsafe { to.copy_from(from, len) },
-            // SAFETY: as above.
             Queue::Cuda(queue) => {
+                // SAFETY: as above.
                 unsafe { queue.copy_now(to as u64, from as u64, len * size_of::<T>()) }?
             }
         }

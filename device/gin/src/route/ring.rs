@@ -105,7 +105,8 @@ pub(crate) fn submit(gin: Gin, descriptor: Descriptor) {
     let (mine, credit) = if active == me {
         // The atomic, the load and the fence all travel at once.
         let (mut mine, mut credit, zero) = (ring.reserve(size), credit(), thread::late_zero());
-        (mine.start.slot, credit.slot) = (mine.start.slot | zero, credit.slot | zero);
+        mine.start.slot |= mine.start.unit & zero;
+        credit.slot |= zero;
         (mine, credit)
     } else {
         let credit = credit();

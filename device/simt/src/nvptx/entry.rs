@@ -11,7 +11,7 @@ macro_rules! kernel {
         $body:item
     ) => {
         $(#[$attr])*
-        #[allow(dead_code)]
+        #[allow(dead_code, clippy::too_many_arguments)]
         $vis fn $name() {
             $body
 

@@ -109,7 +109,7 @@ pub unsafe fn load_constant(at: *const u64) -> u64 {
     let value;
     // SAFETY: the caller vouches for `at`. Since it never changes, the result depends on `at` alone.
     unsafe {
-        asm!("ld.global.nc.b64 {}, [{}];", out(reg64) value, in(reg64) at, options(pure, nomem, nostack));
+        asm!("ld.global.nc.b64 {}, [{}];", out(reg64) value, in(reg64) at as u64, options(pure, nomem, nostack));
     }
     value
 }
