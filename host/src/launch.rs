@@ -11,8 +11,8 @@ use crate::memory::Memory;
 use crate::window::Registration;
 use crate::{Call, DevComm, Result, Stream};
 
-/// What a block of an H100 can have, less the 384 bytes that warpwire keeps.
-const EMULATED_SHARED_BYTES: usize = (227 << 10) - 384;
+/// What a block of an H100 can have, less the 512 bytes that warpwire keeps.
+const EMULATED_SHARED_BYTES: usize = (227 << 10) - 512;
 
 /// The shape of a launch.
 #[derive(Clone, Copy, Debug)]

@@ -8,7 +8,7 @@ use warpwire_simt::{NAMED_BARRIERS, WARP_SIZE, mem, sync, thread, warp};
 
 use crate::fault::{Number, stop};
 use crate::sealed::Sealed;
-use crate::wait::{Patience, Watch};
+use crate::wait::Interrupt;
 use crate::{DevComm, SharedMemory};
 
 /// A group of threads within a block.
@@ -125,7 +125,8 @@ pub struct Tile<const N: usize>(NotSend);
 /// The calling thread's warp.
 pub type Warp = Tile<32>;
 
-/// Consecutive warps that meet at a named barrier.
+/// Consecutive warps that meet at a named barrier. They wait there for at most twice the devcomm's
+/// deadline, even if one of them has a longer one of its own.
 #[derive(Clone, Copy, Debug)]
 pub struct WarpGroup {
     barrier: u32,
@@ -341,18 +342,42 @@ impl Coop for WarpGroup {
 
     #[inline(always)]
     fn all(self, vote: bool) -> bool {
-        // The missing warp may be in a wait of its own, whose report says more. Let it time out first.
-        let mut patience = Patience::new(2 * DevComm::current().header.timeout_ns);
-        let mut interrupt = None;
+        let (mut polls, mut started) = (0_u32, 0);
         let all = sync::sync_named(self.barrier, self.first, self.warps, vote, || {
-            interrupt = patience.spend(Watch::NO_PEER);
-            interrupt.is_some()
+            polls = polls.wrapping_add(1);
+            polls.is_multiple_of(1024) && overdue(&mut started)
         });
-        if let Some(why) = interrupt {
-            why.raise("waiting for the other warps at named barrier {}", [self.barrier.encode()]);
+        match all {
+            Some(all) => all,
+            None => stranded(self.barrier),
         }
-        all
     }
+}
+
+/// A warp that is missing from a named barrier may be in a wait of its own, whose report says more.
+/// So the barrier takes twice the devcomm's deadline.
+#[inline(always)]
+fn named_barrier_limit_ns() -> u64 {
+    2 * DevComm::current().header.timeout_ns
+}
+
+#[inline(always)]
+fn overdue(started: &mut u64) -> bool {
+    let now = thread::now_ns() | 1;
+    if *started == 0 {
+        *started = now;
+    }
+    now.saturating_sub(*started) >= named_barrier_limit_ns()
+}
+
+/// The group is out of step for good, so the thread cannot go on.
+#[cold]
+#[inline(never)]
+#[track_caller]
+fn stranded(barrier: u32) -> ! {
+    Interrupt::timeout(named_barrier_limit_ns())
+        .raise("waiting for the other warps at named barrier {}", [barrier.encode()]);
+    thread::exit()
 }
 
 impl Part for Block {

@@ -28,6 +28,7 @@ pub unsafe fn enter(
         // A fault is recorded when it is made.
         let _ = body(Block::new(), comm);
     }
+    thread::leave();
 }
 
 #[inline(always)]

@@ -35,6 +35,11 @@ pub(crate) struct Interrupt {
 
 impl Interrupt {
     #[inline(always)]
+    pub(crate) fn timeout(limit_ns: u64) -> Self {
+        Self { kind: FaultKind::Timeout, cause: (limit_ns as f32 * 1e-6 + 0.5) as u32 }
+    }
+
+    #[inline(always)]
     #[track_caller]
     pub(crate) fn raise<const N: usize>(
         self,
@@ -46,7 +51,7 @@ impl Interrupt {
 }
 
 /// Counts the polls of one wait. Its clock starts at the first check, so a short wait reads none.
-pub(crate) struct Patience {
+struct Patience {
     limit_ns: u64,
     polls: u32,
     started: u64,
@@ -54,12 +59,12 @@ pub(crate) struct Patience {
 
 impl Patience {
     #[inline(always)]
-    pub(crate) fn new(limit_ns: u64) -> Self {
+    fn new(limit_ns: u64) -> Self {
         Self { limit_ns, polls: 0, started: 0 }
     }
 
     #[inline(always)]
-    pub(crate) fn spend(&mut self, watch: Watch) -> Option<Interrupt> {
+    fn spend(&mut self, watch: Watch) -> Option<Interrupt> {
         self.polls = self.polls.wrapping_add(1);
         if self.polls.is_multiple_of(thread::POLLS_PER_CHECK) { self.check(watch) } else { None }
     }
@@ -166,10 +171,7 @@ fn check(watch: Watch, waited_ns: u64, limit_ns: u64) -> Option<Interrupt> {
         // The peer may have failed only because this rank aborted.
         Some(_) if status(aborted) != 0 => because(FaultKind::Aborted, NO_PEER),
         Some(peer) => because(FaultKind::PeerFailed, peer),
-        None if waited_ns >= limit_ns => {
-            because(FaultKind::Timeout, (limit_ns as f32 * 1e-6 + 0.5) as u32)
-        }
-        None => None,
+        None => (waited_ns >= limit_ns).then(|| Interrupt::timeout(limit_ns)),
     }
 }
 

@@ -17,6 +17,12 @@ pub fn sync_threads_and(vote: bool) -> bool {
 /// Waits at barrier `id` for `warps` warps from `first` on, and says whether all voted true. The
 /// emulator sees a missing warp at once, so it has no use for `give_up`.
 #[track_caller]
-pub fn sync_named(id: u32, first: u32, warps: u32, vote: bool, _: impl FnMut() -> bool) -> bool {
-    meet(Group::named(id, first, warps), Op::All, vote.into(), 0) != 0
+pub fn sync_named(
+    id: u32,
+    first: u32,
+    warps: u32,
+    vote: bool,
+    _: impl FnMut() -> bool,
+) -> Option<bool> {
+    Some(meet(Group::named(id, first, warps), Op::All, vote.into(), 0) != 0)
 }

@@ -53,6 +53,9 @@ pub fn enter(context: u64) {
     lane::with(|lane| lane.block.context.set(context));
 }
 
+/// Every thread calls this last. The scheduler needs no telling.
+pub fn leave() {}
+
 /// A word of shared memory that belongs to `warp`.
 pub fn warp_word(warp: u32) -> *mut u64 {
     lane::with(|lane| lane.block.warp_words[warp as usize % 32].as_ptr())

@@ -27,60 +27,71 @@ pub fn sync_threads_and(vote: bool) -> bool {
     barrier_and(0, vote)
 }
 
-/// Waits at barrier `id` for `warps` warps from `first` on, and says whether all voted true. It
-/// gives false at once if the block faults or `give_up` says so.
+/// Waits at barrier `id` for `warps` warps from `first` on, and says whether all voted true. After a
+/// fault it does without the warps that have ended. It gives `None` if `give_up` says so first.
 ///
-/// The hardware's counted barriers wait for ever on a warp that has exited, so this one is a word
+/// The hardware's counted barriers have no deadline and no way to excuse a warp, so this one is a word
 /// of shared memory: warps arrived, warps that voted false, the last result, and a generation.
 #[inline(always)]
 pub fn sync_named(
     id: u32,
-    _first: u32,
+    first: u32,
+    warps: u32,
+    vote: bool,
+    give_up: impl FnMut() -> bool,
+) -> Option<bool> {
+    warp::sync_warp(u32::MAX);
+    let (living, against) = (warp::ballot(u32::MAX, true), warp::ballot(u32::MAX, !vote));
+    let (mut outcome, speaker) = (0, living.trailing_zeros());
+    if thread::thread_idx() % WARP_SIZE == speaker {
+        let passed = meet(thread::named_barrier_word(id), first, warps, against == 0, give_up);
+        outcome = passed.map_or(2, u32::from);
+    }
+    warp::sync_warp(u32::MAX);
+    let outcome = warp::shuffle(u32::MAX, outcome, speaker);
+    (outcome < 2).then_some(outcome == 1)
+}
+
+/// One lane's part, for its warp.
+#[inline(always)]
+fn meet(
+    word: u32,
+    first: u32,
     warps: u32,
     vote: bool,
     mut give_up: impl FnMut() -> bool,
-) -> bool {
+) -> Option<bool> {
     const ARRIVED: u32 = 0xff;
     const AGAINST: u32 = 0xff00;
     const PASSED: u32 = 1 << 16;
     const GENERATION: u32 = 17;
 
-    warp::sync_warp(u32::MAX);
-    let mine = if warp::ballot(u32::MAX, !vote) == 0 { 1 } else { 0x101 };
-    let mut passed = true;
-    if thread::thread_idx().is_multiple_of(WARP_SIZE) {
-        let word = thread::named_barrier_word(id);
-        let mut seen: u32;
-        // SAFETY: `word` lies in the block's state. This acquires the earlier arrivals' releases.
-        unsafe {
-            asm!("atom.acq_rel.cta.shared.add.u32 {}, [{}], {};",
-                out(reg32) seen, in(reg32) word, in(reg32) mine, options(nostack));
-        }
+    let mine: u32 = if vote { 1 } else { 0x101 };
+    let mut seen: u32;
+    // SAFETY: `word` lies in the block's state. Each access acquires the earlier ones' releases.
+    unsafe {
+        asm!("atom.acq_rel.cta.shared.add.u32 {}, [{}], {};",
+            out(reg32) seen, in(reg32) word, in(reg32) mine, options(nostack));
+        seen += mine;
         let generation = seen >> GENERATION;
-        if (seen + mine) & ARRIVED == warps {
-            passed = (seen + mine) & AGAINST == 0;
-            let next = (generation + 1) << GENERATION | if passed { PASSED } else { 0 };
-            // SAFETY: as above.
-            unsafe {
-                asm!("st.release.cta.shared.u32 [{}], {};",
-                    in(reg32) word, in(reg32) next, options(nostack));
+        while seen >> GENERATION == generation {
+            let mut excused = 0;
+            if thread::block_faulted() {
+                for warp in first..first + warps {
+                    thread::keep_rolled();
+                    excused += u32::from(thread::has_ended(warp));
+                }
             }
-        } else {
-            passed = loop {
-                // SAFETY: as above. This acquires the last arrival's store.
-                unsafe {
-                    asm!("ld.acquire.cta.shared.u32 {}, [{}];",
-                        out(reg32) seen, in(reg32) word, options(nostack));
-                }
-                if seen >> GENERATION != generation {
-                    break seen & PASSED != 0;
-                }
-                if thread::block_faulted() || give_up() {
-                    break false;
-                }
-            };
+            if (seen & ARRIVED) + excused >= warps {
+                let next =
+                    (generation + 1) << GENERATION | if seen & AGAINST == 0 { PASSED } else { 0 };
+                asm!("atom.acq_rel.cta.shared.cas.b32 {}, [{}], {}, {};",
+                    out(reg32) _, in(reg32) word, in(reg32) seen, in(reg32) next, options(nostack));
+            } else if give_up() {
+                return None;
+            }
+            asm!("ld.acquire.cta.shared.u32 {}, [{}];", out(reg32) seen, in(reg32) word, options(nostack));
         }
     }
-    warp::sync_warp(u32::MAX);
-    warp::ballot(u32::MAX, !passed) == 0
+    Some(seen & PASSED != 0)
 }

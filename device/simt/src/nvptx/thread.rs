@@ -3,8 +3,9 @@
 use core::arch::{asm, global_asm};
 
 // Bytes 0..8: the launch's context. 8..12: whether the block has faulted. 64..128: named barriers.
-// 128..384: a word for each warp, through which groups broadcast.
-global_asm!(".shared .align 16 .b8 warpwire_block[384];");
+// 128..384: a word for each warp, through which groups broadcast. 384..512: for each warp, how
+// many of its lanes have ended after a fault.
+global_asm!(".shared .align 16 .b8 warpwire_block[512];");
 
 /// How many polls of a wait pass between looks at the clock and the abort flags.
 pub const POLLS_PER_CHECK: u32 = 128;
@@ -68,14 +69,16 @@ pub fn keep_rolled() {
 /// Sets the block up. Every thread calls this first.
 #[inline(always)]
 pub fn enter(context: u64) {
-    if thread_idx() < crate::NAMED_BARRIERS {
-        // SAFETY: all three stores lie in `warpwire_block`, and racing threads store equal values.
+    if thread_idx() < crate::WARP_SIZE {
+        // SAFETY: all the stores lie in `warpwire_block`, and racing threads store equal values.
         unsafe {
             asm!(
                 "st.shared.u64 [warpwire_block], {context};",
                 "st.shared.u32 [warpwire_block+8], 0;",
                 "st.shared.u32 [{barrier}], 0;",
+                "st.shared.u32 [{ended}], 0;",
                 context = in(reg64) context,
+                ended = in(reg32) ended_word(thread_idx()),
                 barrier = in(reg32) named_barrier_word(thread_idx()),
                 options(nostack),
             );
@@ -87,10 +90,41 @@ pub fn enter(context: u64) {
 /// The shared-space address of a named barrier.
 #[inline(always)]
 pub(super) fn named_barrier_word(id: u32) -> u32 {
+    block_state() + 64 + 4 * (id % crate::NAMED_BARRIERS)
+}
+
+#[inline(always)]
+fn ended_word(warp: u32) -> u32 {
+    block_state() + 384 + 4 * (warp % 32)
+}
+
+#[inline(always)]
+fn block_state() -> u32 {
     let base: u32;
     // SAFETY: takes an address.
     unsafe { asm!("mov.u32 {}, warpwire_block;", out(reg32) base, options(pure, nomem, nostack)) };
-    base + 64 + 4 * (id % crate::NAMED_BARRIERS)
+    base
+}
+
+/// Whether all lanes of `warp` have ended since the block faulted.
+#[inline(always)]
+pub(super) fn has_ended(warp: u32) -> bool {
+    let lanes: u32;
+    // SAFETY: reads `warpwire_block`.
+    unsafe {
+        asm!("ld.volatile.shared.u32 {}, [{}];", out(reg32) lanes, in(reg32) ended_word(warp), options(nostack));
+    }
+    lanes == crate::WARP_SIZE
+}
+
+/// Every thread calls this last. After a fault, named barriers then stop counting on it.
+#[inline(always)]
+pub fn leave() {
+    if block_faulted() {
+        let word = ended_word(thread_idx() / crate::WARP_SIZE);
+        // SAFETY: writes `warpwire_block`.
+        unsafe { asm!("red.shared.add.u32 [{}], 1;", in(reg32) word, options(nostack)) };
+    }
 }
 
 /// A word of shared memory that belongs to `warp`.
@@ -137,10 +171,11 @@ pub fn block_faulted() -> bool {
     faulted != 0
 }
 
-/// Ends this thread. Unlike a trap, this leaves the CUDA context usable, and block and warp
+/// Ends this thread. Unlike a trap, this leaves the CUDA context usable, and
 /// barriers stop counting on the thread.
 #[inline(always)]
 pub fn exit() -> ! {
+    leave();
     // SAFETY: ends the thread, which owns nothing that others rely on.
     unsafe { asm!("exit;", options(noreturn, nostack)) }
 }
