@@ -79,8 +79,13 @@ pub(crate) fn fault(devcomm: &DevComm, record: &FaultRecord) -> Error {
         ErrorKind::Aborted => who.rank == me,
         _ => who.rank != me,
     });
-    for departure in notes.take(MOST_NOTES) {
-        let _ = write!(message, "\n  {}", control.describe(&departure));
+    // A peer that gave up may have been waiting for the same rank.
+    let stalled = matches!(kind, ErrorKind::Timeout | ErrorKind::PeerFailed);
+    let silent = stalled.then(|| control.describe_silent()).into_iter().flatten();
+    for note in
+        silent.take(MOST_NOTES).chain(notes.take(MOST_NOTES).map(|who| control.describe(&who)))
+    {
+        let _ = write!(message, "\n  {note}");
     }
     if blamed.is_some() { control.blame_a_peer(message) } else { Error::new(kind, message) }
 }

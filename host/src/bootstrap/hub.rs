@@ -1,6 +1,6 @@
 //! The hub: one thread on rank 0 that serves every rank's link.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::io::{self, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::time::{Duration, Instant};
@@ -13,6 +13,8 @@ use crate::error::{Context, error};
 
 /// A member's link always reads, so one that takes no bytes for this long is stopped or gone.
 const WRITE_PATIENCE: Duration = Duration::from_secs(5);
+/// How long ranks have to answer a roll call.
+const ROLL_PATIENCE: Duration = Duration::from_millis(500);
 /// Connections that may be waiting to say hello, beyond one for each rank. The oldest makes room.
 const SPARE_STRANGERS: usize = 64;
 
@@ -47,6 +49,8 @@ struct Hub {
     deadline: Option<Instant>,
     /// What ranks that join late must still hear.
     news: Vec<u8>,
+    /// The roll call under way: when it ends, and who has yet to answer.
+    roll: Option<(Instant, BTreeSet<usize>)>,
     /// For each id that some rank has retired, the ranks that may still use it.
     retiring: HashMap<u32, HashSet<usize>>,
 }
@@ -63,6 +67,7 @@ pub(super) fn spawn(listener: TcpListener, size: usize, key: Key) -> Result<()> 
         parts: vec![None; size],
         deadline: None,
         news: Vec::new(),
+        roll: None,
         retiring: HashMap::new(),
     };
     let thread = std::thread::Builder::new().name("warpwire-hub".into());
@@ -80,6 +85,11 @@ impl Hub {
                 }
             }
             self.accept();
+            if let Some((_, silent)) =
+                self.roll.take_if(|(end, silent)| silent.is_empty() || *end <= Instant::now())
+            {
+                self.announce(&FromHub::Silent(silent.into_iter().collect()));
+            }
             if self.deadline.take_if(|deadline| *deadline <= Instant::now()).is_some() {
                 let missing = (0..self.parts.len()).filter(|&rank| self.parts[rank].is_none());
                 self.announce(&FromHub::TimedOut { missing: missing.collect() });
@@ -107,7 +117,8 @@ impl Hub {
             .map(|connection| PollFd::new(&connection.socket, PollFlags::IN));
         let listener = self.listener.iter().map(|listener| PollFd::new(listener, PollFlags::IN));
         let mut watched: Vec<_> = sockets.chain(listener).collect();
-        let left = self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+        let next = self.deadline.into_iter().chain(self.roll.as_ref().map(|roll| roll.0)).min();
+        let left = next.map(|deadline| deadline.saturating_duration_since(Instant::now()));
         let left = left.and_then(|left| Timespec::try_from(left).ok());
         rustix::io::retry_on_intr(|| poll(&mut watched, left.as_ref()))?;
         Ok(watched[..self.connections.len()].iter().map(|fd| !fd.revents().is_empty()).collect())
@@ -180,6 +191,13 @@ impl Hub {
                 (&Role::Member { rank }, Some(ToHub::Depart { devcomm, how })) => {
                     self.depart(rank, devcomm, how)
                 }
+                (Role::Member { .. }, Some(ToHub::CallRoll)) if self.roll.is_some() => {}
+                (Role::Member { .. }, Some(ToHub::CallRoll)) => {
+                    let present = (0..self.departed.len()).filter(|&rank| !self.departed[rank]);
+                    self.roll = Some((Instant::now() + ROLL_PATIENCE, present.collect()));
+                    self.announce(&FromHub::RollCall);
+                }
+                (&Role::Member { rank }, Some(ToHub::Present)) => self.strike_off(rank),
                 (&Role::Member { rank }, Some(ToHub::Retire { id })) => {
                     let present =
                         || (0..self.departed.len()).filter(|&rank| !self.departed[rank]).collect();
@@ -240,7 +258,14 @@ impl Hub {
             self.announce(&FromHub::Departed { rank, devcomm, how });
             if devcomm.is_none() {
                 self.release(rank, None);
+                self.strike_off(rank);
             }
+        }
+    }
+
+    fn strike_off(&mut self, rank: usize) {
+        if let Some((_, silent)) = &mut self.roll {
+            silent.remove(&rank);
         }
     }
 

@@ -36,6 +36,8 @@ struct State {
     /// The ranks that missed an all-gather. The others are out of step with them for good.
     missing: Option<Vec<usize>>,
     fatal: Option<Error>,
+    /// The result of the last roll call.
+    silent: Option<Vec<usize>>,
     departures: Vec<Departure>,
     watchers: Vec<Weak<dyn Watcher>>,
     /// The hub has passed rank 0's departure on. `departures` can have it sooner, from `fail`.
@@ -54,7 +56,7 @@ pub(crate) struct Link {
     pub(crate) rank: usize,
     pub(crate) size: usize,
     key: Key,
-    socket: Mutex<TcpStream>,
+    socket: Arc<Mutex<TcpStream>>,
     shared: Arc<Shared>,
 }
 
@@ -156,9 +158,13 @@ impl Link {
 
         let shared = Arc::new(Shared::default());
         let (incoming, listener) = (socket.try_clone().cannot("share a socket")?, shared.clone());
+        let socket = Arc::new(Mutex::new(socket));
+        let outgoing = socket.clone();
         let thread = std::thread::Builder::new().name("warpwire-link".into());
-        thread.spawn(move || listener.listen(&incoming)).cannot("start the link's thread")?;
-        Ok(Self { rank, size, key, socket: Mutex::new(socket), shared })
+        thread
+            .spawn(move || listener.listen(&incoming, &outgoing))
+            .cannot("start the link's thread")?;
+        Ok(Self { rank, size, key, socket, shared })
     }
 
     /// Every rank's `part`, in rank order. The caller makes one such call at a time.
@@ -230,6 +236,22 @@ impl Link {
         self.key.proof("transport", nonce, nonce).into()
     }
 
+    /// The ranks whose process is still connected but does not answer: it is stopped, or its host is.
+    pub(crate) fn silent(&self) -> Vec<usize> {
+        let hub_left = |state: &State| {
+            state.departures.iter().any(|who| who.rank == 0 && who.devcomm.is_none())
+        };
+        self.shared.state.lock().silent = None;
+        self.send(&ToHub::CallRoll);
+        let mut state = self.shared.state.lock();
+        self.shared.changed.wait_while_for(
+            &mut state,
+            |state| state.silent.is_none() && !hub_left(state),
+            GRACE,
+        );
+        state.silent.clone().unwrap_or_else(|| if hub_left(&state) { Vec::new() } else { vec![0] })
+    }
+
     /// Tells `watcher` of all departures, past and future.
     pub(crate) fn watch(&self, watcher: Arc<dyn Watcher>) {
         let mut state = self.shared.state.lock();
@@ -283,7 +305,7 @@ impl Drop for Link {
 }
 
 impl Shared {
-    fn listen(&self, socket: &TcpStream) {
+    fn listen(&self, socket: &TcpStream, outgoing: &Mutex<TcpStream>) {
         while let Ok(message) = wire::receive(socket, wire::FRAME_LIMIT) {
             match message {
                 FromHub::Gathered(parts) => self.state.lock().gathered = Some(parts),
@@ -294,6 +316,8 @@ impl Shared {
                     self.note(rank, devcomm, how);
                 }
                 FromHub::Retired { id } => self.retired.get().iter().for_each(|free| free(id)),
+                FromHub::RollCall => drop(wire::send(&*outgoing.lock(), &ToHub::Present)),
+                FromHub::Silent(ranks) => self.state.lock().silent = Some(ranks),
                 FromHub::Challenge { .. } | FromHub::Welcome { .. } | FromHub::WrongKey => break,
             }
             self.changed.notify_all();

@@ -36,6 +36,9 @@ pub(super) enum ToHub {
         devcomm: Option<u64>,
         how: Farewell,
     },
+    /// Asks which ranks do not answer.
+    CallRoll,
+    Present,
     /// The rank is done with a window or devcomm.
     Retire {
         id: u32,
@@ -62,6 +65,9 @@ pub(super) enum FromHub {
         devcomm: Option<u64>,
         how: Farewell,
     },
+    RollCall,
+    /// The ranks that did not answer it.
+    Silent(Vec<usize>),
     /// Every rank is done with a window or devcomm, or has departed.
     Retired {
         id: u32,

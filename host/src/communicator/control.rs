@@ -70,11 +70,21 @@ impl Control {
         }
     }
 
+    fn address(&self, rank: usize) -> String {
+        self.addresses.get().map_or(String::new(), |all| format!(" ({})", all[rank]))
+    }
+
+    /// A line for each rank that is connected but does not answer.
+    pub(crate) fn describe_silent(&self) -> impl Iterator<Item = String> {
+        let describe =
+            |rank| format!("rank {rank}{} does not answer; it may be stopped", self.address(rank));
+        self.link.silent().into_iter().map(describe)
+    }
+
     /// "rank 1 (pid 4121 on node-b) closed its connection 9.8 s ago"
     pub(crate) fn describe(&self, departure: &Departure) -> String {
         let Departure { rank, how, at, .. } = departure;
-        let address =
-            self.addresses.get().map_or(String::new(), |all| format!(" ({})", all[*rank]));
+        let address = self.address(*rank);
         let ago = format!("{:.1} s ago", at.elapsed().as_secs_f64());
         match how {
             Farewell::Left { after: None } => format!("rank {rank}{address} left the job {ago}"),

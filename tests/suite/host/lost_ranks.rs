@@ -171,7 +171,7 @@ fn stopped_during_a_wait_or_a_flush() -> Result<()> {
             assert_error(
                 outcome,
                 ErrorKind::Timeout,
-                &["after 1 s", "gets of context 0 to complete"],
+                &["after 1 s", "gets of context 0 to complete", "rank 1 (pid", "does not answer"],
             );
         }
         me.strike(|process| process.signal(Signal::KILL))
