@@ -179,7 +179,11 @@ impl Gin {
     #[inline(always)]
     #[track_caller]
     pub fn flush(self, coop: impl Coop) -> Result<()> {
-        self.wait_flushed(coop, self.flush_async(coop))
+        let ticket = self.flush_async(coop);
+        if self.comm.network && coop.is_leader() {
+            ring::let_proxy_look();
+        }
+        self.wait_flushed(coop, ticket)
     }
 
     /// Begins a [`flush`](Self::flush) without waiting. The same group tests or awaits the ticket.

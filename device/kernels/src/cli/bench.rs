@@ -3,9 +3,11 @@
 use warpwire_device::prelude::*;
 use warpwire_device::{Pod, now_ns};
 
+/// The first of a ping-pong's two signals, and the rounds that have been played on them.
+pub type Court = [u64; 2];
+
 /// Rank 0 puts `message` into `inbox` on the last rank, which puts it back into `echo`, `rounds`
-/// times. One thread does the work, on one `u64`. Earlier launches on this devcomm
-/// have made `played` rounds.
+/// times. One thread does the work, on one `u64`.
 #[kernel(max_threads = 32, barriers_per_block = 1)]
 pub fn thread_ping_pong(
     block: Block,
@@ -13,14 +15,14 @@ pub fn thread_ping_pong(
     message: Span<u64>,
     inbox: View<u64>,
     echo: View<u64>,
-    played: u64,
+    court: Court,
     rounds: u64,
     elapsed_ns: Span<u64>,
 ) -> Result<()> {
     comm.barrier(block, comm.world(), 0)?.sync()?;
     let (message, inbox, echo) = (message.at(0), inbox.at(0), echo.at(0));
     if block.is_leader() {
-        elapsed_ns.store(0, rally(block.thread(), comm, message, inbox, echo, played, rounds)?);
+        elapsed_ns.store(0, rally(block.thread(), comm, message, inbox, echo, court, rounds)?);
     }
     Ok(())
 }
@@ -33,12 +35,12 @@ pub fn block_ping_pong(
     message: Span<u8>,
     inbox: View<u8>,
     echo: View<u8>,
-    played: u64,
+    court: Court,
     rounds: u64,
     elapsed_ns: Span<u64>,
 ) -> Result<()> {
     comm.barrier(block, comm.world(), 0)?.sync()?;
-    let elapsed = rally(block, comm, message, inbox, echo, played, rounds)?;
+    let elapsed = rally(block, comm, message, inbox, echo, court, rounds)?;
     if block.is_leader() {
         elapsed_ns.store(0, elapsed);
     }
@@ -54,10 +56,12 @@ fn rally<T: Pod>(
     message: Span<T>,
     inbox: View<T>,
     echo: View<T>,
-    played: u64,
+    court: Court,
     rounds: u64,
 ) -> Result<u64> {
-    let (world, gin, ping, pong) = (comm.world(), comm.gin(0)?, comm.signal(0)?, comm.signal(1)?);
+    let (first, played) = (court[0] as usize, court[1]);
+    let (world, gin, ping, pong) =
+        (comm.world(), comm.gin(0)?, comm.signal(first)?, comm.signal(first + 1)?);
     let (server, returner) = (world.peer(0)?, world.peer(world.size() - 1)?);
     let (serves, returns) = (world.me() == server, world.me() == returner);
     let began = now_ns();

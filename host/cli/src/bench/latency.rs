@@ -10,6 +10,11 @@ use super::{Bench, Row, compare, random};
 
 const SIZES: [usize; 4] = [8, 256, 4 << 10, 64 << 10];
 
+/// On an H100 the round trip varies by a quarter of a microsecond with where in L2 the signals lie,
+/// so launches take turns on this many pairs of them, this far apart.
+const COURTS: usize = 21;
+const SIGNALS_APART: usize = 1154;
+
 pub(super) fn run(bench: &Bench<'_>) -> Result<Vec<Row>> {
     let measure = |bytes| {
         let (mut game, rounds) = (PingPong::new(bench.comm, bytes)?, bench.rounds());
@@ -30,7 +35,8 @@ pub(crate) struct PingPong<'a> {
     elapsed_ns: Buffer<u64>,
     /// The threads that make each put.
     threads: usize,
-    played: u64,
+    launches: usize,
+    played: [u64; COURTS],
 }
 
 impl<'a> PingPong<'a> {
@@ -42,32 +48,37 @@ impl<'a> PingPong<'a> {
             elapsed_ns: comm.buffer(1)?,
             inbox: comm.window("inbox", bytes)?,
             echo: comm.window("echo", bytes)?,
-            devcomm: comm.devcomm(Requirements::new().signals(2).barriers(1))?,
+            devcomm: comm
+                .devcomm(Requirements::new().signals(COURTS * SIGNALS_APART).barriers(1))?,
             threads: match comm.gpu() {
                 _ if bytes == size_of::<u64>() => 1,
                 Some(_) => bytes.div_ceil(16).next_multiple_of(32).min(512),
                 None => 32,
             },
-            played: 0,
+            launches: 0,
+            played: [0; COURTS],
         })
     }
 
     /// Collective: sends a new message there and back `rounds` times, and checks it at both ends.
     /// On rank 0 the result is the time of all rounds.
     pub(crate) fn play(&mut self, stream: &Stream, rounds: u64) -> Result<Duration> {
-        let Self { comm, devcomm, message, inbox, echo, elapsed_ns, threads, played } = &*self;
-        let sent = random(message.len(), *played);
+        let Self { comm, devcomm, message, inbox, echo, elapsed_ns, threads, launches, played } =
+            &*self;
+        let turn = launches % COURTS;
+        let court = [(turn * SIGNALS_APART) as u64, played[turn]];
+        let sent = random(message.len(), *launches as u64);
         stream.write(message, &sent)?;
         let call = match threads {
             1 => thread_ping_pong(
                 &message.cast()?,
                 &inbox.cast()?,
                 &echo.cast()?,
-                *played,
+                court,
                 rounds,
                 elapsed_ns,
             ),
-            _ => block_ping_pong(message, inbox, echo, *played, rounds, elapsed_ns),
+            _ => block_ping_pong(message, inbox, echo, court, rounds, elapsed_ns),
         };
         devcomm.launch(stream, Grid::new(1, threads.next_multiple_of(32)), call)?;
         if comm.rank() == comm.size() - 1 {
@@ -77,7 +88,8 @@ impl<'a> PingPong<'a> {
             compare("the echo", &stream.read(&echo.local())?, &sent)?;
         }
         let elapsed = Duration::from_nanos(stream.read(elapsed_ns)?[0]);
-        self.played += rounds;
+        self.played[turn] += rounds;
+        self.launches += 1;
         Ok(elapsed)
     }
 }

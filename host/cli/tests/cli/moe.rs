@@ -62,6 +62,19 @@ fn the_sample_as_processes() {
 }
 
 #[test]
+fn every_route_gives_the_same_bits() {
+    let folder = Folder::new();
+    let job = "moe --input sample --experts 32 --iters 1 --json --output";
+    folder.run(&format!("{job} direct --ranks 4")).json();
+    for (start, hosts) in [("", 2), ("", 4), ("run -n 4 -- $BIN ", 2), ("run -n 4 -- $BIN ", 4)] {
+        let line = format!("{start}{job} tcp --ranks 4 --hosts {hosts} --net tcp");
+        assert_eq!(folder.run(&line).json()["routes"], serde_json::json!(["direct", "tcp"]));
+        assert!(folder.read("tcp") == folder.read("direct"), "the result of `{line}` differs");
+        folder.write("tcp", b"stale");
+    }
+}
+
+#[test]
 fn generated_input_of_awkward_sizes() {
     let folder = Folder::new();
     for flags in [
