@@ -4,7 +4,7 @@ use core::mem::offset_of;
 
 use bytemuck::{Pod, Zeroable};
 use warpwire_abi::{Addition, OWN_DEVCOMM, Place, SignalWords};
-use warpwire_simt::atomic;
+use warpwire_simt::{atomic, thread};
 
 use crate::memory::Table;
 use crate::sealed::Sealed;
@@ -85,6 +85,14 @@ impl Words {
         // SAFETY: as in `at`; the words are aligned to a cache line.
         let [direct, proxy] = unsafe { atomic::load_pair(self.0 as *mut u64, Ordering::Acquire) };
         direct.wrapping_add(proxy)
+    }
+
+    /// A short, tight wait for direct peers alone. Returns the value that it saw last.
+    #[inline(always)]
+    pub(crate) fn spin(self, least: u64) -> u64 {
+        let direct = (self.0 + offset_of!(SignalWords, direct) as u64) as *mut u64;
+        // SAFETY: as in `at`.
+        unsafe { atomic::spin_until_reached(direct, least, thread::POLLS_PER_CHECK) }
     }
 
     #[inline(always)]

@@ -102,7 +102,8 @@ fn gpu() -> Verdict {
 
 fn tcp() -> Verdict {
     let remedy = "check WARPWIRE_INTERFACES, that loopback is up, and the limit on open files";
-    exchange(Communicator::builder().hosts(2), remedy)
+    let device = if warpwire::gpus().is_ok() { DeviceKind::Cuda } else { DeviceKind::Cpu };
+    exchange(Communicator::builder().device(device).hosts(2), remedy)
 }
 
 /// Two ranks send each other a put with a signal, and check the bytes.

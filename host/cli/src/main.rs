@@ -35,12 +35,6 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    // Ranks that are threads on one GPU need a hardware queue each, and CUDA makes only 8.
-    const QUEUES: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
-    if std::env::var_os(QUEUES).is_none() {
-        // SAFETY: no other thread exists yet.
-        unsafe { std::env::set_var(QUEUES, "32") };
-    }
     run().unwrap_or_else(|error| {
         console::complain(format_args!("{error:#}"));
         ExitCode::FAILURE
@@ -52,6 +46,9 @@ fn run() -> Result<ExitCode> {
         Ok(cli) => cli.command,
         Err(usage) => return console::usage(&usage),
     };
+    if !matches!(command, Command::Run(_)) && matches!(warpwire::Job::from_env(), Ok(None)) {
+        ask_for_queues();
+    }
     console::start_logging()?;
     match command {
         Command::Moe(args) => moe::main(&args)?,
@@ -60,4 +57,14 @@ fn run() -> Result<ExitCode> {
         Command::Run(args) => return launcher::main(&args),
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// Ranks that are threads on one GPU need a hardware queue each, and CUDA makes only 8. Ranks that are
+/// processes must not ask: under MPS they would take all that there are.
+fn ask_for_queues() {
+    const QUEUES: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
+    if std::env::var_os(QUEUES).is_none() {
+        // SAFETY: no other thread exists yet.
+        unsafe { std::env::set_var(QUEUES, "32") };
+    }
 }

@@ -63,8 +63,8 @@ impl MoeBuilder {
             blocks: blocks as u32,
             experts: experts as u32,
             experts_per_rank: experts.div_ceil(comm.size()) as u32,
-            hidden: hidden as u32,
-            topk: topk as u32,
+            hidden: hidden as u64,
+            topk: topk as u64,
             max_tokens: max_tokens as u32,
             block_tokens: max_tokens.div_ceil(blocks) as u32,
         };

@@ -107,7 +107,14 @@ impl Gin {
             ));
         }
         match to.direct(self.comm, peer) {
-            Some(to) => direct::send(self.comm, coop, peer, then, || to.copy_share(coop, source)),
+            Some(to) => direct::send(
+                self.comm,
+                coop,
+                peer,
+                then,
+                #[inline(always)]
+                || to.copy_share(coop, source),
+            ),
             None => proxy::put(self, coop, peer, to, from, then),
         }
     }
@@ -129,9 +136,14 @@ impl Gin {
             return Err(fault!("put_value needs a target of one element, not {}", to.len()));
         }
         match to.direct(self.comm, peer) {
-            Some(to) => {
-                direct::send(self.comm, coop, peer, then, || direct::store_value(coop, to, value))
-            }
+            Some(to) => direct::send(
+                self.comm,
+                coop,
+                peer,
+                then,
+                #[inline(always)]
+                || direct::store_value(coop, to, value),
+            ),
             None => proxy::put_value(self, coop, peer, to, value, then),
         }
     }
@@ -159,7 +171,14 @@ impl Gin {
             ));
         }
         match from.direct(self.comm, peer) {
-            Some(from) => direct::send(self.comm, coop, peer, (), || target.copy_share(coop, from)),
+            Some(from) => direct::send(
+                self.comm,
+                coop,
+                peer,
+                (),
+                #[inline(always)]
+                || target.copy_share(coop, from),
+            ),
             None => proxy::get(self, coop, peer, to, from),
         }
     }

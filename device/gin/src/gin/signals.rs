@@ -98,13 +98,21 @@ impl Gin {
     #[inline(always)]
     #[track_caller]
     fn reach<W: Waitable>(self, coop: impl Coop, what: W, least: u64) -> Result<u64> {
-        let sound = !block_faulted();
-        let (outcome, seen) =
-            self.poll(coop, what, least, if W::REMOTE { Watch::ANY_PEER } else { Watch::NO_PEER });
-        if let Err(why) = outcome {
-            self.report(why, what, least, seen);
+        let (mut sound, mut seen) = (!block_faulted(), least);
+        if !self.comm.network && coop.is_leader() {
+            seen = what.words().spin(least);
         }
-        verdict(coop.all(sound && outcome.is_ok())).map(|()| seen)
+        if self.comm.network || !wait::reached(seen, least) {
+            core::hint::cold_path();
+            let watch = if W::REMOTE { Watch::ANY_PEER } else { Watch::NO_PEER };
+            let outcome;
+            (outcome, seen) = self.poll(coop, what, least, watch);
+            if let Err(why) = outcome {
+                self.report(why, what, least, seen);
+                sound = false;
+            }
+        }
+        verdict(coop.all(sound)).map(|()| seen)
     }
 
     #[inline(always)]

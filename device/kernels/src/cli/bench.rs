@@ -65,16 +65,23 @@ fn rally<T: Pod>(
     let (server, returner) = (world.peer(0)?, world.peer(world.size() - 1)?);
     let (serves, returns) = (world.me() == server, world.me() == returner);
     let began = now_ns();
-    for round in played + 1..played + rounds + 1 {
-        if serves {
+    let rounds = played + 1..played + rounds + 1;
+    if serves && returns {
+        for round in rounds {
             gin.put(coop, returner, inbox, message, ping.add(1))?;
-        }
-        if returns {
             gin.wait(coop, ping, round)?;
             gin.put(coop, server, echo, inbox, pong.add(1))?;
-        }
-        if serves {
             gin.wait(coop, pong, round)?;
+        }
+    } else if serves {
+        for round in rounds {
+            gin.put(coop, returner, inbox, message, ping.add(1))?;
+            gin.wait(coop, pong, round)?;
+        }
+    } else if returns {
+        for round in rounds {
+            gin.wait(coop, ping, round)?;
+            gin.put(coop, server, echo, inbox, pong.add(1))?;
         }
     }
     let elapsed = now_ns() - began;

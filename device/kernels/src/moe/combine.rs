@@ -4,7 +4,7 @@ use warpwire_device::prelude::*;
 
 use super::layout::{Phase, Round};
 use super::rows::{self, Columns};
-use super::{Exchange, Routing, Term};
+use super::{Exchange, Routing, Shape, Term};
 
 /// Fills the `count` rows of `y` from the `outputs` of every rank's experts.
 #[kernel(max_threads = 512)]
@@ -18,7 +18,7 @@ pub fn combine(
     count: usize,
 ) -> Result<()> {
     let received = routing.received.load(block.index()) as usize;
-    let round = Round::begin(block, comm, exchange, Phase::Combine)?;
+    let round = Round::begin(block, comm, comm.gin(0)?, exchange, Phase::Combine);
     let (warp, shape) = (block.warp(), exchange.shape);
     let hidden = shape.hidden as usize;
 
@@ -39,7 +39,7 @@ pub fn combine(
     }
     round.swap_signals(exchange)?;
 
-    let mine = shape.tokens_of(block, count);
+    let mine = Shape::tokens_of(block, count);
     for (position, columns) in rows::pieces(warp, mine.len(), shape) {
         let token = mine.start + position;
         let term = Term::of_lane(warp, routing.return_terms, token, shape);

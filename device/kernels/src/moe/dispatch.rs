@@ -18,7 +18,7 @@ pub fn dispatch(
     rows: Span<Bf16>,
     counts: Span<i32>,
 ) -> Result<()> {
-    let round = Round::begin(block, comm, exchange, Phase::Dispatch)?;
+    let round = Round::begin(block, comm, comm.gin(0)?, exchange, Phase::Dispatch);
     let received = block.shared_memory().take::<u32>(1);
     if block.is_leader() {
         received.store(0, 0);
@@ -79,7 +79,7 @@ fn send(
     let (warp, world) = (block.warp(), round.comm.world());
     let (me, lane) = (world.me().rank(), warp.thread_rank());
     let (hidden, topk) = (shape.hidden as usize, shape.topk as usize);
-    let mine = shape.tokens_of(block, count);
+    let mine = Shape::tokens_of(block, count);
 
     // The last warps send the selections, since with few tokens only the first have pieces.
     let selections = mine.start * topk..mine.end * topk;

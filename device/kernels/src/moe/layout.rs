@@ -7,6 +7,9 @@ use warpwire_device::prelude::*;
 use warpwire_device::{Gin, Pod, Zeroable};
 
 /// The fixed sizes of an exchange. All are at least one.
+///
+/// `hidden` and `topk` are whole words because the compiler reads them as such. A read that straddles
+/// two words of a parameter sends it to local memory.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct Shape {
@@ -19,9 +22,9 @@ pub struct Shape {
     /// Experts on each rank, but for the last ones.
     pub experts_per_rank: u32,
     /// Elements in a row.
-    pub hidden: u32,
+    pub hidden: u64,
     /// Selections in a token.
-    pub topk: u32,
+    pub topk: u64,
     /// The most tokens of one rank in one call.
     pub max_tokens: u32,
     /// The most tokens of one block.
@@ -49,7 +52,7 @@ pub struct Term {
     pub(super) weight: f32,
 }
 
-// SAFETY: these three hold 4-byte numbers only, and their sizes are multiples of their alignments.
+// SAFETY: these three hold numbers only, with no padding.
 unsafe impl Zeroable for Shape {}
 // SAFETY: as above.
 unsafe impl Pod for Shape {}
@@ -185,13 +188,13 @@ impl Shape {
     /// The most ranks that one token can go to.
     #[inline(always)]
     fn return_slots(self) -> usize {
-        self.ranks.min(self.topk) as usize
+        self.ranks.min(self.topk as u32) as usize
     }
 
     /// The tokens of `block`, when its rank has `tokens`.
     #[inline(always)]
-    pub(super) fn tokens_of(self, block: Block, tokens: usize) -> Range<usize> {
-        let share = (tokens as u32).div_ceil(self.blocks.max(1)) as usize;
+    pub(super) fn tokens_of(block: Block, tokens: usize) -> Range<usize> {
+        let share = (tokens as u32).div_ceil((block.count() as u32).max(1)) as usize;
         (block.index() * share).min(tokens)..((block.index() + 1) * share).min(tokens)
     }
 
@@ -220,17 +223,18 @@ impl Round {
     pub(super) fn begin(
         block: Block,
         comm: DevComm,
+        gin: Gin,
         exchange: Exchange,
         phase: Phase,
-    ) -> Result<Self> {
+    ) -> Self {
         let channel = 2 * block.index() + phase as usize;
         let number = exchange.calls.load(channel).wrapping_add(1);
-        Ok(Self { block, comm, gin: comm.gin(0)?, shape: exchange.shape, channel, number })
+        Self { block, comm, gin, shape: exchange.shape, channel, number }
     }
 
     #[inline(always)]
     fn bank(self) -> usize {
-        (self.number % 2) as usize * self.shape.blocks as usize + self.block.index()
+        (self.number % 2) as usize * self.block.count() + self.block.index()
     }
 
     #[inline(always)]

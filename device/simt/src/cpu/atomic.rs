@@ -79,3 +79,13 @@ pub unsafe fn store_pair(at: *mut u64, words: [u64; 2]) {
         unsafe { AtomicU64::from_ptr(at.add(i)) }.store(word, SeqCst);
     }
 }
+
+/// Polls a count up to `polls` times until it has reached `least`, and returns the last value. Here
+/// it polls once, since the caller's own loop gives the core up between polls.
+///
+/// # Safety
+/// `at` is aligned and valid for reads.
+pub unsafe fn spin_until_reached(at: *mut u64, _least: u64, _polls: u32) -> u64 {
+    // SAFETY: the caller vouches for `at`.
+    unsafe { u64::load(at, SeqCst, Scope::System) }
+}

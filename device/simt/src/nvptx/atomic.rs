@@ -173,3 +173,39 @@ pub unsafe fn store_pair(at: *mut u64, [a, b]: [u64; 2]) {
             in(reg64) at, in(reg64) a, in(reg64) b, options(nostack));
     }
 }
+
+/// Polls a count up to `polls` times, with acquire loads at system scope, until it has reached `least`
+/// with wrap-around. Returns the last value.
+///
+/// The loop is written out because every instruction between its last load and the caller's next
+/// step adds to a signal's latency, and the compiler's has three times as many.
+///
+/// # Safety
+/// `at` is aligned, valid for reads, and not in shared memory.
+#[inline(always)]
+#[expect(named_asm_labels, reason = "PTX has no others, and the braces make this one local")]
+pub unsafe fn spin_until_reached(at: *mut u64, least: u64, polls: u32) -> u64 {
+    let seen;
+    // SAFETY: the caller vouches for `at`.
+    unsafe {
+        asm!(
+            "{{",
+            ".reg .pred again; .reg .s64 ahead;",
+            "spin:",
+            ".pragma \"nounroll\";",
+            "ld.acquire.sys.global.u64 {seen}, [{at}];",
+            "sub.u32 {polls}, {polls}, 1;",
+            "setp.ne.u32 again, {polls}, 0;",
+            "sub.s64 ahead, {seen}, {least};",
+            "setp.lt.and.s64 again, ahead, 0, again;",
+            "@again bra spin;",
+            "}}",
+            seen = out(reg64) seen,
+            at = in(reg64) at,
+            least = in(reg64) least,
+            polls = inout(reg32) polls => _,
+            options(nostack),
+        );
+    }
+    seen
+}
