@@ -124,6 +124,7 @@ impl Memory for Shared {
     fn fence(&self, order: Ordering) {
         match (order, self.0.flaw) {
             (Ordering::Release, Flaw::NoReleaseFence) => {}
+            (Ordering::AcqRel, Flaw::NoReleaseFence) => fence(Ordering::Acquire),
             (Ordering::Acquire, Flaw::NoAcquireFence) => {}
             _ => fence(order),
         }

@@ -46,13 +46,17 @@ impl Modules {
 
 /// The module without its kernels' other variant, which would more than double the driver's work.
 fn variant(ptx: &str, network: bool) -> String {
-    let (unwanted, mut skipping) = (if network { "direct" } else { "network" }, false);
+    let unwanted = if network { "direct" } else { "network" };
+    // While a kernel is being left out: its open braces. Inline PTX can bring its own.
+    let mut depth: Option<usize> = None;
     let kept = ptx.trim_end_matches('\0').split_inclusive('\n').filter(|line| {
-        skipping |=
-            line.starts_with(".visible .entry ") && line.rsplit('_').nth(1) == Some(unwanted);
-        let keep = !skipping;
-        skipping &= *line != "}\n";
-        keep
+        if line.starts_with(".visible .entry ") && line.rsplit('_').nth(1) == Some(unwanted) {
+            depth = Some(0);
+        }
+        let Some(open) = depth else { return true };
+        let (opens, closes) = (line.matches('{').count(), line.matches('}').count());
+        depth = Some((open + opens).saturating_sub(closes)).filter(|open| *open > 0 || closes == 0);
+        false
     });
     kept.collect()
 }
@@ -136,8 +140,24 @@ fn load_function(module: sys::CUmodule, symbol: &str, gpu: &GpuInfo) -> Result<F
 #[cfg(test)]
 mod tests {
     #[test]
+    fn the_variants_of_real_modules_lose_only_whole_kernels() {
+        let ptx = super::LINKED[0].ptx;
+        let [direct, network] = [false, true].map(|network| super::variant(ptx, network));
+        for (text, lacks) in [(&direct, "_network_t"), (&network, "_direct_t")] {
+            assert_eq!(
+                text.matches(".visible .entry ").count(),
+                ptx.matches(".visible .entry ").count() / 2
+            );
+            assert_eq!(text.matches('{').count(), text.matches('}').count());
+            assert!(!text.contains(lacks));
+        }
+    }
+
+    #[test]
     fn a_variant_keeps_all_but_the_other_kernels() {
-        let entry = |routes| format!(".visible .entry k_0a_{routes}_t32(\n)\n{{\n\t{{\n\t}}\n}}\n");
+        let entry = |routes| {
+            format!(".visible .entry k_0a_{routes}_t32(\n)\n{{\n\t{{\nld {{a, b}};\n}}\nret;\n}}\n")
+        };
         let (direct, network, rest) = (entry("direct"), entry("network"), ".func f()\n{\n}\n");
         let both = format!("{direct}{network}{rest}\0");
         assert_eq!(super::variant(&both, false), format!("{direct}{rest}"));
