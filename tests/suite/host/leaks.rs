@@ -4,8 +4,8 @@ use std::fs;
 use std::time::{Duration, Instant};
 
 use cudarc::driver::{CudaContext, result};
-use warpwire::{ErrorKind, Requirements, Result};
-use warpwire_suite::barriers;
+use warpwire::{ErrorKind, Grid, Requirements, Result};
+use warpwire_suite::{barriers, signals};
 
 use super::children::{Process, child_case};
 use crate::common::{Rank, Setup, assert_error, on_gpu};
@@ -121,6 +121,15 @@ fn cycles_leave_descriptors_threads_mappings_memory_and_affinity_as_they_were() 
     });
 
     let nudge = || Setup::mapped().try_run(1, |rank| rank.stream.synchronize()).map(drop);
+    // The emulator pools its stacks, and how many it needs at once depends on the schedule.
+    Setup::emulated().run(1, |rank| {
+        let devcomm = rank.devcomm(Requirements::new().signals(1))?;
+        devcomm.launch(&rank.stream, Grid::new(2, 1024), signals::wait(0, 1))?;
+        std::thread::sleep(Duration::from_millis(200));
+        devcomm.abort("its stacks are mapped");
+        assert_error(rank.stream.synchronize(), ErrorKind::Aborted, &["stacks"]);
+        Ok(())
+    });
     // The first of each kind loads kernels and fills caches.
     cycle_communicators(3);
     nudge()?;

@@ -35,6 +35,8 @@ fn a_guard_lives_until_all_that_was_published_is_complete() {
 fn a_batch_keeps_a_removed_window_alive() {
     let mut rig = Rig::new();
     rig.submit(&[put(16)]);
+    // The host always asks for this before it removes a window.
+    guard(&rig.engine);
     rig.windows.remove(WINDOW);
     rig.settle();
     assert_eq!(Arc::strong_count(&rig.window), 2);
