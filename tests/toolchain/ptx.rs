@@ -26,7 +26,10 @@ fn a_barrier_between_two_tests_of_one_condition_is_not_copied() {
 
 #[test]
 fn an_atomic_add_keeps_its_ordering_and_scope() {
-    assert_eq!(starting_with("ordered_add", &["atom.", "red."]), ["atom.acq_rel.sys.add.u64"]);
+    let mut atomics = starting_with("ordered_add", &["atom.", "red."]);
+    // Every kernel counts its faulted threads in shared memory.
+    atomics.retain(|opcode| *opcode != "red.shared.add.u32");
+    assert_eq!(atomics, ["atom.acq_rel.sys.add.u64"]);
 }
 
 #[test]

@@ -149,7 +149,7 @@ mod tests {
                 ptx.matches(".visible .entry ").count() / 2
             );
             assert_eq!(text.matches('{').count(), text.matches('}').count());
-            assert!(!text.contains(lacks));
+            assert!(!text.lines().any(|line| line.contains(lacks) && !line.contains("// .globl")));
         }
     }
 
