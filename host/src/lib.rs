@@ -45,6 +45,7 @@ pub use error::{Error, ErrorKind, Result};
 pub use launch::Grid;
 pub use moe::{Batch, Moe, MoeBuilder, MoeShape};
 pub use requirements::Requirements;
+pub use settings::{Setting, Settings, Source};
 pub use stream::{Graph, Stream};
 pub use warpwire_device::{Bf16, F16, Pod};
 pub use warpwire_simt::launcher::{Arg, Call, Holds};

@@ -1,4 +1,5 @@
-//! Tests of the way from Rust to PTX. They need cargo, rust-src and the checkout, but no GPU.
+//! Tests of the way from Rust to PTX, and of the manual. They need cargo, rust-src and the checkout, but no GPU.
 
 mod ptx;
+mod settings;
 mod template;

@@ -35,8 +35,7 @@ pub(crate) fn usage(usage: &clap::Error) -> Result<ExitCode> {
 
 /// Logs warnings, or what `WARPWIRE_LOG` asks for: a level, or a list of `target=level`.
 pub(crate) fn start_logging() -> Result<()> {
-    let wanted = std::env::var("WARPWIRE_LOG").ok().filter(|value| !value.is_empty());
-    let wanted = wanted.as_deref().unwrap_or("warn");
+    let wanted = warpwire::Settings::from_env().get("WARPWIRE_LOG")?.value.unwrap_or_default();
     let filter: Targets =
         wanted.parse().map_err(|cause| anyhow!("WARPWIRE_LOG is `{wanted}`: {cause}"))?;
     let lines = tracing_subscriber::fmt::layer().with_writer(io::stderr).log_internal_errors(false);

@@ -5,6 +5,7 @@ mod console;
 mod doctor;
 mod launcher;
 mod moe;
+mod params;
 mod ranks;
 mod setup;
 mod timing;
@@ -32,6 +33,8 @@ enum Command {
     Run(launcher::Args),
     /// Try what this machine offers, and say how to mend what does not work
     Doctor(doctor::Args),
+    /// Show the settings, their values, and where those came from
+    Params(params::Args),
 }
 
 fn main() -> ExitCode {
@@ -54,6 +57,7 @@ fn run() -> Result<ExitCode> {
         Command::Moe(args) => moe::main(&args)?,
         Command::Bench(args) => bench::main(&args)?,
         Command::Doctor(args) => doctor::main(&args)?,
+        Command::Params(args) => params::main(&args)?,
         Command::Run(args) => return launcher::main(&args),
     }
     Ok(ExitCode::SUCCESS)

@@ -12,6 +12,7 @@ mod rendezvous;
 mod wire;
 
 pub use job::Job;
+pub(crate) use launchers::launcher_settings;
 pub(crate) use link::{Broken, Departure, Link, Watcher};
 pub(crate) use mailbox::Mailbox;
 pub use rendezvous::Rendezvous;

@@ -11,24 +11,23 @@ use super::{Control, Rank, check_place};
 use crate::bootstrap::{self, Link, Mailbox, Threads};
 use crate::error::{Context, ensure};
 use crate::network::{self, Network};
-use crate::{Communicator, DeviceKind, Error, Job, Rendezvous, Result, cuda, settings};
+use crate::{Communicator, DeviceKind, Error, Job, Rendezvous, Result, Settings, cuda, settings};
 
 /// Options for a [`Communicator`], and the ways to connect one. Connecting is collective.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Builder {
-    device: Option<DeviceKind>,
+    /// Only what the builder was told.
+    given: Settings,
     gpu: Option<usize>,
-    timeout: Option<Duration>,
     hosts: Option<usize>,
-    seed: Option<u64>,
     network: network::Options,
 }
 
 impl Builder {
     /// Where kernels run. The default is `WARPWIRE_DEVICE`, or else a GPU if there is one.
     pub fn device(self, device: DeviceKind) -> Self {
-        Self { device: Some(device), ..self }
+        self.set(settings::DEVICE.0.name, device)
     }
 
     /// Runs on this CUDA device. By default a machine's ranks take its GPUs in turn.
@@ -38,7 +37,7 @@ impl Builder {
 
     /// The deadline of waits and collective calls. The default is `WARPWIRE_TIMEOUT_MS`, or 30 s.
     pub fn timeout(self, timeout: Duration) -> Self {
-        Self { timeout: Some(timeout), ..self }
+        self.set(settings::TIMEOUT_MS.0.name, settings::Milliseconds(timeout))
     }
 
     /// Treats the ranks as this many hosts, as evenly as they divide. Ranks of different hosts do
@@ -49,27 +48,36 @@ impl Builder {
 
     /// Seeds the emulator's schedule. The default is `WARPWIRE_SEED`, or that of chaos mode, or 0.
     pub fn seed(self, seed: u64) -> Self {
-        Self { seed: Some(seed), ..self }
+        self.set(settings::SEED.0.name, seed)
     }
 
     /// Turns chaos mode on, as `WARPWIRE_CHAOS=<seed>` does. Every operation, to direct peers too,
     /// then goes through the proxy, which delays and reorders all that the contract allows.
-    pub fn chaos(mut self, seed: u64) -> Self {
-        self.network.chaos = Some(seed);
-        self
+    pub fn chaos(self, seed: u64) -> Self {
+        self.set(settings::CHAOS.0.name, seed)
     }
 
     /// How many proxy threads serve a rank's contexts. The default is `WARPWIRE_PROXY_THREADS`, or 1.
-    pub fn proxy_threads(mut self, threads: usize) -> Self {
-        self.network.threads = Some(threads);
-        self
+    pub fn proxy_threads(self, threads: usize) -> Self {
+        self.set(settings::PROXY_THREADS.0.name, threads)
     }
 
     /// The network interfaces to use, best first, as in `WARPWIRE_INTERFACES`: a list such as
     /// `ib0,eth*,10.0.0.0/8,^docker*`.
-    pub fn interfaces(mut self, list: &str) -> Self {
-        self.network.interfaces = Some(list.to_owned());
+    pub fn interfaces(self, list: &str) -> Self {
+        self.set(settings::INTERFACES.0.name, list)
+    }
+
+    /// Overrides the setting called `name`, such as `WARPWIRE_TCP_SOCKETS`. An empty value restores
+    /// the default. A wrong name or value is an error at connect.
+    pub fn set(mut self, name: &str, value: impl Display) -> Self {
+        self.given.set(name, value);
         self
+    }
+
+    /// The settings that connecting now would use.
+    pub fn settings(&self) -> Settings {
+        self.given.over_env()
     }
 
     /// Makes the emulator stage its network transfers as a GPU has to. Not part of the API.
@@ -167,30 +175,13 @@ impl Builder {
     }
 
     fn deadline(&self) -> Result<Duration> {
-        self.timeout.map_or_else(settings::timeout, |timeout| {
-            settings::checked_timeout("the timeout", timeout)
-        })
-    }
-
-    fn device_kind(&self) -> Result<DeviceKind> {
-        let named = match self.device {
-            Some(kind) => Some(kind),
-            None if settings::read::<String>("WARPWIRE_DEVICE")?
-                .is_some_and(|name| name == "auto") =>
-            {
-                None
-            }
-            None => settings::read("WARPWIRE_DEVICE")?,
-        };
-        match named {
-            Some(DeviceKind::Cuda) => cuda::gpus().map(|_| DeviceKind::Cuda),
-            Some(kind) => Ok(kind),
-            None => Ok(if cuda::gpus().is_ok() { DeviceKind::Cuda } else { DeviceKind::Cpu }),
-        }
+        Ok(self.settings().value(&settings::TIMEOUT_MS)?.0)
     }
 
     fn finish(&self, link: Link, timeout: Duration) -> Result<Communicator> {
         let (me, size, hosts) = (link.rank, link.size, self.hosts.unwrap_or(1));
+        let settings = self.settings();
+        settings.warn_once();
         let control = Arc::new(Control::new(link, timeout));
         let mut call = control.begin("connect");
         call.expect("warpwire version", env!("CARGO_PKG_VERSION")).expect("number of hosts", hosts);
@@ -199,10 +190,10 @@ impl Builder {
                 (1..=size).contains(&hosts),
                 "{size} ranks cannot be divided among {hosts} hosts"
             );
-            let kind = self.device_kind()?;
-            let plan = self.network.plan(kind)?;
-            let seed =
-                self.seed.map_or_else(|| settings::read("WARPWIRE_SEED"), |seed| Ok(Some(seed)))?;
+            settings.check()?;
+            let kind = device_kind(&settings)?;
+            let plan = self.network.plan(&settings, kind)?;
+            let seed = settings.read(&settings::SEED)?;
             Ok((
                 kind,
                 seed.or(plan.chaos).unwrap_or(0),
@@ -222,6 +213,23 @@ impl Builder {
         let network = Network::connect(&mut call, &control, device, &topology, plan)?;
         drop(call);
         tracing::debug!(rank = me, size, %device, direct = ?topology.direct, "connected");
-        Ok(Communicator(Arc::new(Rank { id, network, control, mailbox, device, topology, seed })))
+        Ok(Communicator(Arc::new(Rank {
+            id,
+            network,
+            control,
+            mailbox,
+            device,
+            topology,
+            seed,
+            settings,
+        })))
+    }
+}
+
+fn device_kind(settings: &Settings) -> Result<DeviceKind> {
+    match settings.value(&settings::DEVICE)?.0 {
+        Some(DeviceKind::Cuda) => cuda::gpus().map(|_| DeviceKind::Cuda),
+        Some(kind) => Ok(kind),
+        None => Ok(if cuda::gpus().is_ok() { DeviceKind::Cuda } else { DeviceKind::Cpu }),
     }
 }

@@ -19,7 +19,7 @@ use crate::device::Device;
 use crate::error::ensure;
 use crate::memory::{self, Memory};
 use crate::network::Network;
-use crate::{Buffer, DevComm, DeviceKind, Requirements, Result, Stream, Window};
+use crate::{Buffer, DevComm, DeviceKind, Requirements, Result, Settings, Stream, Window};
 
 /// The most ranks in a communicator.
 pub const MAX_RANKS: usize = 4096;
@@ -67,6 +67,7 @@ pub(crate) struct Rank {
     pub(crate) device: Device,
     pub(crate) topology: Topology,
     pub(crate) seed: u64,
+    pub(crate) settings: Settings,
 }
 
 impl Communicator {
@@ -111,6 +112,11 @@ impl Communicator {
     /// The default deadline of waits and collective calls.
     pub fn timeout(&self) -> Duration {
         self.0.control.timeout
+    }
+
+    /// The settings as they were when this rank connected.
+    pub fn settings(&self) -> &Settings {
+        &self.0.settings
     }
 
     /// How puts reach `peer`, or `None` if there is no such rank.

@@ -184,6 +184,7 @@ impl Gpu {
 
     /// Refuses more ranks than can run at once. `threads` of them are in this process.
     pub(crate) fn check_sharing(&self, ranks: usize, threads: usize, network: bool) -> Result<()> {
+        const QUEUES: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
         ensure!(
             ranks <= self.info.sms,
             "{ranks} ranks cannot share a GPU with {} SMs",
@@ -192,7 +193,7 @@ impl Gpu {
         // Streams that share a hardware queue block each other, and set-up needs one too.
         // A relay that shares one is only late, so a lone rank can do without.
         let needed = threads * (1 + usize::from(network)) + 1;
-        let queues = settings::read("CUDA_DEVICE_MAX_CONNECTIONS")?.unwrap_or(8_usize).min(32);
+        let queues = settings::parse(QUEUES, settings::foreign(QUEUES))?.unwrap_or(8_usize).min(32);
         ensure!(
             threads == 1 || needed <= queues,
             "{threads} ranks of one process on one GPU need {needed} hardware queues, and there are {queues}; \

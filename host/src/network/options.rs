@@ -6,15 +6,11 @@ use std::sync::atomic::AtomicU64;
 use warpwire_proxy::transport::tcp::InterfaceFilter;
 
 use crate::communicator::Collective;
-use crate::error::{ensure, error};
-use crate::{DeviceKind, Result, settings};
+use crate::{DeviceKind, Result, Settings, settings};
 
-/// What the builder was told. The environment fills in the rest.
+/// What the builder was told, beside the settings.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Options {
-    pub(crate) chaos: Option<u64>,
-    pub(crate) threads: Option<usize>,
-    pub(crate) interfaces: Option<String>,
     pub(crate) staged: bool,
     pub(crate) discard: Option<Arc<[AtomicU64; 2]>>,
 }
@@ -33,44 +29,18 @@ pub(crate) struct Plan {
     pub(super) staging_bytes: usize,
 }
 
-fn bounded(
-    name: &str,
-    given: Option<usize>,
-    default: usize,
-    range: std::ops::RangeInclusive<usize>,
-) -> Result<usize> {
-    let value =
-        given.map_or_else(|| settings::read(name), |given| Ok(Some(given)))?.unwrap_or(default);
-    ensure!(
-        range.contains(&value),
-        "{name} is {value}; it can be {} to {}",
-        range.start(),
-        range.end()
-    );
-    Ok(value)
-}
-
 impl Options {
-    pub(crate) fn plan(&self, device: DeviceKind) -> Result<Plan> {
-        let interfaces = self
-            .interfaces
-            .clone()
-            .map_or_else(|| settings::read("WARPWIRE_INTERFACES"), |given| Ok(Some(given)))?;
-        let interfaces: String = interfaces.unwrap_or_default();
+    pub(crate) fn plan(&self, settings: &Settings, device: DeviceKind) -> Result<Plan> {
         // Emulated ranks share their cores with the kernels.
         let lanes = if device == DeviceKind::Cuda { 5 } else { 3 };
         Ok(Plan {
-            chaos: self
-                .chaos
-                .map_or_else(|| settings::read("WARPWIRE_CHAOS"), |seed| Ok(Some(seed)))?,
+            chaos: settings.read(&settings::CHAOS)?,
             discard: self.discard.clone(),
             staged: self.discard.is_none() && (self.staged || device == DeviceKind::Cuda),
-            threads: bounded("WARPWIRE_PROXY_THREADS", self.threads, 1, 1..=64)?,
-            lanes: bounded("WARPWIRE_TCP_SOCKETS", None, lanes, 1..=17)?,
-            interfaces: interfaces.parse().map_err(|cause| {
-                error!(Invalid, "WARPWIRE_INTERFACES is `{interfaces}`: {cause}")
-            })?,
-            staging_bytes: bounded("WARPWIRE_STAGING_BYTES", None, 8 << 20, 8 << 10..=1 << 30)?,
+            threads: settings.value(&settings::PROXY_THREADS)?,
+            lanes: settings.read(&settings::TCP_SOCKETS)?.unwrap_or(lanes),
+            interfaces: settings.read(&settings::INTERFACES)?.unwrap_or_default(),
+            staging_bytes: settings.value(&settings::STAGING_BYTES)?,
         })
     }
 }

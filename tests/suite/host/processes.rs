@@ -94,7 +94,7 @@ fn bad_settings_are_named() {
     const CASES: &[(&[(&str, &str)], &str)] = &[
         (&[("WARPWIRE_DEVICE", "tpu")], "WARPWIRE_DEVICE is `tpu`"),
         (&[("WARPWIRE_TIMEOUT_MS", "soon")], "WARPWIRE_TIMEOUT_MS is `soon`"),
-        (&[("WARPWIRE_TIMEOUT_MS", "0")], "WARPWIRE_TIMEOUT_MS is 0ns; a deadline is above zero"),
+        (&[("WARPWIRE_TIMEOUT_MS", "0")], "WARPWIRE_TIMEOUT_MS is `0`"),
         (&[("WARPWIRE_SEED", "-1")], "WARPWIRE_SEED is `-1`"),
         (&[("WARPWIRE_RANK", "first")], "WARPWIRE_RANK is `first`"),
         (&[("WARPWIRE_RANK", "0")], "WARPWIRE_WORLD_SIZE is not set"),

@@ -9,4 +9,5 @@ mod doctor;
 mod launcher;
 mod layer;
 mod moe;
+mod params;
 mod process;

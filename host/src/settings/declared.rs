@@ -1,0 +1,94 @@
+//! How a setting is declared.
+
+use std::borrow::Cow;
+use std::fmt::Display;
+use std::marker::PhantomData;
+use std::str::FromStr;
+
+/// What a declaration says beside the name, the type and the help.
+pub(super) struct Spec {
+    kind: &'static str,
+    range: Option<(usize, usize)>,
+    /// The text that stands in for a missing value, or else a description of what happens then.
+    pub(super) default: Result<&'static str, &'static str>,
+    pub(super) shared: bool,
+    pub(super) secret: bool,
+    pub(super) environment_only: bool,
+}
+
+impl Spec {
+    /// Whatever the type can parse. `kind` says what that is.
+    pub(super) const fn of(kind: &'static str) -> Self {
+        let default = Err("none");
+        Self { kind, range: None, default, shared: false, secret: false, environment_only: false }
+    }
+
+    pub(super) const fn between(least: usize, most: usize) -> Self {
+        Self { range: Some((least, most)), ..Self::of("integer") }
+    }
+
+    pub(super) const fn default(self, text: &'static str) -> Self {
+        Self { default: Ok(text), ..self }
+    }
+
+    /// There is no fixed default, and `rule` says what holds instead.
+    pub(super) const fn otherwise(self, rule: &'static str) -> Self {
+        Self { default: Err(rule), ..self }
+    }
+
+    /// Tells users that the ranks must agree on it. Its reader compares it.
+    pub(super) const fn shared(self) -> Self {
+        Self { shared: true, ..self }
+    }
+
+    /// Its value is never shown.
+    pub(super) const fn secret(self) -> Self {
+        Self { secret: true, ..self }
+    }
+
+    /// It is read before there is a builder.
+    pub(super) const fn environment_only(self) -> Self {
+        Self { environment_only: true, ..self }
+    }
+
+    pub(super) fn kind(&self) -> Cow<'static, str> {
+        self.range.map_or(self.kind.into(), |(least, most)| format!("{least} to {most}").into())
+    }
+
+    pub(super) fn parse<T: FromStr<Err: Display>>(&self, text: &str) -> Result<T, String> {
+        let text = text.trim();
+        if let Some((least, most)) = self.range
+            && !text.parse().is_ok_and(|value| (least..=most).contains(&value))
+        {
+            return Err(format!("it can be {least} to {most}"));
+        }
+        text.parse().map_err(|cause: T::Err| cause.to_string())
+    }
+}
+
+pub(crate) struct Declaration {
+    pub(crate) name: &'static str,
+    pub(super) help: &'static str,
+    pub(super) spec: Spec,
+    pub(super) check: fn(&Spec, &str) -> Result<(), String>,
+}
+
+/// A setting whose values are `T`s.
+pub(crate) struct Declared<T>(pub(crate) Declaration, pub(super) PhantomData<fn() -> T>);
+
+/// Makes a `Declared` static of each entry, and the list `ALL`.
+macro_rules! declare {
+    ($($(#[doc = $help:literal])+ $name:ident: $type:ty = $spec:expr;)*) => {
+        $(pub(crate) static $name: super::Declared<$type> = super::Declared(
+            super::Declaration {
+                name: concat!("WARPWIRE_", stringify!($name)),
+                help: concat!($($help),+),
+                spec: $spec,
+                check: |spec, text| spec.parse::<$type>(text).map(drop),
+            },
+            std::marker::PhantomData,
+        );)*
+        pub(super) static ALL: &[&super::Declaration] = &[$(&$name.0),*];
+    };
+}
+pub(super) use declare;

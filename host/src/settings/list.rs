@@ -1,0 +1,49 @@
+//! Every setting, in the order of the manual. `NAME` is the variable `WARPWIRE_NAME`, and its comment
+//! is its help.
+
+use std::path::PathBuf;
+
+use warpwire_proxy::transport::tcp::InterfaceFilter;
+
+use super::declared::{Spec, declare};
+use super::{Milliseconds, OrAuto};
+use crate::{DeviceKind, MAX_RANKS};
+
+declare! {
+    /// Where kernels run. `auto` is a GPU if there is one.
+    DEVICE: OrAuto<DeviceKind> = Spec::of("auto, cuda or cpu").default("auto").shared();
+    /// The deadline of each wait and collective call.
+    TIMEOUT_MS: Milliseconds = Spec::of("milliseconds").default("30000");
+
+    /// This process's rank.
+    RANK: usize = Spec::between(0, MAX_RANKS - 1).otherwise("the launcher's").environment_only();
+    /// How many ranks the job has.
+    WORLD_SIZE: usize =
+        Spec::between(1, MAX_RANKS).otherwise("the launcher's").environment_only().shared();
+    /// Where rank 0 listens: on that address if it is numeric or `localhost`, else on all.
+    ROOT: String = Spec::of("host:port").otherwise("the launcher's").environment_only();
+    /// The secret that admits a rank.
+    JOB_KEY: String =
+        Spec::of("text").otherwise("the launcher's").environment_only().shared().secret();
+
+    /// The interfaces of the TCP route, best first, as in `ib0,eth*,10.0.0.0/8,^docker*`.
+    INTERFACES: InterfaceFilter = Spec::of("list").otherwise("all, or loopback on one machine");
+    /// Threads that serve a rank's contexts. Context `c` goes to thread `c` modulo this.
+    PROXY_THREADS: usize = Spec::between(1, 64).default("1").shared();
+    /// Sockets to each peer, for each proxy thread.
+    TCP_SOCKETS: usize = Spec::between(1, 17).otherwise("5; 3 on the emulator").shared();
+    /// The pinned staging of each devcomm.
+    STAGING_BYTES: usize = Spec::between(8 << 10, 1 << 30).default("8388608");
+
+    /// Turns chaos mode on, with this seed. All ranks have one, or none.
+    CHAOS: u64 = Spec::of("integer").otherwise("off");
+    /// The seed of the emulator's schedule.
+    SEED: u64 = Spec::of("integer").otherwise("that of chaos mode, or 0");
+    /// What the `warpwire` command logs: a level, or a list of `target=level`.
+    LOG: String = Spec::of("text").default("warn").environment_only();
+
+    /// At build time: the architecture of every crate's PTX.
+    ARCH: String = Spec::of("sm_80 or sm_90").otherwise("the build script's").environment_only();
+    /// At build time: rust-src's `library` folder.
+    RUST_SRC: PathBuf = Spec::of("path").otherwise("the toolchain's").environment_only();
+}
