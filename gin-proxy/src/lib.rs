@@ -9,6 +9,7 @@ mod engine;
 pub mod fuzz;
 mod idle;
 mod inbox;
+pub mod rdma;
 pub mod sys;
 pub mod transport;
 mod windows;

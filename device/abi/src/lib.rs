@@ -7,7 +7,9 @@
 mod comm;
 mod descriptor;
 mod fault;
+pub mod gdaki;
 mod inbox;
+pub mod mlx5;
 mod packed;
 pub mod ring;
 
