@@ -47,7 +47,7 @@ pub use moe::{Batch, Moe, MoeBuilder, MoeShape};
 pub use requirements::Requirements;
 pub use settings::{Setting, Settings, Source};
 pub use stream::{Graph, Stream};
-pub use warpwire_device::{Bf16, F16, Pod};
+pub use warpwire_device::{Bf16, E4m3, F16, Pod};
 pub use warpwire_simt::launcher::{Arg, Call, Holds};
 pub use window::Window;
 

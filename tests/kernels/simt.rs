@@ -1,7 +1,7 @@
 //! Kernels that use one rank's threads, warps, blocks and memory.
 
 use warpwire_device::prelude::*;
-use warpwire_device::{Pod, Tile, Zeroable, fma, now_ns};
+use warpwire_device::{E4m3, Pod, Tile, Zeroable, fma, now_ns};
 
 use crate::support::in_groups;
 
@@ -183,6 +183,23 @@ pub fn to_bf16(block: Block, _: DevComm, values: Span<f32>, out: Span<[u32; 4]>)
         let (single, pair) = (Bf16::from_f32(value), Bf16::pack([value, next]));
         let second = Bf16::unpack(pair)[1].to_bits();
         out.store(i, [single.to_bits().into(), single.to_f32().to_bits(), pair, second]);
+    }
+    Ok(())
+}
+
+/// For each four values: their FP8s in one word, and those widened again.
+#[kernel]
+pub fn to_fp8(
+    block: Block,
+    _: DevComm,
+    values: Span<[f32; 4]>,
+    packed: Span<u32>,
+    widened: Span<[f32; 4]>,
+) -> Result<()> {
+    for i in block.each(values.len()) {
+        let word = E4m3::pack(values.load(i));
+        packed.store(i, word);
+        widened.store(i, E4m3::unpack(word));
     }
     Ok(())
 }

@@ -186,6 +186,39 @@ fn bf16_conversions_match_the_half_crate_bit_for_bit() {
 }
 
 #[test]
+fn fp8_conversions_give_the_nearest_value_and_ties_go_to_even() {
+    let value_of = |code: u8| match (i32::from(code >> 3), f64::from(code & 7)) {
+        (0, mantissa) => mantissa / 512.0,
+        (exponent, mantissa) => (1.0 + mantissa / 8.0) * 2_f64.powi(exponent - 7),
+    };
+    let table: Vec<_> = (0..0x7f).map(value_of).collect();
+    let nearest = |value: f32| {
+        let size = f64::from(value.abs()).min(448.0);
+        let miss = |code: u8| ((table[usize::from(code)] - size).abs().to_bits(), code % 2);
+        let code = (0..0x7f).min_by_key(|&code| miss(code)).unwrap();
+        match value.is_nan() {
+            true => (0x7f, 0x7fff_ffff),
+            false => (
+                code | u8::from(value.is_sign_negative()) << 7,
+                (value_of(code) as f32).copysign(value).to_bits(),
+            ),
+        }
+    };
+    // Every FP8 and every tie, with the values on both sides of them.
+    let values = (0..1 << 13).flat_map(|high| [0, 1, 0x7ffff].map(|low| high << 19 | low));
+    let values: Vec<_> = values.map(f32::from_bits).collect();
+    let (codes, wide): (Vec<u8>, Vec<u32>) = values.iter().map(|&value| nearest(value)).unzip();
+    job(1, |rank| {
+        let (packed, widened) = (rank.buffer::<u8>(codes.len())?, rank.buffer::<u32>(wide.len())?);
+        let values = rank.buffer_from(&values)?.cast()?;
+        rank.compute(Grid::new(1, 256), simt::to_fp8(&values, &packed.cast()?, &widened.cast()?))?;
+        assert_same(&rank.read(&packed)?, &codes, "packed");
+        assert_same(&rank.read(&widened)?, &wide, "widened");
+        Ok(())
+    });
+}
+
+#[test]
 fn fma_rounds_once_and_plain_arithmetic_twice() {
     let mut random = fastrand::Rng::with_seed(1);
     let cancelling = (0..1000).map(|_| (random.f32(), random.f32())).map(|(a, b)| [a, b, -(a * b)]);

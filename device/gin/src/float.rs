@@ -1,4 +1,4 @@
-//! 16-bit floats, and the arithmetic that `core` lacks. Both machines give the same bits.
+//! 8-bit and 16-bit floats, and the arithmetic that `core` lacks. Both machines give the same bits.
 
 use bytemuck::{Pod, Zeroable};
 use warpwire_simt::float;
@@ -99,6 +99,73 @@ impl core::fmt::Debug for F16 {
     fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
         self.to_f32().fmt(f)
     }
+}
+
+/// An FP8 with four bits of exponent and three of mantissa, and no infinity. It has the layout of
+/// PyTorch's `float8_e4m3fn`. `==` compares bits.
+#[repr(transparent)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub struct E4m3(u8);
+
+// SAFETY: a transparent `u8`.
+unsafe impl Zeroable for E4m3 {}
+// SAFETY: as above.
+unsafe impl Pod for E4m3 {}
+
+impl E4m3 {
+    /// The largest value, 448.
+    pub const MAX: Self = Self(0x7e);
+
+    /// The value with these bits.
+    #[inline(always)]
+    pub const fn from_bits(bits: u8) -> Self {
+        Self(bits)
+    }
+
+    /// The value's bits.
+    #[inline(always)]
+    pub const fn to_bits(self) -> u8 {
+        self.0
+    }
+
+    /// Rounds to nearest, ties to even. What is too large, infinity included, becomes
+    /// [`MAX`](Self::MAX) with its sign. A NaN loses its sign.
+    #[inline(always)]
+    pub fn from_f32(value: f32) -> Self {
+        Self(float::pack_e4m3(value, 0.0) as u8)
+    }
+
+    /// Exact, except that a NaN may lose its sign.
+    #[inline(always)]
+    pub fn to_f32(self) -> f32 {
+        float::unpack_e4m3(self.0.into())[0]
+    }
+
+    /// Rounds four values into one word, in memory order, with two instructions on an H100.
+    #[inline(always)]
+    pub fn pack([a, b, c, d]: [f32; 4]) -> u32 {
+        u32::from(float::pack_e4m3(a, b)) | u32::from(float::pack_e4m3(c, d)) << 16
+    }
+
+    /// The four values of a word, in memory order.
+    #[inline(always)]
+    pub fn unpack(word: u32) -> [f32; 4] {
+        let ([a, b], [c, d]) =
+            (float::unpack_e4m3(word as u16), float::unpack_e4m3((word >> 16) as u16));
+        [a, b, c, d]
+    }
+}
+
+impl core::fmt::Debug for E4m3 {
+    fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
+        self.to_f32().fmt(f)
+    }
+}
+
+/// The square root, correctly rounded.
+#[inline(always)]
+pub fn sqrt(value: f32) -> f32 {
+    float::sqrt(value)
 }
 
 /// `a * b + c`, rounded once. Rust never fuses the two by itself.

@@ -47,7 +47,7 @@ pub use comm::DevComm;
 pub use coop::{Block, Coop, Part, Thread, Tile, Warp, WarpGroup};
 pub use core::sync::atomic::Ordering;
 pub use fault::{Fault, Result};
-pub use float::{Bf16, F16, fma};
+pub use float::{Bf16, E4m3, F16, fma, sqrt};
 pub use gin::{Gin, Sharing, Ticket};
 pub use low_latency::{LowLatency, LowLatencySlot};
 pub use memory::{Atomic, AtomicWord, LocalMemory, SharedMemory, Span, Vec16, View, fence};

@@ -19,6 +19,9 @@ mod nvptx;
 #[cfg(target_arch = "nvptx64")]
 pub use nvptx::*;
 
+#[cfg(not(target_feature = "sm_89"))]
+mod e4m3;
+
 use core::sync::atomic::Ordering;
 
 /// Lanes in a warp.

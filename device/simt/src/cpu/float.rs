@@ -1,5 +1,7 @@
 //! Floating-point operations that `core` lacks, with the GPU's results bit for bit.
 
+pub use crate::e4m3::{pack_e4m3, unpack_e4m3};
+
 /// `a * b + c`, rounded once.
 #[inline]
 pub fn fma(a: f32, b: f32, c: f32) -> f32 {
@@ -43,4 +45,10 @@ pub fn widen_f16(bits: u16) -> f32 {
         normal => f32::from_bits((normal << 13) + F16_REBIAS),
     };
     if bits & 0x8000 == 0 { magnitude } else { -magnitude }
+}
+
+/// The square root, correctly rounded.
+#[inline]
+pub fn sqrt(value: f32) -> f32 {
+    value.sqrt()
 }

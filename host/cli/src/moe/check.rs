@@ -5,10 +5,18 @@ use half::bf16;
 use serde::{Deserialize, Serialize};
 use warpwire::Bf16;
 
+use super::Dtype;
 use super::tokens::Tokens;
 
-/// How far a combined row may be from the reference, by norm.
-pub(super) const TOLERANCE: f64 = 0.01;
+impl Dtype {
+    /// How far a combined row may be from the reference, by norm.
+    pub(super) fn tolerance(self) -> f64 {
+        match self {
+            Self::Bf16 => 0.01,
+            Self::Fp8 => 0.07,
+        }
+    }
+}
 
 /// What the combined rows that passed were like.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -65,8 +73,9 @@ pub(super) fn combined(
     experts: usize,
     first: usize,
     y: &[Bf16],
+    dtype: Dtype,
 ) -> Result<Accuracy> {
-    let mut accuracy = Accuracy::default();
+    let (mut accuracy, tolerance) = (Accuracy::default(), dtype.tolerance());
     for (token, row) in (first..).zip(y.chunks(tokens.hidden)) {
         let expected = reference(tokens, experts, token);
         ensure!(
@@ -77,16 +86,16 @@ pub(super) fn combined(
         let (miss, size) = (norm(misses()), norm(expected.iter().map(|element| element.sum)));
         // Every comparison below is false for a NaN.
         let error = if miss == 0.0 { 0.0 } else { miss / size };
-        if error <= TOLERANCE {
+        if error <= tolerance {
             accuracy.worst_row_error = accuracy.worst_row_error.max(error);
         } else if misses().zip(&expected).all(|(miss, element)| miss.abs() <= element.rounding()) {
             accuracy.cancelling_rows += 1;
         } else {
             bail!(
-                "mismatch: the combined row of token {token} is off by {:.2}% of its norm, and {}% \
+                "mismatch: the combined row of token {token} is off by {:.2}% of its norm, and {:.0}% \
                  is allowed",
                 100.0 * error,
-                100.0 * TOLERANCE
+                100.0 * tolerance
             );
         }
     }
@@ -143,7 +152,7 @@ mod tests {
     }
 
     fn complaint(tokens: &Tokens, y: &[Bf16]) -> String {
-        combined(tokens, SIZES.experts, 0, y).unwrap_err().to_string()
+        combined(tokens, SIZES.experts, 0, y, Dtype::Bf16).unwrap_err().to_string()
     }
 
     fn bf16s(values: &[f32]) -> Vec<Bf16> {
@@ -160,7 +169,8 @@ mod tests {
     #[test]
     fn a_right_answer_passes() {
         let tokens = Tokens::random(SIZES, 0);
-        let accuracy = combined(&tokens, SIZES.experts, 0, &right_answer(&tokens)).unwrap();
+        let accuracy =
+            combined(&tokens, SIZES.experts, 0, &right_answer(&tokens), Dtype::Bf16).unwrap();
         assert!((1e-4..4e-3).contains(&accuracy.worst_row_error), "{accuracy:?}");
         assert_eq!(accuracy.cancelling_rows, 0);
     }
@@ -192,7 +202,7 @@ mod tests {
         let mut tokens = Tokens::random(SIZES, 0);
         tokens.ids[..4].fill(-1);
         let mut y = right_answer(&tokens);
-        combined(&tokens, SIZES.experts, 0, &y).unwrap();
+        combined(&tokens, SIZES.experts, 0, &y, Dtype::Bf16).unwrap();
         y[0] = Bf16::from_bits(1);
         assert!(complaint(&tokens, &y).contains("token 0"));
     }
@@ -201,7 +211,10 @@ mod tests {
     fn terms_that_cancel_excuse_rounding_and_no_more() {
         let (x, ids, weights) = (bf16s(&[1.0]), vec![0, 4], vec![1.501, -1.0]);
         let tokens = Tokens { hidden: 1, topk: 2, x, ids, weights };
-        assert_eq!(combined(&tokens, 8, 0, &bf16s(&[0.0])).unwrap().cancelling_rows, 1);
+        assert_eq!(
+            combined(&tokens, 8, 0, &bf16s(&[0.0]), Dtype::Bf16).unwrap().cancelling_rows,
+            1
+        );
         assert!(complaint(&tokens, &bf16s(&[0.05])).contains("token 0"));
     }
 

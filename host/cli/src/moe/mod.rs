@@ -1,6 +1,8 @@
 //! `warpwire moe`: dispatch, a stand-in expert and combine, checked and timed.
 
 mod check;
+mod decode;
+mod fp8;
 mod input;
 mod job;
 mod memory;
@@ -11,13 +13,13 @@ mod workload;
 
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail};
 use clap::ValueEnum;
 
 use self::output::Output;
 use self::workload::Workload;
 use crate::console;
-use crate::ranks::{Flags, Ranks, from_one_to};
+use crate::ranks::{Flags, Ranks, from_one_to, name_of};
 
 /// The library's limit on experts and on the hidden size.
 const LARGEST: usize = 1 << 24;
@@ -69,9 +71,12 @@ pub(crate) fn main(args: &Args) -> Result<()> {
     let (workload, output) = prepare(args, &ranks).map_err(|cause| ranks.withdraw(cause))?;
     let mut arguments = workload.identity();
     arguments.push(("whether there is an --output", args.output.is_some().to_string()));
+    arguments.extend([("--mode", name_of(&args.mode)), ("--dtype", name_of(&args.dtype))]);
 
-    let outcome =
-        ranks.run("moe", &arguments, |comm, setup| job::run(comm, setup, args, &workload))?;
+    let outcome = ranks.run("moe", &arguments, |comm, setup| match args.mode {
+        Mode::Decode => decode::run(comm, setup, args, &workload),
+        Mode::Prefill => bail!("--mode prefill is not available in this build"),
+    })?;
     let Some((report, y)) = outcome else { return Ok(()) };
     if let Some(output) = output {
         output.write(workload.sizes, &y, &report.load.per_expert)?;
@@ -81,8 +86,6 @@ pub(crate) fn main(args: &Args) -> Result<()> {
 
 /// Finds all that can be found wrong before the ranks connect.
 fn prepare(args: &Args, ranks: &Ranks<'_>) -> Result<(Workload, Option<Output>)> {
-    ensure!(args.mode == Mode::Decode, "--mode prefill is not available in this build");
-    ensure!(args.dtype == Dtype::Bf16, "--dtype fp8 is not available in this build");
     let workload = match &args.input {
         Some(path) => Workload::given(input::read(path, args.experts)?, args.experts, ranks.count),
         None => {

@@ -96,7 +96,7 @@ impl fmt::Display for Report {
         writeln!(
             f,
             "check     passed {} rounds: dispatched rows exact, worst combined row off by {:.2}% \
-             (limit {}%)",
+             (limit {:.0}%)",
             check.rounds,
             100.0 * worst_row_error,
             100.0 * check.tolerance
