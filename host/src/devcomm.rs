@@ -121,7 +121,7 @@ impl DevComm {
                 _memory: Box::new((memory, rings, registered)),
             })
         })?;
-        Ok(Self { comm: comm.clone(), resources: Arc::new(resources) })
+        Ok(Self { comm: comm.clone(), resources: rank.adopt(resources) })
     }
 
     /// The version that its requirements named.

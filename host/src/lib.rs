@@ -37,7 +37,7 @@ mod window;
 
 pub use bootstrap::{Job, Rendezvous};
 pub use buffer::Buffer;
-pub use communicator::{Builder, Communicator, MAX_RANKS, Route};
+pub use communicator::{Builder, Communicator, Invitation, MAX_RANKS, Route};
 pub use cuda::{GpuInfo, gpus};
 pub use devcomm::DevComm;
 pub use device::DeviceKind;

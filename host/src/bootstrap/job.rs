@@ -4,9 +4,9 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddr
 use std::time::Duration;
 
 use super::{Link, launchers};
-use crate::Result;
 use crate::communicator::check_place;
 use crate::error::{Context, ensure, error};
+use crate::{Result, settings};
 
 /// One rank's place in a job: enough to find the others over TCP.
 #[derive(Clone)]
@@ -65,21 +65,46 @@ impl Job {
         self.size
     }
 
+    /// The environment that gives another process this place. It holds the key.
+    pub fn variables(&self) -> [(&'static str, String); 4] {
+        [
+            (settings::RANK.0.name, self.rank.to_string()),
+            (settings::WORLD_SIZE.0.name, self.size.to_string()),
+            (settings::ROOT.0.name, self.root.clone()),
+            (settings::JOB_KEY.0.name, self.key.clone()),
+        ]
+    }
+
     pub(crate) fn connect(&self, timeout: Duration) -> Result<Link> {
+        let key = self.key.as_bytes();
+        match self.open()? {
+            (_, Some(listener)) => Link::host(listener, self.size, key, timeout),
+            (addresses, None) => Link::join(&addresses, (self.rank, self.size), key, timeout),
+        }
+    }
+
+    /// Rank 0's addresses, and on rank 0 its listener.
+    pub(crate) fn open(&self) -> Result<(Vec<SocketAddr>, Option<TcpListener>)> {
         let Self { rank, size, root, key } = self;
         check_place(*rank, *size)?;
         ensure!(!key.is_empty(), "the job key is empty");
         let addresses = resolve(root)?;
         if *rank != 0 {
-            return Link::join(&addresses, (*rank, *size), key.as_bytes(), timeout);
+            return Ok((addresses, None));
         }
         // A host's own name often resolves to loopback there, which other hosts could not reach.
         let exact = root.parse::<SocketAddr>().is_ok() || root.starts_with("localhost:");
         let places: Vec<_> =
             addresses.iter().map(|&at| if exact { at } else { everywhere(at) }).collect();
         let listener = TcpListener::bind(&places[..]).cannot(format_args!("listen at {root}"))?;
-        Link::host(listener, *size, key.as_bytes(), timeout)
+        Ok((addresses, Some(listener)))
     }
+}
+
+/// The job's settings by name, if this process is a rank.
+pub(crate) fn launcher_settings() -> impl Iterator<Item = (&'static str, String)> {
+    let found = launchers::find_here().into_iter().flatten();
+    found.flat_map(|found| Job::new(found.rank, found.size, found.root, found.key).variables())
 }
 
 /// Leaves the key out.
@@ -96,7 +121,7 @@ pub(super) fn resolve(root: &str) -> Result<Vec<SocketAddr>> {
         .collect())
 }
 
-fn everywhere(address: SocketAddr) -> SocketAddr {
+pub(super) fn everywhere(address: SocketAddr) -> SocketAddr {
     let any = if address.is_ipv4() {
         IpAddr::V4(Ipv4Addr::UNSPECIFIED)
     } else {

@@ -55,6 +55,8 @@ struct Shared {
 pub(crate) struct Link {
     pub(crate) rank: usize,
     pub(crate) size: usize,
+    /// This rank's address and the hub's.
+    pub(super) ends: (SocketAddr, SocketAddr),
     key: Key,
     socket: Arc<Mutex<TcpStream>>,
     shared: Arc<Shared>,
@@ -68,7 +70,7 @@ pub(crate) enum Broken {
 
 impl Link {
     /// Starts the hub, and joins it as rank 0.
-    pub(super) fn host(
+    pub(crate) fn host(
         listener: TcpListener,
         size: usize,
         key: &[u8],
@@ -91,14 +93,8 @@ impl Link {
         let started = Instant::now();
         loop {
             let mut failures = Vec::new();
-            for address in root {
-                let connected = TcpStream::connect_timeout(address, timeout / root.len() as u32);
-                // While nobody listens on a local port, TCP can connect a socket to itself.
-                match connected.and_then(|socket| Ok((socket.local_addr()?, socket))) {
-                    Ok((local, _)) if local == *address => {}
-                    Ok((_, socket)) => return Self::greet(socket, place, key, timeout),
-                    Err(cause) => failures.push(format!("{address}: {cause}")),
-                }
+            if let Some(socket) = dial(root, timeout, &mut failures) {
+                return Self::greet(socket, place, key, timeout);
             }
             if started.elapsed() >= timeout {
                 let (rank, failures) = (place.0, failures.join("; "));
@@ -113,6 +109,20 @@ impl Link {
         }
     }
 
+    /// Joins a hub that is known to have been listening, so that a refusal is final.
+    pub(crate) fn join_now(
+        root: &[SocketAddr],
+        place: (usize, usize),
+        key: &[u8],
+        timeout: Duration,
+    ) -> Result<Self> {
+        let mut failures = Vec::new();
+        match dial(root, timeout, &mut failures) {
+            Some(socket) => Self::greet(socket, place, key, timeout),
+            None => Err(failures.join("; ")).cannot("reach the new rank 0"),
+        }
+    }
+
     fn greet(
         socket: TcpStream,
         (rank, size): (usize, usize),
@@ -121,6 +131,7 @@ impl Link {
     ) -> Result<Self> {
         let (key, nonce) = (Key::new(key), wire::random_token()?);
         let root = socket.peer_addr().cannot("read rank 0's address")?;
+        let ends = (socket.local_addr().cannot("read this rank's address")?, root);
         let handshake = || {
             socket.set_nodelay(true)?;
             socket.set_read_timeout(Some(timeout))?;
@@ -164,7 +175,7 @@ impl Link {
         thread
             .spawn(move || listener.listen(&incoming, &outgoing))
             .cannot("start the link's thread")?;
-        Ok(Self { rank, size, key, socket, shared })
+        Ok(Self { rank, size, ends, key, socket, shared })
     }
 
     /// Every rank's `part`, in rank order. The caller makes one such call at a time.
@@ -204,6 +215,22 @@ impl Link {
                 state.missing.get_or_insert(vec![0]);
             }
         }
+    }
+
+    /// What has ended collective calls for good, other than a departure.
+    pub(crate) fn check(&self) -> Result<()> {
+        let state = self.shared.state.lock();
+        let timed_out = state.missing.as_ref().map(|missing| {
+            error!(Timeout, "a collective call timed out waiting for {}", name_ranks(missing))
+        });
+        state.fatal.clone().or(timed_out).map_or(Ok(()), Err)
+    }
+
+    /// While the result lives, a failure in `parent` counts here too. Our first ranks are its `members`.
+    pub(crate) fn hear_from(&self, parent: &Self, members: Vec<usize>) -> Arc<dyn Watcher> {
+        let news = Arc::new(Forward { to: self.shared.clone(), members });
+        parent.watch(news.clone());
+        news
     }
 
     /// Tells every rank that this one has failed, in one devcomm or altogether.
@@ -281,6 +308,19 @@ impl Link {
     }
 }
 
+fn dial(root: &[SocketAddr], timeout: Duration, failures: &mut Vec<String>) -> Option<TcpStream> {
+    for address in root {
+        let connected = TcpStream::connect_timeout(address, timeout / root.len() as u32);
+        // While nobody listens on a local port, TCP can connect a socket to itself.
+        match connected.and_then(|socket| Ok((socket.local_addr()?, socket))) {
+            Ok((local, _)) if local == *address => {}
+            Ok((_, socket)) => return Some(socket),
+            Err(cause) => failures.push(format!("{address}: {cause}")),
+        }
+    }
+    None
+}
+
 impl Drop for Link {
     fn drop(&mut self) {
         let how = if std::thread::panicking() {
@@ -301,6 +341,20 @@ impl Drop for Link {
         }
         self.shared.state.lock().closing = true;
         let _ = self.socket.lock().shutdown(Shutdown::Both);
+    }
+}
+
+struct Forward {
+    to: Arc<Shared>,
+    members: Vec<usize>,
+}
+
+impl Watcher for Forward {
+    fn departed(&self, departure: &Departure) {
+        let member = self.members.iter().position(|&rank| rank == departure.rank);
+        if let (Some(rank), None) = (member, departure.devcomm) {
+            self.to.note(rank, None, departure.how.clone());
+        }
     }
 }
 

@@ -2,19 +2,25 @@
 //!
 //! Rank 0 runs a hub, and every rank, 0 too, has one TCP link to it. Collective calls are
 //! all-gathers through the hub, which also tells everyone when a rank leaves, aborts or dies.
+//! Every rank also has a door, at which the survivors muster to start a new hub.
 
+mod doors;
 mod hub;
 mod job;
 mod launchers;
+mod line;
 mod link;
 mod mailbox;
+mod muster;
 mod rendezvous;
 mod wire;
 
+pub(crate) use doors::{Door, Doors};
 pub use job::Job;
-pub(crate) use launchers::launcher_settings;
+pub(crate) use job::launcher_settings;
 pub(crate) use link::{Broken, Departure, Link, Watcher};
 pub(crate) use mailbox::Mailbox;
+pub(crate) use muster::Outcome;
 pub use rendezvous::Rendezvous;
 pub(crate) use rendezvous::{Threads, connect_through};
 pub(crate) use wire::{Farewell, Token, decode, encode, random_token};

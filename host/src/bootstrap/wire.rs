@@ -95,6 +95,11 @@ impl Key {
         Self(blake3::derive_key("warpwire job key", secret))
     }
 
+    /// Shows that `message` is from a holder of the key.
+    pub(super) fn seal(&self, message: &[u8]) -> blake3::Hash {
+        blake3::keyed_hash(&self.0, &[b"seal", message].concat())
+    }
+
     /// Hashes compare in constant time.
     pub(super) fn proof(&self, role: &str, hub: Token, member: Token) -> blake3::Hash {
         blake3::keyed_hash(&self.0, &[role.as_bytes(), &hub, &member].concat())

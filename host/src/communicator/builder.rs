@@ -6,12 +6,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::time::Duration;
 
-use super::topology::{self, Place};
-use super::{Control, Rank, check_place};
-use crate::bootstrap::{self, Link, Mailbox, Threads};
-use crate::error::{Context, ensure};
-use crate::network::{self, Network};
-use crate::{Communicator, DeviceKind, Error, Job, Rendezvous, Result, Settings, cuda, settings};
+use super::check_place;
+use super::founding::Recipe;
+use crate::bootstrap::{self, Link, Threads};
+use crate::error::Context;
+use crate::{
+    Communicator, DeviceKind, Error, Job, Rendezvous, Result, Settings, network, settings,
+};
 
 /// Options for a [`Communicator`], and the ways to connect one. Connecting is collective.
 #[derive(Clone, Debug, Default)]
@@ -97,14 +98,12 @@ impl Builder {
 
     /// Joins `job` over TCP.
     pub fn join(&self, job: &Job) -> Result<Communicator> {
-        let timeout = self.deadline()?;
-        self.finish(job.connect(timeout)?, timeout)
+        self.finish(|timeout| job.connect(timeout))
     }
 
     /// Connects to the other ranks of `rendezvous`.
     pub fn connect(&self, rendezvous: &mut dyn Rendezvous) -> Result<Communicator> {
-        let timeout = self.deadline()?;
-        self.finish(bootstrap::connect_through(rendezvous, timeout)?, timeout)
+        self.finish(|timeout| bootstrap::connect_through(rendezvous, timeout))
     }
 
     /// Runs `ranks` ranks as threads of this process, and returns their results in order. The first
@@ -174,62 +173,21 @@ impl Builder {
         Ok(vec![rank(&comm).inspect_err(|error| comm.abort(&error.to_string()))?])
     }
 
-    fn deadline(&self) -> Result<Duration> {
-        Ok(self.settings().value(&settings::TIMEOUT_MS)?.0)
+    fn recipe(&self) -> Recipe {
+        Recipe {
+            settings: self.settings(),
+            network: self.network.clone(),
+            hosts: self.hosts.unwrap_or(1),
+            gpu: self.gpu,
+            parent: None,
+            share: None,
+            patience: None,
+        }
     }
 
-    fn finish(&self, link: Link, timeout: Duration) -> Result<Communicator> {
-        let (me, size, hosts) = (link.rank, link.size, self.hosts.unwrap_or(1));
-        let settings = self.settings();
-        settings.warn_once();
-        let control = Arc::new(Control::new(link, timeout));
-        let mut call = control.begin("connect");
-        call.expect("warpwire version", env!("CARGO_PKG_VERSION")).expect("number of hosts", hosts);
-        let prepare = || {
-            ensure!(
-                (1..=size).contains(&hosts),
-                "{size} ranks cannot be divided among {hosts} hosts"
-            );
-            settings.check()?;
-            let kind = device_kind(&settings)?;
-            let plan = self.network.plan(&settings, kind)?;
-            let seed = settings.read(&settings::SEED)?;
-            Ok((
-                kind,
-                seed.or(plan.chaos).unwrap_or(0),
-                plan,
-                Mailbox::open()?,
-                bootstrap::random_token()?,
-            ))
-        };
-        let (kind, seed, plan, mailbox, id) = call.all_ok(prepare())?;
-        plan.compare(call.expect("device", kind));
-        let places: Vec<Place> = call.gather(Place::here(mailbox.name))?;
-        control
-            .addresses
-            .get_or_init(|| places.iter().map(|place| place.address.clone()).collect());
-        let (device, topology) =
-            topology::discover(&mut call, me, places, (kind, self.gpu), hosts, &plan)?;
-        let network = Network::connect(&mut call, &control, device, &topology, plan)?;
-        drop(call);
-        tracing::debug!(rank = me, size, %device, direct = ?topology.direct, "connected");
-        Ok(Communicator(Arc::new(Rank {
-            id,
-            network,
-            control,
-            mailbox,
-            device,
-            topology,
-            seed,
-            settings,
-        })))
-    }
-}
-
-fn device_kind(settings: &Settings) -> Result<DeviceKind> {
-    match settings.value(&settings::DEVICE)?.0 {
-        Some(DeviceKind::Cuda) => cuda::gpus().map(|_| DeviceKind::Cuda),
-        Some(kind) => Ok(kind),
-        None => Ok(if cuda::gpus().is_ok() { DeviceKind::Cuda } else { DeviceKind::Cpu }),
+    fn finish(&self, link: impl FnOnce(Duration) -> Result<Link>) -> Result<Communicator> {
+        let recipe = self.recipe();
+        let link = link(recipe.timeout()?)?;
+        Ok(Communicator(Arc::new(recipe.found(link, None)?)))
     }
 }

@@ -29,6 +29,8 @@ pub(crate) struct Collective<'a> {
     name: &'static str,
     /// What must be equal on all ranks at the next all-gather.
     fields: Vec<(String, String)>,
+    /// The deadline of the next all-gather, if not the usual one.
+    patience: Option<Duration>,
     number: MutexGuard<'a, u64>,
 }
 
@@ -66,6 +68,7 @@ impl Control {
             control: self,
             name,
             fields: vec![("which call comes next".into(), name.into())],
+            patience: None,
             number,
         }
     }
@@ -109,27 +112,31 @@ impl Collective<'_> {
         self
     }
 
+    /// Gives the next all-gather another deadline.
+    pub(super) fn allow(&mut self, patience: Option<Duration>) {
+        self.patience = patience;
+    }
+
     /// Every rank's value. If any rank has an error instead, all get one, so none is left waiting.
     pub(crate) fn gather<T: Serialize + DeserializeOwned>(
         &mut self,
         mine: Result<T>,
     ) -> Result<Vec<T>> {
-        let Control { link, timeout, .. } = self.control;
+        let (link, timeout) =
+            (&self.control.link, self.patience.take().unwrap_or(self.control.timeout));
         let outcome = mine.map(|value| bootstrap::encode(&value));
         let part = Part { fields: std::mem::take(&mut self.fields), outcome };
         let call = format!("`{}` on rank {}", self.name, link.rank);
         let parts =
-            link.all_gather(&call, bootstrap::encode(&part), *timeout).map_err(
-                |why| match why {
-                    Broken::Other(error) => error,
-                    Broken::Departed(who) if who.rank == link.rank => {
-                        error!(Aborted, "{call} failed: {}", self.control.describe(&who))
-                    }
-                    Broken::Departed(who) => self
-                        .control
-                        .blame_a_peer(format!("{call} failed: {}", self.control.describe(&who))),
-                },
-            )?;
+            link.all_gather(&call, bootstrap::encode(&part), timeout).map_err(|why| match why {
+                Broken::Other(error) => error,
+                Broken::Departed(who) if who.rank == link.rank => {
+                    error!(Aborted, "{call} failed: {}", self.control.describe(&who))
+                }
+                Broken::Departed(who) => self
+                    .control
+                    .blame_a_peer(format!("{call} failed: {}", self.control.describe(&who))),
+            })?;
         let parts =
             parts.iter().map(|part| bootstrap::decode(part).cannot("read a rank's message"));
         let parts: Vec<Part> = parts.collect::<Result<_>>()?;

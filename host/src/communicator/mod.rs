@@ -1,20 +1,26 @@
 //! The communicator: a group of ranks, each with its device.
 
 mod builder;
+mod children;
 mod control;
+mod founding;
+mod recovery;
 mod topology;
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use bytemuck::Pod;
+use parking_lot::Mutex;
 
 pub use builder::Builder;
+pub use children::Invitation;
 pub(crate) use control::{Collective, Control};
 pub(crate) use topology::Topology;
 
 use crate::bootstrap::{Mailbox, Token};
+use crate::devcomm::Resources;
 use crate::device::Device;
 use crate::error::ensure;
 use crate::memory::{self, Memory};
@@ -68,6 +74,18 @@ pub(crate) struct Rank {
     pub(crate) topology: Topology,
     pub(crate) seed: u64,
     pub(crate) settings: Settings,
+    lineage: founding::Lineage,
+    devcomms: Mutex<Vec<Weak<Resources>>>,
+}
+
+impl Rank {
+    /// Has [`Communicator::check`] look at a devcomm for as long as that lives.
+    pub(crate) fn adopt(&self, resources: Resources) -> Arc<Resources> {
+        let (resources, mut known) = (Arc::new(resources), self.devcomms.lock());
+        known.retain(|other| other.strong_count() > 0);
+        known.push(Arc::downgrade(&resources));
+        resources
+    }
 }
 
 impl Communicator {
@@ -177,12 +195,6 @@ impl Communicator {
         ensure!(total <= 128 << 20, "all_gather takes up to 128 MiB in all, not {total} bytes");
         let parts = call.gather(Ok(bytemuck::cast_slice::<T, u8>(part).to_vec()))?;
         Ok(parts.iter().map(|bytes| bytemuck::pod_collect_to_vec(bytes)).collect())
-    }
-
-    /// Ends this rank's part in the job, from any thread. All waits, here and on the peers, end with
-    /// an error that gives `reason`, and so do later launches and collective calls.
-    pub fn abort(&self, reason: &str) {
-        self.0.control.link.fail(None, reason);
     }
 }
 

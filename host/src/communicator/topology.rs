@@ -22,6 +22,27 @@ pub(crate) struct Place {
     pub(crate) process: Token,
     pub(crate) mailbox: Token,
     pub(super) address: String,
+    /// Ranks of one machine are treated as apart if they differ in this.
+    pub(super) host: usize,
+    /// The GPU that it has from an earlier communicator.
+    kept: Option<[u8; 16]>,
+}
+
+/// A rank's part of its device.
+#[derive(Clone, Copy)]
+pub(super) struct Share {
+    on_device: usize,
+    sms: usize,
+    lanes: usize,
+    cores: usize,
+}
+
+/// What a rank asks of its device.
+pub(super) struct Wishes {
+    pub(super) kind: DeviceKind,
+    pub(super) ordinal: Option<usize>,
+    /// The most that it may have.
+    pub(super) share: Option<Share>,
 }
 
 pub(crate) struct Topology {
@@ -48,19 +69,25 @@ fn this_process() -> Result<Token> {
 }
 
 impl Place {
-    pub(super) fn here(mailbox: Token) -> Result<Self> {
+    pub(super) fn here(mailbox: Token, host: usize, kept: Option<[u8; 16]>) -> Result<Self> {
         let address = format!("pid {} on {}", std::process::id(), bootstrap::hostname());
-        Ok(Self { machine: bootstrap::machine_id()?, process: this_process()?, mailbox, address })
+        Ok(Self {
+            machine: bootstrap::machine_id()?,
+            process: this_process()?,
+            mailbox,
+            address,
+            host,
+            kept,
+        })
     }
 }
 
-/// Gives each rank its device, and finds the teams. `hosts` divides the ranks as if they were apart.
+/// Gives each rank its device, and finds the teams.
 pub(super) fn discover(
     call: &mut Collective<'_>,
     me: usize,
     places: Vec<Place>,
-    (kind, ordinal): (DeviceKind, Option<usize>),
-    hosts: usize,
+    Wishes { kind, ordinal, share }: Wishes,
     plan: &Plan,
 ) -> Result<(Device, Topology)> {
     let size = places.len();
@@ -69,8 +96,11 @@ pub(super) fn discover(
     let in_process = |rank: &usize| places[*rank].process == places[me].process;
 
     let gpu = (kind == DeviceKind::Cuda).then(|| {
-        let turn = neighbours.partition_point(|&rank| rank < me);
-        Gpu::open(ordinal.unwrap_or(turn % cuda::gpus()?.len()))
+        let kept =
+            |uuid| neighbours.iter().filter(|&&rank| places[rank].kept == Some(uuid)).count();
+        let users = cuda::gpus()?.iter().map(|gpu| kept(gpu.uuid)).collect();
+        let turn = neighbours.iter().filter(|&&rank| rank < me && places[rank].kept.is_none());
+        Gpu::open(ordinal.unwrap_or_else(|| least_used(users, turn.count())))
     });
     let gpu = gpu.transpose();
     let uuids = call.gather(gpu.clone().map(|gpu| gpu.map(|gpu| gpu.info.uuid)))?;
@@ -79,7 +109,7 @@ pub(super) fn discover(
         neighbours.iter().copied().filter(|&rank| uuids[rank] == uuids[me]).collect();
 
     let reach = || {
-        let same_host = |rank| host_of(rank, size, hosts) == host_of(me, size, hosts);
+        let same_host = |rank: usize| places[rank].host == places[me].host;
         let mappable =
             |rank: usize| gpu.zip(uuids[rank]).is_none_or(|(gpu, theirs)| gpu.reaches(theirs));
         Ok(neighbours.iter().copied().filter(|&rank| same_host(rank) && mappable(rank)).collect())
@@ -110,7 +140,7 @@ pub(super) fn discover(
     let sms =
         gpu.map_or((lanes / 1024).clamp(1, EMULATED_SMS), |gpu| gpu.info.sms / on_device.len());
     ensure!(lanes >= 32, "the emulator runs at most {} ranks in one process", MAX_LANES / 32);
-    let topology = Topology {
+    let mut topology = Topology {
         places,
         direct,
         rail,
@@ -120,11 +150,33 @@ pub(super) fn discover(
         lanes,
         cores,
     };
+    share.into_iter().for_each(|share| topology.limit(share));
     Ok((gpu.map_or(Device::Cpu, Device::Cuda), topology))
 }
 
+impl Topology {
+    pub(super) fn share(&self) -> Share {
+        Share { on_device: self.on_device, sms: self.sms, lanes: self.lanes, cores: self.cores }
+    }
+
+    fn limit(&mut self, Share { on_device, sms, lanes, cores }: Share) {
+        (self.on_device, self.sms) = (self.on_device.max(on_device), self.sms.min(sms));
+        (self.lanes, self.cores) = (self.lanes.min(lanes), self.cores.min(cores));
+    }
+}
+
+/// The GPU of the rank that comes after `turn` others, when each takes the one with the fewest `users`.
+fn least_used(mut users: Vec<usize>, turn: usize) -> usize {
+    let take = |_| {
+        let gpu = (0..users.len()).min_by_key(|&gpu| users[gpu])?;
+        users[gpu] += 1;
+        Some(gpu)
+    };
+    (0..=turn).filter_map(take).fold(0, |_, gpu| gpu)
+}
+
 /// Consecutive ranks share a host, and the first hosts take the remainder.
-fn host_of(rank: usize, size: usize, hosts: usize) -> usize {
+pub(super) fn host_of(rank: usize, size: usize, hosts: usize) -> usize {
     let (small, larger) = (size / hosts, size % hosts);
     let in_larger = larger * (small + 1);
     if rank < in_larger { rank / (small + 1) } else { larger + (rank - in_larger) / small }
@@ -164,6 +216,12 @@ mod tests {
         assert_eq!(hosts(3, 2), [0, 0, 1]);
         assert_eq!(hosts(7, 3), [0, 0, 0, 1, 1, 2, 2]);
         assert_eq!(hosts(2, 2), [0, 1]);
+    }
+
+    #[test]
+    fn a_new_rank_takes_the_gpu_that_a_dead_one_left() {
+        assert_eq!([0, 1, 2, 3].map(|turn| least_used(vec![0; 3], turn)), [0, 1, 2, 0]);
+        assert_eq!([0, 1].map(|turn| least_used(vec![1, 0, 1, 1], turn)), [1, 0]);
     }
 
     #[test]

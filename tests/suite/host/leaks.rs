@@ -100,6 +100,36 @@ fn cycle_communicators(cycles: usize) {
     }
 }
 
+/// Each cycle splits, shrinks or grows, and every fourth grow finds nobody.
+fn cycle_lifecycle(setup: &Setup, cycles: usize) {
+    setup.run(2, |rank| {
+        let mut comm = rank.split(Some(0), 0)?.unwrap();
+        for cycle in 0..cycles {
+            comm = match cycle % 12 {
+                2 => {
+                    let hasty = comm.invite(1)?.timeout(Duration::from_millis(5));
+                    assert_error(comm.grow(hasty), ErrorKind::Timeout, &["waiting for rank"]);
+                    comm
+                }
+                5 | 8 | 11 => {
+                    let invitation = comm.invite(1)?;
+                    let job = invitation.jobs().remove(0);
+                    std::thread::scope(|scope| {
+                        let join = || setup.builder.join(&job).unwrap().barrier().unwrap();
+                        (comm.rank() == 0).then(|| scope.spawn(join));
+                        comm.grow(invitation)?.barrier()
+                    })?;
+                    comm
+                }
+                step if step % 3 == 0 => comm.shrink(&[])?,
+                _ => comm.split(Some(0), -(comm.rank() as i64))?.unwrap(),
+            };
+            rank.barrier()?;
+        }
+        Ok(())
+    });
+}
+
 #[test]
 fn cycles_leave_descriptors_threads_mappings_memory_and_affinity_as_they_were() -> Result<()> {
     if child_case().is_none() {
@@ -135,6 +165,9 @@ fn cycles_leave_descriptors_threads_mappings_memory_and_affinity_as_they_were() 
     nudge()?;
     let before = holdings();
     cycle_communicators(12);
+    // On a GPU, a communicator with a network pins tens of MiB.
+    cycle_lifecycle(&Setup::mapped(), 1000);
+    cycle_lifecycle(&Setup::mapped().with(|job| job.hosts(2)), if on_gpu() { 6 } else { 48 });
     assert_returns_to(before, nudge)?;
     assert_eq!(affinity(), cpus);
     Ok(())

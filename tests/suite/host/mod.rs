@@ -6,10 +6,12 @@ mod connecting;
 mod in_flight;
 mod launches;
 mod leaks;
+mod lifecycle;
 mod lost_ranks;
 mod mismatches;
 mod network;
 mod processes;
+mod recovery;
 mod streams;
 mod windows;
 

@@ -33,17 +33,6 @@ pub(super) fn find_here() -> Result<Option<Found>> {
     Environment { lookup: &settings::foreign, pmi_server: &pmi_server }.find()
 }
 
-/// The job's four settings by name, if this process is a rank.
-pub(crate) fn launcher_settings() -> Vec<(&'static str, String)> {
-    let Ok(Some(Found { rank, size, root, key, .. })) = find_here() else { return Vec::new() };
-    vec![
-        (settings::RANK.0.name, rank.to_string()),
-        (settings::WORLD_SIZE.0.name, size.to_string()),
-        (settings::ROOT.0.name, root),
-        (settings::JOB_KEY.0.name, key),
-    ]
-}
-
 /// The nearest ancestor that is not itself a PMI rank, as a wrapper script would be. All ranks of
 /// one host have the same.
 fn pmi_server() -> Option<u32> {

@@ -1,0 +1,148 @@
+//! Turns a link into a communicator: for the builder, and for split, shrink and grow.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use super::topology::{self, Place, Share, Wishes};
+use super::{Collective, Control, Rank};
+use crate::bootstrap::{self, Door, Doors, Link, Mailbox};
+use crate::device::Device;
+use crate::error::ensure;
+use crate::network::{self, Network};
+use crate::{Communicator, DeviceKind, Result, Settings, cuda, settings};
+
+/// What a rank brings to a new communicator.
+#[derive(Clone)]
+pub(super) struct Recipe {
+    pub(super) settings: Settings,
+    pub(super) network: network::Options,
+    pub(super) hosts: usize,
+    pub(super) gpu: Option<usize>,
+    pub(super) parent: Option<Parent>,
+    /// The most that it may use of its device, because other groups of a split use that too.
+    pub(super) share: Option<Share>,
+    /// How long to wait for all ranks to come, if not the usual deadline.
+    pub(super) patience: Option<Duration>,
+}
+
+/// What a rank was in the communicator that this one comes from.
+#[derive(Clone)]
+pub(super) struct Parent {
+    rank: usize,
+    host: usize,
+    device: Device,
+}
+
+/// A communicator's doors, and the seat of each of its ranks.
+#[derive(Clone)]
+pub(super) struct Seating {
+    pub(super) doors: Arc<Doors>,
+    pub(super) seats: Vec<usize>,
+}
+
+/// What a communicator needs in order to have children.
+pub(crate) struct Lineage {
+    pub(super) recipe: Recipe,
+    pub(super) seating: Seating,
+    pub(super) parent_ranks: Vec<Option<usize>>,
+    /// Counts the calls of `abort`, which end a shrink too.
+    pub(super) aborts: AtomicU64,
+}
+
+impl Communicator {
+    /// What this rank brings to a child.
+    pub(super) fn recipe(&self) -> Recipe {
+        let (rank, Rank { lineage, topology, device, .. }) = (self.rank(), &*self.0);
+        let parent = Parent { rank, host: topology.places[rank].host, device: *device };
+        Recipe { parent: Some(parent), patience: None, ..lineage.recipe.clone() }
+    }
+}
+
+impl Recipe {
+    pub(super) fn timeout(&self) -> Result<Duration> {
+        Ok(self.settings.value(&settings::TIMEOUT_MS)?.0)
+    }
+
+    /// Collective. Without `seating`, the ranks open new doors.
+    pub(super) fn found(self, link: Link, seating: Option<Seating>) -> Result<Rank> {
+        let (me, size, settings) = (link.rank, link.size, self.settings.clone());
+        settings.warn_once();
+        let control = Arc::new(Control::new(link, self.timeout()?));
+        let mut call = control.begin("connect");
+        call.expect("warpwire version", env!("CARGO_PKG_VERSION"));
+        call.expect("number of hosts", self.hosts).allow(self.patience);
+        let prepare = || {
+            let host = self.host(me, size)?;
+            settings.check()?;
+            let kind = device_kind(&settings)?;
+            let plan = self.network.plan(&settings, kind)?;
+            let seed = settings.read(&settings::SEED)?.or(plan.chaos).unwrap_or(0);
+            Ok((host, kind, seed, plan, Mailbox::open()?, bootstrap::random_token()?))
+        };
+        let (host, kind, seed, plan, mailbox, id) = call.all_ok(prepare())?;
+        plan.compare(call.expect("device", kind));
+        let kept = self.parent.as_ref().and_then(|parent| match parent.device {
+            Device::Cuda(gpu) => Some(&gpu.info),
+            Device::Cpu => None,
+        });
+        let place = Place::here(mailbox.name, host, kept.map(|gpu| gpu.uuid));
+        let parent_rank = self.parent.as_ref().map(|parent| parent.rank);
+        let (places, parent_ranks): (Vec<Place>, _) =
+            call.gather(place.map(|place| (place, parent_rank)))?.into_iter().unzip();
+        control
+            .addresses
+            .get_or_init(|| places.iter().map(|place| place.address.clone()).collect());
+        let seating = seating.map_or_else(|| open_doors(&mut call, &control.link, &places), Ok)?;
+        let ordinal = kept.map(|gpu| gpu.ordinal).or(self.gpu);
+        let wishes = Wishes { kind, ordinal, share: self.share };
+        let (device, topology) = topology::discover(&mut call, me, places, wishes, &plan)?;
+        let network = Network::connect(&mut call, &control, device, &topology, plan)?;
+        drop(call);
+        tracing::debug!(rank = me, size, %device, direct = ?topology.direct, "connected");
+        let lineage = Lineage { recipe: self, seating, parent_ranks, aborts: AtomicU64::new(0) };
+        let devcomms = Mutex::default();
+        Ok(Rank {
+            id,
+            network,
+            control,
+            mailbox,
+            device,
+            topology,
+            seed,
+            settings,
+            lineage,
+            devcomms,
+        })
+    }
+
+    fn host(&self, rank: usize, size: usize) -> Result<usize> {
+        let hosts = self.hosts;
+        if let Some(parent) = &self.parent {
+            return Ok(parent.host);
+        }
+        ensure!((1..=size).contains(&hosts), "{size} ranks cannot be divided among {hosts} hosts");
+        Ok(topology::host_of(rank, size, hosts))
+    }
+}
+
+fn open_doors(call: &mut Collective<'_>, link: &Link, places: &[Place]) -> Result<Seating> {
+    let remote = (0..link.size).filter(|&rank| places[rank].machine != places[link.rank].machine);
+    let remote: Vec<_> = remote.collect();
+    let door = Door::open(link, remote.is_empty());
+    let offer = door.as_ref().map_err(Clone::clone);
+    let offer = offer.and_then(|door| Ok((door.address, bootstrap::random_token()?)));
+    let (addresses, nonces): (Vec<_>, Vec<_>) = call.gather(offer)?.into_iter().unzip();
+    let doors = Arc::new(door?.among(link, addresses, &remote, nonces[0]));
+    Ok(Seating { doors, seats: (0..link.size).collect() })
+}
+
+fn device_kind(settings: &Settings) -> Result<DeviceKind> {
+    match settings.value(&settings::DEVICE)?.0 {
+        Some(DeviceKind::Cuda) => cuda::gpus().map(|_| DeviceKind::Cuda),
+        Some(kind) => Ok(kind),
+        None => Ok(if cuda::gpus().is_ok() { DeviceKind::Cuda } else { DeviceKind::Cpu }),
+    }
+}
