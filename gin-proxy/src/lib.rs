@@ -10,6 +10,7 @@ pub mod fuzz;
 mod idle;
 mod inbox;
 pub mod rdma;
+pub mod softnic;
 pub mod sys;
 pub mod transport;
 mod windows;

@@ -27,5 +27,6 @@ pub(crate) fn done(call: &str, status: i32) -> io::Result<()> {
 }
 
 fn failed(call: &str, cause: io::Error) -> io::Error {
-    io::Error::new(cause.kind(), format!("{call} failed: {cause}"))
+    let why = crate::softnic::last_refusal().map(|why| format!(": {why}")).unwrap_or_default();
+    io::Error::new(cause.kind(), format!("{call} failed: {cause}{why}"))
 }

@@ -5,6 +5,7 @@ mod contexts;
 mod options;
 mod registration;
 mod relay;
+pub(crate) mod softnic;
 
 use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Weak};

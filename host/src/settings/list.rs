@@ -39,6 +39,8 @@ declare! {
     CHAOS: u64 = Spec::of("integer").otherwise("off");
     /// The seed of the emulator's schedule.
     SEED: u64 = Spec::of("integer").otherwise("that of chaos mode, or 0");
+    /// The faults and quirks of the software NIC, as in `late-reads,fail=0x13@100`.
+    SOFTNIC: warpwire_proxy::softnic::Options = Spec::of("list").environment_only();
     /// What the `warpwire` command logs: a level, or a list of `target=level`.
     LOG: String = Spec::of("text").default("warn").environment_only();
 

@@ -1,0 +1,121 @@
+//! How the software NIC reaches GPU memory: by asynchronous copies, while kernels spin.
+//!
+//! Unlike a real NIC, it therefore stalls while the application frees memory or loads a kernel.
+
+use std::ops::Range;
+
+use parking_lot::Mutex;
+use warpwire_proxy::softnic::{self, CopyEngine, Step};
+
+use crate::Result;
+use crate::cuda::{Gpu, Handle, cu, cu_get, sys};
+use crate::device::Device;
+use crate::memory::Memory;
+
+const BOUNCE_BYTES: usize = 1 << 20;
+
+/// All the NICs of a process share one for each GPU, since every stream takes a hardware queue.
+struct Copier {
+    gpu: &'static Gpu,
+    stream: Handle<sys::CUstream_st>,
+    /// A copy to or from pageable memory could wait for the kernels.
+    bounce: Mutex<Memory>,
+}
+
+/// Lets software NICs register this GPU's memory. Like the GPU, its copier stays for good.
+pub(crate) fn attach(gpu: &'static Gpu) -> Result<()> {
+    static ATTACHED: Mutex<Vec<&'static Gpu>> = Mutex::new(Vec::new());
+    let mut attached = ATTACHED.lock();
+    if !attached.contains(&gpu) {
+        let bounce = Mutex::new(Memory::pinned(Device::Cuda(gpu), BOUNCE_BYTES)?);
+        softnic::attach(Box::leak(Box::new(Copier { gpu, stream: gpu.take_stream()?, bounce })));
+        attached.push(gpu);
+    }
+    Ok(())
+}
+
+impl Copier {
+    /// # Safety
+    /// The GPU's side of each step is mapped, and the context is current.
+    unsafe fn copy(&self, steps: &[Step], staged: &mut [u8]) -> Result<()> {
+        let memory = self.bounce.lock();
+        let (bounce, stream) = (memory.address as *mut u8, self.stream.0);
+        // Waits for the copies, and takes what they fetched out of the bounce buffer.
+        let finish = |fetched: &mut Vec<(usize, Range<usize>)>, staged: &mut [u8]| {
+            // SAFETY: the stream is never destroyed, and once it is idle the buffer is the lock's.
+            unsafe {
+                cu!(cuStreamSynchronize(stream))?;
+                for (offset, range) in fetched.drain(..) {
+                    bounce.add(offset).copy_to(staged[range.clone()].as_mut_ptr(), range.len());
+                }
+            }
+            Result::Ok(())
+        };
+        let (mut used, mut fetched) = (0, Vec::new());
+        for step in steps {
+            for start in step.staged.clone().step_by(BOUNCE_BYTES) {
+                let range = start..step.staged.end.min(start + BOUNCE_BYTES);
+                let (address, bytes) =
+                    (step.address + (start - step.staged.start) as u64, range.len());
+                if used + bytes > BOUNCE_BYTES {
+                    finish(&mut fetched, staged)?;
+                    used = 0;
+                }
+                // SAFETY: this part of the buffer is in no other copy. The stream keeps them in order.
+                unsafe {
+                    let through = bounce.add(used);
+                    if step.to_gpu {
+                        through.copy_from(staged[range].as_ptr(), bytes);
+                        cu!(cuMemcpyAsync(address, through as u64, bytes, stream))?;
+                    } else {
+                        fetched.push((used, range));
+                        cu!(cuMemcpyAsync(through as u64, address, bytes, stream))?;
+                    }
+                }
+                // So that an aligned word is moved in one piece.
+                used = (used + bytes).next_multiple_of(64);
+            }
+        }
+        finish(&mut fetched, staged)
+    }
+}
+
+impl CopyEngine for Copier {
+    fn holds(&self, address: u64) -> bool {
+        use sys::CUpointer_attribute::*;
+        let Ok(_current) = self.gpu.enter() else { return false };
+        // SAFETY: both attributes are 32-bit, and the driver checks the address.
+        unsafe {
+            let attribute = |which| {
+                let mut value = 0_u32;
+                cu!(cuPointerGetAttribute((&raw mut value).cast(), which, address))
+                    .ok()
+                    .map(|()| value)
+            };
+            match attribute(CU_POINTER_ATTRIBUTE_MEMORY_TYPE) {
+                None => false,
+                Some(kind) if kind == sys::CUmemorytype::CU_MEMORYTYPE_DEVICE as u32 => {
+                    attribute(CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL)
+                        == Some(self.gpu.info.ordinal as u32)
+                }
+                // Host memory that `cuMemCreate` made need not be mapped for the CPU.
+                Some(_) => cu_get!(cuMemRetainAllocationHandle(address as *mut _))
+                    .and_then(|physical| cu!(cuMemRelease(physical)))
+                    .is_ok(),
+            }
+        }
+    }
+
+    unsafe fn run(&self, steps: &[Step], staged: &mut [u8]) -> Result<(), String> {
+        let _current = self.gpu.enter().map_err(|cause| cause.to_string())?;
+        // Another thread's graph capture would otherwise forbid the wait, and be spoilt by it.
+        let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: the caller vouches for the steps, and the second exchange restores the mode.
+        unsafe {
+            let _ = cu!(cuThreadExchangeStreamCaptureMode(&raw mut mode));
+            let copied = self.copy(steps, staged);
+            let _ = cu!(cuThreadExchangeStreamCaptureMode(&raw mut mode));
+            copied.map_err(|cause| cause.to_string())
+        }
+    }
+}
