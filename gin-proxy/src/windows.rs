@@ -7,9 +7,13 @@ use std::sync::Arc;
 
 use parking_lot::RwLock;
 
+use crate::rdma::Keys;
+
 /// This rank's part of a window, or of a devcomm's resource block.
 pub struct Region {
     pub(crate) bounds: Bounds,
+    /// Where a NIC reaches it. They are dropped before the memory.
+    pub keys: Option<Keys>,
     _owner: Arc<dyn Any + Send + Sync>,
 }
 
@@ -29,7 +33,17 @@ impl Region {
     /// transport has an [`Inbox`](crate::Inbox), for the GPU. Every rank's region of this id has the
     /// same `open`.
     pub unsafe fn new(address: u64, open: Range<u64>, owner: Arc<dyn Any + Send + Sync>) -> Self {
-        Self { bounds: Bounds { address, start: open.start, end: open.end }, _owner: owner }
+        Self {
+            bounds: Bounds { address, start: open.start, end: open.end },
+            keys: None,
+            _owner: owner,
+        }
+    }
+
+    /// Gives it its keys.
+    #[must_use]
+    pub fn with_keys(self, keys: Option<Keys>) -> Self {
+        Self { keys, ..self }
     }
 }
 

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use warpwire_abi::{CommHeader, Layout, Members, Proxy};
 
+use crate::communicator::Topology;
 use crate::device::Device;
 use crate::error::{ensure, error};
 use crate::memory::{Memory, Symmetric};
@@ -73,6 +74,7 @@ impl DevComm {
         call.expect("version", version).expect("number of contexts", contexts);
         call.expect("number of signals", signals).expect("number of counters", counters);
         call.expect("number of barriers", barriers).expect("first epoch", first_epoch);
+        call.expect("traffic class", wanted.traffic_class.map_or(-1, i32::from));
         let number = call.number();
 
         let (rank, me) = (&comm.0, comm.rank());
@@ -85,42 +87,27 @@ impl DevComm {
         let bytes = planned.clone().map(|header| header.layout.bytes as usize);
         let registered =
             rank.network.as_ref().map(|network| network.register(&mut call)).transpose()?;
-        let resources = Symmetric::collectively(rank, &mut call, bytes, |memory| {
-            let status = Arc::new(StatusPage::new(rank.device, number, me, comm.size())?);
-            let rings = rank.network.as_ref().map(|network| network.allocate_rings(wanted));
-            let (proxy, rings) = rings.transpose()?.unwrap_or_default();
-            let header = CommHeader {
-                resources: memory.own.address,
-                status: status.address(),
-                proxy,
-                ..planned?
-            };
-            fill(comm, &memory, header, first_epoch)?;
-            rank.control.link.watch(status.clone());
-            if let (Some(network), Some(registered)) = (&rank.network, &registered) {
-                network.open_contexts(
-                    registered,
-                    &header,
-                    [&memory.own, &rings[0]],
-                    &status,
-                    first_epoch as u32,
-                )?;
-            }
-            let emulation = Emulation {
-                workers: rank.topology.cores,
-                lanes: rank.topology.lanes,
-                seed: rank.seed,
-            };
-            let network = rank.network.is_some();
-            Ok(Resources {
-                header,
-                status,
-                network,
-                emulation,
-                version,
-                _memory: Box::new((memory, rings, registered)),
-            })
+        let (memory, status) = Symmetric::collectively(rank, &mut call, bytes, |memory| {
+            Ok((memory, Arc::new(StatusPage::new(rank.device, number, me, comm.size())?)))
         })?;
+        rank.control.link.watch(status.clone());
+        let mut header =
+            CommHeader { resources: memory.own.address, status: status.address(), ..planned? };
+        let queues = rank.network.as_ref().zip(registered.as_ref()).map(|(network, registered)| {
+            network.attach(&mut call, registered, wanted, &mut header, (&memory.own, &status))
+        });
+        let queues = queues.transpose()?;
+        let keys = registered.as_ref().map_or(0, |registered| registered.table_prefix()[0]);
+        call.all_ok(fill(comm, &memory, header, keys, first_epoch))?;
+        let Topology { cores: workers, lanes, .. } = rank.topology;
+        let resources = Resources {
+            header,
+            status,
+            network: rank.network.is_some(),
+            emulation: Emulation { workers, lanes, seed: rank.seed },
+            version,
+            _memory: Box::new((memory, queues, registered)),
+        };
         Ok(Self { comm: comm.clone(), resources: rank.adopt(resources) })
     }
 
@@ -202,14 +189,16 @@ fn fill(
     comm: &Communicator,
     memory: &Symmetric,
     header: CommHeader,
+    keys: u64,
     first_epoch: u64,
 ) -> Result<()> {
     let (layout, topology) = (header.layout, &comm.0.topology);
-    let mut image = vec![0; layout.signals as usize];
+    let mut image = vec![0; layout.contexts as usize];
     image[..size_of::<CommHeader>()].copy_from_slice(header.as_bytes());
     let mut place =
         |offset: u32, bytes: &[u8]| image[offset as usize..][..bytes.len()].copy_from_slice(bytes);
     let ranks = |team: &[usize]| team.iter().map(|&rank| rank as u32).collect::<Vec<_>>();
+    place(layout.peers - 16, &keys.to_ne_bytes());
     place(layout.peers, bytemuck::cast_slice(&memory.table()));
     place(layout.direct, bytemuck::cast_slice(&ranks(&topology.direct)));
     place(layout.rail, bytemuck::cast_slice(&ranks(&topology.rail)));

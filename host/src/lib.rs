@@ -37,13 +37,14 @@ mod window;
 
 pub use bootstrap::{Job, Rendezvous};
 pub use buffer::Buffer;
-pub use communicator::{Builder, Communicator, Invitation, MAX_RANKS, Route};
+pub use communicator::{Builder, Communicator, Invitation, MAX_RANKS};
 pub use cuda::{GpuInfo, gpus};
 pub use devcomm::DevComm;
 pub use device::DeviceKind;
 pub use error::{Error, ErrorKind, Result};
 pub use launch::Grid;
 pub use moe::{Batch, Moe, MoeBuilder, MoeShape};
+pub use network::Route;
 pub use requirements::Requirements;
 pub use settings::{Setting, Settings, Source};
 pub use stream::{Graph, Stream};

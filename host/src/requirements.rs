@@ -13,6 +13,7 @@ pub struct Requirements {
     pub(crate) barriers: usize,
     pub(crate) queue_depth: Option<usize>,
     pub(crate) timeout: Option<Duration>,
+    pub(crate) traffic_class: Option<u8>,
     pub(crate) first_epoch: u64,
 }
 
@@ -36,6 +37,7 @@ impl Requirements {
             barriers: 0,
             queue_depth: None,
             timeout: None,
+            traffic_class: None,
             first_epoch: 0,
         }
     }
@@ -74,6 +76,12 @@ impl Requirements {
     /// The deadline of each wait. The default is the communicator's.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout: Some(timeout), ..self }
+    }
+
+    /// The traffic class of its packets on the RDMA routes; on RoCE, four times the DSCP. The default
+    /// is `WARPWIRE_TRAFFIC_CLASS`, or 0.
+    pub fn traffic_class(self, class: u8) -> Self {
+        Self { traffic_class: Some(class), ..self }
     }
 
     /// Starts the internal counts of barriers and rings here, so that tests can see them wrap. Not part of the API.

@@ -31,7 +31,7 @@ pub(crate) struct Registration {
     pub(crate) name: String,
     number: u64,
     memory: Symmetric,
-    /// The id, and then each rank's address.
+    /// The address of the keys, the id, and then each rank's address.
     table: Memory,
     _registered: Option<Registered>,
 }
@@ -45,24 +45,22 @@ impl<T: Pod> Window<T> {
         let number = call.number();
         let registered =
             comm.0.network.as_ref().map(|network| network.register(&mut call)).transpose()?;
-        let registration =
-            Symmetric::collectively(&comm.0, &mut call, memory::bytes_of::<T>(len), |memory| {
-                let id = registered.as_ref().map_or(0, |registered| registered.id.into());
-                let words = [vec![id], memory.table()].concat();
-                let table = Memory::private(comm.0.device, size_of_val(&words[..]))?;
-                table.initialise(bytemuck::cast_slice(&words))?;
-                if let Some(registered) = &registered {
-                    registered.expose(&memory.own, 0..len * size_of::<T>());
-                }
-                Ok(Registration {
-                    owner: comm.0.id,
-                    name: name.to_owned(),
-                    number,
-                    memory,
-                    table,
-                    _registered: registered,
-                })
-            })?;
+        let memory = Symmetric::collectively(&comm.0, &mut call, memory::bytes_of::<T>(len), Ok)?;
+        if let Some(registered) = &registered {
+            registered.expose(&mut call, &memory.own, 0..len * size_of::<T>())?;
+        }
+        let prefix = registered.as_ref().map_or([0; 2], Registered::table_prefix);
+        let words = [&prefix[..], &memory.table()].concat();
+        let table = Memory::private(comm.0.device, size_of_val(&words[..]))
+            .and_then(|table| table.initialise(bytemuck::cast_slice(&words)).map(|()| table));
+        let registration = Registration {
+            owner: comm.0.id,
+            name: name.to_owned(),
+            number,
+            memory,
+            table: call.all_ok(table)?,
+            _registered: registered,
+        };
         let local = Buffer::whole(registration.memory.own.clone(), len);
         Ok(Self { comm: comm.clone(), registration: Arc::new(registration), local })
     }
@@ -113,7 +111,7 @@ unsafe impl<T: Pod> Arg<View<T>> for &Window<T> {
         holds.0.push(self.registration.clone());
         // SAFETY: `local` is part of this rank's memory in that registration.
         unsafe {
-            View::__new(self.registration.table.address + 8, self.local.offset, self.local.span())
+            View::__new(self.registration.table.address + 16, self.local.offset, self.local.span())
         }
     }
 }

@@ -4,6 +4,7 @@ use crate::ring::Geometry;
 
 /// In a table of per-rank addresses: that rank's memory is not mapped here. The word before a
 /// window's table holds the window's id; before a devcomm's, [`OWN_DEVCOMM`](crate::OWN_DEVCOMM).
+/// On the GDAKI route, the word before that holds the address of its [keys](crate::gdaki::Segment).
 pub const NOT_MAPPED: u64 = 0;
 
 /// Describes one rank's devcomm. Kernels get it by value. A copy starts the resource block, for
@@ -165,7 +166,7 @@ impl Layout {
         let after = |start: u32, count: u32, stride: u32| {
             start.checked_add(count.checked_mul(stride)?)?.checked_next_multiple_of(2 * Self::LINE)
         };
-        let peers = after(Self::FAULTED, ranks.checked_add(2)?, 4)?;
+        let peers = after(Self::FAULTED, ranks.checked_add(4)?, 4)?;
         let direct = after(peers, ranks, 8)?;
         let rail = after(direct, ranks, 4)?;
         let first_context = after(rail, ranks, 4)?;
@@ -221,7 +222,7 @@ mod tests {
     #[test]
     fn regions_do_not_overlap() {
         let layout = Layout::new(5, 2, 3, 2, 7).unwrap();
-        assert!(Layout::FAULTED + 5 * 4 + 8 <= layout.peers);
+        assert!(Layout::FAULTED + 5 * 4 + 16 <= layout.peers);
         assert!(layout.peers + 5 * 8 <= layout.direct);
         assert!(layout.direct + 5 * 4 <= layout.rail);
         assert!(layout.rail + 5 * 4 <= layout.context(0));

@@ -6,4 +6,5 @@
 #[cfg(feature = "cli")]
 pub mod cli;
 pub mod moe;
+pub mod preflight;
 pub mod relay;

@@ -21,7 +21,8 @@ pub(crate) struct Flags {
     /// Treat the ranks as this many hosts, which reach each other through the network
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = from_one_to(MAX_RANKS))]
     hosts: usize,
-    /// The route between hosts; a named one is used, or the command fails
+    /// The route between hosts; a named one is used, or the command fails. auto is WARPWIRE_NET, or
+    /// else the first of verbs and tcp that works
     #[arg(long, value_enum, default_value_t = Net::Auto)]
     net: Net,
     /// Timed repetitions [default: more on a GPU than on the emulator]
@@ -44,6 +45,7 @@ enum Net {
     Auto,
     Tcp,
     Verbs,
+    VerbsSoft,
     Gdaki,
     GdakiSoft,
 }
@@ -68,12 +70,10 @@ impl Flags {
     }
 
     fn builder(&self) -> Result<Builder> {
-        ensure!(
-            matches!(self.net, Net::Auto | Net::Tcp),
-            "--net {} is not available: this build's only network route is tcp",
-            name_of(&self.net)
-        );
-        let builder = Communicator::builder().hosts(self.hosts);
+        let mut builder = Communicator::builder().hosts(self.hosts);
+        if self.net != Net::Auto {
+            builder = builder.net(name_of(&self.net).parse()?);
+        }
         Ok(match self.device {
             Device::Auto => builder,
             Device::Cuda => builder.device(DeviceKind::Cuda),

@@ -47,6 +47,13 @@ impl Builder {
         Self { hosts: Some(hosts), ..self }
     }
 
+    /// The route between hosts: it is used, or connecting fails and says why. The default is
+    /// `WARPWIRE_NET`, or else the first of verbs and TCP that works. [`Route::Direct`](crate::Route::Direct)
+    /// allows no network.
+    pub fn net(self, route: crate::Route) -> Self {
+        self.set(settings::NET.0.name, route)
+    }
+
     /// Seeds the emulator's schedule. The default is `WARPWIRE_SEED`, or that of chaos mode, or 0.
     pub fn seed(self, seed: u64) -> Self {
         self.set(settings::SEED.0.name, seed)

@@ -11,7 +11,7 @@ use super::{Collective, Control, Rank};
 use crate::bootstrap::{self, Door, Doors, Link, Mailbox};
 use crate::device::Device;
 use crate::error::ensure;
-use crate::network::{self, Network};
+use crate::network;
 use crate::{Communicator, DeviceKind, Result, Settings, cuda, settings};
 
 /// What a rank brings to a new communicator.
@@ -99,14 +99,13 @@ impl Recipe {
         let ordinal = kept.map(|gpu| gpu.ordinal).or(self.gpu);
         let wishes = Wishes { kind, ordinal, share: self.share };
         let (device, topology) = topology::discover(&mut call, me, places, wishes, &plan)?;
-        let network = Network::connect(&mut call, &control, device, &topology, plan)?;
         drop(call);
         tracing::debug!(rank = me, size, %device, direct = ?topology.direct, "connected");
         let lineage = Lineage { recipe: self, seating, parent_ranks, aborts: AtomicU64::new(0) };
         let devcomms = Mutex::default();
-        Ok(Rank {
+        let rank = Rank {
             id,
-            network,
+            network: None,
             control,
             mailbox,
             device,
@@ -115,7 +114,8 @@ impl Recipe {
             settings,
             lineage,
             devcomms,
-        })
+        };
+        network::establish(rank, &plan)
     }
 
     fn host(&self, rank: usize, size: usize) -> Result<usize> {

@@ -25,7 +25,7 @@ use crate::device::Device;
 use crate::error::ensure;
 use crate::memory::{self, Memory};
 use crate::network::Network;
-use crate::{Buffer, DevComm, DeviceKind, Requirements, Result, Settings, Stream, Window};
+use crate::{Buffer, DevComm, DeviceKind, Requirements, Result, Route, Settings, Stream, Window};
 
 /// The most ranks in a communicator.
 pub const MAX_RANKS: usize = 4096;
@@ -34,25 +34,6 @@ pub(crate) fn check_place(rank: usize, size: usize) -> Result<()> {
     ensure!((1..=MAX_RANKS).contains(&size), "a job has 1 to {MAX_RANKS} ranks, not {size}");
     ensure!(rank < size, "rank {rank} is out of range: the job has {size}");
     Ok(())
-}
-
-/// How a rank's puts reach a peer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-#[non_exhaustive]
-pub enum Route {
-    /// The calling threads store into the peer's mapped memory.
-    Direct,
-    /// Kernels write descriptors into a ring, and a CPU thread sends them over TCP.
-    Tcp,
-}
-
-impl fmt::Display for Route {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Direct => "direct",
-            Self::Tcp => "tcp",
-        })
-    }
 }
 
 /// One rank's handle to its group. Clones are the same rank.
@@ -139,9 +120,9 @@ impl Communicator {
 
     /// How puts reach `peer`, or `None` if there is no such rank.
     pub fn route(&self, peer: usize) -> Option<Route> {
-        let for_all = self.0.network.as_ref().is_some_and(|network| network.plan.for_all());
-        let direct = !for_all && self.0.topology.direct.binary_search(&peer).is_ok();
-        (peer < self.size()).then_some(if direct { Route::Direct } else { Route::Tcp })
+        let mapped = self.0.topology.direct.binary_search(&peer).is_ok();
+        let network = self.0.network.as_ref().filter(|network| !mapped || network.plan.for_all());
+        (peer < self.size()).then(|| network.map_or(Route::Direct, |network| network.route))
     }
 
     /// A new stream on this rank's device.

@@ -24,6 +24,13 @@ pub(crate) struct Memory {
     _owner: Box<dyn Any + Send + Sync>,
 }
 
+/// A part of some memory that lies in one place.
+pub(crate) struct Segment {
+    /// Its offsets from the memory's address.
+    pub(crate) bytes: std::ops::Range<usize>,
+    pub(crate) on_host: bool,
+}
+
 /// The size of `len` elements.
 pub(crate) fn bytes_of<T>(len: usize) -> Result<usize> {
     const {
@@ -73,6 +80,11 @@ impl Memory {
     /// Memory that somebody else owns.
     pub(crate) fn foreign(device: Device, address: u64, bytes: usize) -> Self {
         Self { device, address, bytes, _owner: Box::new(()) }
+    }
+
+    /// In order. A NIC has to register each by itself.
+    pub(crate) fn segments(&self) -> Vec<Segment> {
+        vec![Segment { bytes: 0..self.bytes, on_host: self.device == Device::Cpu }]
     }
 
     /// Fills the start of memory that no kernel has seen yet.

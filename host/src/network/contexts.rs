@@ -1,5 +1,6 @@
 //! The rings and staging of a devcomm's contexts.
 
+use std::any::Any;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 
@@ -8,7 +9,7 @@ use warpwire_abi::{CommHeader, Layout, Proxy, Slot};
 use warpwire_proxy::{ContextSpec, Owner};
 
 use super::{Network, Registered};
-use crate::communicator::Control;
+use crate::communicator::{Collective, Control};
 use crate::cuda::retire::Quiet;
 use crate::memory::Memory;
 use crate::status::StatusPage;
@@ -28,8 +29,28 @@ struct Contexts {
 }
 
 impl Network {
+    /// Collective: gives a new devcomm its queues, and notes them in `header`. Returns the memory that
+    /// the header then points to.
+    pub(crate) fn attach(
+        &self,
+        call: &mut Collective<'_>,
+        registered: &Registered,
+        wanted: Requirements,
+        header: &mut CommHeader,
+        (resources, status): (&Arc<Memory>, &Arc<StatusPage>),
+    ) -> Result<Box<dyn Any + Send + Sync>> {
+        // Peers may add to signals and barriers, and touch nothing before those.
+        let open = header.layout.signals as usize..header.layout.bytes as usize;
+        registered.expose(call, resources, open)?;
+        let rings;
+        (header.proxy, rings) = call.all_ok(self.allocate_rings(wanted))?;
+        let (memory, first) = ([resources, &rings[0]], wanted.first_epoch as u32);
+        call.all_ok(self.open_contexts(registered, header, memory, status, first))?;
+        Ok(Box::new(rings))
+    }
+
     /// Allocates the rings, and returns the header's part and the memory that it points to.
-    pub(crate) fn allocate_rings(&self, wanted: Requirements) -> Result<(Proxy, Vec<Arc<Memory>>)> {
+    fn allocate_rings(&self, wanted: Requirements) -> Result<(Proxy, Vec<Arc<Memory>>)> {
         let floor = |count: usize| 1 << count.ilog2();
         let slots = wanted
             .queue_depth
@@ -44,7 +65,7 @@ impl Network {
     }
 
     /// Hands each context to an engine. The rings are empty at position `first`.
-    pub(crate) fn open_contexts(
+    fn open_contexts(
         &self,
         registered: &Registered,
         header: &CommHeader,
@@ -52,8 +73,6 @@ impl Network {
         status: &Arc<StatusPage>,
         first: u32,
     ) -> Result<()> {
-        // Peers may add to signals and barriers, and touch nothing before those.
-        registered.expose(resources, header.layout.signals as usize..header.layout.bytes as usize);
         let owner = Arc::new(Contexts {
             status: Quiet::new(status.clone()),
             control: self.control.clone(),

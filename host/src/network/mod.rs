@@ -1,29 +1,37 @@
-//! The proxy route of a rank: its engines, its window table, and on a GPU its inbox.
+//! The network route of a rank: its window table, and the engines or the NIC that serve it.
 
+mod choice;
 mod connect;
 mod contexts;
+pub(crate) mod keys;
+mod losses;
+mod nic;
 mod options;
 mod registration;
 mod relay;
-pub(crate) mod softnic;
+mod route;
+mod softnic;
 
-use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+pub(crate) use choice::establish;
+pub(crate) use losses::Losses;
 pub(crate) use options::{Options, Plan};
-pub(crate) use registration::Registered;
+pub(crate) use registration::{Registered, Registry};
+pub use route::Route;
 use warpwire_abi::{InboxRing, InboxState, Proxy};
+use warpwire_proxy::rdma::Nic;
 use warpwire_proxy::transport::tcp::{LANE_STAGING_BYTES, Tcp};
 use warpwire_proxy::transport::{Chaos, Discard};
-use warpwire_proxy::{Engine, Inbox, Transport, Windows};
+use warpwire_proxy::{Engine, Inbox, Transport};
 
 use self::relay::Relay;
 use crate::Result;
-use crate::communicator::{Collective, Control, Topology};
+use crate::communicator::{Collective, Control, Rank};
 use crate::cuda::retire::Quiet;
 use crate::device::Device;
-use crate::error::Context;
+use crate::error::{Context, error};
 use crate::memory::Memory;
 
 /// How long an engine polls without napping after any work: with a core of its own, and without.
@@ -34,78 +42,86 @@ pub(crate) struct Network {
     /// Dropped first, because sending what is left can need the relay.
     engines: Vec<Engine>,
     _relay: Option<Relay>,
-    windows: Arc<Windows>,
+    registry: Arc<Registry>,
     control: Weak<Control>,
+    losses: Losses,
     device: Device,
+    pub(crate) route: Route,
+    /// On an RDMA route. Windows are registered with it, unless the plan is a staged one.
+    nic: Option<Arc<Nic>>,
     /// The header's part that all devcomms have in common.
     proxy: Proxy,
     /// Keeps the addresses in `proxy` valid.
     inbox_memory: Vec<Arc<Memory>>,
     pub(crate) plan: Plan,
-    /// Only rank 0's counts.
-    last_id: AtomicU32,
 }
 
 impl Network {
-    /// Collective. There is none if every peer is reached directly.
-    pub(crate) fn connect(
+    /// Collective.
+    fn connect(
         call: &mut Collective<'_>,
-        control: &Arc<Control>,
-        device: Device,
-        topology: &Topology,
+        rank: &Rank,
         plan: Plan,
-    ) -> Result<Option<Self>> {
-        let (me, size) = (control.link.rank, control.link.size);
-        if topology.direct.len() == size && !plan.for_all() {
-            return Ok(None);
-        }
-        let peers =
-            (0..size).filter(|peer| plan.for_all() || topology.direct.binary_search(peer).is_err());
-        let peers: Vec<_> = peers.filter(|_| plan.discard.is_none()).collect();
-        let mut sockets = connect::sockets(call, control, topology, &plan, &peers)?;
-
-        let start = || {
-            let mut network = Self::new(control, device, &topology.direct, plan);
-            let inbox = network.open_inbox()?;
-            let spare_cores = topology.cores >= 2 * network.plan.threads + 2;
-            for (index, sockets) in sockets.drain(..).enumerate() {
-                let (lanes, windows) = (network.plan.lanes, network.windows.clone());
-                let tcp = || {
-                    Tcp::new(size, lanes, sockets, windows, inbox.clone(), spare_cores)
-                        .cannot("start the TCP transport")
-                };
-                let alert = if spare_cores { ALERT } else { CROWDED_ALERT };
-                match (network.plan.discard.clone(), network.plan.chaos) {
-                    (Some(tally), _) => network.spawn(Discard::new(tally), alert),
-                    (_, Some(seed)) => network
-                        .spawn(Chaos::new(tcp()?, seed << 24 ^ (me << 8 | index) as u64), alert),
-                    _ => network.spawn(tcp()?, alert),
-                }?;
-            }
-            Ok(network)
-        };
-        call.all_ok(start()).map(Some)
-    }
-
-    fn new(control: &Arc<Control>, device: Device, direct: &[usize], plan: Plan) -> Self {
+        (route, nic): (Route, Option<Arc<Nic>>),
+        registry: Arc<Registry>,
+        tentative: bool,
+    ) -> Result<Self> {
+        let direct = &rank.topology.direct;
         let direct_span =
             if plan.for_all() { 0 } else { direct[direct.len() - 1] + 1 - direct[0] } as u32;
-        let windows = Arc::new(Windows::default());
-        let table = Arc::downgrade(&windows);
-        control
-            .link
-            .on_retired(move |id| table.upgrade().iter().for_each(|windows| windows.remove(id)));
-        Self {
+        let peers = (0..rank.control.link.size)
+            .filter(|peer| plan.for_all() || direct.binary_search(peer).is_err());
+        let peers: Vec<_> = peers.filter(|_| plan.discard.is_none()).collect();
+        let mut network = Self {
             engines: Vec::new(),
             _relay: None,
-            windows,
-            control: Arc::downgrade(control),
-            device,
+            registry,
+            control: Arc::downgrade(&rank.control),
+            losses: Losses::new(&rank.control, tentative),
+            device: rank.device,
+            route,
+            nic,
             proxy: Proxy { direct_from: direct[0] as u32, direct_span, ..Proxy::default() },
             inbox_memory: Vec::new(),
             plan,
-            last_id: AtomicU32::new(0),
+        };
+        match route {
+            Route::Direct => return Err(error!(Unavailable, "not all ranks can map each other")),
+            Route::Tcp => network.start_tcp(call, rank, &peers)?,
+            Route::Verbs | Route::VerbsSoft => return Err(error!(Unavailable, "it is not built")),
+            Route::Gdaki | Route::GdakiSoft => return Err(error!(Unavailable, "it is not built")),
         }
+        Ok(network)
+    }
+
+    /// Collective.
+    fn start_tcp(&mut self, call: &mut Collective<'_>, rank: &Rank, peers: &[usize]) -> Result<()> {
+        let Rank { control, topology, .. } = rank;
+        let sockets = connect::sockets(call, control, topology, &self.plan, peers)?;
+        let start = || {
+            let inbox = self.open_inbox()?;
+            for sockets in sockets {
+                if let Some(tally) = self.plan.discard.clone() {
+                    self.spawn(Discard::new(tally), rank)?;
+                    continue;
+                }
+                let (size, windows) = (control.link.size, self.registry.windows.clone());
+                let spare_cores = self.has_spare_cores(rank);
+                let tcp =
+                    Tcp::new(size, self.plan.lanes, sockets, windows, inbox.clone(), spare_cores);
+                self.spawn(tcp.cannot("start the TCP transport")?, rank)?;
+            }
+            Ok(())
+        };
+        call.all_ok(start())
+    }
+
+    fn has_spare_cores(&self, rank: &Rank) -> bool {
+        rank.topology.cores >= 2 * self.plan.threads + 2
+    }
+
+    fn alert(&self, rank: &Rank) -> Duration {
+        if self.has_spare_cores(rank) { ALERT } else { CROWDED_ALERT }
     }
 
     fn open_inbox(&mut self) -> Result<Option<Arc<Inbox>>> {
@@ -125,15 +141,21 @@ impl Network {
         Ok(Some(inbox))
     }
 
-    fn spawn(&mut self, transport: impl Transport, alert: Duration) -> Result<()> {
-        let control = self.control.clone();
-        let lost = move |peer: usize, cause: Option<&str>| {
-            control.upgrade().iter().for_each(|control| control.link.lose(peer, cause))
+    /// Starts the next engine, in chaos mode if the plan says so.
+    fn spawn(&mut self, transport: impl Transport, rank: &Rank) -> Result<()> {
+        let (losses, windows) = (self.losses.clone(), self.registry.windows.clone());
+        let lost = move |peer: usize, cause: Option<&str>| losses.lose(peer, cause);
+        let (alert, which) = (self.alert(rank), rank.control.link.rank << 8 | self.engines.len());
+        let engine = match self.plan.chaos.filter(|_| self.plan.discard.is_none()) {
+            Some(seed) => Engine::spawn(
+                Chaos::new(transport, seed << 24 ^ which as u64),
+                windows,
+                alert,
+                lost,
+            ),
+            None => Engine::spawn(transport, windows, alert, lost),
         };
-        self.engines.push(
-            Engine::spawn(transport, self.windows.clone(), alert, lost)
-                .cannot("start the proxy's thread")?,
-        );
+        self.engines.push(engine.cannot("start the proxy's thread")?);
         Ok(())
     }
 

@@ -1,4 +1,4 @@
-//! The settings of the proxy route.
+//! The settings of the network route.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicU64;
 use warpwire_proxy::transport::tcp::InterfaceFilter;
 
 use crate::communicator::Collective;
-use crate::{DeviceKind, Result, Settings, settings};
+use crate::{DeviceKind, Result, Route, Settings, settings};
 
 /// What the builder was told, beside the settings.
 #[derive(Clone, Debug, Default)]
@@ -17,6 +17,8 @@ pub(crate) struct Options {
 
 #[derive(Clone, Debug)]
 pub(crate) struct Plan {
+    /// The route that was named, if any.
+    pub(crate) net: Option<Route>,
     pub(crate) chaos: Option<u64>,
     pub(crate) discard: Option<Arc<[AtomicU64; 2]>>,
     /// The CPU does not touch windows.
@@ -26,7 +28,9 @@ pub(crate) struct Plan {
     pub(super) lanes: usize,
     pub(super) interfaces: InterfaceFilter,
     /// For each devcomm.
-    pub(super) staging_bytes: usize,
+    pub(crate) staging_bytes: usize,
+    /// Of a devcomm that names none.
+    pub(crate) traffic_class: u8,
 }
 
 impl Options {
@@ -34,6 +38,7 @@ impl Options {
         // Emulated ranks share their cores with the kernels.
         let lanes = if device == DeviceKind::Cuda { 5 } else { 3 };
         Ok(Plan {
+            net: settings.value(&settings::NET)?.0,
             chaos: settings.read(&settings::CHAOS)?,
             discard: self.discard.clone(),
             staged: self.discard.is_none() && (self.staged || device == DeviceKind::Cuda),
@@ -41,6 +46,7 @@ impl Options {
             lanes: settings.read(&settings::TCP_SOCKETS)?.unwrap_or(lanes),
             interfaces: settings.read(&settings::INTERFACES)?.unwrap_or_default(),
             staging_bytes: settings.value(&settings::STAGING_BYTES)?,
+            traffic_class: settings.value(&settings::TRAFFIC_CLASS)? as u8,
         })
     }
 }
@@ -52,6 +58,7 @@ impl Plan {
     }
 
     pub(crate) fn compare(&self, call: &mut Collective<'_>) {
+        call.expect("network route", self.net.map_or("auto".into(), |net| net.to_string()));
         call.expect("use of chaos mode", self.chaos.is_some())
             .expect("use of a transport", self.discard.is_none());
         call.expect("number of proxy threads", self.threads)

@@ -5,13 +5,14 @@
 //! as it would on the direct route.
 
 use std::ops::Range;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Weak};
 
 use warpwire_abi::WINDOW_IDS;
+use warpwire_proxy::rdma::Nic;
 use warpwire_proxy::{Handle, Region, Windows};
 
-use super::Network;
+use super::{Network, keys};
 use crate::Result;
 use crate::communicator::{Collective, Control};
 use crate::cuda::retire::{self, Quiet};
@@ -19,10 +20,32 @@ use crate::device::Device;
 use crate::error::error;
 use crate::memory::Memory;
 
+/// A rank's entries. It lasts from one route that is tried to the next, since news of them may be on
+/// its way.
+#[derive(Default)]
+pub(crate) struct Registry {
+    pub(super) windows: Arc<Windows>,
+    /// Only rank 0's counts.
+    last_id: AtomicU32,
+}
+
+impl Registry {
+    pub(super) fn new(control: &Control) -> Arc<Self> {
+        let registry = Arc::new(Self::default());
+        let weak = Arc::downgrade(&registry);
+        control
+            .link
+            .on_retired(move |id| weak.upgrade().iter().for_each(|all| all.windows.remove(id)));
+        registry
+    }
+}
+
 pub(crate) struct Registered {
     pub(crate) id: u32,
     device: Device,
     windows: Weak<Windows>,
+    /// The NIC that has to reach the memory.
+    nic: Option<Arc<Nic>>,
     engines: Vec<Handle>,
     control: Weak<Control>,
 }
@@ -34,10 +57,11 @@ impl Network {
     /// Collective. Rank 0 chooses the id. Whatever has left its table has left the others' by the time
     /// they hear of the choice, since both pieces of news come down one link.
     pub(crate) fn register(&self, call: &mut Collective<'_>) -> Result<Registered> {
-        let next = || self.last_id.fetch_add(1, Ordering::Relaxed) % (WINDOW_IDS - 1) + 1;
+        let Registry { windows, last_id } = &*self.registry;
+        let next = || last_id.fetch_add(1, Ordering::Relaxed) % (WINDOW_IDS - 1) + 1;
         let free = std::iter::repeat_with(next)
             .take(WINDOW_IDS as usize)
-            .find(|id| !self.windows.contains(*id));
+            .find(|id| !windows.contains(*id));
         let id = call.gather(free.ok_or_else(|| {
             error!(Invalid, "a communicator has at most 2^24 windows and devcomms")
         }))?[0];
@@ -45,7 +69,8 @@ impl Network {
         Ok(Registered {
             id,
             device: self.device,
-            windows: Arc::downgrade(&self.windows),
+            windows: Arc::downgrade(windows),
+            nic: self.nic.clone().filter(|_| !self.plan.staged),
             engines,
             control: self.control.clone(),
         })
@@ -53,15 +78,30 @@ impl Network {
 }
 
 impl Registered {
-    /// Lets peers reach the bytes `open` of `memory`.
-    pub(crate) fn expose(&self, memory: &Arc<Memory>, open: Range<usize>) {
-        let open = open.start as u64..open.end as u64;
+    /// Collective: lets peers reach the bytes `open` of `memory`. They may do so once another
+    /// all-gather has followed.
+    pub(crate) fn expose(
+        &self,
+        call: &mut Collective<'_>,
+        memory: &Arc<Memory>,
+        open: Range<usize>,
+    ) -> Result<()> {
+        // SAFETY: the region holds the memory, and drops the keys before it.
+        let keys =
+            self.nic.as_ref().map(|nic| unsafe { keys::exchange(call, nic, memory, open.clone()) });
+        let (keys, open) = (keys.transpose()?, open.start as u64..open.end as u64);
         // SAFETY: the range lies in `memory`, which the region holds, and ranks compared their sizes.
         let region =
             unsafe { Region::new(memory.address, open, Arc::new(Quiet::new(memory.clone()))) };
         if let Some(windows) = self.windows.upgrade() {
-            windows.insert(self.id, region);
+            windows.insert(self.id, region.with_keys(keys));
         }
+        Ok(())
+    }
+
+    /// The words that stand before the table of ranks, once it has been exposed.
+    pub(crate) fn table_prefix(&self) -> [u64; 2] {
+        [0, self.id.into()]
     }
 }
 

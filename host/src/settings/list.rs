@@ -3,11 +3,12 @@
 
 use std::path::PathBuf;
 
+use warpwire_proxy::rdma::NicFilter;
 use warpwire_proxy::transport::tcp::InterfaceFilter;
 
 use super::declared::{Spec, declare};
 use super::{Milliseconds, OrAuto};
-use crate::{DeviceKind, MAX_RANKS};
+use crate::{DeviceKind, MAX_RANKS, Route};
 
 declare! {
     /// Where kernels run. `auto` is a GPU if there is one.
@@ -26,6 +27,8 @@ declare! {
     JOB_KEY: String =
         Spec::of("text").otherwise("the launcher's").environment_only().shared().secret();
 
+    /// The route between hosts. `auto` tries verbs, and then tcp.
+    NET: OrAuto<Route> = Spec::of("auto or a route").default("auto").shared();
     /// The interfaces of the TCP route, best first, as in `ib0,eth*,10.0.0.0/8,^docker*`.
     INTERFACES: InterfaceFilter = Spec::of("list").otherwise("all, or loopback on one machine");
     /// Threads that serve a rank's contexts. Context `c` goes to thread `c` modulo this.
@@ -34,6 +37,28 @@ declare! {
     TCP_SOCKETS: usize = Spec::between(1, 17).otherwise("5; 3 on the emulator").shared();
     /// The pinned staging of each devcomm.
     STAGING_BYTES: usize = Spec::between(8 << 10, 1 << 30).default("8388608");
+
+    /// The RDMA devices or ports that a rank may use, as in `mlx5_0:1,mlx5_*,^mlx5_3`. It takes the
+    /// nearest to its GPU.
+    NICS: NicFilter = Spec::of("list").otherwise("all");
+    /// The index of the port's address.
+    GID_INDEX: usize = Spec::between(0, 255).otherwise("RoCE v2, routable, and IPv4 first");
+    /// The traffic class of a devcomm that names none.
+    TRAFFIC_CLASS: usize = Spec::between(0, 255).default("0");
+    /// InfiniBand's service level.
+    SERVICE_LEVEL: usize = Spec::between(0, 15).default("0");
+    /// The reads and adds that a queue pair has in flight, up to the NIC's limit and the peer's.
+    MAX_RD_ATOMIC: usize = Spec::between(1, 128).default("16");
+    /// The reads and adds that a queue pair answers at once, up to the NIC's limit.
+    MAX_DEST_RD_ATOMIC: usize = Spec::between(1, 128).default("16");
+    /// A NIC sends a packet again after 4.096 µs times two to this power.
+    RDMA_TIMEOUT: usize = Spec::between(1, 31).default("17");
+    /// How often it does. Soft-RoCE takes 7 to mean for ever.
+    RDMA_RETRIES: usize = Spec::between(0, 7).default("6");
+    /// The library of the RDMA routes.
+    VERBS_LIBRARY: String = Spec::of("path").default("libibverbs.so.1");
+    /// The library that GDAKI needs too.
+    MLX5_LIBRARY: String = Spec::of("path").default("libmlx5.so.1");
 
     /// Turns chaos mode on, with this seed. All ranks have one, or none.
     CHAOS: u64 = Spec::of("integer").otherwise("off");

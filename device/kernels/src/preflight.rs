@@ -1,0 +1,35 @@
+//! Tries a network route out before a communicator takes it.
+
+use warpwire_device::prelude::*;
+
+/// Threads in its one block.
+pub const THREADS: usize = 32;
+/// What each rank offers: too much to travel inside a request.
+pub const WORDS: usize = 8;
+
+/// Its sums carry from byte to byte, so a NIC that adds in the wrong byte order gets them wrong.
+const ADDEND: u64 = 0x01_8000_81ff;
+
+/// Fills the first half of `arrived` by every rank's put, and the second by a get from each.
+#[kernel(max_threads = 32)]
+pub fn preflight(
+    block: Block,
+    comm: DevComm,
+    offered: View<u64>,
+    arrived: View<u64>,
+) -> Result<()> {
+    let (world, gin, signal) = (comm.world(), comm.gin(0)?, comm.signal(0)?);
+    let (received, fetched) =
+        (arrived.slice(..arrived.len() / 2), arrived.slice(arrived.len() / 2..));
+    for peer in world.peers() {
+        gin.put(block, peer, received.chunk(world.me(), world), offered, signal.add(ADDEND))?;
+        gin.get(block, peer, fetched.chunk(peer, world), offered)?;
+    }
+    gin.flush(block)?;
+    let due = ADDEND * world.size() as u64;
+    gin.wait(block, signal, due)?;
+    match gin.read(signal) {
+        sum if sum == due => Ok(()),
+        sum => Err(fault!("the peers' signals add up to {}, not {}", sum, due)),
+    }
+}

@@ -1,0 +1,114 @@
+//! Finds the network route of a new communicator. A route is taken only once it has moved real bytes
+//! on every rank.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use warpwire_kernels::preflight::{THREADS, WORDS, preflight};
+
+use super::{Network, Plan, Registry, nic};
+use crate::communicator::Rank;
+use crate::error::error;
+use crate::{Communicator, Error, Grid, Requirements, Result, Route};
+
+/// The trial's deadline is a third of the communicator's, so that the ranks can still tell each other
+/// how it went, and within these bounds.
+const TRIAL: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(10));
+
+/// Collective: gives `rank`, which has no network yet, the one that it needs.
+pub(crate) fn establish(mut rank: Rank, plan: &Plan) -> Result<Rank> {
+    let apart = rank.topology.direct.len() < rank.control.link.size;
+    let last = plan.net.unwrap_or(Route::Tcp);
+    if !apart && !plan.for_all() {
+        if plan.net.is_some() {
+            let nic = nic::open(&rank, last).map_err(|cause| unusable(last, &cause));
+            rank.control.begin("connect").all_ok(nic)?;
+        }
+        return Ok(rank);
+    }
+    let registry = Registry::new(&rank.control);
+    // GDAKI is not tried unasked, since it has never run on a real NIC.
+    if plan.net.is_none() && apart && plan.discard.is_none() {
+        match attempt(rank, plan, Route::Verbs, &registry, true) {
+            Ok(rank) => return Ok(rank),
+            Err(failed) => {
+                let Failed { cause, had_nic, .. } = &*failed;
+                match had_nic {
+                    true => tracing::warn!(%cause, "falling back to tcp"),
+                    false => tracing::debug!(%cause, "falling back to tcp"),
+                }
+                rank = failed.rank;
+            }
+        }
+    }
+    attempt(rank, plan, last, &registry, false).map_err(|failed| failed.cause)
+}
+
+struct Failed {
+    /// Without a network again.
+    rank: Rank,
+    cause: Error,
+    had_nic: bool,
+}
+
+/// While a route is `tentative`, a peer that it cannot reach does not count as lost.
+fn attempt(
+    mut rank: Rank,
+    plan: &Plan,
+    route: Route,
+    registry: &Arc<Registry>,
+    tentative: bool,
+) -> Result<Rank, Box<Failed>> {
+    let nic = nic::open(&rank, route);
+    let had_nic = nic.is_ok();
+    let failed = |rank, cause| Box::new(Failed { rank, cause: unusable(route, &cause), had_nic });
+    let connect = || {
+        let mut call = rank.control.begin("connect");
+        let nic = call.all_ok(nic)?;
+        Network::connect(&mut call, &rank, plan.clone(), (route, nic), registry.clone(), tentative)
+    };
+    match connect() {
+        Ok(network) => rank.network = Some(network),
+        Err(cause) => return Err(failed(rank, cause)),
+    }
+    let comm = Communicator(Arc::new(rank));
+    // A transport that sends nothing cannot pass.
+    let outcome = if plan.discard.is_some() { Ok(()) } else { trial(&comm) };
+    let mut rank = Arc::into_inner(comm.0).expect("the trial keeps no handle");
+    if let Err(cause) = outcome {
+        rank.network = None;
+        return Err(failed(rank, cause));
+    }
+    rank.network.iter().for_each(|network| network.losses.confirm());
+    Ok(rank)
+}
+
+fn unusable(route: Route, cause: &Error) -> Error {
+    Error::new(cause.kind(), format!("the {route} route does not work: {cause}"))
+}
+
+/// Collective: each rank puts to, signals and gets from every other.
+fn trial(comm: &Communicator) -> Result<()> {
+    let (me, size) = (comm.rank(), comm.size());
+    let words = |rank: usize| (0..WORDS).map(move |word| !((rank * WORDS + word) as u64) / 3);
+    let window = comm.window::<u64>("preflight", (1 + 2 * size) * WORDS)?;
+    let (offered, arrived) = (window.slice(..WORDS)?, window.slice(WORDS..)?);
+    let filled = comm.stream().and_then(|stream| {
+        stream.write(&offered.local(), &words(me).collect::<Vec<_>>()).map(|()| stream)
+    });
+    let deadline = (comm.timeout() / 3).clamp(TRIAL.0, TRIAL.1);
+    // No rank gets past this before all have filled their part.
+    let devcomm = comm.devcomm(Requirements::new().signals(1).queue_depth(64).timeout(deadline))?;
+    let outcome = filled.and_then(|stream| {
+        devcomm.launch(&stream, Grid::new(1, THREADS), preflight(&offered, &arrived))?;
+        let (seen, due) = (stream.read(&arrived.local())?, (0..size).flat_map(words).cycle());
+        match seen.into_iter().zip(due).position(|(seen, due)| seen != due) {
+            None => Ok(()),
+            Some(at) => {
+                let what = if at < size * WORDS { "a put" } else { "a get" };
+                Err(error!(System, "{what} from rank {} brought wrong bytes", at / WORDS % size))
+            }
+        }
+    });
+    comm.0.control.begin("connect").all_ok(outcome)
+}

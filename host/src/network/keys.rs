@@ -1,0 +1,139 @@
+//! Registers memory with a NIC, and exchanges the keys.
+
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsFd, FromRawFd, OwnedFd};
+use std::sync::Arc;
+
+use warpwire_abi::gdaki::Segment;
+use warpwire_proxy::rdma::{Keys, MemoryRegion, Nic, Ordering, Source};
+use warpwire_proxy::softnic::Dmabuf;
+
+use crate::Result;
+use crate::communicator::Collective;
+use crate::cuda::{Gpu, cu, sys};
+use crate::device::Device;
+use crate::error::{Context, error};
+use crate::memory::Memory;
+
+/// Calls `register` with each way in which the kernel might find the `bytes` of `memory`, until one
+/// works. A GPU's are found through a dma-buf, or else by nvidia-peermem.
+pub(crate) fn find<T>(
+    memory: &Memory,
+    bytes: Range<usize>,
+    register: impl Fn(Source<'_>) -> io::Result<T>,
+) -> Result<T> {
+    let (address, len) = (memory.address + bytes.start as u64, bytes.len());
+    let Device::Cuda(gpu) = memory.device else {
+        return register(Source::Address(address))
+            .cannot(format_args!("register {len} bytes with the NIC (is `ulimit -l` enough?)"));
+    };
+    let page = rustix::param::page_size() as u64;
+    let pages = address / page * page..(address + len as u64).next_multiple_of(page);
+    let by_dma_buf = export(gpu, pages.clone()).and_then(|fd| {
+        // SAFETY: the descriptor stands for those pages. Only a software NIC needs telling.
+        let _known = unsafe { Dmabuf::describe(fd.as_fd(), pages.start, pages.end - pages.start) };
+        register(Source::DmaBuf(fd.as_fd(), address - pages.start)).cannot("use a dma-buf")
+    });
+    by_dma_buf.or_else(|first| {
+        let _current = gpu.enter()?;
+        register(Source::Address(address)).map_err(|second| {
+            error!(
+                Unavailable,
+                "the NIC cannot reach GPU memory: {first}; and by nvidia-peermem, {second}"
+            )
+        })
+    })
+}
+
+fn export(gpu: &Gpu, Range { start, end }: Range<u64>) -> Result<OwnedFd> {
+    let (_current, mut fd) = (gpu.enter()?, -1);
+    let kind = sys::CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD;
+    // SAFETY: the context is current, the driver checks the range, and the descriptor is new.
+    unsafe {
+        cu!(cuMemGetHandleForAddressRange(
+            (&raw mut fd).cast(),
+            start,
+            (end - start) as usize,
+            kind,
+            0
+        ))?;
+        Ok(OwnedFd::from_raw_fd(fd))
+    }
+}
+
+/// Registers the `bytes` of one segment of `memory`. The NIC knows them by their offsets plus
+/// [`base`].
+///
+/// # Safety
+/// `memory` outlives the result.
+pub(crate) unsafe fn register(
+    nic: &Arc<Nic>,
+    memory: &Memory,
+    bytes: Range<usize>,
+    ordering: Ordering,
+) -> Result<MemoryRegion> {
+    let addresses = base(memory) + bytes.start as u64..base(memory) + bytes.end as u64;
+    // SAFETY: the caller vouches for the memory.
+    find(memory, bytes, |source| unsafe {
+        MemoryRegion::new(nic, source, addresses.clone(), ordering)
+    })
+}
+
+/// A NIC's addresses and the CPU's have to agree within a page.
+pub(crate) fn base(memory: &Memory) -> u64 {
+    memory.address % rustix::param::page_size() as u64
+}
+
+/// Collective: lets peers reach the bytes `open` of `memory`.
+///
+/// Any bytes of a window can be a signal, so each segment is registered twice. Data in host memory is
+/// strictly ordered too, or a signal in the GPU's could overtake it.
+///
+/// # Safety
+/// `memory` outlives the result.
+pub(super) unsafe fn exchange(
+    call: &mut Collective<'_>,
+    nic: &Arc<Nic>,
+    memory: &Memory,
+    open: Range<usize>,
+) -> Result<Keys> {
+    let (mut regions, mut local, segments) = (Vec::new(), Vec::new(), memory.segments());
+    let mixed = segments.iter().any(|segment| segment.on_host != segments[0].on_host);
+    let mut register_all = || {
+        let mut remote = Vec::new();
+        for segment in &segments {
+            let bytes = segment.bytes.start.max(open.start)..segment.bytes.end.min(open.end);
+            if bytes.is_empty() {
+                continue;
+            }
+            // SAFETY: the caller vouches for the memory.
+            let with = |ordering| unsafe { register(nic, memory, bytes.clone(), ordering) };
+            let strict = with(Ordering::Strict)?;
+            let relaxed =
+                (!(mixed && segment.on_host)).then(|| with(Ordering::Relaxed)).transpose()?;
+            let (data, end, base) =
+                (relaxed.as_ref().unwrap_or(&strict), bytes.end as u64, base(memory));
+            local.push(Segment {
+                end,
+                base,
+                key: data.local_key(),
+                strict_key: strict.local_key(),
+            });
+            remote.push((end, base, data.remote_key(), strict.remote_key()));
+            regions.extend(relaxed.into_iter().chain([strict]));
+        }
+        Ok(remote)
+    };
+    let segment = |(end, base, key, strict_key)| Segment { end, base, key, strict_key };
+    let remote = call.gather(register_all())?.into_iter();
+    let remote = remote.map(|theirs| endless(theirs.into_iter().map(segment).collect())).collect();
+    Ok(Keys { local: endless(local), remote, regions })
+}
+
+/// So that a search for an offset always ends. The NIC checks the bounds.
+fn endless(mut segments: Vec<Segment>) -> Vec<Segment> {
+    let last = segments.pop().unwrap_or_default();
+    segments.push(Segment { end: u64::MAX, ..last });
+    segments
+}
