@@ -75,6 +75,29 @@ need_launchers() {
         fail "the launcher tests need ${packages[*]} (Debian's names), and apt-get could not install that"
 }
 
+# The oracle tests read rdma-core's and the kernel's mlx5 headers, from Debian's packages.
+need_mlx5_headers() {
+    local folder=$tools/mlx5-headers scratch=$tools/mlx5-headers.new kernel package
+    [ -d "$folder" ] && return
+    have apt-get || fail "the oracle tests need infiniband/ of rdma-core and linux/mlx5/ of Linux 6.12 or later in $folder"
+    echo "warpwire: unpacking the mlx5 headers into .tools" >&2
+    rm -rf "$scratch"
+    mkdir -p "$scratch"/{lists/partial,cache,include/linux}
+    # With package lists of its own, this needs no root.
+    local own=(-o "Dir::State::Lists=$scratch/lists" -o "Dir::Cache=$scratch/cache" -o APT::Sandbox::User="$(id -un)")
+    apt-get "${own[@]}" --quiet=2 update >&2 || fail "apt-get cannot fetch its package lists"
+    kernel=$(apt-cache "${own[@]}" search --names-only '^linux-headers-[0-9].*-common$' | cut -d' ' -f1 | sort -V | tail -n 1)
+    (cd "$scratch" && apt-get "${own[@]}" --quiet=2 download libibverbs-dev "${kernel:-linux-headers-common}") >&2 ||
+        fail "the oracle tests need Debian's libibverbs-dev and linux-headers-*-common, and apt-get could not fetch them"
+    for package in "$scratch"/*.deb; do
+        dpkg-deb --extract "$package" "$scratch/root"
+    done
+    mv "$scratch"/root/usr/include/infiniband "$scratch/include/"
+    mv "$scratch"/root/usr/src/*/include/linux/mlx5 "$scratch/include/linux/"
+    mv "$scratch/include" "$folder"
+    rm -rf "$scratch"
+}
+
 # json_paths PATTERN: from cargo's JSON messages on stdin, the string that follows each match.
 json_paths() {
     grep -o "$1\"[^\"]*\"" | sed 's/.*"\([^"]*\)"$/\1/'

@@ -43,8 +43,8 @@ macro_rules! layouts {
 }
 
 layouts! {
-    mbox_in 0x80 { opcode 0x0 16, }
-    mbox_out 0x80 { status 0x0 8, }
+    general_obj_in_cmd_hdr 0x80 { opcode 0x0 16, }
+    general_obj_out_cmd_hdr 0x80 { status 0x0 8, }
     create_cq_in 0x880 {
         cq_context 0x80 0x200, cq_umem_offset 0x280 64, cq_umem_id 0x2c0 32, cq_umem_valid 0x2e0 1,
     }

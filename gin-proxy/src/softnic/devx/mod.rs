@@ -39,13 +39,14 @@ fn run<T>(
     output: &mut [u8],
     execute: impl FnOnce(&mut Command, u32, &mut [u8]) -> Result<T>,
 ) -> Result<T> {
-    let (least_in, least_out) = (mbox_in::LAYOUT.bits / 8, mbox_out::LAYOUT.bits / 8);
+    let (least_in, least_out) =
+        (general_obj_in_cmd_hdr::LAYOUT.bits / 8, general_obj_out_cmd_hdr::LAYOUT.bits / 8);
     require!(input.len() >= least_in && output.len() >= least_out, "a mailbox is too short");
     output.fill(0);
     let mut command = Command(input.to_vec());
-    let opcode = command.take(mbox_in::opcode);
+    let opcode = command.take(general_obj_in_cmd_hdr::opcode);
     execute(&mut command, opcode, output).map_err(|Refusal { errno, why }| {
-        mbox_out::status
+        general_obj_out_cmd_hdr::status
             .put(output, if errno == libc::EPROTO { BAD_QP_STATE } else { BAD_PARAMETER });
         refusal!(EREMOTEIO, "command {opcode:#x}: {why}")
     })
