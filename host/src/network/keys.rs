@@ -32,7 +32,9 @@ pub(crate) fn find<T>(
     let pages = address / page * page..(address + len as u64).next_multiple_of(page);
     let by_dma_buf = export(gpu, pages.clone()).and_then(|fd| {
         // SAFETY: the descriptor stands for those pages. Only a software NIC needs telling.
-        let _known = unsafe { Dmabuf::describe(fd.as_fd(), pages.start, pages.end - pages.start) };
+        let _known = unsafe {
+            Dmabuf::describe(fd.as_fd(), pages.start, (pages.end - pages.start) as usize)
+        };
         register(Source::DmaBuf(fd.as_fd(), address - pages.start)).cannot("use a dma-buf")
     });
     by_dma_buf.or_else(|first| {

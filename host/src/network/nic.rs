@@ -20,6 +20,7 @@ pub(super) fn open(rank: &Rank, route: Route) -> Result<Option<Arc<Nic>>> {
         return Ok(None);
     }
     let (settings, places, me) = (&rank.settings, &rank.topology.places, rank.control.link.rank);
+    let before = places[..me].iter().filter(|place| place.machine == places[me].machine).count();
     let choice = Choice {
         filter: settings.read(&settings::NICS)?.unwrap_or_default(),
         gid_index: settings.read(&settings::GID_INDEX)?.map(|index| index as u8),
@@ -27,7 +28,8 @@ pub(super) fn open(rank: &Rank, route: Route) -> Result<Option<Arc<Nic>>> {
             Device::Cuda(gpu) => sysfs_folder(gpu)?,
             Device::Cpu => None,
         },
-        turn: places[..me].iter().filter(|place| place.machine == places[me].machine).count(),
+        // The two software NICs are on different fabrics.
+        turn: if route.is_soft() { 0 } else { before },
         devx: route.is_gdaki(),
     };
     let byte = |setting| settings.value::<usize>(setting).map(|value| value as u8);

@@ -98,7 +98,9 @@ impl Drop for Umem {
 
 impl Drop for Uar {
     fn drop(&mut self) {
-        // SAFETY: as above.
-        self.nic.api().mlx5dv_devx_free_uar.map(|free| unsafe { free(self.handle.as_ptr()) });
+        if let Some(free) = self.nic.api().mlx5dv_devx_free_uar {
+            // SAFETY: as above.
+            unsafe { free(self.handle.as_ptr()) };
+        }
     }
 }
