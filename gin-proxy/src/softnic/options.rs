@@ -27,6 +27,7 @@ pub struct Options {
     pub(super) no_dmabuf: bool,
     pub(super) no_peermem: bool,
     pub(super) no_dedicated_uar: bool,
+    pub(super) real_time_clock: bool,
     /// One request in so many is lost, or loses its acknowledgement.
     pub(super) flaky: Option<u32>,
     pub(super) seed: u64,
@@ -67,6 +68,7 @@ impl Options {
             Err("no-dmabuf") => self.no_dmabuf = true,
             Err("no-peermem") => self.no_peermem = true,
             Err("no-dedicated-uar") => self.no_dedicated_uar = true,
+            Err("real-time-clock") => self.real_time_clock = true,
             _ => return None,
         }
         Some(())
@@ -82,8 +84,8 @@ impl FromStr for Options {
             options.add(word).ok_or_else(|| {
                 format!(
                     "`{word}` is none of log, late-reads, reorder, no-dmabuf, no-peermem, \
-                     no-dedicated-uar, flaky=N, seed=N, fail=0xHH@N, lose-ack@N, lose-add-ack@N \
-                     and outage=MS@N"
+                     no-dedicated-uar, real-time-clock, flaky=N, seed=N, fail=0xHH@N, lose-ack@N, \
+                     lose-add-ack@N and outage=MS@N"
                 )
             })?;
         }

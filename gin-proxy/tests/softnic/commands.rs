@@ -96,3 +96,13 @@ fn one_wrong_bit_is_refused_and_named() {
         queue.pair.connect(&node.nic.address, queue.pair.endpoint, 0).unwrap_err().to_string();
     assert!(again.contains("from Rts to Rtr") && again.contains("status is 0x10"), "{again}");
 }
+
+#[test]
+fn the_set_up_copes_with_a_real_time_clock() {
+    let (a, b) = (Node::new(ROCE, "real-time-clock"), Node::new(ROCE, ""));
+    let (mut queue, _theirs) = Queue::connected(&a, &b);
+    queue.push(ADD, &b, 0, 8);
+    queue.ring();
+    assert_eq!((queue.last(1), b.control.errors()), (vec![0], vec![]));
+    a.said("ts_format is 0x0");
+}

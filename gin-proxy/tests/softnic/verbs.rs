@@ -209,11 +209,9 @@ fn the_longest_message_crosses_4_gib() {
         let (at, access) =
             ((b.window.address() + offset as u64) as _, libc::PROT_READ | libc::PROT_WRITE);
         let fd = std::os::fd::AsRawFd::as_raw_fd(&file);
+        let flags = libc::MAP_SHARED | libc::MAP_FIXED;
         // SAFETY: this replaces a part of the window, which nothing has touched.
-        assert_eq!(
-            unsafe { libc::mmap(at, piece, access, libc::MAP_SHARED | libc::MAP_FIXED, fd, 0) },
-            at
-        );
+        assert_eq!(unsafe { libc::mmap(at, piece, access, flags, fd, 0) }, at);
     }
     let (end, data) = (start + (1 << 30), noise(piece));
     a.window.put(end - piece, &data);

@@ -51,6 +51,7 @@ fields! {
     create_qp_in {
         DOMAIN = "qpc.pd", QPC + 0x28, 24;
         LOG_SQ_SIZE = "qpc.log_sq_size", QPC + 0x51, 4;
+        TIMESTAMPS = "qpc.ts_format", QPC + 0x58, 2;
         QP_UAR = "qpc.uar_page", QPC + 0x68, 24;
         SEND_CQ = "qpc.cqn_snd", QPC + 0x3e8, 24;
         QP_RECORD_OFFSET = "qpc.dbr_addr", QPC + 0x500, 64;

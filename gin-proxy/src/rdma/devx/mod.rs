@@ -16,6 +16,7 @@ use super::{Nic, done, made};
 use crate::{entry, sys};
 
 /// A command for the firmware.
+#[derive(Clone)]
 struct Command {
     name: &'static str,
     bytes: [u8; COMMAND_BYTES],

@@ -12,6 +12,7 @@ use crate::rdma::{Address, Nic, done, made};
 use crate::{entry, sys};
 
 const NO_RECEIVE_QUEUE: u8 = 3;
+const DEFAULT_TIMESTAMPS: u8 = 1;
 const MIGRATED: u8 = 3;
 /// InfiniBand's own atomics, of 8 bytes.
 const STANDARD_ATOMICS: u8 = 1;
@@ -89,8 +90,11 @@ impl QueuePair {
             .with(QP_RING_OFFSET, rings.requests)
             .with(QP_RECORD_VALID, true)
             .with(QP_RECORD_UMEM, rings.records.id())
-            .with(QP_RECORD_OFFSET, rings.record)
-            .create(nic, NEW_QP)?;
+            .with(QP_RECORD_OFFSET, rings.record);
+        // A NIC with only a real-time clock refuses the oldest format, and an old NIC all others.
+        let pair = pair.clone().create(nic, NEW_QP).or_else(|first| {
+            pair.with(TIMESTAMPS, DEFAULT_TIMESTAMPS).create(nic, NEW_QP).map_err(|_| first)
+        })?;
         let init = Command::new("RST2INIT_QP", 0x502).with(QP, pair.number).with(PORT, nic.port);
         with_access(init.with(MIGRATION, MIGRATED)).modify(&pair)?;
         // So that a late packet of an earlier pair with this number is not taken for ours.

@@ -99,7 +99,12 @@ impl State {
         command.take_exactly(context + qpc::rq_type, ZERO_LEN_RQ)?;
         let migration = command.take(context + qpc::pm_state);
         require!(matches!(migration, 0 | QPC_PM_STATE_MIGRATED), "pm_state is {migration}");
-        require!(command.take(context + qpc::ts_format) <= 1, "there is no real-time clock");
+        let timestamps = if self.options.real_time_clock {
+            TIMESTAMP_FORMAT_DEFAULT
+        } else {
+            TIMESTAMP_FORMAT_FREE_RUNNING
+        };
+        command.take_exactly(context + qpc::ts_format, timestamps)?;
 
         let pd = command.take(context + qpc::pd);
         require!(self.pds.contains(&pd), "there is no PD {pd:#x}");
