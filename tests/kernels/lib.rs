@@ -6,8 +6,14 @@
 pub mod all_to_all;
 #[path = "../../examples/chaos/kernel.rs"]
 pub mod chaos;
+#[path = "../../examples/embedding/kernel.rs"]
+pub mod embedding;
+#[path = "../../examples/gather_matmul/kernel.rs"]
+pub mod gather_matmul;
 #[path = "../../examples/ring/kernel.rs"]
 pub mod ring;
+#[path = "../../examples/rms_norm/kernel.rs"]
+pub mod rms_norm;
 
 pub mod atomics;
 pub mod barriers;
