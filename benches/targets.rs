@@ -20,6 +20,7 @@ fn main() -> ExitCode {
     let mut results = Vec::new();
     if wanted("direct") {
         results.extend(direct());
+        results.extend(decode());
     }
     if wanted("proxy") {
         results.extend(proxy());
@@ -41,7 +42,6 @@ fn main() -> ExitCode {
 
 fn direct() -> Vec<(String, f64, Goal)> {
     let bench = warpwire("bench latency bandwidth barrier");
-    let moe = warpwire("moe --experts 32 --tokens 128 --hidden 7168 --topk 8");
     let whole_gpu = rows(&bench, "put_over_copy", &[]).last().expect("there are put rows");
     vec![
         (
@@ -55,11 +55,24 @@ fn direct() -> Vec<(String, f64, Goal)> {
             AtLeast(1000.0),
         ),
         ("puts from the whole GPU, over cuMemcpy".into(), whole_gpu, AtLeast(0.9)),
-        (
-            "decode dispatch + combine, us".into(),
-            number(&moe["dispatch_combine"]["us"]),
-            AtMost(66.0),
-        ),
+    ]
+}
+
+/// FP8 dispatch and BF16 combine. Ten times the tokens may take at most ten times as long.
+fn decode() -> Vec<(String, f64, Goal)> {
+    let run = |ranks: usize, tokens: usize| {
+        let sizes = format!("--ranks {ranks} --experts {} --tokens {tokens}", 32 * ranks);
+        warpwire(&format!("moe --dtype fp8 --hidden 7168 --topk 8 {sizes}"))
+    };
+    let time = |report: &Value| number(&report["dispatch_combine"]["us"]);
+    let (one, eight) = (time(&run(1, 128)), run(8, 128));
+    let crossed = number(&eight["crossed_bytes"]) / number(&eight["least_crossed_bytes"]);
+    vec![
+        ("decode, 1 rank, 128 tokens, us".into(), one, AtMost(33.0)),
+        ("decode, 1 rank, 8 tokens, us".into(), time(&run(1, 8)), AtMost(14.0)),
+        ("decode, 8 ranks, 128 tokens each, us".into(), time(&eight), AtMost(250.0)),
+        ("decode, bytes that cross ranks, over the least".into(), crossed, AtMost(1.005)),
+        ("decode, 1,280 tokens over 128".into(), time(&run(1, 1280)) / one, AtMost(10.0)),
     ]
 }
 

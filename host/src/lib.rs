@@ -43,7 +43,7 @@ pub use devcomm::DevComm;
 pub use device::DeviceKind;
 pub use error::{Error, ErrorKind, Result};
 pub use launch::Grid;
-pub use moe::{Batch, Moe, MoeBuilder, MoeShape};
+pub use moe::{Batch, ExpertOutputs, Moe, MoeBuilder, MoeFormat, MoeShape, SentCall};
 pub use network::Route;
 pub use requirements::Requirements;
 pub use settings::{Setting, Settings, Source};

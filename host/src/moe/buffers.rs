@@ -1,103 +1,102 @@
 //! The host's owners of what the MoE kernels take.
 
-use warpwire_kernels::moe::{self as kernels, Origin, Shape, Term};
+use warpwire_kernels::moe::{self as kernels, BANKS, Layout, MAX_EXPERTS, THREADS};
 
-use crate::{Arg, Bf16, Buffer, Communicator, Holds, Pod, Result, Window};
+use crate::{Arg, Bf16, Buffer, Communicator, Holds, Result, Window};
+
+/// The start of each part of a window or a batch. Matrix kernels want at least 128.
+pub(super) const ALIGN: usize = 256;
 
 pub(super) struct Exchange {
-    pub(super) shape: Shape,
-    counts: Window<u32>,
-    ids: Window<i64>,
-    weights: Window<f32>,
-    rows: Window<Bf16>,
-    sums: Window<Bf16>,
-    outbox: Window<Bf16>,
+    notices: Window<u64>,
+    pub(super) regions: Window<u8>,
+    pub(super) region_bytes: usize,
     calls: Buffer<u64>,
     taken: Buffer<u32>,
+    pub(super) mask: Buffer<u32>,
+    pub(super) traffic: Buffer<u64>,
 }
 
 pub(super) struct Routing {
-    received: Buffer<u32>,
-    origins: Buffer<Origin>,
-    expert_terms: Buffer<Term>,
-    return_terms: Buffer<Term>,
+    pub(super) calls: Buffer<[u64; 2]>,
+    pub(super) returned: Buffer<u32>,
+    pub(super) returns: Buffer<warpwire_device::Vec16>,
+    pub(super) selections: Buffer<u64>,
+    pub(super) own_rows: Buffer<u32>,
 }
 
-pub(super) struct Tokens<'a> {
-    pub(super) x: &'a Buffer<Bf16>,
-    pub(super) ids: &'a Buffer<i64>,
-    pub(super) weights: &'a Buffer<f32>,
+pub(super) struct Delivery {
+    pub(super) rows: Buffer<u8>,
+    pub(super) scales: Buffer<u32>,
+    pub(super) counts: Buffer<i32>,
+    pub(super) statistics: Buffer<i32>,
 }
 
-/// Lays parts out one after another, each aligned for the widest access.
-#[derive(Default)]
-struct Plan {
-    bytes: usize,
+/// The experts' outputs, for a combine: a `&Buffer<Bf16>` or a `&Window<Bf16>`. A network reads a
+/// window's rows where they lie, so that is the zero-copy form.
+#[derive(Clone, Debug)]
+pub struct ExpertOutputs {
+    pub(super) rows: Buffer<Bf16>,
+    pub(super) window: Option<Window<Bf16>>,
 }
 
-impl Plan {
-    fn part<T: Pod>(
-        &mut self,
-        len: usize,
-    ) -> impl FnOnce(&Window<u8>) -> Result<Window<T>> + use<T> {
-        let start = self.bytes.next_multiple_of(256);
-        self.bytes = start + len * size_of::<T>();
-        let range = start..self.bytes;
-        move |window| window.slice(range)?.cast()
+impl From<&Buffer<Bf16>> for ExpertOutputs {
+    fn from(rows: &Buffer<Bf16>) -> Self {
+        Self { rows: rows.clone(), window: None }
     }
+}
+
+impl From<&Window<Bf16>> for ExpertOutputs {
+    fn from(window: &Window<Bf16>) -> Self {
+        Self { rows: window.local(), window: Some(window.clone()) }
+    }
+}
+
+pub(super) struct Outputs {
+    pub(super) rows: Buffer<Bf16>,
+    pub(super) window: Window<Bf16>,
 }
 
 impl Exchange {
-    pub(super) fn new(comm: &Communicator, shape: Shape) -> Result<Self> {
-        let (hidden, topk) = (shape.hidden as usize, shape.topk as usize);
-        let mut plan = Plan::default();
-        let counts = plan.part(shape.mailboxes());
-        let ids = plan.part(shape.inbox_tokens() * topk);
-        let weights = plan.part(shape.inbox_tokens() * topk);
-        let rows = plan.part(shape.inbox_tokens() * hidden);
-        let sums = plan.part(shape.return_rows() * hidden);
-        let all_mapped = comm.0.topology.direct.len() == comm.size();
-        let outbox = plan.part(if all_mapped { 0 } else { shape.received_tokens() * hidden });
-        let window = comm.window("moe", plan.bytes)?;
+    /// The size of a window whose regions have `region_bytes`.
+    pub(super) fn bytes(ranks: usize, region_bytes: usize) -> usize {
+        (size_of::<u64>() * BANKS * ranks).next_multiple_of(ALIGN) + BANKS * ranks * region_bytes
+    }
+
+    pub(super) fn new(
+        comm: &Communicator,
+        bytes: usize,
+        blocks: usize,
+        masking: bool,
+    ) -> Result<Self> {
+        let (ranks, window) = (comm.size(), comm.window::<u8>("moe", bytes)?);
+        let start = Self::bytes(ranks, 0);
         Ok(Self {
-            shape,
-            counts: counts(&window)?,
-            ids: ids(&window)?,
-            weights: weights(&window)?,
-            rows: rows(&window)?,
-            sums: sums(&window)?,
-            outbox: outbox(&window)?,
-            calls: comm.buffer(shape.call_counts())?,
-            taken: comm.buffer(super::local_experts(shape, comm.rank()).len() + 1)?,
+            notices: window.slice(..start)?.cast()?,
+            regions: window.slice(start..)?,
+            region_bytes: Layout::region_of((bytes - start) / BANKS, ranks),
+            calls: comm.buffer(blocks)?,
+            taken: comm.buffer(MAX_EXPERTS + 2)?,
+            mask: comm.buffer(if masking { ranks } else { 0 })?,
+            traffic: comm.buffer(blocks * THREADS / 32)?,
         })
     }
 }
 
-impl Routing {
-    pub(super) fn new(comm: &Communicator, shape: Shape) -> Result<Self> {
-        let topk = shape.topk as usize;
-        Ok(Self {
-            received: comm.buffer(shape.blocks as usize)?,
-            origins: comm.buffer(shape.received_tokens())?,
-            expert_terms: comm.buffer(shape.received_tokens() * topk)?,
-            return_terms: comm.buffer(shape.max_tokens as usize * topk)?,
-        })
-    }
-}
-
-/// Passes a struct of owners as the kernels' struct with the same fields.
+/// Passes a struct of owners as the kernels' struct of the same name and fields.
 macro_rules! bind_fields {
-    ($owner:ty => $param:ident { $($field:ident),* }) => {
+    ($name:ident { $($field:ident),* }) => {
         // SAFETY: the kernels' structs are `repr(C)`, and each field is bound with `holds`.
-        unsafe impl Arg<kernels::$param> for $owner {
-            unsafe fn bind(self, holds: &mut Holds) -> kernels::$param {
+        unsafe impl Arg<kernels::$name> for &$name {
+            unsafe fn bind(self, holds: &mut Holds) -> kernels::$name {
                 // SAFETY: the caller's promise covers the fields.
-                unsafe { kernels::$param { $($field: self.$field.bind(holds)),* } }
+                unsafe { kernels::$name { $($field: self.$field.bind(holds)),* } }
             }
         }
     };
 }
 
-bind_fields!(&Exchange => Exchange { shape, counts, ids, weights, rows, sums, outbox, calls, taken });
-bind_fields!(&Routing => Routing { received, origins, expert_terms, return_terms });
-bind_fields!(Tokens<'_> => Tokens { x, ids, weights });
+bind_fields!(Exchange { notices, regions, region_bytes, calls, taken, mask, traffic });
+bind_fields!(Routing { calls, returned, returns, selections, own_rows });
+bind_fields!(Delivery { rows, scales, counts, statistics });
+bind_fields!(Outputs { rows, window });

@@ -2,40 +2,24 @@
 
 use std::time::Duration;
 
-use warpwire_kernels::moe::{MAX_TOPK, Shape, THREADS};
+use warpwire_kernels::moe::BANKS;
 
 use super::buffers::Exchange;
 use crate::error::ensure;
-use crate::{Communicator, DeviceKind, Moe, Requirements, Result};
-
-/// More lanes would only cost the emulator time.
-const EMULATED_THREADS: usize = 64;
-
-/// The sizes of a [`Moe`]. They are the same on all ranks, and each is at least one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct MoeShape {
-    /// Experts on all ranks together.
-    pub experts: usize,
-    /// Elements in a token.
-    pub hidden: usize,
-    /// Experts that a token selects: up to 32.
-    pub topk: usize,
-    /// The most tokens that one rank dispatches in one call.
-    pub max_tokens: usize,
-}
+use crate::{Communicator, Moe, MoeFormat, MoeShape, Requirements, Result};
 
 /// Options for a [`Moe`].
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct MoeBuilder {
-    shape: MoeShape,
     sms: Option<usize>,
+    masking: bool,
     requirements: Requirements,
 }
 
 impl MoeBuilder {
-    pub(super) fn new(shape: MoeShape) -> Self {
-        Self { shape, sms: None, requirements: Requirements::new() }
+    pub(super) fn new() -> Self {
+        Self { sms: None, masking: false, requirements: Requirements::new() }
     }
 
     /// The most SMs to use. The default is the rank's whole share.
@@ -48,51 +32,40 @@ impl MoeBuilder {
         Self { requirements: self.requirements.timeout(timeout), ..self }
     }
 
-    /// Collective: allocates the exchange.
-    pub fn build(self, comm: &Communicator) -> Result<Moe> {
-        let MoeShape { experts, hidden, topk, max_tokens } = self.shape;
-        let mut call = comm.0.control.begin("Moe::new");
-        call.expect("number of experts", experts).expect("hidden size", hidden);
-        call.expect("topk", topk).expect("max_tokens", max_tokens);
-        // Block b talks to block b, so all ranks use as many as the smallest share allows.
-        let blocks = call.gather(self.offer(comm))?.into_iter().fold(max_tokens, usize::min);
-        drop(call);
-
-        let shape = Shape {
-            ranks: comm.size() as u32,
-            blocks: blocks as u32,
-            experts: experts as u32,
-            experts_per_rank: experts.div_ceil(comm.size()) as u32,
-            hidden: hidden as u64,
-            topk: topk as u64,
-            max_tokens: max_tokens as u32,
-            block_tokens: max_tokens.div_ceil(blocks) as u32,
-        };
-        let threads = if comm.device() == DeviceKind::Cpu { EMULATED_THREADS } else { THREADS };
-        let devcomm = comm.devcomm(self.requirements.signals(shape.signals()))?;
-        let exchange = Exchange::new(comm, shape);
-        let exchange = comm.0.control.begin("Moe::new").all_ok(exchange)?;
-        Ok(Moe { devcomm, exchange, threads })
+    /// Lets calls go on without a rank that has failed or misses a deadline; see [`Moe::masked`].
+    /// The window is then larger, because no two ranks may write to one place in it.
+    pub fn masking(self, masking: bool) -> Self {
+        Self { masking, ..self }
     }
 
-    /// Checks the sizes, and says how many blocks this rank can run.
-    fn offer(&self, comm: &Communicator) -> Result<usize> {
-        let MoeShape { experts, hidden, topk, max_tokens } = self.shape;
-        let sms = self.sms.unwrap_or(usize::MAX);
-        for (name, value, most) in [
-            ("experts", experts, 1 << 24),
-            ("hidden", hidden, 1 << 24),
-            ("topk", topk, MAX_TOPK),
-            ("max_tokens", max_tokens, 1 << 24),
-        ] {
-            ensure!((1..=most).contains(&value), "{name} is {value}; it can be 1 to {most}");
-        }
+    /// The bytes that the window needs on each of `ranks` for calls of `shape`, in any format.
+    pub fn bytes_for(&self, shape: MoeShape, ranks: usize) -> Result<usize> {
+        // FP8's messages are never the longer, once they are padded.
+        let layout = shape.layout(ranks, MoeFormat::Bf16, self.masking)?;
+        Ok(Exchange::bytes(ranks, layout.region_bytes))
+    }
+
+    /// Collective: allocates a window of `bytes` on each rank. It serves every shape that fits.
+    pub fn build(self, comm: &Communicator, bytes: usize) -> Result<Moe> {
+        let mut call = comm.0.control.begin("Moe::new");
+        call.expect("size in bytes", bytes).expect("masking", self.masking);
+        // Every block signals its mapped peers, so all ranks use as many as the smallest share allows.
+        let blocks = call.gather(self.offer(comm, bytes))?.into_iter().fold(usize::MAX, usize::min);
+        drop(call);
+
+        let devcomm = comm.devcomm(self.requirements.signals(comm.size() + BANKS))?;
+        let parts = Exchange::new(comm, bytes, blocks, self.masking)
+            .and_then(|exchange| Ok((exchange, comm.buffer_from(&[1])?)));
+        let (exchange, one) = comm.0.control.begin("Moe::new").all_ok(parts)?;
+        Ok(Moe { devcomm, exchange, blocks, one })
+    }
+
+    /// Checks the options, and says how many blocks this rank can run.
+    fn offer(&self, comm: &Communicator, bytes: usize) -> Result<usize> {
+        let smallest = MoeShape { experts: 1, hidden: 1, topk: 1, max_tokens: 1 };
+        let (least, sms) = (self.bytes_for(smallest, comm.size())?, self.sms.unwrap_or(usize::MAX));
+        ensure!(bytes >= least, "a window of {bytes} bytes fits no call; the least is {least}");
         ensure!(sms > 0, "an exchange needs at least one SM");
-        let rows = experts.div_ceil(comm.size()) * comm.size() * max_tokens;
-        ensure!(
-            rows < 1 << 31,
-            "{experts} experts with {max_tokens} tokens need {rows} rows; the limit is 2^31"
-        );
         Ok(comm.sms().min(sms))
     }
 }

@@ -1,171 +1,233 @@
 //! MoE decode: dispatch and combine as library calls.
 
+mod batch;
 mod buffers;
 mod builder;
+mod shape;
 
-use std::ops::Range;
+use warpwire_kernels::moe::{self as kernels, Layout, Phases};
 
-use warpwire_kernels::moe::{self as kernels, Shape};
+pub use batch::Batch;
+pub use buffers::ExpertOutputs;
+pub use builder::MoeBuilder;
+pub use shape::{MoeFormat, MoeShape};
 
-pub use builder::{MoeBuilder, MoeShape};
-
-use self::buffers::{Exchange, Routing, Tokens};
+use self::buffers::{Exchange, Outputs};
 use crate::error::{ensure, error};
 use crate::{Bf16, Buffer, Call, Communicator, DevComm, Grid, Pod, Result, Stream};
+
+/// More lanes would only cost the emulator time.
+const EMULATED_THREADS: usize = 64;
 
 /// The all-to-all of a mixture-of-experts layer, for decoding.
 ///
 /// [`dispatch`](Self::dispatch) and [`combine`](Self::combine) are collective, and each is one
-/// kernel. They never wait on the host, and can be captured in a graph. All ranks make the same
-/// calls in the same order, and calls on one `Moe` must not run at the same time.
+/// kernel. They never wait on the host, and can be captured in a graph. All ranks send the same
+/// calls in the same order, and kernels of one `Moe` must not run at the same time.
 ///
 /// A call that is refused, like one that faults, poisons the `Moe` and ends the peers' waits.
 pub struct Moe {
     devcomm: DevComm,
     exchange: Exchange,
-    threads: usize,
+    blocks: usize,
+    /// What [`Moe::mask`] copies.
+    one: Buffer<u32>,
 }
 
-/// What one dispatch delivered to this rank's experts, and the way back. Reuse it from call to
-/// call, or keep several to have several batches in flight.
-pub struct Batch {
-    rows: Buffer<Bf16>,
-    counts: Buffer<i32>,
-    routing: Routing,
-    /// The number of the `Moe`'s devcomm, and its rank.
-    owner: (u64, crate::bootstrap::Token),
-    /// The tokens of the last dispatch.
-    tokens: Option<usize>,
-}
+/// The number of a `Moe`'s devcomm, and its rank.
+type Identity = (u64, crate::bootstrap::Token);
 
-impl Batch {
-    /// `[local experts, ranks * max_tokens, hidden]`. Each expert's rows come first, in no
-    /// particular order; the rest are stale.
-    pub fn rows(&self) -> &Buffer<Bf16> {
-        &self.rows
-    }
-
-    /// `[local experts]`: how many rows each has.
-    pub fn counts(&self) -> &Buffer<i32> {
-        &self.counts
-    }
+/// A call that has been sent. Pass it to [`Moe::receive`], before sending the call after the next.
+#[derive(Debug)]
+#[must_use = "the call is not over until it is received"]
+pub struct SentCall {
+    owner: Identity,
+    grid: Grid,
+    receive: Call,
 }
 
 impl Moe {
-    /// Collective: an exchange with the default options.
+    /// Collective: an exchange with the default options, and just large enough for `shape`.
     pub fn new(comm: &Communicator, shape: MoeShape) -> Result<Self> {
-        Self::builder(shape).build(comm)
+        let MoeShape { experts, hidden, topk, max_tokens } = shape;
+        let mut call = comm.0.control.begin("Moe::new");
+        call.expect("number of experts", experts).expect("hidden size", hidden);
+        call.expect("topk", topk).expect("max_tokens", max_tokens);
+        let bytes = call.all_ok(Self::builder().bytes_for(shape, comm.size()))?;
+        drop(call);
+        Self::builder().build(comm, bytes)
     }
 
-    /// The way to set options.
-    pub fn builder(shape: MoeShape) -> MoeBuilder {
-        MoeBuilder::new(shape)
-    }
-
-    /// The experts of this rank. Expert `e` lives on rank `e / ceil(experts / ranks)`, so the last
-    /// ranks can have fewer, or none.
-    pub fn local_experts(&self) -> Range<usize> {
-        local_experts(self.exchange.shape, self.devcomm.comm.rank())
-    }
-
-    /// Room for the result of a dispatch.
-    pub fn batch(&self) -> Result<Batch> {
-        let (comm, shape, experts) =
-            (&self.devcomm.comm, self.exchange.shape, self.local_experts().len());
-        Ok(Batch {
-            rows: comm.buffer(experts * shape.expert_rows() * shape.hidden as usize)?,
-            counts: comm.buffer(experts)?,
-            routing: Routing::new(comm, shape)?,
-            owner: self.identity(),
-            tokens: None,
-        })
+    /// The way to set options, and to size the window in bytes.
+    pub fn builder() -> MoeBuilder {
+        MoeBuilder::new()
     }
 
     /// Sends each token of `x` (`[tokens, hidden]`) to the experts in its row of `topk_idx`
     /// (`[tokens, topk]`), and fills `batch` with what this rank's experts get.
     ///
-    /// An id of -1 selects nothing. An id repeated in one token gives one row, and its weights add.
-    /// `topk_weights` travel now so that each rank can return a single sum for each token.
+    /// An id of -1 selects nothing, and an id repeated in one token gives one row.
     pub fn dispatch(
         &self,
         stream: &Stream,
         x: &Buffer<Bf16>,
         topk_idx: &Buffer<i64>,
-        topk_weights: &Buffer<f32>,
         batch: &mut Batch,
     ) -> Result<()> {
-        self.launch(stream, || {
-            let Shape { hidden, topk, max_tokens, .. } = self.exchange.shape;
-            let count = x.len() / hidden as usize;
-            self.check_owner(batch)?;
-            ensure!(
-                x.len() == count * hidden as usize,
-                "x has {} elements, which is not rows of {hidden}",
-                x.len()
-            );
-            ensure!(
-                count <= max_tokens as usize,
-                "x has {count} tokens, and max_tokens is {max_tokens}"
-            );
-            check_len("topk_idx", topk_idx, count, topk as usize)?;
-            check_len("topk_weights", topk_weights, count, topk as usize)?;
-            batch.tokens = Some(count);
-            let tokens = Tokens { x, ids: topk_idx, weights: topk_weights };
-            Ok(kernels::dispatch(
-                &self.exchange,
-                tokens,
-                count,
-                &batch.routing,
-                &batch.rows,
-                &batch.counts,
-            ))
-        })
+        self.launch(stream, self.dispatching(x, topk_idx, batch), Phases::BOTH).map(drop)
     }
 
-    /// Fills `y` (`[tokens, hidden]`) with each token's weighted sum of its experts' `outputs`, which
-    /// are laid out like [`Batch::rows`] and may be those very rows.
+    /// The first half of a [`dispatch`](Self::dispatch). It waits for no peer, so other kernels can
+    /// have the whole GPU while the rows travel. `x` and `topk_idx` are free once it has run.
+    pub fn send_dispatch(
+        &self,
+        stream: &Stream,
+        x: &Buffer<Bf16>,
+        topk_idx: &Buffer<i64>,
+        batch: &mut Batch,
+    ) -> Result<SentCall> {
+        self.send(stream, self.dispatching(x, topk_idx, batch))
+    }
+
+    /// Fills `y` (`[tokens, hidden]`) with the sum of each token's experts' `outputs`, times its
+    /// `topk_weights` (`[tokens, topk]`). The outputs are laid out like [`Batch::rows`], and may be
+    /// those very rows.
     ///
-    /// Each rank sums in `f32` and rounds to BF16, and the token's rank does the same with those
-    /// sums. The result is the same, bit for bit, on every run.
+    /// It adds in `f32`, in the order of the selections, and rounds once. So the result is the same,
+    /// bit for bit, on every run and with any number of ranks.
     pub fn combine(
         &self,
         stream: &Stream,
         batch: &Batch,
-        outputs: &Buffer<Bf16>,
+        outputs: impl Into<ExpertOutputs>,
+        topk_weights: &Buffer<f32>,
         y: &Buffer<Bf16>,
     ) -> Result<()> {
-        self.launch(stream, || {
-            let hidden = self.exchange.shape.hidden as usize;
-            self.check_owner(batch)?;
-            let count =
-                batch.tokens.ok_or_else(|| error!(Invalid, "the batch has not been dispatched"))?;
-            check_len("outputs", outputs, batch.rows.len() / hidden, hidden)?;
-            check_len("y", y, count, hidden)?;
-            Ok(kernels::combine(&self.exchange, &batch.routing, outputs, y, count))
-        })
+        let calls = self.combining(batch, outputs.into(), topk_weights, y);
+        self.launch(stream, calls, Phases::BOTH).map(drop)
+    }
+
+    /// The first half of a [`combine`](Self::combine). It waits for no peer. `outputs` and
+    /// `topk_weights` must stay unchanged until the second half has run.
+    pub fn send_combine(
+        &self,
+        stream: &Stream,
+        batch: &Batch,
+        outputs: impl Into<ExpertOutputs>,
+        topk_weights: &Buffer<f32>,
+        y: &Buffer<Bf16>,
+    ) -> Result<SentCall> {
+        self.send(stream, self.combining(batch, outputs.into(), topk_weights, y))
+    }
+
+    /// The second half of a call: waits for the peers, and writes the results.
+    pub fn receive(&self, stream: &Stream, call: SentCall) -> Result<()> {
+        let SentCall { owner, grid, receive } = call;
+        let calls = self.check_owner("call", owner).map(|()| (grid, |_| receive.clone()));
+        self.launch(stream, calls, Phases::RECEIVE).map(drop)
+    }
+
+    /// `[ranks]`: non-zero for each that is masked; empty without [`MoeBuilder::masking`].
+    ///
+    /// A masked rank is sent nothing and not waited for, and its experts add nothing to a combine.
+    /// It stays masked for the life of this `Moe`, so never clear an element.
+    pub fn masked(&self) -> &Buffer<u32> {
+        &self.exchange.mask
+    }
+
+    /// Masks `rank` for this rank's later calls on `stream`, without waiting for it to miss a deadline.
+    pub fn mask(&self, stream: &Stream, rank: usize) -> Result<()> {
+        let (comm, mask) = (&self.devcomm.comm, self.masked());
+        ensure!(!mask.is_empty(), "this Moe was built without masking");
+        ensure!(rank < comm.size(), "rank {rank} is out of range: there are {}", comm.size());
+        ensure!(rank != comm.rank(), "a rank cannot mask itself");
+        stream.copy(&mask.slice(rank..=rank)?, &self.one)
+    }
+
+    /// Synchronises, and returns how many bytes of rows, scales and selections this rank's kernels
+    /// have sent to other ranks so far.
+    pub fn bytes_sent(&self, stream: &Stream) -> Result<u64> {
+        Ok(stream.read(&self.exchange.traffic)?.iter().sum())
+    }
+
+    fn dispatching(
+        &self,
+        x: &Buffer<Bf16>,
+        ids: &Buffer<i64>,
+        batch: &mut Batch,
+    ) -> Result<(Grid, impl Fn(Phases) -> Call)> {
+        let layout @ Layout { hidden, topk, max_tokens, .. } = batch.layout;
+        let (len, tokens) = (x.len(), x.len() / hidden);
+        self.check_owner("batch", batch.owner)?;
+        ensure!(len == tokens * hidden, "x has {len} elements, which is not rows of {hidden}");
+        ensure!(tokens <= max_tokens, "x has {tokens} tokens, and max_tokens is {max_tokens}");
+        check_len("topk_idx", ids, tokens, topk)?;
+        batch.tokens = Some(tokens);
+        let Batch { routing, delivery, .. } = &*batch;
+        Ok((self.grid(layout), move |phases| {
+            kernels::dispatch(&self.exchange, layout, routing, phases, tokens, x, ids, delivery)
+        }))
+    }
+
+    fn combining(
+        &self,
+        batch: &Batch,
+        ExpertOutputs { rows, window }: ExpertOutputs,
+        weights: &Buffer<f32>,
+        y: &Buffer<Bf16>,
+    ) -> Result<(Grid, impl Fn(Phases) -> Call)> {
+        let (layout, routing) = (batch.layout, &batch.routing);
+        self.check_owner("batch", batch.owner)?;
+        let tokens =
+            batch.tokens.ok_or_else(|| error!(Invalid, "the batch has not been dispatched"))?;
+        check_len("outputs", &rows, batch.counts().len() * layout.expert_rows(), layout.hidden)?;
+        check_len("topk_weights", weights, tokens, layout.topk)?;
+        check_len("y", y, tokens, layout.hidden)?;
+        let window = window.map_or_else(|| self.exchange.regions.slice(..0)?.cast(), Ok)?;
+        let outputs = Outputs { rows, window };
+        Ok((self.grid(layout), move |phases| {
+            kernels::combine(&self.exchange, layout, routing, phases, tokens, &outputs, weights, y)
+        }))
+    }
+
+    fn grid(&self, layout: Layout) -> Grid {
+        let threads = match self.devcomm.comm.gpu() {
+            Some(_) => kernels::THREADS,
+            None => EMULATED_THREADS,
+        };
+        Grid::new(self.blocks, threads).shared_bytes(kernels::shared_bytes(layout.ranks, threads))
+    }
+
+    fn send(
+        &self,
+        stream: &Stream,
+        calls: Result<(Grid, impl Fn(Phases) -> Call)>,
+    ) -> Result<SentCall> {
+        let (grid, call) = self.launch(stream, calls, Phases::SEND)?;
+        Ok(SentCall { owner: self.identity(), grid, receive: call(Phases::RECEIVE) })
     }
 
     /// The peers have launched their side and would wait for ours, so a refusal is told to them.
-    fn launch(&self, stream: &Stream, call: impl FnOnce() -> Result<Call>) -> Result<()> {
-        let grid = Grid::new(self.exchange.shape.blocks as usize, self.threads)
-            .shared_bytes(kernels::SHARED_BYTES);
-        let launched = call().and_then(|call| self.devcomm.launch(stream, grid, call));
+    fn launch<F: Fn(Phases) -> Call>(
+        &self,
+        stream: &Stream,
+        calls: Result<(Grid, F)>,
+        phases: Phases,
+    ) -> Result<(Grid, F)> {
+        let launched = calls.and_then(|(grid, call)| {
+            self.devcomm.launch(stream, grid, call(phases)).map(|()| (grid, call))
+        });
         launched.inspect_err(|error| self.devcomm.abort(&error.to_string()))
     }
 
-    fn identity(&self) -> (u64, crate::bootstrap::Token) {
+    fn identity(&self) -> Identity {
         (self.devcomm.resources.status.devcomm, self.devcomm.comm.0.id)
     }
 
-    fn check_owner(&self, batch: &Batch) -> Result<()> {
-        ensure!(batch.owner == self.identity(), "the batch belongs to another Moe");
+    fn check_owner(&self, what: &str, owner: Identity) -> Result<()> {
+        ensure!(owner == self.identity(), "the {what} belongs to another Moe");
         Ok(())
     }
-}
-
-fn local_experts(shape: Shape, rank: usize) -> Range<usize> {
-    let first = |rank: usize| (rank * shape.experts_per_rank as usize).min(shape.experts as usize);
-    first(rank)..first(rank + 1)
 }
 
 fn check_len<T: Pod>(name: &str, buffer: &Buffer<T>, rows: usize, width: usize) -> Result<()> {
@@ -179,15 +241,6 @@ fn check_len<T: Pod>(name: &str, buffer: &Buffer<T>, rows: usize, width: usize) 
 
 impl std::fmt::Debug for Moe {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Moe").field("shape", &self.exchange.shape).finish_non_exhaustive()
-    }
-}
-
-impl std::fmt::Debug for Batch {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Batch")
-            .field("rows", &self.rows)
-            .field("tokens", &self.tokens)
-            .finish_non_exhaustive()
+        f.debug_struct("Moe").field("blocks", &self.blocks).finish_non_exhaustive()
     }
 }

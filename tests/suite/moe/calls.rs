@@ -1,6 +1,6 @@
 //! Any sequence of calls, on any buffers.
 
-use warpwire::{Moe, MoeShape, Result};
+use warpwire::{Bf16, MoeFormat, Result};
 
 use super::{Layer, SHAPE, inputs};
 use crate::common::{assert_same, job};
@@ -9,7 +9,7 @@ use crate::common::{assert_same, job};
 fn token_counts_can_change_while_a_batch_is_reused() {
     job(3, |rank| {
         let layer = Layer::new(rank, SHAPE)?;
-        let mut batch = layer.moe.batch()?;
+        let mut batch = layer.moe.batch(SHAPE, MoeFormat::Bf16)?;
         let rounds = [[13, 13, 13], [13, 13, 13], [1, 0, 2], [0, 0, 0], [5, 13, 0], [12, 3, 9]];
         for (round, counts) in rounds.iter().enumerate() {
             let all = inputs(SHAPE, counts, round);
@@ -27,7 +27,8 @@ fn buffers_need_only_the_alignment_of_their_elements() {
         let layer = Layer::new(rank, SHAPE)?;
         [1, 2, 4].into_iter().try_for_each(|skew| {
             let all = inputs(SHAPE, &[13, 6], skew);
-            layer.check(&mut layer.step(layer.moe.batch()?, &all, skew)?, &all)
+            layer
+                .check(&mut layer.step(layer.moe.batch(SHAPE, MoeFormat::Bf16)?, &all, skew)?, &all)
         })
     });
 }
@@ -38,7 +39,7 @@ fn outputs_can_replace_the_rows_and_y_can_replace_x() {
     job(3, |rank| {
         let layer = Layer::new(rank, SHAPE)?;
         let mut step = layer.new_step(&all)?;
-        (step.outputs, step.y) = (step.batch.rows().clone(), step.x.clone());
+        (step.outputs, step.y) = (step.batch.rows()?, step.x.clone());
         layer.dispatch(&mut step)?;
         layer.combine(&step)?;
         layer.check_combined(&step, &all)
@@ -109,30 +110,52 @@ fn a_graph_replays_with_new_tokens_and_between_ordinary_calls() {
 }
 
 #[test]
-fn inexact_sums_are_the_same_on_every_run() {
-    let shape = MoeShape { experts: 1500, hidden: 40, topk: 8, max_tokens: 40 };
-    let (mut all, mut random) = (inputs(shape, &[40, 40, 17], 0), fastrand::Rng::with_seed(1));
-    // Experts 485 apart give equal outputs. Two of one rank cancel each other with large weights, so
-    // that the order of its sum shows even in BF16.
-    for tokens in &mut all {
-        for (ids, weights) in tokens.ids.chunks_mut(8).zip(tokens.weights.chunks_mut(8)) {
-            ids[1] = 500 * random.i64(0..3) + random.i64(0..15);
-            ids[5] = ids[1] + 485;
-            weights[1] = random.f32() * 1e6;
-            weights[5] = -weights[1];
-        }
-    }
+fn outputs_can_lie_in_a_window_and_a_batch_in_the_callers_memory() {
+    let all = inputs(SHAPE, &[13, 6, 11], 0);
     job(3, |rank| {
-        let runs = [usize::MAX, usize::MAX, 2, 1].map(|sms| {
-            let layer = Layer::around(rank, Moe::builder(shape).sms(sms).build(rank)?)?;
-            let mut step = layer.new_step(&all)?;
+        let layer = Layer::new(rank, SHAPE)?;
+        let memory =
+            rank.buffer_from(&vec![0xa5; layer.moe.batch_bytes(SHAPE, MoeFormat::Bf16)?])?;
+        let mut step = layer.step(layer.moe.batch_in(SHAPE, MoeFormat::Bf16, &memory)?, &all, 0)?;
+        let window = rank.window::<Bf16>("outputs", 8 + 4 * 3 * SHAPE.max_tokens * SHAPE.hidden)?;
+        let window = window.slice(8..8 + step.outputs.len())?;
+        step.outputs = window.local();
+        layer.dispatch(&mut step)?;
+        layer.run_experts(&step)?;
+        layer.moe.combine(&rank.stream, &step.batch, &window, &step.weights, &step.y)?;
+        layer.check_dispatched(&step, &all)?;
+        layer.check_combined(&step, &all)
+    });
+}
+
+#[test]
+fn statistics_add_up_the_counts_while_they_are_set() {
+    let all = inputs(SHAPE, &[13, 6, 11], 0);
+    job(3, |rank| {
+        let layer = Layer::new(rank, SHAPE)?;
+        let mut step = layer.new_step(&all)?;
+        let totals = rank.buffer_from(&vec![100; step.batch.counts().len()])?;
+        for totals in [Some(&totals), Some(&totals), None] {
+            step.batch.set_statistics(totals)?;
             layer.dispatch(&mut step)?;
-            layer.combine(&step)?;
-            rank.read(&step.y)
-        });
-        let runs = runs.into_iter().collect::<Result<Vec<_>>>()?;
-        assert!(runs[0].iter().all(|element| element.to_f32().is_finite()));
-        runs[1..].iter().for_each(|run| assert_same(run, &runs[0], ()));
+        }
+        let rows = |expert| all.iter().flat_map(|tokens| tokens.rows_for(expert)).count() as i32;
+        let expected = step.batch.local_experts().map(|expert| 100 + 2 * rows(expert));
+        assert_same(&rank.read(&totals)?, &Vec::from_iter(expected), ());
         Ok(())
     });
+}
+
+#[test]
+fn a_token_goes_once_to_a_rank_and_returns_once_from_each_expert() {
+    let mut all = inputs(SHAPE, &[2, 0, 0], 0);
+    all[0].ids = vec![4, 5, 5, 7, 0, 1, 10, -1];
+    let sent = job(3, |rank| {
+        let layer = Layer::new(rank, SHAPE)?;
+        layer.check(&mut layer.new_step(&all)?, &all)?;
+        layer.moe.bytes_sent(&rank.stream)
+    });
+    // Each of two peers also gets the shape, and the selections.
+    let (row, shape) = (2 * SHAPE.hidden as u64, 2 * 32);
+    assert_eq!(sent, [2 * row + shape + 2 * 8 * 4, 3 * row + shape, row + shape]);
 }

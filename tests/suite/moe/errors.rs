@@ -1,6 +1,6 @@
 //! One rank's mistake is an error on every rank, and strands none.
 
-use warpwire::{ErrorKind, Moe, MoeShape, Result};
+use warpwire::{Bf16, ErrorKind, Moe, MoeFormat, MoeShape, Result};
 
 use super::model::Tokens;
 use super::{Layer, SHAPE, Step, inputs};
@@ -88,7 +88,8 @@ fn buffers_of_the_wrong_size() {
         }
         let short_outputs = |layer: &Layer, step: &mut Step| {
             layer.dispatch(step)?;
-            layer.moe.combine(&rank.stream, &step.batch, &step.outputs.slice(1..)?, &step.y)
+            let outputs = step.outputs.slice(1..)?;
+            layer.moe.combine(&rank.stream, &step.batch, &outputs, &step.weights, &step.y)
         };
         check(
             rank,
@@ -106,7 +107,9 @@ fn a_batch_that_is_empty_or_anothers() {
         let words = "the batch has not been dispatched";
         check(rank, &all, |layer, step| layer.combine(step), (ErrorKind::Invalid, words))?;
         let other = Moe::new(rank, SHAPE)?;
-        let swap = |_: &Layer, step: &mut Step| other.batch().map(|batch| step.batch = batch);
+        let swap = |_: &Layer, step: &mut Step| {
+            other.batch(SHAPE, MoeFormat::Bf16).map(|batch| step.batch = batch)
+        };
         check(rank, &all, swap, (ErrorKind::Invalid, "the batch belongs to another Moe"))
     });
 }
@@ -114,7 +117,7 @@ fn a_batch_that_is_empty_or_anothers() {
 #[test]
 fn a_rank_that_never_dispatches() {
     job(2, |rank| {
-        let layer = Layer::around(rank, Moe::builder(SHAPE).timeout(SHORT).build(rank)?)?;
+        let layer = Layer::with(rank, Moe::builder().timeout(SHORT), SHAPE)?;
         if rank.rank() == 0 {
             layer.dispatch(&mut layer.new_step(&inputs(SHAPE, &[2; 2], 0))?)?;
             let words = ["rank 0 timed out after 0.1 s at ", "moe/dispatch.rs:"];
@@ -125,21 +128,78 @@ fn a_rank_that_never_dispatches() {
 }
 
 #[test]
+fn ranks_that_disagree_on_a_call() {
+    let (bf16, fp8) = (MoeFormat::Bf16, MoeFormat::Fp8);
+    job(2, |rank| {
+        for (shape, format, words) in [
+            (MoeShape { experts: 12, ..SHAPE }, bf16, "experts, and this rank to 1"),
+            (MoeShape { hidden: 8, ..SHAPE }, bf16, "dispatched with hidden"),
+            (MoeShape { topk: 1, ..SHAPE }, bf16, "dispatched with topk"),
+            (MoeShape { max_tokens: 2, ..SHAPE }, bf16, "dispatched with max_tokens"),
+            (SHAPE, fp8, "dispatched in another format"),
+        ] {
+            let (shape, format) = [(SHAPE, bf16), (shape, format)][rank.rank()];
+            let (layer, all) = (Layer::new(rank, SHAPE)?, inputs(shape, &[2; 2], 0));
+            let mut step = layer.step(layer.moe.batch(shape, format)?, &all, 0)?;
+            // Rank 1 only sends, so that rank 0 is the one to find out.
+            let sent =
+                layer.moe.send_dispatch(&rank.stream, &step.x, &step.ids, &mut step.batch)?;
+            rank.stream.synchronize()?;
+            rank.barrier()?;
+            if rank.rank() == 0 {
+                layer.moe.receive(&rank.stream, sent)?;
+                assert_error(rank.stream.synchronize(), ErrorKind::Kernel, &["rank 1 disp", words]);
+            }
+            rank.barrier()?;
+        }
+
+        let (layer, all) = (Layer::new(rank, SHAPE)?, inputs(SHAPE, &[2; 2], 0));
+        let mut steps = [layer.new_step(&all)?, layer.new_step(&all)?];
+        steps.iter_mut().try_for_each(|step| layer.dispatch(step))?;
+        let Step { batch, outputs, weights, y, .. } = &steps[rank.rank()];
+        let sent = layer.moe.send_combine(&rank.stream, batch, outputs, weights, y)?;
+        rank.stream.synchronize()?;
+        rank.barrier()?;
+        if rank.rank() == 0 {
+            layer.moe.receive(&rank.stream, sent)?;
+            assert_error(rank.stream.synchronize(), ErrorKind::Kernel, &["combined another batch"]);
+        }
+        rank.barrier()
+    });
+}
+
+#[test]
 fn a_shape_past_the_limits() {
     job(2, |rank| {
-        for (builder, words) in [
-            (Moe::builder(MoeShape { experts: 0, ..SHAPE }), "experts is 0; it can be 1 to"),
-            (Moe::builder(MoeShape { hidden: 0, ..SHAPE }), "hidden is 0; it can be 1 to"),
-            (Moe::builder(MoeShape { topk: 33, ..SHAPE }), "topk is 33; it can be 1 to 32"),
-            (Moe::builder(MoeShape { max_tokens: 0, ..SHAPE }), "max_tokens is 0; it can be 1 to"),
-            (
-                Moe::builder(MoeShape { experts: 1 << 20, max_tokens: 1 << 11, ..SHAPE }),
-                "the limit is 2^31",
-            ),
-            (Moe::builder(SHAPE).sms(0), "needs at least one SM"),
+        let (moe, invalid) = (Moe::new(rank, SHAPE)?, ErrorKind::Invalid);
+        for (shape, words) in [
+            (MoeShape { experts: 0, ..SHAPE }, "experts is 0; it can be 1 to 65536"),
+            (MoeShape { hidden: 0, ..SHAPE }, "hidden is 0; it can be 1 to"),
+            (MoeShape { topk: 33, ..SHAPE }, "topk is 33; it can be 1 to 32"),
+            (MoeShape { max_tokens: 0, ..SHAPE }, "max_tokens is 0; it can be 1 to"),
+            (MoeShape { experts: 1 << 16, max_tokens: 1 << 15, ..SHAPE }, "the limit is 2^31"),
+            (MoeShape { hidden: 1 << 24, max_tokens: 1 << 24, ..SHAPE }, "the limit is 2^38"),
         ] {
-            assert_error(builder.build(rank), ErrorKind::Invalid, &[words]);
+            assert_error(Moe::new(rank, shape), invalid, &[words]);
+            assert_error(moe.batch(shape, MoeFormat::Fp8), invalid, &[words]);
         }
+        assert_error(Moe::builder().sms(0).build(rank, 1 << 20), invalid, &["at least one SM"]);
+        assert_error(Moe::builder().build(rank, 100), invalid, &["100 bytes fits no call"]);
+
+        let wide = MoeShape { hidden: 2 * SHAPE.hidden, ..SHAPE };
+        let needed = format!("needs a window of {} bytes", Moe::builder().bytes_for(wide, 2)?);
+        assert_error(moe.batch(wide, MoeFormat::Bf16), invalid, &[&needed]);
+        let (format, memory) = (MoeFormat::Fp8, rank.buffer(1 << 20)?);
+        assert_error(moe.batch_in(SHAPE, format, &memory.slice(..64)?), invalid, &["and got 64"]);
+        assert_error(
+            moe.batch_in(SHAPE, format, &memory.slice(8..)?),
+            invalid,
+            &["multiple of 16"],
+        );
+        let mut batch = moe.batch_in(SHAPE, format, &memory)?;
+        assert_error(batch.rows::<Bf16>(), invalid, &["have 1 byte(s), not 2"]);
+        assert_error(batch.set_statistics(Some(&rank.buffer(1)?)), invalid, &["totals has 1"]);
+        assert_error(moe.mask(&rank.stream, 0), invalid, &["without masking"]);
         Ok(())
     });
 }

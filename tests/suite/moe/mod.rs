@@ -2,10 +2,15 @@
 
 mod calls;
 mod errors;
+mod formats;
+mod masks;
 mod model;
+mod phases;
 mod shapes;
 
-use warpwire::{Batch, Bf16, Buffer, DevComm, Moe, MoeShape, Pod, Requirements, Result};
+use warpwire::{
+    Batch, Bf16, Buffer, DevComm, Moe, MoeBuilder, MoeFormat, MoeShape, Pod, Requirements, Result,
+};
 use warpwire_suite::experts::run_experts;
 
 use self::model::Tokens;
@@ -46,6 +51,10 @@ impl<'a> Layer<'a> {
         Self::around(rank, Moe::new(rank, shape)?)
     }
 
+    fn with(rank: &'a Rank, builder: MoeBuilder, shape: MoeShape) -> Result<Self> {
+        Self::around(rank, builder.build(rank, builder.bytes_for(shape, rank.size())?)?)
+    }
+
     fn around(rank: &'a Rank, moe: Moe) -> Result<Self> {
         Ok(Self { rank, moe, experts: rank.devcomm(Requirements::new())? })
     }
@@ -60,14 +69,14 @@ impl<'a> Layer<'a> {
             x: self.upload(x, skew)?,
             ids: self.upload(ids, skew)?,
             weights: self.upload(weights, skew)?,
-            outputs: unwritten(batch.rows().len())?,
+            outputs: unwritten(batch.counts().len() * all.len() * shape.max_tokens * shape.hidden)?,
             y: unwritten(x.len())?,
             batch,
         })
     }
 
     fn new_step(&self, all: &[Tokens]) -> Result<Step> {
-        self.step(self.moe.batch()?, all, 0)
+        self.step(self.moe.batch(all[0].shape, MoeFormat::Bf16)?, all, 0)
     }
 
     fn upload<T: Pod>(&self, data: &[T], skew: usize) -> Result<Buffer<T>> {
@@ -75,28 +84,30 @@ impl<'a> Layer<'a> {
     }
 
     fn dispatch(&self, step: &mut Step) -> Result<()> {
-        self.moe.dispatch(&self.rank.stream, &step.x, &step.ids, &step.weights, &mut step.batch)
+        self.moe.dispatch(&self.rank.stream, &step.x, &step.ids, &mut step.batch)
+    }
+
+    fn run_experts(&self, Step { batch, hidden, outputs, .. }: &Step) -> Result<()> {
+        let sizes = [batch.local_experts().start, *hidden];
+        self.rank.launch(&self.experts, run_experts(sizes, batch.counts(), &batch.rows()?, outputs))
     }
 
     /// Runs the experts too.
     fn combine(&self, step: &Step) -> Result<()> {
-        let (sizes, batch) = ([self.moe.local_experts().start, step.hidden], &step.batch);
-        self.rank.launch(
-            &self.experts,
-            run_experts(sizes, batch.counts(), batch.rows(), &step.outputs),
-        )?;
-        self.moe.combine(&self.rank.stream, batch, &step.outputs, &step.y)
+        self.run_experts(step)?;
+        self.moe.combine(&self.rank.stream, &step.batch, &step.outputs, &step.weights, &step.y)
     }
 
     /// Each expert has exactly its rows, in any order.
     #[track_caller]
     fn check_dispatched(&self, step: &Step, all: &[Tokens]) -> Result<()> {
         let (rows, counts) =
-            (self.rank.read(step.batch.rows())?, self.rank.read(step.batch.counts())?);
+            (self.rank.read(&step.batch.rows()?)?, self.rank.read(step.batch.counts())?);
         let room = all.len() * all[0].shape.max_tokens * step.hidden;
-        assert_eq!(counts.len(), self.moe.local_experts().len());
+        assert_eq!(counts.len(), step.batch.local_experts().len());
         assert_eq!(rows.len(), counts.len() * room);
-        for ((expert, rows), count) in self.moe.local_experts().zip(rows.chunks(room)).zip(counts) {
+        for ((expert, rows), count) in step.batch.local_experts().zip(rows.chunks(room)).zip(counts)
+        {
             let expected = sorted(all.iter().flat_map(|tokens| tokens.rows_for(expert)));
             let actual = sorted(rows.chunks(step.hidden).take(count as usize));
             assert_eq!(count as usize, expected.len(), "the count of expert {expert}");
@@ -107,7 +118,7 @@ impl<'a> Layer<'a> {
 
     #[track_caller]
     fn check_combined(&self, step: &Step, all: &[Tokens]) -> Result<()> {
-        assert_same(&self.read_y(step)?, &all[self.rank.rank()].combined(all.len()), all[0].shape);
+        assert_same(&self.read_y(step)?, &all[self.rank.rank()].combined(), all[0].shape);
         Ok(())
     }
 

@@ -1,7 +1,5 @@
 //! Inputs for the MoE tests, and a plain reference for what must come of them.
 
-use std::collections::BTreeMap;
-
 use half::bf16;
 use warpwire::{Bf16, MoeShape};
 use warpwire_suite::experts::expert_output;
@@ -16,8 +14,7 @@ pub(super) struct Tokens {
 }
 
 impl Tokens {
-    /// Whole numbers, and weights in eighths: every sum is then exact in `f32`, in any order. Ids
-    /// can repeat, and can be -1.
+    /// Ids can repeat, and can be -1.
     pub(super) fn random(shape: MoeShape, count: usize, seed: usize) -> Self {
         let mut random = fastrand::Rng::with_seed(seed as u64);
         let (elements, selections) = (0..count * shape.hidden, 0..count * shape.topk);
@@ -25,21 +22,8 @@ impl Tokens {
             shape,
             x: elements.map(|_| Bf16::from_f32(random.i8(..).into())).collect(),
             ids: selections.clone().map(|_| random.i64(-1..shape.experts as i64)).collect(),
-            weights: selections.map(|_| f32::from(random.u8(1..=8)) / 8.0).collect(),
+            weights: selections.map(|_| random.f32()).collect(),
         }
-    }
-
-    /// Each token's row, and the total weight of each expert that it selects.
-    fn selections(&self) -> impl Iterator<Item = (&[Bf16], BTreeMap<usize, f32>)> {
-        let MoeShape { hidden, topk, .. } = self.shape;
-        let choices = self.ids.chunks(topk).zip(self.weights.chunks(topk));
-        self.x.chunks(hidden).zip(choices).map(|(row, (ids, weights))| {
-            let mut experts = BTreeMap::new();
-            for (&id, weight) in ids.iter().zip(weights).filter(|(id, _)| **id != -1) {
-                *experts.entry(id as usize).or_default() += weight;
-            }
-            (row, experts)
-        })
     }
 
     /// The rows that go to `expert`.
@@ -49,20 +33,16 @@ impl Tokens {
         rows.filter_map(move |(row, ids)| ids.contains(&(expert as i64)).then_some(row))
     }
 
-    /// The result of combine: each rank's sum is rounded to BF16, and so is the sum of those.
-    pub(super) fn combined(&self, ranks: usize) -> Vec<f32> {
-        let round = |value: f32| bf16::from_f32(value).to_f32();
-        let mut y = Vec::new();
-        for (row, experts) in self.selections() {
-            for &element in row {
-                let mut sums = vec![0.0; ranks];
-                for (&expert, weight) in &experts {
-                    let rank = expert / self.shape.experts.div_ceil(ranks);
-                    sums[rank] += weight * expert_output(expert, element).to_f32();
-                }
-                y.push(round(sums.into_iter().map(round).sum()));
-            }
-        }
-        y
+    /// The result of combine: the selections are added in order, in `f32`, and rounded once.
+    pub(super) fn combined(&self) -> Vec<f32> {
+        let MoeShape { hidden, topk, .. } = self.shape;
+        let element = |(at, &x): (usize, &Bf16)| {
+            let slots = (at / hidden * topk..).take(topk).filter(|&slot| self.ids[slot] != -1);
+            let sum = slots.fold(0.0, |sum, slot| {
+                expert_output(self.ids[slot] as usize, x).to_f32().mul_add(self.weights[slot], sum)
+            });
+            bf16::from_f32(sum).to_f32()
+        };
+        self.x.iter().enumerate().map(element).collect()
     }
 }

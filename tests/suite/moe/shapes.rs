@@ -15,10 +15,20 @@ fn check(rank: &Rank, all: &[Tokens]) -> Result<()> {
 /// Checks each shape with full and partly full ranks.
 fn check_shapes(ranks: usize, shapes: &[MoeShape]) {
     job(ranks, |rank| {
-        shapes.iter().try_for_each(|&shape| {
-            let counts: Vec<_> =
-                (0..ranks).map(|rank| shape.max_tokens.div_ceil(1 + rank % 3)).collect();
-            check(rank, &inputs(shape, &counts, 0))
+        let sizes = shapes.iter().map(|&shape| Moe::builder().bytes_for(shape, ranks).unwrap());
+        let layer = Layer::around(rank, Moe::builder().build(rank, sizes.max().unwrap())?)?;
+        // The shapes share the window, and no rank waits for another in between.
+        let all = Vec::from_iter(shapes.iter().map(|&shape| {
+            let counts = (0..ranks).map(|rank| shape.max_tokens.div_ceil(1 + rank % 3));
+            inputs(shape, &Vec::from_iter(counts), 0)
+        }));
+        let mut steps = all.iter().map(|all| layer.new_step(all)).collect::<Result<Vec<_>>>()?;
+        steps
+            .iter_mut()
+            .try_for_each(|step| layer.dispatch(step).and_then(|()| layer.combine(step)))?;
+        steps.iter().zip(&all).try_for_each(|(step, all)| {
+            layer.check_dispatched(step, all)?;
+            layer.check_combined(step, all)
         })
     });
 }
@@ -71,7 +81,8 @@ fn the_last_ranks_can_have_no_experts() {
         let layouts = [2, 5].map(|experts| {
             let all = inputs(MoeShape { experts, ..SHAPE }, &[13, 2, 7, 13], 0);
             let layer = Layer::new(rank, all[0].shape)?;
-            layer.check(&mut layer.new_step(&all)?, &all).map(|()| layer.moe.local_experts())
+            let mut step = layer.new_step(&all)?;
+            layer.check(&mut step, &all).map(|()| step.batch.local_experts())
         });
         layouts.into_iter().collect::<Result<Vec<_>>>()
     });
@@ -82,7 +93,7 @@ fn the_last_ranks_can_have_no_experts() {
 fn ranks_can_offer_different_numbers_of_sms() {
     let all = inputs(SHAPE, &[13, 9, 13], 0);
     job(3, |rank| {
-        let layer = Layer::around(rank, Moe::builder(SHAPE).sms(3 - rank.rank()).build(rank)?)?;
+        let layer = Layer::with(rank, Moe::builder().sms(3 - rank.rank()), SHAPE)?;
         layer.check(&mut layer.new_step(&all)?, &all)
     });
 }

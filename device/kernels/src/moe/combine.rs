@@ -1,51 +1,127 @@
-//! Combine: each rank sums its experts' outputs for a token, and the token's rank sums those sums.
+//! Combine: each expert's output goes back to its token's rank, which weights and sums them.
 
 use warpwire_device::prelude::*;
 
-use super::layout::{Phase, Round};
-use super::rows::{self, Columns};
-use super::{Exchange, Routing, Shape, Term};
+use super::layout::Selection;
+use super::round::{Kind, Round, aligned};
+use super::stripes::Worker;
+use super::sum::{self, Term};
+use super::{Exchange, Layout, Phases, Routing};
 
-/// Fills the `count` rows of `y` from the `outputs` of every rank's experts.
+/// Elements of a row that are worth a warp of their own.
+const GRAIN: usize = 1024;
+
+/// `[local experts, expert rows, hidden]`
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Outputs {
+    /// The rows.
+    pub rows: Span<Bf16>,
+    /// The same rows if they lie in a window, from which a network can read them. Otherwise empty.
+    pub window: View<Bf16>,
+}
+
+/// Fills the `tokens` rows of `y` from the `outputs` of every rank's experts.
 #[kernel(max_threads = 512)]
 pub fn combine(
     block: Block,
     comm: DevComm,
     exchange: Exchange,
+    layout: Layout,
     routing: Routing,
-    outputs: Span<Bf16>,
+    phases: Phases,
+    tokens: usize,
+    outputs: Outputs,
+    weights: Span<f32>,
     y: Span<Bf16>,
-    count: usize,
 ) -> Result<()> {
-    let received = routing.received.load(block.index()) as usize;
-    let round = Round::begin(block, comm, comm.gin(0)?, exchange, Phase::Combine);
-    let (warp, shape) = (block.warp(), exchange.shape);
-    let hidden = shape.hidden as usize;
-
-    for (entry, columns) in rows::pieces(warp, received, shape) {
-        let entry = block.index() * shape.block_received() + entry;
-        let origin = routing.origins.load(entry);
-        let term = Term::of_lane(warp, routing.expert_terms, entry, shape);
-        let from = Columns::new(outputs, columns.start, shape);
-        let row = round.return_row(origin.token as usize) + origin.slot as usize;
-        let peer = comm.world().peer(origin.rank as usize)?;
-        let to = exchange.sums.row(row, hidden).slice(columns.clone());
-        let outbox = || exchange.outbox.row(entry, hidden).slice(columns.clone());
-        let theirs = to.on(peer);
-        rows::gather(warp, theirs.unwrap_or_else(|| outbox().local()), from, term);
-        if !round.all_mapped() && theirs.is_none() {
-            round.gin.put(warp, peer, to, outbox(), ())?;
+    let returned = routing.returned.load(0) as usize;
+    let context = (block, comm, &mut block.shared_memory());
+    let round = Round::begin(context, (exchange, layout, routing), Kind::Combine, phases)?;
+    if phases.has(Phases::SEND) {
+        round.announce(0, send(round, routing.returns.slice(..returned), outputs)?)?;
+    }
+    if phases.has(Phases::RECEIVE) {
+        round.await_peers(0)?;
+    }
+    round.record(routing, phases);
+    if phases.has(Phases::RECEIVE) {
+        let (warp, hidden) = (block.warp(), layout.hidden);
+        for (token, columns) in Worker::of_grid(block).stripes(tokens, hidden, sum::GRAIN) {
+            let term = term_of_lane(round, routing, outputs.rows, weights, token, columns.start)?;
+            let to = y.slice(token * hidden + columns.start..token * hidden + columns.end);
+            sum::weighted(warp, to, term);
         }
     }
-    round.swap_signals(exchange)?;
-
-    let mine = Shape::tokens_of(block, count);
-    for (position, columns) in rows::pieces(warp, mine.len(), shape) {
-        let token = mine.start + position;
-        let term = Term::of_lane(warp, routing.return_terms, token, shape);
-        let slots = exchange.sums.local().slice(round.return_row(position) * hidden..);
-        let from = Columns::new(slots, columns.start, shape);
-        rows::gather(warp, y.row(token, hidden).slice(columns), from, term);
-    }
     Ok(())
+}
+
+#[inline(always)]
+fn inbox(round: Round) -> Result<View<Bf16>> {
+    aligned(round.regions(0, round.layout.ranks).cast())
+}
+
+/// Where the row that `sender` returns to `place` starts in the inbox.
+#[inline(always)]
+fn returned_row(round: Round, sender: usize, place: usize) -> usize {
+    let region = if round.masking() { round.exchange.region_bytes / size_of::<Bf16>() } else { 0 };
+    sender * region + place * round.layout.hidden
+}
+
+/// Gives the bytes that the warp sent.
+#[inline(always)]
+fn send(round: Round, returns: Span<Vec16>, outputs: Outputs) -> Result<usize> {
+    let (warp, mut sent) = (round.block.warp(), 0);
+    let (worker, hidden) = (Worker::of_grid(round.block), round.layout.hidden);
+    for (index, columns) in worker.stripes(returns.len(), hidden, round.grain(hidden, GRAIN)) {
+        let Vec16([row, rank, place, _]) = returns.load(index);
+        let peer = round.comm.world().peer(rank as usize)?;
+        if round.is_masked(peer.rank()) {
+            continue;
+        }
+        let part = |start: usize| start + columns.start..start + columns.end;
+        let to = inbox(round)?.slice(part(returned_row(round, round.me(), place as usize)));
+        let from = part(row as usize * hidden);
+        if round.is_far(peer) && !outputs.window.is_empty() {
+            round.gin.put(warp, peer, to, outputs.window.slice(from), ())?;
+        } else {
+            round.gin.put(warp, peer, to, outputs.rows.slice(from), ())?;
+        }
+        sent += to.len() * size_of::<Bf16>();
+    }
+    Ok(sent)
+}
+
+/// Lane `k` gets the weight of the token's selection `k`, and its row from `column` on.
+#[inline(always)]
+fn term_of_lane(
+    round: Round,
+    routing: Routing,
+    outputs: Span<Bf16>,
+    weights: Span<f32>,
+    token: usize,
+    column: usize,
+) -> Result<Option<Term>> {
+    let (warp, layout) = (round.block.warp(), round.layout);
+    let (mut word, mut own_row, mut weight) = (u64::MAX, 0, 0.0);
+    if warp.thread_rank() < layout.topk {
+        let at = token * layout.topk + warp.thread_rank();
+        (word, own_row) = (routing.selections.load(at), routing.own_rows.load(at));
+        weight = weights.load(at);
+    }
+    let selection = Selection(word as u32);
+    let (rank, own_row) = (selection.rank(layout), warp.shuffle(own_row, (word >> 32) as usize));
+    if selection == Selection::NONE || round.is_masked(rank) {
+        return Ok(None);
+    }
+    // A local expert's row has not moved.
+    let (rows, start) = if rank == round.me() {
+        (outputs, own_row as usize * layout.hidden)
+    } else {
+        (
+            inbox(round)?.local(),
+            returned_row(round, rank, token * layout.places + selection.place()),
+        )
+    };
+    Ok(Some(Term { row: rows.slice(start + column..), weight }))
 }

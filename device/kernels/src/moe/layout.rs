@@ -1,290 +1,250 @@
-//! The sizes and buffers of an exchange. The host allocates by the same [`Shape`] that the kernels
+//! The sizes and buffers of a call. The host allocates by the same [`Layout`] that the kernels
 //! index by.
-
-use core::ops::Range;
+//!
+//! Each sender owns one *region* of each bank, whatever the shape. For a dispatch that holds a
+//! *manifest*, which is the shape and then all the sender's [`Selection`]s, and a *message* for each
+//! token. A rank writes its own region, and copies from there to the same place on its peers.
 
 use warpwire_device::prelude::*;
-use warpwire_device::{Gin, Pod, Zeroable};
+use warpwire_device::{Pod, Zeroable};
 
-/// The fixed sizes of an exchange. All are at least one.
+use super::MAX_EXPERTS;
+use super::quantise::{GROUP, PIECE};
+
+/// Words at the start of a manifest, which hold [`Layout::head`].
+pub(super) const HEAD: usize = 8;
+/// Regions and messages start on a cache line.
+const LINE: usize = 128;
+
+/// How rows travel in a dispatch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "as in `warpwire::MoeFormat`")]
+pub enum Format {
+    Bf16,
+    Fp8,
+    Fp8PowerOfTwo,
+    Fp8Ue8m0,
+}
+
+/// What one launch does.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug)]
+pub struct Phases(usize);
+
+#[allow(missing_docs, reason = "the names say it")]
+impl Phases {
+    pub const SEND: Self = Self(1);
+    pub const RECEIVE: Self = Self(2);
+    pub const BOTH: Self = Self(3);
+
+    #[inline(always)]
+    pub(super) fn has(self, phase: Self) -> bool {
+        self.0 & phase.0 != 0
+    }
+}
+
+/// The sizes of a call.
 ///
-/// `hidden` and `topk` are whole words because the compiler reads them as such. A read that straddles
-/// two words of a parameter sends it to local memory.
+/// They are whole words because the compiler reads some as such. A read that straddles two words of a
+/// parameter sends it to local memory.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
-pub struct Shape {
+pub struct Layout {
     /// Ranks in the world.
-    pub ranks: u32,
-    /// Blocks in each kernel, on every rank.
-    pub blocks: u32,
+    pub ranks: usize,
     /// Experts in all.
-    pub experts: u32,
+    pub experts: usize,
     /// Experts on each rank, but for the last ones.
-    pub experts_per_rank: u32,
+    pub experts_per_rank: usize,
     /// Elements in a row.
-    pub hidden: u64,
+    pub hidden: usize,
     /// Selections in a token.
-    pub topk: u64,
-    /// The most tokens of one rank in one call.
-    pub max_tokens: u32,
-    /// The most tokens of one block.
-    pub block_tokens: u32,
+    pub topk: usize,
+    /// The most tokens of one rank.
+    pub max_tokens: usize,
+    /// Bytes in a dispatched row.
+    pub row_bytes: usize,
+    /// Words of scales for each row.
+    pub scale_words: usize,
+    pub(super) format: usize,
+    pub(super) manifest_bytes: usize,
+    /// Where a message's scales start, and how far apart messages are.
+    pub(super) scales_at: usize,
+    pub(super) message_stride: usize,
+    /// Rows that a token has room for in a combine: in the whole bank, or in each region if ranks
+    /// can be masked. A masked rank may wake and write late, and must then hit nobody else's rows.
+    pub(super) places: usize,
+    /// Words from one expert's count in [`Exchange::taken`] to the next. Adds to one line queue up.
+    pub(super) taken_stride: usize,
+    /// The least that a region must hold.
+    pub region_bytes: usize,
 }
 
-/// Where a received token came from.
-#[repr(C, align(16))]
-#[derive(Clone, Copy)]
-pub struct Origin {
-    pub(super) rank: u32,
-    /// Its position among the tokens of its block.
-    pub(super) token: u32,
-    /// Which of its return slots this rank fills.
-    pub(super) slot: u32,
-    _unused: u32,
-}
-
-/// One row of a weighted sum.
-#[repr(C, align(8))]
-#[derive(Clone, Copy)]
-pub struct Term {
-    /// The row, or [`Term::NO_ROW`].
-    pub(super) row: u32,
-    pub(super) weight: f32,
-}
-
-// SAFETY: these three hold numbers only, with no padding.
-unsafe impl Zeroable for Shape {}
+// SAFETY: these two hold `usize`s only.
+unsafe impl Zeroable for Layout {}
 // SAFETY: as above.
-unsafe impl Pod for Shape {}
+unsafe impl Pod for Layout {}
 // SAFETY: as above.
-unsafe impl Zeroable for Origin {}
+unsafe impl Zeroable for Phases {}
 // SAFETY: as above.
-unsafe impl Pod for Origin {}
-// SAFETY: as above.
-unsafe impl Zeroable for Term {}
-// SAFETY: as above.
-unsafe impl Pod for Term {}
+unsafe impl Pod for Phases {}
 
-impl Origin {
-    #[inline(always)]
-    pub(super) fn new(rank: usize, token: usize, slot: u32) -> Self {
-        Self { rank: rank as u32, token: token as u32, slot, _unused: 0 }
-    }
-}
-
-impl Term {
-    pub(super) const NO_ROW: u32 = u32::MAX;
-    pub(super) const NONE: Self = Self { row: Self::NO_ROW, weight: 0.0 };
-
-    /// Lane `k` gets term `k` of list `index`.
-    #[inline(always)]
-    #[track_caller]
-    pub(super) fn of_lane(warp: Warp, lists: Span<Term>, index: usize, shape: Shape) -> Self {
-        let (lane, topk) = (warp.thread_rank(), shape.topk as usize);
-        if lane < topk { lists.load(index * topk + lane) } else { Self::NONE }
-    }
-}
-
-/// The memory that lasts from call to call. Each window holds two banks.
-#[repr(C)]
-#[derive(Clone, Copy)]
-pub struct Exchange {
-    /// The sizes.
-    pub shape: Shape,
-    /// For each [`Shape::mailboxes`]: how many tokens the sender's block has.
-    pub counts: View<u32>,
-    /// For each [`Shape::inbox_tokens`]: its selections.
-    pub ids: View<i64>,
-    /// For each [`Shape::inbox_tokens`]: their weights.
-    pub weights: View<f32>,
-    /// For each [`Shape::inbox_tokens`]: its row, if it selects an expert here.
-    pub rows: View<Bf16>,
-    /// For each [`Shape::return_rows`]: one rank's sum for one token.
-    pub sums: View<Bf16>,
-    /// For each [`Shape::received_tokens`]: its sum, on the way to a rank that is not mapped. It has
-    /// one bank, and is empty if there is no such rank.
-    pub outbox: View<Bf16>,
-    /// For each [`Shape::signals`] of one sender: the calls made so far. It lives on the device so
-    /// that a graph can be replayed.
-    pub calls: Span<u64>,
-    /// Rows given out for each local expert, then blocks that have taken theirs. Zero between calls.
-    pub taken: Span<u32>,
-}
-
-/// One rank's input to a dispatch.
-#[repr(C)]
-#[derive(Clone, Copy)]
-pub struct Tokens {
-    /// `[tokens, hidden]`
-    pub x: Span<Bf16>,
-    /// `[tokens, topk]`; -1 selects nothing.
-    pub ids: Span<i64>,
-    /// `[tokens, topk]`
-    pub weights: Span<f32>,
-}
-
-/// What a dispatch leaves for its combine.
-#[repr(C)]
-#[derive(Clone, Copy)]
-pub struct Routing {
-    /// For each block: how many tokens it received.
-    pub received: Span<u32>,
-    /// For each [`Shape::received_tokens`]: where it came from.
-    pub origins: Span<Origin>,
-    /// For each [`Shape::received_tokens`], `topk` terms: its rows among the experts' outputs.
-    pub expert_terms: Span<Term>,
-    /// For each of this rank's tokens, `topk` terms: the return slots that peers will fill.
-    pub return_terms: Span<Term>,
-}
-
-#[derive(Clone, Copy)]
-pub(super) enum Phase {
-    Dispatch,
-    Combine,
-}
-
-impl Shape {
-    /// Signals in the devcomm: one for each kernel, block and sender.
-    pub fn signals(self) -> usize {
-        self.mailboxes()
+impl Layout {
+    /// The sizes are experts, hidden, top-k and most tokens. Each is within its limits.
+    #[inline]
+    pub fn new(ranks: usize, sizes: [usize; 4], format: Format, masking: bool) -> Self {
+        let [experts, hidden, topk, max_tokens] = sizes;
+        let experts_per_rank = experts.div_ceil(ranks);
+        let (row_bytes, scale_words) = match format {
+            Format::Bf16 => (2 * hidden, 0),
+            Format::Fp8 | Format::Fp8PowerOfTwo => (hidden, hidden.div_ceil(GROUP)),
+            Format::Fp8Ue8m0 => (hidden, hidden.div_ceil(PIECE)),
+        };
+        let manifest_bytes = (4 * (HEAD + max_tokens * topk)).next_multiple_of(LINE);
+        let scales_at = row_bytes.next_multiple_of(16);
+        let message_stride = (scales_at + 4 * scale_words).next_multiple_of(LINE);
+        let places = if masking { topk.min(experts_per_rank) } else { topk };
+        let returned = (max_tokens * places * 2 * hidden).div_ceil(if masking { 1 } else { ranks });
+        let dispatched = manifest_bytes + max_tokens * message_stride;
+        Self {
+            ranks,
+            experts,
+            experts_per_rank,
+            hidden,
+            topk,
+            max_tokens,
+            row_bytes,
+            scale_words,
+            format: format as usize,
+            manifest_bytes,
+            scales_at,
+            message_stride,
+            places,
+            taken_stride: (MAX_EXPERTS / experts_per_rank).min(LINE / 4),
+            region_bytes: dispatched.max(returned).next_multiple_of(LINE),
+        }
     }
 
-    /// Entries in [`Exchange::calls`].
-    pub fn call_counts(self) -> usize {
-        2 * self.blocks as usize
-    }
-
-    /// Mailboxes in the inbox: one for each bank, block and sender.
-    pub fn mailboxes(self) -> usize {
-        self.call_counts() * self.ranks as usize
-    }
-
-    /// Tokens in the inbox.
-    pub fn inbox_tokens(self) -> usize {
-        2 * self.received_tokens()
-    }
-
-    /// Tokens that one dispatch can receive.
-    pub fn received_tokens(self) -> usize {
-        self.blocks as usize * self.block_received()
-    }
-
-    /// Rows in [`Exchange::sums`].
-    pub fn return_rows(self) -> usize {
-        self.call_counts() * self.block_tokens as usize * self.return_slots()
+    /// The region of a window whose banks have `bytes` each.
+    #[inline]
+    pub fn region_of(bytes: usize, ranks: usize) -> usize {
+        bytes / ranks / LINE * LINE
     }
 
     /// Rows that each expert has room for.
     #[inline(always)]
     pub fn expert_rows(self) -> usize {
-        self.ranks as usize * self.max_tokens as usize
+        self.ranks * self.max_tokens
+    }
+
+    /// Entries in [`Routing::returns`].
+    #[inline]
+    pub fn returns(self) -> usize {
+        (self.ranks - 1) * self.max_tokens * self.topk.min(self.experts_per_rank)
     }
 
     #[inline(always)]
-    pub(super) fn block_received(self) -> usize {
-        self.ranks as usize * self.block_tokens as usize
+    pub(super) fn is(self, format: Format) -> bool {
+        self.format == format as usize
     }
 
-    /// The most ranks that one token can go to.
+    /// What all ranks must agree on.
     #[inline(always)]
-    fn return_slots(self) -> usize {
-        self.ranks.min(self.topk as u32) as usize
+    pub(super) fn head(self) -> [Vec16; 2] {
+        let Self { experts, hidden, topk, max_tokens, format, .. } = self;
+        let sizes = [experts as u32, hidden as u32, topk as u32, max_tokens as u32];
+        [Vec16(sizes), Vec16([format as u32, 0, 0, 0])]
     }
 
-    /// The tokens of `block`, when its rank has `tokens`.
+    /// The bytes of a token's message, within a region.
     #[inline(always)]
-    pub(super) fn tokens_of(block: Block, tokens: usize) -> Range<usize> {
-        let share = (tokens as u32).div_ceil((block.count() as u32).max(1)) as usize;
-        (block.index() * share).min(tokens)..((block.index() + 1) * share).min(tokens)
+    pub(super) fn message(self, token: usize) -> core::ops::Range<usize> {
+        let start = self.manifest_bytes + token * self.message_stride;
+        start..start + self.message_bytes()
     }
 
-    /// The rank of expert `id`, or `u32::MAX` if that selects nothing.
     #[inline(always)]
-    pub(super) fn rank_of(self, id: i64) -> u32 {
-        if id < 0 { u32::MAX } else { id as u32 / self.experts_per_rank.max(1) }
+    pub(super) fn message_bytes(self) -> usize {
+        self.scales_at + 4 * self.scale_words
     }
 }
 
-/// One block's part in one call.
+/// Shared memory for a block of either kernel.
+#[inline]
+pub fn shared_bytes(ranks: usize, threads: usize) -> usize {
+    (4 * ranks).next_multiple_of(16) + 16 * threads + 8
+}
+
+/// One of a token's choices, in a word: the expert, its [`Layout::places`] entry, and a flag.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Selection(pub(super) u32);
+
+impl Selection {
+    pub(super) const NONE: Self = Self(u32::MAX);
+
+    #[inline(always)]
+    pub(super) fn new(expert: u32, place: u32, leads: bool) -> Self {
+        Self(expert | place << 16 | u32::from(!leads) << 31)
+    }
+
+    #[inline(always)]
+    pub(super) fn expert(self) -> usize {
+        self.0 as usize & (MAX_EXPERTS - 1)
+    }
+
+    #[inline(always)]
+    pub(super) fn place(self) -> usize {
+        self.0 as usize >> 16 & 31
+    }
+
+    /// Whether it is the token's first on its rank, and so carries the message there.
+    #[inline(always)]
+    pub(super) fn leads(self) -> bool {
+        self.0 >> 31 == 0
+    }
+
+    #[inline(always)]
+    pub(super) fn rank(self, layout: Layout) -> usize {
+        super::stripes::divide(self.expert(), layout.experts_per_rank).0
+    }
+}
+
+/// The memory that lasts from call to call.
+#[repr(C)]
 #[derive(Clone, Copy)]
-pub(super) struct Round {
-    pub(super) block: Block,
-    pub(super) comm: DevComm,
-    pub(super) gin: Gin,
-    pub(super) shape: Shape,
-    /// This block and kernel's entry in `Exchange::calls`, and its row of signals.
-    channel: usize,
-    /// How many calls there have been, with this one.
-    number: u64,
+pub struct Exchange {
+    /// For each bank and sender: which call it made, and with how many tokens.
+    pub notices: View<u64>,
+    /// For each bank and sender: a region.
+    pub regions: View<u8>,
+    /// Bytes in a region.
+    pub region_bytes: usize,
+    /// For each block: the calls sent so far, above a bit for each of the last two that is yet to be
+    /// received. It lives on the device so that a graph can be replayed.
+    pub calls: Span<u64>,
+    /// Rows given out for each local expert, in [`MAX_EXPERTS`] words; then returns listed, and
+    /// blocks that have taken theirs. Zero between calls.
+    pub taken: Span<u32>,
+    /// For each rank: non-zero if it is masked. Empty if ranks cannot be.
+    pub mask: Span<u32>,
+    /// For each warp that a grid can have: the bytes that it has sent to other ranks.
+    pub traffic: Span<u64>,
 }
 
-impl Round {
-    #[inline(always)]
-    pub(super) fn begin(
-        block: Block,
-        comm: DevComm,
-        gin: Gin,
-        exchange: Exchange,
-        phase: Phase,
-    ) -> Self {
-        let channel = 2 * block.index() + phase as usize;
-        let number = exchange.calls.load(channel).wrapping_add(1);
-        Self { block, comm, gin, shape: exchange.shape, channel, number }
-    }
-
-    #[inline(always)]
-    fn bank(self) -> usize {
-        (self.number % 2) as usize * self.block.count() + self.block.index()
-    }
-
-    #[inline(always)]
-    pub(super) fn all_mapped(self) -> bool {
-        self.comm.direct().size() == self.comm.world().size()
-    }
-
-    /// The mailbox that `sender` fills.
-    #[inline(always)]
-    pub(super) fn mailbox(self, sender: usize) -> usize {
-        self.bank() * self.shape.ranks as usize + sender
-    }
-
-    /// Where a token of `sender`'s block lies in the inbox.
-    #[inline(always)]
-    pub(super) fn inbox_token(self, sender: usize, token: usize) -> usize {
-        self.mailbox(sender) * self.shape.block_tokens as usize + token
-    }
-
-    /// The first return row of a token of this block.
-    #[inline(always)]
-    pub(super) fn return_row(self, token: usize) -> usize {
-        (self.bank() * self.shape.block_tokens as usize + token) * self.shape.return_slots()
-    }
-
-    /// Tells every rank that this block has sent its part, and waits for theirs.
-    #[inline(always)]
-    #[track_caller]
-    pub(super) fn swap_signals(self, exchange: Exchange) -> Result<()> {
-        let (block, world) = (self.block, self.comm.world());
-        let signals = self.channel * world.size();
-        block.sync();
-        for rank in block.each(world.size()) {
-            let mine = self.comm.signal(signals + world.me().rank())?;
-            self.gin.signal(block.thread(), world.peer(rank)?, mine.add(1))?;
-        }
-        if self.all_mapped() {
-            for rank in block.each(world.size()) {
-                self.gin.wait(block.thread(), self.comm.signal(signals + rank)?, self.number)?;
-            }
-        } else {
-            // A group delivers what arrives from the network while it waits, so all threads join in.
-            for peer in world.peers() {
-                self.gin.wait(block, self.comm.signal(signals + peer.rank())?, self.number)?;
-            }
-        }
-        if block.is_leader() {
-            exchange.calls.store(self.channel, self.number);
-        }
-        // This frees the block's sources, and ends all its threads if one has faulted.
-        self.gin.flush(block)
-    }
+/// What a dispatch leaves for its combine. It can start with any contents.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Routing {
+    /// For each block: the batch's call that is yet to be received, or zero; and its last dispatch.
+    pub calls: Span<[u64; 2]>,
+    /// One word: how many `returns` there are.
+    pub returned: Span<u32>,
+    /// For each of the experts' rows that came from another rank: the row, that rank, and its place
+    /// among the rows that return there.
+    pub returns: Span<Vec16>,
+    /// For each of this rank's selections: the selection, with the lane that first names its expert in
+    /// the high half.
+    pub selections: Span<u64>,
+    /// For each of this rank's selections that names a local expert first: its row.
+    pub own_rows: Span<u32>,
 }

@@ -1,27 +1,34 @@
 //! MoE decode: dispatch and combine, one kernel each.
 //!
-//! Block `b` of a rank owns a range of its tokens, and talks only to block `b` of each other rank,
-//! so no step waits for the whole grid. A token crosses once to each rank that wants it, and comes
-//! back once from each, already weighted and summed over that rank's experts.
+//! A call has a *send* phase, which waits for no peer, and a *receive* phase. One launch runs either
+//! or both. In a dispatch a token crosses once to each rank that wants it. In a combine each
+//! expert's output comes back, and the token's rank applies the weights.
 //!
-//! Each kernel's inbox has two banks, used in turn. A rank starts call `n + 2` only after every
-//! peer has signalled in call `n + 1`, by when that peer has read the bank of call `n`. So no call
-//! needs a barrier.
+//! Calls take the window's [`BANKS`] in turn, and need no barrier. A rank sends call `n` only after
+//! it has received call `n - 2`. Every peer has then sent `n - 2`, and so has received `n - 4`.
 
 mod combine;
+mod deliver;
 mod dispatch;
 mod layout;
-mod rows;
+mod quantise;
+mod round;
+mod stripes;
+mod sum;
 
-pub use combine::combine;
+pub use combine::{Outputs, combine};
+pub use deliver::Delivery;
 pub use dispatch::dispatch;
-pub use layout::{Exchange, Origin, Routing, Shape, Term, Tokens};
+pub use layout::{Exchange, Format, Layout, Phases, Routing, shared_bytes};
 
-/// Threads in a block of either kernel.
+/// The most threads in a block of either kernel. The fewest are two warps.
 pub const THREADS: usize = 512;
-
-/// Shared memory for a block of [`dispatch`].
-pub const SHARED_BYTES: usize = 4;
 
 /// The most experts that a token can select: a warp handles them with a lane each.
 pub const MAX_TOPK: usize = 32;
+
+/// The most experts in a layer.
+pub const MAX_EXPERTS: usize = 1 << 16;
+
+/// Equal parts of the window, of which a call uses one.
+pub const BANKS: usize = 4;

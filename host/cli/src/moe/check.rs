@@ -5,8 +5,8 @@ use half::bf16;
 use serde::{Deserialize, Serialize};
 use warpwire::Bf16;
 
-use super::Dtype;
 use super::tokens::Tokens;
+use super::{Dtype, fp8};
 
 impl Dtype {
     /// How far a combined row may be from the reference, by norm.
@@ -22,7 +22,7 @@ impl Dtype {
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Accuracy {
     pub(super) worst_row_error: f64,
-    /// Rows whose terms cancel so nearly that rounding to BF16 alone exceeds the tolerance. Each of
+    /// Rows whose terms cancel so nearly that rounding alone exceeds the tolerance. Each of
     /// their elements is held to that rounding instead.
     pub(super) cancelling_rows: usize,
 }
@@ -54,12 +54,22 @@ pub(super) fn dispatched(
     rows: &[Bf16],
 ) -> Result<()> {
     let bits = bytemuck::cast_slice::<Bf16, u8>;
+    same_rows(expert, senders, rows.chunks(tokens.hidden).map(bits), |token| {
+        bits(tokens.row(token))
+    })
+}
+
+/// The same, for rows in any form. `row_of` gives a token's.
+pub(super) fn same_rows<Row: Ord>(
+    expert: usize,
+    senders: &[usize],
+    rows: impl Iterator<Item = Row>,
+    mut row_of: impl FnMut(usize) -> Row,
+) -> Result<()> {
     let mut unclaimed = std::collections::BTreeMap::<_, usize>::new();
-    for row in rows.chunks(tokens.hidden) {
-        *unclaimed.entry(bits(row)).or_default() += 1;
-    }
+    rows.for_each(|row| *unclaimed.entry(row).or_default() += 1);
     for &token in senders {
-        match unclaimed.get_mut(bits(tokens.row(token))) {
+        match unclaimed.get_mut(&row_of(token)) {
             Some(copies @ 1..) => *copies -= 1,
             _ => bail!("mismatch: expert {expert} lacks the row of token {token}"),
         }
@@ -77,7 +87,7 @@ pub(super) fn combined(
 ) -> Result<Accuracy> {
     let (mut accuracy, tolerance) = (Accuracy::default(), dtype.tolerance());
     for (token, row) in (first..).zip(y.chunks(tokens.hidden)) {
-        let expected = reference(tokens, experts, token);
+        let expected = reference(tokens, experts, token, tokens.row(token));
         ensure!(
             expected.iter().all(|element| element.magnitude <= bf16::MAX.to_f64()),
             "token {token} is too large: its weighted outputs overflow BF16"
@@ -86,9 +96,20 @@ pub(super) fn combined(
         let (miss, size) = (norm(misses()), norm(expected.iter().map(|element| element.sum)));
         // Every comparison below is false for a NaN.
         let error = if miss == 0.0 { 0.0 } else { miss / size };
+        let only_rounding = || {
+            let seen = match dtype {
+                Dtype::Bf16 => expected.clone(),
+                Dtype::Fp8 => {
+                    reference(tokens, experts, token, &fp8::round_trip(tokens.row(token)))
+                }
+            };
+            let close =
+                |(y, e): (&Bf16, Element)| (f64::from(y.to_f32()) - e.sum).abs() <= e.rounding();
+            row.iter().zip(seen).all(close)
+        };
         if error <= tolerance {
             accuracy.worst_row_error = accuracy.worst_row_error.max(error);
-        } else if misses().zip(&expected).all(|(miss, element)| miss.abs() <= element.rounding()) {
+        } else if only_rounding() {
             accuracy.cancelling_rows += 1;
         } else {
             bail!(
@@ -110,7 +131,7 @@ struct Element {
 }
 
 impl Element {
-    /// The most that combine's two roundings to BF16 can add up to. Unless terms cancel or
+    /// The most that two roundings to BF16 can add up to. Unless terms cancel or
     /// underflow, this is stricter than the tolerance.
     fn rounding(self) -> f64 {
         // Each of up to 32 ranks can lose half of the smallest step.
@@ -120,12 +141,12 @@ impl Element {
 }
 
 /// Expert `e` gives `out[(j + e) mod hidden] = in[j] * (1 + e / experts)`, rounded to BF16.
-fn reference(tokens: &Tokens, experts: usize, token: usize) -> Vec<Element> {
+fn reference(tokens: &Tokens, experts: usize, token: usize, input: &[Bf16]) -> Vec<Element> {
     let mut row = vec![Element::default(); tokens.hidden];
     for (expert, weight) in tokens.selections(token) {
         let scale = 1.0 + expert as f32 / experts as f32;
         let (wrapped, shifted) = row.split_at_mut(expert % tokens.hidden);
-        for (element, value) in shifted.iter_mut().chain(wrapped).zip(tokens.row(token)) {
+        for (element, value) in shifted.iter_mut().chain(wrapped).zip(input) {
             let output = bf16::from_f32(value.to_f32() * scale);
             let term = f64::from(weight) * f64::from(output.to_f32());
             element.sum += term;
@@ -147,7 +168,8 @@ mod tests {
     const SIZES: Sizes = Sizes { experts: 8, tokens: 6, hidden: 64, topk: 4, ranks: 1 };
 
     fn right_answer(tokens: &Tokens) -> Vec<Bf16> {
-        let rows = (0..tokens.len()).flat_map(|token| reference(tokens, SIZES.experts, token));
+        let rows = (0..tokens.len())
+            .flat_map(|token| reference(tokens, SIZES.experts, token, tokens.row(token)));
         rows.map(|element| Bf16::from_f32(element.sum as f32)).collect()
     }
 

@@ -1,15 +1,16 @@
 //! One rank's part in `--mode decode`.
 
-use anyhow::Result;
-use warpwire::{Batch, Bf16, Buffer, Communicator, DevComm, Grid, Moe, Requirements};
-use warpwire_kernels::cli::expert::rotate_and_scale;
+use anyhow::{Result, ensure};
+use bytemuck::cast_slice;
+use warpwire::{Batch, Bf16, Buffer, Communicator, DevComm, Grid, Moe, MoeFormat, Requirements};
+use warpwire_kernels::cli::expert::{rotate_and_scale, rotate_and_scale_fp8};
 
 use super::check::{self, Accuracy};
 use super::job::{Job, POISON, Pace};
 use super::report::{Check, Load, Report, Timing, Traffic};
 use super::tokens::{Sizes, Tokens};
 use super::workload::Workload;
-use super::{Args, memory};
+use super::{Args, Dtype, fp8, memory};
 use crate::ranks::{gather, name_of};
 use crate::setup::Setup;
 
@@ -20,37 +21,38 @@ pub(super) fn run(
     args: &Args,
     workload: &Workload,
 ) -> Result<(Report, Vec<Bf16>)> {
-    anyhow::ensure!(args.dtype == super::Dtype::Bf16, "--dtype fp8 is not available in this build");
     let sizes = workload.sizes;
     let set_count = memory::choose_sets(comm, &setup, sizes)?;
-    let rank = Rank::new(comm, sizes)?;
+    let rank = Rank::new(comm, sizes, args.dtype)?;
+    let (job, stream) = (&rank.job, &rank.job.stream);
     let mut sets = (0..set_count).map(|_| rank.allocate()).collect::<Result<Vec<_>>>()?;
 
     let mut accuracy = Accuracy::default();
     for (round, set) in sets.iter_mut().enumerate() {
         accuracy = accuracy.and(rank.checked_round(set, workload.round(round))?);
     }
-    let load = Load::new(comm.all_gather(&rank.job.stream.read(sets[0].batch.counts())?)?.concat());
-    let y = if args.output.is_some() { rank.job.gather_y(&sets[0].y)? } else { Vec::new() };
-    let traffic = rank.traffic(&sets, workload)?;
+    let load = Load::new(comm.all_gather(&stream.read(sets[0].batch.counts())?)?.concat());
+    let y = if args.output.is_some() { job.gather_y(&sets[0].y)? } else { Vec::new() };
+    let (traffic, dispatched_bytes) = rank.traffic(&sets, workload)?;
 
     // Combine goes first, while the experts' outputs still match the order of the dispatched rows.
     let pace = Pace::new(&setup, args.flags.iters, sizes, set_count);
-    sets.iter().try_for_each(|set| rank.job.poison(&set.y, POISON))?;
-    let combine = rank.job.time(pace, &mut sets, |set| rank.combine(set))?;
+    sets.iter().try_for_each(|set| job.poison(&set.y, POISON))?;
+    let combine = job.time(pace, &mut sets, |set| rank.combine(set))?;
     for (round, set) in sets.iter().enumerate() {
         rank.check_combine(set, workload.round(round))?;
     }
-    let dispatch = rank.job.time(pace, &mut sets, |set| rank.dispatch(set))?;
-    let both = rank
-        .job
-        .time(pace, &mut sets, |set| rank.dispatch(set).and_then(|()| rank.combine(set)))?;
+    let dispatch = job.time(pace, &mut sets, |set| rank.dispatch(set))?;
+    let in_phases = job.time(pace, &mut sets, |set| rank.in_phases(set))?;
+    let both =
+        job.time(pace, &mut sets, |set| rank.dispatch(set).and_then(|()| rank.combine(set)))?;
     for (round, set) in sets.iter().enumerate() {
         rank.check_dispatch(set, workload.round(round))?;
     }
     accuracy = accuracy.and(rank.checked_round(&mut sets[0], workload.round(set_count))?);
 
     let accuracy = gather(comm, &accuracy)?.into_iter().fold(Accuracy::default(), Accuracy::and);
+    let both_bytes = dispatched_bytes + traffic.expert_bytes;
     let report = Report {
         setup,
         mode: name_of(&args.mode),
@@ -60,9 +62,10 @@ pub(super) fn run(
         iters: pace.iters,
         calls_per_graph: pace.calls,
         sets: set_count,
-        dispatch: Timing::new(dispatch, traffic.expert_bytes),
+        dispatch: Timing::new(dispatch, dispatched_bytes),
         combine: Timing::new(combine, traffic.expert_bytes),
-        dispatch_combine: Timing::new(both, 2 * traffic.expert_bytes),
+        dispatch_combine: Timing::new(both, both_bytes),
+        in_phases: Some(Timing::new(in_phases, both_bytes)),
         traffic,
         load,
     };
@@ -81,60 +84,87 @@ struct Set {
 
 struct Rank<'a> {
     job: Job<'a>,
+    dtype: Dtype,
     moe: Moe,
     /// The experts' kernel runs on it.
     devcomm: DevComm,
 }
 
 impl<'a> Rank<'a> {
-    fn new(comm: &'a Communicator, sizes: Sizes) -> Result<Self> {
+    fn new(comm: &'a Communicator, sizes: Sizes, dtype: Dtype) -> Result<Self> {
         Ok(Self {
             job: Job::new(comm, sizes)?,
+            dtype,
             moe: Moe::new(comm, sizes.shape())?,
             devcomm: comm.devcomm(Requirements::new())?,
         })
     }
 
+    /// Rows that each expert has room for.
+    fn room(&self) -> usize {
+        self.job.sizes.ranks * self.job.sizes.shape().max_tokens
+    }
+
     fn allocate(&self) -> Result<Set> {
-        let (comm, batch) = (self.job.comm, self.moe.batch()?);
-        let (values, selections) =
-            (self.job.share(self.job.sizes.hidden), self.job.share(self.job.sizes.topk));
+        let Job { comm, sizes, .. } = self.job;
+        let format = if self.dtype == Dtype::Fp8 { MoeFormat::Fp8 } else { MoeFormat::Bf16 };
+        let batch = self.moe.batch(sizes.shape(), format)?;
+        let (values, selections) = (self.job.share(sizes.hidden), self.job.share(sizes.topk));
         Ok(Set {
             x: comm.buffer(values.len())?,
             ids: comm.buffer(selections.len())?,
             weights: comm.buffer(selections.len())?,
-            outputs: comm.buffer(batch.rows().len())?,
+            outputs: comm.buffer(batch.counts().len() * self.room() * sizes.hidden)?,
             y: comm.buffer(values.len())?,
             batch,
         })
     }
 
     fn dispatch(&self, set: &mut Set) -> warpwire::Result<()> {
-        self.moe.dispatch(&self.job.stream, &set.x, &set.ids, &set.weights, &mut set.batch)
+        self.moe.dispatch(&self.job.stream, &set.x, &set.ids, &mut set.batch)
     }
 
     fn run_experts(&self, Set { batch, outputs, .. }: &Set) -> warpwire::Result<()> {
-        let (Sizes { hidden, experts, .. }, local) = (self.job.sizes, self.moe.local_experts());
-        let threads = if self.job.comm.gpu().is_some() { 1024 } else { 32 };
-        let grid = Grid::new(local.len().clamp(1, self.job.comm.sms()), threads);
-        let call =
-            rotate_and_scale(batch.rows(), batch.counts(), outputs, hidden, local.start, experts);
+        let Job { comm, sizes: Sizes { hidden, experts, .. }, .. } = self.job;
+        let (local, counts) = (batch.local_experts(), batch.counts());
+        let threads = if comm.gpu().is_some() { 1024 } else { 32 };
+        let call = match self.dtype {
+            Dtype::Bf16 => {
+                rotate_and_scale(&batch.rows()?, counts, outputs, hidden, local.start, experts)
+            }
+            Dtype::Fp8 => {
+                let sizes = [hidden, local.start, experts];
+                rotate_and_scale_fp8(&batch.rows()?, &batch.scales()?, counts, outputs, sizes)
+            }
+        };
+        let grid = Grid::new(local.len().clamp(1, comm.sms()), threads);
         self.devcomm.launch(&self.job.stream, grid, call)
     }
 
     fn combine(&self, set: &Set) -> warpwire::Result<()> {
-        self.moe.combine(&self.job.stream, &set.batch, &set.outputs, &set.y)
+        self.moe.combine(&self.job.stream, &set.batch, &set.outputs, &set.weights, &set.y)
+    }
+
+    /// Dispatch and combine as four kernels.
+    fn in_phases(
+        &self,
+        Set { x, ids, weights, batch, outputs, y }: &mut Set,
+    ) -> warpwire::Result<()> {
+        let (moe, stream) = (&self.moe, &self.job.stream);
+        moe.receive(stream, moe.send_dispatch(stream, x, ids, batch)?)?;
+        moe.receive(stream, moe.send_combine(stream, batch, &*outputs, weights, y)?)
     }
 
     /// Collective: runs the whole layer on `tokens`, and checks all that it gives this rank.
     fn checked_round(&self, set: &mut Set, tokens: &Tokens) -> Result<Accuracy> {
-        self.job.stream.write(&set.x, &tokens.x[self.job.share(tokens.hidden)])?;
-        self.job.stream.write(&set.ids, &tokens.ids[self.job.share(tokens.topk)])?;
-        self.job.stream.write(&set.weights, &tokens.weights[self.job.share(tokens.topk)])?;
-        self.job.poison(set.batch.counts(), 0)?;
-        self.job.poison(&set.y, POISON)?;
+        let job = &self.job;
+        job.stream.write(&set.x, &tokens.x[job.share(tokens.hidden)])?;
+        job.stream.write(&set.ids, &tokens.ids[job.share(tokens.topk)])?;
+        job.stream.write(&set.weights, &tokens.weights[job.share(tokens.topk)])?;
+        job.poison(set.batch.counts(), 0)?;
+        job.poison(&set.y, POISON)?;
         // No kernel is to spin on a shared device while a peer still allocates or copies.
-        self.job.comm.barrier()?;
+        job.comm.barrier()?;
         self.dispatch(set)?;
         self.run_experts(set)?;
         self.combine(set)?;
@@ -143,38 +173,72 @@ impl<'a> Rank<'a> {
     }
 
     fn check_dispatch(&self, Set { batch, .. }: &Set, tokens: &Tokens) -> Result<()> {
-        let (local, counts) = (self.moe.local_experts(), self.job.stream.read(batch.counts())?);
+        let (stream, hidden, room) = (&self.job.stream, tokens.hidden, self.room());
+        let (local, counts) = (batch.local_experts(), stream.read(batch.counts())?);
+        let (scales, groups) = (stream.read(&batch.scales::<f32>()?)?, hidden.div_ceil(fp8::GROUP));
+        let mut quantised = vec![None; tokens.len()];
         for (index, senders) in tokens.senders(local.clone()).iter().enumerate() {
-            let (expert, start) = (local.start + index, batch.rows().len() / local.len() * index);
+            let (expert, start) = (local.start + index, index * room * hidden);
             check::count(expert, senders, counts[index])?;
-            let rows = batch.rows().slice(start..start + senders.len() * tokens.hidden)?;
-            check::dispatched(tokens, expert, senders, &self.job.stream.read(&rows)?)?;
+            let filled = start..start + senders.len() * hidden;
+            if self.dtype == Dtype::Bf16 {
+                let rows = stream.read(&batch.rows()?.slice(filled)?)?;
+                check::dispatched(tokens, expert, senders, &rows)?;
+                continue;
+            }
+            let rows = stream.read(&batch.rows::<u8>()?.slice(filled)?)?;
+            let rows = rows.chunks(hidden).enumerate().map(|(row, values)| {
+                let scale = |group| scales[(index * groups + group) * room + row];
+                [values, cast_slice(&Vec::from_iter((0..groups).map(scale)))].concat()
+            });
+            check::same_rows(expert, senders, rows, |token| {
+                let bytes = quantised[token].get_or_insert_with(|| {
+                    let (values, scales) = fp8::quantise(tokens.row(token));
+                    [cast_slice::<_, u8>(&values), cast_slice(&scales)].concat()
+                });
+                bytes.clone()
+            })?;
         }
         Ok(())
     }
 
     fn check_combine(&self, set: &Set, tokens: &Tokens) -> Result<Accuracy> {
-        check::combined(
-            tokens,
-            self.job.sizes.experts,
-            self.job.tokens.start,
-            &self.job.stream.read(&set.y)?,
-            super::Dtype::Bf16,
-        )
+        let Job { sizes, tokens: mine, stream, .. } = &self.job;
+        check::combined(tokens, sizes.experts, mine.start, &stream.read(&set.y)?, self.dtype)
     }
 
-    /// Collective: what one call moves, as a mean over the sets.
-    fn traffic(&self, sets: &[Set], workload: &Workload) -> Result<Traffic> {
-        let (mut delivered, mut leaving) = (0, 0);
+    /// Collective, after one round on each set: what a round moves, and the bytes that it dispatches.
+    /// Fails if the kernels sent more than they must.
+    fn traffic(&self, sets: &[Set], workload: &Workload) -> Result<(Traffic, usize)> {
+        let Job { comm, sizes, tokens, stream } = &self.job;
+        let (mut delivered, mut messages, mut returned) = (0, 0, 0);
         for (round, set) in sets.iter().enumerate() {
-            let counts = self.job.stream.read(set.batch.counts())?;
-            delivered += counts.iter().map(|&count| count as usize).sum::<usize>();
-            leaving += workload.round(round).rows_leaving(self.job.sizes, self.job.comm.rank());
+            let round = workload.round(round);
+            let senders = round.senders(set.batch.local_experts()).concat();
+            delivered += senders.len();
+            returned += senders.iter().filter(|token| !tokens.contains(token)).count();
+            messages += round.rows_leaving(*sizes, comm.rank());
         }
-        let bytes = |rows: usize| -> Result<usize> {
-            let total: usize = self.job.comm.all_gather(&[rows])?.into_iter().flatten().sum();
-            Ok(total * self.job.sizes.hidden * size_of::<Bf16>() / sets.len())
+        let output = sizes.hidden * size_of::<Bf16>();
+        let input = match self.dtype {
+            Dtype::Bf16 => output,
+            Dtype::Fp8 => sizes.hidden + size_of::<f32>() * sizes.hidden.div_ceil(fp8::GROUP),
         };
-        Ok(Traffic { expert_bytes: bytes(delivered)?, crossed_bytes: bytes(leaving)? })
+        // Besides the rows, each peer gets the shape and the selections, and a row is padded to 16 bytes.
+        let least = messages * input + returned * output;
+        let selections = sets.len() * (sizes.ranks - 1) * (32 + 4 * tokens.len() * sizes.topk);
+        let most = least + selections + messages * (sizes.hidden.wrapping_neg() % 16) * 2;
+        let sent = self.moe.bytes_sent(stream)? as usize;
+        ensure!(
+            (least..=most).contains(&sent),
+            "mismatch: rank {} sent {sent} bytes to the others, and should send {least} to {most}",
+            comm.rank()
+        );
+
+        let all = comm.all_gather(&[delivered * output, sent, least, delivered * input])?;
+        let mean = |which: usize| all.iter().map(|rank| rank[which]).sum::<usize>() / sets.len();
+        let traffic =
+            Traffic { expert_bytes: mean(0), crossed_bytes: mean(1), least_crossed_bytes: mean(2) };
+        Ok((traffic, mean(3)))
     }
 }

@@ -1,5 +1,4 @@
 //! The CPU reference for quantising a row to FP8.
-#![allow(dead_code)]
 
 use warpwire::{Bf16, E4m3};
 
@@ -15,4 +14,11 @@ pub(super) fn quantise(row: &[Bf16]) -> (Vec<E4m3>, Vec<f32>) {
         scales.push(largest * (1.0 / most));
     }
     (values, scales)
+}
+
+/// What an expert sees of `row`.
+pub(super) fn round_trip(row: &[Bf16]) -> Vec<Bf16> {
+    let (values, scales) = quantise(row);
+    let scaled = values.iter().enumerate().map(|(at, value)| value.to_f32() * scales[at / GROUP]);
+    scaled.map(Bf16::from_f32).collect()
 }

@@ -22,9 +22,8 @@ pub(super) fn choose_sets(comm: &Communicator, setup: &Setup, sizes: Sizes) -> R
     let (all, row, selections) = (ranks * own, 2.0 * sizes.hidden as f64, 12.0 * topk);
 
     // On the device, for each rank.
-    let exchange = 2.0 * (all * (row + selections) + own * ranks.min(topk) * row);
-    let set =
-        |expert_rows: f64| 2.0 * (expert_rows + own) * row + (all + own) * (selections + 16.0);
+    let exchange = 4.0 * (all * (row + selections + 128.0)).max(own * topk * row);
+    let set = |expert_rows: f64| 2.0 * (expert_rows + own) * row + (all + own) * 2.0 * selections;
     // On the host: the tokens of each round and the output in each process, and what the check reads.
     let (copies, checkers) = match setup.ranks_as {
         RanksAs::Threads => (1.0, ranks),

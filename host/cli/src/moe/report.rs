@@ -24,6 +24,9 @@ pub(super) struct Report {
     pub(super) dispatch: Timing,
     pub(super) combine: Timing,
     pub(super) dispatch_combine: Timing,
+    /// The same, with each send and each receive a kernel of its own.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) in_phases: Option<Timing>,
     #[serde(flatten)]
     pub(super) traffic: Traffic,
     pub(super) load: Load,
@@ -43,13 +46,15 @@ pub(super) struct Timing {
     gb_per_s: f64,
 }
 
-/// The rows of one dispatch, or equally of one combine, on all ranks together.
+/// The bytes of one round, on all ranks together.
 #[derive(Serialize)]
 pub(super) struct Traffic {
-    /// Those that the experts get or give.
+    /// The rows that the experts give.
     pub(super) expert_bytes: usize,
-    /// Those that go from one rank to another.
+    /// What dispatch and combine send from one rank to another.
     pub(super) crossed_bytes: usize,
+    /// The rows and scales that they must send.
+    pub(super) least_crossed_bytes: usize,
 }
 
 /// The rows that the experts received in the first round.
@@ -104,8 +109,7 @@ impl fmt::Display for Report {
         if cancelling_rows > 0 {
             writeln!(
                 f,
-                "          {cancelling_rows} rows whose terms cancel were held to BF16's rounding \
-                 instead"
+                "          {cancelling_rows} rows whose terms cancel were held to rounding instead"
             )?;
         }
         writeln!(f)?;
@@ -113,17 +117,21 @@ impl fmt::Display for Report {
             ("dispatch", &self.dispatch),
             ("combine", &self.combine),
             ("dispatch + combine", &self.dispatch_combine),
-        ] {
+        ]
+        .into_iter()
+        .chain(self.in_phases.iter().map(|timing| ("  in four kernels", timing)))
+        {
             writeln!(f, "{name:<18} {us:>12.1} µs {gb_per_s:>10.2} GB/s")?;
         }
         writeln!(
             f,
             "\nTimes are the slowest rank's median of {iters} replay(s) of a graph of \
              {calls_per_graph} call(s), over {sets} set(s) of buffers.\n\
-             GB/s counts the experts' rows on all ranks: {} each way. Rows that crossed ranks: {} \
-             each way.",
+             GB/s counts the experts' rows on all ranks, which are {} in BF16.\n\
+             Dispatch and combine crossed ranks with {}; the rows that must cross are {}.",
             bytes(traffic.expert_bytes as f64),
-            bytes(traffic.crossed_bytes as f64)
+            bytes(traffic.crossed_bytes as f64),
+            bytes(traffic.least_crossed_bytes as f64)
         )
     }
 }

@@ -99,7 +99,6 @@ fn arguments_that_make_no_job() {
         ("--experts 4 --hosts 2", &["2 hosts"]),
         ("--experts 32 --input sample --tokens 4", &["--input", "--tokens"]),
         ("--experts 4 --mode prefill", &["prefill", "not available"]),
-        ("--experts 4 --dtype fp8", &["fp8", "not available"]),
     ] {
         refuses(&folder, &format!("moe {flags}"), causes);
     }

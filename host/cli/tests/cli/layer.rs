@@ -90,6 +90,12 @@ impl Layer {
     /// Panics unless `output` is the right file for this input.
     #[track_caller]
     pub(crate) fn assert_gives(&self, experts: usize, output: &[u8]) {
+        self.assert_gives_within(0.01, experts, output);
+    }
+
+    /// The same, with each row within `tolerance` by norm.
+    #[track_caller]
+    pub(crate) fn assert_gives_within(&self, tolerance: f64, experts: usize, output: &[u8]) {
         let [x, ids, weights] = ["x", "topk_idx", "topk_weights"].map(|name| &self.0[name]);
         let (hidden, topk, output) = (x.shape[1], ids.shape[1], Self::parse(output).0);
         assert_eq!(Vec::from_iter(output.keys()), ["recv_count", "y"]);
@@ -112,7 +118,7 @@ impl Layer {
             }
             let size: f64 = expected.iter().map(|value| value * value).sum();
             let miss: f64 = expected.iter().zip(found).map(|(a, b)| (a - b) * (a - b)).sum();
-            assert!(miss.sqrt() <= 0.01 * size.sqrt(), "token {token} is wrong");
+            assert!(miss.sqrt() <= tolerance * size.sqrt(), "token {token} is wrong");
         }
     }
 }

@@ -8,7 +8,7 @@ use safetensors::Dtype;
 use serde_json::Value;
 
 use crate::layer::Layer;
-use crate::process::{Folder, assert_setup};
+use crate::process::{Folder, assert_setup, run};
 
 #[track_caller]
 fn check_file(folder: &Folder, layer: &Layer, experts: usize, ranks: usize) -> Value {
@@ -25,7 +25,8 @@ fn check_generated(folder: &Folder, flags: &str) -> Value {
     let report = folder.run(&format!("moe {flags} --json")).json();
     let (check, load) = (&report["check"], report["load"]["per_expert"].as_array().unwrap());
     assert!(check["rounds"].as_u64().unwrap() >= 2);
-    assert!(check["worst_row_error"].as_f64().unwrap() <= 0.01);
+    assert!(check["worst_row_error"].as_f64().unwrap() <= check["tolerance"].as_f64().unwrap());
+    assert_eq!(check["tolerance"], if flags.contains("fp8") { 0.07 } else { 0.01 });
     assert_eq!(report["experts"], load.len());
     // Generated ids are distinct, so every selection is a row.
     let selections = report["tokens"].as_u64().unwrap() * report["topk"].as_u64().unwrap();
@@ -75,6 +76,22 @@ fn every_route_gives_the_same_bits() {
 }
 
 #[test]
+fn the_sample_in_fp8_is_the_same_on_any_ranks_and_route_and_in_chaos() {
+    let folder = Folder::new();
+    let job = "moe --input sample --experts 32 --dtype fp8 --iters 1 --json --output";
+    let report = folder.run(&format!("{job} alone")).json();
+    Layer::parse(&folder.read("sample")).assert_gives_within(0.07, 32, &folder.read("alone"));
+    // BF16 would be ten times as close.
+    assert!(report["check"]["worst_row_error"].as_f64().unwrap() > 0.015);
+    for (hosts, chaos) in [(1, None), (3, None), (2, Some(("WARPWIRE_CHAOS", "7")))] {
+        let line = format!("{job} y --ranks 3 --hosts {hosts}");
+        run(folder.command(&line).envs(chaos)).json();
+        assert!(folder.read("y") == folder.read("alone"), "the result of `{line}` differs");
+        folder.write("y", b"stale");
+    }
+}
+
+#[test]
 fn generated_input_of_awkward_sizes() {
     let folder = Folder::new();
     for flags in [
@@ -87,6 +104,7 @@ fn generated_input_of_awkward_sizes() {
         "--ranks 4 --experts 8 --tokens 200 --hidden 2 --topk 8",
     ] {
         check_generated(&folder, flags);
+        check_generated(&folder, &format!("{flags} --dtype fp8"));
     }
 }
 
@@ -132,11 +150,15 @@ fn ids_that_select_nothing_or_repeat() {
     let report = check_file(&folder, &layer, 6, 3);
 
     // Each rank has four tokens and two experts.
+    // A token goes once to each other rank, and comes back once from each expert there.
     let crossings = layer.experts_of_tokens().into_iter().enumerate().map(|(token, experts)| {
-        let homes: BTreeSet<_> = experts.iter().map(|expert| expert / 2).collect();
-        homes.iter().filter(|&&home| home != token / 4).count()
+        let away: BTreeSet<_> =
+            experts.into_iter().filter(|expert| expert / 2 != token / 4).collect();
+        away.len() + away.iter().map(|expert| expert / 2).collect::<BTreeSet<_>>().len()
     });
-    assert_eq!(report["crossed_bytes"], crossings.sum::<usize>() * 64 * 2);
+    let least = crossings.sum::<usize>() * 64 * 2;
+    assert_eq!(report["least_crossed_bytes"], least);
+    assert_eq!(report["crossed_bytes"], least + 3 * 2 * (32 + 4 * 4 * 4));
 
     // One rank receives all, and then none receives any.
     for id in [4.0, -1.0] {

@@ -1,0 +1,60 @@
+//! Dividing rows among warps, so that all are equally busy whether there is one row or many.
+
+use core::ops::Range;
+
+use warpwire_device::prelude::*;
+
+/// The quotient and remainder of numbers below 2^32, which a GPU finds several times faster.
+#[inline(always)]
+pub(super) fn divide(value: usize, by: usize) -> (usize, usize) {
+    let quotient = (value as u32 / (by as u32).max(1)) as usize;
+    (quotient, value - quotient * by)
+}
+
+/// One of the warps that share some work.
+#[derive(Clone, Copy)]
+pub(super) struct Worker {
+    pub(super) index: usize,
+    pub(super) count: usize,
+}
+
+impl Worker {
+    #[inline(always)]
+    pub(super) fn of_block(block: Block) -> Self {
+        Self { index: block.warp().index(), count: block.warp().count() }
+    }
+
+    /// Neighbours are in different blocks, so that little work still spreads over all SMs.
+    #[inline(always)]
+    pub(super) fn of_grid(block: Block) -> Self {
+        let Self { index, count } = Self::of_block(block);
+        Self { index: index * block.count() + block.index(), count: count * block.count() }
+    }
+
+    /// This worker's contiguous share of `rows` rows of `len`, each cut into `grain`s: a row and its
+    /// columns at a time. There are fewer than 2^31 grains.
+    #[inline(always)]
+    pub(super) fn stripes(
+        self,
+        rows: usize,
+        len: usize,
+        grain: usize,
+    ) -> impl Iterator<Item = (usize, Range<usize>)> {
+        let per_row = divide(len + grain - 1, grain).0;
+        let (total, (mut row, mut first), mut left) = (rows * per_row, (0, 0), 0);
+        if self.index < total {
+            let share = divide(total + self.count - 1, self.count).0;
+            (row, first) = divide(self.index * share, per_row);
+            left = total.saturating_sub(self.index * share).min(share);
+        }
+        core::iter::from_fn(
+            #[inline(always)]
+            move || {
+                let grains = (per_row - first).min(left);
+                let stripe = (row, first * grain..len.min((first + grains) * grain));
+                (row, first, left) = (row + 1, 0, left - grains);
+                (grains > 0).then_some(stripe)
+            },
+        )
+    }
+}
