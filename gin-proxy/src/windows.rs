@@ -15,6 +15,8 @@ pub struct Region {
     /// Where a NIC reaches it. They are dropped before the memory.
     pub keys: Option<Keys>,
     _owner: Arc<dyn Any + Send + Sync>,
+    /// Where each rank's open bytes end, if they differ.
+    ends: Box<[u64]>,
 }
 
 /// A region's address, and the offsets from it that are open.
@@ -23,6 +25,8 @@ pub(crate) struct Bounds {
     address: u64,
     start: u64,
     end: u64,
+    /// Up to here they are open on every rank.
+    common_end: u64,
 }
 
 impl Region {
@@ -31,19 +35,32 @@ impl Region {
     /// # Safety
     /// Those bytes are valid for reads and writes while `owner` lives: for the CPU, or, if the
     /// transport has an [`Inbox`](crate::Inbox), for the GPU. Every rank's region of this id has the
-    /// same `open`.
+    /// same `open`, unless [`with_ends`](Self::with_ends) says otherwise.
     pub unsafe fn new(address: u64, open: Range<u64>, owner: Arc<dyn Any + Send + Sync>) -> Self {
-        Self {
-            bounds: Bounds { address, start: open.start, end: open.end },
-            keys: None,
-            _owner: owner,
-        }
+        let bounds = Bounds { address, start: open.start, end: open.end, common_end: open.end };
+        Self { bounds, keys: None, _owner: owner, ends: Box::default() }
     }
 
     /// Gives it its keys.
     #[must_use]
     pub fn with_keys(self, keys: Option<Keys>) -> Self {
         Self { keys, ..self }
+    }
+
+    /// Says where the open bytes end on each rank.
+    #[must_use]
+    pub fn with_ends(mut self, ends: &[u64]) -> Self {
+        if ends.iter().any(|&end| end != self.bounds.end) {
+            self.bounds.common_end = ends.iter().copied().fold(self.bounds.end, u64::min);
+            self.ends = ends.into();
+        }
+        self
+    }
+
+    /// Whether `bytes` bytes at `offset` are open on `peer`.
+    pub(crate) fn is_open_on(&self, peer: u32, offset: u64, bytes: u64) -> bool {
+        let end = self.ends.get(peer as usize).copied().unwrap_or(self.bounds.common_end);
+        Bounds { common_end: end, ..self.bounds }.is_open_everywhere(offset, bytes)
     }
 }
 
@@ -55,10 +72,17 @@ impl Bounds {
         inside.then(|| self.address + offset)
     }
 
-    /// The first offset at which `bytes` bytes are open, and how far beyond it the last one is.
+    /// Whether `bytes` bytes at `offset` are open on every rank.
+    #[inline]
+    pub(crate) fn is_open_everywhere(&self, offset: u64, bytes: u64) -> bool {
+        offset >= self.start && offset.checked_add(bytes).is_some_and(|end| end <= self.common_end)
+    }
+
+    /// The first offset at which `bytes` bytes are open on every rank, and how far beyond it the last
+    /// one is.
     #[inline]
     pub(crate) fn offsets(&self, bytes: u64) -> Option<(u64, u64)> {
-        Some((self.start, self.end.checked_sub(self.start)?.checked_sub(bytes)?))
+        Some((self.start, self.common_end.checked_sub(self.start)?.checked_sub(bytes)?))
     }
 
     /// The address of an aligned `u64` at `offset`, if it is open.

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::marker::PhantomData;
-use std::ops::{Bound, RangeBounds};
+use std::ops::{Bound, Range, RangeBounds};
 use std::sync::Arc;
 
 use bytemuck::Pod;
@@ -11,7 +11,7 @@ use warpwire_device::Span;
 use crate::device::Device;
 use crate::error::{ensure, error};
 use crate::memory::{self, Memory};
-use crate::{Arg, Communicator, Holds, Result};
+use crate::{Arg, Communicator, Holds, Location, Result};
 
 /// Elements on this rank's device. A kernel takes `&Buffer<T>` as a `Span<T>`.
 ///
@@ -96,6 +96,16 @@ impl<T: Pod> Buffer<T> {
         })?;
         memory::bytes_of::<U>(len)?;
         Ok(Buffer { memory: self.memory.clone(), offset: self.offset, len, _elements: PhantomData })
+    }
+
+    /// The first `len` elements, or all if there are fewer.
+    pub(crate) fn first(&self, len: usize) -> Self {
+        Self { len: len.min(self.len), ..self.clone() }
+    }
+
+    /// Its bytes, cut wherever they pass between the device's memory and the host's.
+    pub(crate) fn stretches(&self) -> Vec<(Range<usize>, Location)> {
+        self.memory.stretches(self.offset, self.len * size_of::<T>())
     }
 
     /// For a kernel's use only.

@@ -47,6 +47,13 @@ pub(crate) enum Device {
 }
 
 impl Device {
+    pub(crate) fn gpu(self) -> Option<&'static Gpu> {
+        match self {
+            Self::Cpu => None,
+            Self::Cuda(gpu) => Some(gpu),
+        }
+    }
+
     pub(crate) fn kind(self) -> DeviceKind {
         match self {
             Self::Cpu => DeviceKind::Cpu,

@@ -148,6 +148,9 @@ impl DevComm {
                     rank.device
                 );
             }
+            if let Some(refusal) = held.downcast_ref::<crate::Error>() {
+                return Err(crate::error::error!(Invalid, "kernel `{name}` is refused: {refusal}"));
+            }
             if let Some(Registration { owner, name: window, .. }) = held.downcast_ref() {
                 ensure!(
                     *owner == rank.id,

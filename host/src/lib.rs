@@ -30,6 +30,7 @@ mod moe;
 mod network;
 mod report;
 mod requirements;
+mod rma;
 mod settings;
 mod status;
 mod stream;
@@ -43,15 +44,22 @@ pub use devcomm::DevComm;
 pub use device::DeviceKind;
 pub use error::{Error, ErrorKind, Result};
 pub use launch::Grid;
+pub use memory::Location;
 pub use moe::{Batch, ExpertOutputs, Moe, MoeBuilder, MoeFormat, MoeShape, SentCall};
 pub use network::Route;
 pub use requirements::Requirements;
+pub use rma::{Local, Rma, RmaBuilder};
 pub use settings::{Setting, Settings, Source};
 pub use stream::{Graph, Stream};
 pub use warpwire_device::{Bf16, E4m3, F16, Pod};
 pub use warpwire_simt::launcher::{Arg, Call, Holds};
-pub use window::Window;
+pub use window::{Segment, Window, WindowBuilder, WindowMemory, WindowSet};
 
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/moe.md")]
 struct MoeManual;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/rma.md")]
+#[doc = include_str!("../../docs/windows.md")]
+struct WindowsManual;

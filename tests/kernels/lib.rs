@@ -32,3 +32,4 @@ pub mod simt;
 pub mod support;
 pub mod teams;
 pub mod transfers;
+pub mod uneven;

@@ -50,7 +50,10 @@ pub use fault::{Fault, Result};
 pub use float::{Bf16, E4m3, F16, fma, sqrt};
 pub use gin::{Gin, Sharing, Ticket};
 pub use low_latency::{LowLatency, LowLatencySlot};
-pub use memory::{Atomic, AtomicWord, LocalMemory, SharedMemory, Span, Vec16, View, fence};
+pub use memory::{
+    Atomic, AtomicWord, LocalMemory, RemoteMemory, SharedMemory, Span, UnevenView, Vec16, View,
+    fence,
+};
 pub use notify::{Counter, CounterTick, Notify, Signal, SignalAdd, SignalCell, Waitable};
 pub use reduce::{Reducible, Reduction, Spans, reduce_copy};
 pub use team::{Peer, Team};

@@ -8,3 +8,4 @@ pub mod cli;
 pub mod moe;
 pub mod preflight;
 pub mod relay;
+pub mod rma;

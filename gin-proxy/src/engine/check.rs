@@ -141,8 +141,7 @@ impl Draft {
             Transfer::Get(Local::Staging(unit)) => Motion::ReadToStaging(staging(unit)?),
         };
         if motion != Motion::None {
-            // Windows are symmetric, so what fits ours fits the peer's.
-            self.locate(windows, remote, bytes)?;
+            self.check_on(peer, windows, remote, bytes)?;
         }
         let add = match signal {
             None => None,
@@ -151,9 +150,10 @@ impl Draft {
                 let window =
                     if add.at.window == OWN_DEVCOMM { spec.devcomm } else { add.at.window };
                 let at = Place { window, ..add.at };
-                self.region(windows, window)?
-                    .locate_word(at.offset)
-                    .ok_or(Refusal::Range { at, bytes: 8 })?;
+                self.check_on(peer, windows, at, 8)?;
+                if !at.offset.is_multiple_of(8) {
+                    return Err(Refusal::Range { at, bytes: 8 });
+                }
                 Some(Addition { at, ..add })
             }
         };
@@ -252,6 +252,20 @@ impl Draft {
         self.region(windows, at.window)?
             .locate(at.offset, bytes)
             .ok_or(Refusal::Range { at, bytes })
+    }
+
+    #[inline(always)]
+    fn check_on(&mut self, peer: u32, all: &Windows, at: Place, bytes: u64) -> Result<(), Refusal> {
+        let open = self.region(all, at.window)?.is_open_everywhere(at.offset, bytes)
+            || self.is_open_on(peer, at, bytes);
+        if open { Ok(()) } else { Err(Refusal::Range { at, bytes }) }
+    }
+
+    /// For the part of a window that some ranks lack.
+    #[cold]
+    fn is_open_on(&self, peer: u32, at: Place, bytes: u64) -> bool {
+        let known = self.regions.iter().find(|known| known.id == at.window);
+        known.is_some_and(|known| known.region.is_open_on(peer, at.offset, bytes))
     }
 
     #[inline(always)]

@@ -127,7 +127,7 @@ impl Communicator {
 
     /// A new stream on this rank's device.
     pub fn stream(&self) -> Result<Stream> {
-        Stream::on(self.0.device)
+        Ok(Stream::on(self.0.device)?.listed(&self.0))
     }
 
     /// `len` zeroed elements of this rank's own.

@@ -7,11 +7,14 @@
 
 use std::cell::Cell;
 use std::mem::ManuallyDrop;
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
 use super::{Gpu, Handle, cu, cu_get, sys};
 use crate::Result;
+use crate::error::error;
 
 type Release = Box<dyn FnOnce() -> Result<()> + Send>;
 
@@ -65,6 +68,35 @@ pub(crate) fn later(gpu: &'static Gpu, release: impl FnOnce() -> Result<()> + Se
     RETIRED.lock().push((gpu, Box::new(release)));
     if !QUIET.get() {
         collect();
+    }
+}
+
+/// Like [`later`], and waits for the result. If the GPU stays busy for `patience`, `work` never runs.
+pub(crate) fn when_idle(
+    gpu: &'static Gpu,
+    patience: Duration,
+    work: impl FnOnce() -> Result<()> + Send + 'static,
+) -> Result<()> {
+    let (began, (sender, done)) = (Instant::now(), mpsc::channel());
+    let work = Arc::new(Mutex::new(Some(work)));
+    let queued = work.clone();
+    later(gpu, move || {
+        let work = queued.lock().take();
+        work.into_iter().for_each(|work| drop(sender.send(work())));
+        Ok(())
+    });
+    loop {
+        match done.recv_timeout(Duration::from_micros(100)) {
+            Ok(outcome) => return outcome,
+            Err(_) if began.elapsed() > patience && work.lock().take().is_some() => {
+                let seconds = patience.as_secs_f64();
+                return Err(error!(
+                    Timeout,
+                    "a stream is still using the GPU after {seconds:.1} s"
+                ));
+            }
+            Err(_) => collect(),
+        }
     }
 }
 
@@ -133,7 +165,7 @@ fn finish(event: Handle<sys::CUevent_st>) -> bool {
     unsafe { cu!(cuEventQuery(event.0)).is_ok() && cu!(cuEventDestroy_v2(event.0)).is_ok() }
 }
 
-fn is_capturing(stream: Handle<sys::CUstream_st>) -> bool {
+pub(crate) fn is_capturing(stream: Handle<sys::CUstream_st>) -> bool {
     let none = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
     let mut status = none;
     // SAFETY: tracked streams are valid.

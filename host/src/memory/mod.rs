@@ -1,18 +1,46 @@
 //! Memory that kernels can reach, on either machine.
 
+mod borrowed;
 mod cuda;
 mod host;
+mod mapping;
+mod presence;
 mod symmetric;
+mod vmm;
 
 use std::any::Any;
-use std::os::fd::OwnedFd;
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
 
-pub(crate) use symmetric::Symmetric;
+pub(crate) use mapping::Mapping;
+pub(crate) use presence::Presence;
+use serde::{Deserialize, Serialize};
+pub(crate) use symmetric::{Source, Symmetric};
 
 use crate::Result;
-use crate::cuda::{Gpu, cu};
+use crate::cuda::cu;
 use crate::device::Device;
 use crate::error::error;
+
+/// Where a segment of a window lies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Location {
+    /// In the GPU's memory. The emulator treats some of the host's as that.
+    Device,
+    /// In pinned host memory, on the NUMA node nearest to the GPU.
+    Host,
+}
+
+impl fmt::Display for Location {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Device => "device",
+            Self::Host => "host",
+        })
+    }
+}
 
 /// One allocation or mapping. It is aligned to at least 256 bytes, and starts zeroed.
 pub(crate) struct Memory {
@@ -27,7 +55,7 @@ pub(crate) struct Memory {
 /// A part of some memory that lies in one place.
 pub(crate) struct Segment {
     /// Its offsets from the memory's address.
-    pub(crate) bytes: std::ops::Range<usize>,
+    pub(crate) bytes: Range<usize>,
     pub(crate) on_host: bool,
 }
 
@@ -62,21 +90,6 @@ impl Memory {
         }
     }
 
-    /// Memory that `users` can reach too, and that other processes can import from the descriptor.
-    fn shareable(device: Device, bytes: usize, users: &[&Gpu]) -> Result<(Self, OwnedFd)> {
-        match device {
-            Device::Cpu => host::shareable(bytes.max(1)),
-            Device::Cuda(gpu) => cuda::shareable(gpu, bytes.max(1), users),
-        }
-    }
-
-    fn import(device: Device, fd: &OwnedFd, bytes: usize) -> Result<Self> {
-        match device {
-            Device::Cpu => host::map(fd, bytes),
-            Device::Cuda(gpu) => cuda::import(gpu, fd, bytes),
-        }
-    }
-
     /// Memory that somebody else owns.
     pub(crate) fn foreign(device: Device, address: u64, bytes: usize) -> Self {
         Self { device, address, bytes, _owner: Box::new(()) }
@@ -84,7 +97,16 @@ impl Memory {
 
     /// In order. A NIC has to register each by itself.
     pub(crate) fn segments(&self) -> Vec<Segment> {
-        vec![Segment { bytes: 0..self.bytes, on_host: self.device == Device::Cpu }]
+        let emulated = self.device == Device::Cpu;
+        let Some(mapping) = self.mapping() else {
+            return vec![Segment { bytes: 0..self.bytes, on_host: emulated }];
+        };
+        let offset = |address: u64| address.saturating_sub(self.address) as usize;
+        let segments = mapping.parts().map(|(address, part)| Segment {
+            bytes: offset(address)..offset(address + part.bytes as u64),
+            on_host: emulated || part.location == Location::Host,
+        });
+        segments.collect()
     }
 
     /// Fills the start of memory that no kernel has seen yet.
@@ -94,17 +116,49 @@ impl Memory {
 
     pub(crate) fn initialise_at(&self, offset: usize, data: &[u8]) -> Result<()> {
         assert!(offset + data.len() <= self.bytes);
-        let to = self.address + offset as u64;
-        match self.device {
-            // SAFETY: the range was just checked.
-            Device::Cpu => unsafe {
-                (to as *mut u8).copy_from_nonoverlapping(data.as_ptr(), data.len())
-            },
-            Device::Cuda(gpu) => gpu.serve(|stream| {
-                // SAFETY: as above, and `serve` waits for the copy.
-                unsafe { cu!(cuMemcpyAsync(to, data.as_ptr() as u64, data.len(), stream)) }
-            })?,
+        // SAFETY: the range was just checked.
+        unsafe { self.copy_now(self.address + offset as u64, data.as_ptr() as u64, data.len()) }
+    }
+
+    /// Copies between this memory and the host's, outside any stream of the caller's.
+    ///
+    /// # Safety
+    /// Both ranges are valid, and apart.
+    pub(crate) unsafe fn copy_now(&self, to: u64, from: u64, bytes: usize) -> Result<()> {
+        // SAFETY: the caller vouches for the ranges, and `serve` waits for the copy.
+        unsafe {
+            match self.device {
+                Device::Cpu => (to as *mut u8).copy_from_nonoverlapping(from as *const u8, bytes),
+                Device::Cuda(gpu) => gpu.serve(|on| cu!(cuMemcpyAsync(to, from, bytes, on)))?,
+            }
         }
         Ok(())
+    }
+
+    /// Its parts, if it is a window's or a devcomm's.
+    fn mapping(&self) -> Option<&Mapping> {
+        self._owner.downcast_ref()
+    }
+
+    /// Whether it is there, if it is a window's.
+    pub(crate) fn presence(&self) -> Option<Arc<Presence>> {
+        self.mapping()?.presence.get().cloned()
+    }
+
+    /// The `bytes` bytes at `offset`, counted from there, and cut wherever their location changes.
+    pub(crate) fn stretches(&self, offset: usize, bytes: usize) -> Vec<(Range<usize>, Location)> {
+        let Some(mapping) = self.mapping() else { return vec![(0..bytes, Location::Device)] };
+        let within =
+            |at: u64| (at.saturating_sub(self.address + offset as u64) as usize).min(bytes);
+        let mut all: Vec<(Range<usize>, Location)> = Vec::new();
+        for (address, part) in mapping.parts() {
+            let range = within(address)..within(address + part.bytes as u64);
+            match all.last_mut() {
+                _ if range.is_empty() => {}
+                Some((last, location)) if *location == part.location => last.end = range.end,
+                _ => all.push((range, part.location)),
+            }
+        }
+        all
     }
 }

@@ -86,17 +86,26 @@ impl Registered {
         memory: &Arc<Memory>,
         open: Range<usize>,
     ) -> Result<()> {
+        let ends = call.gather(Ok(open.end as u64))?;
         // SAFETY: the region holds the memory, and drops the keys before it.
         let keys =
             self.nic.as_ref().map(|nic| unsafe { keys::exchange(call, nic, memory, open.clone()) });
         let (keys, open) = (keys.transpose()?, open.start as u64..open.end as u64);
-        // SAFETY: the range lies in `memory`, which the region holds, and ranks compared their sizes.
+        // SAFETY: the range lies in `memory`, which the region holds.
         let region =
             unsafe { Region::new(memory.address, open, Arc::new(Quiet::new(memory.clone()))) };
         if let Some(windows) = self.windows.upgrade() {
-            windows.insert(self.id, region.with_keys(keys));
+            windows.insert(self.id, region.with_keys(keys).with_ends(&ends));
         }
         Ok(())
+    }
+
+    /// Closes all its bytes, and lets go of the memory and the keys. The id stays taken.
+    pub(crate) fn withdraw(&self) {
+        if let Some(windows) = self.windows.upgrade() {
+            // SAFETY: no bytes are open.
+            windows.insert(self.id, unsafe { Region::new(0, 0..0, Arc::new(())) });
+        }
     }
 
     /// The words that stand before the table of ranks, once it has been exposed.

@@ -87,6 +87,13 @@ impl Queue {
         self.push(Arc::new(move || unsafe { to.as_ptr().copy_from(from.as_ptr(), to.len()) }))
     }
 
+    /// Drops `held` when the stream gets this far.
+    pub(super) fn keep(&self, held: impl Send + Sync + 'static) -> Result<()> {
+        self.push(Arc::new(move || {
+            let _keep_alive = &held;
+        }))
+    }
+
     /// Gives the time at which the stream gets this far.
     fn mark(&self) -> Result<Receiver<Instant>> {
         ensure!(

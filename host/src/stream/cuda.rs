@@ -31,22 +31,29 @@ impl Queue {
         Self { gpu, handle: Handle(stream), borrowed: true }
     }
 
-    /// The graph that this stream is being captured into. The context is current.
-    fn capturing(&self) -> Result<Option<sys::CUgraph>> {
-        let (mut status, mut graph) =
-            (sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE, null_mut());
+    /// The id and the graph of this stream's capture. The context is current.
+    fn capturing(&self) -> Result<Option<(u64, sys::CUgraph)>> {
+        let (mut status, mut id, mut graph) =
+            (sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE, 0, null_mut());
         // SAFETY: the other results are optional.
         unsafe {
             cu!(cuStreamGetCaptureInfo_v2(
                 self.handle.0,
                 &raw mut status,
-                null_mut(),
+                &raw mut id,
                 &raw mut graph,
                 null_mut(),
                 null_mut()
             ))
         }?;
-        Ok((status == sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE).then_some(graph))
+        Ok((status == sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE)
+            .then_some((id, graph)))
+    }
+
+    /// Tells the capture under way from any other in this process.
+    pub(super) fn capture_id(&self) -> Result<Option<u64>> {
+        let _current = self.gpu.enter()?;
+        Ok(self.capturing()?.map(|(id, _)| id))
     }
 
     /// Enqueues work. If that is being captured, by us or by the caller, the graph gets `holds`.
@@ -61,7 +68,7 @@ impl Queue {
         }
 
         let (_gate, _current) = (retire::enqueueing(), self.gpu.enter()?);
-        if let Some(graph) = self.capturing()? {
+        if let Some((_, graph)) = self.capturing()? {
             let holds = Box::into_raw(Box::new(
                 Box::new(retire::Quiet::new(holds())) as Box<dyn Any + Send>
             ));

@@ -2,6 +2,7 @@
 
 mod cpu;
 mod cuda;
+mod windows;
 
 use std::cell::RefCell;
 use std::ffi::c_void;
@@ -11,19 +12,25 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytemuck::Pod;
+pub(crate) use windows::refuse_capture;
 
 use crate::devcomm::Resources;
 use crate::device::Device;
 use crate::error::{ensure, error};
+use crate::memory::Presence;
 use crate::{Buffer, Call, Communicator, DevComm, Grid, Result};
 
 /// A queue of launches and copies that run in order, on a GPU or on the emulator.
 ///
 /// Dropping it does not wait: the work goes on, and keeps its memory alive.
 pub struct Stream {
+    /// Dropped before the queue, which gives its stream away.
+    listing: Option<windows::Listing>,
     queue: Queue,
     /// The devcomms used since the last synchronisation, or in the capture under way.
     used: RefCell<Vec<DevComm>>,
+    /// The windows used in the capture under way, if [`Self::capture`] began one.
+    captured: RefCell<Option<Vec<Arc<Presence>>>>,
 }
 
 enum Queue {
@@ -37,6 +44,7 @@ pub struct Graph {
     recording: Recording,
     device: Device,
     used: Vec<DevComm>,
+    windows: Vec<Arc<Presence>>,
 }
 
 enum Recording {
@@ -60,7 +68,11 @@ impl Stream {
             Device::Cpu => Queue::Cpu(cpu::Queue::new()?),
             Device::Cuda(gpu) => Queue::Cuda(cuda::Queue::new(gpu)?),
         };
-        Ok(Self { queue, used: RefCell::default() })
+        Ok(Self::of(queue))
+    }
+
+    fn of(queue: Queue) -> Self {
+        Self { listing: None, queue, used: RefCell::default(), captured: RefCell::default() }
     }
 
     /// Wraps the caller's `CUstream` or `cudaStream_t`, such as PyTorch's current stream. Launches on
@@ -68,15 +80,13 @@ impl Stream {
     ///
     /// # Safety
     /// `stream` is null or a stream of the primary context of `comm`'s GPU, and outlives the result.
-    /// It is not the per-thread default stream.
+    /// It is not the per-thread default stream. A graph of the caller's that holds a
+    /// [`copy`](Self::copy) to or from a window is not replayed while that is suspended.
     pub unsafe fn from_raw(comm: &Communicator, stream: *mut c_void) -> Result<Self> {
         let Device::Cuda(gpu) = comm.0.device else {
             return Err(error!(Invalid, "a CUDA stream cannot be used on the emulator"));
         };
-        Ok(Self {
-            queue: Queue::Cuda(cuda::Queue::borrowed(gpu, stream.cast())),
-            used: RefCell::default(),
-        })
+        Ok(Self::of(Queue::Cuda(cuda::Queue::borrowed(gpu, stream.cast()))).listed(&comm.0))
     }
 
     /// Its `CUstream`, or `None` on the emulator.
@@ -95,8 +105,12 @@ impl Stream {
     }
 
     pub(crate) fn launch(&self, devcomm: &DevComm, grid: Grid, call: &Call) -> Result<()> {
-        self.note(devcomm);
-        self.enqueue(&devcomm.resources, grid, call)
+        let windows = windows::of(call);
+        self.using(&windows, || {
+            self.note(devcomm);
+            self.guard(devcomm, &windows)?;
+            self.enqueue(&devcomm.resources, grid, call)
+        })
     }
 
     pub(crate) fn enqueue(
@@ -130,7 +144,7 @@ impl Stream {
         self.synchronize()?;
         let mut data = bytemuck::zeroed_vec::<T>(buffer.len());
         // SAFETY: both sides have `len` elements.
-        unsafe { self.copy_now(data.as_mut_ptr(), buffer.as_ptr(), data.len()) }?;
+        unsafe { self.copy_now(buffer, data.as_mut_ptr(), buffer.as_ptr()) }?;
         Ok(data)
     }
 
@@ -139,18 +153,27 @@ impl Stream {
         self.check_operand(buffer, data.len())?;
         self.synchronize()?;
         // SAFETY: both sides have `len` elements.
-        unsafe { self.copy_now(buffer.as_ptr(), data.as_ptr(), data.len()) }
+        unsafe { self.copy_now(buffer, buffer.as_ptr(), data.as_ptr()) }
     }
 
-    /// Copies between the host and the device, on a stream that is idle.
-    unsafe fn copy_now<T>(&self, to: *mut T, from: *const T, len: usize) -> Result<()> {
-        match &self.queue {
-            _ if len == 0 => {}
-            // SAFETY: the caller vouches for both ranges.
-            Queue::Cpu(_) => unsafe { to.copy_from(from, len) },
-            Queue::Cuda(queue) => {
+    /// Copies between the host and `buffer`, which is one of the sides, on a stream that is idle.
+    unsafe fn copy_now<T: Pod>(
+        &self,
+        buffer: &Buffer<T>,
+        to: *mut T,
+        from: *const T,
+    ) -> Result<()> {
+        let _pin = buffer.memory.presence().as_ref().map(Presence::pin).transpose()?;
+        for (bytes, _) in buffer.stretches() {
+            let (to, from) = (to as u64 + bytes.start as u64, from as u64 + bytes.start as u64);
+            match &self.queue {
+                _ if bytes.is_empty() => {}
+                // SAFETY: the caller vouches for both ranges.
+                Queue::Cpu(_) => unsafe {
+                    (to as *mut u8).copy_from(from as *const u8, bytes.len())
+                },
                 // SAFETY: as above.
-                unsafe { queue.copy_now(to as u64, from as u64, len * size_of::<T>()) }?
+                Queue::Cuda(queue) => unsafe { queue.copy_now(to, from, bytes.len()) }?,
             }
         }
         Ok(())
@@ -165,7 +188,18 @@ impl Stream {
             to.as_ptr().addr().abs_diff(from.as_ptr().addr()) >= to.len(),
             "a copy's source and target overlap"
         );
-        either!(self, |queue| queue.copy(to, from))
+        let windows: Vec<_> = [&to, &from].iter().filter_map(|one| one.memory.presence()).collect();
+        // The driver decides by each side's first byte what kind of copy it is.
+        let stretches = to.stretches().into_iter().chain(from.stretches());
+        let mut cuts: Vec<_> = stretches.map(|(bytes, _)| bytes.end).chain([0]).collect();
+        cuts.sort_unstable();
+        cuts.dedup();
+        self.using(&windows, || {
+            cuts.windows(2).try_for_each(|cut| {
+                let (to, from) = (to.slice(cut[0]..cut[1])?, from.slice(cut[0]..cut[1])?);
+                either!(self, |queue| queue.copy(to, from))
+            })
+        })
     }
 
     fn check_operand<T: Pod>(&self, buffer: &Buffer<T>, len: usize) -> Result<()> {
@@ -190,8 +224,14 @@ impl Stream {
         let before = self.used.take();
         // A panic waits until the capture has ended, so that the stream stays usable.
         let mut outcome = Ok(());
+        let mut windows = Vec::new();
         let work = || {
-            catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
+            self.captured.replace(Some(Vec::new()));
+            windows::CAPTURES.set(windows::CAPTURES.get() + 1);
+            let ended = catch_unwind(AssertUnwindSafe(work));
+            windows::CAPTURES.set(windows::CAPTURES.get() - 1);
+            windows = self.captured.take().unwrap_or_default();
+            ended.unwrap_or_else(|panic| {
                 outcome = Err(panic);
                 Ok(())
             })
@@ -202,14 +242,14 @@ impl Stream {
         };
         let used = self.used.replace(before);
         outcome.unwrap_or_else(|panic| resume_unwind(panic));
-        Ok(Graph { recording: recording?, device: self.device(), used })
+        Ok(Graph { recording: recording?, device: self.device(), used, windows })
     }
 
     /// Enqueues all that `graph` recorded.
     pub fn replay(&self, graph: &Graph) -> Result<()> {
         graph.used.iter().try_for_each(DevComm::check)?;
         graph.used.iter().for_each(|devcomm| self.note(devcomm));
-        match (&self.queue, &graph.recording) {
+        self.using(&graph.windows, || match (&self.queue, &graph.recording) {
             (Queue::Cpu(queue), Recording::Cpu(tasks)) => queue.replay(tasks),
             (Queue::Cuda(queue), Recording::Cuda(executable)) if graph.device == self.device() => {
                 queue.replay(executable)
@@ -220,7 +260,7 @@ impl Stream {
                 self.device(),
                 graph.device
             )),
-        }
+        })
     }
 }
 

@@ -1,6 +1,7 @@
 //! The host's side: connecting, collective calls, launches, streams and the life of memory.
 
 mod arguments;
+mod borrowed;
 mod children;
 mod connecting;
 mod in_flight;
@@ -12,7 +13,11 @@ mod mismatches;
 mod network;
 mod processes;
 mod recovery;
+mod rma;
+mod segments;
 mod streams;
+mod suspend;
+mod uneven;
 mod windows;
 
 use std::net::{Ipv4Addr, SocketAddr, TcpStream};

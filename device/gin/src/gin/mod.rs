@@ -8,7 +8,7 @@ use warpwire_simt::thread::block_faulted;
 use crate::fault::{Number, verdict};
 use crate::route::{direct, inbox, proxy, ring};
 use crate::wait::{self, Watch};
-use crate::{Coop, DevComm, LocalMemory, Notify, Peer, Result, SignalAdd, View, fault};
+use crate::{Coop, DevComm, LocalMemory, Notify, Peer, RemoteMemory, Result, SignalAdd, fault};
 
 /// One of a devcomm's contexts. Ordering holds within a context, from one sender to one peer.
 ///
@@ -94,11 +94,11 @@ impl Gin {
         self,
         coop: impl Coop,
         peer: Peer,
-        to: View<T>,
+        to: impl RemoteMemory<T>,
         from: impl LocalMemory<T>,
         then: impl Notify,
     ) -> Result<()> {
-        let source = from.span();
+        let (to, source) = (to.reach(peer).0, from.span());
         if to.len() != source.len() {
             return Err(fault!(
                 "a put's source has {} elements and its target {}",
@@ -127,11 +127,12 @@ impl Gin {
         self,
         coop: impl Coop,
         peer: Peer,
-        to: View<T>,
+        to: impl RemoteMemory<T>,
         value: T,
         then: impl Notify,
     ) -> Result<()> {
         const { assert!(size_of::<T>() <= 8, "put_value takes up to 8 bytes; use put") };
+        let to = to.reach(peer).0;
         if to.len() != 1 {
             return Err(fault!("put_value needs a target of one element, not {}", to.len()));
         }
@@ -151,8 +152,8 @@ impl Gin {
     /// Copies `from`, on `peer`, into `to` on this rank. The two have the same length. The data can
     /// be read after a [`flush`](Self::flush).
     ///
-    /// Across a network, gets into a [`View`] overlap; a get into a [`Span`](crate::Span) waits for
-    /// its data, and holds up the context meanwhile.
+    /// Across a network, gets into a [`View`](crate::View) overlap; a get into a
+    /// [`Span`](crate::Span) waits for its data, and holds up the context meanwhile.
     #[inline(always)]
     #[track_caller]
     pub fn get<T: Pod>(
@@ -160,9 +161,9 @@ impl Gin {
         coop: impl Coop,
         peer: Peer,
         to: impl LocalMemory<T>,
-        from: View<T>,
+        from: impl RemoteMemory<T>,
     ) -> Result<()> {
-        let target = to.span();
+        let (target, from) = (to.span(), from.reach(peer).0);
         if target.len() != from.len() {
             return Err(fault!(
                 "a get's source has {} elements and its target {}",

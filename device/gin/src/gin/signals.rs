@@ -94,6 +94,33 @@ impl Gin {
         Ok(before..coop.broadcast(seen))
     }
 
+    /// Moves the shadow of a signal that only `peer` adds to on by `count`, and waits until the
+    /// signal is there. A fault calls it signal `shown`. Not part of the API.
+    #[doc(hidden)]
+    #[inline(always)]
+    #[track_caller]
+    pub fn __take(
+        self,
+        coop: impl Coop,
+        peer: Peer,
+        signal: Signal,
+        count: u64,
+        shown: usize,
+    ) -> Result<()> {
+        let shadow = signal.words().shadow();
+        let before = if coop.is_leader() { shadow.fetch_add(count, Ordering::Relaxed) } else { 0 };
+        let (outcome, seen) =
+            self.poll(coop, signal, before.wrapping_add(count), Watch::peer(peer));
+        if let Err(why) = outcome {
+            let come = seen.wrapping_sub(before).cast_signed().max(0);
+            why.raise(
+                "waiting for signal {} from rank {}: {} of {} came",
+                [shown.encode(), peer.0.encode(), come.encode(), count.encode()],
+            );
+        }
+        verdict(coop.all(!block_faulted()))
+    }
+
     /// The rest of a wait, after the group has synchronised. The leader gets the value that it saw.
     #[inline(always)]
     #[track_caller]

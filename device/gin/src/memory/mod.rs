@@ -6,6 +6,7 @@ mod ranges;
 mod shared;
 mod span;
 mod table;
+mod uneven;
 mod view;
 
 use bytemuck::{Pod, Zeroable};
@@ -14,8 +15,10 @@ pub use atomic::{Atomic, AtomicWord, fence};
 pub use shared::SharedMemory;
 pub use span::Span;
 pub(crate) use table::Table;
+pub use uneven::UnevenView;
 pub use view::View;
 
+use crate::Peer;
 use crate::sealed::Sealed;
 
 /// Sixteen bytes that move in one access. Cast a [`Span`] or [`View`] to it.
@@ -28,7 +31,7 @@ unsafe impl Zeroable for Vec16 {}
 // SAFETY: as above.
 unsafe impl Pod for Vec16 {}
 
-/// The local side of a put or get: a [`View`] or a [`Span`].
+/// The local side of a put or get: a [`View`], an [`UnevenView`] or a [`Span`].
 pub trait LocalMemory<T>: Copy + Sealed {
     #[doc(hidden)]
     fn span(self) -> Span<T>;
@@ -59,5 +62,22 @@ impl<T: Pod> LocalMemory<T> for View<T> {
     #[inline(always)]
     fn view(self) -> Option<View<T>> {
         Some(self)
+    }
+}
+
+/// The remote side of a put or get: a [`View`] or an [`UnevenView`].
+pub trait RemoteMemory<T>: Copy + Sealed {
+    /// Stops the thread unless `peer` has every element.
+    #[doc(hidden)]
+    fn reach(self, peer: Peer) -> Reached<T>;
+}
+
+/// A view that one peer has all of. Other ranks may not, this one included.
+pub struct Reached<T>(pub(crate) View<T>);
+
+impl<T: Pod> RemoteMemory<T> for View<T> {
+    #[inline(always)]
+    fn reach(self, _: Peer) -> Reached<T> {
+        Reached(self)
     }
 }

@@ -42,11 +42,11 @@ impl Table {
 
     #[inline(always)]
     fn entry(self, peer: Peer) -> u64 {
-        // SAFETY: the table has an entry for every rank, and only teams make peers. Mappings start
-        // on a page.
+        // SAFETY: the table has an entry for every rank, and only teams make peers. Windows are
+        // aligned to 256 bytes.
         unsafe {
             let base = mem::load_constant((self.0 as *const u64).add(peer.rank()));
-            core::hint::assert_unchecked(base.is_multiple_of(4096));
+            core::hint::assert_unchecked(base.is_multiple_of(256));
             base
         }
     }

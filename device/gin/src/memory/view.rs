@@ -45,7 +45,7 @@ impl<T: Pod> View<T> {
     ranges!();
 
     #[inline(always)]
-    fn part(self, start: usize, len: usize) -> Self {
+    pub(super) fn part(self, start: usize, len: usize) -> Self {
         Self {
             offset: self.offset + start * size_of::<T>(),
             local: self.local.part(start, len),
@@ -56,8 +56,8 @@ impl<T: Pod> View<T> {
     /// The same bytes as elements of `U`, if their address and size allow it.
     #[inline(always)]
     pub fn cast<U: Pod>(self) -> Option<View<U>> {
-        // Windows start on a page boundary, so what is aligned here is aligned on every rank.
-        const { assert!(align_of::<U>() <= 4096) };
+        // Windows are aligned to 256 bytes, so what is aligned here is aligned on every rank.
+        const { assert!(align_of::<U>() <= 256) };
         Some(View { table: self.table, offset: self.offset, local: self.local.cast()? })
     }
 
@@ -82,7 +82,7 @@ impl<T: Pod> View<T> {
 
     #[inline(always)]
     fn mapped_at(self, base: u64) -> Span<T> {
-        // SAFETY: each mapped part is as long as ours.
+        // SAFETY: each mapped part has all of a view.
         unsafe { Span::from_raw_parts((base + self.offset as u64) as *mut T, self.len()) }
     }
 

@@ -143,3 +143,27 @@ fn a_signal_merges_neither_across_data_nor_with_another_word_or_peer() {
     let work: Vec<_> = rig.transport.work().iter().map(|work| (work.peer, work.add)).collect();
     assert_eq!(work, apart.map(|descriptor| (descriptor.peer, descriptor.signal)));
 }
+
+#[test]
+fn the_remote_side_is_checked_against_the_peers_own_size() {
+    const ENDS: [u64; 3] = [1024, 520, 4096];
+    let uneven = |rig: &Rig| {
+        rig.windows.insert(7, rig.window.region(0..ENDS[0]).with_ends(&ENDS));
+    };
+    let store = |peer, offset| Descriptor { peer, remote: at(7, offset), ..value(1) };
+    let mut rig = Rig::new();
+    uneven(&rig);
+    rig.transport.flow();
+    let add = Descriptor { peer: 2, ..signal(strong(at(7, 4088), 1)) };
+    rig.submit(&[store(1, 504), store(1, 512), store(0, 1016), store(2, 4088), add]);
+    assert_eq!((rig.transport.work().len(), rig.ring.completed()), (5, rig.next));
+
+    // Each follows one like it, so the short check sees it first.
+    let add = Descriptor { peer: 1, ..signal(strong(at(7, 520), 1)) };
+    for wrong in [store(1, 513), store(0, 1017), store(2, 4089), add] {
+        assert_refused(false, "outside window 7", |rig| {
+            uneven(rig);
+            rig.publish(&[store(2, 0), wrong]);
+        });
+    }
+}

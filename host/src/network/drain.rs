@@ -1,0 +1,32 @@
+//! Waiting until what kernels have posted is complete.
+
+use std::sync::Arc;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
+
+use super::Network;
+use crate::Result;
+use crate::error::error;
+
+impl Network {
+    /// A devcomm with this many contexts has one on each engine.
+    pub(crate) fn engine_count(&self) -> usize {
+        self.engines.len().max(1)
+    }
+
+    /// Waits until every operation that a kernel has posted so far is complete.
+    pub(crate) fn drain(&self, patience: Duration) -> Result<()> {
+        let (guard, dropped) = mpsc::channel::<()>();
+        let guard = Arc::new(guard);
+        self.engines.iter().for_each(|engine| engine.handle().after_posted(guard.clone()));
+        drop(guard);
+        match dropped.recv_timeout(patience) {
+            Err(RecvTimeoutError::Timeout) => Err(error!(
+                Timeout,
+                "puts or gets are still on the network after {:.1} s",
+                patience.as_secs_f64()
+            )),
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,194 @@
+//! Symmetric windows.
+
+mod builder;
+mod registration;
+mod settle;
+mod suspend;
+mod usage;
+
+use std::fmt;
+use std::ops::{Range, RangeBounds};
+use std::sync::Arc;
+
+pub use builder::WindowBuilder;
+use bytemuck::Pod;
+pub(crate) use registration::Registration;
+pub use suspend::WindowSet;
+pub use usage::WindowMemory;
+use warpwire_device::{UnevenView, View};
+
+use crate::error::{ensure, error};
+use crate::{Arg, Buffer, Communicator, Holds, Location, Result};
+
+/// Elements at the same place on every rank, which peers can put to and get from. A kernel takes
+/// `&Window<T>` as a `View<T>` if every rank has all of them, and always as an `UnevenView<T>`.
+///
+/// Clones and slices share the memory, and launches and graphs keep it alive. Dropping a window
+/// waits for nobody, and is safe while peers still put to it: each rank's part is freed once the
+/// ranks that can reach it have dropped theirs too, or died.
+#[derive(Clone)]
+pub struct Window<T> {
+    comm: Communicator,
+    registration: Arc<Registration>,
+    /// It can reach past the end of this rank's memory, so it is never handed out as it is.
+    places: Buffer<T>,
+}
+
+/// A stretch of a window's memory on this rank.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Segment {
+    /// Its bytes, counted from the first element.
+    pub bytes: Range<usize>,
+    /// Where they lie.
+    pub location: Location,
+}
+
+impl<T: Pod> Window<T> {
+    /// The way to make a window of several segments, of sizes that differ by rank, or of the
+    /// caller's own memory. Ranks compare `name`.
+    pub fn builder(name: &str) -> WindowBuilder<T> {
+        WindowBuilder::new(name)
+    }
+
+    pub(crate) fn new(comm: &Communicator, name: &str, len: usize) -> Result<Self> {
+        Self::builder(name).segment(Location::Device, len).build(comm)
+    }
+
+    fn whole(comm: &Communicator, registration: Arc<Registration>) -> Self {
+        let longest = registration.sizes.iter().copied().max().unwrap_or(0);
+        let places = Buffer::whole(registration.memory.own.clone(), longest / size_of::<T>());
+        Self { comm: comm.clone(), registration, places }
+    }
+
+    /// How many elements each rank has, or if they differ, the most that any has.
+    pub fn len(&self) -> usize {
+        self.places.len()
+    }
+
+    /// Whether there are none.
+    pub fn is_empty(&self) -> bool {
+        self.places.is_empty()
+    }
+
+    /// How many of the elements `rank` has, or `None` if there is no such rank. They are the first.
+    pub fn len_on(&self, rank: usize) -> Option<usize> {
+        self.registration.sizes.get(rank).map(|&bytes| self.len_within(bytes))
+    }
+
+    fn len_within(&self, bytes: usize) -> usize {
+        self.len().min(bytes.saturating_sub(self.places.offset) / size_of::<T>())
+    }
+
+    fn bytes(&self) -> Range<usize> {
+        self.places.offset..self.places.offset + self.len() * size_of::<T>()
+    }
+
+    /// Refuses unless `rank` has every element.
+    pub(crate) fn check_on(&self, rank: usize) -> Result<()> {
+        let (Registration { name, sizes, .. }, bytes) = (&*self.registration, self.bytes());
+        ensure!(
+            bytes.end <= sizes[rank],
+            "bytes {bytes:?} of window {name:?} are out of bounds on rank {rank}, which has {}",
+            sizes[rank]
+        );
+        Ok(())
+    }
+
+    /// This rank's elements.
+    pub fn local(&self) -> Buffer<T> {
+        self.places.first(self.len_within(self.registration.sizes[self.comm.rank()]))
+    }
+
+    /// Where this rank's elements lie, in order.
+    pub fn segments(&self) -> Vec<Segment> {
+        let stretches = self.local().stretches().into_iter();
+        stretches.map(|(bytes, location)| Segment { bytes, location }).collect()
+    }
+
+    /// The elements in `range`, on every rank that has them.
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
+        Ok(self.with(self.places.slice(range)?))
+    }
+
+    /// The same bytes as elements of `U`. Their address and size must allow it.
+    pub fn cast<U: Pod>(&self) -> Result<Window<U>> {
+        Ok(self.with(self.places.cast()?))
+    }
+
+    fn with<U>(&self, places: Buffer<U>) -> Window<U> {
+        Window { comm: self.comm.clone(), registration: self.registration.clone(), places }
+    }
+
+    /// Collective: [`WindowSet::suspend`] of this whole window alone, which keeps its contents.
+    pub fn suspend(&self) -> Result<()> {
+        WindowSet::new().keep(self).suspend()
+    }
+
+    /// Collective: [`WindowSet::resume`] of this whole window alone.
+    pub fn resume(&self) -> Result<()> {
+        WindowSet::new().keep(self).resume()
+    }
+
+    /// Whether it has given its memory back.
+    pub fn is_suspended(&self) -> bool {
+        self.registration.presence.is_suspended()
+    }
+
+    /// Collective: drops the window on all ranks together. If no clone, launch or graph holds it
+    /// any longer, its memory is free when this returns, or across a network soon after.
+    ///
+    /// For the caller's own memory, it first waits as [`WindowSet::suspend`] does, so that nothing
+    /// enqueued so far can write that memory later.
+    pub fn close(self) -> Result<()> {
+        let Self { comm, registration, places } = self;
+        let which = registration.describe();
+        let meet = || comm.0.control.begin("close").expect("window", &which).all_ok(Ok(()));
+        if registration.borrowed {
+            meet()?;
+            settle::settle(&comm, "close", &[&registration])?;
+        }
+        drop((registration, places));
+        meet()
+    }
+
+    /// # Safety
+    /// As for `Arg::bind`. The kernel touches only those of `places` that a rank has.
+    unsafe fn view(&self, places: &Buffer<T>, holds: &mut Holds) -> View<T> {
+        holds.0.push(self.registration.clone());
+        // SAFETY: that is the window's table, and the caller vouches for the rest.
+        unsafe { View::__new(self.registration.tables()[0], places.offset, places.span()) }
+    }
+}
+
+// SAFETY: `View` is `repr(C)`, and `holds` gets the table and all the memory that it lists.
+unsafe impl<T: Pod> Arg<View<T>> for &Window<T> {
+    unsafe fn bind(self, holds: &mut Holds) -> View<T> {
+        let common = self.registration.common;
+        if self.bytes().end > common
+            && let Some(cause) = (0..self.comm.size()).find_map(|rank| self.check_on(rank).err())
+        {
+            // The launch finds this, and refuses.
+            let refusal = error!(Invalid, "{cause}; slice it, or take it as an UnevenView");
+            holds.0.push(Arc::new(refusal));
+        }
+        // SAFETY: every rank has these.
+        unsafe { self.view(&self.places.first(self.len_within(common)), holds) }
+    }
+}
+
+// SAFETY: as above.
+unsafe impl<T: Pod> Arg<UnevenView<T>> for &Window<T> {
+    unsafe fn bind(self, holds: &mut Holds) -> UnevenView<T> {
+        let ([_, sizes], own) =
+            (self.registration.tables(), self.registration.sizes[self.comm.rank()]);
+        // SAFETY: an `UnevenView` checks each access against those sizes.
+        unsafe { UnevenView::__new(self.view(&self.places, holds), sizes, own) }
+    }
+}
+
+impl<T> fmt::Debug for Window<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?} of window {:?}", self.places, self.registration.name)
+    }
+}
