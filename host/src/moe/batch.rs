@@ -112,7 +112,7 @@ impl Moe {
 
     fn plan(&self, shape: MoeShape, format: MoeFormat) -> Result<Plan> {
         let (comm, exchange) = (&self.devcomm.comm, &self.exchange);
-        let layout = shape.layout(comm.size(), format, !exchange.mask.is_empty())?;
+        let layout = shape.layout([comm.size(), self.blocks], format, !exchange.mask.is_empty())?;
         ensure!(
             layout.region_bytes <= exchange.region_bytes,
             "{shape:?} needs a window of {} bytes, and this one has {}",

@@ -40,8 +40,8 @@ impl MoeBuilder {
 
     /// The bytes that the window needs on each of `ranks` for calls of `shape`, in any format.
     pub fn bytes_for(&self, shape: MoeShape, ranks: usize) -> Result<usize> {
-        // FP8's messages are never the longer, once they are padded.
-        let layout = shape.layout(ranks, MoeFormat::Bf16, self.masking)?;
+        // FP8's messages are never the longer, once they are padded. The blocks change no size.
+        let layout = shape.layout([ranks, 1], MoeFormat::Bf16, self.masking)?;
         Ok(Exchange::bytes(ranks, layout.region_bytes))
     }
 

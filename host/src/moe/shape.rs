@@ -46,7 +46,12 @@ impl MoeShape {
         first(rank)..first(rank.saturating_add(1))
     }
 
-    pub(super) fn layout(self, ranks: usize, format: MoeFormat, masking: bool) -> Result<Layout> {
+    pub(super) fn layout(
+        self,
+        [ranks, blocks]: [usize; 2],
+        format: MoeFormat,
+        masking: bool,
+    ) -> Result<Layout> {
         let Self { experts, hidden, topk, max_tokens } = self;
         for (name, value, most) in [
             ("the number of ranks", ranks, crate::MAX_RANKS),
@@ -74,6 +79,6 @@ impl MoeShape {
             MoeFormat::Fp8PowerOfTwo => Format::Fp8PowerOfTwo,
             MoeFormat::Fp8Ue8m0 => Format::Fp8Ue8m0,
         };
-        Ok(Layout::new(ranks, [experts, hidden, topk, max_tokens], format, masking))
+        Ok(Layout::new([ranks, blocks], [experts, hidden, topk, max_tokens], format, masking))
     }
 }

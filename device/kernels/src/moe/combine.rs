@@ -43,9 +43,6 @@ pub fn combine(
     }
     if phases.has(Phases::RECEIVE) {
         round.await_peers(0)?;
-    }
-    round.record(routing, phases);
-    if phases.has(Phases::RECEIVE) {
         let (warp, hidden) = (block.warp(), layout.hidden);
         for (token, columns) in Worker::of_grid(block).stripes(tokens, hidden, sum::GRAIN) {
             let term = term_of_lane(round, routing, outputs.rows, weights, token, columns.start)?;

@@ -9,7 +9,7 @@ use warpwire_device::prelude::*;
 use super::layout::{HEAD, Selection};
 use super::quantise::{GROUP, PIECE};
 use super::round::{Round, aligned};
-use super::stripes::{Worker, divide};
+use super::stripes::Worker;
 use super::{Format, MAX_EXPERTS, Routing};
 
 /// Bytes of a row that are worth a warp of their own.
@@ -50,7 +50,7 @@ pub(super) fn all(
 ) -> Result<()> {
     let Round { block, layout, .. } = round;
     let copies = Copies { list: shared.take(block.size()), total: shared.take(1) };
-    let tokens = divide(layout.max_tokens + block.count() - 1, block.count()).0;
+    let tokens = layout.by_blocks.divide(layout.max_tokens + block.count() - 1).0;
     let selections = tokens * layout.ranks * layout.topk;
     let (mut start, mut done) = (0, 0);
     if block.is_leader() {
@@ -88,11 +88,12 @@ fn assign_row(
 ) -> Result<()> {
     let Round { block, layout, exchange, .. } = round;
     let (warp, me, blocks) = (block.warp(), round.me(), block.count());
-    let (entry, k) = divide(index, layout.topk);
-    let (position, steps) = divide(entry, layout.ranks);
+    let (entry, k) = layout.by_topk.divide(index);
+    let (position, steps) = layout.by_ranks.divide(entry);
     // Senders' first tokens go to different blocks, so that few tokens still spread over the grid.
     // A block gets this rank's tokens that it wrote itself, which needs no signal.
-    let first = divide(block.index() + steps * divide(blocks, layout.ranks).0.max(1), blocks).1;
+    let apart = layout.by_ranks.divide(blocks).0.max(1);
+    let first = layout.by_blocks.divide(block.index() + steps * apart).1;
     let token = position * blocks + first;
     let sender = me + steps - if me + steps < layout.ranks { 0 } else { layout.ranks };
 

@@ -7,7 +7,7 @@ use super::deliver::{self, Delivery};
 use super::layout::{HEAD, Selection};
 use super::quantise::{self, PIECE};
 use super::round::{Kind, Round, aligned};
-use super::stripes::{Worker, divide};
+use super::stripes::Worker;
 use super::{Exchange, Format, Layout, Phases, Routing};
 
 /// Bytes of a message that are worth a warp of their own.
@@ -32,17 +32,16 @@ pub fn dispatch(
     let context = (block, comm, &mut shared);
     let round = Round::begin(context, (exchange, layout, routing), Kind::Dispatch, phases)?;
     if phases.has(Phases::SEND) {
-        let mine = divide(tokens + block.count() - 1 - block.index(), block.count()).0;
-        let bytes = list_selections(round, routing, ids, mine)?;
+        let mine = layout.by_blocks.divide(tokens + block.count() - 1 - block.index()).0;
+        let (mut bytes, leaving) = list_selections(round, routing, ids, mine)?;
         write_messages(round, x, mine)?;
-        block.sync();
-        round.announce(tokens, bytes + send_messages(round, mine)?)?;
+        if block.any(leaving) {
+            bytes += send_messages(round, mine)?;
+        }
+        round.announce(tokens, bytes)?;
     }
     if phases.has(Phases::RECEIVE) {
         round.await_peers(tokens)?;
-    }
-    round.record(routing, phases);
-    if phases.has(Phases::RECEIVE) {
         deliver::all(round, &mut shared, routing, delivery)?;
     }
     Ok(())
@@ -54,18 +53,25 @@ fn token_at(block: Block, position: usize) -> usize {
 }
 
 /// Writes this block's part of the manifest, here and on the near peers. The last warps do it, since
-/// with few tokens only the first have messages to write. Gives the bytes that the warp sent.
+/// with few tokens only the first have messages to write. Gives the bytes that the warp sent, and
+/// whether the thread saw a selection on another rank.
 #[inline(always)]
-fn list_selections(round: Round, routing: Routing, ids: Span<i64>, mine: usize) -> Result<usize> {
+fn list_selections(
+    round: Round,
+    routing: Routing,
+    ids: Span<i64>,
+    mine: usize,
+) -> Result<(usize, bool)> {
     let Round { block, layout, .. } = round;
     let (warp, lane, topk) = (block.warp(), block.warp().thread_rank(), layout.topk);
-    let (mut position, mut sent) = (warp.count() - 1 - warp.index(), 0);
+    let (mut position, mut sent, mut leaving) = (warp.count() - 1 - warp.index(), 0, false);
     // Block 0 has the head too, as if it were one more token.
     while position < mine + usize::from(block.index() == 0) {
         let (start, len, word) = if position < mine {
             let token = token_at(block, position);
             let id = if lane < topk { ids.load(token * topk + lane) } else { -1 };
             let (selection, first) = select(round, token, id)?;
+            leaving |= selection.leads() && selection.rank(layout) != round.me();
             if lane < topk {
                 let word = (first as u64) << 32 | u64::from(selection.0);
                 routing.selections.store(token * topk + lane, word);
@@ -93,7 +99,7 @@ fn list_selections(round: Round, routing: Routing, ids: Span<i64>, mine: usize) 
         }
         position += warp.count();
     }
-    Ok(sent)
+    Ok((sent, leaving))
 }
 
 /// Turns each lane's `id` into a selection, and says which lane first names the same expert.
@@ -111,7 +117,7 @@ fn select(round: Round, token: usize, id: i64) -> Result<(Selection, usize)> {
     let lane = warp.thread_rank();
     let first = warp.matching(id as u32).trailing_zeros() as usize;
     let distinct = warp.ballot(first == lane && id >= 0);
-    let rank = divide(id as u32 as usize, layout.experts_per_rank).0;
+    let rank = layout.by_experts_per_rank.divide(id as u32 as usize).0;
     let before = warp.matching(rank as u32) & distinct & ((1 << (first % 32)) - 1);
     let place = if round.masking() { before.count_ones() } else { first as u32 };
     let selection = Selection::new(id as u32, place, before == 0);
@@ -121,19 +127,27 @@ fn select(round: Round, token: usize, id: i64) -> Result<(Selection, usize)> {
 #[inline(always)]
 fn write_messages(round: Round, x: Span<Bf16>, mine: usize) -> Result<()> {
     let Round { block, layout, .. } = round;
-    let warp = block.warp();
-    for (position, columns) in Worker::of_block(block).stripes(mine, layout.hidden, PIECE) {
-        let token = token_at(block, position);
-        let row = x.slice(token * layout.hidden..(token + 1) * layout.hidden);
-        let message = round.regions(round.me(), 1).local().slice(layout.message(token));
-        if layout.is(Format::Bf16) {
+    let (warp, hidden) = (block.warp(), layout.hidden);
+    let region = round.regions(round.me(), 1).local();
+    let stripes =
+        Worker::of_block(block).stripes(mine, hidden, PIECE).map(|(position, columns)| {
+            let token = token_at(block, position);
+            (
+                x.slice(token * hidden..(token + 1) * hidden),
+                columns,
+                region.slice(layout.message(token)),
+            )
+        });
+    if layout.is(Format::Bf16) {
+        for (row, columns, message) in stripes {
             aligned(message.cast())?.slice(columns.clone()).copy_from(warp, row.slice(columns));
-            continue;
         }
-        let mut start = columns.start;
-        while start < columns.end {
-            quantise::piece(warp, layout, row, start, message)?;
-            start += PIECE;
+        return Ok(());
+    }
+    for (row, mut columns, message) in stripes {
+        while !columns.is_empty() {
+            quantise::piece(warp, layout, row, columns.start, message)?;
+            columns.start += PIECE;
         }
     }
     Ok(())
@@ -146,7 +160,7 @@ fn send_messages(round: Round, mine: usize) -> Result<usize> {
     let (me, bytes) = (round.me(), layout.message_bytes());
     let (grain, mut sent) = (round.grain(bytes, GRAIN), 0);
     for (index, part) in Worker::of_block(block).stripes(mine * layout.topk, bytes, grain) {
-        let (position, k) = divide(index, layout.topk);
+        let (position, k) = layout.by_topk.divide(index);
         let token = token_at(block, position);
         let listed = round.manifest(me)?.local().load(HEAD + token * layout.topk + k);
         let rank = Selection(listed).rank(layout);

@@ -10,6 +10,7 @@ use warpwire_device::{Pod, Zeroable};
 
 use super::MAX_EXPERTS;
 use super::quantise::{GROUP, PIECE};
+use super::stripes::Divisor;
 
 /// Words at the start of a manifest, which hold [`Layout::head`].
 pub(super) const HEAD: usize = 8;
@@ -76,11 +77,15 @@ pub struct Layout {
     pub(super) places: usize,
     /// Words from one expert's count in [`Exchange::taken`] to the next. Adds to one line queue up.
     pub(super) taken_stride: usize,
+    pub(super) by_ranks: Divisor,
+    pub(super) by_experts_per_rank: Divisor,
+    pub(super) by_topk: Divisor,
+    pub(super) by_blocks: Divisor,
     /// The least that a region must hold.
     pub region_bytes: usize,
 }
 
-// SAFETY: these two hold `usize`s only.
+// SAFETY: these two hold 64-bit numbers only.
 unsafe impl Zeroable for Layout {}
 // SAFETY: as above.
 unsafe impl Pod for Layout {}
@@ -92,7 +97,12 @@ unsafe impl Pod for Phases {}
 impl Layout {
     /// The sizes are experts, hidden, top-k and most tokens. Each is within its limits.
     #[inline]
-    pub fn new(ranks: usize, sizes: [usize; 4], format: Format, masking: bool) -> Self {
+    pub fn new(
+        [ranks, blocks]: [usize; 2],
+        sizes: [usize; 4],
+        format: Format,
+        masking: bool,
+    ) -> Self {
         let [experts, hidden, topk, max_tokens] = sizes;
         let experts_per_rank = experts.div_ceil(ranks);
         let (row_bytes, scale_words) = match format {
@@ -121,6 +131,10 @@ impl Layout {
             message_stride,
             places,
             taken_stride: (MAX_EXPERTS / experts_per_rank).min(LINE / 4),
+            by_ranks: Divisor::new(ranks),
+            by_experts_per_rank: Divisor::new(experts_per_rank),
+            by_topk: Divisor::new(topk),
+            by_blocks: Divisor::new(blocks),
             region_bytes: dispatched.max(returned).next_multiple_of(LINE),
         }
     }
@@ -205,7 +219,7 @@ impl Selection {
 
     #[inline(always)]
     pub(super) fn rank(self, layout: Layout) -> usize {
-        super::stripes::divide(self.expert(), layout.experts_per_rank).0
+        layout.by_experts_per_rank.divide(self.expert()).0
     }
 }
 

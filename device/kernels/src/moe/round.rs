@@ -42,8 +42,6 @@ pub(super) struct Round {
     number: u64,
     /// The batch's dispatch.
     dispatch: u64,
-    /// What [`Exchange::calls`] is to hold afterwards.
-    calls: u64,
     /// In shared memory, for each rank: [`MASKED`], or after the wait how many tokens it sent.
     sent: Span<u32>,
 }
@@ -79,24 +77,16 @@ impl Round {
         if phases.has(Phases::RECEIVE) {
             calls &= !(1 << (number % 2));
         }
-        if !exchange.mask.is_empty() {
-            for rank in block.each(layout.ranks) {
-                sent.store(rank, if is_set(exchange.mask, rank) { MASKED } else { 0 });
-            }
-            block.sync();
+        for rank in block.each(exchange.mask.len()) {
+            sent.store(rank, if is_set(exchange.mask, rank) { MASKED } else { 0 });
         }
-        Ok(Self { block, comm, gin, exchange, layout, kind, number, dispatch, calls, sent })
-    }
-
-    /// Records that the phases have run. The block has synchronised since it began.
-    #[inline(always)]
-    pub(super) fn record(self, routing: Routing, phases: Phases) {
-        if self.block.is_leader() {
-            let pending = 2 * self.number + self.kind as u64;
-            let pending = if phases.has(Phases::RECEIVE) { 0 } else { pending };
-            self.exchange.calls.store(self.block.index(), self.calls);
-            routing.calls.store(self.block.index(), [pending, self.dispatch]);
+        block.sync();
+        if block.is_leader() {
+            let pending = if phases.has(Phases::RECEIVE) { 0 } else { 2 * number + kind as u64 };
+            exchange.calls.store(block.index(), calls);
+            routing.calls.store(block.index(), [pending, dispatch]);
         }
+        Ok(Self { block, comm, gin, exchange, layout, kind, number, dispatch, sent })
     }
 
     #[inline(always)]
