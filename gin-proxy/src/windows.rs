@@ -22,7 +22,7 @@ pub struct Region {
 /// A region's address, and the offsets from it that are open.
 #[derive(Clone, Copy)]
 pub(crate) struct Bounds {
-    address: u64,
+    pub(crate) address: u64,
     start: u64,
     end: u64,
     /// Up to here they are open on every rank.

@@ -113,13 +113,21 @@ pub(crate) fn on_gpu() -> bool {
 /// Runs a job that only a GPU can, or says that it did not.
 #[track_caller]
 pub(crate) fn gpu_job(ranks: usize, body: impl Fn(&Rank) -> Result<()> + Sync) {
-    if on_gpu() {
+    if have_gpu() {
         Setup::any_route().run(ranks, body);
-        return;
+    }
+}
+
+/// Whether a test that needs a GPU can run. If not, this says so.
+#[track_caller]
+pub(crate) fn have_gpu() -> bool {
+    if on_gpu() {
+        return true;
     }
     let forbidden = std::env::var("WARPWIRE_TEST_NO_SKIP").as_deref() == Ok("1");
     assert!(!forbidden, "this test needs a GPU, and WARPWIRE_TEST_NO_SKIP is set");
     say_skipped("a GPU");
+    false
 }
 
 #[track_caller]

@@ -4,7 +4,7 @@ use std::fmt::Debug;
 use std::ops::Range;
 use std::sync::LazyLock;
 
-use warpwire::{Builder, Result};
+use warpwire::{Builder, Result, Route as Net};
 
 use crate::common::{Rank, Setup, on_gpu, say_skipped};
 
@@ -23,9 +23,19 @@ pub(crate) enum Route {
     /// The emulator stages its transfers, as a GPU always does.
     TcpStaged,
     ChaosStaged,
+    /// A host for each rank, with software NICs.
+    VerbsSoft,
+    /// As where a NIC cannot reach the GPU.
+    VerbsSoftStaged,
+    /// Two hosts, and two proxy threads.
+    VerbsSoftChaos,
+    /// The same three on an RDMA device.
+    Verbs,
+    VerbsStaged,
+    VerbsChaos,
 }
 
-const NAMES: [(Route, &str); 7] = [
+const NAMES: [(Route, &str); 13] = [
     (Route::Direct, "direct"),
     (Route::Tcp, "tcp"),
     (Route::Mixed, "mixed"),
@@ -33,6 +43,12 @@ const NAMES: [(Route, &str); 7] = [
     (Route::ChaosMixed, "chaos-mixed"),
     (Route::TcpStaged, "tcp-staged"),
     (Route::ChaosStaged, "chaos-staged"),
+    (Route::VerbsSoft, "verbs-soft"),
+    (Route::VerbsSoftStaged, "verbs-soft-staged"),
+    (Route::VerbsSoftChaos, "verbs-soft-chaos"),
+    (Route::Verbs, "verbs"),
+    (Route::VerbsStaged, "verbs-staged"),
+    (Route::VerbsChaos, "verbs-chaos"),
 ];
 
 static SELECTED: LazyLock<Vec<Route>> = LazyLock::new(|| {
@@ -42,7 +58,7 @@ static SELECTED: LazyLock<Vec<Route>> = LazyLock::new(|| {
     };
     match std::env::var("WARPWIRE_TEST_ROUTES") {
         Ok(list) if !list.is_empty() => list.split(',').map(parse).collect(),
-        _ => NAMES.map(|(route, _)| route).into(),
+        _ => NAMES.iter().map(|(route, _)| *route).filter(|route| !route.is_extra()).collect(),
     }
 });
 
@@ -51,10 +67,21 @@ impl Route {
         NAMES[self as usize].1
     }
 
+    /// These run only when they are named, as `scripts/test rdma` does.
+    fn is_extra(self) -> bool {
+        matches!(self, Self::VerbsSoftStaged | Self::VerbsSoftChaos)
+            || matches!(self, Self::Verbs | Self::VerbsStaged | Self::VerbsChaos)
+    }
+
     /// The simplest route that connects a job of `ranks` in the same way.
     fn folded(self, ranks: usize) -> Self {
         match self {
             Self::Tcp | Self::Mixed | Self::TcpStaged if ranks == 1 => Self::Direct,
+            Self::VerbsSoft | Self::VerbsSoftStaged | Self::Verbs | Self::VerbsStaged
+                if ranks == 1 =>
+            {
+                Self::Direct
+            }
             Self::ChaosMixed if ranks == 1 => Self::Chaos,
             Self::Mixed if ranks == 2 => Self::Tcp,
             Self::TcpStaged if on_gpu() => Self::Tcp,
@@ -69,6 +96,8 @@ impl Route {
             Self::Direct | Self::Chaos | Self::ChaosStaged => ranks,
             Self::Mixed | Self::ChaosMixed => ranks.div_ceil(2),
             Self::Tcp | Self::TcpStaged => 1,
+            Self::VerbsSoftChaos | Self::VerbsChaos => ranks.div_ceil(2),
+            Self::VerbsSoft | Self::VerbsSoftStaged | Self::Verbs | Self::VerbsStaged => 1,
         };
         (0..ranks).step_by(each).map(|first| first..ranks.min(first + each)).collect()
     }
@@ -82,6 +111,12 @@ impl Route {
             Self::ChaosMixed => job.hosts(2).chaos(2).proxy_threads(2),
             Self::TcpStaged => job.hosts(ranks).__staged(),
             Self::ChaosStaged => job.chaos(3).__staged(),
+            Self::VerbsSoft => Self::Tcp.configure(job, ranks).net(Net::VerbsSoft),
+            Self::VerbsSoftStaged => Self::TcpStaged.configure(job, ranks).net(Net::VerbsSoft),
+            Self::VerbsSoftChaos => Self::ChaosMixed.configure(job, ranks).net(Net::VerbsSoft),
+            Self::Verbs => Self::Tcp.configure(job, ranks).net(Net::Verbs),
+            Self::VerbsStaged => Self::TcpStaged.configure(job, ranks).net(Net::Verbs),
+            Self::VerbsChaos => Self::ChaosMixed.configure(job, ranks).net(Net::Verbs),
         }
     }
 }

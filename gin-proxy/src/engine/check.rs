@@ -172,8 +172,13 @@ impl Draft {
             Transfer::Get(Local::Staging(_)) => self.getting = true,
             _ => {}
         }
+        let window = match transfer {
+            Transfer::Put(Local::Window(at)) | Transfer::Get(Local::Window(at)) => at.window,
+            _ => Work::STAGING,
+        };
         self.push(Work {
             peer,
+            window,
             motion,
             remote,
             bytes: if motion == Motion::None { 0 } else { bytes },

@@ -7,11 +7,11 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use warpwire_abi::ring::{Consumer, Geometry, Position, reached};
-use warpwire_abi::{Descriptor, SignalWords};
+use warpwire_abi::{Addition, Descriptor, Layout, Place, SignalWords};
 
 use super::check::{Draft, Refusal};
 use super::ring::HostRing;
-use crate::transport::Token;
+use crate::transport::{Motion, Token, Work};
 use crate::{Transport, Windows};
 
 /// A batch ends at this many slots or bytes. Its staging is freed, and its counters tick, together.
@@ -41,9 +41,12 @@ pub struct ContextSpec {
     pub(super) start: Position,
     pub(super) ranks: u32,
     pub(super) devcomm: u32,
+    pub(super) index: u32,
+    rank: u32,
     pub(super) staged: bool,
     pub(super) counters: u32,
-    first_counter: u64,
+    resources: u64,
+    layout: Layout,
     owner: Arc<dyn Owner>,
 }
 
@@ -53,7 +56,7 @@ impl ContextSpec {
     ///
     /// # Safety
     /// The header's rings are valid for the CPU while `owner` lives. So is its resource block,
-    /// unless it has an inbox.
+    /// unless it has an inbox or its transport [`ticks`](Transport::ticks).
     pub unsafe fn new(
         header: &warpwire_abi::CommHeader,
         devcomm: u32,
@@ -68,9 +71,12 @@ impl ContextSpec {
             start,
             ranks: header.size,
             devcomm,
+            index,
+            rank: header.rank,
             staged: header.proxy.inbox_ring != 0,
             counters: header.counters,
-            first_counter: header.resources + u64::from(header.layout.counter(0)),
+            resources: header.resources,
+            layout: header.layout,
             owner,
         }
     }
@@ -225,7 +231,12 @@ impl Context {
     }
 
     /// A batch has ended. The kernels learn of it once all before it have too.
-    pub(super) fn finish(&mut self, number: u64, failed: Option<u32>) {
+    pub(super) fn finish(
+        &mut self,
+        number: u64,
+        failed: Option<u32>,
+        transport: &mut impl Transport,
+    ) {
         if let Some(peer) = failed {
             self.broken = true;
             self.spec.owner.get_failed(peer as usize);
@@ -234,14 +245,31 @@ impl Context {
         else {
             return;
         };
-        batch.done = true;
-        for counter in take(&mut batch.ticks) {
-            let words =
-                (self.spec.first_counter as *mut SignalWords).wrapping_add(counter as usize);
-            // SAFETY: the draft checked that the counter exists and is in the CPU's memory.
-            let word = unsafe {
-                AtomicU64::from_ptr(words.byte_add(offset_of!(SignalWords, proxy)).cast())
+        let ContextSpec { rank, devcomm, resources, layout, .. } = self.spec;
+        let words = take(&mut batch.ticks).into_iter();
+        let words =
+            words.map(|id| u64::from(layout.counter(id)) + offset_of!(SignalWords, proxy) as u64);
+        if words.len() > 0 && transport.ticks() {
+            let tick = |offset| {
+                let add =
+                    Some(Addition { at: Place { window: devcomm, offset }, value: 1, weak: true });
+                Work {
+                    peer: rank,
+                    window: Work::STAGING,
+                    motion: Motion::None,
+                    remote: Place::default(),
+                    bytes: 0,
+                    add,
+                }
             };
+            let token = Token { context: self.number, batch: number };
+            // SAFETY: the work has no addresses. The batch ends at its second event.
+            return unsafe { transport.post(token, &words.map(tick).collect::<Vec<_>>()) };
+        }
+        batch.done = true;
+        for offset in words {
+            // SAFETY: the draft checked that the counter exists and is in the CPU's memory.
+            let word = unsafe { AtomicU64::from_ptr((resources + offset) as *mut u64) };
             // Released to the kernel's wait on the counter.
             word.fetch_add(1, Ordering::Release);
         }

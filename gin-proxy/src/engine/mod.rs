@@ -143,7 +143,8 @@ impl<T: Transport, L: Fn(usize, Option<&str>)> Worker<T, L> {
             }
             self.contexts.retain_mut(Context::tend);
             if self.ending.is_some_and(|last| {
-                last.elapsed() > LINGER || (self.contexts.is_empty() && self.transport.close())
+                last.elapsed() > LINGER + self.transport.patience()
+                    || (self.contexts.is_empty() && self.transport.close())
             }) {
                 return;
             }
@@ -157,6 +158,7 @@ impl<T: Transport, L: Fn(usize, Option<&str>)> Worker<T, L> {
         match command {
             Command::Open(spec) => {
                 self.opened += 1;
+                self.transport.open(self.opened, spec.devcomm, spec.index);
                 self.contexts.push(Context::new(self.opened, spec));
             }
             Command::Close { devcomm } => {
@@ -198,7 +200,7 @@ impl<T: Transport, L: Fn(usize, Option<&str>)> Worker<T, L> {
             if let Ok(index) =
                 self.contexts.binary_search_by_key(&context, |context| context.number)
             {
-                self.contexts[index].finish(batch, failed);
+                self.contexts[index].finish(batch, failed, &mut self.transport);
             }
         }
         progress

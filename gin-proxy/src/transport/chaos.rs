@@ -141,6 +141,18 @@ impl<T: Transport> Transport for Chaos<T> {
         self.inner.set_waker(waker);
     }
 
+    fn open(&mut self, context: u64, devcomm: u32, index: u32) {
+        self.inner.open(context, devcomm, index);
+    }
+
+    fn ticks(&self) -> bool {
+        self.inner.ticks()
+    }
+
+    fn patience(&self) -> Duration {
+        self.inner.patience()
+    }
+
     fn readiness(&self) -> Option<BorrowedFd<'_>> {
         self.inner.readiness()
     }

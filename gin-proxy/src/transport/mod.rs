@@ -3,6 +3,7 @@
 mod chaos;
 mod discard;
 pub mod tcp;
+pub mod verbs;
 
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
@@ -33,6 +34,8 @@ pub enum Motion {
 pub struct Work {
     /// The peer's rank.
     pub peer: u32,
+    /// The window of the address in `motion`, or [`Self::STAGING`].
+    pub window: u32,
     /// What moves.
     pub motion: Motion,
     /// Where, on the peer.
@@ -42,6 +45,11 @@ pub struct Work {
     /// An addition on the peer. It follows this work's write and, unless it is weak, every write and
     /// addition to that peer that the context posted before.
     pub add: Option<Addition>,
+}
+
+impl Work {
+    /// No window has this id.
+    pub const STAGING: u32 = 0;
 }
 
 /// Names a batch.
@@ -77,6 +85,19 @@ pub trait Transport: Send + 'static {
 
     /// Is given the means to end the engine's nap, before any other call.
     fn set_waker(&mut self, _: Waker) {}
+
+    /// Learns that the tokens of `context` are those of context `index` of a devcomm.
+    fn open(&mut self, _context: u64, _devcomm: u32, _index: u32) {}
+
+    /// Whether counters are ticked by additions posted to this rank, since the CPU may be unable to.
+    fn ticks(&self) -> bool {
+        false
+    }
+
+    /// At the end, how much longer than usual the work in flight may take without progress.
+    fn patience(&self) -> Duration {
+        Duration::ZERO
+    }
 
     /// Becomes readable when [`poll`](Self::poll) has something to do.
     fn readiness(&self) -> Option<BorrowedFd<'_>> {

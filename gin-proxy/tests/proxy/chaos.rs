@@ -25,7 +25,7 @@ fn random_work(id: u32, random: &mut fastrand::Rng) -> Work {
         2 => (Motion::ReadToWindow(SOURCE), random.u64(..1000), None),
         _ => (Motion::Write(SOURCE), random.u64(..1000), add),
     };
-    Work { peer: random.u32(..2), motion, remote: at(id, 0), bytes, add }
+    Work { peer: random.u32(..2), window: Work::STAGING, motion, remote: at(id, 0), bytes, add }
 }
 
 #[test]
@@ -102,8 +102,14 @@ fn assert_tiled(work: &Work, parts: &[Work]) {
 fn a_batch_ends_once_with_its_last_part() {
     let (recorder, ours) = (Recorder::default(), token(1, 0));
     let (mut chaos, mut events) = (Chaos::new(recorder.clone(), 7), Vec::new());
-    let write =
-        Work { peer: 1, motion: Motion::Write(SOURCE), remote: at(1, 0), bytes: 64, add: None };
+    let write = Work {
+        peer: 1,
+        window: Work::STAGING,
+        motion: Motion::Write(SOURCE),
+        remote: at(1, 0),
+        bytes: 64,
+        add: None,
+    };
     let read = Work { motion: Motion::ReadToStaging(SOURCE), ..write };
     post(&mut chaos, ours, &[Work { add: strong(at(1, 64), 1), ..write }, read]);
     assert!(!chaos.close());

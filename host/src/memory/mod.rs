@@ -47,7 +47,7 @@ pub(crate) struct Memory {
     pub(crate) device: Device,
     pub(crate) address: u64,
     /// What was mapped, which is at least what was asked for.
-    bytes: usize,
+    pub(crate) bytes: usize,
     /// Frees it.
     _owner: Box<dyn Any + Send + Sync>,
 }

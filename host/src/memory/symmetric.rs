@@ -87,6 +87,11 @@ fn mapping(memory: &Memory) -> &Mapping {
 }
 
 impl Symmetric {
+    /// Memory like a window's, on this rank alone.
+    pub(crate) fn sample(rank: &Rank, bytes: usize) -> Result<Arc<Memory>> {
+        Ok(Offer::new(rank, Source::New(vec![(Location::Device, bytes)]))?.memory.clone())
+    }
+
     /// Allocates on every rank, and lets `finish` make something of it. If any step fails on any
     /// rank, all fail. No rank returns before every `finish` is done.
     pub(crate) fn collectively<T>(

@@ -44,6 +44,7 @@ impl Network {
         registered.expose(call, resources, open)?;
         let rings;
         (header.proxy, rings) = call.all_ok(self.allocate_rings(wanted))?;
+        self.connect_queues(call, registered, wanted, header, &rings[0])?;
         let (memory, first) = ([resources, &rings[0]], wanted.first_epoch as u32);
         call.all_ok(self.open_contexts(registered, header, memory, status, first))?;
         Ok(Box::new(rings))

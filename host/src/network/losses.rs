@@ -34,6 +34,10 @@ impl Losses {
         }
     }
 
+    pub(super) fn is_tentative(&self) -> bool {
+        self.held.lock().is_some()
+    }
+
     /// The route has been chosen.
     pub(super) fn confirm(&self) {
         let held = self.held.lock().take();

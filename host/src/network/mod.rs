@@ -12,6 +12,7 @@ mod registration;
 mod relay;
 mod route;
 mod softnic;
+mod verbs;
 
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -50,6 +51,8 @@ pub(crate) struct Network {
     pub(crate) route: Route,
     /// On an RDMA route. Windows are registered with it, unless the plan is a staged one.
     nic: Option<Arc<Nic>>,
+    /// On a verbs route.
+    ports: Option<verbs::Ports>,
     /// The header's part that all devcomms have in common.
     proxy: Proxy,
     /// Keeps the addresses in `proxy` valid.
@@ -82,6 +85,7 @@ impl Network {
             device: rank.device,
             route,
             nic,
+            ports: None,
             proxy: Proxy { direct_from: direct[0] as u32, direct_span, ..Proxy::default() },
             inbox_memory: Vec::new(),
             plan,
@@ -89,7 +93,7 @@ impl Network {
         match route {
             Route::Direct => return Err(error!(Unavailable, "not all ranks can map each other")),
             Route::Tcp => network.start_tcp(call, rank, &peers)?,
-            Route::Verbs | Route::VerbsSoft => return Err(error!(Unavailable, "it is not built")),
+            Route::Verbs | Route::VerbsSoft => network.start_verbs(call, rank, &peers)?,
             Route::Gdaki | Route::GdakiSoft => return Err(error!(Unavailable, "it is not built")),
         }
         Ok(network)

@@ -23,6 +23,8 @@ pub(crate) struct Plan {
     pub(crate) discard: Option<Arc<[AtomicU64; 2]>>,
     /// The CPU does not touch windows.
     pub(crate) staged: bool,
+    /// Nor does a NIC, even if it can.
+    pub(super) always_staged: bool,
     pub(super) threads: usize,
     /// Connections to each peer, for each thread.
     pub(super) lanes: usize,
@@ -42,6 +44,7 @@ impl Options {
             chaos: settings.read(&settings::CHAOS)?,
             discard: self.discard.clone(),
             staged: self.discard.is_none() && (self.staged || device == DeviceKind::Cuda),
+            always_staged: self.staged,
             threads: settings.value(&settings::PROXY_THREADS)?,
             lanes: settings.read(&settings::TCP_SOCKETS)?.unwrap_or(lanes),
             interfaces: settings.read(&settings::INTERFACES)?.unwrap_or_default(),

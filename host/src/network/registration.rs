@@ -4,10 +4,12 @@
 //! completed, and every other rank has said the same or is gone. Until then a peer's get still works,
 //! as it would on the direct route.
 
+use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Weak};
 
+use parking_lot::Mutex;
 use warpwire_abi::WINDOW_IDS;
 use warpwire_proxy::rdma::Nic;
 use warpwire_proxy::{Handle, Region, Windows};
@@ -27,16 +29,27 @@ pub(crate) struct Registry {
     pub(super) windows: Arc<Windows>,
     /// Only rank 0's counts.
     last_id: AtomicU32,
+    /// What goes with an entry.
+    kept: Mutex<HashMap<u32, Box<dyn Send>>>,
 }
 
 impl Registry {
     pub(super) fn new(control: &Control) -> Arc<Self> {
         let registry = Arc::new(Self::default());
         let weak = Arc::downgrade(&registry);
-        control
-            .link
-            .on_retired(move |id| weak.upgrade().iter().for_each(|all| all.windows.remove(id)));
+        control.link.on_retired(move |id| weak.upgrade().iter().for_each(|all| all.retire(id)));
         registry
+    }
+
+    /// Drops `guard` once every rank is done with the entry `id`.
+    pub(super) fn keep(&self, id: u32, guard: impl Send + 'static) {
+        self.kept.lock().insert(id, Box::new(guard));
+    }
+
+    fn retire(&self, id: u32) {
+        let guard = self.kept.lock().remove(&id);
+        drop(guard);
+        self.windows.remove(id);
     }
 }
 
@@ -57,7 +70,7 @@ impl Network {
     /// Collective. Rank 0 chooses the id. Whatever has left its table has left the others' by the time
     /// they hear of the choice, since both pieces of news come down one link.
     pub(crate) fn register(&self, call: &mut Collective<'_>) -> Result<Registered> {
-        let Registry { windows, last_id } = &*self.registry;
+        let Registry { windows, last_id, .. } = &*self.registry;
         let next = || last_id.fetch_add(1, Ordering::Relaxed) % (WINDOW_IDS - 1) + 1;
         let free = std::iter::repeat_with(next)
             .take(WINDOW_IDS as usize)

@@ -55,6 +55,8 @@ declare! {
     RDMA_TIMEOUT: usize = Spec::between(1, 31).default("17");
     /// How often it does. Soft-RoCE takes 7 to mean for ever.
     RDMA_RETRIES: usize = Spec::between(0, 7).default("6");
+    /// How long the verbs route waits for a link to come back, after its last retry. Zero is not at all.
+    RECOVERY_MS: usize = Spec::between(0, 86_400_000).default("20000");
     /// The library of the RDMA routes.
     VERBS_LIBRARY: String = Spec::of("path").default("libibverbs.so.1");
     /// The library that GDAKI needs too.

@@ -31,13 +31,13 @@ const HANG_GUARD: Duration = Duration::from_secs(30);
 
 /// A loopback address for rank 0. The socket never listens, so rank 0 can bind the port too, but
 /// the system gives it to nobody else.
-struct Root {
+pub(crate) struct Root {
     address: SocketAddr,
     _reservation: Socket,
 }
 
 impl Root {
-    fn reserve() -> Self {
+    pub(crate) fn reserve() -> Self {
         let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
         socket.set_reuse_address(true).unwrap();
         socket.bind(&SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into()).unwrap();
@@ -58,13 +58,13 @@ impl Root {
         }
     }
 
-    fn job(&self, rank: usize, size: usize) -> Job {
+    pub(crate) fn job(&self, rank: usize, size: usize) -> Job {
         Job::new(rank, size, self.address.to_string(), KEY)
     }
 }
 
 /// Runs `body` on `count` threads at once.
-fn on_threads<T: Send>(count: usize, body: impl Fn(usize) -> T + Sync) -> Vec<T> {
+pub(crate) fn on_threads<T: Send>(count: usize, body: impl Fn(usize) -> T + Sync) -> Vec<T> {
     std::thread::scope(|scope| {
         let body = &body;
         let threads: Vec<_> = (0..count).map(|index| scope.spawn(move || body(index))).collect();

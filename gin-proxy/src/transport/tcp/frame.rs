@@ -7,10 +7,10 @@ use warpwire_abi::Place;
 /// The most bytes that one frame moves.
 pub const MAX_PAYLOAD: usize = 256 << 10;
 
-pub(super) const HEADER_BYTES: usize = 48;
+pub(crate) const HEADER_BYTES: usize = 48;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Kind {
+pub(crate) enum Kind {
     /// Store the first `bytes` bytes of `value`, up to 8, at `at`. Then add.
     Value = 1,
     /// Store the payload at `at`. Then add.
@@ -28,39 +28,39 @@ pub(super) enum Kind {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Frame {
-    pub(super) kind: Kind,
-    pub(super) at: Place,
-    pub(super) bytes: u32,
-    pub(super) value: u64,
-    pub(super) add: Option<(Place, u64)>,
+pub(crate) struct Frame {
+    pub(crate) kind: Kind,
+    pub(crate) at: Place,
+    pub(crate) bytes: u32,
+    pub(crate) value: u64,
+    pub(crate) add: Option<(Place, u64)>,
 }
 
-pub(super) fn violation(what: impl Into<String>) -> io::Error {
+pub(crate) fn violation(what: impl Into<String>) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, what.into())
 }
 
 impl Frame {
-    pub(super) fn transfer(kind: Kind, at: Place, bytes: u32) -> Self {
+    pub(crate) fn transfer(kind: Kind, at: Place, bytes: u32) -> Self {
         Self { kind, at, bytes, value: 0, add: None }
     }
 
-    pub(super) fn bare(kind: Kind) -> Self {
+    pub(crate) fn bare(kind: Kind) -> Self {
         Self::transfer(kind, Place::default(), 0)
     }
 
-    pub(super) fn after(lane: usize, writes: u64) -> Self {
+    pub(crate) fn after(lane: usize, writes: u64) -> Self {
         Self {
             value: writes,
             ..Self::transfer(Kind::After, Place { window: lane as u32, offset: 0 }, 0)
         }
     }
 
-    pub(super) fn payload(&self) -> usize {
+    pub(crate) fn payload(&self) -> usize {
         if matches!(self.kind, Kind::Write | Kind::Answer) { self.bytes as usize } else { 0 }
     }
 
-    pub(super) fn encode(&self) -> [u8; HEADER_BYTES] {
+    pub(crate) fn encode(&self) -> [u8; HEADER_BYTES] {
         let (word, add) = self.add.unwrap_or_default();
         let pair = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
         let kind = self.kind as u32 | u32::from(self.add.is_some()) << 8;
@@ -76,7 +76,7 @@ impl Frame {
     }
 
     /// Checks the form and the size. The places are for the window table to judge.
-    pub(super) fn decode(header: &[u8; HEADER_BYTES]) -> io::Result<Self> {
+    pub(crate) fn decode(header: &[u8; HEADER_BYTES]) -> io::Result<Self> {
         let [head, windows, offset, value, word, add] =
             bytemuck::cast::<_, [u64; 6]>(*header).map(u64::from_le);
         let (code, adds, bytes) = (head as u32 & !0x100, head & 0x100 != 0, (head >> 32) as u32);

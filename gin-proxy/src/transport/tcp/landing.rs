@@ -6,10 +6,12 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
-use warpwire_abi::Delivery;
+use warpwire_abi::{Delivery, Place};
 
+use super::frame::violation;
 use super::staging::{Lease, Pool};
-use crate::{Inbox, Region};
+use crate::windows::Bounds;
+use crate::{Inbox, Region, Windows};
 
 /// Staging for what arrives.
 pub(super) const LANDING_BYTES: usize = 2 << 20;
@@ -20,7 +22,7 @@ pub(super) const REPLY_BYTES: usize = 1 << 20;
 /// Whatever has to live until an access is over.
 pub(super) type Hold = Box<dyn Any + Send>;
 
-pub(super) struct Staged {
+pub(crate) struct Staged {
     inbox: Arc<Inbox>,
     arrivals: Pool,
     replies: Pool,
@@ -47,24 +49,69 @@ impl Target {
     }
 }
 
+/// The address of a place, and its region. `None` if the window is gone: every rank has dropped it,
+/// so nobody is left to look.
+pub(crate) fn locate(
+    windows: &Windows,
+    at: Place,
+    find: impl FnOnce(Bounds) -> Option<u64>,
+) -> io::Result<Option<(u64, Arc<Region>)>> {
+    let Some(region) = windows.get(at.window) else { return Ok(None) };
+    match find(region.bounds) {
+        Some(address) => Ok(Some((address, region))),
+        None => Err(violation(format!(
+            "it sent a frame for offset {} of window {}, which is outside it",
+            at.offset, at.window
+        ))),
+    }
+}
+
 impl Staged {
+    /// Takes this many bytes of the inbox's staging for arrivals, and for replies.
+    pub(crate) fn new(inbox: Arc<Inbox>, arrivals: usize, replies: usize) -> io::Result<Self> {
+        let pool = |bytes| Some(Pool::new(inbox.take_staging(bytes)?, bytes));
+        let pools = pool(arrivals).zip(pool(replies));
+        let (arrivals, replies) =
+            pools.ok_or_else(|| io::Error::other("the inbox has too little staging"))?;
+        Ok(Self { inbox, arrivals, replies, holds: VecDeque::new() })
+    }
+
+    /// Gives the GPU a delivery, if there is room just now, and returns the position after it.
+    /// `hold` is kept until then.
+    pub(crate) fn push(&mut self, delivery: Delivery, hold: impl Any + Send) -> Option<u32> {
+        let position = self.inbox.push(delivery)?;
+        self.holds.push_back((position, Box::new(hold)));
+        Some(position)
+    }
+
+    /// Lets go of what the GPU is done with, and says whether there was any.
+    pub(crate) fn reap(&mut self) -> bool {
+        let before = self.holds.len();
+        while self.holds.pop_front_if(|(position, _)| self.inbox.has_applied(*position)).is_some() {
+        }
+        self.holds.len() < before
+    }
+
+    pub(crate) fn is_waiting(&self) -> bool {
+        !self.holds.is_empty()
+    }
+
     /// Asks the GPU to copy from a window into staging, if there is room just now. Returns the
     /// staging, and the position at which it is filled.
-    pub(super) fn fetch(
+    pub(crate) fn fetch(
         &mut self,
         from: u64,
         bytes: u32,
         region: Arc<Region>,
     ) -> Option<(Arc<Lease>, u32)> {
         let lease = Arc::new(self.replies.lease(bytes as usize, from)?);
-        let position =
-            self.inbox.push(Delivery { to: lease.address, from, bytes, ..Delivery::default() })?;
+        let delivery = Delivery { to: lease.address, from, bytes, ..Delivery::default() };
         // The connection that asked may close first.
-        self.holds.push_back((position, Box::new((lease.clone(), region))));
+        let position = self.push(delivery, (lease.clone(), region))?;
         Some((lease, position))
     }
 
-    pub(super) fn has_applied(&self, position: u32) -> bool {
+    pub(crate) fn has_applied(&self, position: u32) -> bool {
         self.inbox.has_applied(position)
     }
 }
@@ -80,11 +127,7 @@ impl Drop for Staged {
 impl Landing {
     pub(super) fn new(inbox: Option<&Arc<Inbox>>) -> io::Result<Self> {
         let Some(inbox) = inbox.cloned() else { return Ok(Self::InPlace) };
-        let pool = |bytes| Some(Pool::new(inbox.take_staging(bytes)?, bytes));
-        let pools = pool(LANDING_BYTES).zip(pool(REPLY_BYTES));
-        let (arrivals, replies) =
-            pools.ok_or_else(|| io::Error::other("the inbox has too little staging"))?;
-        Ok(Self::Staged(Staged { inbox, arrivals, replies, holds: VecDeque::new() }))
+        Staged::new(inbox, LANDING_BYTES, REPLY_BYTES).map(Self::Staged)
     }
 
     /// A target for `bytes` bytes at `to` in a window, if there is room just now.
@@ -129,14 +172,12 @@ impl Landing {
 
     /// Lets go of what the GPU is done with, and says whether there was any.
     pub(super) fn reap(&mut self) -> bool {
-        let Self::Staged(Staged { inbox, holds, .. }) = self else { return false };
-        let before = holds.len();
-        while holds.pop_front_if(|(position, _)| inbox.has_applied(*position)).is_some() {}
-        holds.len() < before
+        let Self::Staged(staged) = self else { return false };
+        staged.reap()
     }
 
     pub(super) fn is_waiting(&self) -> bool {
-        matches!(self, Self::Staged(staged) if !staged.holds.is_empty())
+        matches!(self, Self::Staged(staged) if staged.is_waiting())
     }
 }
 

@@ -10,14 +10,14 @@
 
 mod connect;
 mod connection;
-mod frame;
+pub(super) mod frame;
 pub(crate) mod fuzz;
 mod interfaces;
-mod landing;
+pub(super) mod landing;
 mod lane;
 mod receipt;
 mod receive;
-mod staging;
+pub(super) mod staging;
 
 use std::io;
 use std::net::TcpStream;

@@ -11,10 +11,9 @@ use warpwire_abi::{Delivery, Place};
 use super::Shared;
 use super::connection::{Connection, MAX_READS};
 use super::frame::{Frame, HEADER_BYTES, Kind, violation};
-use super::landing::{Hold, Landing, Target};
+use super::landing::{Hold, Landing, Target, locate};
 use super::staging::Lease;
 use crate::Region;
-use crate::windows::Bounds;
 
 /// Headers and small payloads are read through a buffer of this size.
 const BUFFER_BYTES: usize = 16 << 10;
@@ -149,36 +148,21 @@ impl Receiving<'_> {
         Ok(count > 0)
     }
 
-    /// The address of a place, and its region. `None` if the window is gone: every rank has dropped
-    /// it, so nobody is left to look.
-    fn locate(
-        &self,
-        at: Place,
-        find: impl FnOnce(Bounds) -> Option<u64>,
-    ) -> io::Result<Option<(u64, Arc<Region>)>> {
-        let Some(region) = self.shared.windows.get(at.window) else { return Ok(None) };
-        match find(region.bounds) {
-            Some(address) => Ok(Some((address, region))),
-            None => Err(violation(format!(
-                "it sent a frame for offset {} of window {}, which is outside it",
-                at.offset, at.window
-            ))),
-        }
-    }
-
     /// The next state, or `None` if the frame has to wait.
     fn begin(&mut self, frame: Frame) -> io::Result<Option<State>> {
         let Frame { kind, at, bytes, value, add } = frame;
         let place = match kind {
             Kind::Value | Kind::Write | Kind::Read if bytes > 0 => {
-                self.locate(at, |region| region.locate(at.offset, bytes.into()))?
+                locate(&self.shared.windows, at, |region| region.locate(at.offset, bytes.into()))?
             }
             _ => None,
         };
         match kind {
             Kind::Value | Kind::Write => {
                 let word = add
-                    .map(|(at, _)| self.locate(at, |region| region.locate_word(at.offset)))
+                    .map(|(at, _)| {
+                        locate(&self.shared.windows, at, |region| region.locate_word(at.offset))
+                    })
                     .transpose()?
                     .flatten();
                 let target = match place.as_ref().map(|(to, _)| *to) {

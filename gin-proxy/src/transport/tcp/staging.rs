@@ -18,9 +18,9 @@ pub(super) struct Pool {
 }
 
 /// Goes back to its pool when dropped.
-pub(super) struct Lease {
+pub(crate) struct Lease {
     /// Equal to the `like` that was asked for, modulo 16.
-    pub(super) address: u64,
+    pub(crate) address: u64,
     range: std::ops::Range<usize>,
     pages: Arc<Mutex<Pages>>,
 }

@@ -23,15 +23,23 @@ fn each_kind_becomes_its_work() {
         Descriptor::empty(0),
         Descriptor { remote: end, signal: strong(at(WINDOW, 0), 1), ..put(0) },
     ]);
-    let work = |motion, bytes, add| Work { peer: 1, motion, remote: at(WINDOW, 512), bytes, add };
+    let work = |motion, bytes, add| Work {
+        peer: 1,
+        window: Work::STAGING,
+        motion,
+        remote: at(WINDOW, 512),
+        bytes,
+        add,
+    };
+    let in_window = |motion, bytes, add| Work { window: WINDOW, ..work(motion, bytes, add) };
     let local = rig.window.address + 64;
     let expected = [
         work(Motion::Value(7), 8, weak(at(DEVCOMM, word), 2)),
-        work(Motion::Write(local), 100, strong(at(WINDOW, 8), u64::MAX)),
-        work(Motion::ReadToWindow(local), 200, None),
+        in_window(Motion::Write(local), 100, strong(at(WINDOW, 8), u64::MAX)),
+        in_window(Motion::ReadToWindow(local), 200, None),
         work(Motion::Write(rig.staging(63)), 2048, None),
         work(Motion::ReadToStaging(rig.staging(15)), 9, None),
-        Work { remote: end, ..work(Motion::Write(local), 0, strong(at(WINDOW, 0), 1)) },
+        Work { remote: end, ..in_window(Motion::Write(local), 0, strong(at(WINDOW, 0), 1)) },
     ];
     assert_eq!(rig.transport.work(), expected);
     assert_eq!(rig.ring.completed(), rig.next);

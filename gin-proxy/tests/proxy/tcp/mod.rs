@@ -114,12 +114,12 @@ impl Rank {
 
     fn write(&self, peer: u32, from: u64, to: u64, bytes: u64, add: Option<Addition>) -> Work {
         let motion = Motion::Write(self.memory.address + from);
-        Work { peer, motion, remote: at(WINDOW, to), bytes, add }
+        Work { peer, window: WINDOW, motion, remote: at(WINDOW, to), bytes, add }
     }
 
     fn read(&self, peer: u32, from: u64, to: u64, bytes: u64) -> Work {
         let motion = Motion::ReadToWindow(self.memory.address + to);
-        Work { peer, motion, remote: at(WINDOW, from), bytes, add: None }
+        Work { peer, window: WINDOW, motion, remote: at(WINDOW, from), bytes, add: None }
     }
 
     fn signal(&self) -> u64 {

@@ -88,7 +88,14 @@ fn values_store_only_their_bytes_up_to_the_end_of_the_window() {
         for (bytes, skew) in shapes {
             image.resize(image.len().next_multiple_of(16) + skew, 0);
             let remote = at(WINDOW, start + image.len() as u64);
-            ranks[0].post(&[Work { peer: 1, motion: Motion::Value(value), remote, bytes, add }]);
+            ranks[0].post(&[Work {
+                peer: 1,
+                window: Work::STAGING,
+                motion: Motion::Value(value),
+                remote,
+                bytes,
+                add,
+            }]);
             image.extend(1..=bytes as u8);
             image.push(0);
         }
@@ -196,6 +203,7 @@ fn a_full_inbox_holds_frames_back_and_loses_none() {
     let count = 2 * u64::from(InboxRing::SLOTS) + 5;
     let value = |index| Work {
         peer: 1,
+        window: Work::STAGING,
         motion: Motion::Value(index),
         remote: at(WINDOW, DATA + 8 * index),
         bytes: 8,

@@ -1,0 +1,330 @@
+//! The verbs transport.
+//!
+//! Each devcomm has a [`Group`] of RC queue pairs on each engine. The NIC writes, reads and adds in
+//! the peers' windows with no help from them; or, where it cannot reach windows, it writes frames
+//! into their mailboxes. When a queue pair fails, its two ends agree over a socket on what has
+//! landed, connect again, and post the rest.
+
+mod batches;
+mod control;
+mod group;
+mod in_place;
+mod link;
+mod mailbox;
+mod pinned;
+mod queue;
+mod request;
+mod trial;
+
+use std::collections::BTreeMap;
+use std::io::{self, ErrorKind};
+use std::net::TcpStream;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crossbeam_channel::{Receiver, Sender};
+pub use group::{Group, GroupSpec};
+pub use pinned::Pinned;
+pub use trial::reports_psns;
+
+use self::control::{Control, Message};
+use self::link::Failure;
+use self::queue::{UNSETTLED, explain};
+use self::request::Keyed;
+use super::tcp::LANE_STAGING_BYTES;
+use super::tcp::landing::Staged;
+use super::{Event, Token, Transport, Work};
+use crate::rdma::Nic;
+use crate::{Inbox, Region, Windows, sys};
+
+/// The most bytes in one request, even if the port takes more.
+const LONGEST: u32 = 1 << 30;
+/// Reading the sockets costs a system call, so it is done only this often.
+const LISTENING: Duration = Duration::from_micros(200);
+
+/// What a [`Verbs`] is made of.
+pub struct VerbsSpec {
+    /// This rank.
+    pub me: usize,
+    /// Its port.
+    pub nic: Arc<Nic>,
+    /// What [`reports_psns`] said of it. Without that, no peer can recover its work for this rank.
+    pub reports_psns: bool,
+    /// A socket to the same engine of each peer.
+    pub sockets: Vec<(usize, TcpStream)>,
+    /// The rank's windows.
+    pub windows: Arc<Windows>,
+    /// Where the NIC cannot reach those: the inbox, and its memory. This takes
+    /// [`LANE_STAGING_BYTES`] of that.
+    pub inbox: Option<(Arc<Inbox>, Arc<Pinned>)>,
+}
+
+/// What a transport's groups have in common.
+struct Shared {
+    me: u32,
+    windows: Arc<Windows>,
+    control: Control,
+    landing: Option<(Staged, Arc<Pinned>)>,
+    sink: Keyed,
+    longest: u32,
+    reports_psns: bool,
+    /// Room for a translator's windows.
+    known: Vec<(u32, Arc<Region>)>,
+    /// The peers that have to be given up.
+    failures: Vec<(u32, Failure)>,
+}
+
+enum Command {
+    Attach(Box<Group>),
+    Retire(u32),
+}
+
+/// Gives a [`Verbs`] its groups. The caller then wakes its engine.
+#[derive(Clone)]
+pub struct Groups(Sender<Command>);
+
+impl Groups {
+    /// Hands a connected group over, before its contexts are opened.
+    pub fn attach(&self, group: Group) {
+        let _ = self.0.send(Command::Attach(Box::new(group)));
+    }
+
+    /// Every rank is done with the region `id`. If that is a devcomm's, its group is destroyed.
+    pub fn retire(&self, id: u32) {
+        let _ = self.0.send(Command::Retire(id));
+    }
+}
+
+/// One engine's queue pairs.
+pub struct Verbs {
+    /// Oldest first. They are dropped before the memory that they use.
+    groups: Vec<Group>,
+    commands: Receiver<Command>,
+    /// For each context, its devcomm and its index there.
+    contexts: BTreeMap<u64, (u32, u32)>,
+    shared: Shared,
+    nic: Arc<Nic>,
+    _sink: Pinned,
+    events: Vec<Event>,
+    listened: Instant,
+    said_goodbye: bool,
+}
+
+impl Verbs {
+    /// A transport without groups, and the way to give it some.
+    pub fn new(spec: VerbsSpec) -> io::Result<(Self, Groups)> {
+        let VerbsSpec { me, nic, reports_psns, sockets, windows, inbox } = spec;
+        let sockets = sockets.into_iter().map(|(peer, socket)| (peer as u32, socket)).collect();
+        let landing = inbox.map(|(inbox, memory)| {
+            Staged::new(inbox, 0, LANE_STAGING_BYTES).map(|staged| (staged, memory))
+        });
+        let sink = Pinned::allocate(&nic, 8)?;
+        let shared = Shared {
+            me: me as u32,
+            windows,
+            control: Control::new(me as u32, sockets)?,
+            landing: landing.transpose()?,
+            sink: sink.local(sink.range.start),
+            longest: nic.max_message_bytes.min(LONGEST),
+            reports_psns,
+            known: Vec::new(),
+            failures: Vec::new(),
+        };
+        let (sender, commands) = crossbeam_channel::unbounded();
+        let (groups, contexts, events) = Default::default();
+        let (listened, said_goodbye) = (Instant::now(), false);
+        Ok((
+            Self {
+                groups,
+                commands,
+                contexts,
+                shared,
+                nic,
+                _sink: sink,
+                events,
+                listened,
+                said_goodbye,
+            },
+            Groups(sender),
+        ))
+    }
+
+    fn obey(&mut self) {
+        for command in self.commands.try_iter() {
+            match command {
+                Command::Attach(group) => self.groups.push(*group),
+                Command::Retire(id) => {
+                    for group in self.groups.iter_mut().filter(|group| group.devcomm == id) {
+                        group.retired = true;
+                        group.abandon(None);
+                        self.contexts.retain(|_, (devcomm, _)| *devcomm != id);
+                    }
+                }
+            }
+        }
+    }
+
+    /// Takes the peers' messages, and says whether there were any.
+    fn listen(&mut self) -> bool {
+        let heard = self.shared.control.receive();
+        // A group is handed over before a peer can speak of it.
+        self.obey();
+        let any = !heard.is_empty();
+        for (peer, message) in heard {
+            match message {
+                Ok(Message::Recovery { devcomm, queue, step }) => {
+                    for group in self.groups.iter_mut().filter(|group| group.devcomm == devcomm) {
+                        group.hear(peer, queue, step, &mut self.shared);
+                    }
+                }
+                Ok(Message::Goodbye) => drop(self.part_from(peer)),
+                Ok(Message::GaveUp(status)) => {
+                    let (me, nic, why) = (self.shared.me, &self.nic, explain(status));
+                    self.lose(
+                        peer,
+                        Some(format!("rank {peer} gave up on port {nic} of rank {me} ({why})")),
+                    );
+                }
+                Err(_) if self.said_goodbye => drop(self.part_from(peer)),
+                Err(cause) => {
+                    let closed = matches!(
+                        cause.kind(),
+                        ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset
+                    );
+                    self.lose(peer, (!closed).then(|| cause.to_string()));
+                }
+            }
+        }
+        any
+    }
+
+    /// Stops all links to `peer`, and says whether it had been there until now. It may take its
+    /// memory away once it sees the socket close.
+    fn part_from(&mut self, peer: u32) -> bool {
+        self.groups.iter_mut().for_each(|group| group.abandon(Some(peer)));
+        self.shared.control.hang_up(peer)
+    }
+
+    fn lose(&mut self, peer: u32, cause: Option<String>) {
+        if self.part_from(peer) {
+            self.events.push(Event::Lost(peer, cause));
+        }
+    }
+
+    #[cold]
+    fn give_up(&mut self, peer: u32, failure: Failure) {
+        let ours = format!("port {} of rank {}", self.nic, self.shared.me);
+        let (status, cause) = match failure {
+            Failure::Refused(status) => (
+                status,
+                format!("a request from {ours} to rank {peer} failed ({})", explain(status)),
+            ),
+            Failure::TimedOut(time, status) => {
+                let why =
+                    if self.nic.is_up() { explain(status) } else { "the port is down".into() };
+                (status, format!("{ours} could not reach rank {peer} for {time:?} ({why})"))
+            }
+            Failure::Unsettled => (
+                UNSETTLED,
+                format!(
+                    "{ours} lost touch with rank {peer}, whose NIC does not tell which requests it had executed"
+                ),
+            ),
+            Failure::Violation(cause) => (sys::IBV_WC_REM_INV_REQ_ERR, cause.to_string()),
+        };
+        self.shared.control.send(peer, Message::GaveUp(status));
+        self.lose(peer, Some(cause));
+    }
+
+    /// Serves the mailboxes. No frame is delivered before one that had landed earlier in an older
+    /// devcomm's, so a barrier on a new devcomm still follows all that had been flushed.
+    fn deliver(&mut self) -> bool {
+        let Some((landing, _)) = &mut self.shared.landing else { return false };
+        let (mut progress, mut taking) = (landing.reap(), true);
+        if !self.groups.iter().any(Group::is_behind) {
+            self.groups.iter_mut().rev().for_each(Group::look);
+        }
+        for group in &mut self.groups {
+            progress |= group.deliver(taking, &mut self.shared);
+            taking &= !group.is_behind();
+        }
+        progress
+    }
+
+    fn is_delivering(&self) -> bool {
+        self.shared.landing.as_ref().is_some_and(|(landing, _)| landing.is_waiting())
+    }
+}
+
+impl Transport for Verbs {
+    unsafe fn post(&mut self, token: Token, batch: &[Work]) {
+        let context = self.contexts.get(&token.context).and_then(|&(devcomm, index)| {
+            Some((self.groups.iter_mut().rfind(|group| group.devcomm == devcomm)?, index))
+        });
+        match context {
+            Some((group, index)) => {
+                group.post(index / group.engines, token, batch, &mut self.shared)
+            }
+            // Every rank is done with the devcomm, so none waits for this.
+            None => self.events.push(Event::Done(token)),
+        }
+    }
+
+    fn poll(&mut self, events: &mut Vec<Event>) -> bool {
+        self.obey();
+        let mut progress = self.deliver();
+        for group in &mut self.groups {
+            progress |= group.poll(&mut self.shared);
+        }
+        // A peer that has left explains a failure better than the failure does.
+        if !self.shared.failures.is_empty() || self.listened.elapsed() >= LISTENING {
+            progress |= self.listen();
+            self.listened = Instant::now();
+        }
+        for (peer, failure) in std::mem::take(&mut self.shared.failures) {
+            self.give_up(peer, failure);
+        }
+        let before = events.len();
+        events.append(&mut self.events);
+        self.groups.retain_mut(|group| {
+            events.append(&mut group.batches.events);
+            !(group.retired && group.is_drained())
+        });
+        progress || events.len() > before
+    }
+
+    fn open(&mut self, context: u64, devcomm: u32, index: u32) {
+        self.obey();
+        self.contexts.insert(context, (devcomm, index));
+    }
+
+    fn ticks(&self) -> bool {
+        true
+    }
+
+    fn patience(&self) -> Duration {
+        let busy = self.groups.iter().filter(|group| group.is_busy() && !self.said_goodbye);
+        // Each try can take four times its nominal timeout.
+        let one_try = Duration::from_nanos(4 * 4096 << self.nic.tuning.ack_timeout);
+        let tries = one_try * (u32::from(self.nic.tuning.retries) + 1);
+        busy.map(|group| tries + group.recovery).max().unwrap_or_default()
+    }
+
+    fn readiness(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.shared.control.readiness())
+    }
+
+    fn is_watching(&self) -> bool {
+        let staged = self.shared.landing.is_some();
+        self.is_delivering() || self.groups.iter().any(|group| staged || group.is_busy())
+    }
+
+    fn close(&mut self) -> bool {
+        let peers = self.shared.control.peers();
+        if !std::mem::replace(&mut self.said_goodbye, true) {
+            peers.iter().for_each(|&peer| self.shared.control.send(peer, Message::Goodbye));
+        }
+        peers.is_empty() && self.groups.iter().all(Group::is_drained) && !self.is_delivering()
+    }
+}

@@ -1,0 +1,58 @@
+//! Host memory of the transport's own, registered at its address.
+
+use std::any::Any;
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::request::Keyed;
+use crate::rdma::{MemoryRegion, Nic, Ordering, Source};
+
+type Owner = Arc<dyn Any + Send + Sync>;
+
+/// Host memory that the NIC can reach.
+pub struct Pinned {
+    /// Dropped before its memory.
+    region: MemoryRegion,
+    pub(super) range: Range<u64>,
+    owner: Owner,
+}
+
+impl Pinned {
+    /// Registers `bytes` bytes at `address`.
+    ///
+    /// # Safety
+    /// They are valid for reads and writes while `owner` lives.
+    pub unsafe fn new(
+        nic: &Arc<Nic>,
+        address: u64,
+        bytes: usize,
+        owner: Owner,
+    ) -> io::Result<Self> {
+        let range = address..address + bytes as u64;
+        // SAFETY: the result keeps the owner, and no reference is ever made to the memory.
+        let region = unsafe {
+            MemoryRegion::new(nic, Source::Address(address), range.clone(), Ordering::Strict)
+        }?;
+        Ok(Self { region, range, owner })
+    }
+
+    /// New memory, zeroed and aligned for atomics.
+    pub(super) fn allocate(nic: &Arc<Nic>, bytes: usize) -> io::Result<Self> {
+        let mut words = vec![0_u64; bytes.div_ceil(8)];
+        // SAFETY: a vector's elements stay where they are when it moves.
+        unsafe { Self::new(nic, words.as_mut_ptr() as u64, bytes, Arc::new(words)) }
+    }
+
+    pub(super) fn local(&self, address: u64) -> Keyed {
+        Keyed { address, key: self.region.local_key() }
+    }
+
+    pub(super) fn remote(&self, address: u64) -> Keyed {
+        Keyed { address, key: self.region.remote_key() }
+    }
+
+    pub(super) fn owner(&self) -> Owner {
+        self.owner.clone()
+    }
+}

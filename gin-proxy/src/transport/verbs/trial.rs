@@ -1,0 +1,53 @@
+//! Finds out whether a NIC reports the PSNs that recovery rests on. Some give only the number that
+//! the queue pair was connected with.
+
+use std::io;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::link::Link;
+use super::pinned::Pinned;
+use super::queue::{Completions, Path, Queue, explain};
+use super::request::{self, Request, Verb};
+use crate::rdma::Nic;
+use crate::sys;
+
+/// Room for the longest packet and a little more.
+const ROW_BYTES: u64 = 4096 + 8;
+
+/// Makes a write, a read and an add over a queue pair that is connected to itself, halts it, and
+/// says whether it then expects the right PSN.
+pub fn reports_psns(nic: &Arc<Nic>, timeout: Duration) -> io::Result<bool> {
+    let memory = Pinned::allocate(nic, 2 * ROW_BYTES as usize)?;
+    let completions = Completions::new(nic, 4)?;
+    let mut queue = Queue::new(&completions, 4)?;
+    let path = Path { port: nic.address, number: queue.number(), traffic_class: 0 };
+    queue.connect(path, Link::FIRST_PSN, Link::FIRST_PSN)?;
+
+    let (local, remote) =
+        (memory.local(memory.range.start), memory.remote(memory.range.start + ROW_BYTES));
+    let requests = [
+        (Verb::Write(local), queue.mtu + 1),
+        (Verb::Read(local), queue.mtu + 1),
+        (Verb::Add(1), 8),
+    ];
+    let requests = requests.map(|(verb, bytes)| Request { verb, remote, bytes, ticket: None });
+    // SAFETY: the queue pair is dropped before the memory.
+    unsafe { queue.post(requests.iter(), 0, local) }?;
+
+    let (started, mut outcome) = (Instant::now(), None);
+    while outcome.is_none() && started.elapsed() < timeout {
+        std::thread::sleep(Duration::from_micros(50));
+        completions.poll(|_, status| outcome = outcome.or(Some(status)))?;
+    }
+    let status = outcome.unwrap_or(sys::IBV_WC_RESP_TIMEOUT_ERR);
+    if status != sys::IBV_WC_SUCCESS {
+        return Err(io::Error::other(format!(
+            "port {nic} cannot reach itself ({})",
+            explain(status)
+        )));
+    }
+    queue.halt();
+    let packets = requests.iter().map(|request| request.packets(queue.mtu)).sum();
+    Ok(queue.expected_psn().is_ok_and(|psn| psn == request::after(Link::FIRST_PSN, packets)))
+}
