@@ -75,17 +75,36 @@ need_launchers() {
         fail "the launcher tests need ${packages[*]} (Debian's names), and apt-get could not install that"
 }
 
+# own_package_lists FOLDER: makes it afresh, and sets `own` to options with which apt needs no root.
+own_package_lists() {
+    rm -rf "$1"
+    mkdir -p "$1"/{lists/partial,cache}
+    own=(-o "Dir::State::Lists=$1/lists" -o "Dir::Cache=$1/cache" -o APT::Sandbox::User="$(id -un)")
+    apt-get "${own[@]}" --quiet=2 update >&2 || fail "apt-get cannot fetch its package lists"
+}
+
+# Takes promtool out of Debian's prometheus package. Installing that would start a server.
+need_promtool() {
+    local scratch=$tools/promtool.new own
+    have promtool || [ -d "$tools/promtool" ] && return
+    have apt-get || fail "the test of the metrics needs promtool, from Prometheus, on the PATH"
+    echo "warpwire: unpacking promtool into .tools" >&2
+    own_package_lists "$scratch"
+    (cd "$scratch" && apt-get "${own[@]}" --quiet=2 download prometheus &&
+        dpkg-deb --fsys-tarfile prometheus_*.deb | tar --extract --one-top-level=root ./usr/bin/promtool) >&2 ||
+        fail "the test of the metrics needs promtool, and apt-get could not fetch prometheus"
+    mv "$scratch/root" "$tools/promtool"
+    rm -rf "$scratch"
+}
+
 # The oracle tests read rdma-core's and the kernel's mlx5 headers, from Debian's packages.
 need_mlx5_headers() {
-    local folder=$tools/mlx5-headers scratch=$tools/mlx5-headers.new kernel package
+    local folder=$tools/mlx5-headers scratch=$tools/mlx5-headers.new kernel package own
     [ -d "$folder" ] && return
     have apt-get || fail "the oracle tests need infiniband/ of rdma-core and linux/mlx5/ of Linux 6.12 or later in $folder"
     echo "warpwire: unpacking the mlx5 headers into .tools" >&2
-    rm -rf "$scratch"
-    mkdir -p "$scratch"/{lists/partial,cache,include/linux}
-    # With package lists of its own, this needs no root.
-    local own=(-o "Dir::State::Lists=$scratch/lists" -o "Dir::Cache=$scratch/cache" -o APT::Sandbox::User="$(id -un)")
-    apt-get "${own[@]}" --quiet=2 update >&2 || fail "apt-get cannot fetch its package lists"
+    own_package_lists "$scratch"
+    mkdir -p "$scratch/include/linux"
     kernel=$(apt-cache "${own[@]}" search --names-only '^linux-headers-[0-9].*-common$' | cut -d' ' -f1 | sort -V | tail -n 1)
     (cd "$scratch" && apt-get "${own[@]}" --quiet=2 download libibverbs-dev "${kernel:-linux-headers-common}") >&2 ||
         fail "the oracle tests need Debian's libibverbs-dev and linux-headers-*-common, and apt-get could not fetch them"

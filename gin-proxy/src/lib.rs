@@ -15,7 +15,7 @@ pub mod sys;
 pub mod transport;
 mod windows;
 
-pub use engine::{ContextSpec, Engine, Handle, Owner};
+pub use engine::{ContextSpec, Engine, Gauge, Handle, Owner};
 pub use idle::Waker;
 pub use inbox::Inbox;
 pub use transport::Transport;

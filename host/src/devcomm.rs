@@ -98,7 +98,9 @@ impl DevComm {
         });
         let queues = queues.transpose()?;
         let keys = registered.as_ref().map_or(0, |registered| registered.table_prefix()[0]);
-        call.all_ok(fill(comm, &memory, header, keys, first_epoch))?;
+        let probe = rank.control.inspector.get().map(|one| one.probe(number, &mut header));
+        let filled = fill(comm, &memory, header, keys, first_epoch);
+        let probe = call.all_ok(filled.and(probe.transpose()))?;
         let Topology { cores: workers, lanes, .. } = rank.topology;
         let resources = Resources {
             header,
@@ -106,7 +108,7 @@ impl DevComm {
             network: rank.network.is_some(),
             emulation: Emulation { workers, lanes, seed: rank.seed },
             version,
-            _memory: Box::new((memory, queues, registered)),
+            _memory: Box::new((memory, queues, registered, probe)),
         };
         Ok(Self { comm: comm.clone(), resources: rank.adopt(resources) })
     }
@@ -170,6 +172,7 @@ fn plan(
     Ok(CommHeader {
         resources: 0,
         status: 0,
+        inspection: 0,
         timeout_ns: timeout.as_nanos() as u64,
         proxy: Proxy::default(),
         rank: rank as u32,

@@ -17,6 +17,7 @@ mod host;
 mod low_latency;
 mod mapped;
 mod moe;
+mod plugin;
 mod reduce;
 mod routes;
 mod script;

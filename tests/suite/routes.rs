@@ -23,6 +23,8 @@ pub(crate) enum Route {
     /// The emulator stages its transfers, as a GPU always does.
     TcpStaged,
     ChaosStaged,
+    /// A host for each rank, and the example plugin.
+    Plugin,
     /// A host for each rank, with software NICs.
     VerbsSoft,
     /// As where a NIC cannot reach the GPU.
@@ -35,7 +37,7 @@ pub(crate) enum Route {
     VerbsChaos,
 }
 
-const NAMES: [(Route, &str); 13] = [
+const NAMES: [(Route, &str); 14] = [
     (Route::Direct, "direct"),
     (Route::Tcp, "tcp"),
     (Route::Mixed, "mixed"),
@@ -43,6 +45,7 @@ const NAMES: [(Route, &str); 13] = [
     (Route::ChaosMixed, "chaos-mixed"),
     (Route::TcpStaged, "tcp-staged"),
     (Route::ChaosStaged, "chaos-staged"),
+    (Route::Plugin, "plugin"),
     (Route::VerbsSoft, "verbs-soft"),
     (Route::VerbsSoftStaged, "verbs-soft-staged"),
     (Route::VerbsSoftChaos, "verbs-soft-chaos"),
@@ -76,7 +79,7 @@ impl Route {
     /// The simplest route that connects a job of `ranks` in the same way.
     fn folded(self, ranks: usize) -> Self {
         match self {
-            Self::Tcp | Self::Mixed | Self::TcpStaged if ranks == 1 => Self::Direct,
+            Self::Tcp | Self::Mixed | Self::TcpStaged | Self::Plugin if ranks == 1 => Self::Direct,
             Self::VerbsSoft | Self::VerbsSoftStaged | Self::Verbs | Self::VerbsStaged
                 if ranks == 1 =>
             {
@@ -95,7 +98,7 @@ impl Route {
         let each = match self {
             Self::Direct | Self::Chaos | Self::ChaosStaged => ranks,
             Self::Mixed | Self::ChaosMixed => ranks.div_ceil(2),
-            Self::Tcp | Self::TcpStaged => 1,
+            Self::Tcp | Self::TcpStaged | Self::Plugin => 1,
             Self::VerbsSoftChaos | Self::VerbsChaos => ranks.div_ceil(2),
             Self::VerbsSoft | Self::VerbsSoftStaged | Self::Verbs | Self::VerbsStaged => 1,
         };
@@ -111,6 +114,7 @@ impl Route {
             Self::ChaosMixed => job.hosts(2).chaos(2).proxy_threads(2),
             Self::TcpStaged => job.hosts(ranks).__staged(),
             Self::ChaosStaged => job.chaos(3).__staged(),
+            Self::Plugin => job.hosts(ranks).set("WARPWIRE_PLUGIN", &*crate::plugin::LIBRARY),
             Self::VerbsSoft => Self::Tcp.configure(job, ranks).net(Net::VerbsSoft),
             Self::VerbsSoftStaged => Self::TcpStaged.configure(job, ranks).net(Net::VerbsSoft),
             Self::VerbsSoftChaos => Self::ChaosMixed.configure(job, ranks).net(Net::VerbsSoft),

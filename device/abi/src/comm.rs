@@ -16,6 +16,8 @@ pub struct CommHeader {
     pub resources: u64,
     /// Address of the [`Status`](crate::Status), in host memory.
     pub status: u64,
+    /// Address of the [`Inspection`](crate::Inspection), or zero if the inspector is off.
+    pub inspection: u64,
     /// The deadline of each wait.
     pub timeout_ns: u64,
     /// How to reach the proxy.

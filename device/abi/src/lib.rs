@@ -9,6 +9,7 @@ mod descriptor;
 mod fault;
 pub mod gdaki;
 mod inbox;
+mod inspection;
 pub mod mlx5;
 mod packed;
 pub mod ring;
@@ -22,6 +23,7 @@ pub use descriptor::{
 };
 pub use fault::{Details, FaultKind, FaultRecord, NO_PEER, RankList, Status, Text};
 pub use inbox::{Delivery, InboxRing, InboxState};
+pub use inspection::{Act, Deed, Event, Inspection, Tally};
 pub use packed::Slot;
 
 /// The version of these layouts and of the wire protocol, checked at module load and at connect.

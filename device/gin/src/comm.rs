@@ -2,9 +2,10 @@
 
 use core::time::Duration;
 
-use warpwire_abi::{BarrierKind, CommHeader};
+use warpwire_abi::{Act, BarrierKind, CommHeader};
 use warpwire_simt::thread;
 
+use crate::inspect::Sighting;
 use crate::memory::Table;
 use crate::route::inbox;
 use crate::wait::{self, Watch};
@@ -159,7 +160,7 @@ impl DevComm {
         what: &'static str,
         mut ready: impl FnMut() -> Option<T>,
     ) -> Result<T> {
-        let mut value = None;
+        let (sighting, mut value) = (Sighting::begin(Gin::new(self, 0), Act::Poll, 0), None);
         let outcome = wait::leader_until(self, Thread::new(), Watch::ANY_PEER, || {
             value = ready();
             value.is_some()
@@ -167,7 +168,7 @@ impl DevComm {
         if let Err(why) = outcome {
             why.raise(what, []);
         }
-        value.ok_or(crate::Fault)
+        sighting.end(Thread::new(), value.ok_or(crate::Fault))
     }
 
     #[inline(always)]

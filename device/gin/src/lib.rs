@@ -33,6 +33,7 @@ mod entry;
 mod fault;
 mod float;
 mod gin;
+mod inspect;
 mod low_latency;
 mod memory;
 mod notify;

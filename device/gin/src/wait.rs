@@ -12,7 +12,7 @@ const QUIET_NS: u64 = 200_000;
 
 /// Whose failure ends a wait.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Watch(u32);
+pub(crate) struct Watch(pub(crate) u32);
 
 impl Watch {
     /// The wait does not know who will end it.

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use warpwire_abi::ring::{Consumer, Geometry, Position, reached};
 use warpwire_abi::{Addition, Descriptor, Layout, Place, SignalWords};
 
+use super::Gauge;
 use super::check::{Draft, Refusal};
 use super::ring::HostRing;
 use crate::transport::{Motion, Token, Work};
@@ -48,6 +49,8 @@ pub struct ContextSpec {
     resources: u64,
     layout: Layout,
     owner: Arc<dyn Owner>,
+    /// Where to tell the depth of the queue, if anybody wants to know.
+    pub gauge: Option<Arc<Gauge>>,
 }
 
 impl ContextSpec {
@@ -78,6 +81,7 @@ impl ContextSpec {
             resources: header.resources,
             layout: header.layout,
             owner,
+            gauge: None,
         }
     }
 }
@@ -228,6 +232,14 @@ impl Context {
             batch.keeps.extend(due.map(|(_, guard)| guard).chain(self.draft.forget_regions()));
         }
         self.batches.push_back(batch);
+        self.tell_depth();
+    }
+
+    fn tell_depth(&self) {
+        self.spec
+            .gauge
+            .iter()
+            .for_each(|gauge| gauge.set(self.posted.wrapping_sub(self.completed)));
     }
 
     /// A batch has ended. The kernels learn of it once all before it have too.
@@ -279,6 +291,7 @@ impl Context {
                 self.ring.complete(batch.end, batch.frees);
             }
         }
+        self.tell_depth();
     }
 
     /// Housekeeping. Says whether the context is still needed.

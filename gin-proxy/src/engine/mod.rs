@@ -3,6 +3,7 @@
 mod check;
 mod context;
 pub(crate) mod fuzz;
+mod gauge;
 mod ring;
 
 use std::io;
@@ -14,6 +15,7 @@ use crossbeam_channel::{Receiver, Sender};
 
 use self::context::Context;
 pub use self::context::{ContextSpec, Owner};
+pub use self::gauge::Gauge;
 use crate::idle::Idler;
 use crate::transport::{Event, Token};
 use crate::{Transport, Waker, Windows};

@@ -2,6 +2,7 @@
 
 mod chaos;
 mod discard;
+pub mod plugin;
 pub mod tcp;
 pub mod verbs;
 

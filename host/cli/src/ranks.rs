@@ -48,6 +48,7 @@ enum Net {
     VerbsSoft,
     Gdaki,
     GdakiSoft,
+    Plugin,
 }
 
 /// The ranks of a command, before they connect.

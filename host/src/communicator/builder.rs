@@ -76,6 +76,12 @@ impl Builder {
         self.set(settings::INTERFACES.0.name, list)
     }
 
+    /// Carries the traffic between hosts over `transport`, in place of any `WARPWIRE_PLUGIN`.
+    pub fn plugin(mut self, transport: impl crate::plugin::Transport) -> Self {
+        self.network.plugin = Some(network::Plugin(Arc::new(transport)));
+        self
+    }
+
     /// Overrides the setting called `name`, such as `WARPWIRE_TCP_SOCKETS`. An empty value restores
     /// the default. A wrong name or value is an error at connect.
     pub fn set(mut self, name: &str, value: impl Display) -> Self {
@@ -195,6 +201,6 @@ impl Builder {
     fn finish(&self, link: impl FnOnce(Duration) -> Result<Link>) -> Result<Communicator> {
         let recipe = self.recipe();
         let link = link(recipe.timeout()?)?;
-        Ok(Communicator(Arc::new(recipe.found(link, None)?)))
+        recipe.found(link, None)
     }
 }

@@ -2,7 +2,6 @@
 
 use std::fmt;
 use std::net::{SocketAddr, TcpListener};
-use std::sync::Arc;
 use std::time::Duration;
 
 use super::founding::Recipe;
@@ -10,6 +9,9 @@ use super::{Collective, check_place};
 use crate::bootstrap::{self, Link, Token};
 use crate::error::ensure;
 use crate::{Communicator, Job, Result, settings};
+
+/// A new hub's port, and the nonce of its key.
+type Offer = (u16, Token);
 
 /// Room for new ranks, from [`Communicator::invite`]. Each joins with one of its [`jobs`](Self::jobs),
 /// and the old ranks pass it to [`Communicator::grow`]. Dropping it takes the offer back.
@@ -145,12 +147,12 @@ impl Communicator {
         Ok(self.size()..size)
     }
 
-    /// Collective: the listener, if this rank `leads`, and every leader's port and nonce.
+    /// Collective: the listener, if this rank `leads`, and every leader's offer.
     fn open_hubs(
         &self,
         call: &mut Collective<'_>,
         leads: bool,
-    ) -> Result<(Option<TcpListener>, Vec<(u16, Token)>)> {
+    ) -> Result<(Option<TcpListener>, Vec<Offer>)> {
         let opened = leads.then(|| self.0.lineage.seating.doors.listen_beside()).transpose();
         let port = opened.as_ref().map(|opened| opened.as_ref().map_or(0, |opened| opened.1));
         let offer =
@@ -159,7 +161,7 @@ impl Communicator {
         Ok((opened?.map(|opened| opened.0), offers))
     }
 
-    fn find_hub(&self, offers: &[(u16, Token)], leader: usize) -> (SocketAddr, String) {
+    fn find_hub(&self, offers: &[Offer], leader: usize) -> (SocketAddr, String) {
         let ((port, nonce), seating) = (offers[leader], &self.0.lineage.seating);
         let key = blake3::Hash::from(self.0.control.link.derive_key(nonce)).to_string();
         (seating.doors.beside(seating.seats[leader], port), key)
@@ -169,6 +171,6 @@ impl Communicator {
     /// only to the old one.
     fn found(&self, recipe: Recipe, link: Link, members: Vec<usize>) -> Result<Self> {
         let _news = link.hear_from(&self.0.control.link, members);
-        recipe.found(link, None).map(|rank| Self(Arc::new(rank)))
+        recipe.found(link, None)
     }
 }

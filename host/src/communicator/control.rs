@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::bootstrap::{self, Broken, Departure, Farewell, Link};
 use crate::error::{Context, error, name_ranks};
+use crate::inspector::Inspector;
 use crate::{Error, ErrorKind, Result};
 
 pub(crate) struct Control {
@@ -18,6 +19,7 @@ pub(crate) struct Control {
     pub(crate) timeout: Duration,
     /// "pid 4121 on node-b" for each rank, once known.
     pub(super) addresses: OnceLock<Vec<String>>,
+    pub(crate) inspector: OnceLock<Inspector>,
     /// Counts the collective calls, and admits one at a time.
     calls: Mutex<u64>,
     blamed: AtomicBool,
@@ -46,6 +48,7 @@ impl Control {
             link,
             timeout,
             addresses: OnceLock::new(),
+            inspector: OnceLock::new(),
             calls: Mutex::new(0),
             blamed: AtomicBool::new(false),
         }

@@ -1,7 +1,7 @@
 //! Turns a link into a communicator: for the builder, and for split, shrink and grow.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -11,6 +11,7 @@ use super::{Collective, Control, Rank};
 use crate::bootstrap::{self, Door, Doors, Link, Mailbox};
 use crate::device::Device;
 use crate::error::ensure;
+use crate::inspector::{self, Outputs};
 use crate::network;
 use crate::{Communicator, DeviceKind, Result, Settings, cuda, settings};
 
@@ -34,6 +35,7 @@ pub(super) struct Parent {
     rank: usize,
     host: usize,
     device: Device,
+    outputs: Outputs,
 }
 
 /// A communicator's doors, and the seat of each of its ranks.
@@ -43,6 +45,13 @@ pub(super) struct Seating {
     pub(super) seats: Vec<usize>,
 }
 
+/// What a muster has agreed on.
+pub(super) struct Survivors {
+    pub(super) seating: Seating,
+    /// As this rank knows them. Those that saw an earlier attempt succeed have another parent.
+    pub(super) parent_ranks: Vec<Option<usize>>,
+}
+
 /// What a communicator needs in order to have children.
 pub(crate) struct Lineage {
     pub(super) recipe: Recipe,
@@ -50,13 +59,15 @@ pub(crate) struct Lineage {
     pub(super) parent_ranks: Vec<Option<usize>>,
     /// Counts the calls of `abort`, which end a shrink too.
     pub(super) aborts: AtomicU64,
+    outputs: Outputs,
 }
 
 impl Communicator {
     /// What this rank brings to a child.
     pub(super) fn recipe(&self) -> Recipe {
         let (rank, Rank { lineage, topology, device, .. }) = (self.rank(), &*self.0);
-        let parent = Parent { rank, host: topology.places[rank].host, device: *device };
+        let (host, outputs) = (topology.places[rank].host, lineage.outputs.clone());
+        let parent = Parent { rank, host, device: *device, outputs };
         Recipe { parent: Some(parent), patience: None, ..lineage.recipe.clone() }
     }
 }
@@ -66,8 +77,8 @@ impl Recipe {
         Ok(self.settings.value(&settings::TIMEOUT_MS)?.0)
     }
 
-    /// Collective. Without `seating`, the ranks open new doors.
-    pub(super) fn found(self, link: Link, seating: Option<Seating>) -> Result<Rank> {
+    /// Collective. Ranks that are no `survivors` open new doors.
+    pub(super) fn found(self, link: Link, survivors: Option<Survivors>) -> Result<Communicator> {
         let (me, size, settings) = (link.rank, link.size, self.settings.clone());
         settings.warn_once();
         let control = Arc::new(Control::new(link, self.timeout()?));
@@ -95,17 +106,24 @@ impl Recipe {
         control
             .addresses
             .get_or_init(|| places.iter().map(|place| place.address.clone()).collect());
-        let seating = seating.map_or_else(|| open_doors(&mut call, &control.link, &places), Ok)?;
+        let (seating, parent_ranks) = match survivors {
+            Some(Survivors { seating, parent_ranks }) => (seating, parent_ranks),
+            None => (open_doors(&mut call, &control.link, &places)?, parent_ranks),
+        };
         let ordinal = kept.map(|gpu| gpu.ordinal).or(self.gpu);
         let wishes = Wishes { kind, ordinal, share: self.share };
         let (device, topology) = topology::discover(&mut call, me, places, wishes, &plan)?;
+        let kept = self.parent.as_ref().map(|parent| &parent.outputs);
+        let outputs = Outputs::agree(&mut call, (me, &topology), &settings, kept)?;
         drop(call);
         tracing::debug!(rank = me, size, %device, direct = ?topology.direct, "connected");
-        let lineage = Lineage { recipe: self, seating, parent_ranks, aborts: AtomicU64::new(0) };
+        let lineage =
+            Lineage { recipe: self, seating, parent_ranks, aborts: AtomicU64::new(0), outputs };
         let devcomms = Mutex::default();
         let rank = Rank {
             id,
             network: None,
+            inspecting: OnceLock::new(),
             control,
             mailbox,
             device,
@@ -115,7 +133,8 @@ impl Recipe {
             lineage,
             devcomms,
         };
-        network::establish(rank, &plan)
+        let comm = Communicator(Arc::new(network::establish(rank, &plan)?));
+        inspector::start(&comm, &comm.0.lineage.outputs).map(|()| comm)
     }
 
     fn host(&self, rank: usize, size: usize) -> Result<usize> {

@@ -8,7 +8,7 @@ mod recovery;
 mod topology;
 
 use std::fmt;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use bytemuck::Pod;
@@ -49,6 +49,7 @@ pub(crate) struct Rank {
     pub(crate) id: Token,
     /// Dropped before `control`, so that the last puts are sent before the rank says that it has left.
     pub(crate) network: Option<Network>,
+    pub(crate) inspecting: OnceLock<crate::inspector::Running>,
     pub(crate) control: Arc<Control>,
     pub(crate) mailbox: Mailbox,
     pub(crate) device: Device,

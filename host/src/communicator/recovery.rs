@@ -1,11 +1,11 @@
 //! Aborting, asking what has failed, and going on with the survivors.
 
 use std::collections::BTreeSet;
+use std::sync::Weak;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use super::founding::Seating;
+use super::founding::{Seating, Survivors};
 use crate::bootstrap::{Departure, Farewell, Outcome};
 use crate::error::{ensure, error, name_ranks};
 use crate::{Communicator, DevComm, Result};
@@ -111,12 +111,11 @@ impl Communicator {
             };
             let parent_ranks = members.iter().map(rank_of).collect();
             let seating = Seating { doors: doors.clone(), seats: members };
-            match link.and_then(|link| self.recipe().found(link, Some(seating))) {
-                Ok(mut rank) => {
-                    // Ranks that saw an earlier attempt succeed have another parent.
-                    rank.lineage.parent_ranks = parent_ranks;
-                    tracing::info!(was = me, of = size, rank = rank.control.link.rank, "shrunk");
-                    return Ok(Self(Arc::new(rank)));
+            let survivors = Some(Survivors { seating, parent_ranks });
+            match link.and_then(|link| self.recipe().found(link, survivors)) {
+                Ok(comm) => {
+                    tracing::info!(was = ?self, now = ?comm, "shrunk");
+                    return Ok(comm);
                 }
                 Err(cause) if attempt == ATTEMPTS => return Err(cause),
                 Err(cause) => tracing::info!(rank = me, %cause, "shrinking again"),

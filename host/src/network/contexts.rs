@@ -81,13 +81,16 @@ impl Network {
             _memory: Quiet::new([resources.clone(), rings.clone()]),
         });
         let start = Position { slot: first, unit: first };
+        let control = self.control.upgrade();
+        let inspector = control.as_ref().and_then(|control| control.inspector.get());
         for index in 0..header.contexts {
             if first != 0 {
                 advance(header, [resources, rings], index, start)?;
             }
             // SAFETY: the owner holds the rings and the resource block.
-            let context =
+            let mut context =
                 unsafe { ContextSpec::new(header, registered.id, index, start, owner.clone()) };
+            context.gauge = inspector.map(|inspector| inspector.gauge(index));
             self.engines[index as usize % self.engines.len()].handle().open(context);
         }
         Ok(())

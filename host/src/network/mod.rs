@@ -8,6 +8,7 @@ pub(crate) mod keys;
 mod losses;
 mod nic;
 mod options;
+mod plugin;
 mod registration;
 mod relay;
 mod route;
@@ -20,11 +21,12 @@ use std::time::Duration;
 pub(crate) use choice::establish;
 pub(crate) use losses::Losses;
 pub(crate) use options::{Options, Plan};
+pub(crate) use plugin::Plugin;
 pub(crate) use registration::{Registered, Registry};
 pub use route::Route;
 use warpwire_abi::{InboxRing, InboxState, Proxy};
 use warpwire_proxy::rdma::Nic;
-use warpwire_proxy::transport::tcp::{LANE_STAGING_BYTES, Tcp};
+use warpwire_proxy::transport::tcp::{LANE_STAGING_BYTES, Socket, Tcp};
 use warpwire_proxy::transport::{Chaos, Discard};
 use warpwire_proxy::{Engine, Inbox, Transport};
 
@@ -92,7 +94,15 @@ impl Network {
         };
         match route {
             Route::Direct => return Err(error!(Unavailable, "not all ranks can map each other")),
-            Route::Tcp => network.start_tcp(call, rank, &peers)?,
+            Route::Tcp => {
+                let sockets =
+                    connect::sockets(call, &rank.control, &rank.topology, &network.plan, &peers)?;
+                network.start_tcp(call, rank, sockets)?
+            }
+            Route::Plugin => {
+                let channels = plugin::channels(call, &rank.control, &network.plan, &peers)?;
+                network.start_tcp(call, rank, channels)?
+            }
             Route::Verbs | Route::VerbsSoft => network.start_verbs(call, rank, &peers)?,
             Route::Gdaki | Route::GdakiSoft => return Err(error!(Unavailable, "it is not built")),
         }
@@ -100,9 +110,12 @@ impl Network {
     }
 
     /// Collective.
-    fn start_tcp(&mut self, call: &mut Collective<'_>, rank: &Rank, peers: &[usize]) -> Result<()> {
-        let Rank { control, topology, .. } = rank;
-        let sockets = connect::sockets(call, control, topology, &self.plan, peers)?;
+    fn start_tcp(
+        &mut self,
+        call: &mut Collective<'_>,
+        rank: &Rank,
+        sockets: Vec<connect::Sockets<impl Into<Socket>>>,
+    ) -> Result<()> {
         let start = || {
             let inbox = self.open_inbox()?;
             for sockets in sockets {
@@ -110,7 +123,7 @@ impl Network {
                     self.spawn(Discard::new(tally), rank)?;
                     continue;
                 }
-                let (size, windows) = (control.link.size, self.registry.windows.clone());
+                let (size, windows) = (rank.control.link.size, self.registry.windows.clone());
                 let spare_cores = self.has_spare_cores(rank);
                 let tcp =
                     Tcp::new(size, self.plan.lanes, sockets, windows, inbox.clone(), spare_cores);

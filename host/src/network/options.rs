@@ -5,12 +5,14 @@ use std::sync::atomic::AtomicU64;
 
 use warpwire_proxy::transport::tcp::InterfaceFilter;
 
+use super::Plugin;
 use crate::communicator::Collective;
 use crate::{DeviceKind, Result, Route, Settings, settings};
 
 /// What the builder was told, beside the settings.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Options {
+    pub(crate) plugin: Option<Plugin>,
     pub(crate) staged: bool,
     pub(crate) discard: Option<Arc<[AtomicU64; 2]>>,
 }
@@ -19,6 +21,7 @@ pub(crate) struct Options {
 pub(crate) struct Plan {
     /// The route that was named, if any.
     pub(crate) net: Option<Route>,
+    pub(super) plugin: Option<Plugin>,
     pub(crate) chaos: Option<u64>,
     pub(crate) discard: Option<Arc<[AtomicU64; 2]>>,
     /// The CPU does not touch windows.
@@ -39,8 +42,11 @@ impl Options {
     pub(crate) fn plan(&self, settings: &Settings, device: DeviceKind) -> Result<Plan> {
         // Emulated ranks share their cores with the kernels.
         let lanes = if device == DeviceKind::Cuda { 5 } else { 3 };
+        let plugin =
+            self.plugin.clone().map_or_else(|| Plugin::load(settings), |one| Ok(Some(one)))?;
         Ok(Plan {
-            net: settings.value(&settings::NET)?.0,
+            net: settings.value(&settings::NET)?.0.or(plugin.as_ref().map(|_| Route::Plugin)),
+            plugin,
             chaos: settings.read(&settings::CHAOS)?,
             discard: self.discard.clone(),
             staged: self.discard.is_none() && (self.staged || device == DeviceKind::Cuda),
@@ -61,6 +67,7 @@ impl Plan {
     }
 
     pub(crate) fn compare(&self, call: &mut Collective<'_>) {
+        call.expect("plugin", self.plugin.as_ref().map_or("none".into(), |one| format!("{one:?}")));
         call.expect("network route", self.net.map_or("auto".into(), |net| net.to_string()));
         call.expect("use of chaos mode", self.chaos.is_some())
             .expect("use of a transport", self.discard.is_none());

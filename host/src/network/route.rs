@@ -22,6 +22,8 @@ pub enum Route {
     Gdaki,
     /// [`Gdaki`](Self::Gdaki) on the software NIC, for tests and development on one machine.
     GdakiSoft,
+    /// Like [`Tcp`](Self::Tcp), over a [transport of your own](crate::plugin).
+    Plugin,
 }
 
 const NAMES: &[(Route, &str)] = &[
@@ -31,6 +33,7 @@ const NAMES: &[(Route, &str)] = &[
     (Route::VerbsSoft, "verbs-soft"),
     (Route::Gdaki, "gdaki"),
     (Route::GdakiSoft, "gdaki-soft"),
+    (Route::Plugin, "plugin"),
 ];
 
 impl Route {

@@ -27,7 +27,7 @@ declare! {
     JOB_KEY: String =
         Spec::of("text").otherwise("the launcher's").environment_only().shared().secret();
 
-    /// The route between hosts. `auto` tries verbs, and then tcp.
+    /// The route between hosts. `auto` is the plugin if there is one; else it tries verbs, and then tcp.
     NET: OrAuto<Route> = Spec::of("auto or a route").default("auto").shared();
     /// The interfaces of the TCP route, best first, as in `ib0,eth*,10.0.0.0/8,^docker*`.
     INTERFACES: InterfaceFilter = Spec::of("list").otherwise("all, or loopback on one machine");
@@ -37,6 +37,11 @@ declare! {
     TCP_SOCKETS: usize = Spec::between(1, 17).otherwise("5; 3 on the emulator").shared();
     /// The pinned staging of each devcomm.
     STAGING_BYTES: usize = Spec::between(8 << 10, 1 << 30).default("8388608");
+
+    /// The shared library of a transport plugin.
+    PLUGIN: String = Spec::of("path").otherwise("none");
+    /// What is passed to it.
+    PLUGIN_OPTIONS: String = Spec::of("text").otherwise("none");
 
     /// The RDMA devices or ports that a rank may use, as in `mlx5_0:1,mlx5_*,^mlx5_3`. It takes the
     /// nearest to its GPU.
@@ -70,6 +75,15 @@ declare! {
     SOFTNIC: warpwire_proxy::softnic::Options = Spec::of("list").environment_only();
     /// What the `warpwire` command logs: a level, or a list of `target=level`.
     LOG: String = Spec::of("text").default("warn").environment_only();
+
+    /// Where the inspector writes Prometheus metrics. `{rank}` and `{pid}` are expanded.
+    METRICS: String = Spec::of("path").otherwise("off");
+    /// Where it writes a timeline in Chrome's format, likewise.
+    TRACE: String = Spec::of("path").otherwise("off");
+    /// How many of its latest events a rank keeps for the timeline.
+    TRACE_EVENTS: usize = Spec::between(16, 1 << 22).default("65536");
+    /// How often the inspector writes its files. It also does at close.
+    INSPECTOR_INTERVAL_MS: Milliseconds = Spec::of("milliseconds").default("10000");
 
     /// At build time: the architecture of every crate's PTX.
     ARCH: String = Spec::of("sm_80 or sm_90").otherwise("the build script's").environment_only();

@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 use super::suspend::Shelf;
 use crate::bootstrap::Token;
 use crate::communicator::{Collective, Rank};
+use crate::inspector::Listing;
 use crate::memory::{Memory, Presence, Source, Symmetric};
 use crate::network::Registered;
 use crate::{Buffer, Result};
@@ -34,6 +35,7 @@ pub(crate) struct Registration {
     table: Arc<Memory>,
     me: usize,
     registered: Option<Registered>,
+    _listed: Option<Listing>,
 }
 
 /// The words of a table before the first address.
@@ -55,6 +57,7 @@ impl Registration {
         if let Some(registered) = &registered {
             registered.expose(call, &memory.own, 0..sizes[me])?;
         }
+        let _listed = rank.control.inspector.get().map(|one| one.list_window(name, sizes[me]));
         let head: [u64; HEAD] = registered.as_ref().map_or([0; HEAD], Registered::table_prefix);
         let words = sizes.iter().map(|&bytes| bytes as u64).collect();
         let words = [head.into(), memory.table(), words, vec![0]].concat();
@@ -80,6 +83,7 @@ impl Registration {
             table,
             me,
             registered,
+            _listed,
         });
         let mut live = LIVE.lock();
         live.retain(|(_, window)| window.strong_count() > 0);

@@ -86,7 +86,10 @@ fn check_reports_faults_and_aborts_and_abort_ends_a_collective_call() {
             _ => {
                 let act = |thread| match thread {
                     0 => comm.barrier(),
-                    _ => Ok(comm.abort("a watchdog barked")),
+                    _ => {
+                        comm.abort("a watchdog barked");
+                        Ok(())
+                    }
                 };
                 (on_threads(2, act).remove(0), ErrorKind::Aborted)
             }

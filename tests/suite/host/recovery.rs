@@ -114,6 +114,24 @@ fn a_stopped_rank_is_left_out_and_learns_so() -> Result<()> {
     Ok(())
 }
 
+#[test]
+fn stopped_during_a_split() -> Result<()> {
+    const TEST: (&str, Duration) = ("stopped_during_a_split", BRIEF);
+    if child_case().is_some() {
+        return builder(HANG_GUARD).run(1, |comm| comm.barrier().map(|()| idle())).map(drop);
+    }
+    let play = Cast::play(TEST, 3, &[1], |cast, comm| {
+        comm.barrier()?;
+        cast.once(|| cast.victims[0].stop());
+        assert_error(comm.split(Some(0), 0), ErrorKind::Timeout, &["waiting for rank 1"]);
+        assert_error(comm.check(), ErrorKind::Timeout, &["waiting for rank 1"]);
+        assert_error(comm.invite(1), ErrorKind::Timeout, &["waiting for rank 1"]);
+        cast.together.wait();
+        cast.check(&comm.shrink(&[1])?, comm.rank())
+    });
+    play.map(drop)
+}
+
 /// The victim dies at some moment of a series of calls. Wherever that is, the survivors must end up together.
 fn kill_during(test: &str, call: fn(&mut Communicator) -> Result<()>) -> Result<()> {
     if child_case().is_some() {

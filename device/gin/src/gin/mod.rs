@@ -3,9 +3,11 @@
 mod signals;
 
 use bytemuck::Pod;
+use warpwire_abi::Act;
 use warpwire_simt::thread::block_faulted;
 
 use crate::fault::{Number, verdict};
+use crate::inspect::Sighting;
 use crate::route::{direct, inbox, proxy, ring};
 use crate::wait::{self, Watch};
 use crate::{Coop, DevComm, LocalMemory, Notify, Peer, RemoteMemory, Result, SignalAdd, fault};
@@ -106,7 +108,9 @@ impl Gin {
                 to.len()
             ));
         }
-        match to.direct(self.comm, peer) {
+        let sighting =
+            Sighting::transfer(self, Act::Put, peer, source.len() * size_of::<T>(), then);
+        let outcome = match to.direct(self.comm, peer) {
             Some(to) => direct::send(
                 self.comm,
                 coop,
@@ -116,7 +120,8 @@ impl Gin {
                 || to.copy_share(coop, source),
             ),
             None => proxy::put(self, coop, peer, to, from, then),
-        }
+        };
+        sighting.end(coop, outcome)
     }
 
     /// Stores the leader's `value`, of up to 8 bytes, in the one element of `to` on `peer`, and then
@@ -136,7 +141,8 @@ impl Gin {
         if to.len() != 1 {
             return Err(fault!("put_value needs a target of one element, not {}", to.len()));
         }
-        match to.direct(self.comm, peer) {
+        let sighting = Sighting::transfer(self, Act::Put, peer, size_of::<T>(), then);
+        let outcome = match to.direct(self.comm, peer) {
             Some(to) => direct::send(
                 self.comm,
                 coop,
@@ -146,7 +152,8 @@ impl Gin {
                 || direct::store_value(coop, to, value),
             ),
             None => proxy::put_value(self, coop, peer, to, value, then),
-        }
+        };
+        sighting.end(coop, outcome)
     }
 
     /// Copies `from`, on `peer`, into `to` on this rank. The two have the same length. The data can
@@ -171,7 +178,8 @@ impl Gin {
                 target.len()
             ));
         }
-        match from.direct(self.comm, peer) {
+        let sighting = Sighting::transfer(self, Act::Get, peer, target.len() * size_of::<T>(), ());
+        let outcome = match from.direct(self.comm, peer) {
             Some(from) => direct::send(
                 self.comm,
                 coop,
@@ -181,17 +189,20 @@ impl Gin {
                 || target.copy_share(coop, from),
             ),
             None => proxy::get(self, coop, peer, to, from),
-        }
+        };
+        sighting.end(coop, outcome)
     }
 
     /// Adds to a signal on `peer`, once for the group, after its earlier puts to that peer.
     #[inline(always)]
     #[track_caller]
     pub fn signal(self, coop: impl Coop, peer: Peer, add: SignalAdd) -> Result<()> {
-        match add.direct(self.comm, peer) {
+        let sighting = Sighting::transfer(self, Act::Signal, peer, 0, ());
+        let outcome = match add.direct(self.comm, peer) {
             Some(_) => direct::send(self.comm, coop, peer, add, || ()),
             None => proxy::signal(self, coop, peer, add),
-        }
+        };
+        sighting.end(coop, outcome)
     }
 
     /// Waits until the group's earlier sources can be reused and its gets can be read. It promises
@@ -229,14 +240,17 @@ impl Gin {
     #[inline(always)]
     #[track_caller]
     pub fn wait_flushed(self, coop: impl Coop, ticket: Ticket) -> Result<()> {
-        if self.comm.network
-            && let Err(why) =
+        if self.comm.network {
+            let sighting = Sighting::begin(Self { context: ticket.context, ..self }, Act::Flush, 0);
+            if let Err(why) =
                 wait::leader_until(self.comm, coop, Watch::NO_PEER, || self.completed(ticket))
-        {
-            why.raise(
-                "waiting for the puts and gets of context {} to complete",
-                [ticket.context.encode()],
-            );
+            {
+                why.raise(
+                    "waiting for the puts and gets of context {} to complete",
+                    [ticket.context.encode()],
+                );
+            }
+            sighting.end(coop, ());
         }
         verdict(coop.all(!block_faulted()))
     }

@@ -1,9 +1,10 @@
 //! Reading, awaiting and resetting this rank's signals and counters.
 
-use warpwire_abi::FaultKind;
+use warpwire_abi::{Act, FaultKind};
 use warpwire_simt::thread::block_faulted;
 
 use crate::fault::{Number, verdict};
+use crate::inspect::Sighting;
 use crate::route::inbox;
 use crate::wait::{self, Interrupt, Watch};
 use crate::{Coop, Gin, Ordering, Peer, Result, Signal, Thread, Waitable};
@@ -127,7 +128,9 @@ impl Gin {
     fn reach<W: Waitable>(self, coop: impl Coop, what: W, least: u64) -> Result<u64> {
         let (mut sound, mut seen) = (!block_faulted(), least);
         if !self.comm.network && coop.is_leader() {
-            seen = what.words().spin(least);
+            // Only the slow path notes a wait, so that nothing follows the fast one's last poll.
+            let inspected = self.comm.is_inspected();
+            seen = if inspected { least.wrapping_sub(1) } else { what.words().spin(least) };
         }
         if self.comm.network || !wait::reached(seen, least) {
             core::hint::cold_path();
@@ -144,19 +147,20 @@ impl Gin {
 
     #[inline(always)]
     #[track_caller]
-    fn poll(
+    fn poll<W: Waitable>(
         self,
         coop: impl Coop,
-        what: impl Waitable,
+        what: W,
         least: u64,
         watch: Watch,
     ) -> (core::result::Result<(), Interrupt>, u64) {
-        let mut seen = 0;
+        let (act, mut seen) = (if W::REMOTE { Act::WaitSignal } else { Act::WaitCounter }, 0);
+        let sighting = Sighting::begin(self, act, what.waiting().1).towards(watch.0);
         let outcome = wait::leader_until(self.comm, coop, watch, || {
             seen = what.words().acquire(self.comm);
             wait::reached(seen, least)
         });
-        (outcome, seen)
+        sighting.failed(outcome.is_err()).end(coop, (outcome, seen))
     }
 
     #[inline(always)]

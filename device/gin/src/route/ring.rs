@@ -1,11 +1,12 @@
 //! A kernel's end of a context's ring. The protocol is in `warpwire_abi::ring`.
 
 use warpwire_abi::ring::{Geometry, Memory, Position, Producer, ProducerMemory, Reservation, Word};
-use warpwire_abi::{Descriptor, Layout, Slot};
+use warpwire_abi::{Act, Descriptor, Layout, Slot};
 use warpwire_simt::{WARP_SIZE, atomic, thread, warp};
 
 use crate::fault::Number;
 use crate::gin::{DEFERRED, RELEASED};
+use crate::inspect::Sighting;
 use crate::wait::{self, Watch};
 use crate::{Atomic, Coop, DevComm, Gin, Ordering, Scope, Sharing, Thread, fence};
 
@@ -122,7 +123,12 @@ pub(crate) fn submit(gin: Gin, descriptor: Descriptor) {
         (reserve_together(ring, gin.context, active, size), credit)
     };
     if ring.covers(credit, mine)
-        || await_credit_alone(gin.context, gin.comm.header.timeout_ns, mine.start.slot, size.slot)
+        || await_credit_alone(
+            (gin.context, descriptor.peer),
+            gin.comm.header.timeout_ns,
+            mine.start.slot,
+            size.slot,
+        )
     {
         publish(ring, mine.start.slot, slots);
     }
@@ -162,17 +168,18 @@ fn reserve_together(
 #[cold]
 #[inline(never)]
 #[track_caller]
-fn await_credit_alone(context: u32, timeout_ns: u64, slot: u32, slots: u32) -> bool {
+fn await_credit_alone((context, peer): (u32, u32), timeout_ns: u64, slot: u32, slots: u32) -> bool {
     let gin = Gin::new(DevComm::current().with_timeout_ns(timeout_ns), context);
     let mine =
         Reservation { start: Position { slot, unit: 0 }, size: Position { slot: slots, unit: 0 } };
-    await_credit(gin, Thread::new(), mine)
+    await_credit(gin, Thread::new(), peer, mine)
 }
 
 /// Whether the calling thread saw no reason to give up. The leader's answer is the one that counts.
 #[inline(always)]
 #[track_caller]
-pub(super) fn await_credit(gin: Gin, coop: impl Coop, mine: Reservation) -> bool {
+pub(super) fn await_credit(gin: Gin, coop: impl Coop, peer: u32, mine: Reservation) -> bool {
+    let sighting = Sighting::begin(gin, Act::Stall, 0).towards(peer);
     let (ring, mut polls) = (producer(gin), 0_u32);
     let outcome = wait::leader_until(gin.comm, coop, Watch::NO_PEER, || {
         polls = polls.wrapping_add(1);
@@ -180,6 +187,10 @@ pub(super) fn await_credit(gin: Gin, coop: impl Coop, mine: Reservation) -> bool
     });
     if let Err(why) = outcome {
         why.raise("waiting for room in the queue of context {}", [gin.context.encode()]);
+    }
+    // The first poll may only have refreshed the cached credit.
+    if polls > 1 {
+        sighting.end(coop, ());
     }
     outcome.is_ok()
 }

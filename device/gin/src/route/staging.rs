@@ -53,7 +53,7 @@ impl Piece {
         let first =
             coop.broadcast(if coop.is_leader() { ring.reserve(size).start.pack() } else { 0 });
         let room = Reservation { start: Position::unpack(first), size };
-        ring::await_credit(gin, coop, room);
+        ring::await_credit(gin, coop, whole.peer, room);
         verdict(coop.all(!block_faulted()))?;
 
         let at = ring.memory.far + ring.geometry.staging(room.start.unit) as u64;

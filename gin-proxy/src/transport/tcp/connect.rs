@@ -13,9 +13,9 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::Interface;
 
-const GREETING_BYTES: usize = 20 + blake3::OUT_LEN;
+pub(super) const GREETING_BYTES: usize = 20 + blake3::OUT_LEN;
 /// Connections that may be waiting to greet. The oldest makes room.
-const MOST_STRANGERS: usize = 1024;
+pub(super) const MOST_STRANGERS: usize = 1024;
 /// An address that stays silent this long is passed over, if there are others to try.
 const PATIENCE: Duration = Duration::from_secs(2);
 
@@ -39,12 +39,17 @@ impl Greeting {
         )
     }
 
-    fn proof(self, key: &[u8; 32], role: &str) -> blake3::Hash {
+    /// What the rank that dials sends.
+    pub(super) fn hello(self, key: &[u8; 32]) -> Vec<u8> {
+        [&self.fields()[..], self.proof(key, "dial").as_bytes()].concat()
+    }
+
+    pub(super) fn proof(self, key: &[u8; 32], role: &str) -> blake3::Hash {
         blake3::keyed_hash(key, &[role.as_bytes(), &self.fields()].concat())
     }
 
     /// The greeting in `bytes`, if its version and its proof are right.
-    fn verify(bytes: &[u8], key: &[u8; 32]) -> Option<Self> {
+    pub(super) fn verify(bytes: &[u8], key: &[u8; 32]) -> Option<Self> {
         let (fields, proof) = bytes.split_first_chunk::<20>()?;
         let [_, from, to, engine, lane] = bytemuck::cast::<_, [u32; 5]>(*fields).map(u32::from_le);
         let greeting = Self { from, to, engine, lane };
@@ -65,9 +70,7 @@ pub fn dial(
     let attempt = |address: &SocketAddr, patience: Duration| {
         let mut socket = TcpStream::connect_timeout(address, patience)?;
         socket.set_read_timeout(Some(patience))?;
-        socket.write_all(
-            &[&greeting.fields()[..], greeting.proof(key, "dial").as_bytes()].concat(),
-        )?;
+        socket.write_all(&greeting.hello(key))?;
         let mut proof = [0; blake3::OUT_LEN];
         match socket.read_exact(&mut proof) {
             Ok(()) if greeting.proof(key, "answer") == proof => Ok(socket),

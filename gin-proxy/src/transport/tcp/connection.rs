@@ -2,9 +2,8 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::net::{Shutdown, TcpStream};
-use std::os::fd::AsRawFd;
 
+use super::Socket;
 use super::frame::{Frame, Kind};
 use super::landing::Hold;
 use super::receipt::Receipt;
@@ -58,7 +57,7 @@ struct Piece {
 
 pub(super) struct Connection {
     pub(super) peer: u32,
-    pub(super) socket: TcpStream,
+    pub(super) socket: Socket,
     /// With edge-triggered events, these stay set until a call would block.
     pub(super) readable: bool,
     pub(super) writable: bool,
@@ -72,7 +71,7 @@ pub(super) struct Connection {
 }
 
 impl Connection {
-    pub(super) fn new(peer: u32, socket: TcpStream) -> Self {
+    pub(super) fn new(peer: u32, socket: Socket) -> Self {
         let (outgoing, reads, receiver) = Default::default();
         Self {
             peer,
@@ -145,7 +144,7 @@ impl Connection {
 
     /// Drops what a broken socket will never take. Nothing may follow the gap.
     pub(super) fn stop_sending(&mut self) -> bool {
-        let _ = self.socket.shutdown(Shutdown::Write);
+        let _ = self.socket.finish();
         (self.sent, self.readable) = (0, true);
         self.outgoing.clear();
         true
@@ -177,13 +176,13 @@ impl Connection {
                 self.sent -= piece.bytes.len() + piece.payload.1;
             }
             if self.said_goodbye && self.outgoing.is_empty() {
-                self.socket.shutdown(Shutdown::Write)?;
+                self.socket.finish()?;
             }
         }
         Ok(progress)
     }
 
-    fn send_some(&self) -> io::Result<usize> {
+    fn send_some(&mut self) -> io::Result<usize> {
         let mut parts =
             [libc::iovec { iov_base: std::ptr::null_mut(), iov_len: 0 }; 2 * MAX_PIECES];
         let (mut count, mut skip) = (0, self.sent);
@@ -200,13 +199,8 @@ impl Connection {
             }
             skip = skip.saturating_sub(bytes);
         }
-        // SAFETY: each part is valid while its piece lives, and a zeroed message is an empty one.
-        let sent = unsafe {
-            let mut message: libc::msghdr = std::mem::zeroed();
-            (message.msg_iov, message.msg_iovlen) = (parts.as_mut_ptr(), count);
-            libc::sendmsg(self.socket.as_raw_fd(), &raw const message, libc::MSG_NOSIGNAL)
-        };
-        usize::try_from(sent).map_err(|_| io::Error::last_os_error())
+        // SAFETY: each part is valid while its piece lives.
+        unsafe { self.socket.send(&parts[..count]) }
     }
 }
 

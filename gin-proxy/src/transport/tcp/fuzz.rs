@@ -124,11 +124,13 @@ unsafe fn receive<'a>(address: u64, pieces: impl Iterator<Item = &'a [u8]>) -> s
     let windows = Arc::new(Windows::default());
     // SAFETY: the caller vouches for the memory, and the table ends with this call.
     windows.insert(WINDOW, unsafe { Region::new(address, OPEN, Arc::new(())) });
-    let shared = Tcp::new(1, 1, Vec::new(), windows, None, false).expect("no transport").shared;
+    let shared = Tcp::new(1, 1, Vec::<(_, _, super::Socket)>::new(), windows, None, false)
+        .expect("no transport")
+        .shared;
     // A socket pair needs no port, and what is written to it can be read at once.
     let (mut peer, ours) = UnixStream::pair().expect("no socket pair");
     peer.set_nonblocking(true).and(ours.set_nonblocking(true)).expect("the sockets block");
-    let mut connection = Connection::new(0, OwnedFd::from(ours).into());
+    let mut connection = Connection::new(0, std::net::TcpStream::from(OwnedFd::from(ours)).into());
     let read = Frame::transfer(Kind::Read, Place::default(), ANSWER.len() as u32);
     let receipt = Receipt::new(Token { context: 0, batch: 0 }, shared.clone());
     connection.order(Order::read(read, address + ANSWER.start as u64, false, &receipt));

@@ -2,7 +2,6 @@
 
 use std::io;
 use std::mem::MaybeUninit;
-use std::net::TcpStream;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -10,10 +9,10 @@ use std::sync::atomic::Ordering;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
 
-use super::Shared;
 use super::connection::{Connection, Order};
 use super::landing::Landing;
 use super::receive::Receiving;
+use super::{Shared, Socket};
 
 pub(super) struct Lane {
     index: usize,
@@ -24,6 +23,8 @@ pub(super) struct Lane {
     /// The connections that may have something to do. Work grows with these, not with the peers.
     active: Vec<usize>,
     is_active: Vec<bool>,
+    /// The connections that raise no events.
+    polled: Vec<usize>,
     epoll: OwnedFd,
     landing: Landing,
     shared: Arc<Shared>,
@@ -39,6 +40,7 @@ impl Lane {
             by_peer: vec![None; shared.peers.len()],
             active: Vec::new(),
             is_active: Vec::new(),
+            polled: Vec::new(),
             epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?,
             landing: Landing::new(shared.inbox.as_ref())?,
             shared,
@@ -47,12 +49,13 @@ impl Lane {
         })
     }
 
-    pub(super) fn add(&mut self, peer: u32, socket: TcpStream) -> io::Result<()> {
-        socket.set_nonblocking(true)?;
-        socket.set_nodelay(true)?;
+    pub(super) fn add(&mut self, peer: u32, socket: Socket) -> io::Result<()> {
         let index = self.connections.len();
         let flags = EventFlags::IN | EventFlags::OUT | EventFlags::RDHUP | EventFlags::ET;
-        epoll::add(&self.epoll, &socket, EventData::new_u64(index as u64), flags)?;
+        match socket.prepare()? {
+            Some(fd) => epoll::add(&self.epoll, fd, EventData::new_u64(index as u64), flags)?,
+            None => self.polled.push(index),
+        }
         self.connections.push(Some(Connection::new(peer, socket)));
         self.is_active.push(false);
         self.by_peer[peer as usize].get_or_insert(index);
@@ -91,9 +94,16 @@ impl Lane {
         for event in events.unwrap_or_default() {
             let index = event.data.u64() as usize;
             if let Some(connection) = &mut self.connections[index] {
-                connection.readable |= { event.flags } != EventFlags::OUT;
-                connection.writable |= { event.flags } != EventFlags::IN;
+                let either = !connection.socket.tells_direction();
+                connection.readable |= either || { event.flags } != EventFlags::OUT;
+                connection.writable |= either || { event.flags } != EventFlags::IN;
                 self.activate(index);
+            }
+        }
+        for at in 0..self.polled.len() {
+            if let Some(connection) = &mut self.connections[self.polled[at]] {
+                (connection.readable, connection.writable) = (true, true);
+                self.activate(self.polled[at]);
             }
         }
         // This acquires `Shared::lose`.
@@ -146,7 +156,7 @@ impl Lane {
     }
 
     pub(super) fn is_watching(&self) -> bool {
-        !self.active.is_empty() || self.landing.is_waiting()
+        !self.active.is_empty() || !self.polled.is_empty() || self.landing.is_waiting()
     }
 
     /// Says goodbye after all that is queued, and says whether every peer has closed its end. To close

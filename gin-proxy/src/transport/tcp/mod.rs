@@ -1,4 +1,4 @@
-//! The TCP transport.
+//! The TCP transport. A plugin's channels can stand in for its sockets.
 //!
 //! Each pair of engines has several connections, or *lanes*. The engine's own thread drives the
 //! first, which carries small transfers and every addition. Large transfers are cut into frames and
@@ -8,6 +8,7 @@
 //! The receiver checks every frame against its window table. Where the CPU cannot touch windows, it
 //! goes through pinned staging and the [`Inbox`].
 
+mod channels;
 mod connect;
 mod connection;
 pub(super) mod frame;
@@ -17,20 +18,22 @@ pub(super) mod landing;
 mod lane;
 mod receipt;
 mod receive;
+mod socket;
 pub(super) mod staging;
 
 use std::io;
-use std::net::TcpStream;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+pub use channels::{accept_channels, dial_channel};
 pub use connect::{Greeting, Listeners, dial};
 use crossbeam_channel::{Receiver, Sender, TryRecvError};
 pub use frame::MAX_PAYLOAD;
 pub use interfaces::{Interface, InterfaceFilter, interfaces};
+pub use socket::Socket;
 use warpwire_abi::Place;
 
 use self::connection::Order;
@@ -119,7 +122,7 @@ impl Tcp {
     pub fn new(
         ranks: usize,
         lanes: usize,
-        sockets: Vec<(usize, usize, TcpStream)>,
+        sockets: Vec<(usize, usize, impl Into<Socket>)>,
         windows: Arc<Windows>,
         inbox: Option<Arc<Inbox>>,
         spare_cores: bool,
@@ -142,7 +145,7 @@ impl Tcp {
         let mut all: Vec<_> =
             (0..lanes).map(|lane| Lane::new(lane, shared.clone())).collect::<io::Result<_>>()?;
         for (peer, lane, socket) in sockets {
-            all[lane].add(peer as u32, socket)?;
+            all[lane].add(peer as u32, socket.into())?;
         }
         let alert = if spare_cores { BULK_ALERT } else { Duration::ZERO };
         let bulk: Vec<_> =

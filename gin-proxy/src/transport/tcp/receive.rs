@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
@@ -307,9 +306,7 @@ impl Receiving<'_> {
 unsafe fn receive(connection: &mut Connection, to: *mut u8, bytes: usize) -> io::Result<usize> {
     while connection.readable {
         // SAFETY: the caller vouches for the range.
-        match usize::try_from(unsafe {
-            libc::recv(connection.socket.as_raw_fd(), to.cast(), bytes, 0)
-        }) {
+        match unsafe { connection.socket.receive(to, bytes) } {
             Ok(0) => {
                 return Err(io::Error::new(
                     io::ErrorKind::UnexpectedEof,
@@ -317,7 +314,7 @@ unsafe fn receive(connection: &mut Connection, to: *mut u8, bytes: usize) -> io:
                 ));
             }
             Ok(count) => return Ok(count),
-            Err(_) => match io::Error::last_os_error() {
+            Err(cause) => match cause {
                 cause if cause.kind() == io::ErrorKind::WouldBlock => connection.readable = false,
                 cause if cause.kind() == io::ErrorKind::Interrupted => {}
                 cause => return Err(cause),

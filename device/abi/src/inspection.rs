@@ -1,0 +1,137 @@
+//! What kernels note for the inspector: tallies for each context and peer, and a ring of events.
+
+/// What a group did.
+#[repr(u32)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Act {
+    /// A put, of a value too.
+    Put,
+    /// A get.
+    Get,
+    /// A signal, alone or on a put.
+    Signal,
+    /// A wait for room in a queue.
+    Stall,
+    /// A wait for a signal.
+    WaitSignal,
+    /// A wait for a counter.
+    WaitCounter,
+    /// A wait for a flush.
+    Flush,
+    /// A wait at a barrier.
+    Barrier,
+    /// A wait for the kernel's own condition.
+    Poll,
+}
+
+impl Act {
+    /// In the order of their numbers.
+    pub const ALL: [Self; 9] = {
+        use Act::*;
+        [Put, Get, Signal, Stall, WaitSignal, WaitCounter, Flush, Barrier, Poll]
+    };
+}
+
+/// An [`Act`], its flags and its source line in one word, which is mostly a constant.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug)]
+pub struct Deed(pub u32);
+
+impl Deed {
+    /// The put had a signal.
+    pub const SIGNALS: u32 = 1 << 4;
+    /// It ended in a fault, or gave up on its peer.
+    pub const FAILED: u32 = 1 << 5;
+
+    /// Without flags.
+    #[inline(always)]
+    pub fn new(act: Act, line: u32) -> Self {
+        Self(act as u32 | line << 8)
+    }
+
+    /// With `flag`, if `set`.
+    #[inline(always)]
+    #[must_use]
+    pub fn with(self, flag: u32, set: bool) -> Self {
+        Self(self.0 | if set { flag } else { 0 })
+    }
+
+    /// Whether it has `flag`.
+    #[inline(always)]
+    pub fn has(self, flag: u32) -> bool {
+        self.0 & flag != 0
+    }
+
+    /// Its act's number.
+    #[inline(always)]
+    pub fn act(self) -> u32 {
+        self.0 & 15
+    }
+
+    /// Its source line.
+    pub fn line(self) -> u32 {
+        self.0 >> 8
+    }
+}
+
+/// The sums of one act, on one context, towards one peer.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tally {
+    /// How often.
+    pub count: u64,
+    /// The bytes of a transfer, or the nanoseconds of a wait.
+    pub amount: u64,
+    /// How often it failed.
+    pub failures: u64,
+}
+
+/// One act, for the timeline.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Event {
+    /// One more than its position in the ring. It is stored last, and so is read first.
+    pub tag: u64,
+    /// On the device's clock.
+    pub began_ns: u64,
+    /// Likewise.
+    pub ended_ns: u64,
+    /// The bytes of a transfer, or the index of a signal, counter or barrier.
+    pub detail: u64,
+    /// What it was.
+    pub deed: Deed,
+    /// Its context.
+    pub context: u16,
+    /// Its peer, or the world's size if it has none.
+    pub peer: u16,
+    /// The leader's block.
+    pub block: u32,
+    /// The leader, within its block.
+    pub thread: u32,
+}
+
+/// The start of a devcomm's inspection block. The tallies follow, and then the ring. Only kernels
+/// write to it.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Inspection {
+    /// How many events have been begun.
+    pub cursor: u64,
+    /// The events in the ring: a power of two, or zero if there is no timeline.
+    pub capacity: u64,
+}
+
+impl Inspection {
+    /// The offset of a tally. `peer` is `ranks` for an act that has none.
+    #[inline(always)]
+    pub const fn tally(context: u32, peer: u32, act: u32, ranks: u32) -> usize {
+        let index = (context * (ranks + 1) + peer) * Act::ALL.len() as u32 + act;
+        size_of::<Self>() + index as usize * size_of::<Tally>()
+    }
+
+    /// The offset of the ring.
+    #[inline(always)]
+    pub const fn ring(contexts: u32, ranks: u32) -> usize {
+        Self::tally(contexts, 0, 0, ranks)
+    }
+}

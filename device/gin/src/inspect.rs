@@ -1,0 +1,121 @@
+//! Notes operations and waits for the inspector, above the routes. While that is off, each costs two
+//! uniform branches on a kernel parameter.
+
+use core::mem::offset_of;
+use core::panic::Location;
+
+use warpwire_abi::{Act, CommHeader, Deed, Event, Inspection, NO_PEER, Tally};
+use warpwire_simt::thread;
+
+use crate::{Atomic, Coop, DevComm, Gin, Notify, Ordering, Peer, Scope};
+
+/// An act that has begun.
+#[derive(Clone, Copy)]
+#[must_use = "end it"]
+pub(crate) struct Sighting {
+    on: bool,
+    deed: Deed,
+    context: u32,
+    peer: u32,
+    detail: u64,
+    began_ns: u64,
+}
+
+impl DevComm {
+    #[inline(always)]
+    pub(crate) fn is_inspected(self) -> bool {
+        self.header.inspection != 0
+    }
+}
+
+impl Sighting {
+    #[inline(always)]
+    #[track_caller]
+    pub(crate) fn begin(Gin { comm, context, .. }: Gin, act: Act, detail: u64) -> Self {
+        let (on, deed) = (comm.is_inspected(), Deed::new(act, Location::caller().line()));
+        let began_ns = if on { thread::now_ns() } else { 0 };
+        Self { on, deed, context, peer: NO_PEER, detail, began_ns }
+    }
+
+    #[inline(always)]
+    #[track_caller]
+    pub(crate) fn transfer(
+        gin: Gin,
+        act: Act,
+        peer: Peer,
+        bytes: usize,
+        then: impl Notify,
+    ) -> Self {
+        let begun = Self::begin(gin, act, bytes as u64).towards(peer.0);
+        Self { deed: begun.deed.with(Deed::SIGNALS, then.split().0.is_some()), ..begun }
+    }
+
+    /// A number that is no rank stands for none.
+    #[inline(always)]
+    pub(crate) fn towards(self, peer: u32) -> Self {
+        Self { peer, ..self }
+    }
+
+    /// For a failure that has not been raised as a fault.
+    #[inline(always)]
+    pub(crate) fn failed(self, failed: bool) -> Self {
+        Self { deed: self.deed.with(Deed::FAILED, failed), ..self }
+    }
+
+    /// The leader notes it. Gives `outcome` back.
+    #[inline(always)]
+    pub(crate) fn end<T>(self, coop: impl Coop, outcome: T) -> T {
+        if self.on {
+            core::hint::cold_path();
+            if coop.is_leader() {
+                note(self.deed, self.context, self.peer, self.detail, self.began_ns);
+            }
+        }
+        outcome
+    }
+}
+
+/// Takes scalars only, or every kernel would have a stack frame.
+#[cold]
+#[inline(never)]
+fn note(deed: Deed, context: u32, peer: u32, detail: u64, began_ns: u64) {
+    let ended_ns = thread::now_ns();
+    let CommHeader { inspection, contexts, size, .. } = DevComm::current().header;
+    let (deed, peer) = (deed.with(Deed::FAILED, thread::block_faulted()), peer.min(size));
+    let word = |offset: usize| -> Atomic<u64> {
+        // SAFETY: contexts were checked, so the offsets below lie in the block, which outlives the launch.
+        unsafe { Atomic::global(inspection + offset as u64, Scope::Gpu) }
+    };
+    let add = |act: u32, field: usize, value: u64| {
+        word(Inspection::tally(context, peer, act, size) + field).add(value, Ordering::Relaxed);
+    };
+    let (act, failed) = (deed.act(), deed.has(Deed::FAILED));
+    add(act, offset_of!(Tally, count), 1);
+    if failed {
+        add(act, offset_of!(Tally, failures), 1);
+    } else if deed.has(Deed::SIGNALS) {
+        add(Act::Signal as u32, offset_of!(Tally, count), 1);
+    }
+    if act >= Act::Stall as u32 {
+        add(act, offset_of!(Tally, amount), ended_ns.saturating_sub(began_ns));
+    } else if !failed {
+        add(act, offset_of!(Tally, amount), detail);
+    }
+
+    let capacity = word(offset_of!(Inspection, capacity)).load(Ordering::Relaxed);
+    if capacity == 0 {
+        return;
+    }
+    let position = word(offset_of!(Inspection, cursor)).fetch_add(1, Ordering::Relaxed);
+    let at = Inspection::ring(contexts, size)
+        + (position & (capacity - 1)) as usize * size_of::<Event>();
+    let store = |field: usize, value: u64| word(at + field).store(value, Ordering::Relaxed);
+    let pair = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
+    store(offset_of!(Event, began_ns), began_ns);
+    store(offset_of!(Event, ended_ns), ended_ns);
+    store(offset_of!(Event, detail), detail);
+    store(offset_of!(Event, deed), pair(deed.0, context | peer << 16));
+    store(offset_of!(Event, block), pair(thread::block_idx(), thread::thread_idx()));
+    // Released to the host's `Probe::read`.
+    word(at + offset_of!(Event, tag)).store(position + 1, Ordering::Release);
+}
