@@ -1,7 +1,7 @@
 //! Holds `warpwire bench` and `warpwire moe` to the project's targets, which are for an H100.
 //!
-//! `targets direct` and `targets proxy` run one half each. The second compares with NCCL, and needs
-//! nvcc and MPS. The command is `WARPWIRE_TEST_BIN`, or else `scripts/run`.
+//! `targets direct`, `proxy` and `collectives` run one part each. The last two compare with NCCL and
+//! NVSHMEM, and need nvcc and MPS. The command is `WARPWIRE_TEST_BIN`, or else `scripts/run`.
 
 use std::process::{Command, ExitCode, Stdio};
 
@@ -24,6 +24,9 @@ fn main() -> ExitCode {
     }
     if wanted("proxy") {
         results.extend(proxy());
+    }
+    if wanted("collectives") {
+        results.extend(collectives());
     }
     let mut all_met = !results.is_empty();
     for (what, value, goal) in results {
@@ -100,6 +103,35 @@ fn proxy() -> Vec<(String, f64, Goal)> {
     for producers in [1, 128, 1024, 4096] {
         let ratio = rate(&ring, producers) / rate(their_ring, producers);
         results.push((format!("ring, {producers} producers, over NCCL's"), ratio, AtLeast(2.0)));
+    }
+    results
+}
+
+/// Ranks are processes under MPS, as the peers' have to be.
+fn collectives() -> Vec<(String, f64, Goal)> {
+    let direct = warpwire("run -n 8 -- $BIN bench collectives --iters 5 --peers $PEERS");
+    let tcp =
+        warpwire("run -n 4 -- $BIN bench collectives --hosts 4 --net tcp --iters 5 --peers $PEERS");
+    let best =
+        |report: &Value, name| rows(&report["baselines"][0], name, &[]).fold(f64::MAX, f64::min);
+    let mut results = Vec::new();
+    for (window, place) in [(1, "windows"), (0, "buffers")] {
+        let ours = |report, name, bytes| {
+            row(report, name, &[("bytes", bytes), ("element", 4), ("window", window)])
+        };
+        let large = ours(&direct, "all_reduce", 64 << 20);
+        results.push((format!("all-reduce of 64 MiB, {place}, us"), large, AtMost(1000.0)));
+        let small = ours(&direct, "all_reduce", 1 << 10) / best(&direct, "all_reduce");
+        results.push((format!("all-reduce of 1 KiB, {place}, over NVSHMEM's"), small, AtMost(0.8)));
+        for name in ["all_reduce", "all_to_all"] {
+            let speed =
+                row(&tcp["baselines"][0], name, &[("tuned", 0)]) / ours(&tcp, name, 64 << 20);
+            results.push((
+                format!("{name} on loopback, {place}, speed over NCCL's"),
+                speed,
+                AtLeast(1.3),
+            ));
+        }
     }
     results
 }

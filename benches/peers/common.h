@@ -77,8 +77,8 @@ class Report {
     rows_ += row;
   }
   // `version` is in the form of NCCL_VERSION_CODE.
-  void print(int version) const {
-    printf("{\"peer\": \"NCCL %d.%d.%d\", \"rows\": [\n%s\n]}\n", version / 10000,
+  void print(const char* peer, int version) const {
+    printf("{\"peer\": \"%s %d.%d.%d\", \"rows\": [\n%s\n]}\n", peer, version / 10000,
            version / 100 % 100, version % 100, rows_.c_str());
   }
 

@@ -285,5 +285,5 @@ int main() {
       report.add("ring_rate", parameters, 1e-6 / seconds, "M/s");
     }
   }
-  report.print(NCCL_VERSION_CODE);
+  report.print("NCCL", NCCL_VERSION_CODE);
 }

@@ -1,38 +1,12 @@
 // ncclSend and ncclRecv between the GPU buffers of two processes, through sockets on loopback.
-//
-// Both ranks use one GPU, so run this under MPS: without it their kernels take turns.
 
-#include <nccl.h>
-#include <signal.h>
-#include <sys/mman.h>
-#include <sys/prctl.h>
-#include <sys/wait.h>
-
-#include <cerrno>
-#include <cstdlib>
-#include <cstring>
-#include <vector>
-
-#include "common.h"
-
-#define NCCL_OK(call)                                                                          \
-  do {                                                                                         \
-    ncclResult_t status = (call);                                                              \
-    if (status != ncclSuccess)                                                                 \
-      die("%s: %s. %s", #call, ncclGetErrorString(status), ncclGetLastError(nullptr));         \
-  } while (0)
-
-#define POSIX_OK(call)                                      \
-  do {                                                      \
-    if ((call) < 0) die("%s: %s", #call, strerror(errno));  \
-  } while (0)
+#include "nccl_loopback.h"
 
 constexpr size_t kRounds = 400;
 constexpr size_t kMessageBytes = 64 << 20;
 constexpr size_t kMessageWords = kMessageBytes / sizeof(uint64_t);
 constexpr size_t kMessages = 8;
 constexpr size_t kBufferWords = kMessages * kMessageWords;
-constexpr unsigned kAlarmSeconds = 20;
 
 __device__ unsigned wrong_words;
 
@@ -142,40 +116,11 @@ class Rank {
   Timer timer_;
 };
 
-// The caller's NCCL variables are dropped, but for logging: they would change what is measured,
-// and NCCL_COMM_ID would lead off loopback.
-void configure(int rank, bool tuned) {
-  std::vector<std::string> inherited;
-  for (char** entry = environ; *entry; entry++)
-    if (!strncmp(*entry, "NCCL_", 5) && strncmp(*entry, "NCCL_DEBUG", 10))
-      inherited.emplace_back(*entry, strcspn(*entry, "="));
-  for (const std::string& name : inherited) unsetenv(name.c_str());
-
-  // Ranks that seem to be on different hosts may share a GPU, and must use the network.
-  setenv("NCCL_HOSTID", rank == 0 ? "host-0" : "host-1", 1);
-  setenv("NCCL_SOCKET_IFNAME", "lo", 1);
-  setenv("NCCL_IB_DISABLE", "1", 1);
-  setenv("NCCL_NET", "Socket", 1);
-  if (tuned) {
-    setenv("NCCL_SOCKET_NTHREADS", "4", 1);
-    setenv("NCCL_NSOCKS_PERTHREAD", "2", 1);
-  }
-}
-
 struct Seconds {
   double round_trip, message;
 };
 
-// `id_pipe` is the end that this rank uses: rank 0 writes and rank 1 reads.
-Seconds run_rank(int rank, bool tuned, int id_pipe) {
-  configure(rank, tuned);
-  CUDA_OK(cudaSetDevice(0));
-  ncclUniqueId id;
-  if (rank == 0) NCCL_OK(ncclGetUniqueId(&id));
-  // The id is shorter than PIPE_BUF, so it moves in one piece.
-  ssize_t moved = rank == 0 ? write(id_pipe, &id, sizeof id) : read(id_pipe, &id, sizeof id);
-  if (moved != ssize_t{sizeof id}) die("rank %d could not pass NCCL's unique id", rank);
-
+Seconds run_rank(int rank, bool tuned, ncclUniqueId id) {
   Rank self(rank, id);
   Seconds seconds = {};
   if (!tuned) {
@@ -195,51 +140,11 @@ Seconds run_rank(int rank, bool tuned, int id_pipe) {
   return seconds;
 }
 
-// NCCL reads its variables once per process, so each setting needs a new pair. The parent never
-// calls CUDA, which does not survive a fork.
-Seconds run_pair(bool tuned) {
-  void* shared =
-      mmap(nullptr, 2 * sizeof(Seconds), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-  if (shared == MAP_FAILED) die("mmap: %s", strerror(errno));
-  Seconds* results = static_cast<Seconds*>(shared);
-  int id_pipe[2];
-  POSIX_OK(pipe(id_pipe));
-
-  pid_t children[2];
-  for (int rank : {0, 1}) {
-    POSIX_OK(children[rank] = fork());
-    if (children[rank] != 0) continue;
-    // A rank outlives neither its deadline nor the parent, which exits when the other rank fails.
-    alarm(kAlarmSeconds);
-    prctl(PR_SET_PDEATHSIG, SIGKILL);
-    // NCCL logs to stdout, which is kept for the report.
-    POSIX_OK(dup2(STDERR_FILENO, STDOUT_FILENO));
-    close(id_pipe[rank]);
-    results[rank] = run_rank(rank, tuned, id_pipe[1 - rank]);
-    exit(0);
-  }
-  close(id_pipe[0]);
-  close(id_pipe[1]);
-
-  for (int left = 2; left > 0; left--) {
-    int status;
-    pid_t child;
-    POSIX_OK(child = wait(&status));
-    if (status == 0) continue;
-    const int rank = child == children[1];
-    if (left == 2) kill(children[1 - rank], SIGKILL);
-    if (WIFEXITED(status)) die("rank %d failed", rank);
-    if (WTERMSIG(status) == SIGALRM)
-      die("rank %d did not finish in %u s; is MPS running?", rank, kAlarmSeconds);
-    die("rank %d ended by signal: %s", rank, strsignal(WTERMSIG(status)));
-  }
-  return results[0];
-}
-
 int main() {
   Report report;
   for (int tuned : {0, 1}) {
-    const Seconds seconds = run_pair(tuned);
+    const Seconds seconds = run_on_loopback(
+        2, tuned, [&](int rank, ncclUniqueId id) { return run_rank(rank, tuned, id); })[0];
     if (!tuned) report.add("round_trip", "\"bytes\": 8", seconds.round_trip * 1e6, "us");
     std::string parameters =
         "\"bytes\": " + std::to_string(kMessageBytes) + ", \"tuned\": " + std::to_string(tuned);
@@ -247,5 +152,5 @@ int main() {
   }
   int version;
   NCCL_OK(ncclGetVersion(&version));
-  report.print(version);
+  report.print("NCCL", version);
 }

@@ -19,6 +19,7 @@
 
 mod bootstrap;
 mod buffer;
+mod collectives;
 mod communicator;
 mod cuda;
 mod devcomm;
@@ -40,6 +41,9 @@ mod window;
 
 pub use bootstrap::{Job, Rendezvous};
 pub use buffer::Buffer;
+pub use collectives::{
+    Algorithm, Collectives, CollectivesBuilder, DType, Element, Operand, ReduceOp, Transfer,
+};
 pub use communicator::{Builder, Communicator, Invitation, MAX_RANKS};
 pub use cuda::{GpuInfo, gpus};
 pub use devcomm::DevComm;
@@ -65,3 +69,7 @@ struct MoeManual;
 #[doc = include_str!("../../docs/rma.md")]
 #[doc = include_str!("../../docs/windows.md")]
 struct WindowsManual;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/collectives.md")]
+struct CollectivesManual;

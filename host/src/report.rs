@@ -55,7 +55,10 @@ impl Account {
                 "(only a plain string survives a panic on a GPU; the emulator shows any message)"
                     .into();
         }
-        Self { kind, event, detail }
+        match crate::collectives::explain_disagreement(record) {
+            Some(detail) => Self { kind: ErrorKind::Mismatch, event, detail },
+            None => Self { kind, event, detail },
+        }
     }
 }
 
@@ -75,7 +78,7 @@ pub(crate) fn fault(devcomm: &DevComm, record: &FaultRecord) -> Error {
     let mut message = format!("rank {me} {event} (block {block}, thread {thread})\n  {detail}");
     let blamed = (kind == ErrorKind::PeerFailed).then_some(record.cause as usize);
     let notes = departures(devcomm, blamed).into_iter().filter(|who| match kind {
-        ErrorKind::Kernel => false,
+        ErrorKind::Kernel | ErrorKind::Mismatch => false,
         ErrorKind::Aborted => who.rank == me,
         _ => who.rank != me,
     });

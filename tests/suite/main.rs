@@ -10,6 +10,7 @@
 
 mod atomics;
 mod chaos;
+mod collectives;
 mod common;
 mod contract;
 mod emulator;

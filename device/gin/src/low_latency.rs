@@ -5,7 +5,8 @@ use core::marker::PhantomData;
 use bytemuck::{Pod, Zeroable};
 use warpwire_simt::thread::{self, block_faulted};
 
-use crate::fault::verdict;
+use crate::fault::{Number, verdict};
+use crate::wait::{self, Watch};
 use crate::{
     Atomic, Coop, Gin, Ordering, Peer, Reducible, Reduction, Result, Scope, Team, Thread, View,
     fault, fence,
@@ -145,6 +146,30 @@ impl<C: Coop, T: Pod> LowLatency<C, T> {
                 arrived.then_some(value)
             },
         )
+    }
+
+    /// Like [`receive`](Self::receive), for a value that `peer` sends. A timeout names that rank, and
+    /// the failure of another does not end the wait.
+    #[inline(always)]
+    #[track_caller]
+    pub fn receive_from(&self, peer: Peer, index: usize) -> Result<T> {
+        self.check(index)?;
+        let mut value = T::zeroed();
+        let outcome = wait::leader_until(
+            self.gin.comm,
+            Thread::new(),
+            Watch::peer(peer),
+            #[inline(always)]
+            || {
+                let arrived;
+                (value, arrived) = self.peek(index);
+                arrived
+            },
+        );
+        match outcome {
+            Ok(()) => Ok(value),
+            Err(why) => Err(why.raise("waiting for a value from rank {}", [peer.0.encode()])),
+        }
     }
 
     /// Receives as many values as the team has members, from places `first`, `first + stride` and so

@@ -5,6 +5,7 @@
 
 #[cfg(feature = "cli")]
 pub mod cli;
+pub mod collectives;
 pub mod moe;
 pub mod preflight;
 pub mod relay;

@@ -116,6 +116,12 @@ impl<T: Pod> Window<T> {
         Ok(self.with(self.places.cast()?))
     }
 
+    /// What tells this slice from others, on every rank alike, if every rank has all of it.
+    pub(crate) fn identity(&self) -> Option<(u64, usize)> {
+        let whole = (0..self.comm.size()).all(|rank| self.check_on(rank).is_ok());
+        whole.then_some((self.registration.number, self.places.offset))
+    }
+
     fn with<U>(&self, places: Buffer<U>) -> Window<U> {
         Window { comm: self.comm.clone(), registration: self.registration.clone(), places }
     }

@@ -2,6 +2,7 @@
 
 mod bandwidth;
 mod barrier;
+mod collectives;
 pub(crate) mod latency;
 mod network;
 mod peers;
@@ -25,7 +26,8 @@ pub(crate) struct Args {
     /// What to measure [default: all]
     #[arg(value_enum)]
     benchmarks: Vec<Benchmark>,
-    /// Also run NCCL's harnesses from this folder (benches/peers), for the ring and for TCP
+    /// Also run NCCL's and NVSHMEM's harnesses from this folder (benches/peers), for the ring, for TCP
+    /// and for collectives
     #[arg(long, value_name = "DIR")]
     peers: Option<PathBuf>,
     #[command(flatten)]
@@ -43,6 +45,10 @@ enum Benchmark {
     Barrier,
     /// The ring from a kernel to the proxy, with a transport that sends nothing
     Ring,
+    /// All-reduce and all-to-all among all ranks, on windows and on ordinary buffers
+    Collectives,
+    /// All-reduce by each algorithm, around the sizes at which the best one changes
+    Algorithms,
 }
 
 pub(crate) fn main(args: &Args) -> Result<()> {
@@ -63,15 +69,23 @@ pub(crate) fn main(args: &Args) -> Result<()> {
                 Benchmark::Bandwidth => bandwidth::run(&bench)?,
                 Benchmark::Barrier => barrier::run(&bench)?,
                 Benchmark::Ring => ring::run(&bench)?,
+                Benchmark::Collectives => collectives::run(&bench)?,
+                Benchmark::Algorithms => collectives::algorithms(&bench)?,
             });
         }
         Ok((Report { setup, iters, rows, baselines: Vec::new() }, over_network(comm)?))
     })?;
     let Some((mut report, over_network)) = report else { return Ok(()) };
     if let Some(folder) = &args.peers {
-        let ring = chosen.contains(&&Benchmark::Ring).then_some("ring");
-        for harness in ring.into_iter().chain(over_network.then_some("sockets")) {
-            report.baselines.push(peers::run(folder, harness)?);
+        let has = |benchmark| chosen.contains(&&benchmark);
+        let count = ranks.count.to_string();
+        for (harness, wanted) in [
+            (&["ring"][..], has(Benchmark::Ring)),
+            (&["sockets"], over_network && (has(Benchmark::Latency) || has(Benchmark::Bandwidth))),
+            (&["collectives", &count], over_network && has(Benchmark::Collectives)),
+            (&["nvshmem", &count], !over_network && has(Benchmark::Collectives)),
+        ] {
+            report.baselines.extend(wanted.then(|| peers::run(folder, harness)).transpose()?);
         }
     }
     console::report(&report, args.flags.json)

@@ -15,10 +15,10 @@ pub(super) struct Baseline {
     pub(super) rows: Vec<Row>,
 }
 
-pub(super) fn run(folder: &Path, harness: &str) -> Result<Baseline> {
+pub(super) fn run(folder: &Path, harness: &[&str]) -> Result<Baseline> {
     let script = folder.join("run");
-    let what = format!("{} {harness}", script.display());
-    let output = Command::new(&script).arg(harness).stderr(Stdio::inherit()).output();
+    let what = format!("{} {}", script.display(), harness.join(" "));
+    let output = Command::new(&script).args(harness).stderr(Stdio::inherit()).output();
     let output = output.with_context(|| format!("cannot run {what}"))?;
     ensure!(output.status.success(), "{what} failed ({})", output.status);
     serde_json::from_slice(&output.stdout).with_context(|| format!("{what} printed no report"))

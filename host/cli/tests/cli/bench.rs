@@ -65,6 +65,14 @@ fn across_a_network() {
 }
 
 #[test]
+fn large_collectives_send_the_least_that_they_can() {
+    let report = Folder::new().run("bench collectives --ranks 3 --hosts 2 --iters 1 --json").json();
+    assert_eq!([rows(&report, "all_reduce").len(), rows(&report, "all_to_all").len()], [6, 4]);
+    let ratios: Vec<_> = rows(&report, "sent_over_least").into_iter().map(value).collect();
+    assert_eq!(ratios, [1.5, 1.0, 1.0, 1.0, 1.0]);
+}
+
+#[test]
 fn the_ring_is_labelled_and_has_its_baseline() {
     let folder = Folder::new();
     let baseline = r#"{"peer": "Other 1.0", "rows": [{"name": "$1", "parameters": {}, "value": 7, "unit": "us"}]}"#;

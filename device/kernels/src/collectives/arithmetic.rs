@@ -1,0 +1,231 @@
+//! Reductions whose type and operation are chosen at run time.
+//!
+//! Every kernel is compiled when a job starts, so this is written to be small: the 16-bit floats
+//! share the code of `f32`, and all integers share one loop.
+#![allow(clippy::needless_range_loop, reason = "iterators would put the arrays in local memory")]
+
+use warpwire_device::{Bf16, F16, Vec16};
+
+/// The type of a collective's elements. Move others, such as FP8 and `bool`, as [`U8`](Self::U8).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "they are named after their types")]
+pub enum DType {
+    F64,
+    F32,
+    F16,
+    Bf16,
+    I64,
+    I32,
+    I16,
+    I8,
+    U64,
+    U32,
+    U16,
+    U8,
+}
+
+impl DType {
+    /// The bytes in an element.
+    pub const fn size(self) -> usize {
+        match self {
+            Self::F64 | Self::I64 | Self::U64 => 8,
+            Self::F32 | Self::I32 | Self::U32 => 4,
+            Self::F16 | Self::Bf16 | Self::I16 | Self::U16 => 2,
+            Self::I8 | Self::U8 => 1,
+        }
+    }
+}
+
+/// How the ranks' elements become one. They are taken in rank order, whatever the algorithm and route.
+///
+/// Integers wrap around. The 16-bit floats accumulate in `f32` and are rounded once. A NaN makes the
+/// result a NaN, for the minimum and maximum too.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ReduceOp {
+    /// The sum.
+    Sum,
+    /// The sum over the number of ranks. For integers, the wrapped sum, rounded towards zero.
+    Avg,
+    /// The smallest.
+    Min,
+    /// The largest.
+    Max,
+    /// The product.
+    Product,
+}
+
+/// A [`DType`] and a [`ReduceOp`], in the form that a kernel wants.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Arithmetic {
+    /// The top bit of each integer in a word.
+    tops: u64,
+    /// The sign bit of the lowest, if they have one.
+    sign: u64,
+    bits: u32,
+    dtype: u32,
+    op: u32,
+}
+
+/// The running results of a vector: eight `f32`s for the 16-bit floats, and else the vector itself.
+pub(super) type Totals = [u32; 8];
+
+macro_rules! floats {
+    ($op:expr, $each:ident, $float:ty, $total:expr, $next:expr) => {{
+        // `min` would drop NaNs, and leave the choice between the zeros to the machine.
+        let pick = |a: $float, b: $float, better: bool| if better | b.is_nan() { b } else { a };
+        match $op {
+            op if op <= ReduceOp::Avg as u32 => $each($total, $next, |a, b| a + b),
+            op if op == ReduceOp::Min as u32 => $each($total, $next, |a, b| pick(a, b, b < a)),
+            op if op == ReduceOp::Max as u32 => $each($total, $next, |a, b| pick(a, b, b > a)),
+            _ => $each($total, $next, |a, b| a * b),
+        }
+    }};
+}
+
+impl Arithmetic {
+    /// For the host.
+    pub fn new(dtype: DType, op: ReduceOp) -> Self {
+        let bits = 8 * dtype.size() as u32;
+        let signed = matches!(dtype, DType::I64 | DType::I32 | DType::I16 | DType::I8);
+        Self {
+            tops: (u64::MAX / (u64::MAX >> (64 - bits))) << (bits - 1),
+            sign: u64::from(signed) << (bits - 1),
+            bits,
+            dtype: dtype as u32,
+            op: op as u32,
+        }
+    }
+
+    #[inline(always)]
+    fn is(self, dtype: DType) -> bool {
+        self.dtype == dtype as u32
+    }
+
+    #[inline(always)]
+    fn is_integer(self) -> bool {
+        self.dtype > DType::Bf16 as u32
+    }
+
+    #[inline(always)]
+    pub(super) fn widen(self, Vec16(words): Vec16) -> Totals {
+        let mut wide = [words[0], words[1], words[2], words[3], 0, 0, 0, 0];
+        if self.is(DType::Bf16) {
+            for i in 0..8 {
+                wide[i] = Bf16::unpack(words[i / 2])[i % 2].to_bits();
+            }
+        } else if self.is(DType::F16) {
+            for i in 0..8 {
+                wide[i] = F16::from_bits((words[i / 2] >> (i % 2 * 16)) as u16).to_f32().to_bits();
+            }
+        }
+        wide
+    }
+
+    #[inline(always)]
+    pub(super) fn fold(self, total: Totals, next: Totals) -> Totals {
+        if self.is_integer() {
+            each_word(
+                total,
+                next,
+                #[inline(always)]
+                |a, b| self.fold_integers(a, b),
+            )
+        } else if self.is(DType::F64) {
+            floats!(self.op, each_f64, f64, total, next)
+        } else {
+            floats!(self.op, each_f32, f32, total, next)
+        }
+    }
+
+    /// The result, once all `ranks` are in the total.
+    #[inline(always)]
+    pub(super) fn finish(self, mut total: Totals, ranks: u32) -> Vec16 {
+        if self.op == ReduceOp::Avg as u32 {
+            total = if self.is_integer() {
+                each_word(
+                    total,
+                    total,
+                    #[inline(always)]
+                    |sums, _| self.divide_integers(sums, ranks),
+                )
+            } else if self.is(DType::F64) {
+                each_f64(total, total, |sum, _| sum / f64::from(ranks))
+            } else {
+                each_f32(total, total, |sum, _| sum / ranks as f32)
+            };
+        }
+        let mut words = [total[0], total[1], total[2], total[3]];
+        let float = |i: usize| f32::from_bits(total[i]);
+        if self.is(DType::Bf16) {
+            for i in 0..4 {
+                words[i] = Bf16::pack([float(2 * i), float(2 * i + 1)]);
+            }
+        } else if self.is(DType::F16) {
+            let half = |i: usize| u32::from(F16::from_f32(float(i)).to_bits());
+            for i in 0..4 {
+                words[i] = half(2 * i) | half(2 * i + 1) << 16;
+            }
+        }
+        Vec16(words)
+    }
+
+    #[inline(always)]
+    fn fold_integers(self, a: u64, b: u64) -> u64 {
+        if self.op <= ReduceOp::Avg as u32 {
+            // Without their top bits, no sum carries into its neighbour.
+            return ((a & !self.tops) + (b & !self.tops)) ^ ((a ^ b) & self.tops);
+        }
+        // With these bits flipped, the wanted one is the larger as an unsigned number.
+        let flip = self.sign ^ if self.op == ReduceOp::Min as u32 { u64::MAX } else { 0 };
+        self.each_integer(a, b, |a, b| match self.op == ReduceOp::Product as u32 {
+            true => a.wrapping_mul(b),
+            false => (a ^ flip).max(b ^ flip) ^ flip,
+        })
+    }
+
+    #[inline(always)]
+    fn divide_integers(self, sums: u64, ranks: u32) -> u64 {
+        self.each_integer(sums, sums, |sum, _| {
+            let negative = sum & self.sign != 0;
+            let size = if negative { (self.sign << 1).wrapping_sub(sum) } else { sum };
+            let share = size / u64::from(ranks.max(1));
+            if negative { share.wrapping_neg() } else { share }
+        })
+    }
+
+    /// Applies `f` to each pair of integers in two words, zero-extended.
+    #[inline(always)]
+    fn each_integer(self, a: u64, b: u64, f: impl Fn(u64, u64) -> u64) -> u64 {
+        let mask = u64::MAX.wrapping_shr(64_u32.wrapping_sub(self.bits));
+        let (mut results, mut shift) = (0, 0);
+        while shift < 64 {
+            results |= (f(a >> shift & mask, b >> shift & mask) & mask) << shift;
+            shift += self.bits;
+        }
+        results
+    }
+}
+
+#[inline(always)]
+fn each_f32(mut a: Totals, b: Totals, f: impl Fn(f32, f32) -> f32) -> Totals {
+    for i in 0..8 {
+        a[i] = f(f32::from_bits(a[i]), f32::from_bits(b[i])).to_bits();
+    }
+    a
+}
+
+#[inline(always)]
+fn each_f64(a: Totals, b: Totals, f: impl Fn(f64, f64) -> f64) -> Totals {
+    each_word(a, b, |a, b| f(f64::from_bits(a), f64::from_bits(b)).to_bits())
+}
+
+#[inline(always)]
+fn each_word(a: Totals, b: Totals, f: impl Fn(u64, u64) -> u64) -> Totals {
+    let word = |low: u32, high: u32| u64::from(high) << 32 | u64::from(low);
+    let (low, high) =
+        (f(word(a[0], a[1]), word(b[0], b[1])), f(word(a[2], a[3]), word(b[2], b[3])));
+    [low as u32, (low >> 32) as u32, high as u32, (high >> 32) as u32, a[4], a[5], a[6], a[7]]
+}

@@ -1,0 +1,117 @@
+//! Sends and receives.
+//!
+//! Each ordered pair of ranks has a *channel* of its own, of several *lanes*. A lane is a queue of
+//! slots on the receiver, with a signal for those filled and one back for those emptied. Piece `i` of
+//! a message takes lane `i % lanes`, so the two ends need not have as many blocks.
+
+use warpwire_device::prelude::*;
+
+use super::Label;
+use super::plan::count_sent;
+
+/// The most transfers in one launch.
+pub const BATCH: usize = 16;
+
+/// The slots in a lane.
+pub const SLOTS: usize = 4;
+
+/// The receiving ends of this rank's channels. The devcomm has two signals for each of their lanes.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Channels {
+    /// `[ranks, lanes, SLOTS, piece_bytes]`.
+    pub slots: View<u8>,
+    /// `[ranks, SLOTS]`: the labels of the messages that start in the slots of lane 0.
+    pub labels: View<u64>,
+    /// A power of two.
+    pub lanes: usize,
+    /// The bytes in a slot.
+    pub piece_bytes: usize,
+    /// As in [`Workspace`](super::Workspace).
+    pub states: Span<u64>,
+}
+
+/// One send or receive.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Transfer {
+    /// The message.
+    pub data: Span<u8>,
+    /// Its elements.
+    pub count: u64,
+    /// As in [`Label`].
+    pub call: u32,
+    /// The other end.
+    pub peer: u32,
+    /// It has the blocks from this one on.
+    pub first_block: u32,
+    /// A power of two, up to the number of lanes.
+    pub blocks: u16,
+    /// Not zero, if this end sends.
+    pub sends: u16,
+}
+
+/// Transfers on different channels, in the order of their blocks. Spare ones start past the grid.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Transfers(pub [Transfer; BATCH]);
+
+/// Runs `transfers`, none of which waits for another.
+#[kernel(max_threads = 512)]
+#[allow(clippy::needless_range_loop, reason = "only constant indices keep an array in registers")]
+pub fn transfer(
+    block: Block,
+    comm: DevComm,
+    channels: Channels,
+    transfers: Transfers,
+) -> Result<()> {
+    let mut mine = transfers.0[0];
+    for i in 1..BATCH {
+        if transfers.0[i].first_block as usize <= block.index() {
+            mine = transfers.0[i];
+        }
+    }
+    let (world, gin) = (comm.world(), comm.gin(0)?);
+    let (me, peer, sends) = (world.me(), world.peer(mine.peer as usize)?, mine.sends != 0);
+    let (sender, receiver) = if sends { (me, peer) } else { (peer, me) };
+    let label = Label { sends: mine.count, expects: mine.count, call: mine.call, note: 0 };
+    let Channels { lanes, piece_bytes, .. } = channels;
+
+    let mut index = block.index() - mine.first_block as usize;
+    while index == 0 || index * piece_bytes < mine.data.len() {
+        let start = index * piece_bytes;
+        let piece = mine.data.slice(start..mine.data.len().min(start + piece_bytes));
+        let lane = |rank: Peer| rank.rank() * lanes + (index & (lanes - 1));
+        let (filled, emptied) =
+            (comm.signal(2 * lane(sender))?, comm.signal(2 * lane(receiver) + 1)?);
+        // The shadow of the signal that an end waits on counts its pieces.
+        let awaited = if sends { emptied } else { filled };
+        let done = gin.shadow(awaited);
+        let credit = if sends { SLOTS as u64 } else { 0 };
+        gin.wait(block, awaited, done.wrapping_add(1).wrapping_sub(credit))?;
+        if block.is_leader() {
+            gin.expect(awaited, 1);
+        }
+
+        let turn = done as usize % SLOTS;
+        let slot =
+            channels.slots.row(lane(sender) * SLOTS + turn, piece_bytes).slice(..piece.len());
+        let label_slot = channels.labels.at(sender.rank() * SLOTS + turn);
+        if sends {
+            if index == 0 {
+                gin.deferred().put_value(block, peer, label_slot, label.first_word(), ())?;
+            }
+            gin.put(block, peer, slot, piece, filled.add(1))?;
+            let crossed = if block.is_leader() && peer != me { piece.len() } else { 0 };
+            count_sent(channels.states, block, crossed);
+        } else {
+            if index == 0 {
+                label.check_first_word(peer, label_slot.local().load(0))?;
+            }
+            piece.copy_from(block, slot.local());
+            gin.signal(block, peer, emptied.add(1))?;
+        }
+        index += usize::from(mine.blocks);
+    }
+    if sends { gin.flush(block) } else { Ok(()) }
+}

@@ -1,0 +1,186 @@
+//! Sizing and setting up the memory of the collectives.
+
+use std::time::Duration;
+
+use warpwire_device::{LowLatencySlot, Vec16};
+use warpwire_kernels::collectives::{self as kernels, BlockState, SLOTS, THREADS, VECTOR_BYTES};
+
+use super::{Algorithm, Collectives};
+use crate::error::ensure;
+use crate::{Arg, Buffer, Communicator, DeviceKind, Holds, Requirements, Result, Route, Window};
+
+/// More lanes would only cost the emulator time.
+const EMULATED_THREADS: usize = 64;
+const STAGING_BYTES: usize = 64 << 20;
+/// Staging is laid out in multiples of this.
+pub(super) const LINE: usize = 128;
+/// The vectors that a block of the flagged kernel can receive: 32 KiB of shared memory.
+const FLAGGED_VECTORS: usize = 2048;
+
+/// What differs between direct peers and a network, whose transfers are fast only when large.
+struct Defaults {
+    blocks: usize,
+    /// By default, there are fewer blocks before pieces get smaller than this.
+    piece_bytes: usize,
+}
+
+const DIRECT: Defaults = Defaults { blocks: 32, piece_bytes: 4 << 10 };
+const NETWORK: Defaults = Defaults { blocks: 8, piece_bytes: 256 << 10 };
+
+/// Options for [`Collectives`].
+#[derive(Clone, Copy, Debug, Default)]
+#[must_use]
+pub struct CollectivesBuilder {
+    sms: Option<usize>,
+    staging_bytes: Option<usize>,
+    algorithm: Option<Algorithm>,
+    requirements: Requirements,
+}
+
+/// The sizes that all ranks share.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Geometry {
+    pub(super) ranks: usize,
+    pub(super) networked: bool,
+    pub(super) threads: usize,
+    pub(super) blocks: usize,
+    /// A block's bank has two of these for each rank.
+    pub(super) piece_bytes: usize,
+    /// It is not worth a block to move less.
+    pub(super) least_piece_bytes: usize,
+    /// The largest piece of the flagged kernel: a power of two, or zero.
+    pub(super) flagged_bytes: usize,
+}
+
+pub(super) struct Workspace {
+    slots: Window<LowLatencySlot>,
+    block_slots: usize,
+    pub(super) staging: Window<u8>,
+    bank_bytes: usize,
+    pub(super) states: Buffer<u64>,
+    pub(super) splits: Buffer<u64>,
+}
+
+pub(super) struct Channels {
+    slots: Window<u8>,
+    labels: Window<u64>,
+    pub(super) lanes: usize,
+    pub(super) piece_bytes: usize,
+    states: Buffer<u64>,
+}
+
+impl CollectivesBuilder {
+    /// The most SMs that a collective uses. The default is 32, or 8 with a network, and never more
+    /// than the smallest rank's share.
+    pub fn sms(self, sms: usize) -> Self {
+        Self { sms: Some(sms), ..self }
+    }
+
+    /// The device memory through which data passes, half of it for sends and receives. The default is
+    /// 64 MiB. At least 1 KiB for each rank is taken.
+    pub fn staging_bytes(self, staging_bytes: usize) -> Self {
+        Self { staging_bytes: Some(staging_bytes), ..self }
+    }
+
+    /// Uses `algorithm` wherever it can serve, rather than the fastest. The results are the same.
+    pub fn algorithm(self, algorithm: Algorithm) -> Self {
+        Self { algorithm: Some(algorithm), ..self }
+    }
+
+    /// The deadline of each wait. The default is the communicator's.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { requirements: self.requirements.timeout(timeout), ..self }
+    }
+
+    /// Collective: allocates the staging.
+    pub fn build(self, comm: &Communicator) -> Result<Collectives> {
+        let ranks = comm.size();
+        let networked = (0..ranks).any(|peer| comm.route(peer) != Some(Route::Direct));
+        let defaults = if networked { NETWORK } else { DIRECT };
+        let staging_bytes = self.staging_bytes.unwrap_or(STAGING_BYTES);
+        let mut call = comm.0.control.begin("Collectives::new");
+        call.expect("staging_bytes", staging_bytes);
+        call.expect("sms", self.sms.map_or("none".into(), |sms| sms.to_string()));
+        call.expect("algorithm", self.algorithm.map_or("none".into(), |one| format!("{one:?}")));
+        // Block b talks to block b, so all ranks use as many as the smallest share allows.
+        let offers = call.gather(self.offer(comm, &defaults))?;
+        drop(call);
+
+        let for_each_rank = staging_bytes / 2 / ranks;
+        let whole_lines = |bytes: usize| (bytes / LINE).max(1) * LINE;
+        let least_piece_bytes = if self.sms.is_some() { LINE } else { defaults.piece_bytes };
+        let worthwhile = (for_each_rank / (4 * least_piece_bytes)).max(1);
+        let blocks = offers.into_iter().fold(worthwhile, usize::min);
+        let geometry = Geometry {
+            ranks,
+            networked,
+            threads: if comm.device() == DeviceKind::Cpu { EMULATED_THREADS } else { THREADS },
+            blocks,
+            piece_bytes: whole_lines(for_each_rank / (4 * blocks)),
+            least_piece_bytes: defaults.piece_bytes,
+            flagged_bytes: match (FLAGGED_VECTORS / ranks).checked_ilog2() {
+                Some(log) if !networked => VECTOR_BYTES << log,
+                _ => 0,
+            },
+        };
+        let lanes = 1 << blocks.min(8).ilog2();
+        let lane_piece_bytes = whole_lines(for_each_rank / (SLOTS * lanes));
+        let devcomm =
+            comm.devcomm(self.requirements.barriers(blocks).signals(2 * ranks * lanes))?;
+
+        let places = ranks * (1 + geometry.flagged_bytes / VECTOR_BYTES);
+        let block_slots = LowLatencySlot::needed::<Vec16>(places).next_multiple_of(LINE / 8);
+        let bank_bytes = 2 * ranks * geometry.piece_bytes;
+        let sizes = [
+            2 * blocks * bank_bytes,
+            ranks * lanes * SLOTS * lane_piece_bytes,
+            blocks * block_slots * size_of::<LowLatencySlot>(),
+            ranks * SLOTS * size_of::<u64>(),
+        ];
+        let window = comm.window::<u8>("collectives", sizes.iter().sum())?;
+        let part = |index: usize| {
+            let start: usize = sizes[..index].iter().sum();
+            window.slice(start..start + sizes[index])
+        };
+        let states = comm.buffer::<BlockState>(blocks.max(kernels::BATCH * lanes));
+        let own = states.and_then(|states| Ok((states.cast()?, comm.buffer(2 * (ranks + 1))?)));
+        let (states, splits) = comm.0.control.begin("Collectives::new").all_ok(own)?;
+        let channels = Channels {
+            slots: part(1)?,
+            labels: part(3)?.cast()?,
+            lanes,
+            piece_bytes: lane_piece_bytes,
+            states: states.clone(),
+        };
+        let (staging, slots) = (part(0)?, part(2)?.cast()?);
+        let workspace = Workspace { slots, block_slots, staging, bank_bytes, states, splits };
+        Ok(Collectives { devcomm, geometry, algorithm: self.algorithm, workspace, channels })
+    }
+
+    /// Checks the options, and says how many blocks this rank can run.
+    fn offer(&self, comm: &Communicator, defaults: &Defaults) -> Result<usize> {
+        ensure!(self.sms != Some(0), "collectives need at least one SM");
+        if let Some(bytes) = self.staging_bytes {
+            ensure!(bytes <= 1 << 32, "staging_bytes is {bytes}; it can be up to 4 GiB");
+        }
+        Ok(comm.sms().min(self.sms.unwrap_or(defaults.blocks)))
+    }
+}
+
+/// Passes a struct of owners as the kernels' struct with the same name and fields.
+macro_rules! bind_fields {
+    ($name:ident { $($owner:ident),*; $($plain:ident),* }) => {
+        // SAFETY: the kernels' structs are `repr(C)`, and each address is bound with `holds`.
+        unsafe impl Arg<kernels::$name> for &$name {
+            unsafe fn bind(self, holds: &mut Holds) -> kernels::$name {
+                // SAFETY: the caller's promise covers the fields.
+                unsafe {
+                    kernels::$name { $($owner: self.$owner.bind(holds),)* $($plain: self.$plain),* }
+                }
+            }
+        }
+    };
+}
+
+bind_fields!(Workspace { slots, staging, states, splits; block_slots, bank_bytes });
+bind_fields!(Channels { slots, labels, states; lanes, piece_bytes });

@@ -1,0 +1,259 @@
+//! Turns a collective call into a plan, and launches the kernel for it.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use warpwire_kernels::collectives::{
+    self as kernels, Arithmetic, Label, MAX_COUNT, MAX_NOTE, Plan, Ranks, SPLITS_AT_ONCE,
+};
+
+use super::builder::LINE;
+use super::call::Operation;
+use super::choice::Division;
+use super::{Algorithm, Collectives, Operand, ReduceOp};
+use crate::error::ensure;
+use crate::{Arg, Grid, Holds, Result, Stream};
+
+/// A collective call, as the caller made it.
+pub(super) struct Request {
+    pub(super) operation: Operation,
+    pub(super) output: Operand,
+    pub(super) input: Operand,
+    pub(super) op: ReduceOp,
+    pub(super) root: usize,
+}
+
+struct Planned(Plan);
+
+// SAFETY: `Plan` is `repr(C)`, and holds no address.
+unsafe impl Arg<Plan> for Planned {
+    unsafe fn bind(self, _: &mut Holds) -> Plan {
+        self.0
+    }
+}
+
+impl Request {
+    pub(super) fn new(
+        operation: Operation,
+        output: impl Into<Operand>,
+        input: impl Into<Operand>,
+    ) -> Self {
+        Self { operation, output: output.into(), input: input.into(), op: ReduceOp::Sum, root: 0 }
+    }
+
+    /// Checks the operands, and returns the plan of one hop, but for its division into pieces.
+    fn outline(&mut self, me: usize, ranks: usize) -> Result<Plan> {
+        use Operation::*;
+        let Self { operation, op, root, .. } = *self;
+        ensure!(root < ranks, "root {root} is out of range: the job has {ranks} ranks");
+        let all = Ranks { first: 0, count: ranks as u32 };
+        let only_root = Ranks { first: root as u32, count: 1 };
+        let others = Ranks { first: ((root + 1) % ranks) as u32, count: ranks as u32 - 1 };
+        let (senders, owners) = match operation {
+            Reduce | Gather => (all, only_root),
+            Scatter => (only_root, all),
+            Broadcast => (only_root, others),
+            _ => (all, all),
+        };
+        // How many parts each side has. One that only the root has is ignored on the others.
+        let on_root = |parts| if me == root { parts } else { 0 };
+        let (input_parts, output_parts) = match operation {
+            Reduce => (1, on_root(1)),
+            ReduceScatter => (ranks, 1),
+            AllGather => (1, ranks),
+            Gather => (1, on_root(ranks)),
+            Scatter => (on_root(ranks), 1),
+            AllToAll => (ranks, ranks),
+            _ => (1, 1),
+        };
+        let (dtype, count) = match operation {
+            ReduceScatter | Scatter => (self.output.dtype, self.output.count("output")?),
+            AllToAll => {
+                let count = self.input.count("input")?;
+                ensure!(count % ranks == 0, "{count} elements do not divide among {ranks} ranks");
+                (self.input.dtype, count / ranks)
+            }
+            _ => (self.input.dtype, self.input.count("input")?),
+        };
+        ensure!(count as u64 <= MAX_COUNT, "a part has {count} elements; the limit is 2^40");
+        let sides =
+            [("input", &mut self.input, input_parts), ("output", &mut self.output, output_parts)];
+        for (name, operand, parts) in sides {
+            match parts {
+                0 => (operand.bytes, operand.window) = (operand.bytes.slice(..0)?, None),
+                _ if operation == AllToAllUneven => {}
+                _ => operand.expect(name, dtype, count * parts)?,
+            }
+        }
+
+        let part_bytes = count * dtype.size();
+        let start = |operand: &Operand, parts, other_parts| {
+            operand.address() + if parts > other_parts { me * part_bytes } else { 0 }
+        };
+        let in_place = self.input.overlaps(&self.output);
+        ensure!(
+            !in_place
+                || start(&self.input, input_parts, output_parts)
+                    == start(&self.output, output_parts, input_parts),
+            "the output overlaps the input, and neither is exactly the other or this rank's part of it"
+        );
+        let (call, count) = (operation.code(dtype, op, root), count as u64);
+        let stride = |divided| if divided { part_bytes } else { 0 };
+        Ok(Plan {
+            senders,
+            owners,
+            receivers: Ranks::default(),
+            part_bytes,
+            input_stride: stride(matches!(operation, ReduceScatter | Scatter | AllToAll)),
+            output_stride: stride(matches!(operation, AllGather | Gather | AllToAll)),
+            piece_bytes: 0,
+            pieces: 0,
+            element_shift: dtype.size().ilog2(),
+            label: Label { sends: count, expects: count, call, note: 0 },
+            arithmetic: Arithmetic::new(dtype, op),
+            reduces: matches!(operation, AllReduce | Reduce | ReduceScatter),
+            uneven: operation == AllToAllUneven,
+            zero_copy: false,
+            in_place: in_place && operation != Broadcast,
+            networked: false,
+        })
+    }
+
+    /// A note that is the same on ranks whose outputs can be written to straight from their peers, or
+    /// zero. It also says whether they are.
+    fn window_note(&self, plan: &Plan) -> (u32, bool) {
+        use Operation::*;
+        let for_all = matches!(self.operation, AllReduce | AllGather | AllToAll | Broadcast);
+        let Some(window) = self.output.window.as_ref().filter(|_| for_all) else {
+            return (0, false);
+        };
+        // There a peer would overwrite what this rank has yet to send.
+        let writable = !(self.operation == AllToAll && plan.in_place);
+        let mut hasher = DefaultHasher::new();
+        (window.identity(), writable).hash(&mut hasher);
+        ((hasher.finish() % u64::from(MAX_NOTE)) as u32 + 1, writable)
+    }
+}
+
+impl Collectives {
+    pub(super) fn run(&self, stream: &Stream, mut request: Request) -> Result<()> {
+        self.or_abort(request.operation, || {
+            let (geometry, operation) = (&self.geometry, request.operation);
+            let mut plan = request.outline(self.devcomm.comm.rank(), geometry.ranks)?;
+            (plan.label.note, plan.zero_copy) = request.window_note(&plan);
+            let algorithm = self.algorithm(plan.part_bytes);
+            if algorithm == Algorithm::LowLatency {
+                return self.launch_flagged(stream, plan, &request);
+            }
+            // With one other rank, a root has nobody to share its work with.
+            let least_ranks = match operation {
+                Operation::AllReduce => 2,
+                Operation::Reduce | Operation::Broadcast => 3,
+                _ => usize::MAX,
+            };
+            if algorithm == Algorithm::TwoHops && geometry.ranks >= least_ranks {
+                plan.receivers = plan.owners;
+                // The root of a broadcast has no part, so that it sends each byte once.
+                if operation == Operation::Reduce {
+                    plan.owners = plan.senders;
+                }
+                let part =
+                    plan.part_bytes.div_ceil(plan.owners.count as usize).next_multiple_of(LINE);
+                (plan.part_bytes, plan.input_stride, plan.output_stride) = (part, part, part);
+                plan.reduces = true;
+                // A reduction stores byte by byte where its target is not aligned.
+                plan.zero_copy &= request.output.bytes.offset.is_multiple_of(kernels::VECTOR_BYTES);
+            } else {
+                plan.zero_copy &= !plan.reduces;
+            }
+            self.launch_staged(stream, plan, geometry.divide_staged(plan.part_bytes), &request)
+        })
+    }
+
+    /// `splits` are the elements of the output and of the input for each rank.
+    pub(super) fn run_uneven(
+        &self,
+        stream: &Stream,
+        mut request: Request,
+        [output_splits, input_splits]: [&[usize]; 2],
+    ) -> Result<()> {
+        self.or_abort(request.operation, || {
+            let (me, geometry) = (self.devcomm.comm.rank(), &self.geometry);
+            let (ranks, dtype) = (geometry.ranks, request.input.dtype);
+            let mut offsets = Vec::with_capacity(2 * (ranks + 1));
+            let sides = [
+                ("input", &request.input, input_splits),
+                ("output", &request.output, output_splits),
+            ];
+            for (name, operand, splits) in sides {
+                let parts = splits.len();
+                ensure!(parts == ranks, "the {name} has {parts} splits for {ranks} ranks");
+                let total = splits.iter().fold(0, |total: usize, &one| total.saturating_add(one));
+                operand.expect(name, dtype, total)?;
+                ensure!(
+                    total as u64 <= MAX_COUNT,
+                    "the {name} has {total} elements; the limit is 2^40"
+                );
+                offsets.extend([0].iter().chain(splits).scan(0, |offset, count| {
+                    *offset += (count * dtype.size()) as u64;
+                    Some(*offset)
+                }));
+            }
+            let (kept, room) = (input_splits[me], output_splits[me]);
+            ensure!(kept == room, "this rank sends itself {kept} elements, and expects {room}");
+            let mut plan = request.outline(me, ranks)?;
+            ensure!(
+                !plan.in_place || input_splits == output_splits,
+                "the output overlaps the input, and their splits differ"
+            );
+            let longest = input_splits.iter().chain(output_splits).max().copied().unwrap_or(0);
+            plan.part_bytes = longest * dtype.size();
+
+            for (index, some) in offsets.chunks(SPLITS_AT_ONCE).enumerate() {
+                let values = std::array::from_fn(|at| some.get(at).copied().unwrap_or(0));
+                let first = index * SPLITS_AT_ONCE;
+                let splits = self.workspace.splits.slice(first..first + some.len())?;
+                let call = kernels::store_splits(&splits, values);
+                self.devcomm.launch(stream, Grid::new(1, SPLITS_AT_ONCE), call)?;
+            }
+            // No rank knows the others' sizes, so the division cannot depend on them.
+            let division = Division { blocks: geometry.blocks, piece_bytes: geometry.piece_bytes };
+            self.launch_staged(stream, plan, division, &request)
+        })
+    }
+
+    fn launch_flagged(&self, stream: &Stream, plan: Plan, request: &Request) -> Result<()> {
+        let Division { blocks, piece_bytes } = self.geometry.divide_flagged(plan.part_bytes);
+        let shared_bytes = if plan.reduces { self.geometry.ranks * piece_bytes } else { 0 };
+        let plan = Planned(Plan { piece_bytes, pieces: 1, ..plan });
+        let call =
+            kernels::flagged(&self.workspace, plan, &request.output.bytes, &request.input.bytes);
+        let grid = Grid::new(blocks, self.geometry.threads).shared_bytes(shared_bytes);
+        self.devcomm.launch(stream, grid, call)
+    }
+
+    fn launch_staged(
+        &self,
+        stream: &Stream,
+        mut plan: Plan,
+        Division { blocks, piece_bytes }: Division,
+        Request { output, input, .. }: &Request,
+    ) -> Result<()> {
+        let (bytes, most) = (plan.part_bytes, MAX_NOTE as usize * blocks * piece_bytes);
+        ensure!(bytes <= most, "a part has {bytes} bytes; with this staging the limit is {most}");
+        let pieces = bytes.div_ceil(blocks * piece_bytes) as u32;
+        if plan.uneven {
+            plan.label.note = pieces;
+        }
+        let none = self.workspace.staging.slice(..0)?;
+        let call = kernels::staged(
+            &self.workspace,
+            Planned(Plan { piece_bytes, pieces, networked: self.geometry.networked, ..plan }),
+            &output.bytes,
+            &input.bytes,
+            output.window.as_ref().unwrap_or(&none),
+            input.window.as_ref().unwrap_or(&none),
+        );
+        let grid = Grid::new(blocks, self.geometry.threads);
+        self.devcomm.launch(stream, grid.shared_bytes(kernels::STAGED_SHARED_BYTES), call)
+    }
+}

@@ -1,0 +1,90 @@
+//! The inputs and outputs of collectives, with their type known at run time.
+
+use super::DType;
+use crate::error::ensure;
+use crate::{Bf16, Buffer, F16, Pod, Result, Window};
+
+/// The types that have a [`DType`].
+pub trait Element: Pod + sealed::Sealed {
+    /// This type.
+    const DTYPE: DType;
+}
+
+mod sealed {
+    pub trait Sealed {}
+}
+
+macro_rules! elements {
+    ($($element:ty: $dtype:ident),*) => {$(
+        impl sealed::Sealed for $element {}
+
+        impl Element for $element {
+            const DTYPE: DType = DType::$dtype;
+        }
+    )*};
+}
+
+elements!(f64: F64, f32: F32, F16: F16, Bf16: Bf16, i64: I64, i32: I32, i16: I16, i8: I8);
+elements!(u64: U64, u32: U32, u16: U16, u8: U8);
+
+/// An input or output of a collective: a `&Buffer<T>` or a `&Window<T>`, with any alignment.
+#[derive(Clone, Debug)]
+pub struct Operand {
+    pub(super) bytes: Buffer<u8>,
+    pub(super) window: Option<Window<u8>>,
+    pub(super) dtype: DType,
+}
+
+impl<T: Element> From<&Buffer<T>> for Operand {
+    fn from(buffer: &Buffer<T>) -> Self {
+        Self { bytes: buffer.cast().expect("any memory is bytes"), window: None, dtype: T::DTYPE }
+    }
+}
+
+impl<T: Element> From<&Window<T>> for Operand {
+    fn from(window: &Window<T>) -> Self {
+        // Where some rank lacks part of it, it is a buffer like any other.
+        Self { window: window.identity().and(window.cast().ok()), ..Self::from(&window.local()) }
+    }
+}
+
+impl From<&Self> for Operand {
+    fn from(operand: &Self) -> Self {
+        operand.clone()
+    }
+}
+
+impl Operand {
+    /// The same bytes as elements of `dtype`, for a type that is known only at run time.
+    #[must_use]
+    pub fn with_dtype(self, dtype: DType) -> Self {
+        Self { dtype, ..self }
+    }
+
+    /// How many elements the operand called `name` has.
+    pub(super) fn count(&self, name: &str) -> Result<usize> {
+        let (bytes, dtype) = (self.bytes.len(), self.dtype);
+        ensure!(
+            bytes.is_multiple_of(dtype.size()),
+            "the {name} has {bytes} bytes, which are not whole elements of {dtype:?}"
+        );
+        Ok(bytes / dtype.size())
+    }
+
+    /// Checks that the operand called `name` has `count` elements of `dtype`.
+    pub(super) fn expect(&self, name: &str, dtype: DType, count: usize) -> Result<()> {
+        ensure!(self.dtype == dtype, "the {name} is {:?}, and should be {dtype:?}", self.dtype);
+        let found = self.count(name)?;
+        ensure!(found == count, "the {name} has {found} elements, and should have {count}");
+        Ok(())
+    }
+
+    pub(super) fn address(&self) -> usize {
+        self.bytes.as_ptr().addr()
+    }
+
+    pub(super) fn overlaps(&self, other: &Self) -> bool {
+        let end = |operand: &Self| operand.address() + operand.bytes.len();
+        self.address().max(other.address()) < end(self).min(end(other))
+    }
+}

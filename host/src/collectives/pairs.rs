@@ -1,0 +1,133 @@
+//! Sends and receives, alone and in batches.
+
+use std::collections::HashMap;
+
+use warpwire_kernels::collectives::{self as kernels, BATCH, MAX_COUNT};
+
+use super::call::Operation;
+use super::{Collectives, Operand, ReduceOp};
+use crate::error::ensure;
+use crate::{Arg, Grid, Holds, Result, Stream};
+
+/// A send or a receive, for [`Collectives::batch`].
+#[derive(Clone, Debug)]
+#[must_use = "pass this to Collectives::batch"]
+pub struct Transfer {
+    data: Operand,
+    peer: usize,
+    sends: bool,
+}
+
+impl Transfer {
+    /// Sends `data` to `peer`.
+    pub fn send(data: impl Into<Operand>, peer: usize) -> Self {
+        Self { data: data.into(), peer, sends: true }
+    }
+
+    /// Fills `data` with the next message from `peer`, which has the same type and length.
+    pub fn recv(data: impl Into<Operand>, peer: usize) -> Self {
+        Self { data: data.into(), peer, sends: false }
+    }
+}
+
+/// The transfers of one launch, each with its number of blocks.
+struct Launch<'a>(&'a [(&'a Transfer, usize)]);
+
+// SAFETY: `Transfers` is `repr(C)`, and each address is bound with `holds`.
+unsafe impl Arg<kernels::Transfers> for Launch<'_> {
+    unsafe fn bind(self, holds: &mut Holds) -> kernels::Transfers {
+        let mut next_block = 0;
+        let mut all: Vec<_> = (self.0.iter())
+            .map(|&(Transfer { data, peer, sends }, blocks)| kernels::Transfer {
+                // SAFETY: the caller's promise covers it.
+                data: unsafe { data.bytes.bind(holds) },
+                count: (data.bytes.len() / data.dtype.size()) as u64,
+                call: Operation::Transfer.code(data.dtype, ReduceOp::Sum, 0),
+                peer: *peer as u32,
+                first_block: {
+                    next_block += blocks;
+                    (next_block - blocks) as u32
+                },
+                blocks: blocks as u16,
+                sends: u16::from(*sends),
+            })
+            .collect();
+        all.resize(BATCH, kernels::Transfer { first_block: u32::MAX, ..all[0] });
+        kernels::Transfers(std::array::from_fn(|index| all[index]))
+    }
+}
+
+impl Collectives {
+    /// Sends `data` to `peer`. Messages from one rank to another arrive in order.
+    ///
+    /// A short message waits in the peer's staging. A long one, or the fifth in a row, holds the
+    /// stream up until the peer receives, so ranks that send to each other use a [`batch`](Self::batch).
+    pub fn send(&self, stream: &Stream, data: impl Into<Operand>, peer: usize) -> Result<()> {
+        self.batch(stream, &[Transfer::send(data, peer)])
+    }
+
+    /// Fills `data` with the next message from `peer`, which has the same type and length.
+    pub fn recv(&self, stream: &Stream, data: impl Into<Operand>, peer: usize) -> Result<()> {
+        self.batch(stream, &[Transfer::recv(data, peer)])
+    }
+
+    /// Runs sends and receives together, so that their order among different peers does not matter.
+    /// Only the ranks that they name take part. No receive may overlap another of the transfers.
+    pub fn batch(&self, stream: &Stream, transfers: &[Transfer]) -> Result<()> {
+        self.or_abort(Operation::Transfer, || {
+            let (comm, channels) = (&self.devcomm.comm, &self.channels);
+            let rounds = self.rounds(transfers)?;
+            // A round has at most a send and a receive, which must run together.
+            let most_blocks = comm.sms().max(2);
+            let mut rest = &rounds[..];
+            while let Some(&((repeat, _), _)) = rest.first() {
+                let fitting = rest.iter().take(BATCH.min(most_blocks));
+                let mut count = fitting.take_while(|((other, _), _)| *other == repeat).count();
+                count -=
+                    usize::from(rest.get(count).is_some_and(|next| next.0 == rest[count - 1].0));
+                let share = channels.lanes.min(1 << (most_blocks / count).ilog2());
+                let launch: Vec<_> = (rest[..count].iter())
+                    .map(|&(_, transfer)| {
+                        let pieces = transfer.data.bytes.len().div_ceil(channels.piece_bytes);
+                        (transfer, pieces.next_power_of_two().min(share))
+                    })
+                    .collect();
+                let grid = Grid::new(launch.iter().map(|one| one.1).sum(), self.geometry.threads);
+                self.devcomm.launch(stream, grid, kernels::transfer(channels, Launch(&launch)))?;
+                rest = &rest[count..];
+            }
+            Ok(())
+        })
+    }
+
+    /// Checks the transfers, and sorts them into rounds: by how many came before on their channel,
+    /// and then by how far round the ring they go. Both ends find the same round, so a batch that
+    /// takes several launches cannot deadlock.
+    fn rounds<'a>(&self, transfers: &'a [Transfer]) -> Result<Vec<((usize, usize), &'a Transfer)>> {
+        let (me, ranks) = (self.devcomm.comm.rank(), self.geometry.ranks);
+        let (mut repeats, mut rounds) = (HashMap::new(), Vec::new());
+        for transfer @ &Transfer { ref data, peer, sends } in transfers {
+            ensure!(peer < ranks, "peer {peer} is out of range: the job has {ranks} ranks");
+            let count = data.count("message")?;
+            ensure!(count as u64 <= MAX_COUNT, "a message has {count} elements; the limit is 2^40");
+            let repeat =
+                repeats.entry((peer, sends)).and_modify(|repeat| *repeat += 1).or_insert(0);
+            let distance = if sends { ranks + peer - me } else { ranks + me - peer } % ranks;
+            rounds.push(((*repeat, distance), transfer));
+        }
+        let mut by_address: Vec<_> =
+            transfers.iter().filter(|one| !one.data.bytes.is_empty()).collect();
+        by_address.sort_by_key(|transfer| transfer.data.address());
+        let (mut any_end, mut received_end) = (0, 0);
+        for Transfer { data, peer, sends } in by_address {
+            ensure!(
+                data.address() >= if *sends { received_end } else { any_end },
+                "a message for or from rank {peer} overlaps another, and one of them is received"
+            );
+            any_end = any_end.max(data.address() + data.bytes.len());
+            received_end = if *sends { received_end } else { any_end };
+        }
+        rounds.sort_by_key(|(round, _)| *round);
+        Ok(rounds)
+    }
+}
