@@ -1,10 +1,11 @@
 //! A CUDA stream.
 
 use std::any::Any;
+use std::cell::Cell;
 use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::cuda::{Gpu, Handle, cu, cu_get, retire, sys};
 use crate::devcomm::Resources;
@@ -15,6 +16,8 @@ pub(super) struct Queue {
     pub(super) gpu: &'static Gpu,
     pub(super) handle: Handle<sys::CUstream_st>,
     borrowed: bool,
+    /// The work since the last synchronisation uses a network, whose threads need the cores.
+    pub(super) networked: Cell<bool>,
 }
 
 pub(super) struct Executable(&'static Gpu, Handle<sys::CUgraphExec_st>);
@@ -23,12 +26,12 @@ struct Event(sys::CUevent);
 
 impl Queue {
     pub(super) fn new(gpu: &'static Gpu) -> Result<Self> {
-        Ok(Self { gpu, handle: gpu.take_stream()?, borrowed: false })
+        Ok(Self { gpu, handle: gpu.take_stream()?, borrowed: false, networked: Cell::default() })
     }
 
     pub(super) fn borrowed(gpu: &'static Gpu, stream: sys::CUstream) -> Self {
         retire::track(gpu, Handle(stream));
-        Self { gpu, handle: Handle(stream), borrowed: true }
+        Self { gpu, handle: Handle(stream), borrowed: true, networked: Cell::default() }
     }
 
     /// The id and the graph of this stream's capture. The context is current.
@@ -142,9 +145,24 @@ impl Queue {
         Ok(())
     }
 
+    /// CUDA's waits spin. With a network, a long wait naps instead, for a 64th of its length so far.
+    fn spare_the_core(&self) {
+        const SPIN: Duration = Duration::from_millis(1);
+        let (networked, began) = (self.networked.take(), Instant::now());
+        // SAFETY: the stream is valid. The wait that follows reports any error.
+        while networked
+            && unsafe { sys::cuStreamQuery(self.handle.0) } == sys::CUresult::CUDA_ERROR_NOT_READY
+        {
+            if began.elapsed() > SPIN {
+                std::thread::sleep((began.elapsed() / 64).min(SPIN));
+            }
+        }
+    }
+
     pub(super) fn synchronize(&self) -> Result<()> {
         let _current = self.gpu.enter()?;
         self.refuse_capture()?;
+        self.spare_the_core();
         // SAFETY: the stream is valid.
         unsafe { cu!(cuStreamSynchronize(self.handle.0)) }?;
         retire::collect();
@@ -161,6 +179,7 @@ impl Queue {
             cu!(cuEventRecord(start.0, self.handle.0))?;
             work()?;
             cu!(cuEventRecord(end.0, self.handle.0))?;
+            self.spare_the_core();
             cu!(cuEventSynchronize(end.0))?;
             Ok(Duration::from_secs_f64(
                 f64::from(cu_get!(cuEventElapsedTime(start.0, end.0))?.max(0.0)) / 1e3,

@@ -125,6 +125,9 @@ impl Stream {
     fn note(&self, devcomm: &DevComm) {
         if let Some(network) = &devcomm.comm.0.network {
             network.wake();
+            if let Queue::Cuda(queue) = &self.queue {
+                queue.networked.set(true);
+            }
         }
         let mut used = self.used.borrow_mut();
         if !used.iter().any(|other| Arc::ptr_eq(&other.resources, &devcomm.resources)) {
