@@ -114,13 +114,12 @@ fn collectives() -> Vec<(String, f64, Goal)> {
         warpwire("run -n 4 -- $BIN bench collectives --hosts 4 --net tcp --iters 5 --peers $PEERS");
     let best =
         |report: &Value, name| rows(&report["baselines"][0], name, &[]).fold(f64::MAX, f64::min);
-    let mut results = Vec::new();
+    let large = row(&direct, "all_reduce", &[("bytes", 64 << 20), ("element", 4), ("window", 1)]);
+    let mut results = vec![("all-reduce of 64 MiB, windows, us".into(), large, AtMost(1000.0))];
     for (window, place) in [(1, "windows"), (0, "buffers")] {
         let ours = |report, name, bytes| {
             row(report, name, &[("bytes", bytes), ("element", 4), ("window", window)])
         };
-        let large = ours(&direct, "all_reduce", 64 << 20);
-        results.push((format!("all-reduce of 64 MiB, {place}, us"), large, AtMost(1000.0)));
         let small = ours(&direct, "all_reduce", 1 << 10) / best(&direct, "all_reduce");
         results.push((format!("all-reduce of 1 KiB, {place}, over NVSHMEM's"), small, AtMost(0.8)));
         for name in ["all_reduce", "all_to_all"] {

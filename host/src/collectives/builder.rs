@@ -11,7 +11,6 @@ use crate::{Arg, Buffer, Communicator, DeviceKind, Holds, Requirements, Result, 
 
 /// More lanes would only cost the emulator time.
 const EMULATED_THREADS: usize = 64;
-const STAGING_BYTES: usize = 64 << 20;
 /// Staging is laid out in multiples of this.
 pub(super) const LINE: usize = 128;
 /// The vectors that a block of the flagged kernel can receive: 32 KiB of shared memory.
@@ -20,12 +19,13 @@ const FLAGGED_VECTORS: usize = 2048;
 /// What differs between direct peers and a network, whose transfers are fast only when large.
 struct Defaults {
     blocks: usize,
+    staging_bytes: usize,
     /// By default, there are fewer blocks before pieces get smaller than this.
     piece_bytes: usize,
 }
 
-const DIRECT: Defaults = Defaults { blocks: 32, piece_bytes: 4 << 10 };
-const NETWORK: Defaults = Defaults { blocks: 8, piece_bytes: 256 << 10 };
+const DIRECT: Defaults = Defaults { blocks: 32, staging_bytes: 64 << 20, piece_bytes: 4 << 10 };
+const NETWORK: Defaults = Defaults { blocks: 16, staging_bytes: 128 << 20, piece_bytes: 256 << 10 };
 
 /// Options for [`Collectives`].
 #[derive(Clone, Copy, Debug, Default)]
@@ -70,14 +70,14 @@ pub(super) struct Channels {
 }
 
 impl CollectivesBuilder {
-    /// The most SMs that a collective uses. The default is 32, or 8 with a network, and never more
+    /// The most SMs that a collective uses. The default is 32, or 16 with a network, and never more
     /// than the smallest rank's share.
     pub fn sms(self, sms: usize) -> Self {
         Self { sms: Some(sms), ..self }
     }
 
     /// The device memory through which data passes, half of it for sends and receives. The default is
-    /// 64 MiB. At least 1 KiB for each rank is taken.
+    /// 64 MiB, or 128 with a network. At least 1 KiB for each rank is taken.
     pub fn staging_bytes(self, staging_bytes: usize) -> Self {
         Self { staging_bytes: Some(staging_bytes), ..self }
     }
@@ -97,7 +97,7 @@ impl CollectivesBuilder {
         let ranks = comm.size();
         let networked = (0..ranks).any(|peer| comm.route(peer) != Some(Route::Direct));
         let defaults = if networked { NETWORK } else { DIRECT };
-        let staging_bytes = self.staging_bytes.unwrap_or(STAGING_BYTES);
+        let staging_bytes = self.staging_bytes.unwrap_or(defaults.staging_bytes);
         let mut call = comm.0.control.begin("Collectives::new");
         call.expect("staging_bytes", staging_bytes);
         call.expect("sms", self.sms.map_or("none".into(), |sms| sms.to_string()));

@@ -21,7 +21,7 @@ pub enum Algorithm {
 /// `warpwire bench algorithms` measures where they belong.
 const LOW_LATENCY_BYTES: usize = 1 << 20;
 const ONE_HOP_BYTES: usize = 2 << 20;
-const NETWORK_ONE_HOP_BYTES: usize = 256 << 10;
+const NETWORK_ONE_HOP_BYTES: usize = 512 << 10;
 
 /// How a part is divided among the blocks.
 pub(super) struct Division {

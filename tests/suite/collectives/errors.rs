@@ -198,12 +198,19 @@ fn a_refused_call_names_its_cause_and_strands_no_peer() {
 #[test]
 fn a_rank_that_never_calls_makes_the_others_time_out() {
     Setup::mapped().run(2, |rank| {
-        let collectives = Collectives::builder().timeout(SHORT).build(rank)?;
-        if rank.rank() == 0 {
-            collectives.barrier(&rank.stream)?;
-            assert_error(rank.stream.synchronize(), ErrorKind::Timeout, &["0.1 s", "from rank 1"]);
+        let data = rank.buffer::<u8>(1)?;
+        for receives in [false, true] {
+            let collectives = Collectives::builder().timeout(SHORT).build(rank)?;
+            if rank.rank() == 0 {
+                match receives {
+                    true => collectives.recv(&rank.stream, &data, 1)?,
+                    false => collectives.barrier(&rank.stream)?,
+                }
+                assert_error(rank.stream.synchronize(), ErrorKind::Timeout, &["0.1 s", "rank 1"]);
+            }
+            rank.barrier()?;
         }
-        rank.barrier()
+        Ok(())
     });
 }
 

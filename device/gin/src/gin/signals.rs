@@ -34,6 +34,21 @@ impl Gin {
         self.reach(coop, what, least).map(drop)
     }
 
+    /// Like [`wait`](Self::wait), for a signal that only `peer` adds to. A timeout names that rank, and
+    /// the failure of another does not end the wait.
+    #[inline(always)]
+    #[track_caller]
+    pub fn wait_for(self, coop: impl Coop, peer: Peer, signal: Signal, least: u64) -> Result<()> {
+        coop.sync();
+        if let (Err(why), seen) = self.poll(coop, signal, least, Watch::peer(peer)) {
+            why.raise(
+                "waiting for rank {} to bring a signal to {}; it is {}",
+                [peer.0.encode(), least.encode(), seen.encode()],
+            );
+        }
+        verdict(coop.all(!block_faulted()))
+    }
+
     /// Like [`wait`](Self::wait), for a signal that only `peer` adds to, in a kernel that can go on
     /// without it. If `peer` fails or the deadline passes, this gives `Ok(false)` and poisons
     /// nothing. The failure of other peers does not disturb it.

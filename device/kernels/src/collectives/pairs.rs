@@ -88,7 +88,7 @@ pub fn transfer(
         let awaited = if sends { emptied } else { filled };
         let done = gin.shadow(awaited);
         let credit = if sends { SLOTS as u64 } else { 0 };
-        gin.wait(block, awaited, done.wrapping_add(1).wrapping_sub(credit))?;
+        gin.wait_for(block, peer, awaited, done.wrapping_add(1).wrapping_sub(credit))?;
         if block.is_leader() {
             gin.expect(awaited, 1);
         }
