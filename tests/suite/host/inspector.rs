@@ -112,12 +112,13 @@ fn counts_are_exact_for_each_peer_and_context_and_the_timeline_is_in_order() {
 
 #[test]
 fn a_full_queue_shows_as_stalls_and_depth_and_a_full_timeline_keeps_its_end() {
-    Setup::any_route().only(&[Route::Chaos]).each(2, |_, setup| {
+    Setup::any_route().only(&[Route::ChaosStaged]).each(2, |_, setup| {
         let folder = tempfile::tempdir().unwrap();
         let setup = setup.with(|job| writing(job, folder.path()).set("WARPWIRE_TRACE_EVENTS", 20));
-        setup.run(2, |rank| {
-            let player = Player::with(rank, 8, Requirements::new().queue_depth(4))?;
-            let mut steps = vec![put_value(rank.next(), 0, 1); 400];
+        // Staging is free only once its put has gone, and chaos mode delays that.
+        setup.with(|job| job.set("WARPWIRE_STAGING_BYTES", 8192)).run(2, |rank| {
+            let player = Player::new(rank, 8192)?;
+            let mut steps = vec![put(rank.next(), 4096, 0, 4096); 60];
             steps.extend([flush(), barrier(WORLD, 0..1)]);
             player.play(&steps).map(drop)
         });

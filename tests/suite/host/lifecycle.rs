@@ -10,7 +10,7 @@ use crate::common::{Rank, Setup, assert_error};
 use crate::routes::Route;
 use crate::script::{Player, check_transfers_work, put, signal, wait};
 
-const ROUTES: [Route; 3] = [Route::Direct, Route::Mixed, Route::ChaosStaged];
+const ROUTES: [Route; 4] = [Route::Direct, Route::Mixed, Route::ChaosStaged, Route::VerbsSoft];
 
 fn works(comm: &Communicator) -> Result<()> {
     check_transfers_work(&Rank::new(comm)?)
@@ -55,8 +55,11 @@ fn communicators_live_side_by_side_and_fail_apart() {
         // Neither this signal nor the abort is for the other communicator.
         theirs.start(&[wait(0, 1)])?;
         rank.barrier()?;
-        twin.abort("the twin's end");
-        assert_error(twin.stream.synchronize(), ErrorKind::Aborted, &["the twin's end"]);
+        if rank.rank() == 0 {
+            twin.abort("the twin's end");
+        }
+        let kind = [ErrorKind::Aborted, ErrorKind::PeerFailed][rank.rank()];
+        assert_error(twin.stream.synchronize(), kind, &["the twin's end"]);
         ours.play(&[wait(0, 1)])?;
         rank.check().and_then(|()| check_transfers_work(rank))
     });
@@ -203,7 +206,9 @@ fn a_grow_that_fails_leaves_the_communicator_working() {
         assert_error(rank.invite(rank.rank()), ErrorKind::Mismatch, &["number of new ranks"]);
         assert_error(rank.invite_at(1, "nowhere", KEY), ErrorKind::Invalid, &["no host:port"]);
         let hasty = rank.invite(1)?.timeout(Duration::from_millis(300));
-        assert_error(rank.grow(hasty), ErrorKind::Timeout, &["waiting for rank"]);
+        // A rank that is slower still finds the new hub gone.
+        let error = rank.grow(hasty).unwrap_err();
+        assert!(rank.rank() > 0 || error.kind() == ErrorKind::Timeout, "{error}");
 
         let invitation = rank.invite_at(1, &address, KEY)?;
         std::thread::scope(|scope| {

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind::WouldBlock};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Barrier, Mutex};
 use std::time::Duration;
 
 use warpwire::plugin::{Channel, Listener, Transport};
@@ -108,15 +108,18 @@ fn one_in_rust_works_in_place_staged_in_chaos_and_after_a_shrink() {
 
 #[test]
 fn a_wrong_count_loses_the_peer_and_is_named() {
-    let queues = Queues::default();
-    let outcome =
-        Setup::mapped().with(|job| job.hosts(2).plugin(queues.clone())).try_run(2, |rank| {
-            let player = Player::new(rank, 8)?;
-            rank.barrier()?;
-            queues.lying.store(true, Ordering::Relaxed);
-            player.play(&[signal(rank.next(), 0, 1), wait(0, 2)])
-        });
-    assert_error(outcome, ErrorKind::PeerFailed, &["says that it moved 1099511627776 of"]);
+    let (queues, over) = (Queues::default(), Barrier::new(2));
+    let job = Setup::mapped().with(|job| job.hosts(2).plugin(queues.clone()));
+    let mut outcomes = job.run(2, |rank| {
+        let player = Player::new(rank, 8)?;
+        rank.barrier()?;
+        queues.lying.store(true, Ordering::Relaxed);
+        let outcome = (rank.rank() == 0).then(|| player.play(&[signal(1, 0, 1), wait(0, 1)]));
+        over.wait();
+        Ok(outcome)
+    });
+    let words = ["gave up on rank 1", "says that it moved 1099511627776 of"];
+    assert_error(outcomes.remove(0).unwrap(), ErrorKind::PeerFailed, &words);
 }
 
 #[test]
