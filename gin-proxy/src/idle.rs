@@ -37,7 +37,8 @@ impl Waker {
     }
 }
 
-pub(crate) struct Idler {
+/// Decides between polling and napping.
+pub struct Idler {
     bell: Arc<Bell>,
     /// How long to poll without a nap after the last work.
     alert: Duration,
@@ -45,7 +46,8 @@ pub(crate) struct Idler {
 }
 
 impl Idler {
-    pub(crate) fn new(alert: Duration) -> io::Result<Self> {
+    /// It polls without a nap for `alert` after any work.
+    pub fn new(alert: Duration) -> io::Result<Self> {
         let fd = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         Ok(Self {
             bell: Arc::new(Bell {
@@ -58,18 +60,20 @@ impl Idler {
         })
     }
 
-    pub(crate) fn waker(&self) -> Waker {
+    /// The means to end its naps.
+    pub fn waker(&self) -> Waker {
         Waker(self.bell.clone())
     }
 
+    /// After a round with work.
     #[inline]
-    pub(crate) fn worked(&mut self) {
+    pub fn worked(&mut self) {
         self.since = None;
     }
 
     /// After a round without work. A nap ends early when `events` is readable, and lasts at most
     /// `limit`. Without `watching` memory, it has no other end.
-    pub(crate) fn rest(
+    pub fn rest(
         &mut self,
         events: Option<BorrowedFd<'_>>,
         watching: bool,

@@ -16,7 +16,7 @@ pub mod transport;
 mod windows;
 
 pub use engine::{ContextSpec, Engine, Gauge, Handle, Owner};
-pub use idle::Waker;
+pub use idle::{Idler, Waker};
 pub use inbox::Inbox;
 pub use transport::Transport;
 pub use windows::{Region, Windows};

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use warpwire_abi::{CommHeader, Layout, Members, Proxy};
+use warpwire_simt::Routes;
 
 use crate::communicator::Topology;
 use crate::device::Device;
@@ -28,8 +29,8 @@ pub struct DevComm {
 pub(crate) struct Resources {
     pub(crate) header: CommHeader,
     pub(crate) status: Arc<StatusPage>,
-    /// Whether kernels run with their network routes.
-    pub(crate) network: bool,
+    /// Which variant of a kernel runs.
+    pub(crate) routes: Routes,
     pub(crate) emulation: Emulation,
     version: u32,
     /// All that the header points to.
@@ -58,7 +59,7 @@ impl Resources {
         Ok(Self {
             header,
             status,
-            network: true,
+            routes: Routes::Proxy,
             emulation,
             version: wanted.version,
             _memory: Box::new((memory, inbox)),
@@ -105,7 +106,7 @@ impl DevComm {
         let resources = Resources {
             header,
             status,
-            network: rank.network.is_some(),
+            routes: rank.network.as_ref().map_or(Routes::Direct, |network| network.plan.routes()),
             emulation: Emulation { workers, lanes, seed: rank.seed },
             version,
             _memory: Box::new((memory, queues, registered, probe)),
@@ -174,6 +175,7 @@ fn plan(
         status: 0,
         inspection: 0,
         timeout_ns: timeout.as_nanos() as u64,
+        queues: 0,
         proxy: Proxy::default(),
         rank: rank as u32,
         size: size as u32,

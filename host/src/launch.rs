@@ -96,7 +96,7 @@ impl DevComm {
             Device::Cuda(_) if topology.on_device > 1 => Ok(topology.sms),
             Device::Cuda(gpu) => {
                 let (function, _current) =
-                    (gpu.function(kernel, self.resources.network)?.handle.0, gpu.enter()?);
+                    (gpu.function(kernel, self.resources.routes)?.handle.0, gpu.enter()?);
                 let Grid { threads, shared_bytes, .. } = grid;
                 // SAFETY: the function belongs to the current context.
                 let each = unsafe {
@@ -123,7 +123,7 @@ impl DevComm {
         );
         let most = match self.comm.0.device {
             Device::Cpu => EMULATED_SHARED_BYTES,
-            Device::Cuda(gpu) => gpu.function(kernel, self.resources.network)?.max_shared_bytes,
+            Device::Cuda(gpu) => gpu.function(kernel, self.resources.routes)?.max_shared_bytes,
         };
         ensure!(
             shared_bytes <= most,

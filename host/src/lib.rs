@@ -26,6 +26,7 @@ mod devcomm;
 mod device;
 mod error;
 mod inspector;
+mod gdaki;
 mod launch;
 mod memory;
 mod moe;

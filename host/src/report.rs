@@ -3,6 +3,7 @@
 use std::fmt::Write;
 use std::time::Duration;
 
+use warpwire_abi::mlx5::Syndrome;
 use warpwire_abi::{FaultKind, FaultRecord, RankList};
 
 use crate::bootstrap::Departure;
@@ -31,6 +32,9 @@ impl Account {
             Some(FaultKind::Aborted) => (ErrorKind::Aborted, "was aborted".into()),
             Some(FaultKind::PeerFailed) => {
                 (ErrorKind::PeerFailed, format!("gave up on rank {cause}"))
+            }
+            Some(FaultKind::Nic) => {
+                (ErrorKind::System, format!("was told by its NIC of {}", Syndrome(cause as u16)))
             }
             Some(FaultKind::Panic) => (ErrorKind::Kernel, "panicked".into()),
             Some(FaultKind::Divergence) => (ErrorKind::Kernel, "diverged".into()),

@@ -1,5 +1,6 @@
 //! How every test makes its job, and checks its errors.
 
+use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::io::Write;
 use std::ops::Deref;
@@ -72,8 +73,19 @@ impl Setup {
         ranks: usize,
         body: impl Fn(&Rank) -> Result<T> + Sync,
     ) -> Result<Vec<T>> {
+        let results = Mutex::new(BTreeMap::new());
+        self.run_each(ranks, &|rank| {
+            let result = body(rank)?;
+            results.lock().unwrap().insert(rank.rank(), result);
+            Ok(())
+        })?;
+        Ok(results.into_inner().unwrap().into_values().collect())
+    }
+
+    /// It is not generic, since a copy for each test would double the time to compile them.
+    fn run_each(&self, ranks: usize, body: &(dyn Fn(&Rank) -> Result<()> + Sync)) -> Result<()> {
         let _admission = self.admit();
-        self.builder.run_threads(ranks, |comm| body(&Rank::new(comm)?))
+        self.builder.run_threads(ranks, |comm| body(&Rank::new(comm)?)).map(drop)
     }
 
     #[track_caller]

@@ -25,6 +25,10 @@ pub(crate) enum Route {
     ChaosStaged,
     /// A host for each rank, and the example plugin.
     Plugin,
+    /// A host for each rank, on software NICs whose reads land late.
+    Gdaki,
+    /// Two hosts on software InfiniBand that reorders what it may. The CPU rings the doorbells.
+    GdakiMixed,
     /// A host for each rank, with software NICs.
     VerbsSoft,
     /// As where a NIC cannot reach the GPU.
@@ -37,7 +41,7 @@ pub(crate) enum Route {
     VerbsChaos,
 }
 
-const NAMES: [(Route, &str); 14] = [
+const NAMES: [(Route, &str); 16] = [
     (Route::Direct, "direct"),
     (Route::Tcp, "tcp"),
     (Route::Mixed, "mixed"),
@@ -46,6 +50,8 @@ const NAMES: [(Route, &str); 14] = [
     (Route::TcpStaged, "tcp-staged"),
     (Route::ChaosStaged, "chaos-staged"),
     (Route::Plugin, "plugin"),
+    (Route::Gdaki, "gdaki"),
+    (Route::GdakiMixed, "gdaki-mixed"),
     (Route::VerbsSoft, "verbs-soft"),
     (Route::VerbsSoftStaged, "verbs-soft-staged"),
     (Route::VerbsSoftChaos, "verbs-soft-chaos"),
@@ -85,6 +91,7 @@ impl Route {
             {
                 Self::Direct
             }
+            Self::Gdaki | Self::GdakiMixed if ranks == 1 => Self::Direct,
             Self::ChaosMixed if ranks == 1 => Self::Chaos,
             Self::Mixed if ranks == 2 => Self::Tcp,
             Self::TcpStaged if on_gpu() => Self::Tcp,
@@ -97,8 +104,8 @@ impl Route {
     pub(crate) fn hosts(self, ranks: usize) -> Vec<Range<usize>> {
         let each = match self {
             Self::Direct | Self::Chaos | Self::ChaosStaged => ranks,
-            Self::Mixed | Self::ChaosMixed => ranks.div_ceil(2),
-            Self::Tcp | Self::TcpStaged | Self::Plugin => 1,
+            Self::Mixed | Self::ChaosMixed | Self::GdakiMixed => ranks.div_ceil(2),
+            Self::Tcp | Self::TcpStaged | Self::Plugin | Self::Gdaki => 1,
             Self::VerbsSoftChaos | Self::VerbsChaos => ranks.div_ceil(2),
             Self::VerbsSoft | Self::VerbsSoftStaged | Self::Verbs | Self::VerbsStaged => 1,
         };
@@ -115,6 +122,11 @@ impl Route {
             Self::TcpStaged => job.hosts(ranks).__staged(),
             Self::ChaosStaged => job.chaos(3).__staged(),
             Self::Plugin => job.hosts(ranks).set("WARPWIRE_PLUGIN", &*crate::plugin::LIBRARY),
+            Self::Gdaki => job.hosts(ranks).net(Net::GdakiSoft).set("WARPWIRE_SOFTNIC", "late-reads"),
+            Self::GdakiMixed => {
+                let job = job.hosts(2).net(Net::GdakiSoft).set("WARPWIRE_NICS", "softnic1");
+                job.set("WARPWIRE_DOORBELL", "cpu").set("WARPWIRE_SOFTNIC", "reorder,no-dmabuf")
+            }
             Self::VerbsSoft => Self::Tcp.configure(job, ranks).net(Net::VerbsSoft),
             Self::VerbsSoftStaged => Self::TcpStaged.configure(job, ranks).net(Net::VerbsSoft),
             Self::VerbsSoftChaos => Self::ChaosMixed.configure(job, ranks).net(Net::VerbsSoft),

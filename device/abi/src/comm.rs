@@ -20,6 +20,8 @@ pub struct CommHeader {
     pub inspection: u64,
     /// The deadline of each wait.
     pub timeout_ns: u64,
+    /// On the GDAKI route, the address of a [`Queue`](crate::gdaki::Queue) for each context and rank.
+    pub queues: u64,
     /// How to reach the proxy.
     pub proxy: Proxy,
     /// This rank.
@@ -51,7 +53,7 @@ impl CommHeader {
     }
 }
 
-/// The proxy route of a devcomm. All zero if every peer is direct.
+/// The proxy route of a devcomm. All zero if every peer is direct. GDAKI uses the last two fields.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Proxy {
@@ -78,12 +80,14 @@ pub struct Proxy {
 pub struct SignalWords {
     /// Added to by kernels.
     pub direct: u64,
-    /// Added to on behalf of the proxy.
+    /// Added to on behalf of the proxy, or by this rank's NIC.
     pub proxy: u64,
     /// What this rank's kernels expect the value to reach. Nobody else writes it.
     pub shadow: u64,
+    /// Bit `i`: a GDAKI queue whose index is `i` modulo 64 may owe this counter a tick.
+    pub queues: u64,
     /// Room for more kinds of writer.
-    pub spare: [u64; 5],
+    pub spare: [u64; 4],
 }
 
 /// Barriers of different kinds share nothing, even at one index.
@@ -135,7 +139,8 @@ pub struct Layout {
     pub direct: u32,
     /// The rail team's ranks, as `u32`s.
     pub rail: u32,
-    /// For each context, its reserved position and, a [`Self::LINE`] later, its cached credit.
+    /// For each context, its reserved position and, a [`Self::LINE`] later, its cached credit. On the
+    /// GDAKI route, the count of its flushes.
     pub contexts: u32,
     /// The signals, [`Self::LINE`] apart.
     pub signals: u32,

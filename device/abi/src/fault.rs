@@ -21,13 +21,15 @@ pub enum FaultKind {
     Panic,
     /// Lanes disagreed about a barrier or shuffle. Only the emulator sees this.
     Divergence,
+    /// A GDAKI request failed. The cause is its [`Syndrome`](crate::mlx5::Syndrome).
+    Nic,
 }
 
 impl FaultKind {
     /// Decodes `kind as u32`.
     pub fn decode(word: u32) -> Option<Self> {
         use FaultKind::*;
-        [Timeout, Aborted, PeerFailed, Invalid, Panic, Divergence]
+        [Timeout, Aborted, PeerFailed, Invalid, Panic, Divergence, Nic]
             .into_iter()
             .find(|kind| *kind as u32 == word)
     }

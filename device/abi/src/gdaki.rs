@@ -73,6 +73,15 @@ pub struct Fixed {
     pub ranks: u64,
 }
 
+impl Fixed {
+    /// Its fields, without the padding.
+    pub fn words(&self) -> &[u64] {
+        let count = core::mem::offset_of!(Self, ranks) / 8 + 1;
+        // SAFETY: they are all `u64`s, and that is the last.
+        unsafe { core::slice::from_raw_parts(core::ptr::from_ref(self).cast(), count) }
+    }
+}
+
 /// The words of a queue that plain puts leave alone.
 #[repr(C, align(128))]
 #[derive(Clone, Copy, Debug, Default)]

@@ -76,7 +76,7 @@ fn configure(cargo: &mut Command, arch: Arch, rust_src: &Path) {
     let cpu = format!("-Ctarget-cpu={}", arch.name());
     let flags = [
         &cpu,
-        "-Ctarget-feature=+ptx80",
+        "-Ctarget-feature=+ptx82",
         "-Zmerge-functions=disabled",
         "-Zmir-enable-passes=-JumpThreading",
         "-Cllvm-args=-disable-lsr -unroll-runtime=false -unroll-allow-partial=false",

@@ -10,7 +10,7 @@ use warpwire_simt::thread::{self, block_faulted};
 
 use crate::fault::{Number, stop, verdict};
 use crate::inspect::Sighting;
-use crate::route::ring;
+use crate::route::{gdaki, ring};
 use crate::wait::{self, Watch};
 use crate::{Atomic, Coop, DevComm, Gin, Ordering, Peer, Result, Scope, Team, fence};
 
@@ -124,10 +124,11 @@ impl<C: Coop> BarrierSession<C> {
             let contexts = if first == end { 0..1 } else { first..end };
             messages = contexts.len() as u64;
             for context in contexts {
-                ring::submit(
-                    Gin::new(self.comm, context).released(),
-                    Descriptor { signal, ..Descriptor::empty(peer.0) },
-                );
+                let gin = Gin::new(self.comm, context).released();
+                match self.comm.gdaki {
+                    true => gdaki::arrive(gin, peer, arrived(bank)),
+                    false => ring::submit(gin, Descriptor { signal, ..Descriptor::empty(peer.0) }),
+                }
             }
         }
         self.own(peer, offset_of!(BarrierSlot, due), bank).add(messages, Ordering::Relaxed);

@@ -7,7 +7,7 @@ use warpwire_simt::thread;
 
 use crate::inspect::Sighting;
 use crate::memory::Table;
-use crate::route::inbox;
+use crate::route::{gdaki, inbox};
 use crate::wait::{self, Watch};
 use crate::{
     Atomic, AtomicWord, BarrierSession, Coop, Counter, Gin, HybridBarrier, Peer, Result, Scope,
@@ -18,8 +18,10 @@ use crate::{
 #[derive(Clone, Copy)]
 pub struct DevComm {
     pub(crate) header: CommHeader,
-    /// Whether there is a proxy. On a GPU this is a constant, so the other routes fold away.
+    /// Whether some peers are reached through a network, and whether by GDAKI instead of a proxy. On a
+    /// GPU these are constants, so the other routes fold away.
     pub(crate) network: bool,
+    pub(crate) gdaki: bool,
 }
 
 /// The resource block of a direct peer.
@@ -36,12 +38,16 @@ impl Resources {
 }
 
 impl DevComm {
-    /// The launch's devcomm, for functions that are not inlined. They belong to the network routes,
+    /// The launch's devcomm, for functions that are not inlined. They belong to the proxy route,
     /// or do not care.
     #[inline(always)]
     pub(crate) fn current() -> Self {
         // SAFETY: `enter` made the resource block the context, and that starts with the header.
-        Self { header: unsafe { *(thread::context() as *const CommHeader) }, network: true }
+        Self {
+            header: unsafe { *(thread::context() as *const CommHeader) },
+            network: true,
+            gdaki: false,
+        }
     }
 
     /// The same devcomm with another deadline, for the waits of every context and barrier that is
@@ -147,6 +153,7 @@ impl DevComm {
     /// only in a kernel that fills the GPU and computes for long without waiting.
     #[inline(always)]
     pub fn progress(self, coop: impl Coop) -> bool {
+        gdaki::release(self);
         inbox::serve(self, coop)
     }
 
@@ -173,7 +180,7 @@ impl DevComm {
 
     #[inline(always)]
     pub(crate) fn has_inbox(self) -> bool {
-        self.network && self.header.proxy.inbox_ring != 0
+        self.network && !self.gdaki && self.header.proxy.inbox_ring != 0
     }
 
     /// The resource block of `peer`, if its route is the direct one.

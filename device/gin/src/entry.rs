@@ -3,22 +3,24 @@
 use core::panic::Location;
 
 use warpwire_abi::{CommHeader, Details, FaultKind, Layout, NO_PEER};
-use warpwire_simt::thread;
+use warpwire_simt::{Routes, thread};
 
 use crate::fault::{self, Origin};
+use crate::route::gdaki;
 use crate::{Block, DevComm, Ordering, Result, Scope};
 
 /// Runs one thread of a kernel.
 ///
 /// # Safety
-/// `header` describes a devcomm that outlives the launch, and `network` says whether it has a proxy.
+/// `header` describes a devcomm that outlives the launch, and `routes` are its own.
 #[inline(always)]
 pub unsafe fn enter(
     header: CommHeader,
-    network: bool,
+    routes: Routes,
     body: impl FnOnce(Block, DevComm) -> Result<()>,
 ) {
-    let comm = DevComm { header, network };
+    let comm =
+        DevComm { header, network: routes != Routes::Direct, gdaki: routes == Routes::Gdaki };
     let poisoned = comm.word::<u32>(Layout::POISON, Scope::Gpu).load(Ordering::Relaxed) != 0;
     thread::enter(header.resources);
     if poisoned {
@@ -27,6 +29,7 @@ pub unsafe fn enter(
     } else {
         // A fault is recorded when it is made.
         let _ = body(Block::new(), comm);
+        gdaki::release(comm);
     }
     thread::leave();
 }

@@ -37,7 +37,7 @@ unsafe impl Pod for SignalCell {}
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Counter {
     pub(crate) index: u32,
-    local: Words,
+    pub(crate) local: Words,
 }
 
 /// Asks a put to add to a signal on its peer once the data is visible there.
@@ -73,6 +73,11 @@ impl Words {
     #[inline(always)]
     pub(crate) fn shadow(self) -> Atomic<u64> {
         self.at(offset_of!(SignalWords, shadow)).with_scope(Scope::Gpu)
+    }
+
+    #[inline(always)]
+    pub(crate) fn queues(self) -> Atomic<u64> {
+        self.at(offset_of!(SignalWords, queues)).with_scope(Scope::Gpu)
     }
 
     /// The value. This acquires the release of every add that it includes.
@@ -148,6 +153,16 @@ impl SignalAdd {
     pub(crate) fn direct(self, comm: DevComm, peer: Peer) -> Option<(Atomic<u64>, u64)> {
         let base = self.signal.table.direct(comm, peer)?;
         Some((Words(base + self.signal.offset as u64).direct(), self.value))
+    }
+
+    /// The memory that holds the word, its offset there, and the value.
+    #[inline(always)]
+    pub(crate) fn for_nic(self) -> (Table, u64, u64) {
+        (
+            self.signal.table,
+            (self.signal.offset + offset_of!(SignalWords, proxy)) as u64,
+            self.value,
+        )
     }
 
     #[inline(always)]

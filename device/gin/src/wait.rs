@@ -4,7 +4,7 @@ use warpwire_abi::{FaultKind, Layout, NO_PEER, Status};
 use warpwire_simt::thread;
 
 use crate::fault::{self, Fault};
-use crate::route::inbox;
+use crate::route::{gdaki, inbox};
 use crate::{Atomic, Coop, DevComm, Ordering, Peer, Scope};
 
 /// A look at host memory costs a GPU microseconds, so short waits take none.
@@ -94,6 +94,7 @@ pub(crate) fn until(
     let mut patience = Patience::new(comm.header.timeout_ns);
     // Polls go on for a little after bad news, since the peer may have done its part first.
     let mut interrupt = None;
+    gdaki::release(comm);
     // This loop is kept apart because its length adds to every direct latency.
     while !comm.has_inbox() {
         let mut polls = thread::POLLS_PER_CHECK;
@@ -107,6 +108,9 @@ pub(crate) fn until(
             thread::pause();
         };
         interrupt.map_or(Ok(()), Err)?;
+        if comm.gdaki {
+            gdaki::tend(comm);
+        }
         interrupt = patience.check(watch);
     }
     let mut done = false;

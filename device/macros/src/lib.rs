@@ -34,13 +34,13 @@ fn expand(options: TokenStream, item: TokenStream) -> Result<proc_macro2::TokenS
     let attrs = std::mem::take(&mut body.attrs);
     // warpwire-build reads the suffix, since Rust has no way to write PTX's `.maxntid`.
     let stem = name.to_string().replace(|c: char| !c.is_ascii_alphanumeric(), "_");
-    let [direct, network] = ["direct", "network"]
+    let [direct, proxy, gdaki] = ["direct", "proxy", "gdaki"]
         .map(|routes| format!("{stem}_{fingerprint:08x}_{routes}_t{max_threads}"));
 
     Ok(quote! {
         ::warpwire_device::__private::kernel! {
             #(#attrs)* #vis fn #name(#(#args: #types),*);
-            symbols: [#direct, #network],
+            symbols: [#direct, #proxy, #gdaki],
             limits: ::warpwire_device::__private::Limits {
                 max_threads: #max_threads,
                 barriers_per_block: #barriers_per_block,

@@ -87,6 +87,17 @@ pub trait Word: bytemuck::Pod + Eq {
     unsafe fn swap_if(at: *mut Self, old: Self, new: Self, order: Ordering, scope: Scope) -> Self;
 }
 
+/// The routes that one variant of a kernel has. Those that it lacks cost it no register.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Routes {
+    /// Only the direct one.
+    Direct,
+    /// That and the proxy's.
+    Proxy,
+    /// That and GDAKI.
+    Gdaki,
+}
+
 /// What a kernel asks of its launches.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {

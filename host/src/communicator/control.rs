@@ -109,6 +109,10 @@ impl Collective<'_> {
         *self.number
     }
 
+    pub(crate) fn rank(&self) -> usize {
+        self.control.link.rank
+    }
+
     /// Makes the next all-gather fail on all ranks unless they all gave this `value`.
     pub(crate) fn expect(&mut self, field: &str, value: impl Display) -> &mut Self {
         self.fields.push((format!("the {field} in `{}`", self.name), value.to_string()));

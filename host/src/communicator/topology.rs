@@ -3,6 +3,7 @@
 use std::sync::OnceLock;
 
 use serde::{Deserialize, Serialize};
+use warpwire_simt::Routes;
 use warpwire_simt::emulator::MAX_LANES;
 
 use super::Collective;
@@ -123,7 +124,7 @@ pub(super) fn discover(
             on_device.iter().copied().filter(in_process).count(),
             network,
         )?;
-        gpu.load_kernels(network);
+        gpu.load_kernels(if network { plan.routes() } else { Routes::Direct });
         Ok(())
     });
     call.all_ok(sharing)?;

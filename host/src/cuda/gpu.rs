@@ -6,6 +6,7 @@ use std::sync::OnceLock;
 
 use parking_lot::Mutex;
 use sys::CUdevice_attribute::*;
+use warpwire_simt::Routes;
 use warpwire_simt::launcher::Kernel;
 
 use super::module::Modules;
@@ -91,8 +92,8 @@ fn list() -> Result<Vec<GpuInfo>> {
 pub(crate) struct Gpu {
     pub(crate) info: GpuInfo,
     context: Handle<sys::CUctx_st>,
-    /// Without the network routes, and with them.
-    modules: [OnceLock<Modules>; 2],
+    /// For each of the [`Routes`].
+    modules: [OnceLock<Modules>; 3],
     /// For zeroing and filling new memory, so that set-up never waits behind a kernel.
     service: OnceLock<Handle<sys::CUstream_st>>,
     /// Streams are reused, because each new one may come to share a hardware queue with a rank's.
@@ -156,12 +157,12 @@ impl Gpu {
     }
 
     /// Compiles and loads one variant of every kernel, unless that has been done.
-    pub(crate) fn load_kernels(&self, network: bool) -> &Modules {
-        self.modules[usize::from(network)].get_or_init(|| Modules::load(self, network))
+    pub(crate) fn load_kernels(&self, routes: Routes) -> &Modules {
+        self.modules[routes as usize].get_or_init(|| Modules::load(self, routes))
     }
 
-    pub(crate) fn function(&self, kernel: &'static Kernel, network: bool) -> Result<Function> {
-        self.load_kernels(network).function(kernel)
+    pub(crate) fn function(&self, kernel: &'static Kernel, routes: Routes) -> Result<Function> {
+        self.load_kernels(routes).function(kernel)
     }
 
     /// Whether this GPU can map another's memory and add to it atomically.

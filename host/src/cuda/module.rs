@@ -5,6 +5,7 @@ use std::ffi::{CStr, CString, c_void};
 
 use sys::CUfunction_attribute::*;
 use sys::CUjit_option::{CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES};
+use warpwire_simt::Routes;
 use warpwire_simt::launcher::{Kernel, LINKED};
 
 use super::{Gpu, GpuInfo, Handle, cu, cu_get, sys};
@@ -22,14 +23,14 @@ pub(crate) struct Modules(HashMap<&'static str, Result<Function>>);
 
 impl Modules {
     /// Loads one variant of each kernel.
-    pub(super) fn load(gpu: &Gpu, network: bool) -> Self {
+    pub(super) fn load(gpu: &Gpu, routes: Routes) -> Self {
         let (current, mut modules) = (gpu.enter(), HashMap::new());
         let mut load = |kernel: &Kernel| {
             current.as_ref().map_err(Clone::clone)?;
             let module = modules
                 .entry(kernel.ptx)
-                .or_insert_with(|| load_module(variant(kernel.ptx, network), &gpu.info));
-            load_function(module.clone()?, kernel.symbols[usize::from(network)], &gpu.info)
+                .or_insert_with(|| load_module(variant(kernel.ptx, routes), &gpu.info));
+            load_function(module.clone()?, kernel.symbols[routes as usize], &gpu.info)
         };
         Self(LINKED.iter().map(|kernel| (kernel.symbols[0], load(kernel))).collect())
     }
@@ -44,13 +45,13 @@ impl Modules {
     }
 }
 
-/// The module without its kernels' other variant, which would more than double the driver's work.
-fn variant(ptx: &str, network: bool) -> String {
-    let unwanted = if network { "direct" } else { "network" };
+/// The module without its kernels' other variants, which would multiply the driver's work.
+fn variant(ptx: &str, routes: Routes) -> String {
+    let wanted = ["direct", "proxy", "gdaki"][routes as usize];
     // While a kernel is being left out: its open braces. Inline PTX can bring its own.
     let mut depth: Option<usize> = None;
     let kept = ptx.trim_end_matches('\0').split_inclusive('\n').filter(|line| {
-        if line.starts_with(".visible .entry ") && line.rsplit('_').nth(1) == Some(unwanted) {
+        if line.starts_with(".visible .entry ") && line.rsplit('_').nth(1) != Some(wanted) {
             depth = Some(0);
         }
         let Some(open) = depth else { return true };
@@ -139,17 +140,21 @@ fn load_function(module: sys::CUmodule, symbol: &str, gpu: &GpuInfo) -> Result<F
 
 #[cfg(test)]
 mod tests {
+    use super::Routes;
+
+    const ALL: [(Routes, &str); 3] =
+        [(Routes::Direct, "direct"), (Routes::Proxy, "proxy"), (Routes::Gdaki, "gdaki")];
+
     #[test]
     fn the_variants_of_real_modules_lose_only_whole_kernels() {
         let ptx = super::LINKED[0].ptx;
-        let [direct, network] = [false, true].map(|network| super::variant(ptx, network));
-        for (text, lacks) in [(&direct, "_network_t"), (&network, "_direct_t")] {
-            assert_eq!(
-                text.matches(".visible .entry ").count(),
-                ptx.matches(".visible .entry ").count() / 2
-            );
+        for (routes, name) in ALL {
+            let text = super::variant(ptx, routes);
+            let entries: Vec<_> =
+                text.lines().filter(|line| line.starts_with(".visible .entry ")).collect();
+            assert_eq!(entries.len(), ptx.matches(".visible .entry ").count() / 3);
             assert_eq!(text.matches('{').count(), text.matches('}').count());
-            assert!(!text.lines().any(|line| line.contains(lacks) && !line.contains("// .globl")));
+            assert!(entries.iter().all(|line| line.contains(&format!("_{name}_t"))));
         }
     }
 
@@ -158,9 +163,9 @@ mod tests {
         let entry = |routes| {
             format!(".visible .entry k_0a_{routes}_t32(\n)\n{{\n\t{{\nld {{a, b}};\n}}\nret;\n}}\n")
         };
-        let (direct, network, rest) = (entry("direct"), entry("network"), ".func f()\n{\n}\n");
-        let both = format!("{direct}{network}{rest}\0");
-        assert_eq!(super::variant(&both, false), format!("{direct}{rest}"));
-        assert_eq!(super::variant(&both, true), format!("{network}{rest}"));
+        let (entries, rest) = (ALL.map(|(_, name)| entry(name)).concat(), ".func f()\n{\n}\n");
+        for (routes, name) in ALL {
+            assert_eq!(super::variant(&format!("{entries}{rest}\0"), routes), entry(name) + rest);
+        }
     }
 }

@@ -120,6 +120,13 @@ impl Memory {
         unsafe { self.copy_now(self.address + offset as u64, data.as_ptr() as u64, data.len()) }
     }
 
+    /// Reads memory that kernels or a NIC may be writing meanwhile.
+    pub(crate) fn read_at(&self, offset: usize, data: &mut [u8]) -> Result<()> {
+        assert!(offset + data.len() <= self.bytes);
+        // SAFETY: as above.
+        unsafe { self.copy_now(data.as_mut_ptr() as u64, self.address + offset as u64, data.len()) }
+    }
+
     /// Copies between this memory and the host's, outside any stream of the caller's.
     ///
     /// # Safety

@@ -41,6 +41,13 @@ impl Network {
     ) -> Result<Box<dyn Any + Send + Sync>> {
         // Peers may add to signals and barriers, and touch nothing before those.
         let open = header.layout.signals as usize..header.layout.bytes as usize;
+        if let Some(gdaki) = &self.gdaki {
+            header.proxy = self.proxy;
+            let owner = (status, self.owner(status, [resources, resources]));
+            let (queues, memory) = gdaki.open(call, (wanted, &self.plan), header, owner)?;
+            registered.expose_with(call, resources, open, queues)?;
+            return Ok(Box::new(memory));
+        }
         registered.expose(call, resources, open)?;
         let rings;
         (header.proxy, rings) = call.all_ok(self.allocate_rings(wanted))?;
@@ -65,6 +72,15 @@ impl Network {
         Ok((proxy, [rings].into_iter().chain(self.inbox_memory.iter().cloned()).collect()))
     }
 
+    fn owner(&self, status: &Arc<StatusPage>, memory: [&Arc<Memory>; 2]) -> Arc<dyn Owner> {
+        Arc::new(Contexts {
+            status: Quiet::new(status.clone()),
+            control: self.control.clone(),
+            told: AtomicBool::new(false),
+            _memory: Quiet::new(memory.map(Arc::clone)),
+        })
+    }
+
     /// Hands each context to an engine. The rings are empty at position `first`.
     fn open_contexts(
         &self,
@@ -74,12 +90,7 @@ impl Network {
         status: &Arc<StatusPage>,
         first: u32,
     ) -> Result<()> {
-        let owner = Arc::new(Contexts {
-            status: Quiet::new(status.clone()),
-            control: self.control.clone(),
-            told: AtomicBool::new(false),
-            _memory: Quiet::new([resources.clone(), rings.clone()]),
-        });
+        let owner = self.owner(status, [resources, rings]);
         let start = Position { slot: first, unit: first };
         let control = self.control.upgrade();
         let inspector = control.as_ref().and_then(|control| control.inspector.get());

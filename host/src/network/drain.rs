@@ -19,6 +19,7 @@ impl Network {
         let (guard, dropped) = mpsc::channel::<()>();
         let guard = Arc::new(guard);
         self.engines.iter().for_each(|engine| engine.handle().after_posted(guard.clone()));
+        self.gdaki.iter().for_each(|gdaki| gdaki.drain().after_posted(guard.clone()));
         drop(guard);
         match dropped.recv_timeout(patience) {
             Err(RecvTimeoutError::Timeout) => Err(error!(

@@ -36,6 +36,7 @@ use crate::communicator::{Collective, Control, Rank};
 use crate::cuda::retire::Quiet;
 use crate::device::Device;
 use crate::error::{Context, error};
+use crate::gdaki::Gdaki;
 use crate::memory::Memory;
 
 /// How long an engine polls without napping after any work: with a core of its own, and without.
@@ -46,6 +47,7 @@ pub(crate) struct Network {
     /// Dropped first, because sending what is left can need the relay.
     engines: Vec<Engine>,
     _relay: Option<Relay>,
+    gdaki: Option<Gdaki>,
     registry: Arc<Registry>,
     control: Weak<Control>,
     losses: Losses,
@@ -81,6 +83,7 @@ impl Network {
         let mut network = Self {
             engines: Vec::new(),
             _relay: None,
+            gdaki: None,
             registry,
             control: Arc::downgrade(&rank.control),
             losses: Losses::new(&rank.control, tentative),
@@ -104,7 +107,12 @@ impl Network {
                 network.start_tcp(call, rank, channels)?
             }
             Route::Verbs | Route::VerbsSoft => network.start_verbs(call, rank, &peers)?,
-            Route::Gdaki | Route::GdakiSoft => return Err(error!(Unavailable, "it is not built")),
+            Route::Gdaki | Route::GdakiSoft => {
+                let nic = (route, network.nic.clone().expect("the route has a NIC"));
+                let watching = (network.losses.clone(), network.alert(rank));
+                network.gdaki =
+                    Some(Gdaki::start(call, rank, nic, (&network.plan, &peers), watching)?);
+            }
         }
         Ok(network)
     }
@@ -180,5 +188,6 @@ impl Network {
     /// A kernel is about to start.
     pub(crate) fn wake(&self) {
         self.engines.iter().for_each(|engine| engine.handle().wake());
+        self.gdaki.iter().for_each(Gdaki::wake);
     }
 }

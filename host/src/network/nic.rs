@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use warpwire_proxy::rdma::{Choice, Nic, Tuning};
+use warpwire_proxy::softnic;
 use warpwire_proxy::sys::Api;
 
 use crate::communicator::Rank;
@@ -41,7 +42,8 @@ pub(super) fn open(rank: &Rank, route: Route) -> Result<Option<Arc<Nic>>> {
         service_level: byte(&settings::SERVICE_LEVEL)?,
     };
     let api = library(settings, route, rank.device)?;
-    let nic = Nic::open(&api, &choice, tuning).map_err(unavailable)?;
+    let options = settings.read(&settings::SOFTNIC)?.unwrap_or_default();
+    let nic = softnic::with(options, || Nic::open(&api, &choice, tuning)).0.map_err(unavailable)?;
     tracing::debug!(rank = me, %nic, gid = nic.gid_index, "opened a NIC");
     Ok(Some(nic))
 }
@@ -55,7 +57,7 @@ fn library(settings: &Settings, route: Route, device: Device) -> Result<Api> {
         if let Device::Cuda(gpu) = device {
             super::softnic::attach(gpu)?;
         }
-        return Ok(*warpwire_proxy::softnic::api());
+        return Ok(*softnic::api());
     }
     let api = Api::verbs(&settings.value(&settings::VERBS_LIBRARY)?).map_err(unavailable)?;
     if route.is_verbs() {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use warpwire_proxy::transport::tcp::InterfaceFilter;
+use warpwire_simt::Routes;
 
 use super::Plugin;
 use crate::communicator::Collective;
@@ -44,12 +45,14 @@ impl Options {
         let lanes = if device == DeviceKind::Cuda { 5 } else { 3 };
         let plugin =
             self.plugin.clone().map_or_else(|| Plugin::load(settings), |one| Ok(Some(one)))?;
+        let net = settings.value(&settings::NET)?.0.or(plugin.as_ref().map(|_| Route::Plugin));
+        let proxied = self.discard.is_none() && !net.is_some_and(Route::is_gdaki);
         Ok(Plan {
-            net: settings.value(&settings::NET)?.0.or(plugin.as_ref().map(|_| Route::Plugin)),
+            net,
             plugin,
             chaos: settings.read(&settings::CHAOS)?,
             discard: self.discard.clone(),
-            staged: self.discard.is_none() && (self.staged || device == DeviceKind::Cuda),
+            staged: proxied && (self.staged || device == DeviceKind::Cuda),
             always_staged: self.staged,
             threads: settings.value(&settings::PROXY_THREADS)?,
             lanes: settings.read(&settings::TCP_SOCKETS)?.unwrap_or(lanes),
@@ -64,6 +67,11 @@ impl Plan {
     /// Whether direct peers, and the rank itself, are reached through the proxy too.
     pub(crate) fn for_all(&self) -> bool {
         self.chaos.is_some() || self.discard.is_some()
+    }
+
+    /// The variant of the kernels, if there is a network.
+    pub(crate) fn routes(&self) -> Routes {
+        if self.net.is_some_and(Route::is_gdaki) { Routes::Gdaki } else { Routes::Proxy }
     }
 
     pub(crate) fn compare(&self, call: &mut Collective<'_>) {

@@ -7,11 +7,11 @@
 use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
 use warpwire_abi::WINDOW_IDS;
-use warpwire_proxy::rdma::Nic;
+use warpwire_proxy::rdma::{Keys, Nic};
 use warpwire_proxy::{Handle, Region, Windows};
 
 use super::{Network, keys};
@@ -20,6 +20,7 @@ use crate::communicator::{Collective, Control};
 use crate::cuda::retire::{self, Quiet};
 use crate::device::Device;
 use crate::error::error;
+use crate::gdaki::{Drain, Gdaki};
 use crate::memory::Memory;
 
 /// A rank's entries. It lasts from one route that is tried to the next, since news of them may be on
@@ -60,6 +61,9 @@ pub(crate) struct Registered {
     /// The NIC that has to reach the memory.
     nic: Option<Arc<Nic>>,
     engines: Vec<Handle>,
+    /// On the GDAKI route, these stand in for the engines, and kernels read the keys themselves.
+    drain: Option<Drain>,
+    key_table: OnceLock<Memory>,
     control: Weak<Control>,
 }
 
@@ -85,6 +89,8 @@ impl Network {
             windows: Arc::downgrade(windows),
             nic: self.nic.clone().filter(|_| !self.plan.staged),
             engines,
+            drain: self.gdaki.as_ref().map(Gdaki::drain),
+            key_table: OnceLock::new(),
             control: self.control.clone(),
         })
     }
@@ -99,14 +105,29 @@ impl Registered {
         memory: &Arc<Memory>,
         open: Range<usize>,
     ) -> Result<()> {
+        self.expose_with(call, memory, open, ())
+    }
+
+    /// The same, and `kept` lives until all ranks are done with the entry.
+    pub(super) fn expose_with(
+        &self,
+        call: &mut Collective<'_>,
+        memory: &Arc<Memory>,
+        open: Range<usize>,
+        kept: impl Send + Sync + 'static,
+    ) -> Result<()> {
         let ends = call.gather(Ok(open.end as u64))?;
         // SAFETY: the region holds the memory, and drops the keys before it.
         let keys =
             self.nic.as_ref().map(|nic| unsafe { keys::exchange(call, nic, memory, open.clone()) });
         let (keys, open) = (keys.transpose()?, open.start as u64..open.end as u64);
+        if let (Some(keys), Some(_)) = (&keys, &self.drain) {
+            let published = self.publish(keys, call.rank());
+            call.all_ok(published)?;
+        }
+        let owner = Arc::new((kept, Quiet::new(memory.clone())));
         // SAFETY: the range lies in `memory`, which the region holds.
-        let region =
-            unsafe { Region::new(memory.address, open, Arc::new(Quiet::new(memory.clone()))) };
+        let region = unsafe { Region::new(memory.address, open, owner) };
         if let Some(windows) = self.windows.upgrade() {
             windows.insert(self.id, region.with_keys(keys).with_ends(&ends));
         }
@@ -121,9 +142,18 @@ impl Registered {
         }
     }
 
+    /// New keys go where the old were, so captured graphs find them.
+    fn publish(&self, keys: &Keys, me: usize) -> Result<()> {
+        let words = keys::table(keys, me);
+        if self.key_table.get().is_none() {
+            let _ = self.key_table.set(Memory::private(self.device, size_of_val(&words[..]))?);
+        }
+        self.key_table.wait().initialise(bytemuck::cast_slice(&words))
+    }
+
     /// The words that stand before the table of ranks, once it has been exposed.
     pub(crate) fn table_prefix(&self) -> [u64; 2] {
-        [0, self.id.into()]
+        [self.key_table.get().map_or(0, |table| table.address), self.id.into()]
     }
 }
 
@@ -131,7 +161,9 @@ impl Drop for Registered {
     fn drop(&mut self) {
         let (id, engines) = (self.id, std::mem::take(&mut self.engines));
         let retirement = Arc::new(Retirement(id, self.control.clone()));
+        let drain = self.drain.take();
         let retire = move || {
+            drain.iter().for_each(|drain| drain.after_posted(retirement.clone()));
             for engine in engines {
                 engine.after_posted(retirement.clone());
                 engine.close(id);

@@ -35,7 +35,7 @@ declare! {
     PROXY_THREADS: usize = Spec::between(1, 64).default("1").shared();
     /// Sockets to each peer, for each proxy thread.
     TCP_SOCKETS: usize = Spec::between(1, 17).otherwise("5; 3 on the emulator").shared();
-    /// The pinned staging of each devcomm.
+    /// The staging of each devcomm: pinned, or with GDAKI on the GPU.
     STAGING_BYTES: usize = Spec::between(8 << 10, 1 << 30).default("8388608");
 
     /// The shared library of a transport plugin.
@@ -62,6 +62,8 @@ declare! {
     RDMA_RETRIES: usize = Spec::between(0, 7).default("6");
     /// How long the verbs route waits for a link to come back, after its last retry. Zero is not at all.
     RECOVERY_MS: usize = Spec::between(0, 86_400_000).default("20000");
+    /// Who rings GDAKI's doorbells. `auto` is the GPU if it can map them.
+    DOORBELL: OrAuto<crate::gdaki::Ringer> = Spec::of("auto, gpu or cpu").default("auto");
     /// The library of the RDMA routes.
     VERBS_LIBRARY: String = Spec::of("path").default("libibverbs.so.1");
     /// The library that GDAKI needs too.
@@ -72,7 +74,7 @@ declare! {
     /// The seed of the emulator's schedule.
     SEED: u64 = Spec::of("integer").otherwise("that of chaos mode, or 0");
     /// The faults and quirks of the software NIC, as in `late-reads,fail=0x13@100`.
-    SOFTNIC: warpwire_proxy::softnic::Options = Spec::of("list").environment_only();
+    SOFTNIC: warpwire_proxy::softnic::Options = Spec::of("list");
     /// What the `warpwire` command logs: a level, or a list of `target=level`.
     LOG: String = Spec::of("text").default("warn").environment_only();
 

@@ -59,7 +59,7 @@ impl Queue {
         self.push(Arc::new(move || {
             let _keep_alive = &holds;
             // SAFETY: these are the kernel's own parameters, and this task holds all that they point to.
-            let lane = || unsafe { (kernel.emulate)(params.as_ptr().cast(), resources.network) };
+            let lane = || unsafe { (kernel.emulate)(params.as_ptr().cast(), resources.routes) };
             emulator::run(grid, &lane, &|Failure { kind, block, thread, file, line, message }| {
                 let kind = match kind {
                     FailureKind::Panic => FaultKind::Panic,

@@ -87,7 +87,7 @@ impl Queue {
     }
 
     pub(super) fn launch(&self, resources: &Arc<Resources>, grid: Grid, call: &Call) -> Result<()> {
-        let function = self.gpu.function(call.kernel(), resources.network)?.handle.0;
+        let function = self.gpu.function(call.kernel(), resources.routes)?.handle.0;
         let mut block = call.params(resources.header);
         let mut params = [block.as_mut_ptr().cast::<c_void>()];
         let [blocks, threads, shared] =

@@ -6,7 +6,8 @@ use warpwire_suite::queues::{self, BY_ALL, BY_BLOCK, BY_THREAD, NOBODY};
 use warpwire_suite::script::op;
 use warpwire_suite::teams::WORLD;
 
-use crate::common::{Rank, assert_error, assert_same, job, patterned};
+use crate::common::{Rank, Setup, assert_error, assert_same, job, patterned};
+use crate::routes::Route;
 use crate::script::{Player, barrier, fill, filling, flush, put, transfer};
 
 #[derive(Clone, Copy, Debug)]
@@ -73,6 +74,15 @@ fn a_block_or_a_thread_can_have_a_context_to_itself() {
 #[test]
 fn four_thousand_threads_share_eight_slots() {
     job(2, |rank| Storm { blocks: 32, threads: 128, rounds: 1, ..STORM }.check(rank, depth(8)));
+}
+
+/// A NIC counts in 16 bits, and cannot start elsewhere than at zero.
+#[test]
+fn a_queue_outlasts_65536_operations() {
+    for (route, slots) in [(Route::Gdaki, 1 << 15), (Route::GdakiMixed, 256)] {
+        let storm = Storm { blocks: 1, threads: 128, rounds: 540, ..STORM };
+        Setup::any_route().only(&[route]).run(2, |rank| storm.check(rank, depth(slots)));
+    }
 }
 
 #[test]

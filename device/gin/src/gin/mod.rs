@@ -8,7 +8,7 @@ use warpwire_simt::thread::block_faulted;
 
 use crate::fault::{Number, verdict};
 use crate::inspect::Sighting;
-use crate::route::{direct, inbox, proxy, ring};
+use crate::route::{direct, gdaki, inbox, proxy, ring};
 use crate::wait::{self, Watch};
 use crate::{Coop, DevComm, LocalMemory, Notify, Peer, RemoteMemory, Result, SignalAdd, fault};
 
@@ -45,8 +45,8 @@ pub enum Sharing {
 #[must_use = "test the ticket, or wait for it"]
 pub struct Ticket {
     context: u32,
-    /// Only the leader's counts.
-    slot: u32,
+    /// A slot of the proxy's ring, where only the leader's counts; or the number of a GDAKI flush.
+    mark: u64,
 }
 
 impl Gin {
@@ -69,7 +69,8 @@ impl Gin {
     }
 
     /// Holds the doorbell back: more operations follow soon, and the route may send them together.
-    /// The next operation that is not deferred rings it. If none comes, a short timer does.
+    /// The next operation that is not deferred rings it. If none comes, the proxy's short timer does;
+    /// with GDAKI, the block's next wait or its end.
     #[inline(always)]
     #[must_use]
     pub fn deferred(self) -> Self {
@@ -119,6 +120,7 @@ impl Gin {
                 #[inline(always)]
                 || to.copy_share(coop, source),
             ),
+            None if self.comm.gdaki => gdaki::put(self, coop, peer, to, from, then),
             None => proxy::put(self, coop, peer, to, from, then),
         };
         sighting.end(coop, outcome)
@@ -151,6 +153,7 @@ impl Gin {
                 #[inline(always)]
                 || direct::store_value(coop, to, value),
             ),
+            None if self.comm.gdaki => gdaki::put_value(self, coop, peer, to, value, then),
             None => proxy::put_value(self, coop, peer, to, value, then),
         };
         sighting.end(coop, outcome)
@@ -188,6 +191,7 @@ impl Gin {
                 #[inline(always)]
                 || target.copy_share(coop, from),
             ),
+            None if self.comm.gdaki => gdaki::get(self, coop, peer, to, from),
             None => proxy::get(self, coop, peer, to, from),
         };
         sighting.end(coop, outcome)
@@ -200,6 +204,7 @@ impl Gin {
         let sighting = Sighting::transfer(self, Act::Signal, peer, 0, ());
         let outcome = match add.direct(self.comm, peer) {
             Some(_) => direct::send(self.comm, coop, peer, add, || ()),
+            None if self.comm.gdaki => gdaki::signal(self, coop, peer, add),
             None => proxy::signal(self, coop, peer, add),
         };
         sighting.end(coop, outcome)
@@ -210,6 +215,10 @@ impl Gin {
     #[inline(always)]
     #[track_caller]
     pub fn flush(self, coop: impl Coop) -> Result<()> {
+        if self.comm.gdaki {
+            coop.sync();
+            return gdaki::flush::wait(self, coop, gdaki::flush::begin(self, coop));
+        }
         let ticket = self.flush_async(coop);
         if self.comm.network && coop.is_leader() {
             ring::let_proxy_look();
@@ -222,9 +231,14 @@ impl Gin {
     #[track_caller]
     pub fn flush_async(self, coop: impl Coop) -> Ticket {
         coop.sync();
-        let slot =
-            if self.comm.network && coop.is_leader() { ring::producer(self).ticket() } else { 0 };
-        Ticket { context: self.context, slot }
+        let mut mark = 0;
+        if self.comm.gdaki {
+            mark = gdaki::flush::begin(self, coop);
+            gdaki::flush::test(self, coop, mark);
+        } else if self.comm.network && coop.is_leader() {
+            mark = ring::producer(self).ticket().into();
+        }
+        Ticket { context: self.context, mark }
     }
 
     /// Whether the flush of `ticket` is over. It never waits, but it does help transfers along.
@@ -232,7 +246,10 @@ impl Gin {
     #[track_caller]
     pub fn is_flushed(self, coop: impl Coop, ticket: Ticket) -> Result<bool> {
         inbox::serve(self.comm, coop);
-        let over = coop.all(!coop.is_leader() || self.completed(ticket));
+        let over = coop.all(match self.comm.gdaki {
+            true => gdaki::flush::test(Self { context: ticket.context, ..self }, coop, ticket.mark),
+            false => !coop.is_leader() || self.completed(ticket),
+        });
         verdict(coop.all(!block_faulted())).map(|()| over)
     }
 
@@ -241,8 +258,11 @@ impl Gin {
     #[track_caller]
     pub fn wait_flushed(self, coop: impl Coop, ticket: Ticket) -> Result<()> {
         if self.comm.network {
-            let sighting = Sighting::begin(Self { context: ticket.context, ..self }, Act::Flush, 0);
-            if let Err(why) =
+            let gin = Self { context: ticket.context, ..self };
+            let sighting = Sighting::begin(gin, Act::Flush, 0);
+            if self.comm.gdaki {
+                gdaki::flush::wait(gin, coop, ticket.mark);
+            } else if let Err(why) =
                 wait::leader_until(self.comm, coop, Watch::NO_PEER, || self.completed(ticket))
             {
                 why.raise(
@@ -256,7 +276,7 @@ impl Gin {
     }
 
     #[inline(always)]
-    fn completed(self, Ticket { context, slot }: Ticket) -> bool {
-        !self.comm.network || ring::producer(Self { context, ..self }).completed(slot)
+    fn completed(self, Ticket { context, mark }: Ticket) -> bool {
+        !self.comm.network || ring::producer(Self { context, ..self }).completed(mark as u32)
     }
 }

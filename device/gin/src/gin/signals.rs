@@ -5,7 +5,7 @@ use warpwire_simt::thread::block_faulted;
 
 use crate::fault::{Number, verdict};
 use crate::inspect::Sighting;
-use crate::route::inbox;
+use crate::route::{gdaki, inbox};
 use crate::wait::{self, Interrupt, Watch};
 use crate::{Coop, Gin, Ordering, Peer, Result, Signal, Thread, Waitable};
 
@@ -14,7 +14,17 @@ impl Gin {
     /// It never waits, but it does help transfers along.
     #[inline(always)]
     pub fn read(self, what: impl Waitable) -> u64 {
+        gdaki::release(self.comm);
         inbox::serve(self.comm, Thread::new());
+        self.acquire(what)
+    }
+
+    #[inline(always)]
+    #[track_caller]
+    fn acquire<W: Waitable>(self, what: W) -> u64 {
+        if self.comm.gdaki && !W::REMOTE {
+            gdaki::collect_ticks(self.comm, what.words());
+        }
         what.words().acquire(self.comm)
     }
 
@@ -172,7 +182,7 @@ impl Gin {
         let (act, mut seen) = (if W::REMOTE { Act::WaitSignal } else { Act::WaitCounter }, 0);
         let sighting = Sighting::begin(self, act, what.waiting().1).towards(watch.0);
         let outcome = wait::leader_until(self.comm, coop, watch, || {
-            seen = what.words().acquire(self.comm);
+            seen = self.acquire(what);
             wait::reached(seen, least)
         });
         sighting.failed(outcome.is_err()).end(coop, (outcome, seen))

@@ -1,12 +1,13 @@
 //! Where symmetric memory is on each rank.
 
+use warpwire_abi::gdaki::Segment;
 use warpwire_abi::{NOT_MAPPED, Proxy};
 use warpwire_simt::mem;
 
 use crate::{DevComm, Peer};
 
 /// The address of a window's or a devcomm's table in device memory: each rank's base address, after
-/// a word with the window's id.
+/// a word with the address of its keys and one with the window's id.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Table(u64);
@@ -49,6 +50,14 @@ impl Table {
             core::hint::assert_unchecked(base.is_multiple_of(256));
             base
         }
+    }
+
+    /// On the GDAKI route, the address of `rank`'s first [`Segment`].
+    #[inline(always)]
+    pub(crate) fn keys(self, rank: Peer) -> u64 {
+        // SAFETY: that address is part of the table.
+        let keys = unsafe { mem::load_constant((self.0 as *const u64).sub(2)) };
+        keys + (rank.rank() * size_of::<Segment>()) as u64
     }
 
     #[inline(always)]

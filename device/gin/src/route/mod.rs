@@ -1,6 +1,7 @@
 //! The ways in which bytes reach a peer. A peer's route is fixed when the communicator is made.
 
 pub(crate) mod direct;
+pub(crate) mod gdaki;
 pub(crate) mod inbox;
 pub(crate) mod proxy;
 pub(crate) mod ring;

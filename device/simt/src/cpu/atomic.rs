@@ -80,6 +80,15 @@ pub unsafe fn store_pair(at: *mut u64, words: [u64; 2]) {
     }
 }
 
+/// Writes a device's register, in exactly one access.
+///
+/// # Safety
+/// `at` is aligned, valid for writes, and not in shared memory.
+pub unsafe fn store_register(at: *mut u64, value: u64) {
+    // SAFETY: the caller vouches for `at`.
+    unsafe { u64::store(at, value, SeqCst, Scope::System) }
+}
+
 /// Polls a count up to `polls` times until it has reached `least`, and returns the last value. Here
 /// it polls once, since the caller's own loop gives the core up between polls.
 ///

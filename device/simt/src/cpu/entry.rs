@@ -6,7 +6,7 @@
 macro_rules! kernel {
     (
         $(#[$attr:meta])* $vis:vis fn $name:ident($($arg:ident: $ty:ty),*);
-        symbols: [$direct:literal, $network:literal], limits: $limits:expr, header: $header:ty, enter: $enter:path,
+        symbols: [$direct:literal, $proxy:literal, $gdaki:literal], limits: $limits:expr, header: $header:ty, enter: $enter:path,
         $body:item
     ) => {
         $(#[$attr])*
@@ -21,11 +21,11 @@ macro_rules! kernel {
                 $($arg: $ty),*
             }
 
-            unsafe fn __entry(params: *const u8, network: bool) {
+            unsafe fn __entry(params: *const u8, routes: $crate::Routes) {
                 // SAFETY: the host passes the block made below, with the header of a live devcomm.
                 unsafe {
                     let params = params.cast::<__Params>().read_unaligned();
-                    $enter(params.__header.assume_init(), network, |block, comm| __body(block, comm, $(params.$arg),*))
+                    $enter(params.__header.assume_init(), routes, |block, comm| __body(block, comm, $(params.$arg),*))
                 }
             }
 
@@ -33,7 +33,7 @@ macro_rules! kernel {
             #[linkme(crate = $crate::launcher::linkme)]
             static __KERNEL: $crate::launcher::Kernel = $crate::launcher::Kernel {
                 name: ::core::stringify!($name),
-                symbols: [$direct, $network],
+                symbols: [$direct, $proxy, $gdaki],
                 // With the NUL, the linker keeps one copy for all kernels of the crate.
                 ptx: ::core::concat!(
                     ::core::include_str!(::core::env!(

@@ -7,21 +7,21 @@ use std::sync::Arc;
 #[doc(hidden)]
 pub use linkme;
 
-use crate::Limits;
+use crate::{Limits, Routes};
 
 /// One `#[kernel]` function, in both its forms.
 #[derive(Debug)]
 pub struct Kernel {
     /// The function's name.
     pub name: &'static str,
-    /// Its entry points in `ptx`: without the network routes, and with them.
-    pub symbols: [&'static str; 2],
+    /// Its entry points in `ptx`, in the order of the [`Routes`].
+    pub symbols: [&'static str; 3],
     /// Its crate's PTX and a NUL. If the build could make none, the reason stands in its place.
     pub ptx: &'static str,
     /// What it asks of a launch.
     pub limits: Limits,
-    /// Runs one lane on the emulator, given the parameter block and whether there is a network.
-    pub emulate: unsafe fn(*const u8, bool),
+    /// Runs one lane on the emulator, given the parameter block and the routes.
+    pub emulate: unsafe fn(*const u8, Routes),
 }
 
 /// Every kernel in this program. The host loads them all before it launches any, because CUDA

@@ -61,6 +61,16 @@ pub fn warp_word(warp: u32) -> *mut u64 {
     lane::with(|lane| lane.block.warp_words[warp as usize % 32].as_ptr())
 }
 
+/// A word of shared memory that belongs to the whole block, and starts at zero.
+pub fn block_word() -> *mut u64 {
+    lane::with(|lane| lane.block.word.as_ptr())
+}
+
+/// Its value, in a load that orders nothing.
+pub fn peek_block_word() -> u64 {
+    lane::with(|lane| lane.block.word.get())
+}
+
 /// What [`enter`] was given.
 pub fn context() -> u64 {
     lane::with(|lane| lane.block.context.get())

@@ -174,6 +174,18 @@ pub unsafe fn store_pair(at: *mut u64, [a, b]: [u64; 2]) {
     }
 }
 
+/// Writes a device's register, in exactly one access.
+///
+/// # Safety
+/// `at` is aligned, valid for writes, and not in shared memory.
+#[inline(always)]
+pub unsafe fn store_register(at: *mut u64, value: u64) {
+    // SAFETY: the caller vouches for `at`.
+    unsafe {
+        asm!("st.mmio.relaxed.sys.global.u64 [{}], {};", in(reg64) at, in(reg64) value, options(nostack))
+    };
+}
+
 /// Polls a count up to `polls` times, with acquire loads at system scope, until it has reached `least`
 /// with wrap-around. Returns the last value.
 ///

@@ -1,13 +1,27 @@
 //! The GPU's half of `#[kernel]`.
 
-/// Makes two PTX entry points, without and with the network routes, so that a job of direct peers
-/// pays no register for those. The CPU's macro of this name makes the launcher.
+/// One variant of a kernel.
+#[doc(hidden)]
 #[macro_export]
 #[allow_internal_unstable(abi_ptx)]
+macro_rules! entry_point {
+    ($function:ident, $symbol:literal, $routes:ident) => {
+        #[unsafe(export_name = $symbol)]
+        #[allow(improper_ctypes_definitions, improper_gpu_kernel_arg)]
+        unsafe extern "ptx-kernel" fn $function(params: __Params) {
+            // SAFETY: the host launches the variant that fits the devcomm.
+            unsafe { __run(params, $crate::Routes::$routes) }
+        }
+    };
+}
+
+/// Makes a PTX entry point for each of the [`Routes`](crate::Routes). The CPU's macro of this name
+/// makes the launcher.
+#[macro_export]
 macro_rules! kernel {
     (
         $(#[$attr:meta])* $vis:vis fn $name:ident($($arg:ident: $ty:ty),*);
-        symbols: [$direct:literal, $network:literal], limits: $limits:expr, header: $header:ty, enter: $enter:path,
+        symbols: [$direct:literal, $proxy:literal, $gdaki:literal], limits: $limits:expr, header: $header:ty, enter: $enter:path,
         $body:item
     ) => {
         $(#[$attr])*
@@ -22,28 +36,18 @@ macro_rules! kernel {
             }
 
             #[inline(always)]
-            unsafe fn __run(params: __Params, network: bool) {
+            unsafe fn __run(params: __Params, routes: $crate::Routes) {
                 // SAFETY: the host launches a kernel with the header of a live devcomm.
                 unsafe {
-                    $enter(params.__header, network, #[inline(always)] |block, comm| {
+                    $enter(params.__header, routes, #[inline(always)] |block, comm| {
                         __body(block, comm, $(params.$arg),*)
                     })
                 }
             }
 
-            #[unsafe(export_name = $direct)]
-            #[allow(improper_ctypes_definitions, improper_gpu_kernel_arg)]
-            unsafe extern "ptx-kernel" fn __direct(params: __Params) {
-                // SAFETY: as above.
-                unsafe { __run(params, false) }
-            }
-
-            #[unsafe(export_name = $network)]
-            #[allow(improper_ctypes_definitions, improper_gpu_kernel_arg)]
-            unsafe extern "ptx-kernel" fn __network(params: __Params) {
-                // SAFETY: as above.
-                unsafe { __run(params, true) }
-            }
+            $crate::entry_point!(__direct, $direct, Direct);
+            $crate::entry_point!(__proxy, $proxy, Proxy);
+            $crate::entry_point!(__gdaki, $gdaki, Gdaki);
         }
     };
 }

@@ -2,7 +2,8 @@
 
 use core::arch::{asm, global_asm};
 
-// Bytes 0..8: the launch's context. 8..12: whether the block has faulted. 64..128: named barriers.
+// Bytes 0..8: the launch's context. 8..12: whether the block has faulted. 16..24: its own word.
+// 64..128: named barriers.
 // 128..384: a word for each warp, through which groups broadcast. 384..512: for each warp, how
 // many of its lanes have ended after a fault.
 global_asm!(".shared .align 16 .b8 warpwire_block[512];");
@@ -75,6 +76,7 @@ pub fn enter(context: u64) {
             asm!(
                 "st.shared.u64 [warpwire_block], {context};",
                 "st.shared.u32 [warpwire_block+8], 0;",
+                "st.shared.u64 [warpwire_block+16], 0;",
                 "st.shared.u32 [{barrier}], 0;",
                 "st.shared.u32 [{ended}], 0;",
                 context = in(reg64) context,
@@ -130,12 +132,34 @@ pub fn leave() {
 /// A word of shared memory that belongs to `warp`.
 #[inline(always)]
 pub fn warp_word(warp: u32) -> *mut u64 {
+    block_words().wrapping_add(16 + warp as usize % 32)
+}
+
+/// A word of shared memory that belongs to the whole block, and starts at zero.
+#[inline(always)]
+pub fn block_word() -> *mut u64 {
+    block_words().wrapping_add(2)
+}
+
+/// Its value, in a load that orders nothing.
+#[inline(always)]
+pub fn peek_block_word() -> u64 {
+    let value: u64;
+    // SAFETY: reads `warpwire_block`.
+    unsafe {
+        asm!("ld.volatile.shared.u64 {}, [warpwire_block+16];", out(reg64) value, options(nostack))
+    };
+    value
+}
+
+#[inline(always)]
+fn block_words() -> *mut u64 {
     let base: *mut u64;
     // SAFETY: takes an address.
     unsafe {
         asm!("cvta.shared.u64 {}, warpwire_block;", out(reg64) base, options(pure, nomem, nostack))
     };
-    base.wrapping_add(16 + warp as usize % 32)
+    base
 }
 
 /// What [`enter`] was given.

@@ -46,7 +46,7 @@ impl Rings {
 
 /// What the other end needs to know of a queue pair.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct Endpoint {
     /// Its number.
     pub number: u32,

@@ -1,0 +1,150 @@
+//! Reading completions. Whoever needs one does so, and ticks the counters that it passes.
+
+use warpwire_abi::FaultKind;
+use warpwire_abi::gdaki::{Failure, Tick};
+use warpwire_abi::mlx5::{Syndrome, Tail};
+use warpwire_simt::thread;
+
+use super::deferral;
+use super::queue::Queue;
+use crate::fault::raise_as;
+use crate::notify::Words;
+use crate::{Atomic, Counter, DevComm, Ordering, Scope};
+
+/// Whether all before `position` has completed, well or badly. It does not wait.
+#[inline(never)]
+#[track_caller]
+pub(super) fn reach(queue: Queue, position: u64) -> bool {
+    // This acquires the updates below.
+    let mut done = queue.completed().load(Ordering::Acquire);
+    if done >= position {
+        return true;
+    }
+    // Further on, an old completion could pass for a new one.
+    let farthest = position.min(done + queue.depth());
+    // Requests complete in order, and after a failure all fail. So one can speak for all before it.
+    match outcome(queue, farthest - 1) {
+        _ if queue.ticking().load(Ordering::Relaxed) > done => {}
+        None => return false,
+        Some(false) => {}
+        Some(true) => {
+            queue.completed().fetch_max(farthest, Ordering::Release);
+            return farthest == position;
+        }
+    }
+    while done < position
+        && let Some(succeeded) = outcome(queue, done)
+    {
+        thread::keep_rolled();
+        // Both are read first, since the slot can be reused once it counts as completed.
+        let tick = Tick::unpack(queue.tick(done).load(Ordering::Relaxed), done);
+        if !succeeded {
+            fail(queue, done);
+        }
+        match queue.completed().compare_exchange(done, done + 1, Ordering::AcqRel) {
+            Ok(_) => {
+                tick.into_iter()
+                    .for_each(|index| Counter::new(DevComm::current(), index).tick().now());
+                done += 1;
+            }
+            Err(further) => done = further,
+        }
+    }
+    done >= position
+}
+
+/// This acquires what the NIC did before it wrote the completion, and what the producers did before
+/// they rang.
+#[inline(always)]
+fn outcome(queue: Queue, position: u64) -> Option<bool> {
+    Tail(queue.completion(position, Tail::OFFSET).load(Ordering::Acquire))
+        .outcome(position, queue.depth() as u32)
+}
+
+/// Keeps the first failure. A peer that does not answer is the host's to judge: it may simply have left,
+/// and then puts to it count as done.
+#[inline(always)]
+#[track_caller]
+fn fail(queue: Queue, position: u64) {
+    let syndrome =
+        Syndrome::decode(queue.completion(position, Syndrome::OFFSET).load(Ordering::Relaxed));
+    let first = queue.failure().compare_exchange(
+        0,
+        Failure { position, syndrome }.pack(),
+        Ordering::Relaxed,
+    );
+    if first.is_ok() && syndrome.is_silence() {
+        // SAFETY: the word outlives the launch.
+        unsafe { Atomic::global(queue.silence(), Scope::System) }
+            .store(u32::from(syndrome.0), Ordering::Relaxed);
+    } else if first.is_ok() {
+        check(queue);
+    }
+}
+
+/// Raises a fault if the queue has failed in a way that a flush must not pass over.
+#[inline(never)]
+#[track_caller]
+pub(super) fn check(queue: Queue) {
+    match Failure::unpack(queue.failure().load(Ordering::Relaxed)) {
+        Some(Failure { syndrome, .. }) if !syndrome.is_silence() => {
+            let message = "a request of context {} to rank {} failed";
+            raise_as(FaultKind::Nic, syndrome.0.into(), message, queue.names());
+        }
+        Some(Failure { position, .. }) if queue.read().load(Ordering::Relaxed) > position => {
+            let message = "a get of context {} from rank {} was not answered";
+            raise_as(FaultKind::PeerFailed, queue.peer() as u32, message, queue.names());
+        }
+        _ => {}
+    }
+}
+
+/// Tells those who wait for `counter` to look at `queue`.
+#[inline(always)]
+pub(super) fn expect_tick(comm: DevComm, counter: Counter, queue: Queue) {
+    let index = (queue.0 - comm.header.queues) as u32 / Queue::BYTES as u32;
+    counter.local.queues().fetch_or(1 << (index % 64), Ordering::Relaxed);
+}
+
+/// Brings a counter up to date.
+#[inline(always)]
+#[track_caller]
+pub(crate) fn collect_ticks(comm: DevComm, counter: Words) {
+    collect(
+        comm.header.queues,
+        comm.header.contexts * comm.header.size,
+        counter.queues().load(Ordering::Relaxed),
+    );
+}
+
+#[inline(never)]
+#[track_caller]
+fn collect(queues: u64, count: u32, mut marked: u64) {
+    while marked != 0 {
+        let mut index = marked.trailing_zeros();
+        marked &= marked - 1;
+        while index < count {
+            let queue = Queue(queues + u64::from(index) * Queue::BYTES);
+            reach(queue, queue.ticking().load(Ordering::Relaxed));
+            index += 64;
+        }
+    }
+}
+
+/// For a wait that is taking long. It may be waiting for the answer to a request that has failed or has
+/// not been rung, so each call looks at one queue.
+#[inline(always)]
+#[track_caller]
+pub(crate) fn tend(comm: DevComm) {
+    deferral::release(comm);
+    look_around(comm.header.queues, comm.header.contexts * comm.header.size);
+}
+
+#[cold]
+#[inline(never)]
+#[track_caller]
+fn look_around(queues: u64, count: u32) {
+    let random = thread::now_ns().wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
+    let queue = Queue(queues + ((random * u64::from(count)) >> 32) * Queue::BYTES);
+    reach(queue, queue.reserved().load(Ordering::Relaxed));
+}

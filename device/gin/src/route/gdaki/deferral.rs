@@ -1,0 +1,64 @@
+//! Doorbells that are held back.
+//!
+//! There is no thread with a timer here. Instead a block remembers the one queue that it has left unrung,
+//! and rings that at its next operation that is not deferred, at its next wait, or as it ends.
+
+use warpwire_abi::gdaki::Turn;
+use warpwire_simt::thread;
+
+use super::post::{self, NOP};
+use super::queue::Queue;
+use crate::{Atomic, DevComm, Ordering, Scope};
+
+/// The queue's address, or zero.
+#[inline(always)]
+fn held() -> Atomic<u64> {
+    // SAFETY: the word is the block's.
+    unsafe { Atomic::new(thread::block_word(), Scope::Block) }
+}
+
+/// Whether the block could remember `queue`.
+#[inline(always)]
+pub(super) fn is_open(queue: Queue) -> bool {
+    [0, queue.0].contains(&thread::peek_block_word())
+}
+
+/// After a deferred operation. This is released to `ring_held`.
+#[inline(never)]
+#[track_caller]
+pub(super) fn hold(queue: Queue, timeout_ns: u64) {
+    match held().swap(queue.0, Ordering::AcqRel) {
+        // Another thread got in since `is_open`.
+        other if other != 0 && other != queue.0 => nudge(Queue(other), timeout_ns, true),
+        _ => {}
+    }
+}
+
+/// Rings the queue that the block has left unrung, if any.
+#[inline(always)]
+#[track_caller]
+pub(crate) fn release(comm: DevComm) {
+    if comm.gdaki && thread::peek_block_word() != 0 {
+        ring_held(comm.header.timeout_ns);
+    }
+}
+
+#[cold]
+#[inline(never)]
+#[track_caller]
+fn ring_held(timeout_ns: u64) {
+    match held().swap(0, Ordering::Acquire) {
+        0 => {}
+        queue => nudge(Queue(queue), timeout_ns, true),
+    }
+}
+
+/// Rings what nobody has promised to. Only the holder of the turn may, so this takes a slot.
+#[inline(always)]
+#[track_caller]
+pub(super) fn nudge(queue: Queue, timeout_ns: u64, insist: bool) {
+    let turn = Turn::unpack(queue.turn().load(Ordering::Relaxed));
+    if turn.unrung != 0 && !turn.owed {
+        post::bare(queue, NOP, timeout_ns, insist);
+    }
+}
