@@ -4,7 +4,7 @@ use std::borrow::Borrow;
 
 use warpwire_simt::launcher::Kernel;
 
-use crate::cuda::cu_get;
+use crate::cuda::{cu_get, sys};
 use crate::device::Device;
 use crate::error::ensure;
 use crate::memory::Memory;
@@ -85,6 +85,16 @@ impl DevComm {
     pub fn max_blocks(&self, grid: Grid, call: &Call) -> Result<usize> {
         self.check_block(call.kernel(), grid)?;
         self.resident(call.kernel(), grid)
+    }
+
+    /// How many registers each thread of `call` has with this devcomm's routes, or `None` on the emulator.
+    pub fn registers(&self, call: &Call) -> Result<Option<usize>> {
+        let Device::Cuda(gpu) = self.comm.0.device else { return Ok(None) };
+        let (function, _current) =
+            (gpu.function(call.kernel(), self.resources.routes)?.handle.0, gpu.enter()?);
+        let wanted = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_NUM_REGS;
+        // SAFETY: the function belongs to the current context.
+        Ok(Some(unsafe { cu_get!(cuFuncGetAttribute(wanted, function)) }? as usize))
     }
 
     fn resident(&self, kernel: &'static Kernel, grid: Grid) -> Result<usize> {

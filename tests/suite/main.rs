@@ -14,6 +14,7 @@ mod collectives;
 mod common;
 mod contract;
 mod emulator;
+mod gdaki;
 mod host;
 mod low_latency;
 mod mapped;

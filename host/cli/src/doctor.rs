@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use serde::Serialize;
-use warpwire::{Communicator, DeviceKind, GpuInfo};
+use warpwire::{Communicator, DeviceKind, ErrorKind, GpuInfo, Route};
 
 use crate::bench::latency::PingPong;
 use crate::console;
@@ -15,7 +15,27 @@ const DEADLINE: Duration = Duration::from_secs(10);
 /// Tries one thing for real.
 type Trial = fn() -> Verdict;
 
-const CHECKS: &[(&str, Trial)] = &[("emulator", emulator), ("gpu", gpu), ("tcp", tcp)];
+const CHECKS: &[(&str, Trial)] = &[
+    ("emulator", emulator),
+    ("gpu", gpu),
+    ("tcp", || {
+        network(
+            Route::Tcp,
+            "check WARPWIRE_INTERFACES, that loopback is up, and the limit on open files",
+        )
+    }),
+    ("verbs", || network(Route::Verbs, VERBS_REMEDY)),
+    ("gdaki", || network(Route::Gdaki, GDAKI_REMEDY)),
+    ("verbs-soft", || network(Route::VerbsSoft, SOFT_REMEDY)),
+    ("gdaki-soft", || network(Route::GdakiSoft, SOFT_REMEDY)),
+];
+
+const VERBS_REMEDY: &str = "it needs an RDMA NIC with a port that is up, rdma-core (libibverbs1 and \
+    ibverbs-providers), access to /dev/infiniband, and `ulimit -l unlimited`; see WARPWIRE_NICS and \
+    WARPWIRE_GID_INDEX";
+const GDAKI_REMEDY: &str = "it needs all that verbs does, a ConnectX-5 or later with libmlx5, and for \
+    GPU memory either NVIDIA's open kernel modules or nvidia-peermem";
+const SOFT_REMEDY: &str = "check WARPWIRE_SOFTNIC, and that Unix sockets are allowed here";
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -86,7 +106,7 @@ pub(crate) fn main(args: &Args) -> Result<()> {
 
 fn emulator() -> Verdict {
     let remedy = "check the WARPWIRE_ variables, and that memfds and Unix sockets are allowed here";
-    exchange(Communicator::builder().device(DeviceKind::Cpu), remedy)
+    exchange(Communicator::builder().device(DeviceKind::Cpu), remedy, false)
 }
 
 fn gpu() -> Verdict {
@@ -97,17 +117,22 @@ fn gpu() -> Verdict {
     }
     let remedy = "follow the message if it names a cure; else see whether nvidia-smi shows the GPU \
                   busy, full or in exclusive mode";
-    exchange(Communicator::builder().device(DeviceKind::Cuda), remedy)
+    exchange(Communicator::builder().device(DeviceKind::Cuda), remedy, false)
 }
 
-fn tcp() -> Verdict {
-    let remedy = "check WARPWIRE_INTERFACES, that loopback is up, and the limit on open files";
+/// Connecting moves a put, a signal and a get over the route.
+fn network(route: Route, remedy: &'static str) -> Verdict {
     let device = if warpwire::gpus().is_ok() { DeviceKind::Cuda } else { DeviceKind::Cpu };
-    exchange(Communicator::builder().device(device).hosts(2), remedy)
+    let mut builder = Communicator::builder().device(device).hosts(2).net(route);
+    if matches!(route, Route::VerbsSoft | Route::GdakiSoft) {
+        // These would be meant for the real NICs.
+        builder = builder.set("WARPWIRE_NICS", "").set("WARPWIRE_GID_INDEX", "");
+    }
+    exchange(builder, remedy, matches!(route, Route::Verbs | Route::Gdaki))
 }
 
 /// Two ranks send each other a put with a signal, and check the bytes.
-fn exchange(builder: warpwire::Builder, remedy: &'static str) -> Verdict {
+fn exchange(builder: warpwire::Builder, remedy: &'static str, optional: bool) -> Verdict {
     let routes = builder.timeout(DEADLINE).run_threads(2, |comm| {
         let stream = comm.stream()?;
         PingPong::new(comm, 8)?.play(&stream, 1)?;
@@ -121,7 +146,13 @@ fn exchange(builder: warpwire::Builder, remedy: &'static str) -> Verdict {
             Verdict { status: Status::Works, detail, remedy: None }
         }
         Err(why) => {
-            Verdict { status: Status::Broken, detail: format!("{why:#}"), remedy: Some(remedy) }
+            let kind = why.downcast_ref().map(warpwire::Error::kind);
+            let status = if kind == Some(ErrorKind::Unavailable) && optional {
+                Status::Absent
+            } else {
+                Status::Broken
+            };
+            Verdict { status, detail: format!("{why:#}"), remedy: Some(remedy) }
         }
     }
 }
@@ -159,9 +190,9 @@ impl fmt::Display for Report {
                 Status::Absent => "absent",
                 Status::Broken => "BROKEN",
             };
-            writeln!(f, "{name:<9} {status}: {}", detail.replace('\n', "\n          "))?;
+            writeln!(f, "{name:<10} {status}: {}", detail.replace('\n', "\n           "))?;
             if let Some(remedy) = remedy {
-                writeln!(f, "          remedy: {remedy}")?;
+                writeln!(f, "           remedy: {remedy}")?;
             }
         }
         Ok(())

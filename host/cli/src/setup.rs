@@ -96,7 +96,10 @@ impl fmt::Display for Setup {
             RanksAs::Processes => write!(f, "ranks     {ranks}, as processes")?,
         }
         if *hosts > 1 {
-            write!(f, ", treated as {hosts} hosts (on one machine, TCP is loopback)")?;
+            write!(f, ", treated as {hosts} hosts (on one machine, the network is loopback)")?;
+        }
+        if self.routes.iter().any(|route| route.ends_with("-soft")) {
+            write!(f, "; the NIC is a software model")?;
         }
         if self.emulated() {
             return writeln!(f, "; the times are a CPU's");

@@ -20,7 +20,6 @@ impl Gin {
     }
 
     #[inline(always)]
-    #[track_caller]
     fn acquire<W: Waitable>(self, what: W) -> u64 {
         if self.comm.gdaki && !W::REMOTE {
             gdaki::collect_ticks(self.comm, what.words());

@@ -6,6 +6,7 @@ mod collectives;
 pub(crate) mod latency;
 mod network;
 mod peers;
+mod posts;
 mod report;
 mod ring;
 
@@ -43,6 +44,8 @@ enum Benchmark {
     Bandwidth,
     /// A barrier among all ranks
     Barrier,
+    /// What a put with a signal costs the kernel that posts it; only across a network
+    Posts,
     /// The ring from a kernel to the proxy, with a transport that sends nothing
     Ring,
     /// All-reduce and all-to-all among all ranks, on windows and on ordinary buffers
@@ -68,6 +71,9 @@ pub(crate) fn main(args: &Args) -> Result<()> {
                 Benchmark::Bandwidth if over_network(comm)? => network::run(&bench)?,
                 Benchmark::Bandwidth => bandwidth::run(&bench)?,
                 Benchmark::Barrier => barrier::run(&bench)?,
+                Benchmark::Posts if over_network(comm)? => posts::run(&bench)?,
+                Benchmark::Posts if args.benchmarks.is_empty() => continue,
+                Benchmark::Posts => bail!("`posts` needs a network route; add --hosts 2"),
                 Benchmark::Ring => ring::run(&bench)?,
                 Benchmark::Collectives => collectives::run(&bench)?,
                 Benchmark::Algorithms => collectives::algorithms(&bench)?,

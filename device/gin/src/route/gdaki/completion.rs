@@ -13,7 +13,6 @@ use crate::{Atomic, Counter, DevComm, Ordering, Scope};
 
 /// Whether all before `position` has completed, well or badly. It does not wait.
 #[inline(never)]
-#[track_caller]
 pub(super) fn reach(queue: Queue, position: u64) -> bool {
     // This acquires the updates below.
     let mut done = queue.completed().load(Ordering::Acquire);
@@ -64,7 +63,6 @@ fn outcome(queue: Queue, position: u64) -> Option<bool> {
 /// Keeps the first failure. A peer that does not answer is the host's to judge: it may simply have left,
 /// and then puts to it count as done.
 #[inline(always)]
-#[track_caller]
 fn fail(queue: Queue, position: u64) {
     let syndrome =
         Syndrome::decode(queue.completion(position, Syndrome::OFFSET).load(Ordering::Relaxed));
@@ -77,21 +75,21 @@ fn fail(queue: Queue, position: u64) {
         // SAFETY: the word outlives the launch.
         unsafe { Atomic::global(queue.silence(), Scope::System) }
             .store(u32::from(syndrome.0), Ordering::Relaxed);
-    } else if first.is_ok() {
-        check(queue);
     }
 }
 
-/// Raises a fault if the queue has failed in a way that a flush must not pass over.
-#[inline(never)]
+/// Raises a fault if the queue has failed in any other way, or if `gets` matter and one has.
+#[inline(always)]
 #[track_caller]
-pub(super) fn check(queue: Queue) {
+pub(super) fn check(queue: Queue, gets: bool) {
     match Failure::unpack(queue.failure().load(Ordering::Relaxed)) {
         Some(Failure { syndrome, .. }) if !syndrome.is_silence() => {
             let message = "a request of context {} to rank {} failed";
             raise_as(FaultKind::Nic, syndrome.0.into(), message, queue.names());
         }
-        Some(Failure { position, .. }) if queue.read().load(Ordering::Relaxed) > position => {
+        Some(Failure { position, .. })
+            if gets && queue.read().load(Ordering::Relaxed) > position =>
+        {
             let message = "a get of context {} from rank {} was not answered";
             raise_as(FaultKind::PeerFailed, queue.peer() as u32, message, queue.names());
         }
@@ -108,7 +106,6 @@ pub(super) fn expect_tick(comm: DevComm, counter: Counter, queue: Queue) {
 
 /// Brings a counter up to date.
 #[inline(always)]
-#[track_caller]
 pub(crate) fn collect_ticks(comm: DevComm, counter: Words) {
     collect(
         comm.header.queues,
@@ -118,7 +115,6 @@ pub(crate) fn collect_ticks(comm: DevComm, counter: Words) {
 }
 
 #[inline(never)]
-#[track_caller]
 fn collect(queues: u64, count: u32, mut marked: u64) {
     while marked != 0 {
         let mut index = marked.trailing_zeros();
@@ -147,4 +143,5 @@ fn look_around(queues: u64, count: u32) {
     let random = thread::now_ns().wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
     let queue = Queue(queues + ((random * u64::from(count)) >> 32) * Queue::BYTES);
     reach(queue, queue.reserved().load(Ordering::Relaxed));
+    check(queue, false);
 }

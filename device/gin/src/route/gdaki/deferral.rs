@@ -6,7 +6,7 @@
 use warpwire_abi::gdaki::Turn;
 use warpwire_simt::thread;
 
-use super::post::{self, NOP};
+use super::batch::{bare, has_room};
 use super::queue::Queue;
 use crate::{Atomic, DevComm, Ordering, Scope};
 
@@ -58,7 +58,7 @@ fn ring_held(timeout_ns: u64) {
 #[track_caller]
 pub(super) fn nudge(queue: Queue, timeout_ns: u64, insist: bool) {
     let turn = Turn::unpack(queue.turn().load(Ordering::Relaxed));
-    if turn.unrung != 0 && !turn.owed {
-        post::bare(queue, NOP, timeout_ns, insist);
+    if turn.unrung != 0 && !turn.owed && (insist || has_room(queue)) {
+        bare(queue, timeout_ns, false);
     }
 }

@@ -6,9 +6,9 @@
 
 use warpwire_simt::thread::block_faulted;
 
+use super::batch::{FAILED, bare, has_room};
 use super::completion::{check, reach};
 use super::deferral::nudge;
-use super::post::{self, DUMP};
 use super::queue::Queue;
 use crate::fault::{Number, verdict};
 use crate::wait::{self, Watch};
@@ -76,7 +76,7 @@ fn is_over_at(gin: Gin, peer: usize, ticket: u64, insist: bool) -> bool {
 #[inline(never)]
 #[track_caller]
 fn is_over(queue: Queue, (flushes, ticket): (u64, u64), timeout_ns: u64, insist: bool) -> bool {
-    // The last load acquires the dump's `note`, so that a later look at `reserved` covers the dump.
+    // The last load acquires the update in `bare`, so that a later look at `reserved` covers the dump.
     let needs_dump =
         || queue.read().load(Ordering::Relaxed) > queue.dumped().load(Ordering::Acquire);
     let reserved = || queue.reserved().load(Ordering::Relaxed);
@@ -91,7 +91,9 @@ fn is_over(queue: Queue, (flushes, ticket): (u64, u64), timeout_ns: u64, insist:
             }
             if reached && marked < ticket {
                 let begun = count(flushes).load(Ordering::Acquire);
-                if !needs_dump() || post::bare(queue, DUMP, timeout_ns, insist) {
+                if !needs_dump()
+                    || ((insist || has_room(queue)) && bare(queue, timeout_ns, true) != FAILED)
+                {
                     queue.mark().fetch_max(reserved(), Ordering::Relaxed);
                     queue.marked_flush().fetch_max(begun, Ordering::Release);
                 }
@@ -99,7 +101,7 @@ fn is_over(queue: Queue, (flushes, ticket): (u64, u64), timeout_ns: u64, insist:
             reached && marked >= ticket
         };
     match over {
-        true => check(queue),
+        true => check(queue, true),
         false => nudge(queue, timeout_ns, insist),
     }
     over

@@ -3,6 +3,7 @@
 //! Each context has a queue pair to each network peer. The NIC carries out one pair's requests in
 //! order, so a signal that follows a put needs no fence. What is inlined here only gathers arguments.
 
+mod batch;
 mod completion;
 mod deferral;
 pub(crate) mod flush;
@@ -14,9 +15,10 @@ use bytemuck::Pod;
 use warpwire_abi::mlx5::MAX_INLINE_BYTES;
 use warpwire_simt::thread::block_faulted;
 
+use self::batch::{ALONE, IN_BLOCK, URGENT};
 pub(crate) use self::completion::{collect_ticks, tend};
 pub(crate) use self::deferral::release;
-use self::post::{ALONE, IN_BLOCK, INLINE, NONE, Operation, READ, URGENT, VALUE, WRITE};
+use self::post::{INLINE, NONE, Operation, READ, VALUE, WRITE};
 use self::queue::Queue;
 use crate::fault::verdict;
 use crate::gin::DEFERRED;

@@ -7,8 +7,9 @@ use warpwire_abi::gdaki::{Chunk, Staging};
 use warpwire_simt::mem;
 use warpwire_simt::thread::block_faulted;
 
+use super::batch::{URGENT, bare};
 use super::completion::{check, reach};
-use super::post::{DUMP, KIND, Operation, READ, URGENT};
+use super::post::{KIND, Operation, READ};
 use super::queue::Queue;
 use crate::fault::verdict;
 use crate::{Atomic, Coop, DevComm, Ordering, Result, Scope, Span};
@@ -68,11 +69,11 @@ fn in_chunks(
             };
             let end = part.with(how & KIND, (0, offset)).post();
             if reads {
-                let end = blank.with(DUMP, (0, 0)).post();
+                let end = bare(queue, timeout_ns, true);
                 queue.wait(timeout_ns, "waiting for a get of context {} from rank {}", || {
                     reach(queue, end)
                 });
-                check(queue);
+                check(queue, true);
             } else {
                 pool.give(turn, queue.0, end);
             }
