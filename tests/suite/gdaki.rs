@@ -59,6 +59,22 @@ fn a_wait_for_the_answer_to_a_failed_put_gives_the_failure() {
 }
 
 #[test]
+fn a_failure_that_no_kernel_has_seen_is_not_forgotten() {
+    let outcome = soft(&format!("fail=0x14@{LATER}")).try_run(2, |rank| {
+        let (sender, waiter) = (Player::new(rank, 100)?, Player::new(rank, 100)?);
+        if rank.rank() == 1 {
+            return rank.barrier();
+        }
+        sender.play(&[put(1, 0, 0, 100); LATER])?;
+        drop(sender);
+        // A GPU retires it once its streams are idle.
+        rank.stream.synchronize()?;
+        waiter.play(&[wait(0, 1)]).map(drop)
+    });
+    assert!(outcome.unwrap_err().to_string().contains("a remote operation error"));
+}
+
+#[test]
 fn silence_loses_the_peer_and_fails_gets_but_not_puts() {
     after_failure(0x15, &[flush()]).unwrap();
     let port = "port softnic0:1 reports no answer after all retries";

@@ -171,6 +171,12 @@ impl Syndrome {
     pub fn is_silence(self) -> bool {
         self.0 as u8 == 0x15
     }
+
+    /// Whether the peer refused the key or the range.
+    #[inline(always)]
+    pub fn is_remote_access(self) -> bool {
+        self.0 as u8 == 0x13
+    }
 }
 
 impl core::fmt::Display for Syndrome {

@@ -3,12 +3,13 @@
 
 use std::mem::offset_of;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use warpwire_abi::gdaki::{Fixed, Queue, Turn};
-use warpwire_abi::mlx5::{SLOT_BYTES, Tail};
+use warpwire_abi::mlx5::{SLOT_BYTES, Syndrome, Tail};
 
 use super::{Devcomms, Queues};
 use crate::Result;
@@ -85,6 +86,7 @@ fn run(devcomms: &Devcomms, queued: &Receiver<Option<Guard>>) {
 /// What the host can see of a queue.
 struct Progress {
     completions: u64,
+    peer: u64,
     /// The positions before which all is written, rung, and known to kernels to have completed.
     ready: u64,
     rung: u64,
@@ -121,7 +123,8 @@ fn look(queues: &Queues) -> Result<Vec<Progress>> {
         let ready = completed
             .wrapping_add_signed(turn.ready.wrapping_sub(completed as u32).cast_signed().into());
         let completions = word(offset_of!(Queue, fixed) + offset_of!(Fixed, completions));
-        Progress { completions, ready, rung: ready - u64::from(turn.unrung), completed }
+        let peer = word(offset_of!(Queue, fixed) + offset_of!(Fixed, peer));
+        Progress { completions, peer, ready, rung: ready - u64::from(turn.unrung), completed }
     };
     Ok(bytes.chunks(size_of::<Queue>()).map(progress).collect())
 }
@@ -134,9 +137,19 @@ fn outstanding(queues: &Queues, queue: &Progress, goal: u64) -> Result<u64> {
     let (arena, depth) = (&queues.memory.arena, queues.shape.depth);
     let mut ring = vec![0; depth * SLOT_BYTES];
     arena.read_at((queue.completions - arena.address) as usize, &mut ring)?;
-    let is_pending = |position: &u64| {
-        let tail = &ring[*position as usize % depth * SLOT_BYTES + Tail::OFFSET as usize..][..4];
-        Tail(bytemuck::pod_read_unaligned(tail)).outcome(*position, depth as u32).is_none()
+    let word = |position: u64, offset: u64| {
+        bytemuck::pod_read_unaligned(
+            &ring[position as usize % depth * SLOT_BYTES + offset as usize..][..4],
+        )
     };
-    Ok((queue.completed..goal).rev().take_while(is_pending).count() as u64)
+    let outcome =
+        |position: u64| Tail(word(position, Tail::OFFSET)).outcome(position, depth as u32);
+    // No kernel may be left to find this.
+    if let Some(failed) = (queue.completed..goal).find(|position| outcome(*position) == Some(false))
+    {
+        let syndrome = Syndrome::decode(word(failed, Syndrome::OFFSET));
+        queues.unanswered(queue.peer as usize).store(syndrome.0.into(), Ordering::Relaxed);
+    }
+    Ok((queue.completed..goal).rev().take_while(|position| outcome(*position).is_none()).count()
+        as u64)
 }

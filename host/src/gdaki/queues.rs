@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::mem::offset_of;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 
 use parking_lot::Mutex;
 use warpwire_abi::CommHeader;
@@ -40,6 +41,15 @@ pub(crate) struct Queues {
     pub(super) memory: Quiet<Arc<Parts>>,
     pub(super) status: Quiet<Arc<StatusPage>>,
     pub(super) owner: Arc<dyn Owner>,
+}
+
+impl Queues {
+    /// The word that takes the syndrome with which `peer` was lost.
+    pub(super) fn unanswered(&self, peer: usize) -> &AtomicU32 {
+        assert!(peer < self.shape.ranks);
+        // SAFETY: the memory starts with a word for each rank, and all accesses to those are atomic.
+        unsafe { AtomicU32::from_ptr((self.memory.host.address as *mut u32).add(peer)) }
+    }
 }
 
 /// All that kernels touch.

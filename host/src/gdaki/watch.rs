@@ -1,7 +1,7 @@
 //! The thread that looks after a rank's queues. It makes no CUDA call, so nothing can hold it up.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -62,9 +62,7 @@ impl Watcher {
 fn tend(queues: &Queues, port: &str, losses: &Losses) {
     queues.owner.tend();
     for peer in 0..queues.shape.ranks {
-        // SAFETY: the memory starts with a word for each rank.
-        let word =
-            unsafe { AtomicU32::from_ptr((queues.memory.host.address as *mut u32).add(peer)) };
+        let word = queues.unanswered(peer);
         if let syndrome @ 1.. = word.load(Ordering::Relaxed) {
             word.store(0, Ordering::Relaxed);
             losses.lose(peer, Some(&format!("port {port} reports {}", Syndrome(syndrome as u16))));

@@ -65,6 +65,10 @@ fn attempt(
     let connect = || {
         let mut call = rank.control.begin("connect");
         let nic = call.all_ok(nic)?;
+        if let Some(nic) = &nic {
+            let fabric = if nic.address.ethernet != 0 { "RoCE" } else { "InfiniBand" };
+            call.expect("kind of port (see WARPWIRE_NICS)", fabric).all_ok(Ok(()))?;
+        }
         Network::connect(&mut call, &rank, plan.clone(), (route, nic), registry.clone(), tentative)
     };
     match connect() {

@@ -89,7 +89,7 @@ pub(crate) fn base(memory: &Memory) -> u64 {
 
 /// Collective: lets peers reach the bytes `open` of `memory`.
 ///
-/// Any bytes of a window can be a signal, so each segment is registered twice. Data in host memory is
+/// Any bytes of a window can be a signal, so each segment is registered twice. A GPU's data in host memory is
 /// strictly ordered too, or a signal in the GPU's could overtake it.
 ///
 /// # Safety
@@ -101,7 +101,6 @@ pub(super) unsafe fn exchange(
     open: Range<usize>,
 ) -> Result<Keys> {
     let (mut regions, mut local, segments) = (Vec::new(), Vec::new(), memory.segments());
-    let mixed = segments.iter().any(|segment| segment.on_host != segments[0].on_host);
     let mut register_all = || {
         let mut remote = Vec::new();
         for segment in &segments {
@@ -112,8 +111,9 @@ pub(super) unsafe fn exchange(
             // SAFETY: the caller vouches for the memory.
             let with = |ordering| unsafe { register(nic, memory, bytes.clone(), ordering) };
             let strict = with(Ordering::Strict)?;
-            let relaxed =
-                (!(mixed && segment.on_host)).then(|| with(Ordering::Relaxed)).transpose()?;
+            let relaxed = (!segment.on_host || memory.device == Device::Cpu)
+                .then(|| with(Ordering::Relaxed))
+                .transpose()?;
             let (data, end, base) =
                 (relaxed.as_ref().unwrap_or(&strict), bytes.end as u64, base(memory));
             local.push(Segment {

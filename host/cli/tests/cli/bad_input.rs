@@ -120,15 +120,18 @@ fn absurd_sizes() {
 }
 
 #[test]
-fn routes_that_this_build_lacks() {
+fn routes_that_cannot_be_used() {
     let folder = Folder::new();
     folder
         .run(&format!("{SMALL} --ranks 2 --net tcp"))
         .fails(&["tcp would not be used", "--hosts"]);
-    for net in ["verbs", "gdaki", "gdaki-soft"] {
-        folder
-            .run(&format!("{SMALL} --ranks 2 --hosts 2 --net {net}"))
-            .fails(&[net, "not available"]);
+    for (net, hosts) in [("verbs", 1), ("verbs", 2), ("gdaki", 1), ("gdaki", 2)] {
+        let mut command = folder.command(&format!("{SMALL} --ranks 2 --hosts {hosts} --net {net}"));
+        let refused = format!("the {net} route does not work");
+        // Whatever this machine has, it has no NIC of that name.
+        crate::process::run(command.env("WARPWIRE_NICS", "absent0")).fails(&[&refused]);
+        let outcome = crate::process::run(command.env("WARPWIRE_VERBS_LIBRARY", "libabsent.so"));
+        outcome.fails(&[&refused, "cannot load libabsent.so"]);
     }
 }
 

@@ -16,7 +16,22 @@ fn what_is_present_works() {
     assert_eq!(report["gpus"].as_array().unwrap().len(), gpus.len());
     assert_eq!(check(&report, "emulator")["status"], "works");
     assert_eq!(check(&report, "gpu")["status"], if gpus.is_empty() { "absent" } else { "works" });
-    folder.run("doctor").succeeds(&["cores", "emulator  works"]);
+    folder.run("doctor").succeeds(&["cores", "emulator   works"]);
+}
+
+#[test]
+fn each_route_works_or_has_a_cause_and_a_remedy() {
+    let folder = Folder::new();
+    let report =
+        run(folder.command("doctor --json").env("WARPWIRE_VERBS_LIBRARY", "libabsent.so")).json();
+    for route in ["tcp", "verbs-soft", "gdaki-soft"] {
+        assert_eq!(check(&report, route)["status"], "works", "{report}");
+    }
+    for route in ["verbs", "gdaki"].map(|route| check(&report, route)) {
+        assert_eq!(route["status"], "absent");
+        assert!(route["detail"].as_str().unwrap().contains("cannot load libabsent.so"));
+        assert!(route["remedy"].as_str().unwrap().contains("it needs"));
+    }
 }
 
 #[test]

@@ -1,8 +1,8 @@
 //! Reading completions. Whoever needs one does so, and ticks the counters that it passes.
 
-use warpwire_abi::FaultKind;
 use warpwire_abi::gdaki::{Failure, Tick};
 use warpwire_abi::mlx5::{Syndrome, Tail};
+use warpwire_abi::{FaultKind, Status};
 use warpwire_simt::thread;
 
 use super::deferral;
@@ -83,7 +83,7 @@ fn fail(queue: Queue, position: u64) {
 #[track_caller]
 pub(super) fn check(queue: Queue, gets: bool) {
     match Failure::unpack(queue.failure().load(Ordering::Relaxed)) {
-        Some(Failure { syndrome, .. }) if !syndrome.is_silence() => {
+        Some(Failure { syndrome, .. }) if !syndrome.is_silence() && !has_died(queue, syndrome) => {
             let message = "a request of context {} to rank {} failed";
             raise_as(FaultKind::Nic, syndrome.0.into(), message, queue.names());
         }
@@ -95,6 +95,24 @@ pub(super) fn check(queue: Queue, gets: bool) {
         }
         _ => {}
     }
+}
+
+/// A process that is killed loses its keys before its queue pairs, so its last answer can be an access
+/// error. The news of its death then follows at once.
+#[cold]
+#[inline(never)]
+fn has_died(queue: Queue, syndrome: Syndrome) -> bool {
+    const GRACE_NS: u64 = 200_000_000;
+    let gone = DevComm::current().header.status + Status::gone(queue.peer() as u32) as u64;
+    // SAFETY: the word lies in the status, which outlives the launch.
+    let (gone, since) = (unsafe { Atomic::<u32>::global(gone, Scope::System) }, thread::now_ns());
+    while syndrome.is_remote_access() && thread::now_ns() - since < GRACE_NS {
+        if gone.load(Ordering::Relaxed) != 0 {
+            return true;
+        }
+        thread::pause();
+    }
+    false
 }
 
 /// Tells those who wait for `counter` to look at `queue`.
