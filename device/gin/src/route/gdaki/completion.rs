@@ -78,22 +78,28 @@ fn fail(queue: Queue, position: u64) {
     }
 }
 
-/// Raises a fault if the queue has failed in any other way, or if `gets` matter and one has.
+/// The kind and cause of a fault, if the queue has failed in any other way, or if `gets` matter and one has.
 #[inline(always)]
+pub(super) fn fault(queue: Queue, gets: bool) -> Option<(FaultKind, u32)> {
+    let Failure { position, syndrome } = Failure::unpack(queue.failure().load(Ordering::Relaxed))?;
+    if !syndrome.is_silence() && !has_died(queue, syndrome) {
+        return Some((FaultKind::Nic, syndrome.0.into()));
+    }
+    (gets && queue.read().load(Ordering::Relaxed) > position)
+        .then(|| (FaultKind::PeerFailed, queue.peer() as u32))
+}
+
+/// Raises the [`fault`] that the caller has found.
+#[cold]
+#[inline(never)]
 #[track_caller]
-pub(super) fn check(queue: Queue, gets: bool) {
-    match Failure::unpack(queue.failure().load(Ordering::Relaxed)) {
-        Some(Failure { syndrome, .. }) if !syndrome.is_silence() && !has_died(queue, syndrome) => {
-            let message = "a request of context {} to rank {} failed";
-            raise_as(FaultKind::Nic, syndrome.0.into(), message, queue.names());
-        }
-        Some(Failure { position, .. })
-            if gets && queue.read().load(Ordering::Relaxed) > position =>
-        {
-            let message = "a get of context {} from rank {} was not answered";
-            raise_as(FaultKind::PeerFailed, queue.peer() as u32, message, queue.names());
-        }
-        _ => {}
+pub(super) fn explain(queue: Queue) {
+    if let Some((kind, cause)) = fault(queue, true) {
+        let message = match kind {
+            FaultKind::Nic => "a request of context {} to rank {} failed",
+            _ => "a get of context {} from rank {} was not answered",
+        };
+        raise_as(kind, cause, message, queue.names());
     }
 }
 
@@ -161,5 +167,7 @@ fn look_around(queues: u64, count: u32) {
     let random = thread::now_ns().wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
     let queue = Queue(queues + ((random * u64::from(count)) >> 32) * Queue::BYTES);
     reach(queue, queue.reserved().load(Ordering::Relaxed));
-    check(queue, false);
+    if fault(queue, false).is_some() {
+        explain(queue);
+    }
 }

@@ -7,12 +7,20 @@
 use warpwire_simt::thread::block_faulted;
 
 use super::batch::{FAILED, bare, has_room};
-use super::completion::{check, reach};
+use super::completion::{explain, fault, reach};
 use super::deferral::nudge;
 use super::queue::Queue;
 use crate::fault::{Number, verdict};
 use crate::wait::{self, Watch};
 use crate::{Atomic, Coop, Gin, Ordering, Result, Scope};
+
+/// Where a flush stands in one queue.
+#[repr(u32)]
+enum State {
+    Pending,
+    Over,
+    Failed,
+}
 
 /// The address of the count of a context's flushes.
 #[inline(always)]
@@ -41,23 +49,35 @@ pub(crate) fn begin(gin: Gin, coop: impl Coop) -> u64 {
 #[inline(always)]
 #[track_caller]
 pub(crate) fn test(gin: Gin, coop: impl Coop, ticket: u64) -> bool {
-    let peers = coop.each(gin.comm.header.size as usize);
-    peers.fold(true, |over, peer| is_over_at(gin, peer, ticket, false) & over)
+    let mut over = true;
+    for peer in coop.each(gin.comm.header.size as usize) {
+        match state_at(gin, peer, ticket, false) {
+            State::Pending => over = false,
+            State::Over => {}
+            State::Failed => explain(Queue::of(gin.comm, gin.context, peer as u32)),
+        }
+    }
+    over
 }
 
 #[inline(always)]
 #[track_caller]
 pub(crate) fn wait(gin: Gin, coop: impl Coop, ticket: u64) -> Result<()> {
-    let mut peer = coop.thread_rank();
+    let (mut peer, mut failed) = (coop.thread_rank(), None);
     let outcome = wait::until(gin.comm, coop, || {
         while peer < gin.comm.header.size as usize {
-            if !is_over_at(gin, peer, ticket, true) {
-                return Some(Watch::NO_PEER);
+            match state_at(gin, peer, ticket, true) {
+                State::Pending => return Some(Watch::NO_PEER),
+                State::Over => {}
+                State::Failed => failed = Some(peer as u32),
             }
             peer += coop.size();
         }
         None
     });
+    if let Some(peer) = failed {
+        explain(Queue::of(gin.comm, gin.context, peer));
+    }
     if let Err(why) = outcome {
         let message = "waiting for the puts and gets of context {} to complete, with rank {}";
         why.raise(message, [gin.context.encode(), peer.encode()]);
@@ -66,16 +86,14 @@ pub(crate) fn wait(gin: Gin, coop: impl Coop, ticket: u64) -> Result<()> {
 }
 
 #[inline(always)]
-#[track_caller]
-fn is_over_at(gin: Gin, peer: usize, ticket: u64, insist: bool) -> bool {
+fn state_at(gin: Gin, peer: usize, ticket: u64, insist: bool) -> State {
     let queue = Queue::of(gin.comm, gin.context, peer as u32);
-    is_over(queue, (flushes(gin), ticket), gin.comm.header.timeout_ns, insist)
+    state(queue, (flushes(gin), ticket), gin.comm.header.timeout_ns, insist)
 }
 
 /// Only if it `insist`s does this wait for room for a request of its own.
 #[inline(never)]
-#[track_caller]
-fn is_over(queue: Queue, (flushes, ticket): (u64, u64), timeout_ns: u64, insist: bool) -> bool {
+fn state(queue: Queue, (flushes, ticket): (u64, u64), timeout_ns: u64, insist: bool) -> State {
     // The last load acquires the update in `bare`, so that a later look at `reserved` covers the dump.
     let needs_dump =
         || queue.read().load(Ordering::Relaxed) > queue.dumped().load(Ordering::Acquire);
@@ -100,9 +118,9 @@ fn is_over(queue: Queue, (flushes, ticket): (u64, u64), timeout_ns: u64, insist:
             }
             reached && marked >= ticket
         };
-    match over {
-        true => check(queue, true),
-        false => nudge(queue, timeout_ns, insist),
+    if !over {
+        nudge(queue, timeout_ns, insist);
+        return State::Pending;
     }
-    over
+    if fault(queue, true).is_some() { State::Failed } else { State::Over }
 }

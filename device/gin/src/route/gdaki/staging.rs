@@ -8,7 +8,7 @@ use warpwire_simt::mem;
 use warpwire_simt::thread::block_faulted;
 
 use super::batch::{URGENT, bare};
-use super::completion::{check, reach};
+use super::completion::{explain, fault, reach};
 use super::post::{KIND, Operation, READ};
 use super::queue::Queue;
 use crate::fault::verdict;
@@ -73,7 +73,9 @@ fn in_chunks(
                 queue.wait(timeout_ns, "waiting for a get of context {} from rank {}", || {
                     reach(queue, end)
                 });
-                check(queue, true);
+                if fault(queue, true).is_some() {
+                    explain(queue);
+                }
             } else {
                 pool.give(turn, queue.0, end);
             }
