@@ -122,7 +122,9 @@ impl Route {
             Self::TcpStaged => job.hosts(ranks).__staged(),
             Self::ChaosStaged => job.chaos(3).__staged(),
             Self::Plugin => job.hosts(ranks).set("WARPWIRE_PLUGIN", &*crate::plugin::LIBRARY),
-            Self::Gdaki => job.hosts(ranks).net(Net::GdakiSoft).set("WARPWIRE_SOFTNIC", "late-reads"),
+            Self::Gdaki => {
+                job.hosts(ranks).net(Net::GdakiSoft).set("WARPWIRE_SOFTNIC", "late-reads")
+            }
             Self::GdakiMixed => {
                 let job = job.hosts(2).net(Net::GdakiSoft).set("WARPWIRE_NICS", "softnic1");
                 job.set("WARPWIRE_DOORBELL", "cpu").set("WARPWIRE_SOFTNIC", "reorder,no-dmabuf")

@@ -20,6 +20,14 @@ pub struct Segment {
     pub strict_key: u32,
 }
 
+impl Segment {
+    /// Whether it is a GPU rank's host memory, which alone has no key for relaxed ordering.
+    #[inline(always)]
+    pub fn is_in_host(self) -> bool {
+        self.key == self.strict_key
+    }
+}
+
 /// The queue pair of one context and peer. Positions count requests from zero.
 ///
 /// Each group of words that is written together has a cache line of its own.

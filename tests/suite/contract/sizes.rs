@@ -113,8 +113,13 @@ fn a_rank_can_put_to_and_get_from_itself() {
 
 #[test]
 fn offsets_and_lengths_pass_4_gib() {
-    let routes =
-        Setup::any_route().only(&[Route::Direct, Route::Tcp, Route::TcpStaged, Route::VerbsSoft, Route::Gdaki]);
+    let routes = Setup::any_route().only(&[
+        Route::Direct,
+        Route::Tcp,
+        Route::TcpStaged,
+        Route::VerbsSoft,
+        Route::Gdaki,
+    ]);
     routes.alone().each(2, |route, setup| {
         setup.run(2, |rank| {
             let memory = rank.window::<u8>("huge", 5 * GIB)?;

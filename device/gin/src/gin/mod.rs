@@ -217,7 +217,8 @@ impl Gin {
     pub fn flush(self, coop: impl Coop) -> Result<()> {
         if self.comm.gdaki {
             coop.sync();
-            return gdaki::flush::wait(self, coop, gdaki::flush::begin(self, coop));
+            let mark = gdaki::flush::begin(self, coop);
+            return self.wait_flushed(coop, Ticket { context: self.context, mark });
         }
         let ticket = self.flush_async(coop);
         if self.comm.network && coop.is_leader() {

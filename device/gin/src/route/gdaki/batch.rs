@@ -82,11 +82,12 @@ impl Batch {
         self.lanes & me() != 0
     }
 
-    /// Holds back the lanes that were not admitted. They would only crowd the line.
+    /// Keeps the applicants together. Lanes that ran ahead would only crowd the line, and slow the
+    /// leader down by spinning in its warp.
     #[inline(always)]
     #[track_caller]
     pub(super) fn part(self) {
-        if self.applicants != self.lanes {
+        if !self.applicants.is_power_of_two() {
             warp::sync_warp(self.applicants);
         }
     }
@@ -98,11 +99,12 @@ impl Batch {
         // Whatever happened before any lane's call must be ahead of the whole reservation.
         self.sync();
         if self.before == 0 {
-            // These travel together. The last acquires the updates in `reach`.
+            // These travel together. Stores are never speculative, so the last needs no acquire, which
+            // would empty L1.
             self.mine = queue.reserved().fetch_add(self.slots.into(), Ordering::Relaxed);
             self.turn = queue.turn().load(Ordering::Relaxed);
             let (end, completed) =
-                (self.mine + u64::from(self.slots), queue.completed().load(Ordering::Acquire));
+                (self.mine + u64::from(self.slots), queue.completed().load(Ordering::Relaxed));
             if end > completed + queue.depth() && !await_room(queue, timeout_ns, end) {
                 self.mine = FAILED;
             }
@@ -172,24 +174,26 @@ pub(super) fn write(queue: Queue, position: u64, request: Request) {
 }
 
 /// Tells the NIC of every request before `submitted`.
+///
+/// The NIC reads the GPU's memory through its L2, so fences at GPU scope are enough. Those at system
+/// scope would each wait for the last doorbell to cross PCIe.
 #[inline(always)]
 fn ring(queue: Queue, submitted: u64) {
-    // This acquires the earlier holders' requests and sources, and releases all to the NIC or the CPU.
-    fence(Ordering::AcqRel, Scope::System);
+    let (record, doorbell) = (mem::pin(queue.record()), mem::pin(queue.doorbell()));
+    let value = mem::pin(mlx5::doorbell(queue.pair() as u32, submitted));
+    // The first fence of each way acquires the earlier holders' requests and sources, and releases all.
     // SAFETY: the record and the doorbell outlive the launch.
     unsafe {
-        if queue.record() == 0 {
-            return Atomic::global(queue.doorbell(), Scope::System)
-                .store(submitted, Ordering::Relaxed);
+        if record == 0 {
+            fence(Ordering::AcqRel, Scope::System);
+            return Atomic::global(doorbell, Scope::System).store(submitted, Ordering::Relaxed);
         }
-        let record = Atomic::global(queue.record() + mlx5::SEND_RECORD, Scope::System);
-        record.store(mlx5::record(submitted), Ordering::Relaxed);
+        fence(Ordering::AcqRel, Scope::Gpu);
+        Atomic::global(record + mlx5::SEND_RECORD, Scope::System)
+            .store(mlx5::record(submitted), Ordering::Relaxed);
         // The NIC may read the record as soon as it is rung.
-        fence(Ordering::Release, Scope::System);
-        atomic::store_register(
-            queue.doorbell() as *mut u64,
-            mlx5::doorbell(queue.pair() as u32, submitted),
-        );
+        fence(Ordering::Release, Scope::Gpu);
+        atomic::store_register(doorbell as *mut u64, value);
     }
 }
 

@@ -4,15 +4,13 @@
 //! had begun when it was set. A mark moves only once it has been reached, so a flush is over after at most
 //! two, however busy the queue stays. Puts pay nothing for this.
 
-use warpwire_simt::thread::block_faulted;
-
 use super::batch::{FAILED, bare, has_room};
 use super::completion::{explain, fault, reach};
 use super::deferral::nudge;
 use super::queue::Queue;
-use crate::fault::{Number, verdict};
+use crate::fault::Number;
 use crate::wait::{self, Watch};
-use crate::{Atomic, Coop, Gin, Ordering, Result, Scope};
+use crate::{Atomic, Coop, Gin, Ordering, Scope};
 
 /// Where a flush stands in one queue.
 #[repr(u32)]
@@ -62,7 +60,7 @@ pub(crate) fn test(gin: Gin, coop: impl Coop, ticket: u64) -> bool {
 
 #[inline(always)]
 #[track_caller]
-pub(crate) fn wait(gin: Gin, coop: impl Coop, ticket: u64) -> Result<()> {
+pub(crate) fn wait(gin: Gin, coop: impl Coop, ticket: u64) {
     let (mut peer, mut failed) = (coop.thread_rank(), None);
     let outcome = wait::until(gin.comm, coop, || {
         while peer < gin.comm.header.size as usize {
@@ -82,7 +80,6 @@ pub(crate) fn wait(gin: Gin, coop: impl Coop, ticket: u64) -> Result<()> {
         let message = "waiting for the puts and gets of context {} to complete, with rank {}";
         why.raise(message, [gin.context.encode(), peer.encode()]);
     }
-    verdict(coop.all(!block_faulted()))
 }
 
 #[inline(always)]

@@ -6,7 +6,7 @@ use warpwire_simt::{mem, thread};
 
 use super::batch::{Batch, FAILED, write};
 use super::queue::Queue;
-use crate::Ordering;
+use crate::{Ordering, Scope, fence};
 
 /// Nothing moves.
 pub(super) const NONE: u32 = 0;
@@ -108,15 +108,34 @@ fn piece(
     signal: (u64, u64),
     value: u64,
 ) -> (u64, u32) {
-    let (kind, nowhere) = (how & KIND, (Keyed::default(), 0));
+    let kind = how & KIND;
     if kind == NONE && signal.0 == 0 {
         return (FAILED, 0);
     }
     let staged = |address| Keyed { address, key: queue.staging_key() as u32 };
-    let (word, _) = if signal.0 == 0 { nowhere } else { locate(queue, signal, true) };
-    let (far, far_room) = if bytes == 0 { nowhere } else { locate(queue, remote, false) };
-    let (near, near_room) =
-        if local.0 == 0 { (staged(local.1), bytes) } else { locate(queue, local, false) };
+    // The three loads travel together. In place of absent keys, they read the queue's constants.
+    let first = |keys: u64| segment(if keys == 0 { queue.0 } else { keys });
+    let (of_signal, of_remote, of_local) = (first(signal.0), first(remote.0), first(local.0));
+    let (mut word, mut far, mut far_room) = (Keyed::default(), Keyed::default(), 0);
+    let (mut near, mut near_room) = (staged(local.1), bytes);
+    if signal.0 != 0 {
+        let found = locate(queue, signal, of_signal);
+        word = Keyed { address: found.base + signal.1, key: found.strict_key };
+    }
+    if bytes != 0 {
+        let found = locate(queue, remote, of_remote);
+        (far, far_room) =
+            (Keyed { address: found.base + remote.1, key: found.key }, found.end - remote.1);
+    }
+    if local.0 != 0 {
+        let found = locate(queue, local, of_local);
+        (near, near_room) =
+            (Keyed { address: found.base + local.1, key: found.key }, found.end - local.1);
+        if found.is_in_host() {
+            // The NIC reads this source without passing through the GPU.
+            fence(Ordering::Release, Scope::System);
+        }
+    }
     let piece = bytes.min(far_room).min(near_room).min(MAX_MESSAGE_BYTES) as u32;
     let last = u64::from(piece) == bytes;
     let (moves, adds, counter) =
@@ -151,21 +170,24 @@ fn piece(
     outcome
 }
 
-/// How the NIC knows a place, and how many bytes follow it in its segment.
 #[inline(always)]
-fn locate(queue: Queue, (mut keys, offset): (u64, u64), strict: bool) -> (Keyed, u64) {
+fn segment(at: u64) -> Segment {
     const { assert!(size_of::<Segment>() == 24) };
-    loop {
+    // SAFETY: a table of keys changes only while no kernel uses it.
+    let word = |index: u64| mem::pin(unsafe { mem::load_constant((at + 8 * index) as *const u64) });
+    let (end, base, keys) = (word(0), word(1), word(2));
+    Segment { end, base, key: keys as u32, strict_key: (keys >> 32) as u32 }
+}
+
+/// The segment that holds a place, given the first. The last has no end.
+#[inline(always)]
+fn locate(queue: Queue, (mut keys, offset): (u64, u64), mut found: Segment) -> Segment {
+    while offset >= found.end {
         thread::keep_rolled();
-        // SAFETY: the last segment has no end, and the table changes only while no kernel uses it.
-        let word = |index: u64| unsafe { mem::load_constant((keys + 8 * index) as *const u64) };
-        let (end, base, both) = (word(0), word(1), word(2));
-        if offset < end {
-            let key = if strict { both >> 32 } else { both } as u32;
-            return (Keyed { address: base + offset, key }, end - offset);
-        }
         keys += queue.ranks() * size_of::<Segment>() as u64;
+        found = segment(keys);
     }
+    found
 }
 
 /// The first `bytes` bytes of a value, or of what lies at an address.
