@@ -76,7 +76,11 @@ impl Setup {
 
     /// Whether a wait takes microseconds, so that thousands of them make a short measurement.
     pub(crate) fn is_fast(&self) -> bool {
-        !self.emulated() && !self.takes_turns()
+        !self.emulated() && !self.takes_turns() && !self.has_software_nic()
+    }
+
+    fn has_software_nic(&self) -> bool {
+        self.routes.iter().any(|route| route.ends_with("-soft"))
     }
 
     fn takes_turns(&self) -> bool {
@@ -98,7 +102,7 @@ impl fmt::Display for Setup {
         if *hosts > 1 {
             write!(f, ", treated as {hosts} hosts (on one machine, the network is loopback)")?;
         }
-        if self.routes.iter().any(|route| route.ends_with("-soft")) {
+        if self.has_software_nic() {
             write!(f, "; the NIC is a software model")?;
         }
         if self.emulated() {
