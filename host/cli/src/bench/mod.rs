@@ -89,7 +89,7 @@ pub(crate) fn main(args: &Args) -> Result<()> {
             (&["ring"][..], has(Benchmark::Ring)),
             (&["sockets"], over_network && (has(Benchmark::Latency) || has(Benchmark::Bandwidth))),
             (&["collectives", &count], over_network && has(Benchmark::Collectives)),
-            (&["nvshmem", &count], !over_network && has(Benchmark::Collectives)),
+            (&["nvshmem", &count], !over_network && ranks.count > 1 && has(Benchmark::Collectives)),
         ] {
             report.baselines.extend(wanted.then(|| peers::run(folder, harness)).transpose()?);
         }
