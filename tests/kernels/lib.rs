@@ -17,6 +17,7 @@ pub mod rms_norm;
 
 pub mod atomics;
 pub mod barriers;
+pub mod bulk;
 pub mod codegen;
 pub mod emulator;
 pub mod experts;

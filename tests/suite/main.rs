@@ -9,6 +9,7 @@
 //! Ranks are threads on one device, so a GPU needs `CUDA_DEVICE_MAX_CONNECTIONS=32`.
 
 mod atomics;
+mod bulk;
 mod chaos;
 mod collectives;
 mod common;

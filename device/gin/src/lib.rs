@@ -27,6 +27,7 @@
 #![no_std]
 
 mod barrier;
+mod bulk;
 mod comm;
 mod coop;
 mod entry;
@@ -43,6 +44,7 @@ mod team;
 mod wait;
 
 pub use barrier::{Arrival, BarrierSession, HybridBarrier};
+pub use bulk::{BULK_OVERHEAD, BulkBuffer};
 pub use bytemuck::{Pod, Zeroable};
 pub use comm::DevComm;
 pub use coop::{Block, Coop, Part, Thread, Tile, Warp, WarpGroup};

@@ -1,8 +1,8 @@
 //! The SIMT machine, twice: as PTX for NVIDIA GPUs, and as an emulator for any CPU.
 //!
 //! This crate is internal: `warpwire-device` wraps it in safe types. Both machines export the same
-//! functions from `thread`, `sync`, `warp`, `mem`, `atomic` and `float`. No other crate holds inline
-//! PTX or asks what it is compiled for.
+//! functions from `thread`, `sync`, `warp`, `mem`, `bulk`, `atomic` and `float`. No other crate holds
+//! inline PTX or asks what it is compiled for.
 #![cfg_attr(target_arch = "nvptx64", no_std, allow(internal_features))]
 #![cfg_attr(
     target_arch = "nvptx64",
@@ -29,6 +29,9 @@ pub const WARP_SIZE: u32 = 32;
 
 /// Named barriers in a block.
 pub const NAMED_BARRIERS: u32 = 16;
+
+/// The addresses and sizes of bulk copies are multiples of this.
+pub const BULK_ALIGN: usize = 16;
 
 /// The threads for which an atomic operation or a fence holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,7 +1,7 @@
 //! The benchmarks. Those that loop time themselves, so that neither launch nor start-up skew counts.
 
 use warpwire_device::prelude::*;
-use warpwire_device::{Pod, now_ns};
+use warpwire_device::{BulkBuffer, Pod, now_ns};
 
 /// The first of a ping-pong's two signals, and the rounds that have been played on them.
 pub type Court = [u64; 2];
@@ -99,6 +99,22 @@ pub fn block_puts(
 ) -> Result<()> {
     let (gin, peer) = (comm.gin(0)?, comm.world().peer(other)?);
     gin.put(block, peer, to.share_of(block), from.share_of(block), comm.signal(0)?.add(1))?;
+    gin.flush(block)
+}
+
+/// Like [`block_puts`], by the copy engine, through `shared_bytes` of each block's shared memory.
+#[kernel(max_threads = 32, never_waits)]
+pub fn bulk_puts(
+    block: Block,
+    comm: DevComm,
+    to: View<u8>,
+    from: Span<u8>,
+    other: usize,
+    shared_bytes: usize,
+) -> Result<()> {
+    let (gin, peer, then) = (comm.gin(0)?, comm.world().peer(other)?, comm.signal(0)?.add(1));
+    let mut buffer = BulkBuffer::new(block, block.shared_memory().take(shared_bytes));
+    gin.put_bulk(&mut buffer, peer, to.share_of(block), from.share_of(block), then)?;
     gin.flush(block)
 }
 

@@ -1,6 +1,7 @@
 //! The CPU: the same primitives on the emulator, and the host's view of a kernel.
 
 pub mod atomic;
+pub mod bulk;
 pub mod emulator;
 mod entry;
 pub mod float;

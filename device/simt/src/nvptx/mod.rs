@@ -1,6 +1,7 @@
 //! The GPU.
 
 pub mod atomic;
+pub mod bulk;
 mod copy;
 mod entry;
 pub mod float;

@@ -5,13 +5,15 @@ use std::time::Duration;
 
 use anyhow::Result;
 use warpwire::{Grid, Requirements};
-use warpwire_kernels::cli::bench::{await_puts, block_puts};
+use warpwire_kernels::cli::bench::{await_puts, block_puts, bulk_puts};
 
 use super::{Bench, Row, compare, random};
 use crate::timing::flying_start;
 
 /// Each case starts this much further into the source, so that none passes on what another left.
 const SHIFT: usize = 4096;
+/// What a block gives the copy engine.
+const BULK_BYTES: usize = 129 << 10;
 
 pub(super) fn run(bench: &Bench<'_>) -> Result<Vec<Row>> {
     let Bench { comm, stream, .. } = bench;
@@ -24,7 +26,7 @@ pub(super) fn run(bench: &Bench<'_>) -> Result<Vec<Row>> {
     let last = comm.size() - 1;
     let (sends, receives) = (comm.rank() == 0, comm.rank() == last);
 
-    let data = random::<u8>(if sends || receives { bytes + grids.len() * SHIFT } else { 0 }, 0);
+    let data = random::<u8>(if sends || receives { bytes + 2 * grids.len() * SHIFT } else { 0 }, 0);
     let source = comm.buffer_from(if sends { &data[..] } else { &[] })?;
     let part = |case: usize| case * SHIFT..case * SHIFT + bytes;
     let target = comm.window::<u8>("target", bytes)?;
@@ -45,16 +47,25 @@ pub(super) fn run(bench: &Bench<'_>) -> Result<Vec<Row>> {
 
     let devcomm = comm.devcomm(Requirements::new().signals(1))?;
     let mut signalled = 0;
-    for (case, blocks) in (1..).zip(grids) {
+    let cases = [false, true].into_iter().flat_map(|bulk| grids.iter().map(move |&n| (bulk, n)));
+    for (case, (bulk, blocks)) in (1..).zip(cases) {
         let puts = gb_per_s(format!("bandwidth, {blocks} blocks"), &mut || {
             signalled += blocks as u64;
-            let call = block_puts(&target, &source.slice(part(case))?, last);
-            devcomm.launch(stream, Grid::new(blocks, threads), call)
+            let from = source.slice(part(case))?;
+            if bulk {
+                let grid = Grid::new(blocks, 32).shared_bytes(BULK_BYTES);
+                return devcomm.launch(stream, grid, bulk_puts(&target, &from, last, BULK_BYTES));
+            }
+            devcomm.launch(stream, Grid::new(blocks, threads), block_puts(&target, &from, last))
         })?;
         let signalled = comm.all_gather(&[signalled])?[0][0];
         if receives {
             devcomm.launch(stream, Grid::new(1, 32), await_puts(signalled))?;
             check("the target of the puts", case)?;
+        }
+        if bulk {
+            rows.push(Row::new("bulk_put", &[("blocks", blocks), ("bytes", bytes)], puts, "GB/s"));
+            continue;
         }
         let parameters = [("blocks", blocks), ("bytes", bytes), ("threads", threads)];
         rows.push(Row::new("put", &parameters, puts, "GB/s"));

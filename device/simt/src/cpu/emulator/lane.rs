@@ -1,6 +1,6 @@
 //! The inside of a lane: what it knows, and how it hands control to its scheduler.
 
-use std::cell::{Cell, UnsafeCell};
+use std::cell::{Cell, RefCell, UnsafeCell};
 use std::panic::Location;
 use std::ptr;
 
@@ -8,6 +8,7 @@ use corosensei::Yielder;
 
 use super::Grid;
 use super::meeting::Arrival;
+use crate::bulk::Engine;
 
 /// Why a lane stopped running.
 pub(crate) enum Request {
@@ -35,6 +36,7 @@ pub(crate) struct BlockState {
     pub(crate) faulted: Cell<bool>,
     pub(crate) word: Cell<u64>,
     pub(crate) warp_words: [Cell<u64>; 32],
+    pub(crate) engine: RefCell<Engine>,
     shared: Box<[SharedLine]>,
     shared_bytes: usize,
 }
@@ -42,7 +44,7 @@ pub(crate) struct BlockState {
 impl BlockState {
     /// Fills shared memory, which a GPU does not clear. As floats of any width these bytes are
     /// NaNs, and as indices they are out of range.
-    const POISON: u8 = 0xff;
+    pub(crate) const POISON: u8 = 0xff;
 
     pub(super) fn new(grid: Grid, index: u32) -> Self {
         let line = |_| SharedLine(UnsafeCell::new([Self::POISON; 128]));
@@ -54,6 +56,7 @@ impl BlockState {
             faulted: Cell::new(false),
             word: Cell::new(0),
             warp_words: Default::default(),
+            engine: RefCell::default(),
             shared: (0..grid.shared_bytes.div_ceil(128)).map(line).collect(),
             shared_bytes: grid.shared_bytes,
         }

@@ -1,0 +1,301 @@
+//! Copies by the SM's copy engine (TMA), through shared memory.
+
+use bytemuck::Pod;
+use warpwire_simt::{BULK_ALIGN, bulk, mem, thread};
+
+use crate::fault::stop;
+use crate::route::direct;
+use crate::wait::Interrupt;
+use crate::{Coop, DevComm, Gin, LocalMemory, Notify, Peer, Result, Span, View};
+
+/// The bytes of its memory that a [`BulkBuffer`] keeps for itself.
+pub const BULK_OVERHEAD: usize = 128;
+
+/// The parts of the buffer that a long copy keeps in flight. Each has a barrier.
+const STAGES: usize = 4;
+
+/// Shared memory that the SM's copy engine (TMA) fills and empties while the threads do other work.
+///
+/// It belongs to one group, whose threads make each call together. Any copy is right, but the engine
+/// takes only those whose address and size are multiples of 16 bytes, and only from sm_90 on. The
+/// group's threads do the others themselves.
+///
+/// The emulator finishes each copy as late as it may, so that a missing [`wait`](Self::wait) or
+/// [`flush`](Self::flush) gives wrong data. A load that outlasts the devcomm's deadline stops the thread.
+///
+/// ```
+/// use warpwire_device::{BULK_OVERHEAD, BulkBuffer, prelude::*};
+///
+/// // Reads a row once, and writes it twice.
+/// fn duplicate(block: Block, row: Span<f32>, first: Span<f32>, second: Span<f32>) {
+///     let memory = block.shared_memory().take(4 * row.len() + BULK_OVERHEAD);
+///     let mut buffer = BulkBuffer::new(block, memory);
+///     buffer.load(row);
+///     buffer.store(first);
+///     buffer.store(second);
+///     buffer.flush();
+/// }
+/// ```
+#[derive(Debug)]
+pub struct BulkBuffer<C: Coop> {
+    coop: C,
+    data: Span<u8>,
+    barriers: *mut u64,
+    /// Bit `i` is the parity of barrier `i`'s current phase. Only the leader's counts.
+    parities: u32,
+    /// The engine has a load that nobody has waited for.
+    in_engine: bool,
+}
+
+impl<C: Coop> BulkBuffer<C> {
+    /// Gives `coop` a buffer in `memory`, which is fastest if aligned to 128 bytes. Stops the thread
+    /// unless that is shared memory, aligned to 16 bytes, and at least twice [`BULK_OVERHEAD`].
+    #[inline(always)]
+    #[track_caller]
+    pub fn new(coop: C, memory: Span<u8>) -> Self {
+        let start = memory.as_ptr();
+        if !bulk::is_shared(start) || !start.addr().is_multiple_of(BULK_ALIGN) {
+            stop!("a bulk buffer needs shared memory that is aligned to {} bytes", BULK_ALIGN);
+        }
+        if memory.len() < 2 * BULK_OVERHEAD {
+            stop!("a bulk buffer needs at least {} bytes, not {}", 2 * BULK_OVERHEAD, memory.len());
+        }
+        let barriers = start.cast::<u64>();
+        coop.sync();
+        if coop.is_leader() {
+            for stage in 0..STAGES {
+                // SAFETY: the barriers lie in the overhead.
+                unsafe { bulk::open(barriers.add(stage)) };
+            }
+        }
+        let data = memory.slice(BULK_OVERHEAD..);
+        Self { coop, data, barriers, parities: 0, in_engine: false }
+    }
+
+    /// The buffer's bytes: its memory, less the overhead. Touch them only after a
+    /// [`wait`](Self::wait), and before the next load or store.
+    #[inline(always)]
+    pub fn data(&self) -> Span<u8> {
+        self.data
+    }
+
+    /// Begins to copy `from` to the start of the buffer, once earlier copies are done with it. The
+    /// copy sees what the group has stored or waited for. Stops the thread if `from` is too long.
+    #[inline(always)]
+    #[track_caller]
+    pub fn load<T: Pod>(&mut self, from: Span<T>) {
+        let from = self.fitting(from);
+        self.wait();
+        self.in_engine = suits_engine(from);
+        if !self.in_engine {
+            by_threads(self.coop, self.data, from);
+        } else if self.coop.is_leader() {
+            bulk::fence();
+            self.start_load(0, self.data, from);
+        }
+    }
+
+    /// Waits until the last load has arrived, and all stores have left the buffer.
+    #[inline(always)]
+    #[track_caller]
+    pub fn wait(&mut self) {
+        self.finish_load();
+        if self.coop.is_leader() {
+            bulk::await_reads::<0>();
+        }
+        self.coop.sync();
+    }
+
+    /// Begins to fill `to` from the start of the buffer, with what was loaded or what the group has
+    /// written there. Stores are unordered among themselves. Stops the thread if `to` is too long.
+    #[inline(always)]
+    #[track_caller]
+    pub fn store<T: Pod>(&mut self, to: Span<T>) {
+        let to = self.fitting(to);
+        self.finish_load();
+        bulk::fence_shared();
+        self.coop.sync();
+        if !suits_engine(to) {
+            by_threads(self.coop, to, self.data.slice(..to.len()));
+        } else if self.coop.is_leader() {
+            // SAFETY: both are aligned, and the buffer is as long as `to`.
+            unsafe { bulk::store(to.as_ptr(), self.data.as_ptr(), to.len() as u32) };
+        }
+    }
+
+    /// Waits for all copies. The stores are then like the group's own: it can read them, and a later
+    /// signal or barrier vouches for them.
+    #[inline(always)]
+    #[track_caller]
+    pub fn flush(&mut self) {
+        self.drain();
+        self.coop.sync();
+    }
+
+    /// Copies `from`, of any length, to `to`, and flushes. One thread keeps the whole buffer in
+    /// flight. Stops the thread if the lengths differ.
+    #[inline(always)]
+    #[track_caller]
+    pub fn copy<T: Pod>(&mut self, to: Span<T>, from: Span<T>) {
+        if to.len() != from.len() {
+            stop!("a copy's source has {} elements and its target {}", from.len(), to.len());
+        }
+        let (to, from) = (to.bytes(), from.bytes());
+        self.wait();
+        if !(suits_engine(to) && suits_engine(from)) {
+            by_threads(self.coop, to, from);
+        } else if self.coop.is_leader() {
+            self.stream(to, from);
+        }
+        self.flush();
+    }
+
+    /// The leader's part of a copy. Piece `i` is stored while the next ones load.
+    #[inline(always)]
+    #[track_caller]
+    fn stream(&mut self, to: Span<u8>, from: Span<u8>) {
+        let room = self.data.len() / STAGES;
+        let size = room & !(if room < 128 { BULK_ALIGN - 1 } else { 127 });
+        let (data, lead) = (self.data, (STAGES - 1) * size);
+        let piece = |of: Span<u8>, at: usize| of.slice(at..of.len().min(at + size));
+        bulk::fence();
+        let (mut at, mut stage) = (0, 0);
+        while at < from.len() + lead {
+            let next = (stage + 1) % STAGES;
+            if at >= lead {
+                let (to, from) = (piece(to, at - lead), data.row(next, size));
+                self.await_load(next);
+                // SAFETY: both are aligned, and a stage is as long as a piece.
+                unsafe { bulk::store(to.as_ptr(), from.as_ptr(), to.len() as u32) };
+            }
+            if at < from.len() {
+                bulk::await_reads::<1>();
+                self.start_load(stage, data.row(stage, size), piece(from, at));
+            }
+            (at, stage) = (at + size, next);
+        }
+    }
+
+    #[inline(always)]
+    #[track_caller]
+    fn fitting<T: Pod>(&self, span: Span<T>) -> Span<u8> {
+        let bytes = span.bytes();
+        if bytes.len() > self.data.len() {
+            stop!("{} bytes do not fit a bulk buffer of {}", bytes.len(), self.data.len());
+        }
+        bytes
+    }
+
+    #[inline(always)]
+    fn start_load(&self, stage: usize, to: Span<u8>, from: Span<u8>) {
+        let bytes = from.len() as u32;
+        // SAFETY: the callers have checked that `from` suits the engine and fits `to`, and have
+        // awaited the stage's last load.
+        unsafe { bulk::load(to.as_ptr(), from.as_ptr(), bytes, self.barriers.add(stage)) };
+    }
+
+    #[inline(always)]
+    #[track_caller]
+    fn await_load(&mut self, stage: usize) {
+        let mut started = 0;
+        // SAFETY: the barriers are open until the buffer is dropped.
+        while !unsafe { bulk::has_landed(self.barriers.add(stage), self.parities >> stage & 1) } {
+            started = keep_waiting(started);
+        }
+        self.parities ^= 1 << stage;
+    }
+
+    #[inline(always)]
+    #[track_caller]
+    fn finish_load(&mut self) {
+        if core::mem::take(&mut self.in_engine) && self.coop.is_leader() {
+            self.await_load(0);
+        }
+    }
+
+    #[inline(always)]
+    #[track_caller]
+    fn drain(&mut self) {
+        self.finish_load();
+        if self.coop.is_leader() {
+            bulk::await_writes();
+        }
+    }
+}
+
+/// Waits for the engine, which must be done with the memory before anything else has it.
+impl<C: Coop> Drop for BulkBuffer<C> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.drain();
+        if self.coop.is_leader() {
+            for stage in 0..STAGES {
+                // SAFETY: `new` opened it, and no load is under way.
+                unsafe { bulk::close(self.barriers.add(stage)) };
+            }
+        }
+    }
+}
+
+impl Gin {
+    /// A [`put`](Self::put) by the group of `buffer`. To a direct peer it is a
+    /// [`copy`](BulkBuffer::copy), so a single thread can move as much as a block otherwise would.
+    #[inline(always)]
+    #[track_caller]
+    pub fn put_bulk<T: Pod>(
+        self,
+        buffer: &mut BulkBuffer<impl Coop>,
+        peer: Peer,
+        to: View<T>,
+        from: impl LocalMemory<T>,
+        then: impl Notify,
+    ) -> Result<()> {
+        let (coop, source) = (buffer.coop, from.span());
+        match to.direct(self.comm, peer).filter(|to| to.len() == source.len()) {
+            Some(to) => direct::send(
+                self.comm,
+                coop,
+                peer,
+                then,
+                #[inline(always)]
+                || buffer.copy(to, source),
+            ),
+            None => self.put(coop, peer, to, from, then),
+        }
+    }
+}
+
+#[inline(always)]
+fn suits_engine(span: Span<u8>) -> bool {
+    bulk::AVAILABLE
+        && !span.is_empty()
+        && (span.as_ptr().addr() | span.len()).is_multiple_of(BULK_ALIGN)
+        && bulk::is_global(span.as_ptr())
+}
+
+/// The calling thread's share of copying `from` to the start of `to`.
+#[inline(always)]
+fn by_threads(coop: impl Coop, to: Span<u8>, from: Span<u8>) {
+    #[inline(never)]
+    fn share(to: Span<u8>, from: Span<u8>, rank: usize, threads: usize) {
+        // SAFETY: both spans hold that many bytes.
+        unsafe { mem::copy(to.as_ptr(), from.as_ptr(), from.len().min(to.len()), rank, threads) }
+    }
+    share(to, from, coop.thread_rank(), coop.size());
+}
+
+/// Takes and gives the time of the first call, or zero. Past the deadline it stops the thread.
+#[cold]
+#[inline(never)]
+#[track_caller]
+fn keep_waiting(started: u64) -> u64 {
+    let (now, limit) = (thread::now_ns() | 1, DevComm::current().header.timeout_ns);
+    if started == 0 {
+        return now;
+    }
+    if now.saturating_sub(started) >= limit {
+        Interrupt::timeout(limit).raise("waiting for a bulk load", []);
+        thread::exit()
+    }
+    started
+}

@@ -1,0 +1,147 @@
+//! The copy engine, as late as it may be, so that a missing wait shows.
+//!
+//! A load poisons its target at once, and copies only when it is awaited. A store reads its source
+//! only when that is awaited, and writes its target only when that is.
+
+use std::cell::RefMut;
+
+use super::emulator::lane::{self, BlockState};
+use super::{mem, thread};
+use crate::BULK_ALIGN;
+
+/// Whether there is an engine.
+pub const AVAILABLE: bool = true;
+
+/// A block's copies that are under way.
+#[derive(Default)]
+pub(crate) struct Engine {
+    /// Each with its barrier.
+    loads: Vec<(*mut u64, Transfer)>,
+    stores: Vec<Store>,
+}
+
+struct Transfer {
+    to: *mut u8,
+    from: *const u8,
+    bytes: usize,
+}
+
+struct Store {
+    thread: u32,
+    transfer: Transfer,
+    /// The source, once it has been read.
+    data: Option<Vec<u8>>,
+}
+
+fn with_engine<R>(action: impl FnOnce(RefMut<'_, Engine>) -> R) -> R {
+    lane::with(|lane| action(lane.block.engine.borrow_mut()))
+}
+
+/// What would end a GPU's context is a panic here.
+fn check(shared: *const u8, global: *const u8, bytes: u32) {
+    let bits = shared.addr() | global.addr() | bytes as usize;
+    assert!(bits.is_multiple_of(BULK_ALIGN), "a bulk copy is not aligned");
+    assert!(is_shared(shared) && is_global(global), "a bulk copy is between the wrong memories");
+}
+
+/// Whether `at` is in the block's shared memory.
+pub fn is_shared(at: *const u8) -> bool {
+    let (start, bytes) = mem::shared();
+    at.addr().wrapping_sub(start.addr()) < bytes
+}
+
+/// Whether `at` is in global memory.
+pub fn is_global(at: *const u8) -> bool {
+    !is_shared(at)
+}
+
+/// Makes a barrier, whose first phase has parity 0.
+///
+/// # Safety
+/// `barrier` is an aligned word of shared memory.
+pub unsafe fn open(barrier: *mut u64) {
+    // SAFETY: the caller vouches for the word.
+    unsafe { barrier.write(0) }
+}
+
+/// Makes a barrier ordinary memory again.
+///
+/// # Safety
+/// `barrier` is open, and no load is under way on it.
+pub unsafe fn close(barrier: *mut u64) {
+    // SAFETY: the caller vouches for the word.
+    unsafe { barrier.write_bytes(BlockState::POISON, 1) }
+}
+
+/// Orders the calling thread's accesses with those of the engine. Here they are one thread's.
+pub fn fence() {}
+
+/// The same, for shared memory alone.
+pub fn fence_shared() {}
+
+/// Starts a copy from global into shared memory, which ends the current phase of `barrier`.
+///
+/// # Safety
+/// Both ranges are valid and aligned, and `barrier` is open, with no load under way.
+pub unsafe fn load(to: *mut u8, from: *const u8, bytes: u32, barrier: *mut u64) {
+    check(to, from, bytes);
+    let bytes = bytes as usize;
+    // SAFETY: the caller vouches for the range.
+    unsafe { to.write_bytes(BlockState::POISON, bytes) };
+    with_engine(|mut engine| engine.loads.push((barrier, Transfer { to, from, bytes })));
+}
+
+/// Whether the phase of `parity` has ended, which acquires its load.
+///
+/// # Safety
+/// `barrier` is open.
+pub unsafe fn has_landed(barrier: *mut u64, parity: u32) -> bool {
+    let load = with_engine(|mut engine| {
+        let index = engine.loads.iter().position(|load| load.0 == barrier)?;
+        Some(engine.loads.swap_remove(index).1)
+    });
+    // SAFETY: `load`'s caller vouched for the ranges, and this one for the barrier.
+    unsafe {
+        if let Some(Transfer { to, from, bytes }) = load {
+            to.copy_from(from, bytes);
+            *barrier ^= 1;
+        }
+        *barrier & 1 != u64::from(parity)
+    }
+}
+
+/// Starts a copy from shared into global memory.
+///
+/// # Safety
+/// Both ranges are valid and aligned.
+pub unsafe fn store(to: *mut u8, from: *const u8, bytes: u32) {
+    check(from, to, bytes);
+    let (thread, transfer) = (thread::thread_idx(), Transfer { to, from, bytes: bytes as usize });
+    with_engine(|mut engine| engine.stores.push(Store { thread, transfer, data: None }));
+}
+
+/// Waits until the calling thread's stores, but for the last `SPARED`, have read their sources.
+pub fn await_reads<const SPARED: usize>() {
+    let me = thread::thread_idx();
+    with_engine(|mut engine| {
+        let mine = engine.stores.iter_mut().rev().filter(|store| store.thread == me);
+        for store in mine.skip(SPARED).take_while(|store| store.data.is_none()) {
+            let Transfer { from, bytes, .. } = store.transfer;
+            // SAFETY: `store`'s caller vouched for the range, which only this OS thread touches.
+            store.data = Some(unsafe { std::slice::from_raw_parts(from, bytes) }.to_vec());
+        }
+    });
+}
+
+/// Waits until the calling thread's stores are as good as its ordinary ones.
+pub fn await_writes() {
+    let me = thread::thread_idx();
+    with_engine(|mut engine| {
+        for Store { transfer, data, .. } in engine.stores.extract_if(.., |store| store.thread == me)
+        {
+            let from = data.as_ref().map_or(transfer.from, |data| data.as_ptr());
+            // SAFETY: `store`'s caller vouched for the ranges.
+            unsafe { transfer.to.copy_from(from, transfer.bytes) };
+        }
+    });
+}

@@ -1,0 +1,155 @@
+//! Copies between global and shared memory by the SM's copy engine (TMA), from sm_90 on.
+//!
+//! Addresses and sizes are multiples of [`BULK_ALIGN`](crate::BULK_ALIGN). A load reports to a barrier in
+//! shared memory; stores are counted by the thread that started them.
+
+use core::arch::asm;
+
+/// Whether there is an engine. Without one, only [`is_shared`] and [`is_global`] mean anything.
+pub const AVAILABLE: bool = cfg!(target_feature = "sm_90");
+
+/// `asm!` that older GPUs never see.
+macro_rules! engine {
+    ($($asm:tt)*) => {
+        if AVAILABLE {
+            asm!($($asm)*, options(nostack))
+        }
+    };
+}
+
+/// Whether `at` is in the block's shared memory.
+#[inline(always)]
+pub fn is_shared(at: *const u8) -> bool {
+    let answer: u32;
+    // SAFETY: looks at the address only.
+    unsafe {
+        asm!("{{ .reg .pred p; isspacep.shared p, {}; selp.u32 {}, 1, 0, p; }}",
+            in(reg64) at, out(reg32) answer, options(pure, nomem, nostack));
+    }
+    answer != 0
+}
+
+/// Whether `at` is in global memory.
+#[inline(always)]
+pub fn is_global(at: *const u8) -> bool {
+    let answer: u32;
+    // SAFETY: looks at the address only.
+    unsafe {
+        asm!("{{ .reg .pred p; isspacep.global p, {}; selp.u32 {}, 1, 0, p; }}",
+            in(reg64) at, out(reg32) answer, options(pure, nomem, nostack));
+    }
+    answer != 0
+}
+
+#[inline(always)]
+fn in_shared<T>(at: *const T) -> u32 {
+    let offset: u64;
+    // SAFETY: converts an address.
+    unsafe {
+        asm!("cvta.to.shared.u64 {}, {};", out(reg64) offset, in(reg64) at, options(pure, nomem, nostack));
+    }
+    offset as u32
+}
+
+/// Makes a barrier, whose first phase has parity 0.
+///
+/// # Safety
+/// `barrier` is an aligned word of shared memory.
+#[inline(always)]
+pub unsafe fn open(barrier: *mut u64) {
+    // SAFETY: the caller vouches for the word.
+    unsafe { engine!("mbarrier.init.shared::cta.b64 [{}], 1;", in(reg32) in_shared(barrier)) }
+}
+
+/// Makes a barrier ordinary memory again.
+///
+/// # Safety
+/// `barrier` is open, and no load is under way on it.
+#[inline(always)]
+pub unsafe fn close(barrier: *mut u64) {
+    // SAFETY: the caller vouches for the word.
+    unsafe { engine!("mbarrier.inval.shared::cta.b64 [{}];", in(reg32) in_shared(barrier)) }
+}
+
+/// Orders the accesses that the calling thread has made or acquired with those of the engine.
+#[inline(always)]
+pub fn fence() {
+    fence_shared();
+    // SAFETY: a fence. One for both memories would also be one for the whole GPU.
+    unsafe { engine!("fence.proxy.async.global;") }
+}
+
+/// The same, for shared memory alone.
+#[inline(always)]
+pub fn fence_shared() {
+    // SAFETY: a fence.
+    unsafe { engine!("fence.proxy.async.shared::cta;") }
+}
+
+/// Starts a copy from global into shared memory, which ends the current phase of `barrier`.
+///
+/// # Safety
+/// Both ranges are valid and aligned, and `barrier` is open, with no load under way.
+#[inline(always)]
+pub unsafe fn load(to: *mut u8, from: *const u8, bytes: u32, barrier: *mut u64) {
+    // SAFETY: the caller vouches for all three.
+    unsafe {
+        engine!(
+            "mbarrier.arrive.expect_tx.shared::cta.b64 _, [{barrier}], {bytes};",
+            "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [{to}], [{from}], {bytes}, [{barrier}];",
+            to = in(reg32) in_shared(to),
+            from = in(reg64) from,
+            bytes = in(reg32) bytes,
+            barrier = in(reg32) in_shared(barrier)
+        )
+    }
+}
+
+/// Whether the phase of `parity` has ended, which acquires its load. It may nap for a moment first.
+///
+/// # Safety
+/// `barrier` is open.
+#[inline(always)]
+pub unsafe fn has_landed(barrier: *mut u64, parity: u32) -> bool {
+    let mut landed = 1_u32;
+    // SAFETY: the caller vouches for the barrier.
+    unsafe {
+        engine!(
+            "{{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [{}], {}; selp.u32 {}, 1, 0, p; }}",
+            in(reg32) in_shared(barrier), in(reg32) parity, out(reg32) landed
+        )
+    }
+    landed != 0
+}
+
+/// Starts a copy from shared into global memory.
+///
+/// # Safety
+/// Both ranges are valid and aligned.
+#[inline(always)]
+pub unsafe fn store(to: *mut u8, from: *const u8, bytes: u32) {
+    // SAFETY: the caller vouches for both.
+    unsafe {
+        engine!(
+            "cp.async.bulk.global.shared::cta.bulk_group [{}], [{}], {};",
+            "cp.async.bulk.commit_group;",
+            in(reg64) to, in(reg32) in_shared(from), in(reg32) bytes
+        )
+    }
+}
+
+/// Waits until the calling thread's stores, but for the last `SPARED`, have read their sources. Like
+/// a fence, this depends on the memory system alone.
+#[inline(always)]
+pub fn await_reads<const SPARED: usize>() {
+    // SAFETY: waits only.
+    unsafe { engine!("cp.async.bulk.wait_group.read {};", const SPARED) }
+}
+
+/// Waits until the calling thread's stores are as good as its ordinary ones.
+#[inline(always)]
+pub fn await_writes() {
+    // SAFETY: waits only.
+    unsafe { engine!("cp.async.bulk.wait_group 0;") }
+    fence();
+}
