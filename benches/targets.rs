@@ -21,6 +21,7 @@ fn main() -> ExitCode {
     if wanted("direct") {
         results.extend(direct());
         results.extend(decode());
+        results.extend(prefill());
     }
     if wanted("proxy") {
         results.extend(proxy());
@@ -57,6 +58,11 @@ fn direct() -> Vec<(String, f64, Goal)> {
             row(&bench, "put", &[("blocks", 24)]),
             AtLeast(1000.0),
         ),
+        (
+            "bulk puts from 8 warps, over puts from 8 blocks".into(),
+            row(&bench, "bulk_put", &[("blocks", 8)]) / row(&bench, "put", &[("blocks", 8)]),
+            AtLeast(0.95),
+        ),
         ("puts from the whole GPU, over cuMemcpy".into(), whole_gpu, AtLeast(0.9)),
     ]
 }
@@ -76,6 +82,34 @@ fn decode() -> Vec<(String, f64, Goal)> {
         ("decode, 8 ranks, 128 tokens each, us".into(), time(&eight), AtMost(250.0)),
         ("decode, bytes that cross ranks, over the least".into(), crossed, AtMost(1.005)),
         ("decode, 1,280 tokens over 128".into(), time(&run(1, 1280)) / one, AtMost(10.0)),
+    ]
+}
+
+/// BF16 along a cached routing. DeepEP takes 3,268 + 2,865 us, into and from ordinary buffers.
+fn prefill() -> Vec<(String, f64, Goal)> {
+    let run =
+        |sizes: &str| warpwire(&format!("moe --mode prefill --topk 8 --sms 16 --iters 11 {sizes}"));
+    let eight = run("--ranks 8 --experts 256 --hidden 7168 --tokens 4096");
+    let [small, large] = [4096, 40_960]
+        .map(|tokens| run(&format!("--ranks 4 --experts 32 --hidden 1024 --tokens {tokens}")));
+    let time = |report: &Value| number(&report["dispatch_combine"]["us"]);
+    let staging = |report: &Value| number(&report["prefill"]["staging_bytes"]);
+    let in_window = number(&eight["prefill"]["window_dispatch_combine"]["us"]);
+    let crossed = number(&eight["crossed_bytes"]) / number(&eight["least_crossed_bytes"]);
+    vec![
+        ("prefill, rows kept in the window, us".into(), in_window, AtMost(4200.0)),
+        ("prefill, ordinary buffers, over DeepEP's".into(), time(&eight) / 6133.0, AtMost(0.9)),
+        ("prefill, bytes that cross ranks, over the least".into(), crossed, AtMost(1.0)),
+        (
+            "prefill, time of 40,960 tokens over 4,096".into(),
+            time(&large) / time(&small),
+            AtMost(10.5),
+        ),
+        (
+            "prefill, window of 40,960 tokens over 4,096".into(),
+            staging(&large) / staging(&small),
+            AtMost(10.0),
+        ),
     ]
 }
 

@@ -52,6 +52,9 @@ pub use device::DeviceKind;
 pub use error::{Error, ErrorKind, Result};
 pub use launch::Grid;
 pub use memory::Location;
+pub use moe::prefill::{
+    Prefill, PrefillBuilder, PrefillLayout, PrefillTraffic, RoutedCounts, Routing, TopK,
+};
 pub use moe::{Batch, ExpertOutputs, Moe, MoeBuilder, MoeFormat, MoeShape, SentCall};
 pub use network::Route;
 pub use requirements::Requirements;
@@ -74,3 +77,7 @@ struct WindowsManual;
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/collectives.md")]
 struct CollectivesManual;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/prefill.md")]
+struct PrefillManual;

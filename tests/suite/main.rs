@@ -21,6 +21,7 @@ mod low_latency;
 mod mapped;
 mod moe;
 mod plugin;
+mod prefill;
 mod reduce;
 mod routes;
 mod script;

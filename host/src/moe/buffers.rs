@@ -85,9 +85,10 @@ impl Exchange {
 
 /// Passes a struct of owners as the kernels' struct of the same name and fields.
 macro_rules! bind_fields {
-    ($name:ident { $($field:ident),* }) => {
+    ($name:ident $fields:tt) => { bind_fields!(&$name => $name $fields); };
+    ($owner:ty => $name:ident { $($field:ident),* }) => {
         // SAFETY: the kernels' structs are `repr(C)`, and each field is bound with `holds`.
-        unsafe impl Arg<kernels::$name> for &$name {
+        unsafe impl Arg<kernels::$name> for $owner {
             unsafe fn bind(self, holds: &mut Holds) -> kernels::$name {
                 // SAFETY: the caller's promise covers the fields.
                 unsafe { kernels::$name { $($field: self.$field.bind(holds)),* } }
@@ -95,6 +96,7 @@ macro_rules! bind_fields {
         }
     };
 }
+pub(super) use bind_fields;
 
 bind_fields!(Exchange { notices, regions, region_bytes, calls, taken, mask, traffic });
 bind_fields!(Routing { calls, returned, returns, selections, own_rows });

@@ -3,6 +3,7 @@
 mod batch;
 mod buffers;
 mod builder;
+pub(crate) mod prefill;
 mod shape;
 
 use warpwire_kernels::moe::{self as kernels, Layout, Phases};

@@ -3,4 +3,5 @@
 pub mod bench;
 pub mod expert;
 pub mod posts;
+pub mod prefill;
 pub mod ring;

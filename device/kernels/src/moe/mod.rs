@@ -11,6 +11,7 @@ mod combine;
 mod deliver;
 mod dispatch;
 mod layout;
+pub mod prefill;
 mod quantise;
 mod round;
 mod stripes;

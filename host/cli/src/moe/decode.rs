@@ -68,6 +68,7 @@ pub(super) fn run(
         in_phases: Some(Timing::new(in_phases, both_bytes)),
         traffic,
         load,
+        prefill: None,
     };
     Ok((report, y))
 }

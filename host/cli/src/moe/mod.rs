@@ -7,13 +7,14 @@ mod input;
 mod job;
 mod memory;
 mod output;
+mod prefill;
 mod report;
 mod tokens;
 mod workload;
 
 use std::path::PathBuf;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, ensure};
 use clap::ValueEnum;
 
 use self::output::Output;
@@ -50,6 +51,9 @@ pub(crate) struct Args {
     /// How rows travel in the dispatch
     #[arg(long, value_enum, default_value_t = Dtype::Bf16)]
     dtype: Dtype,
+    /// The most SMs that a rank uses for prefill [default: 24]
+    #[arg(long, value_name = "N", value_parser = from_one_to(LARGEST))]
+    sms: Option<usize>,
     #[command(flatten)]
     flags: Flags,
 }
@@ -75,7 +79,7 @@ pub(crate) fn main(args: &Args) -> Result<()> {
 
     let outcome = ranks.run("moe", &arguments, |comm, setup| match args.mode {
         Mode::Decode => decode::run(comm, setup, args, &workload),
-        Mode::Prefill => bail!("--mode prefill is not available in this build"),
+        Mode::Prefill => prefill::run(comm, setup, args, &workload),
     })?;
     let Some((report, y)) = outcome else { return Ok(()) };
     if let Some(output) = output {
@@ -86,6 +90,7 @@ pub(crate) fn main(args: &Args) -> Result<()> {
 
 /// Finds all that can be found wrong before the ranks connect.
 fn prepare(args: &Args, ranks: &Ranks<'_>) -> Result<(Workload, Option<Output>)> {
+    ensure!(args.sms.is_none() || args.mode == Mode::Prefill, "--sms is for --mode prefill");
     let workload = match &args.input {
         Some(path) => Workload::given(input::read(path, args.experts)?, args.experts, ranks.count),
         None => {

@@ -30,6 +30,8 @@ pub(super) struct Report {
     #[serde(flatten)]
     pub(super) traffic: Traffic,
     pub(super) load: Load,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) prefill: Option<super::prefill::Extras>,
 }
 
 #[derive(Serialize)]
@@ -42,8 +44,8 @@ pub(super) struct Check {
 
 #[derive(Serialize)]
 pub(super) struct Timing {
-    us: f64,
-    gb_per_s: f64,
+    pub(super) us: f64,
+    pub(super) gb_per_s: f64,
 }
 
 /// The bytes of one round, on all ranks together.
@@ -123,6 +125,7 @@ impl fmt::Display for Report {
         {
             writeln!(f, "{name:<18} {us:>12.1} µs {gb_per_s:>10.2} GB/s")?;
         }
+        self.prefill.iter().try_for_each(|extras| write!(f, "{extras}"))?;
         writeln!(
             f,
             "\nTimes are the slowest rank's median of {iters} replay(s) of a graph of \

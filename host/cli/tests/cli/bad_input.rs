@@ -96,9 +96,9 @@ fn arguments_that_make_no_job() {
         ("--experts 4 --hidden 0", &["--hidden", "0"]),
         ("--experts 4 --topk 0", &["--topk", "0"]),
         ("--experts 4 --topk 5", &["--topk is 5", "4 experts"]),
+        ("--experts 4 --sms 2", &["--sms", "prefill"]),
         ("--experts 4 --hosts 2", &["2 hosts"]),
         ("--experts 32 --input sample --tokens 4", &["--input", "--tokens"]),
-        ("--experts 4 --mode prefill", &["prefill", "not available"]),
     ] {
         refuses(&folder, &format!("moe {flags}"), causes);
     }

@@ -10,4 +10,5 @@ mod launcher;
 mod layer;
 mod moe;
 mod params;
+mod prefill;
 mod process;

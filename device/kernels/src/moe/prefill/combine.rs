@@ -1,0 +1,156 @@
+//! Combine: a gateway sums its host's rows of a token, and the token's rank adds the other hosts' sums.
+#![expect(clippy::needless_range_loop, reason = "iterating would put the arrays in local memory")]
+
+use warpwire_device::prelude::*;
+use warpwire_device::{BulkBuffer, Pod};
+
+use super::pass::{self, Direction, Ends};
+use super::twigs::Twigs;
+use super::{Exchange, Routes, Transfer};
+
+/// Fills each row of `tokens` with the sum of its `rows` on all ranks. Their elements are
+/// `element_bytes` long: BF16 or `f32`.
+#[kernel(max_threads = 256, barriers_per_block = 1)]
+pub fn combine(
+    block: Block,
+    comm: DevComm,
+    exchange: Exchange,
+    routes: Routes,
+    transfer: Transfer,
+    tokens: Span<u8>,
+    rows: Span<u8>,
+    element_bytes: usize,
+) -> Result<()> {
+    let bits = tokens.as_ptr().addr() | rows.as_ptr().addr() | transfer.row_bytes as usize;
+    let sum = match element_bytes {
+        4 => Sum::F32,
+        _ if bits.is_multiple_of(size_of::<Vec16>()) => Sum::EightBf16,
+        _ => Sum::Bf16,
+    };
+    pass::run((block, comm), (exchange, routes), transfer, Ends { tokens, rows, window: None }, sum)
+}
+
+/// What a lane adds in one access.
+#[derive(Clone, Copy)]
+enum Sum {
+    F32,
+    Bf16,
+    EightBf16,
+}
+
+impl Direction for Sum {
+    const OUTWARD: bool = false;
+
+    #[inline(always)]
+    fn fan(self, warp: Warp, _: &mut BulkBuffer<Warp>, trunk: Span<u8>, twigs: Twigs<u8>) {
+        match self {
+            Self::F32 => add::<f32, 1>(warp, trunk, twigs),
+            Self::Bf16 => add::<Bf16, 2>(warp, trunk, twigs),
+            Self::EightBf16 => add::<Vec16, 4>(warp, trunk, twigs),
+        }
+    }
+}
+
+trait Unit: Pod {
+    type Sum: Copy;
+    const ZERO: Self::Sum;
+    fn add_to(self, sum: &mut Self::Sum);
+    fn round(sum: Self::Sum) -> Self;
+}
+
+impl Unit for f32 {
+    type Sum = f32;
+    const ZERO: f32 = 0.0;
+
+    #[inline(always)]
+    fn add_to(self, sum: &mut f32) {
+        *sum += self;
+    }
+
+    #[inline(always)]
+    fn round(sum: f32) -> Self {
+        sum
+    }
+}
+
+impl Unit for Bf16 {
+    type Sum = f32;
+    const ZERO: f32 = 0.0;
+
+    #[inline(always)]
+    fn add_to(self, sum: &mut f32) {
+        *sum += self.to_f32();
+    }
+
+    #[inline(always)]
+    fn round(sum: f32) -> Self {
+        Self::from_f32(sum)
+    }
+}
+
+impl Unit for Vec16 {
+    type Sum = [[f32; 2]; 4];
+    const ZERO: Self::Sum = [[0.0; 2]; 4];
+
+    #[inline(always)]
+    fn add_to(self, sum: &mut Self::Sum) {
+        for i in 0..4 {
+            let [first, second] = Bf16::unpack(self.0[i]);
+            sum[i] = [sum[i][0] + first, sum[i][1] + second];
+        }
+    }
+
+    #[inline(always)]
+    fn round([a, b, c, d]: Self::Sum) -> Self {
+        Self([Bf16::pack(a), Bf16::pack(b), Bf16::pack(c), Bf16::pack(d)])
+    }
+}
+
+/// Adds in `f32` and in the order of the twigs. A lane has `DEPTH` loads in flight from each of six.
+#[inline(always)]
+fn add<U: Unit, const DEPTH: usize>(warp: Warp, trunk: Span<u8>, twigs: Twigs<u8>) {
+    let twigs = twigs.cast::<U>(warp);
+    let Some(to) = trunk.cast::<U>() else { panic!("a sum is not aligned for its elements") };
+    assert!(twigs.len() == to.len(), "a row is not aligned for its elements");
+    let mut at = warp.thread_rank();
+    while at < to.len() {
+        let (mut sums, mut first) = ([U::ZERO; DEPTH], 0);
+        while first < twigs.count() {
+            let end = twigs.count().min(first + 6);
+            // Each level loads a twig, lets the deeper ones load and add the earlier twigs, and then
+            // adds its own. Unlike a loop over an array, that spends nothing on twigs that are missing.
+            macro_rules! levels {
+                () => {};
+                ($back:literal $($deeper:literal)*) => {
+                    if end - first >= $back {
+                        let units: [U; DEPTH] = fetch(twigs.get(end - $back), at);
+                        levels!($($deeper)*);
+                        for depth in 0..DEPTH {
+                            units[depth].add_to(&mut sums[depth]);
+                        }
+                    }
+                };
+            }
+            levels!(1 2 3 4 5 6);
+            first = end;
+        }
+        for depth in 0..DEPTH {
+            if at + 32 * depth < to.len() {
+                to.store(at + 32 * depth, U::round(sums[depth]));
+            }
+        }
+        at += 32 * DEPTH;
+    }
+}
+
+/// A lane's units from `at` on; zeros past the end.
+#[inline(always)]
+fn fetch<U: Unit, const DEPTH: usize>(from: Span<U>, at: usize) -> [U; DEPTH] {
+    let mut units = [U::zeroed(); DEPTH];
+    for depth in 0..DEPTH {
+        if at + 32 * depth < from.len() {
+            units[depth] = from.load(at + 32 * depth);
+        }
+    }
+    units
+}

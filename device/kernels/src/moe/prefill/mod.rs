@@ -1,0 +1,43 @@
+//! MoE prefill: routing, and then any number of dispatches and combines along that routing.
+//!
+//! Block `b` of a rank owns a range of its tokens, and talks only to block `b` of other ranks.
+//!
+//! On each host one rank is the *gateway* of a source rank: the source itself at home, and elsewhere
+//! the one rank there to which it sends. A source's tokens move along *flows*: one across the network
+//! to each other gateway, and one from each gateway to each rank of its host. Combine runs the flows
+//! backwards, and sums where dispatch fans out.
+//!
+//! [`route()`] counts each flow's tokens. After that both ends of a flow know where every row goes, so
+//! rows travel bare, and their order and that of every sum are fixed.
+
+mod choices;
+mod combine;
+mod dispatch;
+mod layout;
+mod neighbours;
+mod pass;
+mod phase;
+mod route;
+mod tables;
+mod twigs;
+
+pub use combine::combine;
+pub use dispatch::dispatch;
+pub use layout::{Demand, layout};
+pub use route::route;
+pub use tables::{Choice, Exchange, Flow, Routes, Shape, TopK, Transfer};
+
+/// Threads in a block of [`layout()`] or [`route()`].
+pub const COUNTING_THREADS: usize = 512;
+
+/// Threads in a block of [`dispatch()`] or [`combine()`]. With more, they would spill registers.
+pub const MOVING_THREADS: usize = 256;
+
+/// The most bytes of a row that a warp moves at once.
+const PIECE_BYTES: usize = 14 << 10;
+
+/// Shared memory for each warp of [`dispatch()`] and [`combine()`].
+pub const WARP_SHARED_BYTES: usize = PIECE_BYTES
+    + warpwire_device::BULK_OVERHEAD
+    + size_of::<Shape>()
+    + super::MAX_TOPK * size_of::<u64>();

@@ -1,0 +1,99 @@
+//! What dispatch and combine have in common: one is the other run backwards.
+//!
+//! A block takes its tokens a *step* at a time, so that staging need not grow with them. Steps
+//! overlap in *phases*: while a gateway fans one out, the ranks of its host take the previous one from
+//! their slots, and a later one crosses the network. Neighbours meet after each phase.
+
+use warpwire_device::prelude::*;
+use warpwire_device::{BULK_OVERHEAD, BulkBuffer};
+
+use super::neighbours::Neighbours;
+use super::phase::{Pass, Worker};
+use super::twigs::Twigs;
+use super::{Exchange, PIECE_BYTES, Routes, Transfer};
+use crate::moe::MAX_TOPK;
+
+/// The phases that a step spends on the network.
+const NETWORK_PHASES: u32 = 2;
+
+/// The direction of a pass, and its work where a source's flows meet.
+pub(super) trait Direction: Copy {
+    /// Whether rows move away from their tokens.
+    const OUTWARD: bool;
+
+    /// Copies `trunk` to each of `twigs`, or fills it with their sum.
+    fn fan(self, warp: Warp, buffer: &mut BulkBuffer<Warp>, trunk: Span<u8>, twigs: Twigs<u8>);
+}
+
+/// The rows at the two ends of a pass.
+#[derive(Clone, Copy)]
+pub(super) struct Ends {
+    /// One for each of this rank's tokens.
+    pub(super) tokens: Span<u8>,
+    /// One for each token that this rank receives.
+    pub(super) rows: Span<u8>,
+    /// The same on every rank, if gateways are to write them in place.
+    pub(super) window: Option<View<u8>>,
+}
+
+#[inline(always)]
+pub(super) fn run<D: Direction>(
+    (block, comm): (Block, DevComm),
+    (exchange, routes): (Exchange, Routes),
+    transfer: Transfer,
+    ends: Ends,
+    direction: D,
+) -> Result<()> {
+    let rows = routes.counts.load(0) as usize;
+    if rows * transfer.row_bytes as usize > ends.rows.len() {
+        let room = ends.rows.len() / transfer.row_bytes.max(1) as usize;
+        return Err(fault!("this rank receives {} rows, and its buffer has {}", rows, room));
+    }
+    let (warp, longest) = (block.warp(), routes.longest.load(block.index()));
+    let (mut shared, each) = (block.shared_memory(), PIECE_BYTES + BULK_OVERHEAD);
+    let buffer = shared.take(warp.count() * each).row(warp.index(), each);
+    let sizes = shared.take(warp.count()).at(warp.index());
+    if warp.is_leader() {
+        sizes.store(0, exchange.shape);
+    }
+    let near = Neighbours::greet(block, comm, exchange.specialised(comm), transfer.tag)?;
+    let lag = if near.exchange.shape.hosts > 1 { NETWORK_PHASES } else { 0 };
+    let pass = Pass { near, routes, transfer, ends, sizes, longest, lag };
+
+    let mut worker = Worker {
+        warp,
+        buffer: BulkBuffer::new(warp, buffer),
+        list: shared.take(warp.count() * MAX_TOPK).row(warp.index(), MAX_TOPK),
+        next_carry: warp.index() as u32,
+        sent_bytes: 0,
+    };
+    let last = longest.div_ceil(transfer.step_tokens.max(1)).max(1) + lag;
+    let mut posted = near.gin.flush_async(block);
+    for phase in 0..last + 1 {
+        // Half of the warps begin with each kind of work, so that the links are never idle.
+        for turn in 0..2 {
+            if (warp.index() + turn).is_multiple_of(2) {
+                pass.fan(&mut worker, phase, direction)?;
+            } else if ends.window.is_none() {
+                pass.afresh().carry::<D>(&mut worker, phase)?;
+            }
+        }
+        worker.buffer.flush();
+        if phase == last {
+            break;
+        }
+        if lag > 0 && phase > 0 {
+            near.gin.wait_flushed(block, posted)?;
+            pass.afresh().near.await_network()?;
+        }
+        if lag > 0 && phase + 1 < last {
+            pass.afresh().cross::<D>(phase)?;
+            posted = near.gin.flush_async(block);
+        }
+        near.meet_host()?;
+    }
+    if worker.sent_bytes > 0 {
+        exchange.traffic.atomic(0, Scope::Gpu).add(worker.sent_bytes, Ordering::Relaxed);
+    }
+    Ok(())
+}

@@ -1,0 +1,127 @@
+//! The host's owners of what the prefill kernels take.
+
+use std::ops::Range;
+
+use warpwire_kernels::moe::prefill::{self as kernels, Choice, Flow, Shape};
+
+use super::flows::Hosts;
+use crate::moe::buffers::bind_fields;
+use crate::{Arg, Buffer, Communicator, Holds, Result, Window};
+
+/// The selections of some tokens or rows.
+#[derive(Clone, Copy, Debug)]
+pub struct TopK<'a> {
+    /// `[tokens, topk]`: experts, or -1 for none.
+    pub ids: &'a Buffer<i64>,
+    /// `[tokens, topk]`: their weights.
+    pub weights: &'a Buffer<f32>,
+}
+
+/// Where [`Prefill::layout`](crate::Prefill::layout) writes how many of this rank's tokens each
+/// destination gets.
+#[derive(Clone, Copy, Debug)]
+pub struct PrefillLayout<'a> {
+    /// `[ranks]`
+    pub per_rank: &'a Buffer<i32>,
+    /// `[hosts]`, in the order of their first ranks.
+    pub per_host: &'a Buffer<i32>,
+    /// `[experts]`
+    pub per_expert: &'a Buffer<i32>,
+    /// `[tokens, ranks]`: 1 if the token goes there, else 0.
+    pub in_rank: &'a Buffer<u8>,
+}
+
+pub(super) struct Exchange {
+    pub(super) shape: Shape,
+    flows: Buffer<Flow>,
+    host_of: Buffer<u32>,
+    tags: Window<u32>,
+    choices: Window<Choice>,
+    first_rows: Window<u32>,
+    pub(super) staging: Window<u8>,
+    tallies: Buffer<u32>,
+    arrived: Buffer<u64>,
+    pub(super) traffic: Buffer<u64>,
+}
+
+pub(super) struct Routes {
+    running: Buffer<u32>,
+    first_rows: Buffer<u32>,
+    longest: Buffer<u32>,
+    pub(super) counts: Buffer<i32>,
+}
+
+/// The bytes of the window that each part takes.
+pub(super) struct Parts {
+    tags: Range<usize>,
+    choices: Range<usize>,
+    first_rows: Range<usize>,
+    /// The last. Its end saturates, and is then refused as too large.
+    pub(super) staging: Range<usize>,
+}
+
+impl Parts {
+    pub(super) fn of(shape: Shape) -> Self {
+        let mut end = 0_usize;
+        let mut part = |block_bytes: usize| {
+            let start = end.next_multiple_of(256);
+            end = start.saturating_add(block_bytes.saturating_mul(shape.blocks as usize));
+            start..end
+        };
+        Self {
+            tags: part(shape.block_tags() * size_of::<u32>()),
+            choices: part(shape.ranks as usize * shape.mailbox() * size_of::<Choice>()),
+            first_rows: part(shape.direct_slots as usize * size_of::<u32>()),
+            staging: part(shape.block_slots() * shape.slot_bytes as usize),
+        }
+    }
+}
+
+impl Exchange {
+    pub(super) fn new(comm: &Communicator, shape: Shape, hosts: &Hosts) -> Result<Self> {
+        let parts = Parts::of(shape);
+        let window = comm.window::<u8>("prefill", parts.staging.end)?;
+        let host_of: Vec<_> = (0..comm.size()).map(|rank| hosts.host_of(rank) as u32).collect();
+        let tallied = (shape.ranks + shape.local_experts) as usize;
+        Ok(Self {
+            shape,
+            flows: comm.buffer_from(&hosts.flows(comm.rank()))?,
+            host_of: comm.buffer_from(&host_of)?,
+            tags: window.slice(parts.tags)?.cast()?,
+            choices: window.slice(parts.choices)?.cast()?,
+            first_rows: window.slice(parts.first_rows)?.cast()?,
+            staging: window.slice(parts.staging)?,
+            tallies: comm.buffer(tallied * shape.blocks as usize)?,
+            arrived: comm.buffer(1)?,
+            traffic: comm.buffer(2)?,
+        })
+    }
+}
+
+impl Routes {
+    pub(super) fn new(comm: &Communicator, shape: Shape) -> Result<Self> {
+        let blocks = shape.blocks as usize;
+        Ok(Self {
+            running: comm.buffer(blocks * shape.block_counts())?,
+            first_rows: comm.buffer(blocks * shape.flows())?,
+            longest: comm.buffer(blocks)?,
+            counts: comm.buffer(1 + shape.local_experts as usize)?,
+        })
+    }
+}
+
+bind_fields!(Exchange {
+    shape,
+    flows,
+    host_of,
+    tags,
+    choices,
+    first_rows,
+    staging,
+    tallies,
+    arrived,
+    traffic
+});
+bind_fields!(Routes { running, first_rows, longest, counts });
+bind_fields!(TopK<'_> => TopK { ids, weights });
+bind_fields!(PrefillLayout<'_> => Demand { per_rank, per_host, per_expert, in_rank });

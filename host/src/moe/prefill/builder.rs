@@ -1,0 +1,129 @@
+//! Sizing and setting up an exchange.
+
+use std::sync::atomic::AtomicU32;
+use std::time::Duration;
+
+use warpwire_kernels::moe::prefill::Shape;
+use warpwire_kernels::moe::{MAX_EXPERTS, MAX_TOPK};
+
+use super::Prefill;
+use super::buffers::{Exchange, Parts};
+use super::flows::Hosts;
+use crate::error::ensure;
+use crate::{Bf16, Communicator, MAX_RANKS, MoeShape, Requirements, Result};
+
+const DEFAULT_SMS: usize = 24;
+const DEFAULT_STEP_BYTES: usize = 256 << 10;
+
+/// Options for a [`Prefill`].
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct PrefillBuilder {
+    shape: MoeShape,
+    sms: usize,
+    step_bytes: usize,
+    requirements: Requirements,
+}
+
+impl PrefillBuilder {
+    pub(super) fn new(shape: MoeShape) -> Self {
+        let requirements = Requirements::new();
+        Self { shape, sms: DEFAULT_SMS, step_bytes: DEFAULT_STEP_BYTES, requirements }
+    }
+
+    /// The most SMs that a call uses, if the rank's share has as many. The default is 24.
+    pub fn sms(self, sms: usize) -> Self {
+        Self { sms, ..self }
+    }
+
+    /// The most bytes that an SM stages for one peer before it meets its peers; at least one row is.
+    /// The window grows with it, and the share of time spent meeting falls. The default is 256 KiB.
+    pub fn step_bytes(self, step_bytes: usize) -> Self {
+        Self { step_bytes, ..self }
+    }
+
+    /// The deadline of each wait. The default is the communicator's.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { requirements: self.requirements.timeout(timeout), ..self }
+    }
+
+    /// The size of the window that [`build`](Self::build) makes on each rank, if the ranks have all
+    /// the SMs asked for. `hosts` says how many ranks each host has, in order.
+    pub fn window_bytes(&self, hosts: &[usize]) -> Result<usize> {
+        let ranks = hosts.iter().fold(0_usize, |sum, &ranks| sum.saturating_add(ranks));
+        ensure!((1..=MAX_RANKS).contains(&ranks), "a job has 1 to {MAX_RANKS} ranks, not {ranks}");
+        self.check(ranks)?;
+        let labels = hosts.iter().enumerate().flat_map(|(host, &ranks)| vec![host; ranks]);
+        let hosts = Hosts::new(&labels.collect::<Vec<_>>());
+        Ok(Parts::of(self.sizes(&hosts, 0, self.sms)).staging.end)
+    }
+
+    /// Collective: allocates the exchange.
+    pub fn build(self, comm: &Communicator) -> Result<Prefill> {
+        let MoeShape { experts, hidden, topk, max_tokens } = self.shape;
+        let mut call = comm.0.control.begin("Prefill::new");
+        call.expect("number of experts", experts).expect("hidden size", hidden);
+        call.expect("topk", topk).expect("max_tokens", max_tokens);
+        call.expect("step_bytes", self.step_bytes);
+        let offer = (comm.sms().min(self.sms), comm.0.topology.direct[0]);
+        let offers = call.gather(self.check(comm.size()).map(|()| offer))?;
+        drop(call);
+
+        // Block b talks to block b, so all ranks use as many as the smallest share allows.
+        let (shares, labels): (Vec<usize>, Vec<usize>) = offers.into_iter().unzip();
+        let hosts = Hosts::new(&labels);
+        let shape = self.sizes(&hosts, comm.rank(), shares.into_iter().fold(self.sms, usize::min));
+        let blocks = shape.blocks as usize;
+        let devcomm = comm.devcomm(
+            self.requirements.barriers(blocks).signals(blocks * shape.network_slots as usize),
+        )?;
+        let exchange = Exchange::new(comm, shape, &hosts);
+        let exchange = comm.0.control.begin("Prefill::new").all_ok(exchange)?;
+        Ok(Prefill { devcomm, exchange, hosts, shape: self.shape, routed: AtomicU32::new(0) })
+    }
+
+    fn check(&self, ranks: usize) -> Result<()> {
+        let MoeShape { experts, hidden, topk, max_tokens } = self.shape;
+        for (name, value, most) in [
+            ("experts", experts, MAX_EXPERTS),
+            ("hidden", hidden, 1 << 24),
+            ("topk", topk, MAX_TOPK),
+            ("max_tokens", max_tokens, (1 << 24).min((1 << 30) / ranks)),
+            ("step_bytes", self.step_bytes, 1 << 30),
+        ] {
+            ensure!((1..=most).contains(&value), "{name} is {value}; it can be 1 to {most}");
+        }
+        ensure!(self.sms > 0, "an exchange needs at least one SM");
+        Ok(())
+    }
+
+    fn sizes(&self, hosts: &Hosts, me: usize, sms: usize) -> Shape {
+        let MoeShape { experts, topk, max_tokens, .. } = self.shape;
+        let (ranks, blocks) = (hosts.ranks(), sms.min(max_tokens));
+        let (block_tokens, experts_per_rank) =
+            (max_tokens.div_ceil(blocks), experts.div_ceil(ranks));
+        let row = max_row_bytes(self.shape);
+        let most = |of: &dyn Fn(usize) -> usize| (0..ranks).map(of).fold(0, usize::max) as u32;
+        Shape {
+            slot_bytes: self.step_bytes.clamp(row, row * block_tokens).next_multiple_of(128) as u64,
+            ranks: ranks as u32,
+            hosts: hosts.count() as u32,
+            blocks: blocks as u32,
+            experts: experts as u32,
+            experts_per_rank: experts_per_rank as u32,
+            topk: topk as u32,
+            block_tokens: block_tokens as u32,
+            // A host has a branch for each of its arrivals, so some rank has at least as many.
+            direct_slots: most(&|rank| hosts.sources(rank).len() * hosts.neighbours(rank).len()),
+            network_slots: most(&|rank| hosts.count() - 1 + hosts.sources(rank).len() - 1),
+            neighbours: hosts.neighbours(me).len() as u32,
+            sources: hosts.sources(me).len() as u32,
+            local_experts: self.shape.experts_of(me, ranks).len() as u32,
+        }
+    }
+}
+
+/// A row is at most `hidden` BF16s, or `topk` weights.
+pub(super) fn max_row_bytes(shape: MoeShape) -> usize {
+    (shape.hidden * size_of::<Bf16>()).max(shape.topk * size_of::<f32>())
+}

@@ -1,0 +1,85 @@
+//! What a call must be given, and what the kernels are told of it.
+
+use warpwire_kernels::moe::prefill::Transfer;
+
+use super::builder::max_row_bytes;
+use super::{Prefill, Routing};
+use crate::error::{ensure, error};
+use crate::moe::check_len;
+use crate::{Buffer, Pod, Result};
+
+/// The kinds of collective call, as their tags name them.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Kind {
+    Route = 1,
+    Dispatch,
+    DispatchToWindow,
+    Combine,
+    CombineWeights,
+}
+
+impl Prefill {
+    pub(super) fn check_owner(&self, routing: &Routing) -> Result<()> {
+        ensure!(routing.owner == self.identity(), "the routing belongs to another Prefill");
+        Ok(())
+    }
+
+    pub(super) fn count_tokens(&self, ids: &Buffer<i64>) -> Result<usize> {
+        let tokens = count_rows("topk_idx", ids, self.exchange.shape.topk as usize)?;
+        let most = self.shape.max_tokens;
+        ensure!(tokens <= most, "topk_idx has {tokens} tokens, and max_tokens is {most}");
+        Ok(tokens)
+    }
+
+    /// Checks the two ends of a dispatch or combine, which are given with their names.
+    pub(super) fn transfer<T: Pod>(
+        &self,
+        kind: Kind,
+        routing: &Routing,
+        width: usize,
+        (tokens_name, tokens): (&str, &Buffer<T>),
+        (rows_name, rows): (&str, &Buffer<T>),
+    ) -> Result<Transfer> {
+        self.check_owner(routing)?;
+        let (serial, count) =
+            routing.routed.ok_or_else(|| error!(Invalid, "the routing has not been routed"))?;
+        let (shape, row_bytes) = (self.exchange.shape, width.saturating_mul(size_of::<T>()));
+        let most = max_row_bytes(self.shape);
+        ensure!(
+            (1..=most).contains(&row_bytes),
+            "a row has {row_bytes} bytes; this Prefill takes 1 to {most}"
+        );
+        check_len(tokens_name, tokens, count, width)?;
+        count_rows(rows_name, rows, width)?;
+        let [one, other] = [tokens, rows].map(|buffer| {
+            buffer.as_ptr().addr()..buffer.as_ptr().addr() + buffer.len() * size_of::<T>()
+        });
+        ensure!(
+            one.start.max(other.start) >= one.end.min(other.end),
+            "{tokens_name} and {rows_name} overlap"
+        );
+
+        let staged = shape.hosts > 1 || (shape.ranks > 1 && kind != Kind::DispatchToWindow);
+        let fitting = if staged { shape.slot_bytes as usize / row_bytes } else { usize::MAX };
+        let place = if kind == Kind::DispatchToWindow { rows.offset } else { 0 };
+        Ok(Transfer {
+            tag: tag(kind, [serial as usize, row_bytes, place]),
+            row_bytes: row_bytes as u32,
+            step_tokens: fitting.min(shape.block_tokens as usize) as u32,
+            tokens: count as u32,
+        })
+    }
+}
+
+/// A digest of what all ranks must agree on in a call.
+pub(super) fn tag<const N: usize>(kind: Kind, numbers: [usize; N]) -> u32 {
+    let mix = |tag: u64, number: u64| (tag ^ number).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    (numbers.into_iter().fold(mix(0, kind as u64), |tag, number| mix(tag, number as u64)) >> 32)
+        as u32
+}
+
+pub(super) fn count_rows<T: Pod>(name: &str, buffer: &Buffer<T>, width: usize) -> Result<usize> {
+    let len = buffer.len();
+    ensure!(len.is_multiple_of(width), "{name} has {len} elements, which is not rows of {width}");
+    Ok(len / width)
+}
