@@ -1,12 +1,14 @@
 //! Copies by the SM's copy engine (TMA), through shared memory.
 
 use bytemuck::Pod;
+use warpwire_abi::Act;
 use warpwire_simt::{BULK_ALIGN, bulk, mem, thread};
 
 use crate::fault::stop;
+use crate::inspect::Sighting;
 use crate::route::direct;
 use crate::wait::Interrupt;
-use crate::{Coop, DevComm, Gin, LocalMemory, Notify, Peer, Result, Span, View};
+use crate::{Coop, DevComm, Gin, LocalMemory, Notify, Peer, RemoteMemory, Result, Span};
 
 /// The bytes of its memory that a [`BulkBuffer`] keeps for itself.
 pub const BULK_OVERHEAD: usize = 128;
@@ -246,22 +248,25 @@ impl Gin {
         self,
         buffer: &mut BulkBuffer<impl Coop>,
         peer: Peer,
-        to: View<T>,
+        to: impl RemoteMemory<T>,
         from: impl LocalMemory<T>,
         then: impl Notify,
     ) -> Result<()> {
         let (coop, source) = (buffer.coop, from.span());
-        match to.direct(self.comm, peer).filter(|to| to.len() == source.len()) {
-            Some(to) => direct::send(
-                self.comm,
-                coop,
-                peer,
-                then,
-                #[inline(always)]
-                || buffer.copy(to, source),
-            ),
-            None => self.put(coop, peer, to, from, then),
-        }
+        let mapped = to.reach(peer).0.direct(self.comm, peer);
+        let Some(target) = mapped.filter(|target| target.len() == source.len()) else {
+            return self.put(coop, peer, to, from, then);
+        };
+        let sighting = Sighting::transfer(self, Act::Put, peer, source.bytes().len(), then);
+        let outcome = direct::send(
+            self.comm,
+            coop,
+            peer,
+            then,
+            #[inline(always)]
+            || buffer.copy(target, source),
+        );
+        sighting.end(coop, outcome)
     }
 }
 
