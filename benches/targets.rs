@@ -91,7 +91,7 @@ fn prefill() -> Vec<(String, f64, Goal)> {
         |sizes: &str| warpwire(&format!("moe --mode prefill --topk 8 --sms 16 --iters 11 {sizes}"));
     let eight = run("--ranks 8 --experts 256 --hidden 7168 --tokens 4096");
     let [small, large] = [4096, 40_960]
-        .map(|tokens| run(&format!("--ranks 4 --experts 32 --hidden 1024 --tokens {tokens}")));
+        .map(|tokens| run(&format!("--ranks 4 --experts 32 --hidden 512 --tokens {tokens}")));
     let time = |report: &Value| number(&report["dispatch_combine"]["us"]);
     let staging = |report: &Value| number(&report["prefill"]["staging_bytes"]);
     let in_window = number(&eight["prefill"]["window_dispatch_combine"]["us"]);

@@ -87,7 +87,9 @@ impl<'a> Rank<'a> {
         let mut hosts = vec![0; prefill.hosts()];
         (0..comm.size()).filter_map(|rank| prefill.host_of(rank)).for_each(|host| hosts[host] += 1);
 
-        let mine = (0..rounds).map(|round| arrivals(&prefill, workload.round(round)).len());
+        // Ranks begin at different rounds, so that these are made side by side.
+        let rounds = (0..rounds).map(|turn| (turn + comm.rank()) % rounds);
+        let mine = rounds.map(|round| arrivals(&prefill, workload.round(round)).len());
         let rows =
             comm.all_gather(&mine.collect::<Vec<_>>())?.concat().into_iter().fold(0, usize::max);
         let (bytes, scales) = match args.dtype {
@@ -122,8 +124,8 @@ impl<'a> Rank<'a> {
         Ok(self.job.stream.read(self.routing.expert_rows())?)
     }
 
-    /// Collective: lets the device go idle. Where ranks fill a GPU together, a late one's kernel can
-    /// otherwise be held up by the different kernels that its peers have queued.
+    /// Collective: lets the device go idle. With eight ranks as threads on one GPU, a late rank's kernel
+    /// has been seen not to start while its peers had the whole layer queued.
     fn meet(&self) -> warpwire::Result<()> {
         self.job.stream.synchronize()?;
         self.job.comm.barrier()
