@@ -26,9 +26,9 @@ pub(crate) enum Route {
     /// A host for each rank, and the example plugin.
     Plugin,
     /// A host for each rank, on software NICs whose reads land late.
-    Gdaki,
+    GdakiSoft,
     /// Two hosts on software InfiniBand that reorders what it may. The CPU rings the doorbells.
-    GdakiMixed,
+    GdakiSoftMixed,
     /// A host for each rank, with software NICs.
     VerbsSoft,
     /// As where a NIC cannot reach the GPU.
@@ -39,9 +39,11 @@ pub(crate) enum Route {
     Verbs,
     VerbsStaged,
     VerbsChaos,
+    /// A host for each rank, on a ConnectX.
+    Gdaki,
 }
 
-const NAMES: [(Route, &str); 16] = [
+const NAMES: [(Route, &str); 17] = [
     (Route::Direct, "direct"),
     (Route::Tcp, "tcp"),
     (Route::Mixed, "mixed"),
@@ -50,14 +52,15 @@ const NAMES: [(Route, &str); 16] = [
     (Route::TcpStaged, "tcp-staged"),
     (Route::ChaosStaged, "chaos-staged"),
     (Route::Plugin, "plugin"),
-    (Route::Gdaki, "gdaki"),
-    (Route::GdakiMixed, "gdaki-mixed"),
+    (Route::GdakiSoft, "gdaki-soft"),
+    (Route::GdakiSoftMixed, "gdaki-soft-mixed"),
     (Route::VerbsSoft, "verbs-soft"),
     (Route::VerbsSoftStaged, "verbs-soft-staged"),
     (Route::VerbsSoftChaos, "verbs-soft-chaos"),
     (Route::Verbs, "verbs"),
     (Route::VerbsStaged, "verbs-staged"),
     (Route::VerbsChaos, "verbs-chaos"),
+    (Route::Gdaki, "gdaki"),
 ];
 
 static SELECTED: LazyLock<Vec<Route>> = LazyLock::new(|| {
@@ -76,10 +79,10 @@ impl Route {
         NAMES[self as usize].1
     }
 
-    /// These run only when they are named, as `scripts/test rdma` does.
+    /// These run only when they are named, as `scripts/test rdma` and `nic` do.
     fn is_extra(self) -> bool {
         matches!(self, Self::VerbsSoftStaged | Self::VerbsSoftChaos)
-            || matches!(self, Self::Verbs | Self::VerbsStaged | Self::VerbsChaos)
+            || matches!(self, Self::Verbs | Self::VerbsStaged | Self::VerbsChaos | Self::Gdaki)
     }
 
     /// The simplest route that connects a job of `ranks` in the same way.
@@ -91,7 +94,7 @@ impl Route {
             {
                 Self::Direct
             }
-            Self::Gdaki | Self::GdakiMixed if ranks == 1 => Self::Direct,
+            Self::GdakiSoft | Self::GdakiSoftMixed | Self::Gdaki if ranks == 1 => Self::Direct,
             Self::ChaosMixed if ranks == 1 => Self::Chaos,
             Self::Mixed if ranks == 2 => Self::Tcp,
             Self::TcpStaged if on_gpu() => Self::Tcp,
@@ -104,8 +107,8 @@ impl Route {
     pub(crate) fn hosts(self, ranks: usize) -> Vec<Range<usize>> {
         let each = match self {
             Self::Direct | Self::Chaos | Self::ChaosStaged => ranks,
-            Self::Mixed | Self::ChaosMixed | Self::GdakiMixed => ranks.div_ceil(2),
-            Self::Tcp | Self::TcpStaged | Self::Plugin | Self::Gdaki => 1,
+            Self::Mixed | Self::ChaosMixed | Self::GdakiSoftMixed => ranks.div_ceil(2),
+            Self::Tcp | Self::TcpStaged | Self::Plugin | Self::GdakiSoft | Self::Gdaki => 1,
             Self::VerbsSoftChaos | Self::VerbsChaos => ranks.div_ceil(2),
             Self::VerbsSoft | Self::VerbsSoftStaged | Self::Verbs | Self::VerbsStaged => 1,
         };
@@ -122,16 +125,17 @@ impl Route {
             Self::TcpStaged => job.hosts(ranks).__staged(),
             Self::ChaosStaged => job.chaos(3).__staged(),
             Self::Plugin => job.hosts(ranks).set("WARPWIRE_PLUGIN", &*crate::plugin::LIBRARY),
-            Self::Gdaki => {
+            Self::GdakiSoft => {
                 job.hosts(ranks).net(Net::GdakiSoft).set("WARPWIRE_SOFTNIC", "late-reads")
             }
-            Self::GdakiMixed => {
+            Self::GdakiSoftMixed => {
                 let job = job.hosts(2).net(Net::GdakiSoft).set("WARPWIRE_NICS", "softnic1");
                 job.set("WARPWIRE_DOORBELL", "cpu").set("WARPWIRE_SOFTNIC", "reorder,no-dmabuf")
             }
             Self::VerbsSoft => Self::Tcp.configure(job, ranks).net(Net::VerbsSoft),
             Self::VerbsSoftStaged => Self::TcpStaged.configure(job, ranks).net(Net::VerbsSoft),
             Self::VerbsSoftChaos => Self::ChaosMixed.configure(job, ranks).net(Net::VerbsSoft),
+            Self::Gdaki => job.hosts(ranks).net(Net::Gdaki),
             Self::Verbs => Self::Tcp.configure(job, ranks).net(Net::Verbs),
             Self::VerbsStaged => Self::TcpStaged.configure(job, ranks).net(Net::Verbs),
             Self::VerbsChaos => Self::ChaosMixed.configure(job, ranks).net(Net::Verbs),

@@ -5,6 +5,7 @@ use core::time::Duration;
 use warpwire_abi::{Act, BarrierKind, CommHeader};
 use warpwire_simt::thread;
 
+use crate::fault::{Number, raise};
 use crate::inspect::Sighting;
 use crate::memory::Table;
 use crate::route::{gdaki, inbox};
@@ -92,36 +93,24 @@ impl DevComm {
     #[inline(always)]
     #[track_caller]
     pub fn gin(self, index: usize) -> Result<Gin> {
-        match self.header.contexts {
-            reserved if index < reserved as usize => Ok(Gin::new(self, index as u32)),
-            reserved => {
-                Err(fault!("context {} is out of range: the devcomm has {}", index, reserved))
-            }
-        }
+        let message = "context {} is out of range: the devcomm has {}";
+        Ok(Gin::new(self, reserved(index, self.header.contexts, message)?))
     }
 
     /// Signal `index`.
     #[inline(always)]
     #[track_caller]
     pub fn signal(self, index: usize) -> Result<Signal> {
-        match self.header.signals {
-            reserved if index < reserved as usize => Ok(Signal::indexed(self, index as u32)),
-            reserved => {
-                Err(fault!("signal {} is out of range: the devcomm has {}", index, reserved))
-            }
-        }
+        let message = "signal {} is out of range: the devcomm has {}";
+        Ok(Signal::indexed(self, reserved(index, self.header.signals, message)?))
     }
 
     /// Counter `index`.
     #[inline(always)]
     #[track_caller]
     pub fn counter(self, index: usize) -> Result<Counter> {
-        match self.header.counters {
-            reserved if index < reserved as usize => Ok(Counter::new(self, index as u32)),
-            reserved => {
-                Err(fault!("counter {} is out of range: the devcomm has {}", index, reserved))
-            }
-        }
+        let message = "counter {} is out of range: the devcomm has {}";
+        Ok(Counter::new(self, reserved(index, self.header.counters, message)?))
     }
 
     /// A session on barrier `index` among `team`, of which this rank is a member. Every member uses
@@ -130,14 +119,12 @@ impl DevComm {
     #[inline(always)]
     #[track_caller]
     pub fn barrier<C: Coop>(self, coop: C, team: Team, index: usize) -> Result<BarrierSession<C>> {
-        let reserved = self.header.barriers;
-        if index >= reserved as usize {
-            return Err(fault!("barrier {} is out of range: the devcomm has {}", index, reserved));
-        }
+        let message = "barrier {} is out of range: the devcomm has {}";
+        let index = reserved(index, self.header.barriers, message)?;
         if team.index_of(team.me()).is_none() {
             return Err(fault!("this rank is not in the team of barrier {}", index));
         }
-        Ok(BarrierSession::new(self, coop, team, index as u32))
+        Ok(BarrierSession::new(self, coop, team, index))
     }
 
     /// A session on hybrid barrier `index`. It shares nothing with the other barriers of that index.
@@ -204,5 +191,15 @@ impl DevComm {
     pub(crate) fn table(self) -> Table {
         // SAFETY: the layout says where the table is.
         unsafe { Table::new(self.header.resources + u64::from(self.header.layout.peers)) }
+    }
+}
+
+/// `index`, if it is below `count`. The message takes those two.
+#[inline(always)]
+#[track_caller]
+fn reserved(index: usize, count: u32, message: &'static str) -> Result<u32> {
+    match index < count as usize {
+        true => Ok(index as u32),
+        false => Err(raise(message, [index.encode(), count.encode()])),
     }
 }

@@ -79,7 +79,7 @@ fn four_thousand_threads_share_eight_slots() {
 /// A NIC counts in 16 bits, and cannot start elsewhere than at zero.
 #[test]
 fn a_queue_outlasts_65536_operations() {
-    for (route, slots) in [(Route::Gdaki, 1 << 15), (Route::GdakiMixed, 256)] {
+    for (route, slots) in [(Route::GdakiSoft, 1 << 15), (Route::GdakiSoftMixed, 256)] {
         let storm = Storm { blocks: 1, threads: 128, rounds: 540, ..STORM };
         Setup::any_route().only(&[route]).run(2, |rank| storm.check(rank, depth(slots)));
     }

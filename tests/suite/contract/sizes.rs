@@ -118,7 +118,7 @@ fn offsets_and_lengths_pass_4_gib() {
         Route::Tcp,
         Route::TcpStaged,
         Route::VerbsSoft,
-        Route::Gdaki,
+        Route::GdakiSoft,
     ]);
     routes.alone().each(2, |route, setup| {
         setup.run(2, |rank| {
