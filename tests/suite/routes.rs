@@ -134,11 +134,15 @@ impl Route {
             }
             Self::VerbsSoft => Self::Tcp.configure(job, ranks).net(Net::VerbsSoft),
             Self::VerbsSoftStaged => Self::TcpStaged.configure(job, ranks).net(Net::VerbsSoft),
-            Self::VerbsSoftChaos => Self::ChaosMixed.configure(job, ranks).net(Net::VerbsSoft),
+            Self::VerbsSoftChaos => {
+                Self::ChaosMixed.folded(ranks).configure(job, ranks).net(Net::VerbsSoft)
+            }
             Self::Gdaki => job.hosts(ranks).net(Net::Gdaki),
             Self::Verbs => Self::Tcp.configure(job, ranks).net(Net::Verbs),
             Self::VerbsStaged => Self::TcpStaged.configure(job, ranks).net(Net::Verbs),
-            Self::VerbsChaos => Self::ChaosMixed.configure(job, ranks).net(Net::Verbs),
+            Self::VerbsChaos => {
+                Self::ChaosMixed.folded(ranks).configure(job, ranks).net(Net::Verbs)
+            }
         }
     }
 }

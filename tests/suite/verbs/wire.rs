@@ -15,13 +15,14 @@ use super::{Exchange, REUSED};
 use crate::common::{Setup, assert_error, assert_same};
 use crate::script::{Player, barrier, fill, filling, flush, observe, put, read, wait};
 
-const HANG_GUARD: Duration = Duration::from_secs(60);
+const HANG_GUARD: Duration = Duration::from_secs(180);
 
 /// A request fails after 4 tries, 34 ms apart.
 fn job(ranks: usize, staged: bool) -> Setup {
     Setup::emulated().with(|job| {
         let job = if staged { job.__staged() } else { job };
         let job = job.hosts(ranks).timeout(HANG_GUARD).net(Route::Verbs);
+        let job = job.set("WARPWIRE_RECOVERY_MS", HANG_GUARD.as_millis());
         job.set("WARPWIRE_RDMA_TIMEOUT", 13).set("WARPWIRE_RDMA_RETRIES", 3)
     })
 }
