@@ -1,8 +1,10 @@
 //! Windows give their memory back, and come back at the same addresses.
 
+use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use cudarc::driver::{CudaContext, result};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use warpwire::Location::{Device, Host};
 use warpwire::{Communicator, ErrorKind, Requirements, Result, Rma, Stream, Window, WindowSet};
 use warpwire_suite::faults;
@@ -161,6 +163,25 @@ fn bytes_in_use() -> usize {
     maps.lines().filter(|line| line.contains("/memfd:warpwire")).map(size).sum()
 }
 
+/// Collective: runs `work` while rank 1 can allocate little or nothing.
+fn starving<T>(rank: &Rank, work: impl FnOnce() -> T) -> Result<T> {
+    let (limit, mut hoard) = (getrlimit(Resource::Nofile), None);
+    rank.barrier()?;
+    if rank.rank() == 1 && on_gpu() {
+        let _current = CudaContext::new(0).unwrap();
+        hoard = Some(rank.buffer::<u8>(result::mem_get_info().unwrap().0 - (128 << 20))?);
+    } else if rank.rank() == 1 {
+        // The emulator needs a descriptor for each allocation.
+        let lowest_free = std::fs::File::open("/").unwrap().as_raw_fd() as u64;
+        setrlimit(Resource::Nofile, Rlimit { current: Some(lowest_free), ..limit }).unwrap();
+    }
+    rank.barrier()?;
+    let outcome = work();
+    drop(hoard);
+    setrlimit(Resource::Nofile, limit).unwrap();
+    rank.barrier().map(|()| outcome)
+}
+
 /// Both ranks' memory counts, on either machine, and none is free while a peer still maps it.
 fn share_and_give_back(comm: &Communicator) -> Result<()> {
     let (rank, pages) = (&Rank::new(comm)?, if on_gpu() { 16 } else { 1 });
@@ -179,6 +200,12 @@ fn share_and_give_back(comm: &Communicator) -> Result<()> {
     let share = (before - bytes_in_use()) as f64 / (2 * bytes) as f64;
     println!("suspending gave back {:.1}% of {} MiB", 100.0 * share, (2 * bytes) >> 20);
     assert!(share >= 0.95);
+    let starved = starving(rank, || kept.resume())?.unwrap_err().to_string();
+    assert!(
+        starved.contains(if on_gpu() { "OUT_OF_MEMORY" } else { "cannot create" }),
+        "{starved}"
+    );
+    assert!(kept.is_suspended() && rank.window_memory().device == 0);
     kept.resume()?;
     assert!(rank.read(&kept.local())? == data, "the contents changed");
     let shifted = kept.slice(bytes - PAGE..)?;
