@@ -133,11 +133,7 @@ pub(crate) fn collect() {
         return;
     }
     let Some(_exclusive) = GATE.try_write() else { return };
-    // Another thread's graph capture would otherwise forbid these calls, and be spoilt by them.
-    let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
-    // SAFETY: `mode` is valid, and the second call restores the thread's own.
-    let mut swap_mode = || drop(unsafe { cu!(cuThreadExchangeStreamCaptureMode(&raw mut mode)) });
-    swap_mode();
+    let _relaxed = Relaxed::new();
     let mut busy = false;
     WORK.lock().retain(|(gpu, work)| {
         let done = !busy
@@ -156,7 +152,29 @@ pub(crate) fn collect() {
             }
         }
     }
-    swap_mode();
+}
+
+/// While it lives, a graph capture on some other stream neither forbids this thread's calls nor is
+/// spoilt by them.
+pub(crate) struct Relaxed(sys::CUstreamCaptureMode);
+
+impl Relaxed {
+    pub(crate) fn new() -> Self {
+        let mut relaxed = Self(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED);
+        relaxed.swap();
+        relaxed
+    }
+
+    fn swap(&mut self) {
+        // SAFETY: the mode is valid.
+        let _ = unsafe { cu!(cuThreadExchangeStreamCaptureMode(&raw mut self.0)) };
+    }
+}
+
+impl Drop for Relaxed {
+    fn drop(&mut self) {
+        self.swap();
+    }
 }
 
 /// Destroys the event if it has happened.

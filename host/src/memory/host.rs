@@ -17,7 +17,15 @@ use crate::error::{Context, ensure};
 const NOTHING: i32 = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
 
 pub(super) fn private(bytes: usize) -> Result<Memory> {
-    let mapping = MmapOptions::new().len(bytes).map_anon();
+    anonymous(&mut MmapOptions::new(), bytes)
+}
+
+pub(super) fn committed(bytes: usize) -> Result<Memory> {
+    anonymous(MmapOptions::new().populate(), bytes)
+}
+
+fn anonymous(options: &mut MmapOptions, bytes: usize) -> Result<Memory> {
+    let mapping = options.len(bytes).map_anon();
     let mapping = MmapRaw::from(mapping.cannot(format_args!("allocate {bytes} bytes"))?);
     let (address, bytes) = (mapping.as_ptr() as u64, mapping.len());
     Ok(Memory { device: Device::Cpu, address, bytes, _owner: Box::new(mapping) })

@@ -90,6 +90,11 @@ impl Memory {
         }
     }
 
+    /// Pageable host memory that is about to be filled, so its pages come at once and not one by one.
+    pub(crate) fn committed(bytes: usize) -> Result<Self> {
+        host::committed(bytes)
+    }
+
     /// Memory that somebody else owns.
     pub(crate) fn foreign(device: Device, address: u64, bytes: usize) -> Self {
         Self { device, address, bytes, _owner: Box::new(()) }

@@ -14,7 +14,7 @@ use crate::error::ensure;
 use crate::{Buffer, Communicator, DevComm, DeviceKind, Grid, Pod, Result, Route, Stream, Window};
 
 /// A block moves this much in about the time that a second launch takes.
-const BYTES_PER_BLOCK: usize = 128 << 10;
+const BYTES_PER_BLOCK: usize = 64 << 10;
 /// More would only queue for the network.
 const NETWORK_BLOCKS: usize = 4;
 /// More lanes would only cost the emulator time.

@@ -7,7 +7,6 @@ use std::sync::Arc;
 use super::Registration;
 use super::settle::{patience, settle};
 use crate::communicator::Collective;
-use crate::device::Device;
 use crate::error::{Context, ensure};
 use crate::memory::Memory;
 use crate::{Communicator, Location, Result, Window, stream};
@@ -157,6 +156,12 @@ impl Member {
         Ok(chosen)
     }
 
+    /// Whether the others know of a step's failure. After a timeout they may have gone on instead, so
+    /// the windows have to stay barred, and mapped.
+    fn is_unanimous(&self) -> bool {
+        self.comm.0.control.link.check().is_ok()
+    }
+
     fn suspend(&self) -> Result<()> {
         let (comm, chosen) = (&self.comm, self.agree("suspend", false)?);
         let windows: Vec<_> = chosen.values().map(|(window, _)| window).collect();
@@ -167,7 +172,7 @@ impl Member {
             comm.0.control.begin("suspend").all_ok(shelves)
         });
         let shelves = shelves.inspect_err(|_| {
-            for window in &windows {
+            for window in windows.iter().filter(|_| self.is_unanimous()) {
                 let _ = window.presence.set_flag(false);
                 window.presence.admit();
             }
@@ -189,7 +194,7 @@ impl Member {
         });
         if restored.is_err() {
             // The next attempt does whatever this cannot.
-            for window in windows() {
+            for window in windows().filter(|_| self.is_unanimous()) {
                 let _ = window.presence.set_flag(true).and_then(|()| window.vacate(comm));
             }
             // Every rank's memory is free again when this returns.
@@ -218,7 +223,7 @@ impl Registration {
         let parts =
             self.memory.mapping().parts().filter(|part| part.1.location == Location::Device);
         let copies = parts.map(|(address, part)| {
-            let copy = Memory::private(Device::Cpu, part.bytes)?;
+            let copy = Memory::committed(part.bytes)?;
             // SAFETY: the part is mapped, and the copy is as long.
             unsafe { own.copy_now(copy.address, address, part.bytes) }?;
             Ok((copy, address, part.bytes))

@@ -9,7 +9,8 @@ use warpwire::{Buffer, ErrorKind, Location, Result, Rma, Window, WindowSet};
 use super::segments::{PAGE, check_crossing};
 use crate::common::{Rank, Setup, assert_error, assert_same, job, random_bytes};
 
-/// Pages in one range, each an allocation of its own, as an expanding allocator makes them.
+/// Pages in one range, each an allocation of its own, as an expanding allocator makes them. On a
+/// GPU, all but the first two are host memory.
 pub(super) struct Arena {
     start: u64,
     pages: usize,
@@ -35,7 +36,7 @@ impl Arena {
         let (access, mut start, mut handle) = (sys::CUmemAccessDesc { location, flags }, 0, 0);
         // SAFETY: the context is current, and the pages go into the range just reserved.
         unsafe {
-            let properties = sys::CUmemAllocationProp {
+            let mut properties = sys::CUmemAllocationProp {
                 type_: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
                 requestedHandleTypes:
                     sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
@@ -44,6 +45,10 @@ impl Arena {
             };
             sys::cuMemAddressReserve(&raw mut start, pages * PAGE, 0, 0, 0).result().unwrap();
             for page in 0..pages {
+                if page == 2 {
+                    let type_ = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_HOST_NUMA;
+                    properties.location = sys::CUmemLocation { type_, id: 0 };
+                }
                 sys::cuMemCreate(&raw mut handle, PAGE, &properties, 0).result().unwrap();
                 sys::cuMemMap(start + (page * PAGE) as u64, PAGE, 0, handle, 0).result().unwrap();
                 sys::cuMemRelease(handle).result().unwrap();
@@ -71,9 +76,10 @@ impl Arena {
         }
     }
 
-    fn buffer(&self, rank: &Rank) -> Result<Buffer<u8>> {
-        // SAFETY: each test is done with the buffer before it drops the arena.
-        unsafe { Buffer::from_raw_parts(rank, self.start as *mut u8, self.pages * PAGE) }
+    fn pages(&self, rank: &Rank) -> Result<Vec<Buffer<u8>>> {
+        let starts = (0..self.pages).map(|page| (self.start as *mut u8).wrapping_add(page * PAGE));
+        // SAFETY: each test is done with the buffers before it drops the arena.
+        starts.map(|start| unsafe { Buffer::from_raw_parts(rank, start, PAGE) }).collect()
     }
 
     pub(super) fn register(&self, rank: &Rank, offset: usize, len: usize) -> Result<Window<u8>> {
@@ -104,8 +110,9 @@ fn a_slice_of_the_callers_memory_is_a_window() {
     const LEN: usize = PAGE + 300_001;
     job(2, |rank| {
         let (arena, rma, stream) = (Arena::new(rank, 3), Rma::new(rank)?, &rank.stream);
-        let (theirs, mut expected) = (arena.buffer(rank)?, random_bytes(rank.rank(), 3 * PAGE));
-        stream.write(&theirs, &expected)?;
+        let (theirs, mut expected) = (arena.pages(rank)?, random_bytes(rank.rank(), 3 * PAGE));
+        let mut pages = theirs.iter().zip(expected.chunks(PAGE));
+        pages.try_for_each(|(page, bytes)| stream.write(page, bytes))?;
         // It starts at another place on each rank, and spans all three allocations.
         let offset = PAGE - 150_016 - 768 * rank.rank();
         let (window, own) = (arena.register(rank, offset, LEN)?, rank.window("own", LEN)?);
@@ -114,6 +121,9 @@ fn a_slice_of_the_callers_memory_is_a_window() {
             let alone = own.local().len().next_multiple_of(4096);
             if rank.gpu().is_some() { alone.next_multiple_of(PAGE) } else { alone }
         });
+        let last = window.segments().pop().unwrap();
+        let in_host = rank.gpu().map(|_| (2 * PAGE - offset..LEN, Location::Host));
+        assert_eq!((last.bytes, last.location), in_host.unwrap_or((0..LEN, Location::Device)));
         check_crossing(rank, &rma, [&window, &own], 150_000)?;
         check_crossing(rank, &rma, [&own, &window], PAGE + 150_000)?;
 
@@ -126,7 +136,8 @@ fn a_slice_of_the_callers_memory_is_a_window() {
         rma.put(stream, rank.next(), &window, &sent)?;
         window.close()?;
         expected[offset..][..LEN].copy_from_slice(&random_bytes(7 + rank.previous(), LEN));
-        assert_same(&rank.read(&theirs)?, &expected, "the caller's own addresses");
+        let pages: Vec<_> = theirs.iter().map(|page| rank.read(page)).collect::<Result<_>>()?;
+        assert_same(&pages.concat(), &expected, "the caller's own addresses");
         Ok(())
     });
 }

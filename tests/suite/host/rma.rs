@@ -7,8 +7,8 @@ use crate::common::{Rank, SHORT, assert_error, assert_same, job, on_gpu, pattern
 #[test]
 fn puts_and_gets_are_exact_from_buffers_and_windows() {
     // The longest takes several blocks, and its signal a launch of its own.
-    const LENS: [usize; 4] = [0, 5, 70_001, 300_003];
-    const ROOM: usize = 300_100;
+    const LENS: [usize; 4] = [0, 5, 60_001, 150_003];
+    const ROOM: usize = 150_100;
     job(3, |rank| {
         let (rma, stream, me) = (Rma::new(rank)?, &rank.stream, rank.rank());
         let (source, inbox) = (rank.window::<u8>("source", ROOM)?, rank.window("inbox", ROOM)?);

@@ -2,14 +2,15 @@
 
 use std::ops::Range;
 
+use cudarc::driver::{CudaContext, sys};
 use warpwire::Location::{Device, Host};
 use warpwire::{ErrorKind, Location, Requirements, Result, Rma, Window};
 
-use crate::common::{Rank, Setup, assert_error, assert_same, job, random_bytes};
+use crate::common::{Rank, Setup, assert_error, assert_same, gpu_job, job, random_bytes};
 
 pub(super) const PAGE: usize = 2 << 20;
 
-pub(super) fn layout(window: &Window<u8>) -> Vec<(Range<usize>, Location)> {
+fn layout(window: &Window<u8>) -> Vec<(Range<usize>, Location)> {
     window.segments().into_iter().map(|segment| (segment.bytes, segment.location)).collect()
 }
 
@@ -119,5 +120,27 @@ fn set_up_is_refused_during_a_capture_and_strands_no_peer() {
         }
         assert_eq!(rank.read(&window.local())?, [7]);
         rank.window::<u8>("later", 1).map(drop)
+    });
+}
+
+#[test]
+fn a_new_window_does_not_spoil_a_capture_of_an_unknown_stream() {
+    gpu_job(1, |rank| {
+        let _current = CudaContext::new(0).unwrap();
+        let (mut stream, mut graph) = (std::ptr::null_mut(), std::ptr::null_mut());
+        let strictest = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL;
+        // SAFETY: the context is current, and the stream and the graph are this test's.
+        let window = unsafe {
+            let apart = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+            sys::cuStreamCreate(&raw mut stream, apart).result().unwrap();
+            sys::cuStreamBeginCapture_v2(stream, strictest).result().unwrap();
+            let window = rank.window::<u8>("meanwhile", 1);
+            sys::cuStreamEndCapture(stream, &raw mut graph).result().unwrap();
+            sys::cuGraphDestroy(graph).result().unwrap();
+            sys::cuStreamDestroy_v2(stream).result().unwrap();
+            window?
+        };
+        assert_eq!(rank.read(&window.local())?, [0]);
+        Ok(())
     });
 }

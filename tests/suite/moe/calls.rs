@@ -84,7 +84,7 @@ fn dispatches_can_follow_each_other_and_so_can_combines() {
 }
 
 #[test]
-fn a_graph_replays_with_new_tokens_and_between_ordinary_calls() {
+fn a_graph_replays_with_new_tokens_between_ordinary_calls_and_after_a_resume() {
     let counts = [13, 4, 9];
     job(3, |rank| {
         let layer = Layer::new(rank, SHAPE)?;
@@ -100,6 +100,11 @@ fn a_graph_replays_with_new_tokens_and_between_ordinary_calls() {
             rank.stream.write(&step.weights, &mine.weights)?;
             if round == 3 {
                 layer.dispatch(&mut step)?;
+            } else if round == 4 {
+                let windows = warpwire::WindowSet::new().keep_all(rank);
+                windows.suspend()?;
+                assert_eq!(rank.window_memory().device, 0);
+                windows.resume()?;
             }
             rank.stream.replay(&graph)?;
             layer.check_dispatched(&step, &all)?;
