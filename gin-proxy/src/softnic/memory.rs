@@ -97,8 +97,9 @@ impl Place {
     }
 }
 
-/// Asks the kernel, which answers a bad address with an error where we would fault.
-fn readable(address: u64) -> Result<bool> {
+/// Whether the CPU can read `address`. It asks the kernel, which answers with an error where we
+/// would fault.
+pub fn readable(address: u64) -> std::io::Result<bool> {
     let (_reader, writer) = std::io::pipe()?;
     // SAFETY: the kernel checks the address, and only reads it.
     Ok(unsafe { libc::write(writer.as_raw_fd(), address as *const _, 1) } == 1)

@@ -24,7 +24,7 @@ mod work;
 pub use bus::{CopyEngine, Step};
 pub use control::{Nic, with};
 pub use devx::ifc::{CONSTANTS, Field, LAYOUTS, Layout};
-pub use memory::{Dmabuf, attach};
+pub use memory::{Dmabuf, attach, readable};
 pub use options::{Fault, Options};
 pub use refusal::last_refusal;
 pub use table::api;

@@ -36,6 +36,11 @@ pub(super) fn find(
             Device::Cuda(gpu) => vmm::Physical::find(gpu, next)
                 .map(|(start, part, physical)| (start, part, Physical::Cuda(physical)))?,
         };
+        let fits = (start..start + part.bytes as u64).contains(&next);
+        ensure!(
+            fits && (all.is_empty() || start == next),
+            "the driver does not say where the allocation at {next:#x} lies"
+        );
         if all.is_empty() {
             shape.skip = (address - start) as usize;
         }

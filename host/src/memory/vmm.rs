@@ -136,7 +136,22 @@ impl Physical {
             Device::Cuda(gpu)
         );
         let location = if on_gpu { Location::Device } else { Location::Host };
+        let start = if on_gpu { start } else { physical.first_page(address, bytes)? };
         Ok((start, Part { location, bytes, file_offset: 0 }, physical))
+    }
+
+    /// Where its `bytes` bytes of host memory start, which include `address`. The driver gives zero
+    /// for that, so this walks back while the pages are its own. The context is current.
+    fn first_page(&self, address: u64, bytes: usize) -> Result<u64> {
+        let page = page(self.gpu, [Location::Host].into_iter())? as u64;
+        let is_ours = |at: u64| {
+            // SAFETY: the driver checks the address.
+            let found = unsafe { cu_get!(cuMemRetainAllocationHandle(at as *mut _)) };
+            found.is_ok_and(|handle| Self { gpu: self.gpu, handle }.handle == self.handle)
+        };
+        let last = address - address % page;
+        let earlier = (1..bytes as u64 / page).map_while(|back| last.checked_sub(back * page));
+        Ok(earlier.take_while(|&at| is_ours(at)).last().unwrap_or(last))
     }
 
     pub(super) fn export(&self) -> Result<OwnedFd> {

@@ -14,17 +14,19 @@ use crate::communicator::Collective;
 use crate::cuda::{Gpu, cu, sys};
 use crate::device::Device;
 use crate::error::{Context, error};
-use crate::memory::Memory;
+use crate::memory::{Location, Memory};
 
 /// Calls `register` with each way in which the kernel might find the `bytes` of `memory`, until one
-/// works. A GPU's are found through a dma-buf, or else by nvidia-peermem.
+/// works. A GPU's are found through a dma-buf, or else by nvidia-peermem. Its host segments are
+/// mapped for the CPU too, and are found like any host memory.
 pub(crate) fn find<T>(
     memory: &Memory,
     bytes: Range<usize>,
     register: impl Fn(Source<'_>) -> io::Result<T>,
 ) -> Result<T> {
     let (address, len) = (memory.address + bytes.start as u64, bytes.len());
-    let Device::Cuda(gpu) = memory.device else {
+    let on_host = matches!(memory.stretches(bytes.start, len)[..], [(_, Location::Host)]);
+    let Some(gpu) = memory.device.gpu().filter(|_| !on_host) else {
         return register(Source::Address(address))
             .cannot(format_args!("register {len} bytes with the NIC (is `ulimit -l` enough?)"));
     };

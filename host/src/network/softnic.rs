@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use warpwire_proxy::softnic::{self, CopyEngine, Step};
 
 use crate::Result;
-use crate::cuda::{Gpu, Handle, cu, cu_get, sys};
+use crate::cuda::{Gpu, Handle, cu, sys};
 use crate::device::Device;
 use crate::memory::Memory;
 
@@ -83,6 +83,10 @@ impl Copier {
 impl CopyEngine for Copier {
     fn holds(&self, address: u64) -> bool {
         use sys::CUpointer_attribute::*;
+        // A window's host segments are the driver's too, but need none of its copies.
+        if softnic::readable(address).is_ok_and(|by_cpu| by_cpu) {
+            return false;
+        }
         let Ok(_current) = self.gpu.enter() else { return false };
         // SAFETY: both attributes are 32-bit, and the driver checks the address.
         unsafe {
@@ -92,17 +96,10 @@ impl CopyEngine for Copier {
                     .ok()
                     .map(|()| value)
             };
-            match attribute(CU_POINTER_ATTRIBUTE_MEMORY_TYPE) {
-                None => false,
-                Some(kind) if kind == sys::CUmemorytype::CU_MEMORYTYPE_DEVICE as u32 => {
-                    attribute(CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL)
-                        == Some(self.gpu.info.ordinal as u32)
-                }
-                // Host memory that `cuMemCreate` made need not be mapped for the CPU.
-                Some(_) => cu_get!(cuMemRetainAllocationHandle(address as *mut _))
-                    .and_then(|physical| cu!(cuMemRelease(physical)))
-                    .is_ok(),
-            }
+            attribute(CU_POINTER_ATTRIBUTE_MEMORY_TYPE)
+                == Some(sys::CUmemorytype::CU_MEMORYTYPE_DEVICE as u32)
+                && attribute(CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL)
+                    == Some(self.gpu.info.ordinal as u32)
         }
     }
 
