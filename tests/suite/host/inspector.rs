@@ -5,8 +5,9 @@ use std::path::Path;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use serde_json::{Value, json};
-use warpwire::{Builder, Communicator, ErrorKind, Requirements, Result};
+use warpwire::{Builder, Communicator, ErrorKind, Grid, Requirements, Result};
 use warpwire_suite::teams::WORLD;
+use warpwire_suite::{barriers, queues};
 
 use super::children::{Process, child_case};
 use super::{HANG_GUARD, Root};
@@ -132,6 +133,25 @@ fn a_full_queue_shows_as_stalls_and_depth_and_a_full_timeline_keeps_its_end() {
             ["operations_total", "stalls_total", "waits_total"].map(|name| sum(&text, name, ""));
         assert_eq!((slices.len(), &slices[19]["name"]), (20, &json!("barrier")));
         assert_eq!(all["eventsLost"].as_f64(), Some(acts.iter().sum::<f64>() - 20.0));
+    });
+}
+
+#[test]
+fn a_full_send_queue_of_gdaki_shows_as_stalls() {
+    Setup::any_route().only(&[Route::Gdaki]).each(2, |_, setup| {
+        let folder = tempfile::tempdir().unwrap();
+        setup.with(|job| writing(job, folder.path())).run(2, |rank| {
+            // Far more threads reserve at once than there are slots.
+            let wanted = Requirements::new().signals(257).barriers(1).queue_depth(16);
+            let (inbox, devcomm) = (rank.window("inbox", 2 * 256)?, rank.devcomm(wanted)?);
+            if rank.rank() == 0 {
+                let call = queues::storm([queues::BY_ALL, 1, queues::NOBODY], &inbox);
+                devcomm.launch(&rank.stream, Grid::new(2, 128), call)?;
+            }
+            rank.run(&devcomm, barriers::meet(0))
+        });
+        let text = metrics(folder.path(), 0);
+        assert!(sum(&text, "stalls_total", "context=0 peer=1 route=gdaki-soft") > 0.0, "{text}");
     });
 }
 

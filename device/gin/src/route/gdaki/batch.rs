@@ -8,13 +8,15 @@
 //! No reservation exceeds half the queue, and a holder always rings once half is unrung. So whatever a
 //! producer is waiting to overwrite will be rung without its help.
 
+use warpwire_abi::Act;
 use warpwire_abi::gdaki::Turn;
 use warpwire_abi::mlx5::{self, Keyed, Request};
 use warpwire_simt::{WARP_SIZE, atomic, mem, thread, warp};
 
 use super::completion;
 use super::queue::Queue;
-use crate::{Atomic, Ordering, Scope, Vec16, fence};
+use crate::inspect::Sighting;
+use crate::{Atomic, DevComm, Gin, Ordering, Scope, Thread, Vec16, fence};
 
 /// The doorbell must not wait for a later operation.
 pub(super) const URGENT: u32 = 8;
@@ -203,10 +205,13 @@ fn ring(queue: Queue, submitted: u64) {
 fn await_room(queue: Queue, timeout_ns: u64, end: u64) -> bool {
     let needed = end - queue.depth();
     // Looking further ahead saves the next producers the trouble.
-    completion::reach(queue, needed + queue.depth() / 4)
-        || queue.wait(timeout_ns, "waiting for room in the queue of context {} to rank {}", || {
-            completion::reach(queue, needed)
-        })
+    if completion::reach(queue, needed + queue.depth() / 4) || completion::reach(queue, needed) {
+        return true;
+    }
+    let gin = Gin::new(DevComm::current(), queue.context() as u32);
+    let sighting = Sighting::begin(gin, Act::Stall, 0).towards(queue.peer() as u32);
+    let what = "waiting for room in the queue of context {} to rank {}";
+    sighting.end(Thread::new(), queue.wait(timeout_ns, what, || completion::reach(queue, needed)))
 }
 
 /// Returns the [`Turn`], which after a fault is somebody else's.
