@@ -6,7 +6,7 @@ mod builder;
 pub(crate) mod prefill;
 mod shape;
 
-use warpwire_kernels::moe::{self as kernels, Layout, Phases};
+use warpwire_kernels::moe::{self as kernels, Layout, Phases, THREADS};
 
 pub use batch::Batch;
 pub use buffers::ExpertOutputs;
@@ -19,6 +19,8 @@ use crate::{Bf16, Buffer, Call, Communicator, DevComm, Grid, Pod, Result, Stream
 
 /// More lanes would only cost the emulator time.
 const EMULATED_THREADS: usize = 64;
+/// Elements of a combine for each block that half its warps move in one step.
+const SMALL_SHARE: usize = 8192;
 
 /// The all-to-all of a mixture-of-experts layer, for decoding.
 ///
@@ -165,7 +167,7 @@ impl Moe {
         check_len("topk_idx", ids, tokens, topk)?;
         batch.tokens = Some(tokens);
         let Batch { routing, delivery, .. } = &*batch;
-        Ok((self.grid(layout), move |phases| {
+        Ok((self.grid(layout, THREADS), move |phases| {
             kernels::dispatch(&self.exchange, layout, routing, phases, tokens, x, ids, delivery)
         }))
     }
@@ -186,17 +188,16 @@ impl Moe {
         check_len("y", y, tokens, layout.hidden)?;
         let window = window.map_or_else(|| self.exchange.regions.slice(..0)?.cast(), Ok)?;
         let outputs = Outputs { rows, window };
-        Ok((self.grid(layout), move |phases| {
+        // Warps that find no work still hold up the others, so a small call gets half as many.
+        let small = layout.max_tokens * layout.topk * layout.hidden <= self.blocks * SMALL_SHARE;
+        Ok((self.grid(layout, if small { THREADS / 2 } else { THREADS }), move |phases| {
             kernels::combine(&self.exchange, layout, routing, phases, tokens, &outputs, weights, y)
         }))
     }
 
-    fn grid(&self, layout: Layout) -> Grid {
-        let threads = match self.devcomm.comm.gpu() {
-            Some(_) => kernels::THREADS,
-            None => EMULATED_THREADS,
-        };
-        Grid::new(self.blocks, threads).shared_bytes(kernels::shared_bytes(layout.ranks, threads))
+    fn grid(&self, layout: Layout, threads: usize) -> Grid {
+        let threads = if self.devcomm.comm.gpu().is_some() { threads } else { EMULATED_THREADS };
+        Grid::new(self.blocks, threads).shared_bytes(kernels::shared_bytes(layout.ranks))
     }
 
     fn send(

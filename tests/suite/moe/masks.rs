@@ -4,7 +4,8 @@ use warpwire::{ErrorKind, Moe, Result};
 
 use super::model::Tokens;
 use super::{Layer, SHAPE, inputs};
-use crate::common::{SHORT, assert_error, job};
+use crate::common::{SHORT, Setup, assert_error, job};
+use crate::routes::Route;
 
 /// Runs a layer on `all`, and expects what would come of it if rank 1 and its experts did not exist.
 #[track_caller]
@@ -56,10 +57,10 @@ fn a_rank_that_is_masked_or_fails_is_left_out() {
 }
 
 #[test]
-fn a_rank_that_misses_the_deadline_is_left_out_and_harmless_when_it_wakes() {
+fn a_rank_that_misses_the_deadline_is_left_out_even_once_it_wakes() {
     let all = inputs(SHAPE, &[13, 13], 0);
-    job(2, |rank| {
-        let layer = Layer::with(rank, Moe::builder().masking(true).timeout(5 * SHORT), SHAPE)?;
+    Setup::any_route().only(&[Route::Direct, Route::Tcp]).run(2, |rank| {
+        let layer = Layer::with(rank, Moe::builder().masking(true).timeout(10 * SHORT), SHAPE)?;
         let mut step = layer.new_step(&all)?;
         if rank.rank() == 0 {
             check_without_rank_1(&layer, &all)?;

@@ -1,6 +1,6 @@
 //! Any sizes, and any choice of experts.
 
-use warpwire::{Moe, MoeShape, Result};
+use warpwire::{Moe, MoeFormat, MoeShape, Result};
 
 use super::model::Tokens;
 use super::{Layer, SHAPE, inputs};
@@ -73,6 +73,20 @@ fn from_one_selection_to_32() {
 #[test]
 fn from_one_token_to_many_for_each_block() {
     check_shapes(2, &[1, 300].map(|max_tokens| MoeShape { max_tokens, hidden: 40, ..SHAPE }));
+}
+
+#[test]
+fn memory_grows_in_proportion_to_the_tokens() {
+    let shape = |max_tokens| MoeShape { experts: 32, hidden: 7168, topk: 8, max_tokens };
+    job(1, |rank| {
+        let moe = Moe::new(rank, shape(80))?;
+        let window = |tokens| Moe::builder().bytes_for(shape(tokens), 1).unwrap() as f64;
+        let batch = |tokens| moe.batch_bytes(shape(tokens), MoeFormat::Fp8).unwrap() as f64;
+        for growth in [window(80) / window(8), window(1280) / window(128), batch(80) / batch(8)] {
+            assert!((9.9..=10.0).contains(&growth), "{growth}");
+        }
+        Ok(())
+    });
 }
 
 #[test]

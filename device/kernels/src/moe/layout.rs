@@ -8,9 +8,9 @@
 use warpwire_device::prelude::*;
 use warpwire_device::{Pod, Zeroable};
 
-use super::MAX_EXPERTS;
 use super::quantise::{GROUP, PIECE};
 use super::stripes::Divisor;
+use super::{MAX_EXPERTS, THREADS};
 
 /// Words at the start of a manifest, which hold [`Layout::head`].
 pub(super) const HEAD: usize = 8;
@@ -185,8 +185,8 @@ impl Layout {
 
 /// Shared memory for a block of either kernel.
 #[inline]
-pub fn shared_bytes(ranks: usize, threads: usize) -> usize {
-    (4 * ranks).next_multiple_of(16) + 16 * threads + 8
+pub fn shared_bytes(ranks: usize) -> usize {
+    (4 * ranks).next_multiple_of(16) + 16 * THREADS + 8
 }
 
 /// One of a token's choices, in a word: the expert, its [`Layout::places`] entry, and a flag.

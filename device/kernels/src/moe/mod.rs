@@ -11,6 +11,7 @@ mod combine;
 mod deliver;
 mod dispatch;
 mod layout;
+mod peers;
 pub mod prefill;
 mod quantise;
 mod round;
