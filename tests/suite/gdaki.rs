@@ -48,8 +48,7 @@ fn every_syndrome_fails_a_flush_in_words() {
         (0x16, "never ready"),
         (0x22, "a remote abort"),
     ] {
-        let words =
-            [words, "a request of context 0 to rank 1 failed", "at tests/kernels/script.rs"];
+        let words = [words, "a request of context 0 to rank 1 failed", "tests/kernels/script.rs"];
         assert_error(after_failure(syndrome, &[flush()]), ErrorKind::System, &words);
     }
 }

@@ -44,11 +44,8 @@ impl DevComm {
     #[inline(always)]
     pub(crate) fn current() -> Self {
         // SAFETY: `enter` made the resource block the context, and that starts with the header.
-        Self {
-            header: unsafe { *(thread::context() as *const CommHeader) },
-            network: true,
-            gdaki: false,
-        }
+        let header = unsafe { *(thread::context() as *const CommHeader) };
+        Self { header, network: true, gdaki: false }
     }
 
     /// The same devcomm with another deadline, for the waits of every context and barrier that is

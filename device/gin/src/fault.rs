@@ -155,11 +155,8 @@ pub unsafe fn record(
     details: Details,
 ) {
     // SAFETY: the block starts with its header, which never changes.
-    let comm = DevComm {
-        header: unsafe { *(resources as *const CommHeader) },
-        network: false,
-        gdaki: false,
-    };
+    let header = unsafe { *(resources as *const CommHeader) };
+    let comm = DevComm { header, network: false, gdaki: false };
     if comm.word::<u32>(Layout::POISON, Scope::Gpu).swap(1, Ordering::Relaxed) != 0 {
         return;
     }
