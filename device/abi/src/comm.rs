@@ -159,6 +159,10 @@ impl Layout {
     pub const POISON: u32 = 192;
     /// A `u32` that a faulting direct peer sets to its rank plus one, if it is still zero.
     pub const FIRST_FAULTED: u32 = 196;
+    /// A `u64`: when a waiting thread last looked at the [`Status`](crate::Status) for all.
+    pub const LOOKED: u32 = 200;
+    /// A `u32` that is set once such a look has found something.
+    pub const NEWS: u32 = 208;
     /// A `u32` per rank, which that rank sets when it faults.
     pub const FAULTED: u32 = 256;
 

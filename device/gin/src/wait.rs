@@ -1,5 +1,7 @@
 //! The one polling loop, with its deadline.
 
+use core::mem::offset_of;
+
 use warpwire_abi::{FaultKind, Layout, NO_PEER, Status};
 use warpwire_simt::thread;
 
@@ -9,6 +11,9 @@ use crate::{Atomic, Coop, DevComm, Ordering, Peer, Scope};
 
 /// A look at host memory costs a GPU microseconds, so short waits take none.
 const QUIET_NS: u64 = 200_000;
+/// Long waits share one look in this time, until it finds something. Reads of one word in host memory
+/// take turns, so a thousand waiters of their own would hold up all that crosses PCIe.
+const LOOK_EVERY_NS: u64 = 1 << 15;
 
 /// Whose failure ends a wait.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -155,15 +160,28 @@ fn check(watch: Watch, waited_ns: u64, limit_ns: u64) -> Option<Interrupt> {
         // SAFETY: the offsets below lie in the status, which outlives the launch.
         unsafe { Atomic::new(at, Scope::System) }.load(Ordering::Acquire)
     };
-    let host = |offset| if waited_ns < QUIET_NS { 0 } else { status(offset) };
-    let aborted = core::mem::offset_of!(Status, aborted);
+    let aborted = offset_of!(Status, aborted);
+    if waited_ns >= QUIET_NS {
+        let (looked, now) =
+            (comm.word::<u64>(Layout::LOOKED, Scope::Gpu), thread::now_ns() / LOOK_EVERY_NS);
+        if looked.load(Ordering::Relaxed) < now
+            && looked.fetch_max(now, Ordering::Relaxed) < now
+            && (status(aborted) != 0
+                || status(offset_of!(Status, first_gone)) != 0
+                || status(offset_of!(Status, get_failed)) != 0)
+        {
+            comm.word::<u32>(Layout::NEWS, Scope::Gpu).store(1, Ordering::Relaxed);
+        }
+    }
+    let ask = waited_ns >= QUIET_NS && (waited_ns >= limit_ns || device(Layout::NEWS) != 0);
+    let host = |offset| if ask { status(offset) } else { 0 };
 
     if device(Layout::POISON) != 0 || host(aborted) != 0 {
         return because(FaultKind::Aborted, NO_PEER);
     }
     let failed = match watch {
-        Watch::NO_PEER => host(core::mem::offset_of!(Status, get_failed)).checked_sub(1),
-        Watch::ANY_PEER => match host(core::mem::offset_of!(Status, first_gone)) {
+        Watch::NO_PEER => host(offset_of!(Status, get_failed)).checked_sub(1),
+        Watch::ANY_PEER => match host(offset_of!(Status, first_gone)) {
             0 => device(Layout::FIRST_FAULTED).checked_sub(1),
             gone => Some(gone - 1),
         },

@@ -79,7 +79,7 @@ impl Setup {
         !self.emulated() && !self.takes_turns() && !self.has_software_nic()
     }
 
-    fn has_software_nic(&self) -> bool {
+    pub(crate) fn has_software_nic(&self) -> bool {
         self.routes.iter().any(|route| route.ends_with("-soft"))
     }
 

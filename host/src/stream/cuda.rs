@@ -150,9 +150,9 @@ impl Queue {
         const SPIN: Duration = Duration::from_millis(1);
         let (networked, began) = (self.networked.take(), Instant::now());
         // SAFETY: the stream is valid. The wait that follows reports any error.
-        while networked
-            && unsafe { sys::cuStreamQuery(self.handle.0) } == sys::CUresult::CUDA_ERROR_NOT_READY
-        {
+        let is_busy =
+            || unsafe { sys::cuStreamQuery(self.handle.0) } == sys::CUresult::CUDA_ERROR_NOT_READY;
+        while networked && is_busy() {
             if began.elapsed() > SPIN {
                 std::thread::sleep((began.elapsed() / 64).min(SPIN));
             }

@@ -24,7 +24,7 @@ pub fn is_shared(at: *const u8) -> bool {
     // SAFETY: looks at the address only.
     unsafe {
         asm!("{{ .reg .pred p; isspacep.shared p, {}; selp.u32 {}, 1, 0, p; }}",
-            in(reg64) at, out(reg32) answer, options(pure, nomem, nostack));
+            in(reg64) at as u64, out(reg32) answer, options(pure, nomem, nostack));
     }
     answer != 0
 }
@@ -36,7 +36,7 @@ pub fn is_global(at: *const u8) -> bool {
     // SAFETY: looks at the address only.
     unsafe {
         asm!("{{ .reg .pred p; isspacep.global p, {}; selp.u32 {}, 1, 0, p; }}",
-            in(reg64) at, out(reg32) answer, options(pure, nomem, nostack));
+            in(reg64) at as u64, out(reg32) answer, options(pure, nomem, nostack));
     }
     answer != 0
 }
@@ -46,7 +46,7 @@ fn in_shared<T>(at: *const T) -> u32 {
     let offset: u64;
     // SAFETY: converts an address.
     unsafe {
-        asm!("cvta.to.shared.u64 {}, {};", out(reg64) offset, in(reg64) at, options(pure, nomem, nostack));
+        asm!("cvta.to.shared.u64 {}, {};", out(reg64) offset, in(reg64) at as u64, options(pure, nomem, nostack));
     }
     offset as u32
 }

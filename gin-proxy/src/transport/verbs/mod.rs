@@ -306,7 +306,7 @@ impl Transport for Verbs {
     fn patience(&self) -> Duration {
         let busy = self.groups.iter().filter(|group| group.is_busy() && !self.said_goodbye);
         // Each try can take four times its nominal timeout.
-        let one_try = Duration::from_nanos(4 * 4096 << self.nic.tuning.ack_timeout);
+        let one_try = Duration::from_nanos((4 * 4096) << self.nic.tuning.ack_timeout);
         let tries = one_try * (u32::from(self.nic.tuning.retries) + 1);
         busy.map(|group| tries + group.recovery).max().unwrap_or_default()
     }

@@ -42,7 +42,8 @@ pub(super) fn choose_sets(comm: &Communicator, setup: &Setup, sizes: Sizes) -> R
             check_host(host(1))?;
             let room = SETS_BYTES.min((memory - exchange) / 2.0);
             let fits = |&sets: &usize| sets as f64 * set <= room && check_host(host(sets)).is_ok();
-            (2..=MOST_SETS).rev().find(fits).unwrap_or(1)
+            let most = if setup.has_software_nic() { 1 } else { MOST_SETS };
+            (2..=most).rev().find(fits).unwrap_or(1)
         }
         // The emulator's pages cost nothing until a row lands in them.
         None => check_host(host(1) + sharing * (exchange + set(own * topk))).map(|()| 1)?,
