@@ -1,6 +1,7 @@
 //! What the verbs transport and GDAKI have in common: an open NIC, and memory registered with it.
 
 mod choice;
+mod device;
 pub mod devx;
 mod memory;
 mod nic;

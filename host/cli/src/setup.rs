@@ -29,6 +29,7 @@ pub(crate) struct Setup {
     /// The most ranks on one GPU, or on one machine's CPUs.
     pub(crate) ranks_per_device: usize,
     mps: bool,
+    chaos: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -59,6 +60,7 @@ impl Setup {
             hosts,
             ranks_per_device: all.iter().map(|rank| rank.on_device).fold(1, usize::max),
             mps: all.iter().all(|rank| rank.mps),
+            chaos: comm.settings().get("WARPWIRE_CHAOS")?.value.is_some(),
         })
     }
 
@@ -76,7 +78,7 @@ impl Setup {
 
     /// Whether a wait takes microseconds, so that thousands of them make a short measurement.
     pub(crate) fn is_fast(&self) -> bool {
-        !self.emulated() && !self.takes_turns() && !self.has_software_nic()
+        !self.emulated() && !self.takes_turns() && !self.chaos && !self.has_software_nic()
     }
 
     pub(crate) fn has_software_nic(&self) -> bool {
@@ -104,6 +106,9 @@ impl fmt::Display for Setup {
         }
         if self.has_software_nic() {
             write!(f, "; the NIC is a software model")?;
+        }
+        if self.chaos {
+            write!(f, "; chaos mode delays everything")?;
         }
         if self.emulated() {
             return writeln!(f, "; the times are a CPU's");

@@ -92,6 +92,21 @@ fn the_sample_in_fp8_is_the_same_on_any_ranks_and_route_and_in_chaos() {
 }
 
 #[test]
+fn processes_on_software_nics_give_the_sample_the_same_bits_as_on_tcp() {
+    let folder = Folder::new();
+    for mode in ["decode", "prefill"] {
+        let job = "moe --input sample --experts 32 --dtype fp8 --hosts 2 --iters 1 --json";
+        for net in ["tcp", "verbs-soft", "gdaki-soft"] {
+            let line = format!("run -n 3 -- $BIN {job} --mode {mode} --net {net} --output {net}");
+            let report =
+                run(folder.command(&line).env("WARPWIRE_SOFTNIC", "reorder,late-reads")).json();
+            assert_eq!(report["routes"], serde_json::json!(["direct", net]));
+            assert!(folder.read(net) == folder.read("tcp"), "the result of `{line}` differs");
+        }
+    }
+}
+
+#[test]
 fn generated_input_of_awkward_sizes() {
     let folder = Folder::new();
     for flags in [
