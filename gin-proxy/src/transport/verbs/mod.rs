@@ -180,7 +180,7 @@ impl Verbs {
                 }
                 Ok(Message::Goodbye) => drop(self.part_from(peer)),
                 Ok(Message::GaveUp(status)) => {
-                    let (me, nic, why) = (self.shared.me, &self.nic, explain(status));
+                    let (me, nic, why) = (self.shared.me, &self.nic, self.silence(status));
                     self.lose(
                         peer,
                         Some(format!("rank {peer} gave up on port {nic} of rank {me} ({why})")),
@@ -212,6 +212,11 @@ impl Verbs {
         }
     }
 
+    /// Why no answer came. Either end can be the first to give up, and both tell it alike.
+    fn silence(&self, status: u32) -> String {
+        if self.nic.is_up() { explain(status) } else { "the port is down".into() }
+    }
+
     #[cold]
     fn give_up(&mut self, peer: u32, failure: Failure) {
         let ours = format!("port {} of rank {}", self.nic, self.shared.me);
@@ -221,8 +226,7 @@ impl Verbs {
                 format!("a request from {ours} to rank {peer} failed ({})", explain(status)),
             ),
             Failure::TimedOut(time, status) => {
-                let why =
-                    if self.nic.is_up() { explain(status) } else { "the port is down".into() };
+                let why = self.silence(status);
                 (status, format!("{ours} could not reach rank {peer} for {time:?} ({why})"))
             }
             Failure::Unsettled => (
