@@ -5,6 +5,7 @@
 //! only moves bytes.
 
 mod engine;
+mod filter;
 #[doc(hidden)]
 pub mod fuzz;
 mod idle;

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
+use crate::filter;
 use crate::sys::{IBV_GID_TYPE_IB, IBV_GID_TYPE_ROCE_V2};
 
 /// A list such as `mlx5_0:1,mlx5_*,^mlx5_3`: devices or their ports. `^` excludes.
@@ -37,27 +38,19 @@ impl FromStr for NicFilter {
     type Err = String;
 
     fn from_str(list: &str) -> Result<Self, String> {
-        let mut filter = Self::default();
-        for item in list.split(',').map(str::trim).filter(|item| !item.is_empty()) {
-            let (patterns, item) = match item.strip_prefix('^') {
-                Some(item) => (&mut filter.excluded, item),
-                None => (&mut filter.wanted, item),
-            };
+        let (wanted, excluded) = filter::split(list, |item| {
             let (name, port) = item.split_once(':').map_or((item, None), |(a, b)| (a, Some(b)));
             let port = port.map(|port| port.parse().map_err(|_| format!("`{port}` is no port")));
-            patterns.push(Pattern { name: name.to_owned(), port: port.transpose()? });
-        }
-        Ok(filter)
+            Ok(Pattern { name: name.to_owned(), port: port.transpose()? })
+        })?;
+        Ok(Self { wanted, excluded })
     }
 }
 
 impl NicFilter {
     /// With no `port`, whether some port of the device may pass.
     pub(super) fn admits(&self, device: &str, port: Option<u8>) -> bool {
-        let names = |pattern: &&Pattern| {
-            let prefix = pattern.name.strip_suffix('*');
-            prefix.map_or(device == pattern.name, |prefix| device.starts_with(prefix))
-        };
+        let names = |pattern: &&Pattern| filter::names(&pattern.name, device);
         let mut wanted = self.wanted.iter().filter(names);
         let mut excluded = self.excluded.iter().filter(names);
         (self.wanted.is_empty()

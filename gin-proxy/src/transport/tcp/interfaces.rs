@@ -6,6 +6,8 @@ use std::str::FromStr;
 
 use ipnet::IpNet;
 
+use crate::filter;
+
 /// One address of a network interface.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Interface {
@@ -39,21 +41,14 @@ impl FromStr for InterfaceFilter {
     type Err = String;
 
     fn from_str(list: &str) -> Result<Self, String> {
-        let mut filter = Self::default();
-        for item in list.split(',').map(str::trim).filter(|item| !item.is_empty()) {
-            let (patterns, item) = match item.strip_prefix('^') {
-                Some(item) => (&mut filter.excluded, item),
-                None => (&mut filter.wanted, item),
-            };
-            patterns.push(match item.parse::<IpAddr>() {
-                Ok(address) => Pattern::Subnet(address.into()),
-                Err(_) if item.contains('/') => {
-                    Pattern::Subnet(item.parse().map_err(|_| format!("`{item}` is no subnet"))?)
-                }
-                Err(_) => Pattern::Name(item.to_owned()),
-            });
-        }
-        Ok(filter)
+        let (wanted, excluded) = filter::split(list, |item| match item.parse::<IpAddr>() {
+            Ok(address) => Ok(Pattern::Subnet(address.into())),
+            Err(_) if item.contains('/') => {
+                item.parse().map(Pattern::Subnet).map_err(|_| format!("`{item}` is no subnet"))
+            }
+            Err(_) => Ok(Pattern::Name(item.to_owned())),
+        })?;
+        Ok(Self { wanted, excluded })
     }
 }
 
@@ -61,9 +56,7 @@ impl Pattern {
     fn matches(&self, interface: &Interface) -> bool {
         match self {
             Self::Subnet(subnet) => subnet.contains(&interface.address),
-            Self::Name(name) => name
-                .strip_suffix('*')
-                .map_or(interface.name == *name, |prefix| interface.name.starts_with(prefix)),
+            Self::Name(name) => filter::names(name, &interface.name),
         }
     }
 }
