@@ -45,7 +45,8 @@ impl Network {
             header.proxy = self.proxy;
             let owner = (status, self.owner(status, [resources, resources]));
             let (queues, memory) = gdaki.open(call, (wanted, &self.plan), header, owner)?;
-            registered.expose_with(call, resources, open, queues)?;
+            self.registry.keep(registered.id, queues);
+            registered.expose(call, resources, open)?;
             return Ok(Box::new(memory));
         }
         registered.expose(call, resources, open)?;

@@ -105,17 +105,6 @@ impl Registered {
         memory: &Arc<Memory>,
         open: Range<usize>,
     ) -> Result<()> {
-        self.expose_with(call, memory, open, ())
-    }
-
-    /// The same, and `kept` lives until all ranks are done with the entry.
-    pub(super) fn expose_with(
-        &self,
-        call: &mut Collective<'_>,
-        memory: &Arc<Memory>,
-        open: Range<usize>,
-        kept: impl Send + Sync + 'static,
-    ) -> Result<()> {
         let ends = call.gather(Ok(open.end as u64))?;
         // SAFETY: the region holds the memory, and drops the keys before it.
         let keys =
@@ -125,7 +114,7 @@ impl Registered {
             let published = self.publish(keys, call.rank());
             call.all_ok(published)?;
         }
-        let owner = Arc::new((kept, Quiet::new(memory.clone())));
+        let owner = Arc::new(Quiet::new(memory.clone()));
         // SAFETY: the range lies in `memory`, which the region holds.
         let region = unsafe { Region::new(memory.address, open, owner) };
         if let Some(windows) = self.windows.upgrade() {
