@@ -3,30 +3,45 @@
 use bytemuck::{Pod, Zeroable};
 use warpwire_simt::float;
 
+/// What every float has that is a transparent `$bits` with a `to_f32`.
+macro_rules! bits {
+    ($float:ident, $bits:ty) => {
+        // SAFETY: a transparent integer.
+        unsafe impl Zeroable for $float {}
+        // SAFETY: as above.
+        unsafe impl Pod for $float {}
+
+        impl $float {
+            /// The value with these bits.
+            #[inline(always)]
+            pub const fn from_bits(bits: $bits) -> Self {
+                Self(bits)
+            }
+
+            /// The value's bits.
+            #[inline(always)]
+            pub const fn to_bits(self) -> $bits {
+                self.0
+            }
+        }
+
+        impl core::fmt::Debug for $float {
+            fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
+                self.to_f32().fmt(f)
+            }
+        }
+    };
+}
+
 /// A 16-bit float with the exponent range of `f32`. It has the layout of `half::bf16` and of
 /// PyTorch's `bfloat16`. `==` compares bits.
 #[repr(transparent)]
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct Bf16(u16);
 
-// SAFETY: a transparent `u16`.
-unsafe impl Zeroable for Bf16 {}
-// SAFETY: as above.
-unsafe impl Pod for Bf16 {}
+bits!(Bf16, u16);
 
 impl Bf16 {
-    /// The value with these bits.
-    #[inline(always)]
-    pub const fn from_bits(bits: u16) -> Self {
-        Self(bits)
-    }
-
-    /// The value's bits.
-    #[inline(always)]
-    pub const fn to_bits(self) -> u16 {
-        self.0
-    }
-
     /// Rounds to nearest, ties to even.
     #[inline(always)]
     pub fn from_f32(value: f32) -> Self {
@@ -52,36 +67,15 @@ impl Bf16 {
     }
 }
 
-impl core::fmt::Debug for Bf16 {
-    fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
-        self.to_f32().fmt(f)
-    }
-}
-
 /// An IEEE 754 half-precision float. It has the layout of `half::f16` and of PyTorch's `float16`.
 /// `==` compares bits.
 #[repr(transparent)]
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct F16(u16);
 
-// SAFETY: a transparent `u16`.
-unsafe impl Zeroable for F16 {}
-// SAFETY: as above.
-unsafe impl Pod for F16 {}
+bits!(F16, u16);
 
 impl F16 {
-    /// The value with these bits.
-    #[inline(always)]
-    pub const fn from_bits(bits: u16) -> Self {
-        Self(bits)
-    }
-
-    /// The value's bits.
-    #[inline(always)]
-    pub const fn to_bits(self) -> u16 {
-        self.0
-    }
-
     /// Rounds to nearest, ties to even. A NaN loses its sign and payload.
     #[inline(always)]
     pub fn from_f32(value: f32) -> Self {
@@ -95,38 +89,17 @@ impl F16 {
     }
 }
 
-impl core::fmt::Debug for F16 {
-    fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
-        self.to_f32().fmt(f)
-    }
-}
-
 /// An FP8 with four bits of exponent and three of mantissa, and no infinity. It has the layout of
 /// PyTorch's `float8_e4m3fn`. `==` compares bits.
 #[repr(transparent)]
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct E4m3(u8);
 
-// SAFETY: a transparent `u8`.
-unsafe impl Zeroable for E4m3 {}
-// SAFETY: as above.
-unsafe impl Pod for E4m3 {}
+bits!(E4m3, u8);
 
 impl E4m3 {
     /// The largest value, 448.
     pub const MAX: Self = Self(0x7e);
-
-    /// The value with these bits.
-    #[inline(always)]
-    pub const fn from_bits(bits: u8) -> Self {
-        Self(bits)
-    }
-
-    /// The value's bits.
-    #[inline(always)]
-    pub const fn to_bits(self) -> u8 {
-        self.0
-    }
 
     /// Rounds to nearest, ties to even. What is too large, infinity included, becomes
     /// [`MAX`](Self::MAX) with its sign. A NaN loses its sign.
@@ -153,12 +126,6 @@ impl E4m3 {
         let ([a, b], [c, d]) =
             (float::unpack_e4m3(word as u16), float::unpack_e4m3((word >> 16) as u16));
         [a, b, c, d]
-    }
-}
-
-impl core::fmt::Debug for E4m3 {
-    fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
-        self.to_f32().fmt(f)
     }
 }
 

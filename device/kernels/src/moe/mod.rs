@@ -17,6 +17,7 @@ mod quantise;
 mod round;
 mod stripes;
 mod sum;
+mod unit;
 
 pub use combine::{Outputs, combine};
 pub use deliver::Delivery;

@@ -1,8 +1,9 @@
 //! The weighted sum of a token's rows.
-#![expect(clippy::needless_range_loop, reason = "iterating would put the arrays in local memory")]
 
+use warpwire_device::fma;
 use warpwire_device::prelude::*;
-use warpwire_device::{Pod, fma};
+
+use super::unit::Unit;
 
 /// Elements that a warp sums at once.
 pub(super) const GRAIN: usize = 32 * 8;
@@ -12,47 +13,6 @@ pub(super) const GRAIN: usize = 32 * 8;
 pub(super) struct Term {
     pub(super) row: Span<Bf16>,
     pub(super) weight: f32,
-}
-
-/// What a lane moves in one access.
-trait Unit: Pod {
-    type Sum: Copy;
-    const ZERO: Self::Sum;
-    fn add_to(self, sum: &mut Self::Sum, weight: f32);
-    fn round(sum: Self::Sum) -> Self;
-}
-
-impl Unit for Bf16 {
-    type Sum = f32;
-    const ZERO: f32 = 0.0;
-
-    #[inline(always)]
-    fn add_to(self, sum: &mut f32, weight: f32) {
-        *sum = fma(self.to_f32(), weight, *sum);
-    }
-
-    #[inline(always)]
-    fn round(sum: f32) -> Self {
-        Self::from_f32(sum)
-    }
-}
-
-impl Unit for Vec16 {
-    type Sum = [[f32; 2]; 4];
-    const ZERO: Self::Sum = [[0.0; 2]; 4];
-
-    #[inline(always)]
-    fn add_to(self, sum: &mut Self::Sum, weight: f32) {
-        for i in 0..4 {
-            let [first, second] = Bf16::unpack(self.0[i]);
-            sum[i] = [fma(first, weight, sum[i][0]), fma(second, weight, sum[i][1])];
-        }
-    }
-
-    #[inline(always)]
-    fn round([a, b, c, d]: Self::Sum) -> Self {
-        Self([Bf16::pack(a), Bf16::pack(b), Bf16::pack(c), Bf16::pack(d)])
-    }
 }
 
 /// Fills `to` with the sum of the lanes' `term`s, whose rows are at least as long. It adds in `f32`
@@ -75,7 +35,7 @@ pub(super) fn weighted(warp: Warp, to: Span<Bf16>, term: Option<Term>) {
                 while first < terms {
                     // SAFETY: each address is zero or that of a row as long as `to`, aligned for a unit.
                     $(let $row = unsafe { load::<$unit>(warp.shuffle(address, first + $step), at) };)*
-                    $($row.add_to(&mut sum, warp.shuffle(weight, first + $step));)*
+                    $($row.add_to(&mut sum, times(warp.shuffle(weight, first + $step)));)*
                     first += [$($step),*].len();
                 }
                 if column + warp.thread_rank() < $to.len() {
@@ -89,6 +49,11 @@ pub(super) fn weighted(warp: Warp, to: Span<Bf16>, term: Option<Term>) {
         (Some(to), 0) => sum!(to, Vec16, a 0 b 1 c 2 d 3 e 4 f 5 g 6 h 7),
         _ => sum!(to, Bf16, a 0 b 1),
     }
+}
+
+#[inline(always)]
+fn times(weight: f32) -> impl Fn(f32, f32) -> f32 {
+    move |total, element| fma(element, weight, total)
 }
 
 /// Unit `at` of a row, or zeros if there is none.

@@ -1,12 +1,13 @@
 //! Combine: a gateway sums its host's rows of a token, and the token's rank adds the other hosts' sums.
 #![expect(clippy::needless_range_loop, reason = "iterating would put the arrays in local memory")]
 
+use warpwire_device::BulkBuffer;
 use warpwire_device::prelude::*;
-use warpwire_device::{BulkBuffer, Pod};
 
 use super::pass::{self, Direction, Ends};
 use super::twigs::Twigs;
 use super::{Exchange, Routes, Transfer};
+use crate::moe::unit::Unit;
 
 /// Fills each row of `tokens` with the sum of its `rows` on all ranks. Their elements are
 /// `element_bytes` long: BF16 or `f32`.
@@ -51,61 +52,6 @@ impl Direction for Sum {
     }
 }
 
-trait Unit: Pod {
-    type Sum: Copy;
-    const ZERO: Self::Sum;
-    fn add_to(self, sum: &mut Self::Sum);
-    fn round(sum: Self::Sum) -> Self;
-}
-
-impl Unit for f32 {
-    type Sum = f32;
-    const ZERO: f32 = 0.0;
-
-    #[inline(always)]
-    fn add_to(self, sum: &mut f32) {
-        *sum += self;
-    }
-
-    #[inline(always)]
-    fn round(sum: f32) -> Self {
-        sum
-    }
-}
-
-impl Unit for Bf16 {
-    type Sum = f32;
-    const ZERO: f32 = 0.0;
-
-    #[inline(always)]
-    fn add_to(self, sum: &mut f32) {
-        *sum += self.to_f32();
-    }
-
-    #[inline(always)]
-    fn round(sum: f32) -> Self {
-        Self::from_f32(sum)
-    }
-}
-
-impl Unit for Vec16 {
-    type Sum = [[f32; 2]; 4];
-    const ZERO: Self::Sum = [[0.0; 2]; 4];
-
-    #[inline(always)]
-    fn add_to(self, sum: &mut Self::Sum) {
-        for i in 0..4 {
-            let [first, second] = Bf16::unpack(self.0[i]);
-            sum[i] = [sum[i][0] + first, sum[i][1] + second];
-        }
-    }
-
-    #[inline(always)]
-    fn round([a, b, c, d]: Self::Sum) -> Self {
-        Self([Bf16::pack(a), Bf16::pack(b), Bf16::pack(c), Bf16::pack(d)])
-    }
-}
-
 /// Adds in `f32` and in the order of the twigs. A lane has `DEPTH` loads in flight from each of six.
 #[inline(always)]
 fn add<U: Unit, const DEPTH: usize>(warp: Warp, trunk: Span<u8>, twigs: Twigs<u8>) {
@@ -126,7 +72,7 @@ fn add<U: Unit, const DEPTH: usize>(warp: Warp, trunk: Span<u8>, twigs: Twigs<u8
                         let units: [U; DEPTH] = fetch(twigs.get(end - $back), at);
                         levels!($($deeper)*);
                         for depth in 0..DEPTH {
-                            units[depth].add_to(&mut sums[depth]);
+                            units[depth].add_to(&mut sums[depth], |total, next| total + next);
                         }
                     }
                 };

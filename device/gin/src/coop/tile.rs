@@ -1,0 +1,116 @@
+//! Groups within a warp.
+
+use core::marker::PhantomData;
+
+use bytemuck::Pod;
+use warpwire_simt::{WARP_SIZE, thread, warp};
+
+use super::{Block, Coop, NotSend, Part};
+use crate::sealed::Sealed;
+
+/// `N` neighbouring lanes of a warp, where `N` is a power of two.
+#[derive(Clone, Copy, Debug)]
+pub struct Tile<const N: usize>(NotSend);
+
+/// The calling thread's warp.
+pub type Warp = Tile<32>;
+
+impl Block {
+    /// The calling thread's warp.
+    #[inline(always)]
+    pub fn warp(self) -> Warp {
+        self.tile()
+    }
+
+    /// The calling thread's tile.
+    #[inline(always)]
+    pub fn tile<const N: usize>(self) -> Tile<N> {
+        const { assert!(N.is_power_of_two() && N <= 32, "a tile is a power of two, up to 32") };
+        Tile(PhantomData)
+    }
+}
+
+impl<const N: usize> Tile<N> {
+    /// The tile's first lane in its warp.
+    #[inline(always)]
+    fn first(self) -> u32 {
+        (thread::thread_idx() % WARP_SIZE) & !(N as u32 - 1)
+    }
+
+    #[inline(always)]
+    fn mask(self) -> u32 {
+        (u32::MAX >> (32 - N)) << self.first()
+    }
+
+    /// Bit `i` is the vote of the tile's thread `i`.
+    #[inline(always)]
+    #[track_caller]
+    pub fn ballot(self, vote: bool) -> u32 {
+        (warp::ballot(self.mask(), vote) & self.mask()) >> self.first()
+    }
+
+    /// Bit `i` says whether the tile's thread `i` passed the same `value` as the caller.
+    #[inline(always)]
+    #[track_caller]
+    pub fn matching(self, value: u32) -> u32 {
+        (warp::match_any(self.mask(), value) & self.mask()) >> self.first()
+    }
+
+    /// The `value` that the tile's thread `source` passed. `source` wraps around the tile.
+    #[inline(always)]
+    #[track_caller]
+    pub fn shuffle<T: Pod>(self, mut value: T, source: usize) -> T {
+        let lane = self.first() + (source % N) as u32;
+        for bytes in bytemuck::bytes_of_mut(&mut value).chunks_mut(4) {
+            let mut word = [0; 4];
+            word[..bytes.len()].copy_from_slice(bytes);
+            word = warp::shuffle(self.mask(), u32::from_ne_bytes(word), lane).to_ne_bytes();
+            bytes.copy_from_slice(&word[..bytes.len()]);
+        }
+        value
+    }
+}
+
+impl<const N: usize> Sealed for Tile<N> {}
+
+impl<const N: usize> Coop for Tile<N> {
+    #[inline(always)]
+    fn thread_rank(self) -> usize {
+        thread::thread_idx() as usize % N
+    }
+
+    #[inline(always)]
+    fn size(self) -> usize {
+        N
+    }
+
+    #[inline(always)]
+    fn sync(self) {
+        warp::sync_warp(self.mask());
+    }
+
+    #[inline(always)]
+    fn all(self, vote: bool) -> bool {
+        // A vote alone orders no memory.
+        self.sync();
+        self.ballot(!vote) == 0
+    }
+
+    #[inline(always)]
+    fn broadcast<T: Pod>(self, value: T) -> T {
+        self.sync();
+        self.shuffle(value, 0)
+    }
+}
+
+impl<const N: usize> Part for Tile<N> {
+    #[inline(always)]
+    fn index(self) -> usize {
+        thread::thread_idx() as usize / N
+    }
+
+    #[inline(always)]
+    fn count(self) -> usize {
+        thread::block_dim() as usize / N
+    }
+}
