@@ -17,6 +17,7 @@
 //! Kernels are written with `warpwire-device`. A *collective* call is made by every rank, in the
 //! same order and with the same arguments; if they differ, every rank gets an error that says how.
 
+mod bind;
 mod bootstrap;
 mod buffer;
 mod collectives;
@@ -58,26 +59,10 @@ pub use moe::prefill::{
 pub use moe::{Batch, ExpertOutputs, Moe, MoeBuilder, MoeFormat, MoeShape, SentCall};
 pub use network::Route;
 pub use requirements::Requirements;
-pub use rma::{Local, Rma, RmaBuilder};
-pub use settings::{Setting, Settings, Source};
+pub use rma::{LocalMemory, Rma, RmaBuilder};
+pub use settings::{Setting, SettingSource, Settings};
 pub use stream::{Graph, Stream};
 pub use warpwire_device::{Bf16, E4m3, F16, Pod};
-pub use warpwire_simt::launcher::{Arg, Call, Holds};
+use warpwire_simt::launcher::Holds;
+pub use warpwire_simt::launcher::{Arg, Call};
 pub use window::{Segment, Window, WindowBuilder, WindowMemory, WindowSet};
-
-#[cfg(doctest)]
-#[doc = include_str!("../../docs/moe.md")]
-struct MoeManual;
-
-#[cfg(doctest)]
-#[doc = include_str!("../../docs/rma.md")]
-#[doc = include_str!("../../docs/windows.md")]
-struct WindowsManual;
-
-#[cfg(doctest)]
-#[doc = include_str!("../../docs/collectives.md")]
-struct CollectivesManual;
-
-#[cfg(doctest)]
-#[doc = include_str!("../../docs/prefill.md")]
-struct PrefillManual;

@@ -8,7 +8,7 @@ use crate::support::{dawdle, in_groups, patiently};
 
 /// The outcome of a wait that reached its goal. Zero is that of a thread that never got so far.
 pub const REACHED: u32 = 1;
-/// The outcome of a `wait_from` that gave up.
+/// The outcome of a `try_wait_for` that gave up.
 pub const MISSED: u32 = 2;
 /// The outcome of a wait that faulted.
 pub const FAULTED: u32 = 3;
@@ -53,8 +53,8 @@ pub fn wait_in_groups(
 
 /// Waits for the signal with `peer`'s number to reach one, and each thread notes its outcome.
 #[kernel]
-pub fn wait_from(block: Block, comm: DevComm, peer: usize, outcomes: Span<u32>) -> Result<()> {
-    let outcome = comm.gin(0)?.wait_from(block, comm.world().peer(peer)?, comm.signal(peer)?, 1);
+pub fn try_wait_for(block: Block, comm: DevComm, peer: usize, outcomes: Span<u32>) -> Result<()> {
+    let outcome = comm.gin(0)?.try_wait_for(block, comm.world().peer(peer)?, comm.signal(peer)?, 1);
     let code = outcome.map_or(FAULTED, |reached| if reached { REACHED } else { MISSED });
     outcomes.store(block.thread_rank(), code);
     outcome.map(drop)

@@ -238,7 +238,7 @@ unsafe impl Pod for Plain {}
 
 /// Memory and a number, as a kernel's parameter.
 #[repr(C)]
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Param)]
 pub struct Bundle {
     /// Leaves padding before the next field.
     pub tag: u8,

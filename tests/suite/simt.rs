@@ -3,9 +3,9 @@
 use std::time::{Duration, Instant};
 
 use half::bf16;
-use warpwire::{Arg, Buffer, ErrorKind, Grid, Holds, Window};
+use warpwire::{ErrorKind, Grid};
 use warpwire_device::Vec16;
-use warpwire_suite::simt::{self, Bundle, Plain};
+use warpwire_suite::simt::{self, BundleArg, Plain};
 use warpwire_suite::support::{THREADS, WIDTHS};
 
 use crate::common::{assert_error, assert_same, job, patterned, random_bytes};
@@ -233,16 +233,6 @@ fn fma_rounds_once_and_plain_arithmetic_twice() {
     });
 }
 
-struct Owners<'a>(u8, &'a Window<u64>, &'a Buffer<[u64; 14]>);
-
-// SAFETY: `Bundle` is `repr(C)`, and each of its addresses is bound with `holds`.
-unsafe impl Arg<Bundle> for Owners<'_> {
-    unsafe fn bind(self, holds: &mut Holds) -> Bundle {
-        // SAFETY: the caller's promise covers the fields.
-        unsafe { Bundle { tag: self.0, window: self.1.bind(holds), out: self.2.bind(holds) } }
-    }
-}
-
 #[test]
 fn scalars_and_structs_arrive_as_they_were_passed() {
     job(1, |rank| {
@@ -250,7 +240,7 @@ fn scalars_and_structs_arrive_as_they_were_passed() {
         rank.stream.write(&window.local(), &[70, 71, 72])?;
         let (wide, plain) =
             (Vec16([6, 0, 0, 7]), Plain { long: 9 << 50, float: 0.1, shorts: [0, 11] });
-        let bundle = Owners(13, &window.slice(1..)?, &out);
+        let bundle = BundleArg { tag: 13, window: &window.slice(1..)?, out: &out };
         let call = simt::parameters(201, 2 << 40, -3, 4.5, -5, wide, 8.25, plain, 60_000, bundle);
         rank.compute(Grid::new(1, 32), call)?;
         let (float, signed) = (|value: f32| value.to_bits().into(), i64::cast_unsigned);

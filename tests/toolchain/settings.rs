@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use warpwire::{Communicator, ErrorKind, Settings, Source};
+use warpwire::{Communicator, ErrorKind, SettingSource, Settings};
 
 const CHECKOUT: &str = env!("CARGO_MANIFEST_DIR");
 const HEAD: &str = "| Variable | Type | Default | Meaning |\n|---|---|---|---|\n";
@@ -68,7 +68,7 @@ fn a_builder_sets_by_name_and_the_communicator_remembers() {
     let builder = Communicator::builder().set("WARPWIRE_DEVICE", "cpu");
     let read = |comm: &Communicator| comm.settings().get("WARPWIRE_DEVICE");
     let device = builder.run_threads(1, read).unwrap().remove(0);
-    assert_eq!((device.value.as_deref(), device.source), (Some("cpu"), Source::Builder));
+    assert_eq!((device.value.as_deref(), device.source), (Some("cpu"), SettingSource::Builder));
     assert!(builder.settings().to_string().contains("WARPWIRE_DEVICE=cpu (builder)\n"));
 
     for (name, value, words) in [

@@ -134,7 +134,7 @@ fn a_wrong_launcher_argument_does_not_compile() {
 #[test]
 fn a_counter_is_not_a_signal() {
     let package = Package::copy();
-    let masked = "gin.wait_from(block, next, comm.counter(0)?, 1)?";
+    let masked = "gin.try_wait_for(block, next, comm.counter(0)?, 1)?";
     package.edit("src/lib.rs", "gin.wait(block, arrived, 1)?", masked);
     package.assert_rejected(&["expected `Signal`, found `Counter`", "src/lib.rs"]);
 }

@@ -76,11 +76,31 @@ pub use warpwire_simt::Scope;
 /// | `never_waits` | No block waits for another block or rank, so the grid may exceed what can be resident. |
 pub use warpwire_macros::kernel;
 
+/// Lets a kernel take a struct, whose fields are any types that a kernel can take.
+///
+/// The struct is `#[repr(C)]` and `Copy`. The host gets a twin, with `Arg` at the end of its name,
+/// and fills each field as it would pass that parameter:
+///
+/// ```
+/// use warpwire_device::prelude::*;
+///
+/// #[derive(Clone, Copy, Param)]
+/// #[repr(C)]
+/// pub struct Rod {
+///     pub cells: Span<f32>,
+///     pub halo: View<f32>,
+///     pub rate: f32,
+/// }
+///
+/// // On the host: `diffuse(RodArg { cells: &buffer, halo: &window, rate: 0.25 })`
+/// ```
+pub use warpwire_macros::Param;
+
 /// What most kernels need.
 pub mod prelude {
     pub use crate::{
-        Bf16, Block, Coop, DevComm, Ordering, Part, Peer, Result, Scope, Span, Team, Vec16, View,
-        Warp, fault, kernel,
+        Bf16, Block, Coop, DevComm, Ordering, Param, Part, Peer, Result, Scope, Span, Team, Vec16,
+        View, Warp, fault, kernel,
     };
 }
 
@@ -96,6 +116,7 @@ pub mod __private {
     pub use crate::entry::enter;
     pub use crate::fault::{Number, Origin, raise, record};
     pub use warpwire_abi::CommHeader;
+    pub use warpwire_simt as simt;
     pub use warpwire_simt::{Limits, kernel};
 }
 

@@ -1,4 +1,8 @@
-//! The `#[kernel]` attribute. Use it through `warpwire-device`, which documents it.
+//! `#[kernel]` and `#[derive(Param)]`.
+//!
+//! This crate is internal: use them through `warpwire-device`, which documents them.
+
+mod param;
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::Path;
@@ -14,6 +18,12 @@ struct Limits {
     barriers_per_block: usize,
     signals_per_block: usize,
     never_waits: bool,
+}
+
+#[allow(missing_docs, reason = "documented where it is re-exported")]
+#[proc_macro_derive(Param)]
+pub fn param(item: TokenStream) -> TokenStream {
+    param::expand(item).unwrap_or_else(Error::into_compile_error).into()
 }
 
 #[allow(missing_docs, reason = "documented where it is re-exported")]

@@ -21,6 +21,7 @@ pub use nvptx::*;
 
 #[cfg(not(target_feature = "sm_89"))]
 mod e4m3;
+mod host_only;
 
 use core::sync::atomic::Ordering;
 

@@ -66,8 +66,8 @@ impl Job {
     }
 
     /// The environment that gives another process this place. It holds the key.
-    pub fn variables(&self) -> [(&'static str, String); 4] {
-        [
+    pub fn variables(&self) -> Vec<(&'static str, String)> {
+        vec![
             (settings::RANK.0.name, self.rank.to_string()),
             (settings::WORLD_SIZE.0.name, self.size.to_string()),
             (settings::ROOT.0.name, self.root.clone()),

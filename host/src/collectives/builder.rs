@@ -6,8 +6,9 @@ use warpwire_device::{LowLatencySlot, Vec16};
 use warpwire_kernels::collectives::{self as kernels, BlockState, SLOTS, THREADS, VECTOR_BYTES};
 
 use super::{Algorithm, Collectives};
+use crate::bind::bind_fields;
 use crate::error::ensure;
-use crate::{Arg, Buffer, Communicator, DeviceKind, Holds, Requirements, Result, Route, Window};
+use crate::{Buffer, Communicator, DeviceKind, Requirements, Result, Route, Window};
 
 /// More lanes would only cost the emulator time.
 const EMULATED_THREADS: usize = 64;
@@ -167,20 +168,5 @@ impl CollectivesBuilder {
     }
 }
 
-/// Passes a struct of owners as the kernels' struct with the same name and fields.
-macro_rules! bind_fields {
-    ($name:ident { $($owner:ident),*; $($plain:ident),* }) => {
-        // SAFETY: the kernels' structs are `repr(C)`, and each address is bound with `holds`.
-        unsafe impl Arg<kernels::$name> for &$name {
-            unsafe fn bind(self, holds: &mut Holds) -> kernels::$name {
-                // SAFETY: the caller's promise covers the fields.
-                unsafe {
-                    kernels::$name { $($owner: self.$owner.bind(holds),)* $($plain: self.$plain),* }
-                }
-            }
-        }
-    };
-}
-
-bind_fields!(Workspace { slots, staging, states, splits; block_slots, bank_bytes });
-bind_fields!(Channels { slots, labels, states; lanes, piece_bytes });
+bind_fields!(Workspace { slots, staging, states, splits, block_slots, bank_bytes });
+bind_fields!(Channels { slots, labels, states, lanes, piece_bytes });

@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 use std::str::FromStr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 use warpwire_abi::mlx5;
 use warpwire_proxy::rdma::Nic;
 use warpwire_proxy::rdma::devx::Uar;
+use warpwire_simt::mmio::device_fence;
 
 use crate::Result;
 use crate::cuda::{Gpu, cu, cu_get, retire, sys};
@@ -154,17 +155,5 @@ impl Assisted {
         // The page may be write-combining, where the store would otherwise linger.
         device_fence();
         true
-    }
-}
-
-/// Orders stores to memory and to a device's registers. Fences between CPUs do not cover those.
-fn device_fence() {
-    fence(Ordering::SeqCst);
-    // SAFETY: a fence touches no memory.
-    unsafe {
-        std::cfg_select! {
-            target_arch = "x86_64" => std::arch::asm!("sfence", options(nostack, preserves_flags)),
-            target_arch = "aarch64" => std::arch::asm!("dsb st", options(nostack, preserves_flags)),
-        }
     }
 }

@@ -2,7 +2,8 @@
 
 use warpwire_kernels::moe::{self as kernels, BANKS, Layout, MAX_EXPERTS, THREADS};
 
-use crate::{Arg, Bf16, Buffer, Communicator, Holds, Result, Window};
+use crate::bind::bind_fields;
+use crate::{Bf16, Buffer, Communicator, Result, Window};
 
 /// The start of each part of a window or a batch. Matrix kernels want at least 128.
 pub(super) const ALIGN: usize = 256;
@@ -82,21 +83,6 @@ impl Exchange {
         })
     }
 }
-
-/// Passes a struct of owners as the kernels' struct of the same name and fields.
-macro_rules! bind_fields {
-    ($name:ident $fields:tt) => { bind_fields!(&$name => $name $fields); };
-    ($owner:ty => $name:ident { $($field:ident),* }) => {
-        // SAFETY: the kernels' structs are `repr(C)`, and each field is bound with `holds`.
-        unsafe impl Arg<kernels::$name> for $owner {
-            unsafe fn bind(self, holds: &mut Holds) -> kernels::$name {
-                // SAFETY: the caller's promise covers the fields.
-                unsafe { kernels::$name { $($field: self.$field.bind(holds)),* } }
-            }
-        }
-    };
-}
-pub(super) use bind_fields;
 
 bind_fields!(Exchange { notices, regions, region_bytes, calls, taken, mask, traffic });
 bind_fields!(Routing { calls, returned, returns, selections, own_rows });

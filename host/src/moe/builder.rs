@@ -9,7 +9,7 @@ use crate::error::ensure;
 use crate::{Communicator, Moe, MoeFormat, MoeShape, Requirements, Result};
 
 /// Options for a [`Moe`].
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 #[must_use]
 pub struct MoeBuilder {
     sms: Option<usize>,
@@ -18,10 +18,6 @@ pub struct MoeBuilder {
 }
 
 impl MoeBuilder {
-    pub(super) fn new() -> Self {
-        Self { sms: None, masking: false, requirements: Requirements::new() }
-    }
-
     /// The most SMs to use. The default is the rank's whole share.
     pub fn sms(self, sms: usize) -> Self {
         Self { sms: Some(sms), ..self }
@@ -39,7 +35,7 @@ impl MoeBuilder {
     }
 
     /// The bytes that the window needs on each of `ranks` for calls of `shape`, in any format.
-    pub fn bytes_for(&self, shape: MoeShape, ranks: usize) -> Result<usize> {
+    pub fn window_bytes(&self, shape: MoeShape, ranks: usize) -> Result<usize> {
         // FP8's messages are never the longer, once they are padded. The blocks change no size.
         let layout = shape.layout([ranks, 1], MoeFormat::Bf16, self.masking)?;
         Ok(Exchange::bytes(ranks, layout.region_bytes))
@@ -63,7 +59,8 @@ impl MoeBuilder {
     /// Checks the options, and says how many blocks this rank can run.
     fn offer(&self, comm: &Communicator, bytes: usize) -> Result<usize> {
         let smallest = MoeShape { experts: 1, hidden: 1, topk: 1, max_tokens: 1 };
-        let (least, sms) = (self.bytes_for(smallest, comm.size())?, self.sms.unwrap_or(usize::MAX));
+        let (least, sms) =
+            (self.window_bytes(smallest, comm.size())?, self.sms.unwrap_or(usize::MAX));
         ensure!(bytes >= least, "a window of {bytes} bytes fits no call; the least is {least}");
         ensure!(sms > 0, "an exchange needs at least one SM");
         Ok(comm.sms().min(sms))

@@ -56,14 +56,14 @@ impl Moe {
         let mut call = comm.0.control.begin("Moe::new");
         call.expect("number of experts", experts).expect("hidden size", hidden);
         call.expect("topk", topk).expect("max_tokens", max_tokens);
-        let bytes = call.all_ok(Self::builder().bytes_for(shape, comm.size()))?;
+        let bytes = call.all_ok(Self::builder().window_bytes(shape, comm.size()))?;
         drop(call);
         Self::builder().build(comm, bytes)
     }
 
     /// The way to set options, and to size the window in bytes.
     pub fn builder() -> MoeBuilder {
-        MoeBuilder::new()
+        MoeBuilder::default()
     }
 
     /// Sends each token of `x` (`[tokens, hidden]`) to the experts in its row of `topk_idx`
@@ -145,6 +145,17 @@ impl Moe {
         ensure!(rank < comm.size(), "rank {rank} is out of range: there are {}", comm.size());
         ensure!(rank != comm.rank(), "a rank cannot mask itself");
         stream.copy(&mask.slice(rank..=rank)?, &self.one)
+    }
+
+    /// The fault or abort that poisoned it, if any so far. It waits for no kernel.
+    pub fn check(&self) -> Result<()> {
+        self.devcomm.check()
+    }
+
+    /// Poisons it, from any thread. Its waits, here and on the peers, end with an error that gives
+    /// `reason`.
+    pub fn abort(&self, reason: &str) {
+        self.devcomm.abort(reason);
     }
 
     /// Synchronises, and returns how many bytes of rows, scales and selections this rank's kernels

@@ -8,7 +8,7 @@ use std::fmt;
 use warpwire_kernels::rma::{self as kernels, how, op};
 
 pub use builder::RmaBuilder;
-pub use local::Local;
+pub use local::LocalMemory;
 
 use crate::error::ensure;
 use crate::{Buffer, Communicator, DevComm, DeviceKind, Grid, Pod, Result, Route, Stream, Window};
@@ -53,7 +53,7 @@ impl Rma {
         stream: &Stream,
         peer: usize,
         to: &Window<T>,
-        from: &impl Local<T>,
+        from: &impl LocalMemory<T>,
     ) -> Result<()> {
         self.transfer(stream, peer, to, from, 0, None)
     }
@@ -64,7 +64,7 @@ impl Rma {
         stream: &Stream,
         peer: usize,
         to: &Window<T>,
-        from: &impl Local<T>,
+        from: &impl LocalMemory<T>,
         signal: usize,
     ) -> Result<()> {
         self.check_signal(signal)?;
@@ -77,7 +77,7 @@ impl Rma {
         &self,
         stream: &Stream,
         peer: usize,
-        to: &impl Local<T>,
+        to: &impl LocalMemory<T>,
         from: &Window<T>,
     ) -> Result<()> {
         self.transfer(stream, peer, from, to, how::GET, None)
@@ -140,7 +140,7 @@ impl Rma {
         stream: &Stream,
         peer: usize,
         remote: &Window<T>,
-        local: &impl Local<T>,
+        local: &impl LocalMemory<T>,
         mut how: u32,
         signal: Option<usize>,
     ) -> Result<()> {

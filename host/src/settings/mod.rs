@@ -24,7 +24,7 @@ const RESERVED: [&str; 2] = ["WARPWIRE_TEST_", "WARPWIRE_PTX"];
 /// Where a setting's value came from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Source {
+pub enum SettingSource {
     /// Nobody gave one.
     Default,
     /// Its environment variable.
@@ -35,7 +35,7 @@ pub enum Source {
     Builder,
 }
 
-impl Display for Source {
+impl Display for SettingSource {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
             Self::Default => "default",
@@ -63,7 +63,7 @@ pub struct Setting {
     /// `None` if it is not set and has no fixed default. A secret reads `<hidden>`.
     pub value: Option<String>,
     /// Where the value came from.
-    pub source: Source,
+    pub source: SettingSource,
     /// What is wrong with the value.
     pub error: Option<Error>,
 }
@@ -71,18 +71,18 @@ pub struct Setting {
 /// The values of all settings at one moment. `Display` dumps them, one on each line.
 ///
 /// ```
-/// use warpwire::{Communicator, Source};
+/// use warpwire::{Communicator, SettingSource};
 ///
 /// let settings = Communicator::builder().proxy_threads(2).settings();
 /// let threads = settings.get("WARPWIRE_PROXY_THREADS")?;
-/// assert_eq!((threads.value.as_deref(), threads.source), (Some("2"), Source::Builder));
+/// assert_eq!((threads.value.as_deref(), threads.source), (Some("2"), SettingSource::Builder));
 /// println!("{settings}");
 /// # Ok::<(), warpwire::Error>(())
 /// ```
 #[derive(Clone, Default)]
 pub struct Settings {
     /// By name, declared or not.
-    given: BTreeMap<String, (String, Source)>,
+    given: BTreeMap<String, (String, SettingSource)>,
 }
 
 impl Settings {
@@ -90,12 +90,12 @@ impl Settings {
     pub fn from_env() -> Self {
         let mut given = BTreeMap::new();
         for (name, value) in bootstrap::launcher_settings() {
-            given.insert(name.to_owned(), (value, Source::Launcher));
+            given.insert(name.to_owned(), (value, SettingSource::Launcher));
         }
         for (name, value) in std::env::vars_os() {
             let (name, value) = (name.to_string_lossy(), value.to_string_lossy());
             if name.starts_with(PREFIX) && !value.is_empty() {
-                given.insert(name.into(), (value.into(), Source::Environment));
+                given.insert(name.into(), (value.into(), SettingSource::Environment));
             }
         }
         Self { given }
@@ -114,14 +114,17 @@ impl Settings {
     /// A warning for each `WARPWIRE_` variable that is no setting, with the nearest that is.
     pub fn warnings(&self) -> Vec<String> {
         let names = self.given.iter().filter(|(name, (_, source))| {
-            *source == Source::Environment && !RESERVED.iter().any(|ours| name.starts_with(ours))
+            *source == SettingSource::Environment
+                && !RESERVED.iter().any(|ours| name.starts_with(ours))
         });
         names.filter_map(|(name, _)| Some(find(name).err()?.to_string())).collect()
     }
 
     /// Fails at the first bad value, as connecting does.
     pub fn check(&self) -> Result<()> {
-        for (name, _) in self.given.iter().filter(|(_, (_, source))| *source == Source::Builder) {
+        for (name, _) in
+            self.given.iter().filter(|(_, (_, source))| *source == SettingSource::Builder)
+        {
             ensure!(
                 !find(name)?.spec.environment_only,
                 "a builder cannot set {name}; it is read from the environment alone"
@@ -132,7 +135,7 @@ impl Settings {
 
     /// Notes what a builder was told.
     pub(crate) fn set(&mut self, name: &str, value: impl Display) {
-        self.given.insert(name.to_owned(), (value.to_string(), Source::Builder));
+        self.given.insert(name.to_owned(), (value.to_string(), SettingSource::Builder));
     }
 
     /// These values, and the environment's for the rest.
@@ -175,10 +178,10 @@ impl Settings {
         });
     }
 
-    fn text(&self, declaration: &Declaration) -> (Option<&str>, Source) {
+    fn text(&self, declaration: &Declaration) -> (Option<&str>, SettingSource) {
         match self.given.get(declaration.name) {
             Some((value, source)) => (Some(value), *source),
-            None => (declaration.spec.default.ok(), Source::Default),
+            None => (declaration.spec.default.ok(), SettingSource::Default),
         }
     }
 
@@ -217,7 +220,7 @@ impl Display for Settings {
 /// Leaves out the defaults and the secrets.
 impl fmt::Debug for Settings {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let given = self.iter().filter(|setting| setting.source != Source::Default);
+        let given = self.iter().filter(|setting| setting.source != SettingSource::Default);
         f.debug_map().entries(given.filter_map(|one| Some((one.name, one.value?)))).finish()
     }
 }

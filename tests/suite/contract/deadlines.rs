@@ -196,12 +196,12 @@ fn aborting_a_communicator_ends_its_waits_launches_and_collective_calls() {
 }
 
 #[test]
-fn wait_from_gives_up_at_its_deadline_and_poisons_nothing() {
+fn try_wait_for_gives_up_at_its_deadline_and_poisons_nothing() {
     job(2, |rank| {
         let outcomes = rank.buffer(THREADS)?;
         let devcomm = rank.devcomm(Requirements::new().signals(2).timeout(SHORT))?;
         for _ in 0..2 {
-            rank.launch(&devcomm, signals::wait_from(rank.next(), &outcomes))?;
+            rank.launch(&devcomm, signals::try_wait_for(rank.next(), &outcomes))?;
             assert_eq!(rank.read(&outcomes)?, [MISSED; THREADS]);
         }
         rank.barrier()
@@ -209,15 +209,15 @@ fn wait_from_gives_up_at_its_deadline_and_poisons_nothing() {
 }
 
 #[test]
-fn wait_from_masks_a_failed_peer_and_still_hears_the_others() {
+fn try_wait_for_masks_a_failed_peer_and_still_hears_the_others() {
     job(3, |rank| {
         let (dead, alive, devcomm) = (rank.buffer(THREADS)?, rank.buffer(THREADS)?, patient(rank)?);
         match rank.rank() {
             0 => {
-                rank.launch(&devcomm, signals::wait_from(2, &dead))?;
+                rank.launch(&devcomm, signals::try_wait_for(2, &dead))?;
                 finish_early(rank)?;
                 assert_eq!(rank.read(&dead)?, [MISSED; THREADS]);
-                rank.launch(&devcomm, signals::wait_from(1, &alive))?;
+                rank.launch(&devcomm, signals::try_wait_for(1, &alive))?;
             }
             2 => fault(rank, &devcomm)?,
             _ => {}
@@ -234,11 +234,11 @@ fn wait_from_masks_a_failed_peer_and_still_hears_the_others() {
 }
 
 #[test]
-fn wait_from_still_sees_its_own_ranks_abort() {
+fn try_wait_for_still_sees_its_own_ranks_abort() {
     job(2, |rank| {
         let (outcomes, devcomm) = (rank.buffer(THREADS)?, patient(rank)?);
         if rank.rank() == 0 {
-            rank.launch(&devcomm, signals::wait_from(1, &outcomes))?;
+            rank.launch(&devcomm, signals::try_wait_for(1, &outcomes))?;
             devcomm.abort("enough");
             assert_error(finish_early(rank), ErrorKind::Aborted, &["rank 0 was aborted", "enough"]);
             assert_eq!(rank.read(&outcomes)?, [FAULTED; THREADS]);

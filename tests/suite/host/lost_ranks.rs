@@ -135,16 +135,16 @@ fn killed_during_the_flush_of_a_put() -> Result<()> {
 }
 
 #[test]
-fn wait_from_masks_a_dead_rank_and_a_get_from_it_fails() -> Result<()> {
-    lose("wait_from_masks_a_dead_rank_and_a_get_from_it_fails", &[0, 2], DEADLINE, |me| {
+fn try_wait_for_masks_a_dead_rank_and_a_get_from_it_fails() -> Result<()> {
+    lose("try_wait_for_masks_a_dead_rank_and_a_get_from_it_fails", &[0, 2], DEADLINE, |me| {
         let (rank, devcomm) = (me.rank, &me.player.devcomm);
         let (other, outcomes) = (3 - me.victim - rank.rank(), rank.buffer(THREADS)?);
-        rank.launch(devcomm, signals::wait_from(me.victim, &outcomes))?;
+        rank.launch(devcomm, signals::try_wait_for(me.victim, &outcomes))?;
         me.kill()?;
         assert_eq!(rank.read(&outcomes)?, [MISSED; THREADS]);
 
         rank.launch(devcomm, signals::add(other, rank.rank(), 1))?;
-        rank.launch(devcomm, signals::wait_from(other, &outcomes))?;
+        rank.launch(devcomm, signals::try_wait_for(other, &outcomes))?;
         assert_eq!(rank.read(&outcomes)?, [REACHED; THREADS]);
         me.pair.barrier()?;
         me.assert_blames_the_victim(me.player.play(&[get(me.victim, 0, 0, 100), flush()]));

@@ -169,6 +169,19 @@ fn ranks_that_disagree_on_a_call() {
 }
 
 #[test]
+fn an_abort() {
+    let all = inputs(SHAPE, &[2; 2], 0);
+    job(2, |rank| {
+        let abort = |layer: &Layer, _: &mut Step| {
+            layer.moe.check().expect("nothing has gone wrong yet");
+            layer.moe.abort("no more tokens");
+            layer.moe.check()
+        };
+        check(rank, &all, abort, (ErrorKind::Aborted, "no more tokens"))
+    });
+}
+
+#[test]
 fn a_shape_past_the_limits() {
     job(2, |rank| {
         let (moe, invalid) = (Moe::new(rank, SHAPE)?, ErrorKind::Invalid);
@@ -187,7 +200,7 @@ fn a_shape_past_the_limits() {
         assert_error(Moe::builder().build(rank, 100), invalid, &["100 bytes fits no call"]);
 
         let wide = MoeShape { hidden: 2 * SHAPE.hidden, ..SHAPE };
-        let needed = format!("needs a window of {} bytes", Moe::builder().bytes_for(wide, 2)?);
+        let needed = format!("needs a window of {} bytes", Moe::builder().window_bytes(wide, 2)?);
         assert_error(moe.batch(wide, MoeFormat::Bf16), invalid, &[&needed]);
         let (format, memory) = (MoeFormat::Fp8, rank.buffer(1 << 20)?);
         assert_error(moe.batch_in(SHAPE, format, &memory.slice(..64)?), invalid, &["and got 64"]);

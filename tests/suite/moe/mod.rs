@@ -52,7 +52,7 @@ impl<'a> Layer<'a> {
     }
 
     fn with(rank: &'a Rank, builder: MoeBuilder, shape: MoeShape) -> Result<Self> {
-        Self::around(rank, builder.build(rank, builder.bytes_for(shape, rank.size())?)?)
+        Self::around(rank, builder.build(rank, builder.window_bytes(shape, rank.size())?)?)
     }
 
     fn around(rank: &'a Rank, moe: Moe) -> Result<Self> {

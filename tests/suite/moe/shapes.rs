@@ -15,7 +15,7 @@ fn check(rank: &Rank, all: &[Tokens]) -> Result<()> {
 /// Checks each shape with full and partly full ranks.
 fn check_shapes(ranks: usize, shapes: &[MoeShape]) {
     job(ranks, |rank| {
-        let sizes = shapes.iter().map(|&shape| Moe::builder().bytes_for(shape, ranks).unwrap());
+        let sizes = shapes.iter().map(|&shape| Moe::builder().window_bytes(shape, ranks).unwrap());
         let layer = Layer::around(rank, Moe::builder().build(rank, sizes.max().unwrap())?)?;
         // The shapes share the window, and no rank waits for another in between.
         let all = Vec::from_iter(shapes.iter().map(|&shape| {
@@ -80,7 +80,7 @@ fn memory_grows_in_proportion_to_the_tokens() {
     let shape = |max_tokens| MoeShape { experts: 32, hidden: 7168, topk: 8, max_tokens };
     job(1, |rank| {
         let moe = Moe::new(rank, shape(80))?;
-        let window = |tokens| Moe::builder().bytes_for(shape(tokens), 1).unwrap() as f64;
+        let window = |tokens| Moe::builder().window_bytes(shape(tokens), 1).unwrap() as f64;
         let batch = |tokens| moe.batch_bytes(shape(tokens), MoeFormat::Fp8).unwrap() as f64;
         for growth in [window(80) / window(8), window(1280) / window(128), batch(80) / batch(8)] {
             assert!((9.9..=10.0).contains(&growth), "{growth}");

@@ -126,6 +126,18 @@ fn a_rank_that_never_comes() {
 }
 
 #[test]
+fn an_abort() {
+    Setup::mapped().run(2, |rank| {
+        let abort: Mistake = |batch| {
+            batch.prefill.check().expect("nothing has gone wrong yet");
+            batch.prefill.abort("no more tokens");
+            batch.prefill.check()
+        };
+        check(rank, Model::random(SHAPE, &[2; 2], 0), abort, ErrorKind::Aborted, "no more tokens")
+    });
+}
+
+#[test]
 fn options_past_the_limits_or_at_odds() {
     Setup::mapped().run(2, |rank| {
         for (builder, words) in [

@@ -58,12 +58,11 @@ impl Gin {
         verdict(coop.all(!block_faulted()))
     }
 
-    /// Like [`wait`](Self::wait), for a signal that only `peer` adds to, in a kernel that can go on
-    /// without it. If `peer` fails or the deadline passes, this gives `Ok(false)` and poisons
-    /// nothing. The failure of other peers does not disturb it.
+    /// Like [`wait_for`](Self::wait_for), in a kernel that can go on without `peer`. If that fails or
+    /// the deadline passes, this gives `Ok(false)` and poisons nothing.
     #[inline(always)]
     #[track_caller]
-    pub fn wait_from(
+    pub fn try_wait_for(
         self,
         coop: impl Coop,
         peer: Peer,

@@ -5,7 +5,7 @@ use warpwire_simt::{Reach, Update, Word, atomic, mem};
 use crate::{Ordering, Scope};
 
 /// The integers that have atomic operations: `u32` and `u64`.
-pub trait AtomicWord: Word {}
+pub trait AtomicWord: Word + crate::sealed::Sealed {}
 
 impl AtomicWord for u32 {}
 impl AtomicWord for u64 {}

@@ -63,7 +63,7 @@ impl Round {
             }
             let all_blocks = self.number * block.count() as u64;
             let patient = self.comm.with_timeout(OWN_DEADLINE).gin(0)?;
-            if !patient.wait_from(warp, world.me(), self.signal(me, false)?, all_blocks)? {
+            if !patient.try_wait_for(warp, world.me(), self.signal(me, false)?, all_blocks)? {
                 return Err(fault!("this rank's blocks did not all send their parts in time"));
             }
             // Another block may have seen a newer mask than ours, and sent nothing.
@@ -125,7 +125,8 @@ impl Round {
     #[track_caller]
     fn await_or_mask(self, coop: impl Coop, peer: Peer, least: u64) -> Result<()> {
         let rank = peer.rank();
-        if !self.gin.wait_from(coop, peer, self.signal(rank, false)?, least)? && coop.is_leader() {
+        if !self.gin.try_wait_for(coop, peer, self.signal(rank, false)?, least)? && coop.is_leader()
+        {
             self.sent.store(rank, MASKED);
             self.exchange.mask.atomic(rank, Scope::Gpu).store(1, Ordering::Relaxed);
         }

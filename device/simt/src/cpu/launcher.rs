@@ -32,19 +32,21 @@ pub static LINKED: [Kernel];
 /// A host value that can be passed for a kernel parameter of type `P`.
 ///
 /// Plain data is passed as itself, a `&Window<T>` for a `View<T>`, and a `&Buffer<T>` for a
-/// `Span<T>`. Implement it to pass a struct of those as one parameter.
+/// `Span<T>`. `#[derive(Param)]` extends that to structs; other implementations are not supported.
 ///
 /// # Safety
 /// `P` is `#[repr(C)]`, and each address in it comes from another `bind` with the same `holds`.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be passed for a kernel parameter of type `{P}`",
-    note = "pass `&Window<T>` for `View<T>`, `&Buffer<T>` for `Span<T>`, and plain data as itself"
+    note = "pass `&Window<T>` for `View<T>`, `&Buffer<T>` for `Span<T>`, and plain data as itself",
+    note = "give a struct `#[derive(Param)]`, and pass its twin, whose name ends in `Arg`"
 )]
 pub unsafe trait Arg<P> {
     /// Makes the parameter, and adds what it points to to `holds`.
     ///
     /// # Safety
     /// The result is used only as a parameter of the call that `holds` belongs to.
+    #[doc(hidden)]
     unsafe fn bind(self, holds: &mut Holds) -> P;
 }
 

@@ -7,6 +7,7 @@ mod entry;
 pub mod float;
 pub mod launcher;
 pub mod mem;
+pub mod mmio;
 pub mod sync;
 pub mod thread;
 pub mod warp;

@@ -5,8 +5,8 @@ use std::ops::Range;
 use warpwire_kernels::moe::prefill::{self as kernels, Choice, Flow, Shape};
 
 use super::flows::Hosts;
-use crate::moe::buffers::bind_fields;
-use crate::{Arg, Buffer, Communicator, Holds, Result, Window};
+use crate::bind::bind_fields;
+use crate::{Buffer, Communicator, Result, Window};
 
 /// The selections of some tokens or rows.
 #[derive(Clone, Copy, Debug)]

@@ -98,6 +98,17 @@ impl Prefill {
         Ok(PrefillTraffic { direct_bytes: bytes[0], network_bytes: bytes[1] })
     }
 
+    /// The fault or abort that poisoned it, if any so far. It waits for no kernel.
+    pub fn check(&self) -> Result<()> {
+        self.devcomm.check()
+    }
+
+    /// Poisons it, from any thread. Its waits, here and on the peers, end with an error that gives
+    /// `reason`.
+    pub fn abort(&self, reason: &str) {
+        self.devcomm.abort(reason);
+    }
+
     /// Room for a routing.
     pub fn routing(&self) -> Result<Routing> {
         let routes = Routes::new(&self.devcomm.comm, self.exchange.shape)?;
