@@ -1,7 +1,6 @@
 //! The GPUs of this machine.
 
 use std::ffi::CStr;
-use std::marker::PhantomData;
 use std::sync::OnceLock;
 
 use parking_lot::Mutex;
@@ -9,6 +8,7 @@ use sys::CUdevice_attribute::*;
 use warpwire_simt::Routes;
 use warpwire_simt::launcher::Kernel;
 
+use super::current::Current;
 use super::module::Modules;
 use super::{Function, Handle, cu, cu_get, retire, sys};
 use crate::error::{ensure, error};
@@ -102,16 +102,6 @@ pub(crate) struct Gpu {
 
 static OPEN: Mutex<Vec<&'static Gpu>> = Mutex::new(Vec::new());
 
-/// Keeps a GPU's context current, and then restores the caller's.
-pub(crate) struct Current(PhantomData<*const ()>);
-
-impl Drop for Current {
-    fn drop(&mut self) {
-        // SAFETY: this undoes the push that made `self`.
-        let _ = unsafe { cu_get!(cuCtxPopCurrent_v2()) };
-    }
-}
-
 impl PartialEq for Gpu {
     fn eq(&self, other: &Self) -> bool {
         self.info.ordinal == other.info.ordinal
@@ -151,9 +141,15 @@ impl Gpu {
         OPEN.lock().iter().copied().find(|gpu| gpu.info.uuid == uuid)
     }
 
+    /// Lets this thread make any call, even while the application captures a graph.
     pub(crate) fn enter(&self) -> Result<Current> {
+        self.enter_to_enqueue()?.despite_captures()
+    }
+
+    /// Cheaper, and enough for the calls that any capture allows.
+    pub(crate) fn enter_to_enqueue(&self) -> Result<Current> {
         // SAFETY: the context is retained for good.
-        unsafe { cu!(cuCtxPushCurrent_v2(self.context.0)) }.map(|()| Current(PhantomData))
+        unsafe { Current::new(self.context) }
     }
 
     /// Compiles and loads one variant of every kernel, unless that has been done.

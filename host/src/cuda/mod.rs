@@ -1,5 +1,6 @@
 //! The CUDA driver, opened at run time.
 
+mod current;
 mod gpu;
 mod module;
 pub(crate) mod retire;

@@ -133,7 +133,6 @@ pub(crate) fn collect() {
         return;
     }
     let Some(_exclusive) = GATE.try_write() else { return };
-    let _relaxed = Relaxed::new();
     let mut busy = false;
     WORK.lock().retain(|(gpu, work)| {
         let done = !busy
@@ -151,29 +150,6 @@ pub(crate) fn collect() {
                 tracing::warn!(%cause, "cannot free GPU memory");
             }
         }
-    }
-}
-
-/// While it lives, a graph capture on some other stream neither forbids this thread's calls nor is
-/// spoilt by them.
-pub(crate) struct Relaxed(sys::CUstreamCaptureMode);
-
-impl Relaxed {
-    pub(crate) fn new() -> Self {
-        let mut relaxed = Self(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED);
-        relaxed.swap();
-        relaxed
-    }
-
-    fn swap(&mut self) {
-        // SAFETY: the mode is valid.
-        let _ = unsafe { cu!(cuThreadExchangeStreamCaptureMode(&raw mut self.0)) };
-    }
-}
-
-impl Drop for Relaxed {
-    fn drop(&mut self) {
-        self.swap();
     }
 }
 

@@ -12,7 +12,6 @@ use super::snapshot::{self, Failure, Snapshot, Tallies};
 use super::{Listing, Outputs, Probe};
 use crate::bootstrap::Farewell;
 use crate::communicator::Control;
-use crate::cuda::{cu, sys};
 use crate::device::Device;
 use crate::{Communicator, Result};
 
@@ -37,7 +36,6 @@ struct Followed {
 pub(super) struct Collector {
     sinks: Vec<Arc<Sink>>,
     control: Weak<Control>,
-    device: Device,
     /// Its tallies are those of the devcomms that have closed.
     past: Snapshot,
     most_events: usize,
@@ -77,7 +75,6 @@ impl Collector {
         Self {
             sinks: outputs.sinks.clone(),
             control: Arc::downgrade(control),
-            device,
             past,
             most_events,
             epoch_ns: if device == Device::Cpu { emulated } else { 0 },
@@ -90,12 +87,6 @@ impl Collector {
     }
 
     pub(super) fn run(mut self, news: &Receiver<News>, interval: Duration) {
-        if self.device != Device::Cpu {
-            // Another thread's graph capture would otherwise forbid our copies, and be spoilt by them.
-            let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
-            // SAFETY: `mode` is valid.
-            self.complain(unsafe { cu!(cuThreadExchangeStreamCaptureMode(&raw mut mode)) });
-        }
         let mut due = Instant::now();
         while self.past.open {
             match news.recv_timeout(due.saturating_duration_since(Instant::now())) {

@@ -105,14 +105,7 @@ impl CopyEngine for Copier {
 
     unsafe fn run(&self, steps: &[Step], staged: &mut [u8]) -> Result<(), String> {
         let _current = self.gpu.enter().map_err(|cause| cause.to_string())?;
-        // Another thread's graph capture would otherwise forbid the wait, and be spoilt by it.
-        let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
-        // SAFETY: the caller vouches for the steps, and the second exchange restores the mode.
-        unsafe {
-            let _ = cu!(cuThreadExchangeStreamCaptureMode(&raw mut mode));
-            let copied = self.copy(steps, staged);
-            let _ = cu!(cuThreadExchangeStreamCaptureMode(&raw mut mode));
-            copied.map_err(|cause| cause.to_string())
-        }
+        // SAFETY: the caller vouches for the steps.
+        unsafe { self.copy(steps, staged) }.map_err(|cause| cause.to_string())
     }
 }

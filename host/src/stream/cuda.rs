@@ -55,7 +55,7 @@ impl Queue {
 
     /// Tells the capture under way from any other in this process.
     pub(super) fn capture_id(&self) -> Result<Option<u64>> {
-        let _current = self.gpu.enter()?;
+        let _current = self.gpu.enter_to_enqueue()?;
         Ok(self.capturing()?.map(|(id, _)| id))
     }
 
@@ -70,7 +70,7 @@ impl Queue {
             drop(unsafe { Box::from_raw(holds.cast::<Box<dyn Any + Send>>()) });
         }
 
-        let (_gate, _current) = (retire::enqueueing(), self.gpu.enter()?);
+        let (_gate, _current) = (retire::enqueueing(), self.gpu.enter_to_enqueue()?);
         if let Some((_, graph)) = self.capturing()? {
             let holds = Box::into_raw(Box::new(
                 Box::new(retire::Quiet::new(holds())) as Box<dyn Any + Send>
@@ -132,6 +132,8 @@ impl Queue {
     /// # Safety
     /// Both ranges are valid, each on the host or on this GPU.
     pub(super) unsafe fn copy_now(&self, to: u64, from: u64, bytes: usize) -> Result<()> {
+        // A copy of pageable memory may itself wait.
+        let _current = self.gpu.enter()?;
         // SAFETY: the caller vouches for the ranges, and we wait for the copy.
         self.enqueue(|| (), || unsafe { cu!(cuMemcpyAsync(to, from, bytes, self.handle.0)) })?;
         self.synchronize()
@@ -215,7 +217,7 @@ impl Queue {
     }
 
     pub(super) fn replay(&self, executable: &Executable) -> Result<()> {
-        let (_gate, _current) = (retire::enqueueing(), self.gpu.enter()?);
+        let (_gate, _current) = (retire::enqueueing(), self.gpu.enter_to_enqueue()?);
         ensure!(self.capturing()?.is_none(), "a graph cannot be replayed into a capture");
         // SAFETY: the graph holds its memory.
         unsafe { cu!(cuGraphLaunch(executable.1.0, self.handle.0)) }

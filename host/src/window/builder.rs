@@ -6,7 +6,6 @@ use std::marker::PhantomData;
 use bytemuck::Pod;
 
 use super::Registration;
-use crate::cuda::retire::Relaxed;
 use crate::error::ensure;
 use crate::memory::{self, Source};
 use crate::{Communicator, Location, Result, Window};
@@ -87,8 +86,6 @@ impl<T: Pod> WindowBuilder<T> {
         len: usize,
         source: impl FnOnce(usize) -> Result<Source>,
     ) -> Result<Window<T>> {
-        // Only captures of the rank's own streams can be seen, and refused.
-        let _relaxed = comm.0.device.gpu().map(|_| Relaxed::new());
         let mut call = comm.0.control.begin(what);
         let length: &dyn fmt::Display = if self.uneven { &"uneven lengths" } else { &len };
         call.expect("name", format_args!("{:?}", self.name))

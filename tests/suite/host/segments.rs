@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use cudarc::driver::{CudaContext, sys};
 use warpwire::Location::{Device, Host};
-use warpwire::{ErrorKind, Location, Requirements, Result, Rma, Window};
+use warpwire::{ErrorKind, Location, Requirements, Result, Rma, Stream, Window};
 
 use crate::common::{Rank, Setup, assert_error, assert_same, gpu_job, job, random_bytes};
 
@@ -124,7 +124,7 @@ fn set_up_is_refused_during_a_capture_and_strands_no_peer() {
 }
 
 #[test]
-fn a_new_window_does_not_spoil_a_capture_of_an_unknown_stream() {
+fn no_call_spoils_a_capture_of_an_unknown_stream() {
     gpu_job(1, |rank| {
         let _current = CudaContext::new(0).unwrap();
         let (mut stream, mut graph) = (std::ptr::null_mut(), std::ptr::null_mut());
@@ -135,9 +135,18 @@ fn a_new_window_does_not_spoil_a_capture_of_an_unknown_stream() {
             sys::cuStreamCreate(&raw mut stream, apart).result().unwrap();
             sys::cuStreamBeginCapture_v2(stream, strictest).result().unwrap();
             let window = rank.window::<u8>("meanwhile", 1);
+            let meanwhile = || {
+                // The second wrapper's end asks whether the first one's work is over.
+                for _ in 0..2 {
+                    Stream::from_raw(rank, rank.stream.as_raw().unwrap())?.synchronize()?;
+                }
+                rank.stream()?.read(&rank.buffer_from(&[7])?)
+            };
+            let read = meanwhile();
             sys::cuStreamEndCapture(stream, &raw mut graph).result().unwrap();
             sys::cuGraphDestroy(graph).result().unwrap();
             sys::cuStreamDestroy_v2(stream).result().unwrap();
+            assert_eq!(read?, [7]);
             window?
         };
         assert_eq!(rank.read(&window.local())?, [0]);
