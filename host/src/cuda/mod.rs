@@ -32,7 +32,20 @@ pub(crate) use {cu, cu_get};
 pub(crate) fn check(call: &str, result: sys::CUresult) -> Result<()> {
     match result {
         sys::CUresult::CUDA_SUCCESS => Ok(()),
-        failure => Err(error!(System, "{call} failed with {failure:?}")),
+        failure => Err(error!(System, "{call} failed with {}", name_of(failure))),
+    }
+}
+
+/// The driver is asked, since it has codes that are newer than the bindings.
+fn name_of(failure: sys::CUresult) -> String {
+    let mut name = std::ptr::null();
+    // SAFETY: the name is a static string, or stays null.
+    unsafe {
+        sys::cuGetErrorName(failure, &raw mut name);
+        match name.is_null() {
+            true => format!("error {}", failure as u32),
+            false => std::ffi::CStr::from_ptr(name).to_string_lossy().into_owned(),
+        }
     }
 }
 
@@ -53,7 +66,7 @@ impl<T> Clone for Handle<T> {
 
 impl<T> Copy for Handle<T> {}
 
-// SAFETY: the driver's API is thread-safe, and we never look behind the pointer.
+// SAFETY: the driver's API is thread-safe but for graphs, which we lock. We never look behind the pointer.
 unsafe impl<T> Send for Handle<T> {}
 // SAFETY: as above.
 unsafe impl<T> Sync for Handle<T> {}

@@ -135,6 +135,10 @@ impl Physical {
             "address {address:#x} is on GPU {id}, and the rank on {}",
             Device::Cuda(gpu)
         );
+        ensure!(
+            on_gpu || type_ == CU_MEM_LOCATION_TYPE_HOST_NUMA,
+            "address {address:#x} is host memory that was not made with CU_MEM_LOCATION_TYPE_HOST_NUMA"
+        );
         let location = if on_gpu { Location::Device } else { Location::Host };
         let start = if on_gpu { start } else { physical.first_page(address, bytes)? };
         Ok((start, Part { location, bytes, file_offset: 0 }, physical))

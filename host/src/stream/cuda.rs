@@ -7,6 +7,8 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
+
 use crate::cuda::{Gpu, Handle, cu, cu_get, retire, sys};
 use crate::devcomm::Resources;
 use crate::error::ensure;
@@ -20,7 +22,8 @@ pub(super) struct Queue {
     pub(super) networked: Cell<bool>,
 }
 
-pub(super) struct Executable(&'static Gpu, Handle<sys::CUgraphExec_st>);
+/// Unlike the driver's other objects, a graph is for one thread at a time.
+pub(super) struct Executable(&'static Gpu, Mutex<Handle<sys::CUgraphExec_st>>);
 
 struct Event(sys::CUevent);
 
@@ -206,12 +209,12 @@ impl Queue {
                 let executable = cu_get!(cuGraphInstantiateWithFlags(graph, 0));
                 cu!(cuGraphDestroy(graph))
                     .and(executable)
-                    .map(|handle| Executable(self.gpu, Handle(handle)))
+                    .map(|handle| Executable(self.gpu, Mutex::new(Handle(handle))))
             });
             outcome?;
             let executable = executable?;
             // A first replay would otherwise upload it, and that can wait behind a peer's kernel.
-            cu!(cuGraphUpload(executable.1.0, self.handle.0))?;
+            cu!(cuGraphUpload(executable.1.lock().0, self.handle.0))?;
             Ok(executable)
         }
     }
@@ -219,8 +222,9 @@ impl Queue {
     pub(super) fn replay(&self, executable: &Executable) -> Result<()> {
         let (_gate, _current) = (retire::enqueueing(), self.gpu.enter_to_enqueue()?);
         ensure!(self.capturing()?.is_none(), "a graph cannot be replayed into a capture");
+        let graph = executable.1.lock();
         // SAFETY: the graph holds its memory.
-        unsafe { cu!(cuGraphLaunch(executable.1.0, self.handle.0)) }
+        unsafe { cu!(cuGraphLaunch(graph.0, self.handle.0)) }
     }
 }
 
@@ -237,7 +241,7 @@ impl Drop for Queue {
 
 impl Drop for Executable {
     fn drop(&mut self) {
-        let handle = self.1;
+        let handle = *self.1.get_mut();
         // SAFETY: the handle is ours, and no replay is in flight by then.
         retire::later(self.0, move || unsafe { cu!(cuGraphExecDestroy({ handle }.0)) });
     }
