@@ -179,6 +179,22 @@ impl Gpu {
         uuid == self.info.uuid || other.is_some_and(supported)
     }
 
+    /// Whether a running kernel sees a NIC's writes in their order. The error says why not. A `soft`
+    /// NIC writes by the driver's copies, so the driver's word on GPUDirect does not concern it.
+    pub(crate) fn check_rdma_order(&self, soft: bool) -> Result<()> {
+        const FOR_OWNER: i32 =
+            sys::CUGPUDirectRDMAWritesOrdering::CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER as i32;
+        let which = CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING;
+        // SAFETY: the handle is a device's.
+        let ordering = unsafe { cu_get!(cuDeviceGetAttribute(which, self.info.handle)) }?;
+        let why = match self.info.capability {
+            (..9, _) => "it is older than compute capability 9.0",
+            _ if !soft && ordering < FOR_OWNER => "its driver says so",
+            _ => return Ok(()),
+        };
+        Err(error!(Unavailable, "a kernel on this GPU can see a NIC's writes out of order: {why}"))
+    }
+
     /// Refuses more ranks than can run at once. `threads` of them are in this process.
     pub(crate) fn check_sharing(&self, ranks: usize, threads: usize, network: bool) -> Result<()> {
         const QUEUES: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
@@ -190,7 +206,8 @@ impl Gpu {
         // Streams that share a hardware queue block each other, and set-up needs one too.
         // A relay that shares one is only late, so a lone rank can do without.
         let needed = threads * (1 + usize::from(network)) + 1;
-        let queues = settings::parse(QUEUES, settings::foreign(QUEUES))?.unwrap_or(8_usize).min(32);
+        let usual: usize = if self.info.mps { 2 } else { 8 };
+        let queues = settings::parse(QUEUES, settings::foreign(QUEUES))?.unwrap_or(usual).min(32);
         ensure!(
             threads == 1 || needed <= queues,
             "{threads} ranks of one process on one GPU need {needed} hardware queues, and there are {queues}; \

@@ -17,7 +17,7 @@ pub(crate) use self::queues::Queues;
 use self::watch::Watcher;
 use crate::communicator::{Collective, Rank};
 use crate::device::Device;
-use crate::error::{ensure, error};
+use crate::error::ensure;
 use crate::network::{Losses, Plan};
 use crate::{Result, Route, settings};
 
@@ -55,12 +55,7 @@ impl Gdaki {
                 !plan.for_all(),
                 "chaos mode needs a proxy; the software NIC has `reorder` instead"
             );
-            if let Device::Cuda(gpu) = device
-                && gpu.info.capability < (9, 0)
-            {
-                let why = "before Hopper, a kernel can see a NIC's signal ahead of its data";
-                return Err(error!(Unavailable, "it needs compute capability 9.0: {why}"));
-            }
+            device.gpu().map_or(Ok(()), |gpu| gpu.check_rdma_order(soft))?;
             Ringer::choose(rank.settings.value(&settings::DOORBELL)?.0, &nic, device, soft)
         };
         let ringer = call.all_ok(prepare())?;

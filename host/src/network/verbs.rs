@@ -12,7 +12,7 @@ use super::{Network, Registered, connect, keys};
 use crate::communicator::{Collective, Rank};
 use crate::cuda::retire::Quiet;
 use crate::device::Device;
-use crate::error::{Context, error};
+use crate::error::Context;
 use crate::memory::{Memory, Symmetric};
 use crate::{Requirements, Result, settings};
 
@@ -52,7 +52,7 @@ impl Network {
         if !reports_psns {
             tracing::warn!(%nic, "the NIC does not report sequence numbers, so a link that goes down ends the job");
         }
-        let reach = reach_windows(rank, &nic);
+        let reach = reach_windows(rank, &nic, self.route.is_soft());
         if let (Err(cause), false) = (&reach, self.plan.always_staged) {
             tracing::warn!(%cause, "staging all RDMA transfers through host memory");
         }
@@ -159,15 +159,10 @@ fn pin(nic: &Arc<Nic>, memory: &Arc<Memory>) -> Result<Pinned> {
 }
 
 /// Whether the NIC can be left to read and write this rank's windows. The error says why not.
-fn reach_windows(rank: &Rank, nic: &Arc<Nic>) -> Result<()> {
+fn reach_windows(rank: &Rank, nic: &Arc<Nic>, soft: bool) -> Result<()> {
     const BYTES: usize = 4096;
     let Device::Cuda(gpu) = rank.device else { return Ok(()) };
-    if gpu.info.capability < (9, 0) {
-        return Err(error!(
-            Unavailable,
-            "before sm_90, a running kernel can see a NIC's writes out of order"
-        ));
-    }
+    gpu.check_rdma_order(soft)?;
     let memory = Symmetric::sample(rank, BYTES)?;
     // SAFETY: the region is dropped at once.
     unsafe { keys::register(nic, &memory, 0..BYTES, Ordering::Strict) }.map(drop)
