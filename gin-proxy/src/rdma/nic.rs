@@ -25,7 +25,7 @@ pub struct Tuning {
     pub ack_timeout: u8,
     /// How often. Some devices take 7 to mean for ever.
     pub retries: u8,
-    /// InfiniBand's service level.
+    /// InfiniBand's service level. On RoCE, its low three bits are the Ethernet priority.
     pub service_level: u8,
 }
 

@@ -84,4 +84,10 @@ impl Nic {
         let state = self.0.lock();
         state.qps.values().filter(|qp| qp.peer.lid != 0).map(|qp| qp.peer.class).collect()
     }
+
+    /// Their Ethernet priorities.
+    pub fn priorities(&self) -> BTreeSet<u8> {
+        let state = self.0.lock();
+        state.qps.values().filter(|qp| qp.peer.lid != 0).map(|qp| qp.peer.priority).collect()
+    }
 }

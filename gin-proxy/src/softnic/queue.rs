@@ -36,6 +36,8 @@ pub(super) struct Peer {
     /// As `ibv_mtu` encodes it.
     pub(super) mtu: u32,
     pub(super) class: u8,
+    /// Ethernet's. It is zero on InfiniBand.
+    pub(super) priority: u8,
     pub(super) longest_message: u32,
     /// The next that is expected from it.
     pub(super) psn: u32,

@@ -50,6 +50,7 @@ fn nothing_is_read_before_its_doorbell_of_either_form() {
     queue.ring_with(2, *inline.first_chunk().unwrap());
     assert_eq!((queue.last(1), b.window.get(3, 28)), (vec![0], noise(28)));
     assert_eq!((a.control.errors(), a.control.traffic_classes()), (vec![], [104].into()));
+    assert_eq!(a.control.priorities(), [3].into());
 }
 
 #[test]

@@ -44,6 +44,7 @@ fn bytes_move_both_ways_on_both_fabrics() {
         assert_eq!((a.window.word(0), b.window.word(0)), (40, 43));
         assert_eq!(theirs.query().rq_psn, (PSN + 2 * 1465 + 2) & 0xff_ffff);
         assert_eq!(a.control.traffic_classes(), [class].into());
+        assert_eq!(a.control.priorities(), [if device == ROCE { 3 } else { 0 }].into());
         assert_eq!([a.control.errors(), b.control.errors()].concat(), [""; 0]);
     }
 }

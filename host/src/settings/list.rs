@@ -50,7 +50,7 @@ declare! {
     GID_INDEX: usize = Spec::between(0, 255).otherwise("RoCE v2, routable, and IPv4 first");
     /// The traffic class of a devcomm that names none.
     TRAFFIC_CLASS: usize = Spec::between(0, 255).default("0");
-    /// InfiniBand's service level.
+    /// InfiniBand's service level. On RoCE, its low three bits are the Ethernet priority.
     SERVICE_LEVEL: usize = Spec::between(0, 15).default("0");
     /// The reads and adds that a queue pair has in flight, up to the NIC's limit and the peer's.
     MAX_RD_ATOMIC: usize = Spec::between(1, 128).default("16");

@@ -89,6 +89,7 @@ fields! {
         REMOTE_GID = "qpc.primary_address_path.rgid_rip", PATH + 0x80, 128;
         DSCP = "qpc.primary_address_path.dscp", PATH + 0x10a, 6;
         UDP_PORT = "qpc.primary_address_path.udp_sport", PATH + 0x110, 16;
+        PRIORITY = "qpc.primary_address_path.eth_prio", PATH + 0x121, 3;
         SERVICE_LEVEL = "qpc.primary_address_path.sl", PATH + 0x124, 4;
         MAC_HIGH = "qpc.primary_address_path.rmac_47_32", PATH + 0x130, 16;
         MAC_LOW = "qpc.primary_address_path.rmac_31_0", PATH + 0x140, 32;

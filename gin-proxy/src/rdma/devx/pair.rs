@@ -157,6 +157,7 @@ fn with_path(
     Ok(command
         .with(MAC_HIGH, u16::from_be_bytes([a, b]))
         .with(MAC_LOW, u32::from_be_bytes(low))
+        .with(PRIORITY, path.sl & 7)
         .with(DSCP, traffic_class >> 2)
         .with(UDP_PORT, FIRST_UDP_PORT | flow & 0x3fff))
 }

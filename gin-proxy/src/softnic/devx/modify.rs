@@ -90,13 +90,15 @@ fn ready_to_receive(qp: &mut Qp, command: &mut Command, fabric: Fabric) -> Resul
     let allowed = OPTIONAL_ACCESS | QP_OPTPAR_PKEY_INDEX;
     let mask = options(command, init2rtr_qp_in::opt_param_mask, allowed)?;
     let flags = access(qp.access, command, context, mask)?;
-    let (lid, class) = destination(command, context + qpc::primary_address_path, fabric)?;
+    let path = context + qpc::primary_address_path;
+    let (lid, class) = destination(command, path, fabric)?;
     let log_message = command.take(context + qpc::log_msg_max);
     require!((1..=LOG_LONGEST_MESSAGE).contains(&log_message), "log_msg_max is {log_message}");
     command.take(context + qpc::min_rnr_nak);
     let peer = Peer {
         lid,
         class,
+        priority: if fabric == Fabric::Roce { command.take(path + ads::eth_prio) as u8 } else { 0 },
         qpn: command.take(context + qpc::remote_qpn),
         mtu: command.take(context + qpc::mtu),
         longest_message: 1 << log_message,
@@ -129,7 +131,6 @@ fn destination(command: &mut Command, path: Field, fabric: Fabric) -> Result<(u1
     command.take_exactly(path + ads::rmac_31_0, u32::from_be_bytes([c, d, e, f]))?;
     let port = command.take(path + ads::udp_sport);
     require!(UDP_PORTS.contains(&port), "udp_sport is {port:#x}, outside {UDP_PORTS:#x?}");
-    command.take(path + ads::eth_prio);
     Ok((lid, (command.take(path + ads::dscp) << 2) as u8))
 }
 

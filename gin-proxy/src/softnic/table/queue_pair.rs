@@ -3,6 +3,7 @@
 use std::ffi::c_int;
 
 use super::{Public, behind, domain, pointer, release, status};
+use crate::softnic::address::Fabric;
 use crate::softnic::completion::Cq;
 use crate::softnic::memory::REMOTE_ACCESS;
 use crate::softnic::nic::State;
@@ -92,6 +93,7 @@ fn change(state: &mut State, number: u32, to: &ibv_qp_attr, mask: u32) -> Result
             let peer = Peer {
                 lid,
                 class,
+                priority: if fabric == Fabric::Roce { to.ah_attr.sl & 7 } else { 0 },
                 qpn: to.dest_qp_num,
                 mtu: to.path_mtu,
                 longest_message: 1 << LOG_LONGEST_MESSAGE,

@@ -5,6 +5,8 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
+use memmap2::{MmapMut, MmapRaw};
+
 use super::request::Keyed;
 use crate::rdma::{MemoryRegion, Nic, Ordering, Source};
 
@@ -37,11 +39,12 @@ impl Pinned {
         Ok(Self { region, range, owner })
     }
 
-    /// New memory, zeroed and aligned for atomics.
+    /// New memory, zeroed. It has whole pages to itself, since libibverbs may keep registered pages
+    /// from forked children, which would miss whatever else lay there.
     pub(super) fn allocate(nic: &Arc<Nic>, bytes: usize) -> io::Result<Self> {
-        let mut words = vec![0_u64; bytes.div_ceil(8)];
-        // SAFETY: a vector's elements stay where they are when it moves.
-        unsafe { Self::new(nic, words.as_mut_ptr() as u64, bytes, Arc::new(words)) }
+        let pages = MmapRaw::from(MmapMut::map_anon(bytes)?);
+        // SAFETY: the mapping lasts as long as its owner.
+        unsafe { Self::new(nic, pages.as_mut_ptr() as u64, bytes, Arc::new(pages)) }
     }
 
     pub(super) fn local(&self, address: u64) -> Keyed {
