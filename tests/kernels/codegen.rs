@@ -16,10 +16,11 @@ pub fn barrier_between_tests(block: Block, _: DevComm, cells: Span<u32>) -> Resu
     Ok(())
 }
 
-/// An add whose ordering and scope must survive.
+/// Adds whose ordering and scope must survive.
 #[kernel]
 pub fn ordered_add(_: Block, _: DevComm, cells: Span<u64>) -> Result<()> {
     cells.store(1, cells.atomic(0, Scope::System).fetch_add(1, Ordering::AcqRel));
+    cells.atomic(0, Scope::Gpu).add(1, Ordering::SeqCst);
     Ok(())
 }
 

@@ -26,10 +26,10 @@ fn a_barrier_between_two_tests_of_one_condition_is_not_copied() {
 
 #[test]
 fn an_atomic_add_keeps_its_ordering_and_scope() {
-    let mut atomics = starting_with("ordered_add", &["atom.", "red."]);
+    let mut atomics = starting_with("ordered_add", &["atom.", "red.", "fence.sc"]);
     // Every kernel counts its faulted threads in shared memory.
     atomics.retain(|opcode| *opcode != "red.shared.add.u32");
-    assert_eq!(atomics, ["atom.acq_rel.sys.add.u64"]);
+    assert_eq!(atomics, ["atom.acq_rel.sys.add.u64", "fence.sc.gpu;", "red.release.gpu.add.u64"]);
 }
 
 #[test]

@@ -47,6 +47,8 @@ pub struct BulkBuffer<C: Coop> {
     parities: u32,
     /// The engine has a load that nobody has waited for.
     in_engine: bool,
+    /// The engine has been ordered after the group's own accesses since the last wait.
+    ordered: bool,
 }
 
 impl<C: Coop> BulkBuffer<C> {
@@ -71,7 +73,7 @@ impl<C: Coop> BulkBuffer<C> {
             }
         }
         let data = memory.slice(BULK_OVERHEAD..);
-        Self { coop, data, barriers, parities: 0, in_engine: false }
+        Self { coop, data, barriers, parities: 0, in_engine: false, ordered: false }
     }
 
     /// The buffer's bytes: its memory, less the overhead. Touch them only after a
@@ -88,11 +90,11 @@ impl<C: Coop> BulkBuffer<C> {
     pub fn load<T: Pod>(&mut self, from: Span<T>) {
         let from = self.fitting(from);
         self.wait();
+        self.order_engine();
         self.in_engine = suits_engine(from);
         if !self.in_engine {
             by_threads(self.coop, self.data, from);
         } else if self.coop.is_leader() {
-            bulk::fence();
             self.start_load(0, self.data, from);
         }
     }
@@ -105,11 +107,16 @@ impl<C: Coop> BulkBuffer<C> {
         if self.coop.is_leader() {
             bulk::await_reads::<0>();
         }
+        self.ordered = false;
         self.coop.sync();
     }
 
     /// Begins to fill `to` from the start of the buffer, with what was loaded or what the group has
-    /// written there. Stores are unordered among themselves. Stops the thread if `to` is too long.
+    /// written there. Stops the thread if `to` is too long.
+    ///
+    /// Stores are unordered among themselves. They follow what the group had read, stored or waited for
+    /// by the last [`load`](Self::load), or by the first store since a [`wait`](Self::wait) or
+    /// [`flush`](Self::flush), whichever came later.
     #[inline(always)]
     #[track_caller]
     pub fn store<T: Pod>(&mut self, to: Span<T>) {
@@ -117,6 +124,7 @@ impl<C: Coop> BulkBuffer<C> {
         self.finish_load();
         bulk::fence_shared();
         self.coop.sync();
+        self.order_engine();
         if !suits_engine(to) {
             by_threads(self.coop, to, self.data.slice(..to.len()));
         } else if self.coop.is_leader() {
@@ -131,6 +139,7 @@ impl<C: Coop> BulkBuffer<C> {
     #[track_caller]
     pub fn flush(&mut self) {
         self.drain();
+        self.ordered = false;
         self.coop.sync();
     }
 
@@ -150,6 +159,15 @@ impl<C: Coop> BulkBuffer<C> {
             self.stream(to, from);
         }
         self.flush();
+    }
+
+    /// For a group that has just synchronised. The engine is another proxy, which only a fence puts
+    /// behind ordinary accesses.
+    #[inline(always)]
+    fn order_engine(&mut self) {
+        if !core::mem::replace(&mut self.ordered, true) && self.coop.is_leader() {
+            bulk::fence();
+        }
     }
 
     /// The leader's part of a copy. Piece `i` is stored while the next ones load.

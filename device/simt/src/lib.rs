@@ -85,7 +85,7 @@ pub trait Word: bytemuck::Pod + Eq {
     unsafe fn store(at: *mut Self, value: Self, order: Ordering, scope: Scope);
     /// Updates `at` and returns what it held.
     unsafe fn update(at: *mut Self, how: Update, by: Self, order: Ordering, reach: Reach) -> Self;
-    /// Adds to `at` without waiting for an answer. `order` is relaxed or release.
+    /// Adds to `at` without waiting for an answer. It acquires nothing, whatever `order` is.
     unsafe fn add(at: *mut Self, value: Self, order: Ordering, reach: Reach);
     /// Writes `new` if `at` holds `old`, and returns what it held.
     unsafe fn swap_if(at: *mut Self, old: Self, new: Self, order: Ordering, scope: Scope) -> Self;

@@ -1,9 +1,11 @@
 //! The copy engine, as late as it may be, so that a missing wait shows.
 //!
 //! A load poisons its target at once, and copies only when it is awaited. A store reads its source
-//! only when that is awaited, and writes its target only when that is.
+//! only when that is awaited, and writes its target only when that is. A thread that has waited for
+//! all of its stores must fence before its next copy.
 
 use std::cell::RefMut;
+use std::collections::HashSet;
 
 use super::emulator::lane::{self, BlockState};
 use super::{mem, thread};
@@ -18,6 +20,8 @@ pub(crate) struct Engine {
     /// Each with its barrier.
     loads: Vec<(*mut u64, Transfer)>,
     stores: Vec<Store>,
+    /// The threads that have fenced since they last waited.
+    fenced: HashSet<u32>,
 }
 
 struct Transfer {
@@ -37,11 +41,14 @@ fn with_engine<R>(action: impl FnOnce(RefMut<'_, Engine>) -> R) -> R {
     lane::with(|lane| action(lane.block.engine.borrow_mut()))
 }
 
-/// What would end a GPU's context is a panic here.
+/// What would end a GPU's context, or be a race there, is a panic here.
 fn check(shared: *const u8, global: *const u8, bytes: u32) {
     let bits = shared.addr() | global.addr() | bytes as usize;
     assert!(bits.is_multiple_of(BULK_ALIGN), "a bulk copy is not aligned");
     assert!(is_shared(shared) && is_global(global), "a bulk copy is between the wrong memories");
+    let me = thread::thread_idx();
+    let fenced = with_engine(|engine| engine.fenced.contains(&me));
+    assert!(fenced, "a bulk copy can overtake ordinary accesses: no fence lies between");
 }
 
 /// Whether `at` is in the block's shared memory.
@@ -73,8 +80,11 @@ pub unsafe fn close(barrier: *mut u64) {
     unsafe { barrier.write_bytes(BlockState::POISON, 1) }
 }
 
-/// Orders the calling thread's accesses with those of the engine. Here they are one thread's.
-pub fn fence() {}
+/// Orders the calling thread's accesses with those of the engine.
+pub fn fence() {
+    let me = thread::thread_idx();
+    with_engine(|mut engine| engine.fenced.insert(me));
+}
 
 /// The same, for shared memory alone.
 pub fn fence_shared() {}
@@ -124,6 +134,9 @@ pub unsafe fn store(to: *mut u8, from: *const u8, bytes: u32) {
 pub fn await_reads<const SPARED: usize>() {
     let me = thread::thread_idx();
     with_engine(|mut engine| {
+        if SPARED == 0 {
+            engine.fenced.remove(&me);
+        }
         let mine = engine.stores.iter_mut().rev().filter(|store| store.thread == me);
         for store in mine.skip(SPARED).take_while(|store| store.data.is_none()) {
             let Transfer { from, bytes, .. } = store.transfer;
@@ -137,6 +150,7 @@ pub fn await_reads<const SPARED: usize>() {
 pub fn await_writes() {
     let me = thread::thread_idx();
     with_engine(|mut engine| {
+        engine.fenced.remove(&me);
         for Store { transfer, data, .. } in engine.stores.extract_if(.., |store| store.thread == me)
         {
             let from = data.as_ref().map_or(transfer.from, |data| data.as_ptr());

@@ -115,7 +115,7 @@ macro_rules! word {
                 }
                 // SAFETY: the caller vouches for `at`.
                 unsafe {
-                    match (order, global) {
+                    match (lower(order, scope), global) {
                         (Relaxed, true) => red!(".relaxed", ".global"),
                         (Relaxed, false) => red!(".relaxed", ""),
                         (_, true) => red!(".release", ".global"),
