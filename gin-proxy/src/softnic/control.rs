@@ -74,6 +74,11 @@ impl Nic {
         self.0.lock().faults.requests
     }
 
+    /// How many queue pairs it has.
+    pub fn queue_pairs(&self) -> usize {
+        self.0.lock().qps.len()
+    }
+
     /// The reason for each call that it refused, and for each error that it found.
     pub fn errors(&self) -> Vec<String> {
         self.0.lock().log.errors.clone()
