@@ -74,13 +74,20 @@ pub(crate) use {ensure, error};
 
 /// Turns a system call's error into ours.
 pub(crate) trait Context<T> {
-    /// The message is "cannot `what`: cause".
+    /// The message is "cannot `what`: cause", and names the limit if the cause is one.
     fn cannot(self, what: impl Display) -> Result<T>;
 }
 
 impl<T, E: Display> Context<T> for Result<T, E> {
     fn cannot(self, what: impl Display) -> Result<T> {
-        self.map_err(|cause| error!(System, "cannot {what}: {cause}"))
+        self.map_err(|cause| refused(format!("cannot {what}: {cause}")))
+    }
+}
+
+fn refused(message: String) -> Error {
+    match crate::limits::behind(&message) {
+        Some(limit) => error!(System, "{message}; {limit}"),
+        None => Error::new(ErrorKind::System, message),
     }
 }
 

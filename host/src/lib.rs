@@ -29,6 +29,7 @@ mod error;
 mod gdaki;
 mod inspector;
 mod launch;
+mod limits;
 mod memory;
 mod moe;
 mod network;

@@ -51,7 +51,6 @@ impl Door {
         let listener = listen(if hidden { job::everywhere(own) } else { own }.ip())?;
         let ready = || {
             listener.set_nonblocking(true)?;
-            rustix::net::listen(&listener, i32::MAX)?;
             listener.local_addr()
         };
         let port = ready().cannot("set up the listener for recovery")?.port();
@@ -109,5 +108,5 @@ impl Doors {
 }
 
 fn listen(address: IpAddr) -> Result<TcpListener> {
-    TcpListener::bind((address, 0)).cannot(format_args!("listen at {address}"))
+    super::bind((address, 0)).cannot(format_args!("listen at {address}"))
 }

@@ -96,7 +96,7 @@ impl Job {
         let exact = root.parse::<SocketAddr>().is_ok() || root.starts_with("localhost:");
         let places: Vec<_> =
             addresses.iter().map(|&at| if exact { at } else { everywhere(at) }).collect();
-        let listener = TcpListener::bind(&places[..]).cannot(format_args!("listen at {root}"))?;
+        let listener = super::bind(&places[..]).cannot(format_args!("listen at {root}"))?;
         Ok((addresses, Some(listener)))
     }
 }

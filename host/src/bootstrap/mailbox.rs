@@ -9,7 +9,7 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 
-use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
+use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 
 use super::Token;
@@ -44,24 +44,36 @@ impl Mailbox {
 
     /// All that has been posted since the last call, with its labels.
     pub(crate) fn collect(&self) -> io::Result<Vec<(Token, OwnedFd)>> {
-        let mut letters = Vec::new();
+        let (mut letters, mut starved) = (Vec::new(), false);
         loop {
             let socket = match self.listener.accept() {
                 Ok((socket, _)) => socket,
-                Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => return Ok(letters),
+                Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {
+                    return if starved {
+                        Err(rustix::io::Errno::MFILE.into())
+                    } else {
+                        Ok(letters)
+                    };
+                }
                 Err(cause) => return Err(cause),
             };
             let (mut label, mut space) =
                 (Token::default(), [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
             let mut control = RecvAncillaryBuffer::new(&mut space);
             let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
-            if same_user(&socket)?
-                && net::recvmsg(&socket, &mut [IoSliceMut::new(&mut label)], &mut control, flags)
-                    .is_ok()
-                && let Some(RecvAncillaryMessage::ScmRights(mut fds)) = control.drain().next()
-            {
-                letters.extend(fds.next().map(|fd| (label, fd)));
+            if !same_user(&socket)? {
+                continue;
             }
+            let read =
+                net::recvmsg(&socket, &mut [IoSliceMut::new(&mut label)], &mut control, flags);
+            let fd = match control.drain().next() {
+                Some(RecvAncillaryMessage::ScmRights(mut fds)) => fds.next(),
+                _ => None,
+            };
+            // That is all that the system says when it has no descriptor left to give.
+            let truncated = read.is_ok_and(|read| read.flags.contains(ReturnFlags::CTRUNC));
+            starved |= truncated && fd.is_none();
+            letters.extend(fd.map(|fd| (label, fd)));
         }
     }
 }

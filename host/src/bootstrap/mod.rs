@@ -1,7 +1,7 @@
 //! How ranks find each other, and the control connections that they keep.
 //!
 //! Rank 0 runs a hub, and every rank, 0 too, has one TCP link to it. Collective calls are
-//! all-gathers through the hub, which also tells everyone when a rank leaves, aborts or dies.
+//! rounds through the hub, which also tells everyone when a rank leaves, aborts or dies.
 //! Every rank also has a door, at which the survivors muster to start a new hub.
 
 mod doors;
@@ -13,6 +13,7 @@ mod link;
 mod mailbox;
 mod muster;
 mod rendezvous;
+mod round;
 mod wire;
 
 pub(crate) use doors::{Door, Doors};
@@ -23,6 +24,7 @@ pub(crate) use mailbox::Mailbox;
 pub(crate) use muster::Outcome;
 pub use rendezvous::Rendezvous;
 pub(crate) use rendezvous::{Threads, connect_through};
+pub(crate) use round::{Answer, Gift, Part};
 pub(crate) use wire::{Farewell, Token, decode, encode, random_token};
 
 /// Names the kernel and network namespace of this process. Ranks that agree on it can reach each
@@ -33,6 +35,14 @@ pub(crate) fn machine_id() -> crate::Result<String> {
         std::fs::read_to_string("/proc/sys/kernel/random/boot_id").cannot("read the boot id")?;
     let network = std::fs::read_link("/proc/self/ns/net").cannot("read the network namespace")?;
     Ok(format!("{} {}", boot.trim(), network.display()))
+}
+
+/// Binds a listener at which all ranks may call at once. Those that overflowed the usual backlog
+/// would try again only after seconds.
+fn bind(address: impl std::net::ToSocketAddrs) -> std::io::Result<std::net::TcpListener> {
+    let listener = std::net::TcpListener::bind(address)?;
+    rustix::net::listen(&listener, i32::MAX)?;
+    Ok(listener)
 }
 
 pub(crate) fn hostname() -> String {

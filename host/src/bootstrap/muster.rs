@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 
 use super::line::Line;
 use super::{Doors, Link, Token, wire};
-use crate::Result;
+use crate::{Result, limits};
 
 /// How long a rank that is at the muster may take to answer.
 const GRACE: Duration = Duration::from_secs(1);
@@ -81,6 +81,8 @@ impl Doors {
         interrupted: impl Fn() -> bool,
     ) -> Result<Outcome> {
         self.reachable.clone()?;
+        // Only the leader needs so many, and its hub refuses if it cannot have them.
+        let _ = limits::make_room(self.addresses.len(), "meeting the survivors");
         let mut history = self.history.lock();
         let mut muster = Muster {
             doors: self,

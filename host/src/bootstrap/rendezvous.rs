@@ -1,5 +1,6 @@
 //! Finding each other through something that the ranks already share.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::net::{Ipv4Addr, TcpListener};
 use std::time::Duration;
@@ -47,7 +48,7 @@ pub(crate) fn connect_through(rendezvous: &mut dyn Rendezvous, timeout: Duration
 /// The listener, and the address and key that the others need.
 fn listen(local: bool) -> Result<(TcpListener, (String, Token))> {
     let address = if local { Ipv4Addr::LOCALHOST } else { Ipv4Addr::UNSPECIFIED };
-    let listener = TcpListener::bind((address, 0)).cannot(format_args!("listen at {address}"))?;
+    let listener = super::bind((address, 0)).cannot(format_args!("listen at {address}"))?;
     let port = listener.local_addr().cannot("read the listener's address")?.port();
     let host = if local { address.to_string() } else { super::hostname() };
     Ok((listener, (format!("{host}:{port}"), wire::random_token()?)))
@@ -70,43 +71,79 @@ fn gather<T: DeserializeOwned>(
 
 /// The rendezvous of ranks that are threads.
 pub(crate) struct Threads {
-    /// What each rank has given, round by round.
-    given: Mutex<Vec<Vec<Vec<u8>>>>,
+    size: usize,
+    table: Mutex<Table>,
     changed: Condvar,
+}
+
+#[derive(Default)]
+struct Table {
+    /// What the ranks have given, round by round.
+    rounds: Vec<BTreeMap<usize, Vec<u8>>>,
+    /// Some ranks will never come.
+    abandoned: bool,
 }
 
 impl Threads {
     pub(crate) fn new(size: usize) -> Self {
-        Self { given: Mutex::new(vec![Vec::new(); size]), changed: Condvar::new() }
+        Self { size, table: Mutex::default(), changed: Condvar::new() }
     }
 
     pub(crate) fn seat(&self, rank: usize) -> impl Rendezvous {
-        Seat(self, rank)
+        Seat { threads: self, rank, round: 0 }
+    }
+
+    /// Ends all waits, now and later.
+    pub(crate) fn abandon(&self) {
+        self.table.lock().abandoned = true;
+        self.changed.notify_all();
     }
 }
 
-struct Seat<'a>(&'a Threads, usize);
+struct Seat<'a> {
+    threads: &'a Threads,
+    rank: usize,
+    round: usize,
+}
 
 impl Rendezvous for Seat<'_> {
     fn rank(&self) -> usize {
-        self.1
+        self.rank
     }
 
     fn size(&self) -> usize {
-        self.0.given.lock().len()
+        self.threads.size
     }
 
     fn all_gather(&mut self, part: &[u8], timeout: Duration) -> io::Result<Vec<Vec<u8>>> {
-        let mut given = self.0.given.lock();
-        let round = given[self.1].len();
-        given[self.1].push(part.to_vec());
-        self.0.changed.notify_all();
-        self.0.changed.wait_while_for(
-            &mut given,
-            |given| given.iter().any(|parts| parts.len() <= round),
-            timeout,
-        );
-        let parts = given.iter().map(|parts| parts.get(round).cloned());
-        parts.collect::<Option<_>>().ok_or(io::ErrorKind::TimedOut.into())
+        let (Threads { size, table, changed }, round) = (self.threads, self.round);
+        self.round += 1;
+        let mut table = table.lock();
+        if table.rounds.len() == round {
+            table.rounds.push(BTreeMap::new());
+        }
+        table.rounds[round].insert(self.rank, part.to_vec());
+        let is_whole = |table: &Table| table.rounds[round].len() == *size;
+        if is_whole(&table) {
+            changed.notify_all();
+        }
+        changed.wait_while_for(&mut table, |table| !is_whole(table) && !table.abandoned, timeout);
+        let parts = is_whole(&table).then(|| table.rounds[round].values().cloned().collect());
+        parts.ok_or(io::ErrorKind::TimedOut.into())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_thread_waits_for_one_that_never_started() {
+        let threads = Threads::new(2);
+        std::thread::scope(|scope| {
+            let waiter = scope.spawn(|| threads.seat(0).all_gather(&[], Duration::from_secs(3600)));
+            threads.abandon();
+            assert!(waiter.join().unwrap().is_err());
+        });
     }
 }

@@ -8,6 +8,7 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::round::{Answer, Part};
 use crate::error::Context;
 use crate::{Error, Result};
 
@@ -15,6 +16,8 @@ use crate::{Error, Result};
 pub(super) const HANDSHAKE_LIMIT: usize = 512;
 /// The longest frame from a member.
 pub(super) const FRAME_LIMIT: usize = 256 << 20;
+/// The most that the values in one answer take. It leaves room for their numbers and lengths.
+pub(super) const ANSWER_LIMIT: usize = 255 << 20;
 
 pub(crate) type Token = [u8; 16];
 
@@ -28,8 +31,8 @@ pub(super) enum ToHub {
         nonce: Token,
         proof: [u8; 32],
     },
-    Gather {
-        part: Vec<u8>,
+    Round {
+        part: Part,
         timeout: Duration,
     },
     Depart {
@@ -45,6 +48,7 @@ pub(super) enum ToHub {
     },
 }
 
+/// The same goes for these, up to `Fatal`.
 #[derive(Serialize, Deserialize)]
 pub(super) enum FromHub {
     Challenge {
@@ -56,7 +60,7 @@ pub(super) enum FromHub {
     WrongKey,
     /// The job cannot go on.
     Fatal(Error),
-    Gathered(Vec<Vec<u8>>),
+    Answer(Answer),
     TimedOut {
         missing: Vec<usize>,
     },

@@ -7,12 +7,15 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use super::check_place;
-use super::founding::Recipe;
+use super::founding::{self, Recipe};
 use crate::bootstrap::{self, Link, Threads};
 use crate::error::Context;
 use crate::{
-    Communicator, DeviceKind, Error, Job, Rendezvous, Result, Settings, network, settings,
+    Communicator, DeviceKind, Error, Job, Rendezvous, Result, Settings, limits, network, settings,
 };
+
+/// Both ends of a rank's link, its mailbox, its door, and memory that it is about to share.
+const DESCRIPTORS_PER_THREAD: usize = 5;
 
 /// Options for a [`Communicator`], and the ways to connect one. Connecting is collective.
 #[derive(Clone, Debug, Default)]
@@ -131,6 +134,12 @@ impl Builder {
         E: From<Error> + Display + Send,
     {
         check_place(0, ranks)?;
+        if let Err(refusal) = limits::lanes_for(ranks, 0)
+            && matches!(founding::device_kind(&self.settings()), Ok(DeviceKind::Cpu))
+        {
+            return Err(refusal.into());
+        }
+        limits::make_room(ranks * DESCRIPTORS_PER_THREAD, format_args!("its {ranks} ranks"))?;
         let (table, failures) = (Threads::new(ranks), AtomicUsize::new(0));
         let run = |index| {
             let comm = self.connect(&mut table.seat(index));
@@ -155,7 +164,8 @@ impl Builder {
                 let thread = std::thread::Builder::new().name(format!("rank-{index}"));
                 thread.spawn_scoped(scope, move || run(index)).cannot("start a rank's thread")
             };
-            let threads: Vec<_> = (0..ranks).map(spawn).collect::<Result<_>>()?;
+            let threads: Result<Vec<_>> = (0..ranks).map(spawn).collect();
+            let threads = threads.inspect_err(|_| table.abandon())?;
             Ok::<_, Error>(
                 threads
                     .into_iter()

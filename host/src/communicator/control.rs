@@ -1,18 +1,22 @@
 //! Collective calls on the host: comparing arguments, and failing together.
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 
-use crate::bootstrap::{self, Broken, Departure, Farewell, Link};
-use crate::error::{Context, error, name_ranks};
+use crate::bootstrap::{self, Answer, Broken, Departure, Farewell, Gift, Link, Part};
+use crate::error::{Context, error};
 use crate::inspector::Inspector;
 use crate::{Error, ErrorKind, Result};
+
+/// The most of a field, or of an error, that other ranks get to see.
+const LONGEST_TEXT: usize = 8 << 10;
 
 pub(crate) struct Control {
     pub(crate) link: Link,
@@ -34,12 +38,6 @@ pub(crate) struct Collective<'a> {
     /// The deadline of the next all-gather, if not the usual one.
     patience: Option<Duration>,
     number: MutexGuard<'a, u64>,
-}
-
-#[derive(Serialize, Deserialize)]
-struct Part {
-    fields: Vec<(String, String)>,
-    outcome: Result<Vec<u8>>,
 }
 
 impl Control {
@@ -115,7 +113,7 @@ impl Collective<'_> {
 
     /// Makes the next all-gather fail on all ranks unless they all gave this `value`.
     pub(crate) fn expect(&mut self, field: &str, value: impl Display) -> &mut Self {
-        self.fields.push((format!("the {field} in `{}`", self.name), value.to_string()));
+        self.fields.push((format!("the {field} in `{}`", self.name), shorten(value.to_string())));
         self
     }
 
@@ -125,65 +123,70 @@ impl Collective<'_> {
     }
 
     /// Every rank's value. If any rank has an error instead, all get one, so none is left waiting.
+    /// A value that neighbouring ranks have in common travels once.
     pub(crate) fn gather<T: Serialize + DeserializeOwned>(
         &mut self,
         mine: Result<T>,
     ) -> Result<Vec<T>> {
+        let runs = self.round(mine.map(|value| Gift::ToAll(bootstrap::encode(&value))))?;
+        let values = runs.iter().flat_map(|(count, bytes)| std::iter::repeat_n(bytes, *count));
+        values.map(|bytes| read(bytes)).collect()
+    }
+
+    /// Gives some ranks a value each, and returns by sender those that this one was given. It fails as
+    /// [`gather`](Self::gather) does.
+    pub(crate) fn deal<T: Serialize + DeserializeOwned>(
+        &mut self,
+        mine: Result<Vec<(usize, T)>>,
+    ) -> Result<BTreeMap<usize, T>> {
+        let encode = |(to, value): (usize, T)| (to, bootstrap::encode(&value));
+        let hand =
+            self.round(mine.map(|all| Gift::ToEach(all.into_iter().map(encode).collect())))?;
+        hand.iter().map(|(from, bytes)| Ok((*from, read(bytes)?))).collect()
+    }
+
+    fn round(&mut self, outcome: Result<Gift>) -> Result<Vec<(usize, Vec<u8>)>> {
         let (link, timeout) =
             (&self.control.link, self.patience.take().unwrap_or(self.control.timeout));
-        let outcome = mine.map(|value| bootstrap::encode(&value));
+        let own = outcome.as_ref().err().cloned();
+        let outcome = outcome.map_err(|cause| Error::new(cause.kind(), shorten(cause.to_string())));
         let part = Part { fields: std::mem::take(&mut self.fields), outcome };
         let call = format!("`{}` on rank {}", self.name, link.rank);
-        let parts =
-            link.all_gather(&call, bootstrap::encode(&part), timeout).map_err(|why| match why {
-                Broken::Other(error) => error,
-                Broken::Departed(who) if who.rank == link.rank => {
-                    error!(Aborted, "{call} failed: {}", self.control.describe(&who))
-                }
-                Broken::Departed(who) => self
-                    .control
-                    .blame_a_peer(format!("{call} failed: {}", self.control.describe(&who))),
-            })?;
-        let parts =
-            parts.iter().map(|part| bootstrap::decode(part).cannot("read a rank's message"));
-        let parts: Vec<Part> = parts.collect::<Result<_>>()?;
-        if let Some(error) = disagreement(&parts) {
-            return Err(error);
+        let answer = link.exchange(&call, part, timeout).map_err(|why| match why {
+            Broken::Other(error) => error,
+            Broken::Departed(who) if who.rank == link.rank => {
+                error!(Aborted, "{call} failed: {}", self.control.describe(&who))
+            }
+            Broken::Departed(who) => {
+                self.control.blame_a_peer(format!("{call} failed: {}", self.control.describe(&who)))
+            }
+        })?;
+        match answer {
+            Answer::Refused(error) => Err(error),
+            Answer::Failed { rank, cause } => Err(own.unwrap_or_else(|| {
+                self.control.blame_a_peer(format!("`{}` failed on rank {rank}: {cause}", self.name))
+            })),
+            Answer::Gathered(values) | Answer::Dealt(values) => Ok(values),
         }
-        part.outcome?;
-        let values = parts.into_iter().enumerate().map(|(rank, part)| match part.outcome {
-            Ok(bytes) => bootstrap::decode(&bytes).cannot("read a rank's message"),
-            Err(cause) => Err(self
-                .control
-                .blame_a_peer(format!("`{}` failed on rank {rank}: {cause}", self.name))),
-        });
-        values.collect()
     }
 
     /// This rank's value, if every rank has one.
     pub(crate) fn all_ok<T>(&mut self, mine: Result<T>) -> Result<T> {
-        self.gather(mine.as_ref().map(drop).map_err(Error::clone))?;
+        self.round(mine.as_ref().map(|_| Gift::ToAll(Vec::new())).map_err(Error::clone))?;
         mine
     }
 }
 
-/// Names the first field that differs, and who gave what.
-fn disagreement(parts: &[Part]) -> Option<Error> {
-    let first = &parts[0].fields;
-    let index =
-        (0..first.len()).find(|&i| parts.iter().any(|part| part.fields.get(i) != first.get(i)))?;
-    let mut camps: Vec<(&str, Vec<usize>)> = Vec::new();
-    for (rank, part) in parts.iter().enumerate() {
-        let value = part.fields.get(index).map_or("nothing", |(_, value)| value);
-        match camps.iter_mut().find(|(other, _)| *other == value) {
-            Some((_, ranks)) => ranks.push(rank),
-            None => camps.push((value, vec![rank])),
-        }
+fn read<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    bootstrap::decode(bytes).cannot("read a rank's message")
+}
+
+/// Keeps a user's long text from swelling a message. Texts that differ still do.
+fn shorten(text: String) -> String {
+    if text.len() <= LONGEST_TEXT {
+        return text;
     }
-    let camps: Vec<_> = camps
-        .iter()
-        .take(8)
-        .map(|(value, ranks)| format!("{} gave {value}", name_ranks(ranks)))
-        .collect();
-    Some(error!(Mismatch, "ranks disagree on {}: {}", first[index].0, camps.join("; ")))
+    let (start, hash) =
+        (&text[..text.floor_char_boundary(LONGEST_TEXT)], blake3::hash(text.as_bytes()));
+    format!("{start}... ({} bytes, hash {:.16})", text.len(), hash.to_hex().as_str())
 }

@@ -158,7 +158,7 @@ fn open_doors(call: &mut Collective<'_>, link: &Link, places: &[Place]) -> Resul
     Ok(Seating { doors, seats: (0..link.size).collect() })
 }
 
-fn device_kind(settings: &Settings) -> Result<DeviceKind> {
+pub(super) fn device_kind(settings: &Settings) -> Result<DeviceKind> {
     match settings.value(&settings::DEVICE)?.0 {
         Some(DeviceKind::Cuda) => cuda::gpus().map(|_| DeviceKind::Cuda),
         Some(kind) => Ok(kind),

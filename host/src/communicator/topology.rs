@@ -4,15 +4,13 @@ use std::sync::OnceLock;
 
 use serde::{Deserialize, Serialize};
 use warpwire_simt::Routes;
-use warpwire_simt::emulator::MAX_LANES;
 
 use super::Collective;
 use crate::bootstrap::{self, Token};
 use crate::cuda::{self, Gpu};
 use crate::device::Device;
-use crate::error::ensure;
 use crate::network::Plan;
-use crate::{DeviceKind, Result};
+use crate::{DeviceKind, Result, limits};
 
 /// The emulator offers few SMs: more blocks bring it no speed, only stacks.
 const EMULATED_SMS: usize = 4;
@@ -53,9 +51,12 @@ pub(crate) struct Topology {
     pub(crate) rail: Vec<usize>,
     /// The GPUs of the direct ranks in this process, which all use one mapping of each window.
     pub(crate) local_gpus: Vec<&'static Gpu>,
+    /// For each rank of this process, the size of its direct team.
+    pub(crate) teams_in_process: Vec<usize>,
+    pub(crate) on_machine: usize,
     pub(crate) on_device: usize,
     pub(crate) sms: usize,
-    /// Emulated threads that this rank can have resident.
+    /// Emulated threads that this rank can have resident. Zero on a GPU.
     pub(crate) lanes: usize,
     /// Its share of the machine's CPU cores; at least one.
     pub(crate) cores: usize,
@@ -115,7 +116,12 @@ pub(super) fn discover(
             |rank: usize| gpu.zip(uuids[rank]).is_none_or(|(gpu, theirs)| gpu.reaches(theirs));
         Ok(neighbours.iter().copied().filter(|&rank| same_host(rank) && mappable(rank)).collect())
     };
-    let (direct, rail) = teams(&call.gather(reach())?, me);
+    let groups = groups(&call.gather(reach())?);
+    let (direct, rail) = teams(&groups, me);
+    let teams_in_process = groups
+        .iter()
+        .flat_map(|group| group.iter().copied().filter(in_process).map(|_| group.len()));
+    let teams_in_process: Vec<_> = teams_in_process.collect();
 
     let network = direct.len() < size || plan.for_all();
     let sharing = gpu.map_or(Ok(()), |gpu| {
@@ -127,10 +133,13 @@ pub(super) fn discover(
         gpu.load_kernels(if network { plan.routes() } else { Routes::Direct });
         Ok(())
     });
-    call.all_ok(sharing)?;
-
     let relay = if network && plan.staged { warpwire_kernels::relay::THREADS } else { 0 };
-    let lanes = (MAX_LANES / (0..size).filter(in_process).count()).saturating_sub(relay);
+    let lanes = sharing.and_then(|()| match gpu {
+        Some(_) => Ok(0),
+        None => limits::lanes_for(teams_in_process.len(), relay),
+    });
+    let lanes = call.all_ok(lanes)?;
+
     let cores =
         (std::thread::available_parallelism().map_or(1, usize::from) / neighbours.len()).max(1);
     let local_gpus =
@@ -140,12 +149,13 @@ pub(super) fn discover(
     local_gpus.dedup();
     let sms =
         gpu.map_or((lanes / 1024).clamp(1, EMULATED_SMS), |gpu| gpu.info.sms / on_device.len());
-    ensure!(lanes >= 32, "the emulator runs at most {} ranks in one process", MAX_LANES / 32);
     let mut topology = Topology {
         places,
         direct,
         rail,
         local_gpus,
+        teams_in_process,
+        on_machine: neighbours.len(),
         on_device: on_device.len(),
         sms,
         lanes,
@@ -183,27 +193,31 @@ pub(super) fn host_of(rank: usize, size: usize, hosts: usize) -> usize {
     if rank < in_larger { rank / (small + 1) } else { larger + (rank - in_larger) / small }
 }
 
-/// The direct and rail teams of `me`, given whose memory each rank can map. Every rank computes the
-/// same division, into groups whose members all reach each other.
-fn teams(reach: &[Vec<usize>], me: usize) -> (Vec<usize>, Vec<usize>) {
+/// Divides the ranks, given whose memory each can map, into groups whose members all reach each
+/// other. Every rank computes the same division.
+fn groups(reach: &[Vec<usize>]) -> Vec<Vec<usize>> {
     let mutual = |a: usize, b: usize| {
         reach[a].binary_search(&b).is_ok() && reach[b].binary_search(&a).is_ok()
     };
-    let mut groups: Vec<Vec<usize>> = Vec::new();
-    let mut mine = (0, 0);
-    for rank in 0..reach.len() {
-        let fitting =
-            groups.iter().position(|group| group.iter().all(|&other| mutual(rank, other)));
-        let group = fitting.unwrap_or(groups.len());
-        groups.resize(groups.len().max(group + 1), Vec::new());
-        if rank == me {
-            mine = (group, groups[group].len());
-        }
-        groups[group].push(rank);
+    // Each group stands at its first rank.
+    let mut groups = vec![Vec::new(); reach.len()];
+    for (rank, reached) in reach.iter().enumerate() {
+        let fits =
+            |group: &[usize]| !group.is_empty() && group.iter().all(|&one| mutual(rank, one));
+        let first = reached.iter().copied().find(|&first| fits(&groups[first]));
+        groups[first.unwrap_or(rank)].push(rank);
     }
-    let mut rail: Vec<_> = groups.iter().filter_map(|group| group.get(mine.1).copied()).collect();
+    groups.retain(|group| !group.is_empty());
+    groups
+}
+
+/// The direct and rail teams of `me`.
+fn teams(groups: &[Vec<usize>], me: usize) -> (Vec<usize>, Vec<usize>) {
+    let mine = groups.iter().find_map(|group| Some((group, group.binary_search(&me).ok()?)));
+    let (direct, position) = mine.expect("every rank is in a group");
+    let mut rail: Vec<_> = groups.iter().filter_map(|group| group.get(position).copied()).collect();
     rail.sort_unstable();
-    (groups.swap_remove(mine.0), rail)
+    (direct.clone(), rail)
 }
 
 #[cfg(test)]
@@ -228,15 +242,15 @@ mod tests {
     #[test]
     fn ranks_dealt_out_in_turn_still_form_teams() {
         let reach = [vec![0, 2, 4], vec![1, 3], vec![0, 2, 4], vec![1, 3], vec![0, 2, 4]];
-        assert_eq!(teams(&reach, 3), (vec![1, 3], vec![2, 3]));
-        assert_eq!(teams(&reach, 4), (vec![0, 2, 4], vec![4]));
+        assert_eq!(teams(&groups(&reach), 3), (vec![1, 3], vec![2, 3]));
+        assert_eq!(teams(&groups(&reach), 4), (vec![0, 2, 4], vec![4]));
     }
 
     #[test]
     fn peer_access_must_be_mutual_and_complete() {
         // 1 reaches 0 but not the reverse; 2 reaches both.
         let reach = [vec![0, 2], vec![0, 1, 2], vec![0, 1, 2]];
-        assert_eq!(teams(&reach, 2).0, [0, 2]);
-        assert_eq!(teams(&reach, 1).0, [1]);
+        assert_eq!(teams(&groups(&reach), 2).0, [0, 2]);
+        assert_eq!(teams(&groups(&reach), 1).0, [1]);
     }
 }

@@ -124,19 +124,19 @@ impl Gdaki {
             .shape(wanted, header.size as usize, plan)
             .and_then(|shape| self.make(shape, status, owner));
         let queues = Arc::new(call.all_ok(made)?);
-        let mut offered = vec![Endpoint::default(); queues.shape.queues];
-        for ((index, _), pair) in self.places(queues.shape).zip(queues.pairs.lock().iter()) {
-            offered[index] = pair.endpoint;
+        let mut offers: Vec<_> = self.peers.iter().map(|(peer, _)| (*peer, Vec::new())).collect();
+        for ((_, at), pair) in self.places(queues.shape).zip(queues.pairs.lock().iter()) {
+            offers[at].1.extend_from_slice(bytemuck::bytes_of(&pair.endpoint));
         }
-        let offers = call.gather(Ok(bytemuck::cast_slice::<_, u8>(&offered).to_vec()))?;
+        // Ranks are each other's network peers, and have agreed on the number of contexts.
+        let offers = call.deal(Ok(offers))?;
 
         let class = wanted.traffic_class.unwrap_or(plan.traffic_class);
         let connected = self.places(queues.shape).zip(queues.pairs.lock().iter()).try_for_each(
-            |((index, peer), pair)| {
-                let (peer, address) = &self.peers[peer];
-                let ours = (index - peer + header.rank as usize) * size_of::<Endpoint>();
-                let theirs =
-                    bytemuck::pod_read_unaligned(&offers[*peer][ours..][..size_of::<Endpoint>()]);
+            |((index, at), pair)| {
+                let ((peer, address), context) = (&self.peers[at], index / queues.shape.ranks);
+                let theirs = &offers[peer][context * size_of::<Endpoint>()..];
+                let theirs = bytemuck::pod_read_unaligned(&theirs[..size_of::<Endpoint>()]);
                 pair.connect(address, theirs, class)
                     .cannot(format_args!("connect port {} to rank {peer}", self.nic))
             },

@@ -17,8 +17,10 @@ use crate::device::Device;
 use crate::error::Context;
 use crate::{Result, stream};
 
-/// Each descriptor in the post takes a place in its receiver's backlog, so few go at once.
-const PARTS_PER_ROUND: usize = 8;
+/// The most descriptors that a rank posts in one round, and about the most that a machine's ranks do.
+/// Each takes a place in its receiver's backlog, and all of a user's count against `ulimit -n`.
+const LETTERS_PER_RANK: usize = 8;
+const LETTERS_PER_MACHINE: usize = 512;
 
 /// What the ranks of this process are offering each other just now. They share one mapping.
 static OFFERED: Mutex<BTreeMap<Token, Weak<Memory>>> = Mutex::new(BTreeMap::new());
@@ -38,10 +40,10 @@ pub(crate) struct Symmetric {
     /// By rank; `None` outside the direct team.
     mapped: Vec<Option<Arc<Memory>>>,
     /// The direct peers in other processes, each with the label of its letters.
-    strangers: Vec<(usize, Token)>,
+    strangers: BTreeMap<usize, Token>,
     label: Token,
-    /// The most parts that any rank posts.
-    posted_parts: usize,
+    /// The most rounds that any rank takes to post its parts.
+    rounds: usize,
 }
 
 struct Offer {
@@ -86,6 +88,11 @@ fn mapping(memory: &Memory) -> &Mapping {
     memory.mapping().expect("symmetric memory is made of parts")
 }
 
+/// The same for all ranks of a team.
+fn steps_per_round(rank: &Rank) -> usize {
+    (LETTERS_PER_MACHINE / rank.topology.on_machine).clamp(1, LETTERS_PER_RANK)
+}
+
 impl Symmetric {
     /// Memory like a window's, on this rank alone.
     pub(crate) fn sample(rank: &Rank, bytes: usize) -> Result<Arc<Memory>> {
@@ -113,33 +120,36 @@ impl Symmetric {
     ) -> Result<Self> {
         let (me, topology) = (rank.control.link.rank, &rank.topology);
         let nearby = |peer: usize| topology.places[peer].process == topology.places[me].process;
-        let posts = !topology.direct.iter().all(|&peer| nearby(peer));
 
         // Ranks compare their arguments before anything is allocated.
         let source = call.all_ok(stream::refuse_capture(rank).and(source))?;
         let offer = Offer::new(rank, source);
-        let described = offer.as_ref().map(|offer| (offer.label, offer.shape.clone(), posts));
-        let offers = call.gather(described.map_err(Clone::clone))?;
+        let described = offer.as_ref().map(|offer| {
+            topology.direct.iter().map(|&peer| (peer, (offer.label, offer.shape.clone()))).collect()
+        });
+        let offers = call.deal(described.map_err(Clone::clone))?;
         let offer = offer?;
 
         let reserve = || {
-            let (mut mapped, mut strangers) = (vec![None; offers.len()], Vec::new());
-            for &peer in &topology.direct {
-                let (label, shape, _) = &offers[peer];
+            let (mut mapped, mut strangers) = (vec![None; topology.places.len()], BTreeMap::new());
+            for (&peer, (label, shape)) in &offers {
                 mapped[peer] = Some(if nearby(peer) {
                     let memory = OFFERED.lock().get(label).and_then(Weak::upgrade);
                     memory.ok_or("it is gone").cannot(format_args!("map rank {peer}'s memory"))?
                 } else {
-                    strangers.push((peer, *label));
+                    strangers.insert(peer, *label);
                     Arc::new(shape.reserve(rank.device, rank.device.gpu().as_slice())?)
                 });
             }
-            let posted = offers.iter().filter(|offer| offer.2).map(|offer| offer.1.parts.len());
-            let posted_parts = posted.max().unwrap_or(0);
-            let (own, label) = (offer.memory.clone(), offer.label);
-            Ok(Self { own, mapped, strangers, label, posted_parts })
+            let steps = offer.shape.parts.len() * (topology.direct.len() - 1);
+            let rounds =
+                if strangers.is_empty() { 0 } else { steps.div_ceil(steps_per_round(rank)) };
+            Ok(Self { own: offer.memory.clone(), mapped, strangers, label: offer.label, rounds })
         };
-        let memory = call.all_ok(reserve())?;
+        let memory = reserve();
+        let rounds =
+            call.gather(memory.as_ref().map(|memory| memory.rounds).map_err(Clone::clone))?;
+        let memory = Self { rounds: rounds.into_iter().fold(0, usize::max), ..memory? };
         memory.share(rank, call, &offer.physical)?;
         Ok(memory)
     }
@@ -155,19 +165,19 @@ impl Symmetric {
         let letter = |label: Token, index: usize| {
             (u128::from_le_bytes(label) ^ (number << 32 | index as u128)).to_le_bytes()
         };
-        for first in (0..self.posted_parts).step_by(PARTS_PER_ROUND) {
-            let mut round = physical.iter().enumerate().skip(first).take(PARTS_PER_ROUND);
-            let posted = round.try_for_each(|(index, physical)| {
-                let Some(physical) = physical.as_ref().filter(|_| !self.strangers.is_empty())
-                else {
-                    return Ok(());
-                };
-                let fd = physical.export()?;
-                self.strangers.iter().try_for_each(|&(peer, _)| {
-                    let mailbox = rank.topology.places[peer].mailbox;
-                    Mailbox::post(mailbox, letter(self.label, index), fd.as_fd())
-                        .cannot(format_args!("share memory with rank {peer}"))
-                })
+        let (team, each) = (&rank.topology.direct, steps_per_round(rank));
+        let (size, me) = (team.len(), team.partition_point(|&peer| peer < rank.control.link.rank));
+        for round in 0..self.rounds {
+            // In a step, each rank of a team posts one part to the rank that is `ahead` of it.
+            let steps = (round * each..(round + 1) * each).filter(|_| !self.strangers.is_empty());
+            let steps = steps.map(|step| (step / (size - 1), step % (size - 1) + 1));
+            let posted = steps.clone().try_for_each(|(index, ahead)| {
+                let peer = team[(me + ahead) % size];
+                let due = physical.get(index).filter(|_| self.strangers.contains_key(&peer));
+                let Some(Some(physical)) = due else { return Ok(()) };
+                let (mailbox, fd) = (rank.topology.places[peer].mailbox, physical.export()?);
+                Mailbox::post(mailbox, letter(self.label, index), fd.as_fd())
+                    .cannot(format_args!("share memory with rank {peer}"))
             });
             let posted = call.all_ok(posted);
             // Even after a failure, since a letter keeps its memory from being freed.
@@ -176,9 +186,10 @@ impl Symmetric {
 
             let map = || {
                 let mut letters: HashMap<_, _> = letters?.into_iter().collect();
-                for (peer, label, theirs) in self.imports() {
-                    let round = (0..theirs.parts().count()).skip(first).take(PARTS_PER_ROUND);
-                    for index in round.filter(|&index| !theirs.is_mapped(index)) {
+                for (index, ahead) in steps {
+                    let peer = team[(me + size - ahead) % size];
+                    let Some((label, theirs)) = self.import(peer) else { continue };
+                    if index < theirs.parts().count() && !theirs.is_mapped(index) {
                         let fd = letters.remove(&letter(label, index)).ok_or("it did not arrive");
                         let fd = fd.cannot(format_args!("map rank {peer}'s memory"))?;
                         theirs.map(index, &Physical::import(rank.device, fd)?)?;
@@ -191,10 +202,9 @@ impl Symmetric {
         Ok(())
     }
 
-    fn imports(&self) -> impl Iterator<Item = (usize, Token, &Mapping)> {
-        let import =
-            |&(peer, label): &(usize, _)| Some((peer, label, mapping(self.mapped[peer].as_ref()?)));
-        self.strangers.iter().filter_map(import)
+    /// The label and the memory of a peer in another process.
+    fn import(&self, peer: usize) -> Option<(Token, &Mapping)> {
+        Some((*self.strangers.get(&peer)?, mapping(self.mapped[peer].as_ref()?)))
     }
 
     /// The parts of this rank's own memory.
@@ -212,7 +222,7 @@ impl Symmetric {
         locations: &'static [Location],
         patience: Duration,
     ) -> Result<()> {
-        let imports = self.strangers.iter().filter_map(|&(peer, _)| self.mapped[peer].clone());
+        let imports = self.strangers.keys().filter_map(|&peer| self.mapped[peer].clone());
         let mut all: Vec<_> = imports.chain([self.own.clone()]).collect();
         all.retain(|one| mapping(one).has_any_in(locations));
         if all.is_empty() {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use warpwire_kernels::preflight::{THREADS, WORDS, preflight};
 
-use super::{Network, Plan, Registry, nic};
+use super::{Network, Plan, Registry, descriptors, nic};
 use crate::communicator::Rank;
 use crate::error::error;
 use crate::{Communicator, Error, Grid, Requirements, Result, Route};
@@ -67,8 +67,9 @@ fn attempt(
         let nic = call.all_ok(nic)?;
         if let Some(nic) = &nic {
             let fabric = if nic.address.ethernet != 0 { "RoCE" } else { "InfiniBand" };
-            call.expect("kind of port (see WARPWIRE_NICS)", fabric).all_ok(Ok(()))?;
+            call.expect("kind of port (see WARPWIRE_NICS)", fabric);
         }
+        call.all_ok(descriptors::make_room(&rank, plan, route))?;
         Network::connect(&mut call, &rank, plan.clone(), (route, nic), registry.clone(), tentative)
     };
     match connect() {

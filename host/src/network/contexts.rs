@@ -25,7 +25,7 @@ struct Contexts {
     status: Quiet<Arc<StatusPage>>,
     control: Weak<Control>,
     told: AtomicBool,
-    _memory: Quiet<[Arc<Memory>; 2]>,
+    _memory: Quiet<Vec<Arc<Memory>>>,
 }
 
 impl Network {
@@ -43,13 +43,13 @@ impl Network {
         let open = header.layout.signals as usize..header.layout.bytes as usize;
         if let Some(gdaki) = &self.gdaki {
             header.proxy = self.proxy;
-            let owner = (status, self.owner(status, [resources, resources]));
+            let owner = (status, self.owner(status, &[resources]));
             let (queues, memory) = gdaki.open(call, (wanted, &self.plan), header, owner)?;
             self.registry.keep(registered.id, queues);
-            registered.expose(call, resources, open)?;
+            registered.expose(call, resources, open, &[])?;
             return Ok(Box::new(memory));
         }
-        registered.expose(call, resources, open)?;
+        registered.expose(call, resources, open, &[])?;
         let rings;
         (header.proxy, rings) = call.all_ok(self.allocate_rings(wanted))?;
         self.connect_queues(call, registered, wanted, header, &rings[0])?;
@@ -73,12 +73,12 @@ impl Network {
         Ok((proxy, [rings].into_iter().chain(self.inbox_memory.iter().cloned()).collect()))
     }
 
-    fn owner(&self, status: &Arc<StatusPage>, memory: [&Arc<Memory>; 2]) -> Arc<dyn Owner> {
+    fn owner(&self, status: &Arc<StatusPage>, memory: &[&Arc<Memory>]) -> Arc<dyn Owner> {
         Arc::new(Contexts {
             status: Quiet::new(status.clone()),
             control: self.control.clone(),
             told: AtomicBool::new(false),
-            _memory: Quiet::new(memory.map(Arc::clone)),
+            _memory: Quiet::new(memory.iter().copied().cloned().collect()),
         })
     }
 
@@ -91,7 +91,7 @@ impl Network {
         status: &Arc<StatusPage>,
         first: u32,
     ) -> Result<()> {
-        let owner = self.owner(status, [resources, rings]);
+        let owner = self.owner(status, &[resources, rings]);
         let start = Position { slot: first, unit: first };
         let control = self.control.upgrade();
         let inspector = control.as_ref().and_then(|control| control.inspector.get());

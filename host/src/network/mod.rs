@@ -3,6 +3,7 @@
 mod choice;
 mod connect;
 mod contexts;
+mod descriptors;
 mod drain;
 pub(crate) mod keys;
 mod losses;

@@ -76,12 +76,14 @@ impl Network {
     pub(crate) fn register(&self, call: &mut Collective<'_>) -> Result<Registered> {
         let Registry { windows, last_id, .. } = &*self.registry;
         let next = || last_id.fetch_add(1, Ordering::Relaxed) % (WINDOW_IDS - 1) + 1;
-        let free = std::iter::repeat_with(next)
-            .take(WINDOW_IDS as usize)
-            .find(|id| !windows.contains(*id));
-        let id = call.gather(free.ok_or_else(|| {
-            error!(Invalid, "a communicator has at most 2^24 windows and devcomms")
-        }))?[0];
+        let choose = || {
+            let mut ids = std::iter::repeat_with(next).take(WINDOW_IDS as usize);
+            ids.find(|id| !windows.contains(*id)).ok_or_else(|| {
+                error!(Invalid, "a communicator has at most 2^24 windows and devcomms")
+            })
+        };
+        let id = if call.rank() == 0 { choose() } else { Ok(0) };
+        let id = call.gather(id)?[0];
         let engines = self.engines.iter().map(|engine| engine.handle().clone()).collect();
         Ok(Registered {
             id,
@@ -98,14 +100,15 @@ impl Network {
 
 impl Registered {
     /// Collective: lets peers reach the bytes `open` of `memory`. They may do so once another
-    /// all-gather has followed.
+    /// all-gather has followed. `ends` says where those bytes end on each rank, unless that is the same.
     pub(crate) fn expose(
         &self,
         call: &mut Collective<'_>,
         memory: &Arc<Memory>,
         open: Range<usize>,
+        ends: &[usize],
     ) -> Result<()> {
-        let ends = call.gather(Ok(open.end as u64))?;
+        let ends: Vec<_> = ends.iter().map(|&end| end as u64).collect();
         // SAFETY: the region holds the memory, and drops the keys before it.
         let keys =
             self.nic.as_ref().map(|nic| unsafe { keys::exchange(call, nic, memory, open.clone()) });

@@ -134,14 +134,19 @@ impl Network {
             call.expect("size of staging", self.plan.staging_bytes);
         }
         let made = make();
-        let offers = made.as_ref().map(|all| all.iter().map(Group::offers).collect::<Vec<_>>());
-        let offers = call.gather(offers.map_err(Clone::clone))?;
+        let offers = made.as_ref().map(|all| {
+            let to = |rank| (rank, all.iter().map(|group| group.offer(rank)).collect::<Vec<_>>());
+            let linked = (0..addresses.len()).map(to);
+            linked.filter(|(_, offers)| offers.iter().any(|offer| !offer.is_empty())).collect()
+        });
+        let offers = call.deal(offers.map_err(Clone::clone))?;
 
         let handles = self.engines.iter().map(|engine| engine.handle().clone());
         let teardown = Teardown(registered.id, groups.iter().cloned().zip(handles).collect());
         self.registry.keep(registered.id, teardown);
         let connect = |(engine, mut group): (usize, Group)| {
-            let connected = group.connect(|rank| (addresses[rank], &offers[rank][engine][me]));
+            let offer = |rank| offers.get(&rank).map_or(&[][..], |offers| &offers[engine]);
+            let connected = group.connect(|rank| (addresses[rank], offer(rank)));
             connected.cannot(format_args!("connect port {nic} of rank {me}"))?;
             groups[engine].attach(group);
             Ok(())

@@ -55,7 +55,7 @@ impl Registration {
         let registered = rank.network.as_ref().map(|network| network.register(call)).transpose()?;
         let me = rank.control.link.rank;
         if let Some(registered) = &registered {
-            registered.expose(call, &memory.own, 0..sizes[me])?;
+            registered.expose(call, &memory.own, 0..sizes[me], &sizes)?;
         }
         let _listed = rank.control.inspector.get().map(|one| one.list_window(name, sizes[me]));
         let head: [u64; HEAD] = registered.as_ref().map_or([0; HEAD], Registered::table_prefix);
@@ -104,7 +104,7 @@ impl Registration {
     /// Collective: undoes [`withdraw`](Self::withdraw), as of the next all-gather.
     pub(super) fn expose(&self, call: &mut Collective<'_>) -> Result<()> {
         let Some(registered) = &self.registered else { return Ok(()) };
-        registered.expose(call, &self.memory.own, 0..self.sizes[self.me])
+        registered.expose(call, &self.memory.own, 0..self.sizes[self.me], &self.sizes)
     }
 
     /// Where kernels find each rank's address, and each rank's size.

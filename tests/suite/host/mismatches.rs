@@ -2,7 +2,8 @@
 
 use warpwire::{Builder, ErrorKind, Job, Moe, MoeShape, Requirements, Result};
 
-use super::{Root, on_threads};
+use super::tap::Tap;
+use super::{KEY, Root, on_threads};
 use crate::common::{Rank, Setup, assert_error, job};
 
 /// Rank 1 passes the second value, and the other two the first. The job must then still work.
@@ -120,6 +121,22 @@ fn check_connecting(rank: impl Fn(usize, Builder, &Root) -> (Builder, Job) + Syn
 fn on_the_world_size() {
     let words = "ranks disagree on the world size: rank 0 has 2; rank 1 has 3";
     check_connecting(|rank, builder, root| (builder, root.job(rank, 2 + rank)), words);
+}
+
+/// A hello starts with its kind and the version, and always will.
+#[test]
+fn on_the_protocol_version() {
+    const OURS: u32 = Requirements::VERSION;
+    let newer = |hello: &mut [u8]| {
+        assert_eq!(hello[..2], [0, OURS as u8]);
+        hello[1] += 1;
+    };
+    let words = format!("the protocol version: rank 0 has {OURS}; rank 1 has {}", OURS + 1);
+    let job = |rank, root: &Root| match rank {
+        0 => root.job(0, 2),
+        _ => Job::new(1, 2, Tap::before(root.address, newer).address.to_string(), KEY),
+    };
+    check_connecting(|rank, builder, root| (builder, job(rank, root)), &words);
 }
 
 #[test]

@@ -141,3 +141,10 @@ fn sorted<'a>(rows: impl Iterator<Item = &'a [Bf16]>) -> Vec<&'a [u16]> {
     rows.sort_unstable();
     rows
 }
+
+/// One checked dispatch and combine, among any number of ranks.
+pub(crate) fn check_a_small_layer(rank: &Rank) -> Result<()> {
+    let shape = MoeShape { experts: 2 * rank.size(), hidden: 16, topk: 2, max_tokens: 2 };
+    let (layer, all) = (Layer::new(rank, shape)?, inputs(shape, &vec![2; rank.size()], 0));
+    layer.check(&mut layer.new_step(&all)?, &all)
+}

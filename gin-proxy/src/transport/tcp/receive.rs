@@ -16,6 +16,8 @@ use crate::Region;
 
 /// Headers and small payloads are read through a buffer of this size.
 const BUFFER_BYTES: usize = 16 << 10;
+/// Until a read has filled it, it has only this size. Most sockets of a large job carry little.
+const FIRST_BUFFER_BYTES: usize = 512;
 /// A connection gives the others a turn after this many steps.
 const STEPS_PER_TURN: usize = 256;
 
@@ -137,10 +139,12 @@ impl Receiving<'_> {
             return Ok(false);
         }
         let Receiver { buffer, start, end, .. } = &mut self.connection.receiver;
-        buffer.resize(BUFFER_BYTES, 0);
+        if *end == buffer.len() {
+            buffer.resize(if buffer.is_empty() { FIRST_BUFFER_BYTES } else { BUFFER_BYTES }, 0);
+        }
         buffer.copy_within(*start..*end, 0);
         (*start, *end) = (0, *end - *start);
-        let (room, bytes) = (buffer[*end..].as_mut_ptr(), BUFFER_BYTES - *end);
+        let (room, bytes) = (buffer[*end..].as_mut_ptr(), buffer.len() - *end);
         // SAFETY: that is the buffer's free part.
         let count = unsafe { receive(self.connection, room, bytes) }?;
         self.connection.receiver.end += count;

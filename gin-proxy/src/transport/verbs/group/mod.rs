@@ -135,9 +135,9 @@ impl Group {
         })
     }
 
-    /// For each rank, what it needs to know of its links: the queue pair's number, and the address
+    /// What `rank` needs to know of its links: the queue pair's number, and the address
     /// and key of the mailbox.
-    pub fn offers(&self) -> Vec<Vec<(u32, u64, u32)>> {
+    pub fn offer(&self, rank: usize) -> Vec<(u32, u64, u32)> {
         let offer = |index: u32| {
             let mailbox = self
                 .mail
@@ -146,7 +146,7 @@ impl Group {
             let Keyed { address, key } = mailbox.unwrap_or_default();
             (self.links[index as usize].queue.number(), address, key)
         };
-        self.by_rank.iter().map(|links| links.clone().map(offer).collect()).collect()
+        self.by_rank[rank].clone().map(offer).collect()
     }
 
     /// Connects every link. `offered` gives a rank's port, and its offer to this rank.

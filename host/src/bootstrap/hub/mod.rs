@@ -1,22 +1,24 @@
 //! The hub: one thread on rank 0 that serves every rank's link.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+mod admission;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::io::{self, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
+pub(super) use self::admission::turn_away;
+use super::round::{self, Part};
 use super::wire::{self, Farewell, FromHub, Key, ToHub, Token};
 use crate::Result;
-use crate::error::{Context, error};
+use crate::error::Context;
 
-/// A member's link always reads, so one that takes no bytes for this long is stopped or gone.
-const WRITE_PATIENCE: Duration = Duration::from_secs(5);
 /// How long ranks have to answer a roll call.
 const ROLL_PATIENCE: Duration = Duration::from_millis(500);
-/// Connections that may be waiting to say hello, beyond one for each rank. The oldest makes room.
-const SPARE_STRANGERS: usize = 64;
+/// The most callers that are taken between two looks at all sockets.
+const CALLERS_PER_TURN: usize = 16;
 
 enum Role {
     Stranger { challenge: Token },
@@ -44,9 +46,11 @@ struct Hub {
     joined: Vec<bool>,
     /// Ranks that have left the communicator, one way or another.
     departed: Vec<bool>,
-    /// The all-gather under way, and when its most impatient member gives up.
-    parts: Vec<Option<Vec<u8>>>,
+    /// The round under way, by rank, and when its most impatient member gives up.
+    parts: BTreeMap<usize, Part>,
     deadline: Option<Instant>,
+    /// What has been announced in this turn.
+    unpublished: Vec<u8>,
     /// What ranks that join late must still hear.
     news: Vec<u8>,
     /// The roll call under way: when it ends, and who has yet to answer.
@@ -64,8 +68,9 @@ pub(super) fn spawn(listener: TcpListener, size: usize, key: Key) -> Result<()> 
         connections: Vec::new(),
         joined: vec![false; size],
         departed: vec![false; size],
-        parts: vec![None; size],
+        parts: BTreeMap::new(),
         deadline: None,
+        unpublished: Vec::new(),
         news: Vec::new(),
         roll: None,
         retiring: HashMap::new(),
@@ -84,29 +89,46 @@ impl Hub {
                     self.connections[index].open = false;
                 }
             }
-            self.accept();
+            for _ in 0..CALLERS_PER_TURN {
+                if !self.accept() {
+                    break;
+                }
+            }
             if let Some((_, silent)) =
                 self.roll.take_if(|(end, silent)| silent.is_empty() || *end <= Instant::now())
             {
                 self.announce(&FromHub::Silent(silent.into_iter().collect()));
             }
             if self.deadline.take_if(|deadline| *deadline <= Instant::now()).is_some() {
-                let missing = (0..self.parts.len()).filter(|&rank| self.parts[rank].is_none());
+                let missing = (0..self.joined.len()).filter(|rank| !self.parts.contains_key(rank));
                 self.announce(&FromHub::TimedOut { missing: missing.collect() });
             }
-            while let Some(index) = self.connections.iter().position(|connection| !connection.open)
-            {
-                if let Role::Member { rank } = self.connections.remove(index).role {
-                    self.depart(rank, None, Farewell::Lost);
-                }
-            }
+            self.sweep();
         }
     }
 
-    fn members(&mut self) -> impl Iterator<Item = &mut Connection> {
-        self.connections
-            .iter_mut()
-            .filter(|connection| matches!(connection.role, Role::Member { .. }))
+    /// Publishes, and drops the connections that have closed. Each can lead to the other.
+    fn sweep(&mut self) {
+        loop {
+            let closed: Vec<_> = self.connections.extract_if(.., |one| !one.open).collect();
+            for connection in closed {
+                if let Role::Member { rank } = connection.role {
+                    self.depart(rank, None, Farewell::Lost);
+                }
+            }
+            if self.unpublished.is_empty() {
+                return;
+            }
+            self.publish();
+        }
+    }
+
+    /// Each with its rank.
+    fn members(&mut self) -> impl Iterator<Item = (usize, &mut Connection)> {
+        self.connections.iter_mut().filter_map(|connection| match connection.role {
+            Role::Member { rank } => Some((rank, connection)),
+            Role::Stranger { .. } => None,
+        })
     }
 
     /// Sleeps until something happens, and says which connections can be read.
@@ -122,41 +144,6 @@ impl Hub {
         let left = left.and_then(|left| Timespec::try_from(left).ok());
         rustix::io::retry_on_intr(|| poll(&mut watched, left.as_ref()))?;
         Ok(watched[..self.connections.len()].iter().map(|fd| !fd.revents().is_empty()).collect())
-    }
-
-    fn accept(&mut self) {
-        let Some(listener) = &self.listener else { return };
-        let greeted = listener.accept().and_then(|(socket, _)| {
-            socket.set_nodelay(true)?;
-            socket.set_write_timeout(Some(WRITE_PATIENCE))?;
-            let challenge = wire::random_token().map_err(io::Error::other)?;
-            wire::send(&socket, &FromHub::Challenge { nonce: challenge })?;
-            Ok(Connection {
-                socket,
-                pending: Vec::new(),
-                role: Role::Stranger { challenge },
-                open: true,
-            })
-        });
-        match greeted {
-            Ok(connection) => self.connections.push(connection),
-            Err(cause) if cause.raw_os_error() == Some(rustix::io::Errno::MFILE.raw_os_error()) => {
-                self.listener = None;
-                self.announce(&FromHub::Fatal(error!(
-                    System,
-                    "rank 0 cannot accept a rank: {cause}"
-                )));
-            }
-            Err(_) => {}
-        }
-        if self.connections.len() > self.joined.len() + SPARE_STRANGERS {
-            let mut all = self.connections.iter_mut();
-            if let Some(oldest) =
-                all.find(|connection| matches!(connection.role, Role::Stranger { .. }))
-            {
-                oldest.open = false;
-            }
-        }
     }
 
     fn read(&mut self, index: usize) -> io::Result<()> {
@@ -177,16 +164,11 @@ impl Hub {
                     Some(ToHub::Hello { version, rank, size, nonce, proof }),
                 ) => {
                     let socket = &self.connections[index].socket;
-                    if self.key.proof("member", challenge, nonce) != proof {
-                        wire::send(socket, &FromHub::WrongKey)?;
-                        return Err(io::Error::other("wrong job key"));
-                    }
-                    let proof = self.key.proof("hub", challenge, nonce).into();
-                    wire::send(socket, &FromHub::Welcome { proof })?;
+                    admission::welcome(socket, self.key, [challenge, nonce], proof)?;
                     self.admit(index, version, rank, size)?;
                 }
-                (&Role::Member { rank }, Some(ToHub::Gather { part, timeout })) => {
-                    self.gather(rank, part, timeout)
+                (&Role::Member { rank }, Some(ToHub::Round { part, timeout })) => {
+                    self.bring(rank, part, timeout)
                 }
                 (&Role::Member { rank }, Some(ToHub::Depart { devcomm, how })) => {
                     self.depart(rank, devcomm, how)
@@ -209,46 +191,17 @@ impl Hub {
         }
     }
 
-    /// Makes a stranger that has the key a member. If it does not fit the job, all are told why.
-    fn admit(&mut self, index: usize, version: u32, rank: usize, size: usize) -> io::Result<()> {
-        let differ = |what: &str, ours: usize, theirs: usize| {
-            error!(
-                Mismatch,
-                "ranks disagree on the {what}: rank 0 has {ours}; rank {rank} has {theirs}"
-            )
-        };
-        let objection = if version != warpwire_abi::VERSION {
-            Some(differ("protocol version", warpwire_abi::VERSION as usize, version as usize))
-        } else if size != self.joined.len() {
-            Some(differ("world size", self.joined.len(), size))
-        } else if self.joined.get(rank) != Some(&false) {
-            Some(error!(Mismatch, "two processes claim to be rank {rank}"))
-        } else {
-            None
-        };
-        if let Some(objection) = &objection {
-            self.announce(&FromHub::Fatal(objection.clone()));
-        }
-        self.connections[index].send(&self.news);
-        if let Some(objection) = objection {
-            return Err(io::Error::other(objection));
-        }
-        self.connections[index].role = Role::Member { rank };
-        self.joined[rank] = true;
-        if !self.joined.contains(&false) {
-            self.listener = None;
-        }
-        Ok(())
-    }
-
-    fn gather(&mut self, rank: usize, part: Vec<u8>, timeout: Duration) {
-        self.parts[rank] = Some(part);
+    fn bring(&mut self, rank: usize, part: Part, timeout: Duration) {
+        self.parts.insert(rank, part);
         self.deadline = self.deadline.into_iter().chain(Instant::now().checked_add(timeout)).min();
-        if self.parts.iter().all(Option::is_some) {
+        if self.parts.len() == self.joined.len() {
             self.deadline = None;
-            let parts = self.parts.iter_mut().filter_map(Option::take).collect();
-            let frame = wire::frame(&FromHub::Gathered(parts));
-            self.members().for_each(|member| member.send(&frame));
+            let parts = std::mem::take(&mut self.parts).into_values().collect();
+            let answers = round::settle(parts, wire::ANSWER_LIMIT).into_iter();
+            let frames: Vec<_> = answers.map(|one| wire::frame(&FromHub::Answer(one))).collect();
+            // An answer follows all earlier news.
+            self.publish();
+            self.members().for_each(|(rank, member)| member.send(&frames[rank % frames.len()]));
         }
     }
 
@@ -280,13 +233,22 @@ impl Hub {
     }
 
     fn announce(&mut self, message: &FromHub) {
-        let frame = wire::frame(message);
+        self.unpublished.extend(wire::frame(message));
+    }
+
+    /// Sends all that has been announced in one write to each member. When a large job ends, there is
+    /// news of every rank for every rank.
+    fn publish(&mut self) {
+        let frames = std::mem::take(&mut self.unpublished);
+        if frames.is_empty() {
+            return;
+        }
         // Rank 0 hears last, since its process, and so this thread, may end as soon as it has.
         let mut members: Vec<_> = self.members().collect();
-        members.sort_by_key(|member| matches!(member.role, Role::Member { rank: 0 }));
-        members.into_iter().for_each(|member| member.send(&frame));
+        members.sort_by_key(|(rank, _)| *rank == 0);
+        members.into_iter().for_each(|(_, member)| member.send(&frames));
         if self.joined.contains(&false) {
-            self.news.extend(frame);
+            self.news.extend(frames);
         }
     }
 }

@@ -1,0 +1,129 @@
+//! Who becomes a member of the hub.
+
+use std::io;
+use std::net::{TcpListener, TcpStream};
+use std::time::{Duration, Instant};
+
+use super::{Connection, Hub, Role};
+use crate::Error;
+use crate::bootstrap::wire::{self, FromHub, Key, ToHub, Token};
+use crate::error::{Context, error};
+
+/// A member's link always reads, so one that takes no bytes for this long is stopped or gone.
+const WRITE_PATIENCE: Duration = Duration::from_secs(5);
+/// Connections that may be waiting to say hello, beyond one for each rank. The oldest makes room.
+const SPARE_STRANGERS: usize = 64;
+/// How long a rank 0 that can run no hub stays, to tell the others why.
+const TURNING_AWAY: Duration = Duration::from_secs(2);
+
+/// Sets a caller's socket up, and sends it a challenge.
+fn challenge(socket: &TcpStream) -> io::Result<Token> {
+    socket.set_nodelay(true)?;
+    socket.set_write_timeout(Some(WRITE_PATIENCE))?;
+    let nonce = wire::random_token().map_err(io::Error::other)?;
+    wire::send(socket, &FromHub::Challenge { nonce }).map(|()| nonce)
+}
+
+/// Answers a hello. It is an error unless the caller has the key.
+pub(super) fn welcome(
+    socket: &TcpStream,
+    key: Key,
+    [challenge, nonce]: [Token; 2],
+    proof: [u8; 32],
+) -> io::Result<()> {
+    if key.proof("member", challenge, nonce) != proof {
+        wire::send(socket, &FromHub::WrongKey)?;
+        return Err(io::Error::other("wrong job key"));
+    }
+    wire::send(socket, &FromHub::Welcome { proof: key.proof("hub", challenge, nonce).into() })
+}
+
+/// In place of a hub: gives `cause` to the other ranks, one at a time, as far as they come soon.
+pub(crate) fn turn_away(listener: &TcpListener, size: usize, key: Key, cause: &Error) {
+    let fatal = FromHub::Fatal(error!(PeerFailed, "`connect` failed on rank 0: {cause}"));
+    let tell = || {
+        listener.set_nonblocking(true)?;
+        let (socket, _) = listener.accept()?;
+        socket.set_read_timeout(Some(TURNING_AWAY / 4))?;
+        let challenge = challenge(&socket)?;
+        let ToHub::Hello { nonce, proof, .. } = wire::receive(&socket, wire::HANDSHAKE_LIMIT)?
+        else {
+            return Err(io::Error::other("a message out of turn"));
+        };
+        welcome(&socket, key, [challenge, nonce], proof)?;
+        wire::send(&socket, &fatal)
+    };
+    let (started, mut untold) = (Instant::now(), size - 1);
+    while untold > 0 && started.elapsed() < TURNING_AWAY {
+        match tell() {
+            Ok(()) => untold -= 1,
+            Err(_) => std::thread::sleep(Duration::from_millis(1)),
+        }
+    }
+}
+
+impl Hub {
+    /// Takes one caller, and says whether there was one.
+    pub(super) fn accept(&mut self) -> bool {
+        let Some(listener) = &self.listener else { return false };
+        match listener.accept().and_then(|(socket, _)| Ok((challenge(&socket)?, socket))) {
+            Ok((challenge, socket)) => {
+                let role = Role::Stranger { challenge };
+                self.connections.push(Connection { socket, pending: Vec::new(), role, open: true });
+            }
+            Err(cause) if cause.raw_os_error() == Some(libc::EMFILE) => {
+                self.listener = None;
+                let fatal = Err::<(), _>(cause).cannot("accept a rank on rank 0").unwrap_err();
+                self.announce(&FromHub::Fatal(fatal));
+                return false;
+            }
+            Err(_) => return false,
+        }
+        if self.connections.len() > self.joined.len() + SPARE_STRANGERS {
+            let mut open = self.connections.iter_mut().filter(|connection| connection.open);
+            if let Some(oldest) = open.find(|one| matches!(one.role, Role::Stranger { .. })) {
+                oldest.open = false;
+            }
+        }
+        true
+    }
+
+    /// Makes a stranger that has the key a member. If it does not fit the job, all are told why.
+    pub(super) fn admit(
+        &mut self,
+        index: usize,
+        version: u32,
+        rank: usize,
+        size: usize,
+    ) -> io::Result<()> {
+        let differ = |what: &str, ours: usize, theirs: usize| {
+            error!(
+                Mismatch,
+                "ranks disagree on the {what}: rank 0 has {ours}; rank {rank} has {theirs}"
+            )
+        };
+        let objection = if version != warpwire_abi::VERSION {
+            Some(differ("protocol version", warpwire_abi::VERSION as usize, version as usize))
+        } else if size != self.joined.len() {
+            Some(differ("world size", self.joined.len(), size))
+        } else if self.joined.get(rank) != Some(&false) {
+            Some(error!(Mismatch, "two processes claim to be rank {rank}"))
+        } else {
+            None
+        };
+        if let Some(objection) = &objection {
+            self.announce(&FromHub::Fatal(objection.clone()));
+        }
+        self.publish();
+        self.connections[index].send(&self.news);
+        if let Some(objection) = objection {
+            return Err(io::Error::other(objection));
+        }
+        self.connections[index].role = Role::Member { rank };
+        self.joined[rank] = true;
+        if !self.joined.contains(&false) {
+            self.listener = None;
+        }
+        Ok(())
+    }
+}
