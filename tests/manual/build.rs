@@ -1,15 +1,14 @@
 //! Lists the manual's pages, so that none can be left out.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::{env, fs, io};
 
 fn main() -> io::Result<()> {
-    let checkout = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").canonicalize()?;
-    let (out, docs) = (PathBuf::from(env::var_os("OUT_DIR").unwrap()), checkout.join("docs"));
-    println!("cargo::rerun-if-changed={}", docs.display());
+    let out = PathBuf::from(env::var_os("OUT_DIR").unwrap());
+    println!("cargo::rerun-if-changed=docs");
 
-    let mut pages = vec![checkout.join("README.md")];
-    for entry in fs::read_dir(docs)? {
+    let mut pages = vec![fs::canonicalize("README.md")?];
+    for entry in fs::read_dir(fs::canonicalize("docs")?)? {
         pages.push(entry?.path());
     }
     pages.retain(|page| page.extension().is_some_and(|extension| extension == "md"));
@@ -19,7 +18,11 @@ fn main() -> io::Result<()> {
     });
     fs::write(out.join("pages.rs"), modules.collect::<String>())?;
 
-    // A sample is no library, so its kernels have no PTX.
+    let walk_through = fs::read_to_string("docs/first-kernel.md")?;
+    let kernel = walk_through.split("```").find_map(|block| block.strip_prefix("rust\n"));
+    fs::write(out.join("first_kernel.rs"), kernel.expect("the walk-through's kernel"))?;
+
+    // Only a library's kernels can have PTX. `scripts/release-check` builds this one's.
     let reason = out.join("no.ptx");
     fs::write(&reason, "the manual's samples run only on the emulator")?;
     println!("cargo::rustc-env=WARPWIRE_PTX={}", reason.display());
