@@ -1,5 +1,9 @@
-//! Tests of the way from Rust to PTX, and of the manual. They need cargo, rust-src and the checkout, but no GPU.
+//! Tests of the way from Rust to PTX, of the layering, and of the manual. They need
+//! cargo, rust-src and the checkout, but no GPU.
 
+mod checkout;
+mod imports;
+mod links;
 mod metrics;
 mod ptx;
 mod settings;

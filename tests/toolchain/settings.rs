@@ -5,7 +5,8 @@ use std::path::Path;
 
 use warpwire::{Communicator, ErrorKind, SettingSource, Settings};
 
-const CHECKOUT: &str = env!("CARGO_MANIFEST_DIR");
+use crate::checkout::{CHECKOUT, files};
+
 const HEAD: &str = "| Variable | Type | Default | Meaning |\n|---|---|---|---|\n";
 
 /// `WARPWIRE_TEST_BLESS=1` writes the table.
@@ -27,13 +28,7 @@ fn the_manual_has_the_declared_table() {
     assert!(table == rows, "run this test with WARPWIRE_TEST_BLESS=1; the rows should be\n{rows}");
 }
 
-fn undeclared(path: &Path, found: &mut Vec<String>) {
-    if path.is_dir() {
-        let inside = fs::read_dir(path).unwrap().map(|entry| entry.unwrap().path());
-        let sources = inside.filter(|path| !path.ends_with("tests") && !path.ends_with("target"));
-        return sources.for_each(|path| undeclared(&path, found));
-    }
-    let text = fs::read_to_string(path).unwrap_or_default();
+fn undeclared(path: &Path, text: &str, found: &mut Vec<String>) {
     // Only whole names: a string, a word in backticks, or an assignment.
     for (at, _) in text.match_indices("WARPWIRE_") {
         let rest = &text[at..];
@@ -52,8 +47,11 @@ fn undeclared(path: &Path, found: &mut Vec<String>) {
 #[test]
 fn every_variable_that_is_named_is_declared() {
     let mut found = Vec::new();
-    for folder in ["device", "gin-proxy", "host", "docs", "examples", "README.md"] {
-        undeclared(&Path::new(CHECKOUT).join(folder), &mut found);
+    let folders = ["device", "gin-proxy", "host", "python", "docs", "examples", "README.md"];
+    for (path, text) in folders.into_iter().flat_map(files) {
+        if path.iter().all(|part| part != "tests") {
+            undeclared(&path, &text, &mut found);
+        }
     }
     assert_eq!(found, [""; 0]);
 }

@@ -1,35 +1,57 @@
 //! A user's copy of the template builds and runs, and the compiler explains their mistakes.
+//! `scripts/release-check` also builds one from nothing, and for sm_80.
 
 use std::fs::{self, File};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Output};
 
-const CHECKOUT: &str = env!("CARGO_MANIFEST_DIR");
+use crate::checkout::CHECKOUT;
 
-/// A fresh copy of the template. All tests put it in one place, and take turns, so that they share
-/// the build of its dependencies.
+/// Denies having rust-src. Cargo asks for the sysroot too, among other things, and gets the real one.
+const RUSTC: &str = r#"#!/bin/sh
+if [ "$*" = "--print sysroot" ]; then
+    echo "$(dirname "$0")/empty sysroot"
+else
+    exec "$REAL_RUSTC" "$@"
+fi
+"#;
+
+/// A fresh copy of the template. All tests put it in one place, and take turns. It builds in the
+/// checkout's target folder, where most of its dependencies and the GPU's `core` already are.
 struct Package {
     folder: PathBuf,
+    /// Without it a build skips the GPU, and is quick.
+    rust_src: bool,
     _turn: File,
 }
 
 impl Package {
     fn copy() -> Self {
         let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("my kernels");
-        fs::create_dir_all(folder.join("src")).unwrap();
+        for inside in ["src", "empty sysroot/lib/rustlib"] {
+            fs::create_dir_all(folder.join(inside)).unwrap();
+        }
         let turn = File::open(&folder).unwrap();
         turn.lock().unwrap();
 
-        let checkout = Path::new(CHECKOUT);
-        for file in ["Cargo.toml", "build.rs", "src/lib.rs", "src/main.rs"] {
-            let text = fs::read_to_string(checkout.join("examples/template").join(file)).unwrap();
-            fs::write(folder.join(file), text.replace("\"../../", &format!("\"{CHECKOUT}/")))
-                .unwrap();
+        let read = |file: &str| fs::read_to_string(Path::new(CHECKOUT).join(file)).unwrap();
+        let write = |file: &str, text: &str| fs::write(folder.join(file), text).unwrap();
+        for file in ["build.rs", "src/lib.rs", "src/main.rs"] {
+            write(file, &read(&format!("examples/template/{file}")));
         }
-        // The checkout's versions, which are already downloaded.
-        fs::copy(checkout.join("Cargo.lock"), folder.join("Cargo.lock")).unwrap();
-        Self { folder, _turn: turn }
+        // The checkout's versions and profile, so that other people's crates need no second build.
+        let workspace = read("Cargo.toml");
+        let profile = &workspace[workspace.find("[profile.dev]").unwrap()..];
+        let ours = ["my-kernels", "warpwire", "warpwire-kernels", "warpwire-proxy"]
+            .map(|name| format!("[profile.dev.package.{name}]\nopt-level = 0\ndebug = false\n"));
+        let manifest = read("examples/template/Cargo.toml");
+        let manifest = manifest.replace("\"../../", &format!("\"{CHECKOUT}/"));
+        write("Cargo.toml", &[&manifest, profile, &ours.concat()].concat());
+        write("Cargo.lock", &read("Cargo.lock"));
+        write("rustc.sh", RUSTC);
+        fs::set_permissions(folder.join("rustc.sh"), fs::Permissions::from_mode(0o755)).unwrap();
+        Self { folder, rust_src: false, _turn: turn }
     }
 
     fn edit(&self, file: &str, old: &str, new: &str) {
@@ -38,19 +60,27 @@ impl Package {
         fs::write(self.folder.join(file), text.replace(old, new)).unwrap();
     }
 
-    fn cargo(&self, subcommand: &str) -> Command {
+    fn target(&self) -> &Path {
+        self.folder.ancestors().nth(2).unwrap()
+    }
+
+    fn cargo(&self, subcommand: &str) -> Output {
         let mut cargo = Command::new(env!("CARGO"));
         cargo.arg(subcommand).current_dir(&self.folder);
-        cargo.env("CARGO_TARGET_DIR", self.folder.join("target")).env("CARGO_TERM_COLOR", "never");
+        cargo.env("CARGO_TARGET_DIR", self.target()).env("CARGO_TERM_COLOR", "never");
         cargo.env("WARPWIRE_DEVICE", "cpu").env_remove("WARPWIRE_ARCH");
-        cargo.env("CARGO_PROFILE_DEV_DEBUG", "false").env("CARGO_INCREMENTAL", "0");
-        cargo
+        if !self.rust_src {
+            let real = std::env::var_os("RUSTC").unwrap_or_else(|| "rustc".into());
+            cargo.env("RUSTC", self.folder.join("rustc.sh")).env("REAL_RUSTC", real);
+            cargo.env("WARPWIRE_RUST_SRC", "");
+        }
+        cargo.output().unwrap()
     }
 
     /// Builds and runs the program, checks what it prints, and returns cargo's messages.
     #[track_caller]
-    fn run(&self, variables: &[(&str, &str)]) -> String {
-        let output = self.cargo("run").envs(variables.iter().copied()).output().unwrap();
+    fn run(&self) -> String {
+        let output = self.cargo("run");
         let messages = String::from_utf8_lossy(&output.stderr).into_owned();
         assert!(output.status.success(), "{messages}");
         let printed = String::from_utf8(output.stdout).unwrap();
@@ -65,14 +95,14 @@ impl Package {
 
     /// Whether the program that was last built holds `text`.
     fn holds(&self, text: &str) -> bool {
-        String::from_utf8_lossy(&fs::read(self.folder.join("target/debug/my-kernels")).unwrap())
+        String::from_utf8_lossy(&fs::read(self.target().join("debug/my-kernels")).unwrap())
             .contains(text)
     }
 
     #[track_caller]
     fn assert_rejected(&self, words: &[&str]) {
         // Not `check`, which would go through all the dependencies a second time.
-        let output = self.cargo("build").output().unwrap();
+        let output = self.cargo("build");
         let messages = String::from_utf8_lossy(&output.stderr);
         assert!(!output.status.success(), "it compiled");
         for words in words {
@@ -82,42 +112,29 @@ impl Package {
 }
 
 #[test]
-fn it_runs_and_holds_ptx_for_the_chosen_architecture() {
-    let package = Package::copy();
-    let messages = package.run(&[]);
-    assert!(!messages.contains("warning"), "{messages}");
-    assert!(package.holds(".target sm_90") && package.holds(".entry pass_on_"));
-
-    package.run(&[("WARPWIRE_ARCH", "sm_80")]);
-    assert!(package.holds(".target sm_80") && package.holds(".entry pass_on_"));
-    assert!(!package.holds(".target sm_90"));
-}
-
-#[test]
-fn without_rust_src_it_warns_with_the_remedy_and_runs_on_the_emulator() {
-    let package = Package::copy();
-    let (rustc, sysroot) = (package.folder.join("rustc.sh"), package.folder.join("empty sysroot"));
-    fs::create_dir_all(&sysroot).unwrap();
-    // Cargo asks for the sysroot too, among other things, and must get the real one.
-    let script = r#"#!/bin/sh
-if [ $# = 2 ] && [ "$1" = --print ] && [ "$2" = sysroot ]; then
-    echo "$(dirname "$0")/empty sysroot"
-else
-    exec "$REAL_RUSTC" "$@"
-fi
-"#;
-    fs::write(&rustc, script).unwrap();
-    fs::set_permissions(&rustc, fs::Permissions::from_mode(0o755)).unwrap();
-
-    let real = std::env::var("RUSTC").unwrap_or_else(|_| "rustc".into());
-    let variables =
-        [("RUSTC", rustc.to_str().unwrap()), ("REAL_RUSTC", &real), ("WARPWIRE_RUST_SRC", "")];
-    let messages = package.run(&variables);
+fn it_runs_without_rust_src_and_holds_ptx_once_that_is_there() {
+    let mut package = Package::copy();
+    let messages = package.run();
     let warning =
         messages.lines().find(|line| line.contains("my-kernels was built without rust-src"));
     let warning = warning.unwrap_or_else(|| panic!("there is no warning in: {messages}"));
     assert!(warning.starts_with("warning") && warning.contains("rustup component add rust-src"));
     assert!(!package.holds(".entry pass_on_"));
+
+    package.rust_src = true;
+    let messages = package.run();
+    assert!(!messages.contains("warning"), "{messages}");
+    assert!(package.holds(".target sm_90") && package.holds(".entry pass_on_"));
+}
+
+#[test]
+fn a_struct_parameter_needs_a_fixed_layout_and_named_fields() {
+    let package = Package::copy();
+    let structs = "#[derive(Param)] pub struct Loose { a: u8 }
+        #[derive(Param)] #[repr(C)] pub struct Unnamed(u8);
+        /// Puts";
+    package.edit("src/lib.rs", "/// Puts", structs);
+    package.assert_rejected(&["needs `#[repr(C)]`", "a struct with named fields"]);
 }
 
 #[test]
