@@ -5,6 +5,7 @@ mod context;
 pub(crate) mod fuzz;
 mod gauge;
 mod ring;
+mod spec;
 
 use std::io;
 use std::sync::Arc;
@@ -14,8 +15,8 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::{Receiver, Sender};
 
 use self::context::Context;
-pub use self::context::{ContextSpec, Owner};
 pub use self::gauge::Gauge;
+pub use self::spec::{ContextSpec, Owner};
 use crate::idle::Idler;
 use crate::transport::{Event, Token};
 use crate::{Transport, Waker, Windows};

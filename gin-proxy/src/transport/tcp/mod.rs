@@ -8,6 +8,7 @@
 //! The receiver checks every frame against its window table. Where the CPU cannot touch windows, it
 //! goes through pinned staging and the [`Inbox`].
 
+mod bulk;
 mod channels;
 mod connect;
 mod connection;
@@ -25,23 +26,22 @@ use std::io;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::thread::JoinHandle;
 use std::time::Duration;
 
 pub use channels::{accept_channels, dial_channel};
 pub use connect::{Greeting, Listeners, dial};
-use crossbeam_channel::{Receiver, Sender, TryRecvError};
+use crossbeam_channel::{Receiver, Sender};
 pub use frame::MAX_PAYLOAD;
 pub use interfaces::{Interface, InterfaceFilter, interfaces};
 pub use socket::Socket;
 use warpwire_abi::Place;
 
+use self::bulk::Bulk;
 use self::connection::Order;
 use self::frame::{Frame, Kind};
 use self::lane::Lane;
 use self::receipt::Receipt;
 use super::{Event, Motion, Token, Transport, Work};
-use crate::idle::Idler;
 use crate::{Inbox, Waker, Windows};
 
 /// From this size on, a transfer leaves the first lane.
@@ -92,16 +92,6 @@ impl Shared {
             self.tell(Event::Lost(peer, (!closed).then(|| cause.to_string())));
         }
     }
-}
-
-/// A lane with its own thread.
-struct Bulk {
-    orders: Option<Sender<(u32, Order)>>,
-    waker: Waker,
-    abandon: Arc<AtomicBool>,
-    /// It has made progress since the engine last asked. An engine that is ending waits on that.
-    moved: Arc<AtomicBool>,
-    thread: Option<JoinHandle<()>>,
 }
 
 /// One engine's connections.
@@ -220,12 +210,12 @@ impl Transport for Tcp {
 
     fn poll(&mut self, events: &mut Vec<Event>) -> bool {
         let mut progress = self.first.poll();
-        for Bulk { moved, .. } in &self.bulk {
-            progress |= moved.load(Ordering::Relaxed) && moved.swap(false, Ordering::Relaxed);
+        for bulk in &self.bulk {
+            progress |= bulk.has_moved();
         }
         for event in self.events.try_iter() {
             if matches!(event, Event::Lost(..)) {
-                self.bulk.iter().for_each(|bulk| bulk.waker.wake());
+                self.bulk.iter().for_each(Bulk::wake);
             }
             events.push(event);
         }
@@ -247,59 +237,8 @@ impl Transport for Tcp {
     fn close(&mut self) -> bool {
         let mut closed = self.first.close();
         for bulk in &mut self.bulk {
-            if let Some(orders) = bulk.orders.take() {
-                // In this order, or the lane could find the channel open and go back to sleep.
-                drop(orders);
-                bulk.waker.wake();
-            }
-            closed &= bulk.thread.as_ref().is_none_or(JoinHandle::is_finished);
+            closed &= bulk.close();
         }
         closed
-    }
-}
-
-impl Bulk {
-    fn spawn(mut lane: Lane, alert: Duration) -> io::Result<Self> {
-        let (mut idler, (orders, queued)) = (Idler::new(alert)?, crossbeam_channel::unbounded());
-        let (waker, abandon) = (idler.waker(), Arc::new(AtomicBool::new(false)));
-        let moved = Arc::new(AtomicBool::new(false));
-        let (abandoned, has_moved) = (abandon.clone(), moved.clone());
-        let run = move || {
-            while !abandoned.load(Ordering::Relaxed) {
-                match queued.try_recv() {
-                    Ok((peer, order)) => {
-                        lane.order(peer, order);
-                        continue;
-                    }
-                    Err(TryRecvError::Disconnected) if lane.close() => return,
-                    Err(_) => {}
-                }
-                if lane.poll() {
-                    has_moved.store(true, Ordering::Relaxed);
-                    idler.worked();
-                } else {
-                    idler.rest(Some(lane.readiness()), lane.is_watching(), None);
-                }
-            }
-        };
-        let thread = std::thread::Builder::new().name("warpwire-tcp".into()).spawn(run)?;
-        Ok(Self { orders: Some(orders), waker, abandon, moved, thread: Some(thread) })
-    }
-
-    fn order(&self, peer: u32, order: Order) {
-        match &self.orders {
-            Some(orders) => drop(orders.send((peer, order))),
-            None => order.abandon(peer),
-        }
-        self.waker.wake();
-    }
-}
-
-impl Drop for Bulk {
-    /// The thread has to end before the memory that it reads is freed.
-    fn drop(&mut self) {
-        self.abandon.store(true, Ordering::Relaxed);
-        self.waker.wake();
-        self.thread.take().map(JoinHandle::join);
     }
 }

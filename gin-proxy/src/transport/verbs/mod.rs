@@ -11,13 +11,14 @@ mod group;
 mod in_place;
 mod link;
 mod mailbox;
+mod peers;
 mod pinned;
 mod queue;
 mod request;
 mod trial;
 
 use std::collections::BTreeMap;
-use std::io::{self, ErrorKind};
+use std::io;
 use std::net::TcpStream;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
@@ -30,13 +31,12 @@ pub use trial::reports_psns;
 
 use self::control::{Control, Message};
 use self::link::Failure;
-use self::queue::{UNSETTLED, explain};
 use self::request::Keyed;
 use super::tcp::LANE_STAGING_BYTES;
 use super::tcp::landing::Staged;
 use super::{Event, Token, Transport, Work};
 use crate::rdma::Nic;
-use crate::{Inbox, Region, Windows, sys};
+use crate::{Inbox, Region, Windows};
 
 /// The most bytes in one request, even if the port takes more.
 const LONGEST: u32 = 1 << 30;
@@ -163,82 +163,6 @@ impl Verbs {
                 }
             }
         }
-    }
-
-    /// Takes the peers' messages, and says whether there were any.
-    fn listen(&mut self) -> bool {
-        let heard = self.shared.control.receive();
-        // A group is handed over before a peer can speak of it.
-        self.obey();
-        let any = !heard.is_empty();
-        for (peer, message) in heard {
-            match message {
-                Ok(Message::Recovery { devcomm, queue, step }) => {
-                    for group in self.groups.iter_mut().filter(|group| group.devcomm == devcomm) {
-                        group.hear(peer, queue, step, &mut self.shared);
-                    }
-                }
-                Ok(Message::Goodbye) => drop(self.part_from(peer)),
-                Ok(Message::GaveUp(status)) => {
-                    let (me, nic, why) = (self.shared.me, &self.nic, self.silence(status));
-                    self.lose(
-                        peer,
-                        Some(format!("rank {peer} gave up on port {nic} of rank {me} ({why})")),
-                    );
-                }
-                Err(_) if self.said_goodbye => drop(self.part_from(peer)),
-                Err(cause) => {
-                    let closed = matches!(
-                        cause.kind(),
-                        ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset
-                    );
-                    self.lose(peer, (!closed).then(|| cause.to_string()));
-                }
-            }
-        }
-        any
-    }
-
-    /// Stops all links to `peer`, and says whether it had been there until now. It may take its
-    /// memory away once it sees the socket close.
-    fn part_from(&mut self, peer: u32) -> bool {
-        self.groups.iter_mut().for_each(|group| group.abandon(Some(peer)));
-        self.shared.control.hang_up(peer)
-    }
-
-    fn lose(&mut self, peer: u32, cause: Option<String>) {
-        if self.part_from(peer) {
-            self.events.push(Event::Lost(peer, cause));
-        }
-    }
-
-    /// Why no answer came. Either end can be the first to give up, and both tell it alike.
-    fn silence(&self, status: u32) -> String {
-        if self.nic.is_up() { explain(status) } else { "the port is down".into() }
-    }
-
-    #[cold]
-    fn give_up(&mut self, peer: u32, failure: Failure) {
-        let ours = format!("port {} of rank {}", self.nic, self.shared.me);
-        let (status, cause) = match failure {
-            Failure::Refused(status) => (
-                status,
-                format!("a request from {ours} to rank {peer} failed ({})", explain(status)),
-            ),
-            Failure::TimedOut(time, status) => {
-                let why = self.silence(status);
-                (status, format!("{ours} could not reach rank {peer} for {time:?} ({why})"))
-            }
-            Failure::Unsettled => (
-                UNSETTLED,
-                format!(
-                    "{ours} lost touch with rank {peer}, whose NIC does not tell which requests it had executed"
-                ),
-            ),
-            Failure::Violation(cause) => (sys::IBV_WC_REM_INV_REQ_ERR, cause.to_string()),
-        };
-        self.shared.control.send(peer, Message::GaveUp(status));
-        self.lose(peer, Some(cause));
     }
 
     /// Serves the mailboxes. No frame is delivered before one that had landed earlier in an older

@@ -1,0 +1,92 @@
+//! Waiting for a context's operations to complete on this rank.
+
+use warpwire_abi::Act;
+use warpwire_simt::thread::block_faulted;
+
+use crate::fault::{Number, verdict};
+use crate::inspect::Sighting;
+use crate::route::{gdaki, inbox, ring};
+use crate::wait::{self, Watch};
+use crate::{Coop, Gin, Result};
+
+/// Stands for the operations that a group had begun when it called [`Gin::flush_async`].
+#[derive(Clone, Copy, Debug)]
+#[must_use = "test the ticket, or wait for it"]
+pub struct Ticket {
+    context: u32,
+    /// A slot of the proxy's ring, where only the leader's counts; or the number of a GDAKI flush.
+    mark: u64,
+}
+
+impl Gin {
+    /// Waits until the group's earlier sources can be reused and its gets can be read. It promises
+    /// nothing about what peers see.
+    #[inline(always)]
+    #[track_caller]
+    pub fn flush(self, coop: impl Coop) -> Result<()> {
+        if self.comm.gdaki {
+            coop.sync();
+            let mark = gdaki::flush::begin(self, coop);
+            return self.wait_flushed(coop, Ticket { context: self.context, mark });
+        }
+        let ticket = self.flush_async(coop);
+        if self.comm.network && coop.is_leader() {
+            ring::let_proxy_look();
+        }
+        self.wait_flushed(coop, ticket)
+    }
+
+    /// Begins a [`flush`](Self::flush) without waiting. The same group tests or awaits the ticket.
+    #[inline(always)]
+    #[track_caller]
+    pub fn flush_async(self, coop: impl Coop) -> Ticket {
+        coop.sync();
+        let mut mark = 0;
+        if self.comm.gdaki {
+            mark = gdaki::flush::begin(self, coop);
+            gdaki::flush::test(self, coop, mark);
+        } else if self.comm.network && coop.is_leader() {
+            mark = ring::producer(self).ticket().into();
+        }
+        Ticket { context: self.context, mark }
+    }
+
+    /// Whether the flush of `ticket` is over. It never waits, but it does help transfers along.
+    #[inline(always)]
+    #[track_caller]
+    pub fn is_flushed(self, coop: impl Coop, ticket: Ticket) -> Result<bool> {
+        inbox::serve(self.comm, coop);
+        let over = coop.all(match self.comm.gdaki {
+            true => gdaki::flush::test(Self { context: ticket.context, ..self }, coop, ticket.mark),
+            false => !coop.is_leader() || self.completed(ticket),
+        });
+        verdict(coop.all(!block_faulted())).map(|()| over)
+    }
+
+    /// Waits until the flush of `ticket` is over.
+    #[inline(always)]
+    #[track_caller]
+    pub fn wait_flushed(self, coop: impl Coop, ticket: Ticket) -> Result<()> {
+        if self.comm.network {
+            let gin = Self { context: ticket.context, ..self };
+            let sighting = Sighting::begin(gin, Act::Flush, 0);
+            if self.comm.gdaki {
+                gdaki::flush::wait(gin, coop, ticket.mark);
+            } else if let Err(why) =
+                wait::leader_until(self.comm, coop, Watch::NO_PEER, || self.completed(ticket))
+            {
+                why.raise(
+                    "waiting for the puts and gets of context {} to complete",
+                    [ticket.context.encode()],
+                );
+            }
+            sighting.end(coop, ());
+        }
+        verdict(coop.all(!block_faulted()))
+    }
+
+    #[inline(always)]
+    fn completed(self, Ticket { context, mark }: Ticket) -> bool {
+        !self.comm.network || ring::producer(Self { context, ..self }).completed(mark as u32)
+    }
+}

@@ -1,0 +1,88 @@
+//! What the peers say over their sockets, and giving a peer up.
+
+use std::io::ErrorKind;
+
+use super::Verbs;
+use super::control::Message;
+use super::link::Failure;
+use super::queue::{UNSETTLED, explain};
+use crate::sys;
+use crate::transport::Event;
+
+impl Verbs {
+    /// Takes the peers' messages, and says whether there were any.
+    pub(super) fn listen(&mut self) -> bool {
+        let heard = self.shared.control.receive();
+        // A group is handed over before a peer can speak of it.
+        self.obey();
+        let any = !heard.is_empty();
+        for (peer, message) in heard {
+            match message {
+                Ok(Message::Recovery { devcomm, queue, step }) => {
+                    for group in self.groups.iter_mut().filter(|group| group.devcomm == devcomm) {
+                        group.hear(peer, queue, step, &mut self.shared);
+                    }
+                }
+                Ok(Message::Goodbye) => drop(self.part_from(peer)),
+                Ok(Message::GaveUp(status)) => {
+                    let (me, nic, why) = (self.shared.me, &self.nic, self.silence(status));
+                    self.lose(
+                        peer,
+                        Some(format!("rank {peer} gave up on port {nic} of rank {me} ({why})")),
+                    );
+                }
+                Err(_) if self.said_goodbye => drop(self.part_from(peer)),
+                Err(cause) => {
+                    let closed = matches!(
+                        cause.kind(),
+                        ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset
+                    );
+                    self.lose(peer, (!closed).then(|| cause.to_string()));
+                }
+            }
+        }
+        any
+    }
+
+    /// Stops all links to `peer`, and says whether it had been there until now. It may take its
+    /// memory away once it sees the socket close.
+    fn part_from(&mut self, peer: u32) -> bool {
+        self.groups.iter_mut().for_each(|group| group.abandon(Some(peer)));
+        self.shared.control.hang_up(peer)
+    }
+
+    fn lose(&mut self, peer: u32, cause: Option<String>) {
+        if self.part_from(peer) {
+            self.events.push(Event::Lost(peer, cause));
+        }
+    }
+
+    /// Why no answer came. Either end can be the first to give up, and both tell it alike.
+    fn silence(&self, status: u32) -> String {
+        if self.nic.is_up() { explain(status) } else { "the port is down".into() }
+    }
+
+    #[cold]
+    pub(super) fn give_up(&mut self, peer: u32, failure: Failure) {
+        let ours = format!("port {} of rank {}", self.nic, self.shared.me);
+        let (status, cause) = match failure {
+            Failure::Refused(status) => (
+                status,
+                format!("a request from {ours} to rank {peer} failed ({})", explain(status)),
+            ),
+            Failure::TimedOut(time, status) => {
+                let why = self.silence(status);
+                (status, format!("{ours} could not reach rank {peer} for {time:?} ({why})"))
+            }
+            Failure::Unsettled => (
+                UNSETTLED,
+                format!(
+                    "{ours} lost touch with rank {peer}, whose NIC does not tell which requests it had executed"
+                ),
+            ),
+            Failure::Violation(cause) => (sys::IBV_WC_REM_INV_REQ_ERR, cause.to_string()),
+        };
+        self.shared.control.send(peer, Message::GaveUp(status));
+        self.lose(peer, Some(cause));
+    }
+}
