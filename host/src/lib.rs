@@ -30,6 +30,7 @@ mod gdaki;
 mod inspector;
 mod launch;
 mod limits;
+mod library;
 mod memory;
 mod moe;
 mod network;
@@ -67,3 +68,13 @@ pub use warpwire_device::{Bf16, E4m3, F16, Pod};
 use warpwire_simt::launcher::Holds;
 pub use warpwire_simt::launcher::{Arg, Call};
 pub use window::{Segment, Window, WindowBuilder, WindowMemory, WindowSet};
+
+/// For the Python package. Not part of the API.
+#[doc(hidden)]
+pub mod __private {
+    pub use warpwire_kernels::HAS_PTX;
+    pub use warpwire_simt::form::Kind;
+
+    pub use crate::library::{Argument, LoadedKernel, load};
+    pub use crate::stream::mark::{Mark, keep, mark};
+}

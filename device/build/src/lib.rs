@@ -115,7 +115,10 @@ impl Build {
             Err(_) => self.arch.unwrap_or(Arch::Sm90),
         };
         let module = match rust_src::find()? {
-            Some(library) => ptx::with_thread_limits(&nested::build(arch, &library)?),
+            Some(library) => {
+                println!("cargo::rustc-env=WARPWIRE_HAS_PTX=1");
+                ptx::with_thread_limits(&nested::build(arch, &library)?)
+            }
             None => {
                 let package = variable("CARGO_PKG_NAME")?;
                 let reason = format!(

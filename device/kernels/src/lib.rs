@@ -10,3 +10,6 @@ pub mod moe;
 pub mod preflight;
 pub mod relay;
 pub mod rma;
+
+/// Whether the build made PTX. Without it, these kernels run only on the emulator.
+pub const HAS_PTX: bool = option_env!("WARPWIRE_HAS_PTX").is_some();

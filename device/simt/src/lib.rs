@@ -21,6 +21,7 @@ pub use nvptx::*;
 
 #[cfg(not(target_feature = "sm_89"))]
 mod e4m3;
+pub mod form;
 mod host_only;
 
 use core::sync::atomic::Ordering;
@@ -92,6 +93,7 @@ pub trait Word: bytemuck::Pod + Eq {
 }
 
 /// The routes that one variant of a kernel has. Those that it lacks cost it no register.
+#[repr(u32)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Routes {
     /// Only the direct one.
@@ -103,6 +105,7 @@ pub enum Routes {
 }
 
 /// What a kernel asks of its launches.
+#[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
     /// The most threads in a block.

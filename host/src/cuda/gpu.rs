@@ -1,12 +1,13 @@
 //! The GPUs of this machine.
 
+use std::collections::HashMap;
 use std::ffi::CStr;
 use std::sync::OnceLock;
 
 use parking_lot::Mutex;
 use sys::CUdevice_attribute::*;
 use warpwire_simt::Routes;
-use warpwire_simt::launcher::Kernel;
+use warpwire_simt::launcher::{Emulate, Kernel, LINKED};
 
 use super::current::Current;
 use super::module::Modules;
@@ -94,6 +95,8 @@ pub(crate) struct Gpu {
     context: Handle<sys::CUctx_st>,
     /// For each of the [`Routes`].
     modules: [OnceLock<Modules>; 3],
+    /// By the address of a library's exports, and the routes.
+    libraries: Mutex<HashMap<(usize, usize), Modules>>,
     /// For zeroing and filling new memory, so that set-up never waits behind a kernel.
     service: OnceLock<Handle<sys::CUstream_st>>,
     /// Streams are reused, because each new one may come to share a hardware queue with a rank's.
@@ -127,6 +130,7 @@ impl Gpu {
             info,
             context,
             modules: Default::default(),
+            libraries: Mutex::default(),
             service: OnceLock::new(),
             spare_streams: Mutex::default(),
         };
@@ -154,11 +158,16 @@ impl Gpu {
 
     /// Compiles and loads one variant of every kernel, unless that has been done.
     pub(crate) fn load_kernels(&self, routes: Routes) -> &Modules {
-        self.modules[routes as usize].get_or_init(|| Modules::load(self, routes))
+        self.modules[routes as usize].get_or_init(|| Modules::load(self, routes, LINKED.iter()))
     }
 
     pub(crate) fn function(&self, kernel: &'static Kernel, routes: Routes) -> Result<Function> {
-        self.load_kernels(routes).function(kernel)
+        let Emulate::Loaded(exports, _) = kernel.emulate else {
+            return self.load_kernels(routes).function(kernel);
+        };
+        let key = (std::ptr::from_ref(exports).addr(), routes as usize);
+        let load = || Modules::load(self, routes, crate::library::kernels(exports));
+        self.libraries.lock().entry(key).or_insert_with(load).function(kernel)
     }
 
     /// Whether this GPU can map another's memory and add to it atomically.

@@ -1,4 +1,4 @@
-//! Loads every kernel of the program into a GPU.
+//! Loads the kernels of the program, or of a library, into a GPU.
 
 use std::collections::HashMap;
 use std::ffi::{CStr, CString, c_void};
@@ -6,7 +6,7 @@ use std::ffi::{CStr, CString, c_void};
 use sys::CUfunction_attribute::*;
 use sys::CUjit_option::{CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES};
 use warpwire_simt::Routes;
-use warpwire_simt::launcher::{Kernel, LINKED};
+use warpwire_simt::launcher::Kernel;
 
 use super::{Gpu, GpuInfo, Handle, cu, cu_get, sys};
 use crate::Result;
@@ -23,7 +23,11 @@ pub(crate) struct Modules(HashMap<&'static str, Result<Function>>);
 
 impl Modules {
     /// Loads one variant of each kernel.
-    pub(super) fn load(gpu: &Gpu, routes: Routes) -> Self {
+    pub(super) fn load(
+        gpu: &Gpu,
+        routes: Routes,
+        kernels: impl Iterator<Item = &'static Kernel>,
+    ) -> Self {
         let (current, mut modules) = (gpu.enter(), HashMap::new());
         let mut load = |kernel: &Kernel| {
             current.as_ref().map_err(Clone::clone)?;
@@ -32,7 +36,7 @@ impl Modules {
                 .or_insert_with(|| load_module(variant(kernel.ptx, routes), &gpu.info));
             load_function(module.clone()?, kernel.symbols[routes as usize], &gpu.info)
         };
-        Self(LINKED.iter().map(|kernel| (kernel.symbols[0], load(kernel))).collect())
+        Self(kernels.map(|kernel| (kernel.symbols[0], load(kernel))).collect())
     }
 
     pub(super) fn function(&self, kernel: &Kernel) -> Result<Function> {
@@ -147,7 +151,7 @@ mod tests {
 
     #[test]
     fn the_variants_of_real_modules_lose_only_whole_kernels() {
-        let ptx = super::LINKED[0].ptx;
+        let ptx = warpwire_simt::launcher::LINKED[0].ptx;
         for (routes, name) in ALL {
             let text = super::variant(ptx, routes);
             let entries: Vec<_> =

@@ -58,9 +58,7 @@ impl Queue {
         let params = call.params(resources.header);
         self.push(Arc::new(move || {
             let _keep_alive = &holds;
-            // SAFETY: these are the kernel's own parameters, and this task holds all that they point to.
-            let lane = || unsafe { (kernel.emulate)(params.as_ptr().cast(), resources.routes) };
-            emulator::run(grid, &lane, &|Failure { kind, block, thread, file, line, message }| {
+            let report = |Failure { kind, block, thread, file, line, message }| {
                 let kind = match kind {
                     FailureKind::Panic => FaultKind::Panic,
                     FailureKind::Divergence => FaultKind::Divergence,
@@ -78,7 +76,9 @@ impl Queue {
                         Details::default(),
                     )
                 };
-            });
+            };
+            // SAFETY: these are the kernel's own parameters, and this task holds all that they point to.
+            unsafe { kernel.run(grid, params.as_ptr().cast(), resources.routes, &report) };
         }))
     }
 
@@ -95,7 +95,7 @@ impl Queue {
     }
 
     /// Gives the time at which the stream gets this far.
-    fn mark(&self) -> Result<Receiver<Instant>> {
+    pub(super) fn mark(&self) -> Result<Receiver<Instant>> {
         ensure!(
             self.captured.borrow().is_none(),
             "a stream cannot be waited for while it is being captured"

@@ -2,6 +2,7 @@
 
 mod cpu;
 mod cuda;
+pub(crate) mod mark;
 mod windows;
 
 use std::cell::RefCell;

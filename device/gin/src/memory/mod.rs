@@ -2,6 +2,7 @@
 //! written by value and never becomes a `&[T]`.
 
 mod atomic;
+mod forms;
 mod ranges;
 mod shared;
 mod span;

@@ -43,7 +43,13 @@ macro_rules! kernel {
                     "\0"
                 ),
                 limits: $limits,
-                emulate: __entry,
+                bytes: ::core::mem::size_of::<__Params>(),
+                parameters: {
+                    #[allow(unused_imports)]
+                    use $crate::form::{Otherwise as _, Probe as __Probe};
+                    &[$((::core::stringify!($arg), ::core::mem::offset_of!(__Params, $arg), __Probe::<$ty>::FORM)),*]
+                },
+                emulate: $crate::launcher::Emulate::Linked(__entry),
             };
 
             #[allow(unused_mut)]
@@ -60,10 +66,13 @@ macro_rules! kernel {
     };
 }
 
-/// Defines what each PTX module holds once. The emulator catches panics itself.
+/// Defines what each program or library holds once. The emulator catches panics itself.
 #[macro_export]
 macro_rules! runtime {
     (version: $version:expr, on_panic: $on_panic:path) => {
+        #[unsafe(export_name = "warpwire_exports")]
+        static EXPORTS: $crate::library::Exports = $crate::library::Exports::new($version);
+
         const _: fn(Option<&core::panic::Location<'_>>, Option<&str>) -> ! = $on_panic;
     };
 }

@@ -7,6 +7,9 @@ use std::sync::Arc;
 #[doc(hidden)]
 pub use linkme;
 
+use crate::emulator::{self, Failure, Grid};
+use crate::form::Form;
+use crate::library::Exports;
 use crate::{Limits, Routes};
 
 /// One `#[kernel]` function, in both its forms.
@@ -20,8 +23,47 @@ pub struct Kernel {
     pub ptx: &'static str,
     /// What it asks of a launch.
     pub limits: Limits,
-    /// Runs one lane on the emulator, given the parameter block and the routes.
-    pub emulate: unsafe fn(*const u8, Routes),
+    /// The size of its parameter block.
+    pub bytes: usize,
+    /// The name, offset and form of each of its own parameters, if it is linked.
+    pub parameters: &'static [(&'static str, usize, Form)],
+    /// Its code for the emulator.
+    pub emulate: Emulate,
+}
+
+/// Where a kernel's code for the emulator is.
+#[derive(Debug)]
+pub enum Emulate {
+    /// In this program. It runs one lane, given the parameter block and the routes.
+    Linked(unsafe fn(*const u8, Routes)),
+    /// In a library, at this index.
+    Loaded(&'static Exports, usize),
+}
+
+impl Kernel {
+    /// Runs it on the emulator.
+    ///
+    /// # Safety
+    /// `params` is its parameter block, and all that this points to is valid until it returns.
+    pub unsafe fn run(
+        &self,
+        grid: Grid,
+        params: *const u8,
+        routes: Routes,
+        report: &(dyn Fn(Failure) + Sync),
+    ) {
+        let address = params.expose_provenance();
+        // SAFETY: the caller vouches for the parameters, which the lanes only read.
+        unsafe {
+            match self.emulate {
+                Emulate::Linked(lane) => {
+                    let lane = || lane(std::ptr::with_exposed_provenance(address), routes);
+                    emulator::run(grid, &lane, report);
+                }
+                Emulate::Loaded(from, index) => from.emulate(index, grid, (params, routes), report),
+            }
+        }
+    }
 }
 
 /// Every kernel in this program. The host loads them all before it launches any, because CUDA
@@ -80,6 +122,16 @@ impl Call {
         let bytes =
             unsafe { std::slice::from_raw_parts((&raw const params).cast(), size_of::<P>()) };
         Self { kernel, params: bytes.to_vec(), holds }
+    }
+
+    /// # Safety
+    /// As for `new`.
+    pub unsafe fn from_block(
+        kernel: &'static Kernel,
+        params: Vec<MaybeUninit<u8>>,
+        holds: Holds,
+    ) -> Self {
+        Self { kernel, params, holds }
     }
 
     pub fn kernel(&self) -> &'static Kernel {

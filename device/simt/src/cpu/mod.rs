@@ -6,6 +6,7 @@ pub mod emulator;
 mod entry;
 pub mod float;
 pub mod launcher;
+pub mod library;
 pub mod mem;
 pub mod mmio;
 pub mod sync;

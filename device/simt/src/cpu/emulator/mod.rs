@@ -16,6 +16,7 @@ use block::{Activity, Block};
 pub use stacks::MAX_LANES;
 
 /// The shape of a launch.
+#[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct Grid {
     /// Blocks in all.
@@ -33,6 +34,7 @@ pub struct Grid {
 }
 
 /// What the emulator found wrong.
+#[repr(u32)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FailureKind {
     /// A lane panicked.
