@@ -3,7 +3,6 @@
 
 use std::fmt::Display;
 use std::io::{self, Write};
-use std::process::ExitCode;
 
 use anyhow::{Context, Result, anyhow};
 use serde::Serialize;
@@ -21,20 +20,20 @@ pub(crate) fn complain(cause: impl Display) {
 }
 
 /// Prints the help, the version or a mistake in the arguments.
-pub(crate) fn usage(usage: &clap::Error) -> Result<ExitCode> {
+pub(crate) fn usage(usage: &clap::Error) -> Result<u8> {
     let text = usage.to_string();
     if !usage.use_stderr() {
-        return print(&text).map(|()| ExitCode::SUCCESS);
+        return print(&text).map(|()| 0);
     }
     match text.strip_prefix("error: ") {
         Some(cause) => complain(cause.trim_end()),
         None => print_aside(&text),
     }
-    Ok(ExitCode::from(2))
+    Ok(2)
 }
 
 /// Logs warnings, or what `WARPWIRE_LOG` asks for: a level, or a list of `target=level`.
-pub(crate) fn start_logging() -> Result<()> {
+pub fn start_logging() -> Result<()> {
     let wanted = warpwire::Settings::from_env().get("WARPWIRE_LOG")?.value.unwrap_or_default();
     let filter: Targets =
         wanted.parse().map_err(|cause| anyhow!("WARPWIRE_LOG is `{wanted}`: {cause}"))?;

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::process::{Child, Command, ExitCode, ExitStatus, Stdio};
+use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
@@ -34,7 +34,7 @@ pub(crate) struct Args {
 }
 
 /// The exit status is that of the first rank seen to fail, as a shell would give it.
-pub(crate) fn main(args: &Args) -> Result<ExitCode> {
+pub(crate) fn main(args: &Args) -> Result<u8> {
     let mut signals = Signals::new([SIGINT, SIGTERM]).context("cannot catch signals")?;
     let (_reservation, root) = reserve_port().context("cannot reserve a port on 127.0.0.1")?;
     let mut key = [0; 16];
@@ -92,7 +92,7 @@ struct Job {
 }
 
 impl Job {
-    fn supervise(&mut self, signals: &mut Signals) -> Result<ExitCode> {
+    fn supervise(&mut self, signals: &mut Signals) -> Result<u8> {
         let mut steps = [(GRACE, Signal::TERM), (2 * GRACE, Signal::KILL)].into_iter().peekable();
         while !self.running.is_empty() {
             std::thread::sleep(POLL);
@@ -111,7 +111,7 @@ impl Job {
                 self.send(signal);
             }
         }
-        Ok(self.failure.map_or(ExitCode::SUCCESS, |(code, _)| code.into()))
+        Ok(self.failure.map_or(0, |(code, _)| code))
     }
 
     fn reap(&mut self) -> Result<()> {

@@ -1,4 +1,5 @@
-//! The `warpwire` command.
+//! The `warpwire` command, for its binary and for the Python package. This library is internal.
+#![doc(hidden)]
 
 mod bench;
 mod console;
@@ -10,10 +11,11 @@ mod ranks;
 mod setup;
 mod timing;
 
-use std::process::ExitCode;
+use std::ffi::OsString;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
+pub use console::start_logging;
 
 /// GPU-initiated networking in Rust, on a GPU or on the CPU emulator.
 #[derive(Parser)]
@@ -37,15 +39,19 @@ enum Command {
     Params(params::Args),
 }
 
-fn main() -> ExitCode {
-    run().unwrap_or_else(|error| {
+/// Runs the command of `args`, the first of which is its name, and gives its exit status.
+///
+/// # Safety
+/// The process has no other thread yet.
+pub unsafe fn main(args: impl Iterator<Item = OsString>) -> u8 {
+    run(args).unwrap_or_else(|error| {
         console::complain(format_args!("{error:#}"));
-        ExitCode::FAILURE
+        1
     })
 }
 
-fn run() -> Result<ExitCode> {
-    let command = match Cli::try_parse() {
+fn run(args: impl Iterator<Item = OsString>) -> Result<u8> {
+    let command = match Cli::try_parse_from(args) {
         Ok(cli) => cli.command,
         Err(usage) => return console::usage(&usage),
     };
@@ -60,7 +66,7 @@ fn run() -> Result<ExitCode> {
         Command::Params(args) => params::main(&args)?,
         Command::Run(args) => return launcher::main(&args),
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(0)
 }
 
 /// Ranks that are threads on one GPU need a hardware queue each, and CUDA makes only 8. Ranks that are
