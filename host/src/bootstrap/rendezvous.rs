@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::net::{Ipv4Addr, TcpListener};
+use std::net::{IpAddr, Ipv4Addr, TcpListener};
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
@@ -25,6 +25,11 @@ pub trait Rendezvous {
 
     /// Every rank's `part`, in rank order. It fails if that takes longer than `timeout`.
     fn all_gather(&mut self, part: &[u8], timeout: Duration) -> io::Result<Vec<Vec<u8>>>;
+
+    /// The address at which other machines reach this one. By default they look up its host name.
+    fn address(&self) -> Option<IpAddr> {
+        None
+    }
 }
 
 pub(crate) fn connect_through(rendezvous: &mut dyn Rendezvous, timeout: Duration) -> Result<Link> {
@@ -33,7 +38,7 @@ pub(crate) fn connect_through(rendezvous: &mut dyn Rendezvous, timeout: Duration
     let machines: Vec<String> = gather(rendezvous, &super::machine_id()?, timeout)?;
     let local = machines.iter().all(|machine| *machine == machines[0]);
 
-    let opened = (rank == 0).then(|| listen(local));
+    let opened = (rank == 0).then(|| listen(local, rendezvous.address()));
     let offer = opened.as_ref().map(|opened| opened.as_ref().map(|(_, offer)| offer));
     let offers: Vec<Option<Result<(String, Token)>>> = gather(rendezvous, &offer, timeout)?;
     let offer = offers.into_iter().next().flatten();
@@ -46,12 +51,16 @@ pub(crate) fn connect_through(rendezvous: &mut dyn Rendezvous, timeout: Duration
 }
 
 /// The listener, and the address and key that the others need.
-fn listen(local: bool) -> Result<(TcpListener, (String, Token))> {
-    let address = if local { Ipv4Addr::LOCALHOST } else { Ipv4Addr::UNSPECIFIED };
+fn listen(local: bool, known: Option<IpAddr>) -> Result<(TcpListener, (String, Token))> {
+    let known = if local { Some(Ipv4Addr::LOCALHOST.into()) } else { known };
+    let address = known.unwrap_or(Ipv4Addr::UNSPECIFIED.into());
     let listener = super::bind((address, 0)).cannot(format_args!("listen at {address}"))?;
-    let port = listener.local_addr().cannot("read the listener's address")?.port();
-    let host = if local { address.to_string() } else { super::hostname() };
-    Ok((listener, (format!("{host}:{port}"), wire::random_token()?)))
+    let bound = listener.local_addr().cannot("read the listener's address")?;
+    let root = match known {
+        Some(_) => bound.to_string(),
+        None => format!("{}:{}", super::hostname(), bound.port()),
+    };
+    Ok((listener, (root, wire::random_token()?)))
 }
 
 fn gather<T: DeserializeOwned>(

@@ -43,7 +43,7 @@ const FIELDS: [(&str, u32, &[&str]); 4] = [
     ("which collective comes next", 4, &OPERATIONS),
     ("the element type", 4, &DTYPES),
     ("the reduction", 4, &REDUCTIONS),
-    ("the root", crate::MAX_RANKS.ilog2(), &[]),
+    ("the root, or a message's tag", crate::MAX_RANKS.ilog2(), &[]),
 ];
 
 impl Operation {

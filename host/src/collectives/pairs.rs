@@ -16,17 +16,24 @@ pub struct Transfer {
     data: Operand,
     peer: usize,
     sends: bool,
+    tag: usize,
 }
 
 impl Transfer {
     /// Sends `data` to `peer`.
     pub fn send(data: impl Into<Operand>, peer: usize) -> Self {
-        Self { data: data.into(), peer, sends: true }
+        Self { data: data.into(), peer, sends: true, tag: 0 }
     }
 
     /// Fills `data` with the next message from `peer`, which has the same type and length.
     pub fn recv(data: impl Into<Operand>, peer: usize) -> Self {
-        Self { data: data.into(), peer, sends: false }
+        Self { data: data.into(), peer, sends: false, tag: 0 }
+    }
+
+    /// Has the receiver compare `tag`, modulo 4,096. Messages still arrive in the order of their
+    /// sends, so a receive with another tag is a mismatch. The default is 0.
+    pub fn tag(self, tag: usize) -> Self {
+        Self { tag: tag % crate::MAX_RANKS, ..self }
     }
 }
 
@@ -38,11 +45,11 @@ unsafe impl Arg<kernels::Transfers> for Launch<'_> {
     unsafe fn bind(self, holds: &mut Holds) -> kernels::Transfers {
         let mut next_block = 0;
         let mut all: Vec<_> = (self.0.iter())
-            .map(|&(Transfer { data, peer, sends }, blocks)| kernels::Transfer {
+            .map(|&(Transfer { data, peer, sends, tag }, blocks)| kernels::Transfer {
                 // SAFETY: the caller's promise covers it.
                 data: unsafe { data.bytes.bind(holds) },
                 count: (data.bytes.len() / data.dtype.size()) as u64,
-                call: Operation::Transfer.code(data.dtype, ReduceOp::Sum, 0),
+                call: Operation::Transfer.code(data.dtype, ReduceOp::Sum, *tag),
                 peer: *peer as u32,
                 first_block: {
                     next_block += blocks;
@@ -106,7 +113,7 @@ impl Collectives {
     fn rounds<'a>(&self, transfers: &'a [Transfer]) -> Result<Vec<((usize, usize), &'a Transfer)>> {
         let (me, ranks) = (self.devcomm.comm.rank(), self.geometry.ranks);
         let (mut repeats, mut rounds) = (HashMap::new(), Vec::new());
-        for transfer @ &Transfer { ref data, peer, sends } in transfers {
+        for transfer @ &Transfer { ref data, peer, sends, .. } in transfers {
             ensure!(peer < ranks, "peer {peer} is out of range: the job has {ranks} ranks");
             let count = data.count("message")?;
             ensure!(count as u64 <= MAX_COUNT, "a message has {count} elements; the limit is 2^40");
@@ -119,7 +126,7 @@ impl Collectives {
             transfers.iter().filter(|one| !one.data.bytes.is_empty()).collect();
         by_address.sort_by_key(|transfer| transfer.data.address());
         let (mut any_end, mut received_end) = (0, 0);
-        for Transfer { data, peer, sends } in by_address {
+        for Transfer { data, peer, sends, .. } in by_address {
             ensure!(
                 data.address() >= if *sends { received_end } else { any_end },
                 "a message for or from rank {peer} overlaps another, and one of them is received"

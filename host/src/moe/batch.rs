@@ -84,14 +84,39 @@ impl Moe {
         format: MoeFormat,
         memory: &Buffer<u8>,
     ) -> Result<Batch> {
-        let Plan { layout, experts, parts, bytes } = self.plan(shape, format)?;
+        let Plan { parts: [rows, scales, counts, ..], bytes, .. } = self.plan(shape, format)?;
         ensure!(memory.len() >= bytes, "the batch needs {bytes} bytes, and got {}", memory.len());
+        let [rows, scales, rest] =
+            [rows, scales, counts.start..bytes].map(|part| memory.slice(part));
+        self.__batch_of(shape, format, [rows?, scales?, rest?])
+    }
+
+    /// The bytes of a batch's rows, of its scales, and of the rest, which starts with its counts.
+    /// Not part of the API.
+    #[doc(hidden)]
+    pub fn __batch_parts(&self, shape: MoeShape, format: MoeFormat) -> Result<[usize; 3]> {
+        let Plan { parts: [rows, scales, counts, ..], bytes, .. } = self.plan(shape, format)?;
+        Ok([rows.len(), scales.len(), bytes - counts.start])
+    }
+
+    /// A batch whose three parts lie apart. Not part of the API.
+    #[doc(hidden)]
+    pub fn __batch_of(
+        &self,
+        shape: MoeShape,
+        format: MoeFormat,
+        memory: [Buffer<u8>; 3],
+    ) -> Result<Batch> {
+        let Plan { layout, experts, parts: [rows, scales, others @ ..], .. } =
+            self.plan(shape, format)?;
         ensure!(
-            memory.as_ptr().addr().is_multiple_of(16),
+            memory.iter().all(|part| part.as_ptr().addr().is_multiple_of(16)),
             "a batch's memory must start on a multiple of 16 bytes"
         );
-        let [rows, scales, counts, calls, returned, returns, selections, own_rows] =
-            parts.map(|part| memory.slice(part));
+        let (rows, scales) = (memory[0].slice(..rows.len()), memory[1].slice(..scales.len()));
+        let first = others[0].start;
+        let [counts, calls, returned, returns, selections, own_rows] =
+            others.map(|part| memory[2].slice(part.start - first..part.end - first));
         let counts = counts?.cast()?;
         let statistics = counts.slice(..0)?;
         Ok(Batch {

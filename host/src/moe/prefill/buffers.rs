@@ -99,13 +99,28 @@ impl Exchange {
 }
 
 impl Routes {
-    pub(super) fn new(comm: &Communicator, shape: Shape) -> Result<Self> {
-        let blocks = shape.blocks as usize;
+    /// Where each part ends, in words. The counts come first.
+    pub(super) fn ends(shape: Shape) -> [usize; 4] {
+        let (blocks, mut end) = (shape.blocks as usize, 0);
+        [
+            1 + shape.local_experts as usize,
+            blocks,
+            blocks * shape.flows(),
+            blocks * shape.block_counts(),
+        ]
+        .map(|words| {
+            end += words;
+            end
+        })
+    }
+
+    pub(super) fn within(memory: &Buffer<u32>, shape: Shape) -> Result<Self> {
+        let [counts, longest, first_rows, running] = Self::ends(shape);
         Ok(Self {
-            running: comm.buffer(blocks * shape.block_counts())?,
-            first_rows: comm.buffer(blocks * shape.flows())?,
-            longest: comm.buffer(blocks)?,
-            counts: comm.buffer(1 + shape.local_experts as usize)?,
+            running: memory.slice(first_rows..running)?,
+            first_rows: memory.slice(longest..first_rows)?,
+            longest: memory.slice(counts..longest)?,
+            counts: memory.slice(..counts)?.cast()?,
         })
     }
 }

@@ -111,7 +111,20 @@ impl Prefill {
 
     /// Room for a routing.
     pub fn routing(&self) -> Result<Routing> {
-        let routes = Routes::new(&self.devcomm.comm, self.exchange.shape)?;
+        self.routing_in(&self.devcomm.comm.buffer(self.routing_bytes())?)
+    }
+
+    /// The memory that a routing takes.
+    pub fn routing_bytes(&self) -> usize {
+        Routes::ends(self.exchange.shape)[3] * size_of::<u32>()
+    }
+
+    /// A routing in the caller's `memory`, which is aligned to 4 bytes and can hold anything. This
+    /// allocates nothing, so it can be called for each batch, and during a capture.
+    pub fn routing_in(&self, memory: &Buffer<u8>) -> Result<Routing> {
+        let (bytes, given) = (self.routing_bytes(), memory.len());
+        ensure!(given >= bytes, "the routing needs {bytes} bytes, and got {given}");
+        let routes = Routes::within(&memory.slice(..bytes)?.cast()?, self.exchange.shape)?;
         let (rows, expert_rows) = (routes.counts.slice(..1)?, routes.counts.slice(1..)?);
         Ok(Routing { routes, rows, expert_rows, owner: self.identity(), routed: None })
     }
