@@ -74,7 +74,7 @@ impl Mark {
     }
 
     fn poll(&self, gpu: &Gpu, event: Handle<sys::CUevent_st>, patience: Duration) -> Result<bool> {
-        let (_current, _relaxed, began) = (gpu.enter()?, retire::Relaxed::new(), Instant::now());
+        let (_current, began) = (gpu.enter()?, Instant::now());
         while began.elapsed() < patience {
             // SAFETY: the event is ours.
             let state = unsafe { sys::cuEventQuery(event.0) };
