@@ -1,196 +1,84 @@
 //! A kernel that makes the calls that its host lists. A GPU takes long to compile each kernel that
 //! uses the network, so many tests share this one.
 
+#[path = "../../device/kernels/src/cli/script.rs"]
+#[allow(unreachable_pub, reason = "its `op` is public where the file lives")]
+mod shared;
+
 use warpwire_device::prelude::*;
-use warpwire_device::{Gin, Pod, Sharing, Signal, SignalAdd, SignalCell, Zeroable, fence, now_ns};
+use warpwire_device::{Signal, SignalCell, fence, now_ns};
 
-use crate::support::pattern;
+pub use self::shared::{Instruction, byte, flag};
 
-/// What an [`Instruction`] does. Offsets are of the window, unless they are said to be of `seen`.
+/// What an [`Instruction`] does: all that it can in the soak, and more.
 pub mod op {
-    /// Stores [`byte`](super::byte)s salted with `value` at `to`.
-    pub const FILL: usize = 0;
-    /// Copies from `from` to `to` of `seen`.
-    pub const OBSERVE: usize = 1;
+    pub use super::shared::op::*;
+
     /// Lets `value` nanoseconds pass.
-    pub const DAWDLE: usize = 2;
-    /// `Gin::put`.
-    pub const PUT: usize = 3;
+    pub const DAWDLE: usize = 20;
     /// Stores to `peer` if it is mapped, and puts otherwise.
-    pub const STORE_OR_PUT: usize = 4;
-    /// `Gin::put_value`, of `from` as a `u64`.
-    pub const PUT_VALUE: usize = 5;
-    /// `Gin::get`.
-    pub const GET: usize = 6;
-    /// `Gin::get`, to `to` of `seen`.
-    pub const GET_TO_BUFFER: usize = 7;
-    /// The same, through an odd address in shared memory.
-    pub const GET_TO_SHARED: usize = 8;
-    /// `Gin::signal`.
-    pub const SIGNAL: usize = 9;
-    /// `Gin::flush`.
-    pub const FLUSH: usize = 10;
+    pub const STORE_OR_PUT: usize = 21;
+    /// Like [`GET_TO_BUFFER`], through an odd address in shared memory.
+    pub const GET_TO_SHARED: usize = 22;
     /// `Gin::flush_async`.
-    pub const TAKE_TICKET: usize = 11;
+    pub const TAKE_TICKET: usize = 23;
     /// `Gin::is_flushed`, until it is.
-    pub const POLL_TICKET: usize = 12;
+    pub const POLL_TICKET: usize = 24;
     /// `Gin::wait_flushed`.
-    pub const AWAIT_TICKET: usize = 13;
-    /// `Gin::wait`.
-    pub const WAIT: usize = 14;
-    /// The same, by one thread.
-    pub const WAIT_ALONE: usize = 15;
-    /// Notes the signal and its shadow.
-    pub const READ: usize = 16;
+    pub const AWAIT_TICKET: usize = 25;
+    /// Like [`WAIT`], by one thread.
+    pub const WAIT_ALONE: usize = 26;
     /// `Gin::reset`.
-    pub const RESET: usize = 17;
+    pub const RESET: usize = 27;
     /// `Gin::expect`.
-    pub const EXPECT: usize = 18;
+    pub const EXPECT: usize = 28;
     /// `Gin::wait_shadow`.
-    pub const WAIT_SHADOW: usize = 19;
+    pub const WAIT_SHADOW: usize = 29;
     /// `Gin::follow`, and notes the ends of its range.
-    pub const FOLLOW: usize = 20;
-    /// Arrives at barrier 0 of the team `peer`, with the `len` contexts from `from`.
-    pub const ARRIVE: usize = 21;
+    pub const FOLLOW: usize = 30;
+    /// The first half of a [`BARRIER`].
+    pub const ARRIVE: usize = 31;
     /// `Arrival::wait`.
-    pub const DEPART: usize = 22;
-    /// Both.
-    pub const BARRIER: usize = 23;
+    pub const DEPART: usize = 32;
     /// Hybrid barrier 0.
-    pub const HYBRID_BARRIER: usize = 24;
+    pub const HYBRID_BARRIER: usize = 33;
 }
 
-/// The bits of [`Instruction::flags`].
-pub mod flag {
-    /// A put adds to the signal.
-    pub const ADDS: usize = 1;
-    /// `SignalAdd::weak`.
-    pub const WEAK: usize = 2;
-    /// The signal is one of `cells`.
-    pub const IN_WINDOW: usize = 4;
-    /// `Gin::deferred`.
-    pub const DEFERRED: usize = 8;
-    /// `Gin::released`.
-    pub const RELEASED: usize = 16;
-    /// The leader makes the fence that [`RELEASED`] promises, first.
-    pub const FENCED: usize = 32;
-    /// `Sharing::Block`.
-    pub const BLOCK_SHARED: usize = 64;
-    /// `Sharing::Thread`.
-    pub const UNSHARED: usize = 128;
-}
-
-/// One call, by one block.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, Default)]
-#[allow(missing_docs, reason = "each op says what it uses")]
-pub struct Instruction {
-    pub block: usize,
-    pub op: usize,
-    pub flags: usize,
-    pub context: usize,
-    pub peer: usize,
-    pub to: usize,
-    pub from: usize,
-    pub len: usize,
-    pub signal: usize,
-    pub value: u64,
-}
-
-// SAFETY: integers of one size.
-unsafe impl Zeroable for Instruction {}
-// SAFETY: as above.
-unsafe impl Pod for Instruction {}
-
-/// Byte `index` of what [`op::FILL`] stores. It is never zero.
+/// Adds this kernel's own transfers to [`Instruction::move_bytes`].
 #[inline(always)]
-pub fn byte(salt: u64, index: usize) -> u8 {
-    (pattern(0, salt as usize, index) >> 24) as u8
+fn move_bytes(
+    one: Instruction,
+    block: Block,
+    comm: DevComm,
+    signal: Signal,
+    memory: View<u8>,
+    seen: Span<u8>,
+) -> Result<()> {
+    let (plain, target) = match one.op {
+        op::STORE_OR_PUT => {
+            let (to, from) = one.ends(memory);
+            if let Some(mapped) = to.on(comm.world().peer(one.peer)?) {
+                mapped.copy_from(block, from.local());
+                return Ok(());
+            }
+            (Instruction { op: op::PUT, ..one }, seen)
+        }
+        op::GET_TO_SHARED => {
+            let shared = block.shared_memory().take(1 + one.len).slice(1..);
+            (Instruction { op: op::GET_TO_BUFFER, to: 0, ..one }, shared)
+        }
+        _ => (one, seen),
+    };
+    plain.move_bytes(block, comm, signal, memory, target)?;
+    if one.op == op::GET_TO_SHARED {
+        one.gin(comm)?.flush(block)?;
+        seen.slice(one.to..one.to + one.len).copy_from(block, target);
+    }
+    Ok(())
 }
 
-impl Instruction {
-    #[inline(always)]
-    fn has(self, flag: usize) -> bool {
-        self.flags & flag != 0
-    }
-
-    #[inline(always)]
-    fn gin(self, comm: DevComm) -> Result<Gin> {
-        let mut gin = comm.gin(self.context)?;
-        if self.has(flag::DEFERRED) {
-            gin = gin.deferred();
-        }
-        if self.has(flag::RELEASED) {
-            gin = gin.released();
-        }
-        if self.has(flag::BLOCK_SHARED) {
-            gin = gin.shared_by(Sharing::Block);
-        }
-        if self.has(flag::UNSHARED) {
-            gin = gin.shared_by(Sharing::Thread);
-        }
-        Ok(gin)
-    }
-
-    #[inline(always)]
-    fn add(self, signal: Signal) -> SignalAdd {
-        if self.has(flag::WEAK) { signal.add(self.value).weak() } else { signal.add(self.value) }
-    }
-
-    #[inline(always)]
-    fn move_bytes(
-        self,
-        block: Block,
-        comm: DevComm,
-        signal: Signal,
-        memory: View<u8>,
-        seen: Span<u8>,
-    ) -> Result<()> {
-        let (gin, peer) = (self.gin(comm)?, comm.world().peer(self.peer)?);
-        let (to, from) = (self.to..self.to + self.len, self.from..self.from.wrapping_add(self.len));
-        match self.op {
-            op::FILL => {
-                for i in block.each(self.len) {
-                    memory.local().store(self.to + i, byte(self.value, i));
-                }
-                block.sync();
-            }
-            op::OBSERVE => seen.slice(to).copy_from(block, memory.local().slice(from)),
-            op::PUT | op::STORE_OR_PUT => {
-                let (to, from) = (memory.slice(to), memory.slice(from));
-                match to.on(peer).filter(|_| self.op == op::STORE_OR_PUT) {
-                    Some(mapped) => mapped.copy_from(block, from.local()),
-                    None if self.has(flag::ADDS) => {
-                        gin.put(block, peer, to, from, self.add(signal))?
-                    }
-                    None => gin.put(block, peer, to, from, ())?,
-                }
-            }
-            op::PUT_VALUE => {
-                let to = memory.slice(to).cast().ok_or_else(|| fault!("a value is unaligned"))?;
-                if self.has(flag::ADDS) {
-                    gin.put_value(block, peer, to, self.from as u64, self.add(signal))?;
-                } else {
-                    gin.put_value(block, peer, to, self.from as u64, ())?;
-                }
-            }
-            op::GET => gin.get(block, peer, memory.slice(to), memory.slice(from))?,
-            _ => {
-                let (seen, shared) = (seen.slice(to), self.op == op::GET_TO_SHARED);
-                let target =
-                    if shared { block.shared_memory().take(1 + self.len).slice(1..) } else { seen };
-                gin.get(block, peer, target, memory.slice(from))?;
-                if shared {
-                    gin.flush(block)?;
-                    seen.copy_from(block, target);
-                }
-            }
-        }
-        Ok(())
-    }
-}
-
-/// Each block carries out its own `instructions` in order. `notes` has an entry for each of them.
+/// Each block carries out its own `instructions` in order. `notes` has an entry for each of them, in
+/// which [`op::READ`] puts the signal's shadow too. [`flag::IN_WINDOW`] names one of `cells`.
 #[kernel(max_threads = 128)]
 pub fn play(
     block: Block,
@@ -240,6 +128,14 @@ pub fn play(
                 gin.wait_flushed(block, ticket.ok_or_else(|| fault!("there is no ticket"))?)?
             }
             op::WAIT => gin.wait(block, signal, one.value)?,
+            op::COUNT => {
+                let counter = comm.counter(one.block)?;
+                gin.wait(block, counter, one.value)?;
+                if block.is_leader() {
+                    notes.store(index, [gin.read(counter), 0]);
+                }
+                block.sync();
+            }
             op::WAIT_SHADOW => gin.wait_shadow(block, signal)?,
             op::WAIT_ALONE | op::READ | op::RESET | op::EXPECT => {
                 if block.is_leader() {
@@ -274,7 +170,7 @@ pub fn play(
             }
             op::DEPART => arrival.take().ok_or_else(|| fault!("it has not arrived"))?.wait()?,
             op::HYBRID_BARRIER => comm.hybrid_barrier(block, 0)?.sync()?,
-            _ => one.move_bytes(block, comm, signal, memory, seen)?,
+            _ => move_bytes(one, block, comm, signal, memory, seen)?,
         }
     }
     Ok(())

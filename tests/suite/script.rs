@@ -15,7 +15,7 @@ pub(crate) const SHARED_BYTES: usize = 40_000;
 
 /// One call, by block 0 on context 0 unless it is told otherwise.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Step(Instruction);
+pub(crate) struct Step(pub(crate) Instruction);
 
 /// A step that takes no arguments.
 pub(crate) fn step(op: usize) -> Step {
@@ -147,7 +147,7 @@ impl<'a> Player<'a> {
     /// Runs `steps` to their end, and gives the notes of those that make one.
     pub(crate) fn play(&self, steps: &[Step]) -> Result<Vec<[u64; 2]>> {
         let notes = self.rank.read(&self.start(steps)?)?.into_iter().zip(steps);
-        let made = notes.filter(|(_, step)| matches!(step.0.op, op::READ | op::FOLLOW));
+        let made = notes.filter(|(_, step)| matches!(step.0.op, op::READ | op::COUNT | op::FOLLOW));
         Ok(made.map(|(note, _)| note).collect())
     }
 

@@ -198,7 +198,8 @@ impl CounterTick {
     }
 }
 
-/// What follows a put: `()`, a [`SignalAdd`], a [`CounterTick`], or a pair of the two.
+/// What follows a put: `()`, a [`SignalAdd`], a [`CounterTick`], or a pair of the two. With a pair of
+/// options, a kernel chooses as it runs.
 pub trait Notify: Copy + Sealed {
     #[doc(hidden)]
     fn split(self) -> (Option<SignalAdd>, Option<CounterTick>);
@@ -222,6 +223,7 @@ notify! {
     SignalAdd: |add| (Some(add), None);
     CounterTick: |tick| (None, Some(tick));
     (SignalAdd, CounterTick): |(add, tick)| (Some(add), Some(tick));
+    (Option<SignalAdd>, Option<CounterTick>): |either| either;
 }
 
 /// A [`Signal`] or a [`Counter`].

@@ -20,7 +20,7 @@ pub(crate) struct Flags {
     device: Device,
     /// Treat the ranks as this many hosts, which reach each other through the network
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = from_one_to(MAX_RANKS))]
-    hosts: usize,
+    pub(crate) hosts: usize,
     /// The route between hosts; a named one is used, or the command fails. auto is WARPWIRE_NET, or
     /// else the first of verbs and tcp that works
     #[arg(long, value_enum, default_value_t = Net::Auto)]
@@ -70,7 +70,12 @@ impl Flags {
         Ok(Ranks { flags: self, builder: self.builder()?, job, count })
     }
 
-    fn builder(&self) -> Result<Builder> {
+    /// For a command that connects its ranks again by routes of its own choice.
+    pub(crate) fn without_network(&self) -> Self {
+        Self { hosts: 1, net: Net::Auto, ..*self }
+    }
+
+    pub(crate) fn builder(&self) -> Result<Builder> {
         let mut builder = Communicator::builder().hosts(self.hosts);
         if self.net != Net::Auto {
             builder = builder.net(name_of(&self.net).parse()?);

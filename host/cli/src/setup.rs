@@ -64,6 +64,11 @@ impl Setup {
         })
     }
 
+    /// Adds the routes of another communicator of the same ranks.
+    pub(crate) fn include(&mut self, other: Self) {
+        self.routes.extend(other.routes);
+    }
+
     pub(crate) fn ranks_per_process(&self) -> usize {
         if self.ranks_as == RanksAs::Threads { self.ranks } else { 1 }
     }

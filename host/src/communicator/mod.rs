@@ -99,6 +99,15 @@ impl Communicator {
         }
     }
 
+    /// The memory that all processes use of this rank's GPU, or zero on the emulator. Not part of the API.
+    #[doc(hidden)]
+    pub fn __gpu_bytes_in_use(&self) -> Result<usize> {
+        match self.0.device {
+            Device::Cuda(gpu) => gpu.bytes_in_use(),
+            Device::Cpu => Ok(0),
+        }
+    }
+
     /// How many ranks run on this rank's GPU, or on its machine's CPUs. It counts this one.
     pub fn ranks_on_device(&self) -> usize {
         self.0.topology.on_device

@@ -156,6 +156,14 @@ impl Gpu {
         unsafe { Current::new(self.context) }
     }
 
+    /// By all processes.
+    pub(crate) fn bytes_in_use(&self) -> Result<usize> {
+        let (_current, mut free, mut total) = (self.enter()?, 0, 0);
+        // SAFETY: the context is current.
+        unsafe { cu!(cuMemGetInfo_v2(&raw mut free, &raw mut total)) }?;
+        Ok(total - free)
+    }
+
     /// Compiles and loads one variant of every kernel, unless that has been done.
     pub(crate) fn load_kernels(&self, routes: Routes) -> &Modules {
         self.modules[routes as usize].get_or_init(|| Modules::load(self, routes, LINKED.iter()))

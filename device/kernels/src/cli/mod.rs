@@ -5,3 +5,5 @@ pub mod expert;
 pub mod posts;
 pub mod prefill;
 pub mod ring;
+pub mod script;
+pub mod soak;

@@ -9,6 +9,7 @@ mod peers;
 mod posts;
 mod report;
 mod ring;
+mod soak;
 
 use std::path::PathBuf;
 
@@ -23,7 +24,10 @@ use crate::setup::Setup;
 use crate::{console, timing};
 
 #[derive(clap::Args)]
+#[command(args_conflicts_with_subcommands = true)]
 pub(crate) struct Args {
+    #[command(subcommand)]
+    job: Option<Job>,
     /// What to measure [default: all]
     #[arg(value_enum)]
     benchmarks: Vec<Benchmark>,
@@ -33,6 +37,12 @@ pub(crate) struct Args {
     peers: Option<PathBuf>,
     #[command(flatten)]
     flags: Flags,
+}
+
+#[derive(clap::Subcommand)]
+enum Job {
+    /// Mix random operations over every route, check every byte, and fail if anything grows
+    Soak(soak::Args),
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -55,6 +65,9 @@ enum Benchmark {
 }
 
 pub(crate) fn main(args: &Args) -> Result<()> {
+    if let Some(Job::Soak(args)) = &args.job {
+        return soak::main(args);
+    }
     let wanted = |one: &&Benchmark| args.benchmarks.is_empty() || args.benchmarks.contains(one);
     let chosen: Vec<_> = Benchmark::value_variants().iter().filter(wanted).collect();
     let names: Vec<_> = chosen.iter().copied().map(name_of).collect();

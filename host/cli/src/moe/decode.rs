@@ -74,7 +74,7 @@ pub(super) fn run(
 }
 
 /// All that one dispatch and combine read and write.
-struct Set {
+pub(super) struct Set {
     x: Buffer<Bf16>,
     ids: Buffer<i64>,
     weights: Buffer<f32>,
@@ -83,8 +83,8 @@ struct Set {
     y: Buffer<Bf16>,
 }
 
-struct Rank<'a> {
-    job: Job<'a>,
+pub(super) struct Rank<'a> {
+    pub(super) job: Job<'a>,
     dtype: Dtype,
     moe: Moe,
     /// The experts' kernel runs on it.
@@ -92,7 +92,7 @@ struct Rank<'a> {
 }
 
 impl<'a> Rank<'a> {
-    fn new(comm: &'a Communicator, sizes: Sizes, dtype: Dtype) -> Result<Self> {
+    pub(super) fn new(comm: &'a Communicator, sizes: Sizes, dtype: Dtype) -> Result<Self> {
         Ok(Self {
             job: Job::new(comm, sizes)?,
             dtype,
@@ -106,7 +106,7 @@ impl<'a> Rank<'a> {
         self.job.sizes.ranks * self.job.sizes.shape().max_tokens
     }
 
-    fn allocate(&self) -> Result<Set> {
+    pub(super) fn allocate(&self) -> Result<Set> {
         let Job { comm, sizes, .. } = self.job;
         let format = if self.dtype == Dtype::Fp8 { MoeFormat::Fp8 } else { MoeFormat::Bf16 };
         let batch = self.moe.batch(sizes.shape(), format)?;
@@ -157,7 +157,7 @@ impl<'a> Rank<'a> {
     }
 
     /// Collective: runs the whole layer on `tokens`, and checks all that it gives this rank.
-    fn checked_round(&self, set: &mut Set, tokens: &Tokens) -> Result<Accuracy> {
+    pub(super) fn checked_round(&self, set: &mut Set, tokens: &Tokens) -> Result<Accuracy> {
         let job = &self.job;
         job.stream.write(&set.x, &tokens.x[job.share(tokens.hidden)])?;
         job.stream.write(&set.ids, &tokens.ids[job.share(tokens.topk)])?;

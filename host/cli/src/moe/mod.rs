@@ -5,6 +5,7 @@ mod decode;
 mod fp8;
 mod input;
 mod job;
+pub(crate) mod layer;
 mod memory;
 mod output;
 mod prefill;

@@ -12,3 +12,4 @@ mod moe;
 mod params;
 mod prefill;
 mod process;
+mod soak;

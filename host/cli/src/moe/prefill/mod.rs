@@ -1,6 +1,6 @@
 //! One rank's part in `--mode prefill`.
 
-mod rank;
+pub(super) mod rank;
 
 use std::fmt;
 
@@ -47,7 +47,7 @@ pub(super) fn run(
     let row = 2.0 * sizes.hidden as f64 + 12.0 * sizes.topk as f64;
     memory::check_host((4.0 * sizes.tokens as f64 + copies * rows) * row)?;
 
-    let mut rank = Rank::new(comm, args, workload, ROUNDS)?;
+    let mut rank = Rank::new(comm, args.dtype, args.sms, workload, ROUNDS)?;
     let pace = Pace::new(&setup, args.flags.iters, sizes, 1);
     let (accuracy, moved) = rank.checked_round(Form::Buffer, workload.round(0))?;
     let load = Load::new(comm.all_gather(&rank.expert_rows()?)?.concat());

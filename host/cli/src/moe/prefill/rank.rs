@@ -10,17 +10,17 @@ use crate::moe::check::{self, Accuracy};
 use crate::moe::job::{Job, POISON, Pace};
 use crate::moe::tokens::{Sizes, Tokens};
 use crate::moe::workload::Workload;
-use crate::moe::{Args, Dtype, fp8};
+use crate::moe::{Dtype, fp8};
 
 /// Where the experts' rows are.
 #[derive(Clone, Copy)]
-pub(super) enum Form {
+pub(in crate::moe) enum Form {
     Buffer,
     Window,
 }
 
 /// What a dispatch and a combine moved, on all ranks together.
-pub(super) struct Moved {
+pub(in crate::moe) struct Moved {
     pub(super) rows: usize,
     pub(super) crossed_bytes: usize,
     pub(super) least_crossed_bytes: usize,
@@ -34,8 +34,8 @@ struct Rows<T> {
     window: Window<T>,
 }
 
-pub(super) struct Rank<'a> {
-    pub(super) job: Job<'a>,
+pub(in crate::moe) struct Rank<'a> {
+    pub(in crate::moe) job: Job<'a>,
     pub(super) prefill: Prefill,
     pub(super) staging_bytes: usize,
     pub(super) y: Buffer<Bf16>,
@@ -75,15 +75,16 @@ impl<T: Pod> Rows<T> {
 
 impl<'a> Rank<'a> {
     /// Collective. Its buffers suit the first `rounds` of `workload`.
-    pub(super) fn new(
+    pub(in crate::moe) fn new(
         comm: &'a Communicator,
-        args: &Args,
+        dtype: Dtype,
+        sms: Option<usize>,
         workload: &Workload,
         rounds: usize,
     ) -> Result<Self> {
         let (job, Sizes { hidden, topk, .. }) = (Job::new(comm, workload.sizes)?, workload.sizes);
         let builder = Prefill::builder(job.sizes.shape());
-        let prefill = args.sms.map_or(builder, |sms| builder.sms(sms)).build(comm)?;
+        let prefill = sms.map_or(builder, |sms| builder.sms(sms)).build(comm)?;
         let mut hosts = vec![0; prefill.hosts()];
         (0..comm.size()).filter_map(|rank| prefill.host_of(rank)).for_each(|host| hosts[host] += 1);
 
@@ -92,7 +93,7 @@ impl<'a> Rank<'a> {
         let mine = rounds.map(|round| arrivals(&prefill, workload.round(round)).len());
         let rows =
             comm.all_gather(&mine.collect::<Vec<_>>())?.concat().into_iter().fold(0, usize::max);
-        let (bytes, scales) = match args.dtype {
+        let (bytes, scales) = match dtype {
             Dtype::Bf16 => (hidden * size_of::<Bf16>(), 0),
             Dtype::Fp8 => (hidden, hidden.div_ceil(fp8::GROUP)),
         };
@@ -100,7 +101,7 @@ impl<'a> Rank<'a> {
         Ok(Self {
             staging_bytes: builder.sms(prefill.sms()).window_bytes(&hosts)?,
             y: comm.buffer(tokens * hidden)?,
-            dtype: args.dtype,
+            dtype,
             devcomm: comm.devcomm(Requirements::new())?,
             routing: prefill.routing()?,
             ids: [comm.buffer(tokens * topk)?, comm.buffer(rows * topk)?],
@@ -189,7 +190,7 @@ impl<'a> Rank<'a> {
     }
 
     /// Collective: runs the whole layer on `tokens`, and checks all that it gives and sends.
-    pub(super) fn checked_round(
+    pub(in crate::moe) fn checked_round(
         &mut self,
         form: Form,
         tokens: &Tokens,
