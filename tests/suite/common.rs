@@ -28,6 +28,16 @@ pub(crate) fn job<T: Send + PartialEq + Debug>(
     Setup::any_route().run(ranks, body)
 }
 
+/// The same for what is built on the contract, whose own tests take every route: by default, this
+/// takes only the [main](Routes::main) ones.
+#[track_caller]
+pub(crate) fn layer_job<T: Send + PartialEq + Debug>(
+    ranks: usize,
+    body: impl Fn(&Rank) -> Result<T> + Sync,
+) -> Vec<T> {
+    Setup::any_route().main().run(ranks, body)
+}
+
 /// The options of a job. Its ranks together keep at most 7,168 threads resident, unless it runs
 /// [`alone`](Self::alone).
 #[derive(Clone)]

@@ -5,7 +5,7 @@ use warpwire_device::LowLatencySlot;
 use warpwire_suite::low_latency::{self, Value};
 use warpwire_suite::support::THREADS;
 
-use crate::common::{Rank, SHORT, Setup, assert_error, assert_same, job, random_bytes};
+use crate::common::{Rank, SHORT, Setup, assert_error, assert_same, layer_job, random_bytes};
 use crate::reduce::{bf16_sums, bf16s};
 
 const WIDEST: usize = THREADS + 3;
@@ -55,7 +55,7 @@ impl<'a> Exchange<'a> {
 #[test]
 fn values_arrive_epoch_after_epoch_and_kernel_after_kernel() {
     for ranks in [1, 3] {
-        job(ranks, |rank| {
+        layer_job(ranks, |rank| {
             let exchange = Exchange::new(rank)?;
             exchange.check(0, 3, WIDEST, 0)?;
             exchange.check(1, 20, 1, 0)?;
@@ -74,7 +74,7 @@ fn direct_and_network_peers_mix() {
 
 #[test]
 fn a_graph_replays() {
-    job(2, |rank| {
+    layer_job(2, |rank| {
         let exchange = Exchange::new(rank)?;
         let (outgoing, incoming) = (rank.buffer(2 * 7)?, rank.buffer(2 * 7)?);
         let call = low_latency::all_to_all([7, 0], &exchange.slots, &outgoing, &incoming);
@@ -91,7 +91,7 @@ fn a_graph_replays() {
 
 #[test]
 fn stale_flags_do_not_match_after_the_wrap() {
-    job(2, |rank| {
+    layer_job(2, |rank| {
         let exchange = Exchange::new(rank)?;
         for lap in 0..2 {
             // Most places keep the flags of these two epochs until those come round again.
@@ -106,7 +106,7 @@ fn stale_flags_do_not_match_after_the_wrap() {
 #[test]
 fn a_reducing_receive_adds_in_the_teams_order() {
     for (ranks, stride, members) in [(1, 1, 1), (3, 2, 2), (5, 1, 5)] {
-        job(ranks, |rank| {
+        layer_job(ranks, |rank| {
             let needed = LowLatencySlot::needed::<Bf16>(members * 32);
             let slots = rank.window("slots", THREADS / 32 * needed)?;
             let (devcomm, len) = (rank.devcomm(Requirements::new())?, 3 * THREADS);
@@ -122,7 +122,7 @@ fn a_reducing_receive_adds_in_the_teams_order() {
 
 #[test]
 fn misuse_is_reported() {
-    job(1, |rank| {
+    layer_job(1, |rank| {
         let (slots, values) = (Exchange::new(rank)?.slots, rank.buffer(WIDEST + 1)?);
         let out_of_range = format!("place {WIDEST} is out of range: the exchange has {WIDEST}");
         for (slots, words) in [(slots.slice(..1)?, "1 slots are too few"), (slots, &out_of_range)] {
@@ -139,7 +139,7 @@ fn misuse_is_reported() {
 
 #[test]
 fn a_member_that_sends_nothing_ends_in_a_timeout() {
-    job(2, |rank| {
+    layer_job(2, |rank| {
         let (slots, values) = (Exchange::new(rank)?.slots, rank.buffer(2)?);
         let devcomm = rank.devcomm(Requirements::new().timeout(SHORT))?;
         if rank.rank() == 1 {

@@ -7,7 +7,7 @@ use warpwire::{Bf16, ErrorKind, Grid, Pod, Requirements, Result};
 use warpwire_suite::reduce::{self, Rows};
 use warpwire_suite::support::THREADS;
 
-use crate::common::{Rank, Setup, assert_error, assert_same, job, random_bytes};
+use crate::common::{Rank, Setup, assert_error, assert_same, layer_job, random_bytes};
 
 /// Values of such different sizes that the order of a sum shows in its result.
 fn float(rng: &mut fastrand::Rng) -> f64 {
@@ -96,7 +96,7 @@ fn integers_wrap_and_compare_by_their_sign() {
             })?;
         )*};
     }
-    job(1, |rank| {
+    layer_job(1, |rank| {
         check!(rank: 0 u8, 1 i8, 2 u16, 3 i16, 4 u32, 5 i32, 6 u64, 7 i64);
         Ok(())
     });
@@ -118,7 +118,7 @@ fn floats_accumulate_in_order_and_round_once() {
             )
         };
     }
-    job(1, |rank| {
+    layer_job(1, |rank| {
         check!(rank, 8, f32 in f32, f32::from)?;
         check!(rank, 9, f64 in f64, f64::from)?;
         check!(rank, 10, f16 in f32, f16::from_f32)?;
@@ -128,7 +128,7 @@ fn floats_accumulate_in_order_and_round_once() {
 
 #[test]
 fn nans_spread_zeros_keep_their_order_and_copies_keep_every_bit() {
-    job(1, |rank| {
+    layer_job(1, |rank| {
         let grid = Grid::new(1, THREADS);
         for reduction in [2, 3] {
             let memory = rank.buffer_from(&[f32::NAN, 1.0, 0.0, -0.0, 1.0, f32::NAN, -0.0, 0.0])?;
@@ -149,7 +149,7 @@ fn nans_spread_zeros_keep_their_order_and_copies_keep_every_bit() {
 
 #[test]
 fn warps_reduce_arrays_of_spans_through_shared_memory() {
-    job(1, |rank| {
+    layer_job(1, |rank| {
         let [a, b] =
             [1, 2].map(|seed| Vec::from_iter(random_bytes(seed, 1001).into_iter().map(f32::from)));
         let expected: Vec<_> = a.iter().zip(&b).map(|(a, b)| a + b + a).collect();
@@ -163,7 +163,7 @@ fn warps_reduce_arrays_of_spans_through_shared_memory() {
 
 #[test]
 fn bad_spans_are_reported() {
-    job(1, |rank| {
+    layer_job(1, |rank| {
         let (grid, memory) = (Grid::new(1, THREADS).shared_bytes(32), rank.buffer::<f32>(8)?);
         let outcome = rank.compute(grid, reduce::through_shared(&memory, &memory.slice(..7)?));
         assert_error(
@@ -197,7 +197,7 @@ fn check_all_reduce(rank: &Rank, stride: usize, chunk: usize, scratch: usize) ->
 
 #[test]
 fn a_team_reduces_and_copies() {
-    job(4, |rank| {
+    layer_job(4, |rank| {
         check_all_reduce(rank, 1, 2001, 1024)?;
         check_all_reduce(rank, 3, 512, 4096)?;
         check_all_reduce(rank, 1, 0, 4)
@@ -241,7 +241,7 @@ fn f16_conversions_match_the_half_crate_bit_for_bit() {
     let unless_nan = |value: f32| (!value.is_nan()).then_some(value.to_bits());
     let widened: Vec<_> =
         expected.iter().map(|&bits| unless_nan(f16::from_bits(bits).to_f32())).collect();
-    job(1, |rank| {
+    layer_job(1, |rank| {
         let (wide, narrow) = (rank.buffer_from(&values)?, rank.buffer(values.len())?);
         rank.compute(Grid::new(1, 256), reduce::through_f16(&wide, &narrow))?;
         assert_same(&rank.read(&narrow.cast::<u16>()?)?, &expected, "rounding");

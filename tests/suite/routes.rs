@@ -63,15 +63,14 @@ const NAMES: [(Route, &str); 17] = [
     (Route::Gdaki, "gdaki"),
 ];
 
-static SELECTED: LazyLock<Vec<Route>> = LazyLock::new(|| {
+/// What `WARPWIRE_TEST_ROUTES` names, if it is set.
+static NAMED: LazyLock<Option<Vec<Route>>> = LazyLock::new(|| {
     let parse = |word: &str| match NAMES.iter().find(|(_, name)| *name == word.trim()) {
         Some(&(route, _)) => route,
         None => panic!("WARPWIRE_TEST_ROUTES has `{word}`; there are {:?}", NAMES.map(|one| one.1)),
     };
-    match std::env::var("WARPWIRE_TEST_ROUTES") {
-        Ok(list) if !list.is_empty() => list.split(',').map(parse).collect(),
-        _ => NAMES.iter().map(|(route, _)| *route).filter(|route| !route.is_extra()).collect(),
-    }
+    let list = std::env::var("WARPWIRE_TEST_ROUTES").ok().filter(|list| !list.is_empty())?;
+    Some(list.split(',').map(parse).collect())
 });
 
 impl Route {
@@ -83,6 +82,17 @@ impl Route {
     fn is_extra(self) -> bool {
         matches!(self, Self::VerbsSoftStaged | Self::VerbsSoftChaos)
             || matches!(self, Self::Verbs | Self::VerbsStaged | Self::VerbsChaos | Self::Gdaki)
+    }
+
+    /// Between them, these have each transport but the plugin, staging, chaos, and hosts of one rank
+    /// and of several. The others combine the same things in other ways.
+    fn is_main(self) -> bool {
+        matches!(self, Self::Direct | Self::Mixed | Self::ChaosMixed | Self::TcpStaged)
+            || matches!(self, Self::GdakiSoft | Self::VerbsSoft)
+    }
+
+    fn is_selected(self) -> bool {
+        NAMED.as_ref().map_or(!self.is_extra(), |named| named.contains(&self))
     }
 
     /// The simplest route that connects a job of `ranks` in the same way.
@@ -169,6 +179,12 @@ impl Routes {
         Self { setup, routes: NAMES.map(|(route, _)| route).into() }
     }
 
+    /// On the emulator, only the main routes, unless `WARPWIRE_TEST_ROUTES` names others.
+    pub(crate) fn main(mut self) -> Self {
+        self.routes.retain(|route| route.is_main() || NAMED.is_some() || on_gpu());
+        self
+    }
+
     pub(crate) fn only(self, routes: &[Route]) -> Self {
         Self { routes: routes.into(), ..self }
     }
@@ -181,7 +197,7 @@ impl Routes {
     /// Calls `test` for each route that makes a different job of `ranks`.
     #[track_caller]
     pub(crate) fn each(&self, ranks: usize, mut test: impl FnMut(Route, Setup)) {
-        let selected = self.routes.iter().filter(|route| SELECTED.contains(route));
+        let selected = self.routes.iter().filter(|route| route.is_selected());
         let mut routes: Vec<_> = selected.map(|route| route.folded(ranks)).collect();
         routes.sort_unstable();
         routes.dedup();

@@ -6,12 +6,12 @@ use std::time::Duration;
 use warpwire::{Algorithm, Buffer, Collectives, DType, Operand, ReduceOp, Stream, Transfer};
 
 use super::{ALGORITHMS, cramped};
-use crate::common::{Setup, assert_same, job, patterned};
+use crate::common::{Setup, assert_same, layer_job, patterned};
 
 #[test]
 fn a_graph_of_all_kinds_is_replayed_on_new_data() {
     const PART: usize = 500;
-    job(3, |rank| {
+    layer_job(3, |rank| {
         let (me, stream) = (rank.rank(), &rank.stream);
         let collectives = cramped(rank, Algorithm::LowLatency)?;
         let two_hops = cramped(rank, Algorithm::TwoHops)?;
@@ -68,7 +68,7 @@ fn calls_of_changing_sizes_need_nothing_between_them() {
 
 #[test]
 fn a_barrier_waits_for_the_last_rank() {
-    Setup::any_route().each(3, |_, setup| {
+    Setup::any_route().main().each(3, |_, setup| {
         let arrived = AtomicBool::new(false);
         setup.run(3, |rank| {
             let collectives = Collectives::new(rank)?;

@@ -3,7 +3,7 @@
 use warpwire::{Algorithm, Buffer, Collectives, Result, Transfer};
 
 use super::cramped;
-use crate::common::{Rank, Setup, assert_same, job, patterned, random_bytes};
+use crate::common::{Rank, Setup, assert_same, layer_job, patterned, random_bytes};
 
 /// One batch in a shuffled order, with a message of `words` between every two ranks and to itself.
 pub(super) fn everyone_to_everyone(
@@ -27,13 +27,13 @@ pub(super) fn everyone_to_everyone(
 
 #[test]
 fn a_batch_runs_in_any_order() {
-    job(3, |rank| everyone_to_everyone(rank, &cramped(rank, Algorithm::OneHop)?, 3000));
+    layer_job(3, |rank| everyone_to_everyone(rank, &cramped(rank, Algorithm::OneHop)?, 3000));
 }
 
 #[test]
 fn messages_of_any_size_arrive_in_order_and_leave_the_others_out() {
     const SIZES: [usize; 9] = [0, 1, 511, 512, 513, 0, 9001, 7, 4096];
-    job(3, |rank| {
+    layer_job(3, |rank| {
         let collectives = cramped(rank, Algorithm::OneHop)?;
         let buffers = SIZES.map(|size| rank.buffer::<u8>(size + 6).unwrap());
         let message = |buffer: &Buffer<u8>| buffer.slice(3..buffer.len() - 3);
@@ -54,7 +54,7 @@ fn messages_of_any_size_arrive_in_order_and_leave_the_others_out() {
 
 #[test]
 fn a_short_message_waits_for_its_receiver_through_a_collective() {
-    job(2, |rank| {
+    layer_job(2, |rank| {
         let (collectives, me, stream) = (Collectives::new(rank)?, rank.rank() as u32, &rank.stream);
         let (sent, received) = (rank.buffer_from(&[me + 7])?, rank.buffer::<u32>(1)?);
         collectives.send(stream, &sent, rank.next())?;

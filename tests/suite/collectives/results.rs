@@ -6,7 +6,7 @@ use warpwire::{Collectives, DType, Operand, ReduceOp, Result, Window};
 
 use super::model::{DTYPES, OPS, elements, reduced};
 use super::{ALGORITHMS, cramped};
-use crate::common::{Rank, Setup, assert_same, job, random_bytes};
+use crate::common::{Rank, Setup, assert_same, layer_job, random_bytes};
 use crate::routes::Route;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -156,7 +156,7 @@ fn random_cases(rank: &Rank, rounds: usize, most_bytes: usize) -> Result<()> {
 
 #[test]
 fn every_collective_is_right_on_every_route() {
-    job(3, |rank| random_cases(rank, 2, 2500));
+    layer_job(3, |rank| random_cases(rank, 2, 2500));
 }
 
 #[test]

@@ -73,7 +73,9 @@ fn a_block_or_a_thread_can_have_a_context_to_itself() {
 
 #[test]
 fn four_thousand_threads_share_eight_slots() {
-    job(2, |rank| Storm { blocks: 32, threads: 128, rounds: 1, ..STORM }.check(rank, depth(8)));
+    // Rank 1 waits for all 512 laps at once, and on a busy machine each takes several time slices.
+    let wanted = depth(8).timeout(std::time::Duration::from_secs(300));
+    job(2, |rank| Storm { blocks: 32, threads: 128, rounds: 1, ..STORM }.check(rank, wanted));
 }
 
 /// A NIC counts in 16 bits, and cannot start elsewhere than at zero.

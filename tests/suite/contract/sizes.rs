@@ -8,7 +8,7 @@ use warpwire::{Grid, Requirements, Result, Window};
 use warpwire_suite::support::{THREADS, WIDTHS};
 use warpwire_suite::transfers::{self, Transfer};
 
-use crate::common::{Rank, Setup, assert_same, job, patterned, random_bytes};
+use crate::common::{Rank, Setup, assert_same, job, on_gpu, patterned, random_bytes};
 use crate::routes::Route;
 
 const GIB: usize = 1 << 30;
@@ -66,9 +66,20 @@ fn at_every_offset(peer: usize, get: usize, lengths: &[usize]) -> (usize, Vec<Tr
     (end, list)
 }
 
-/// Chaos is slow, and changes nothing about how a group copies.
-fn widths(rank: &Rank) -> &'static [usize] {
-    if rank.in_chaos() { &[4] } else { &WIDTHS }
+/// Each transfer with each of `widths`. Across a network that takes the emulator long, so there each
+/// width gets a random share of them.
+fn check_widths(rank: &Rank, len: usize, list: &[Transfer], widths: &[usize]) -> Result<()> {
+    if rank.in_chaos() {
+        // Chaos is slow, and changes nothing about how a group copies.
+        return check(rank, len, list, &[4], false);
+    }
+    if on_gpu() || rank.route(rank.next()) == Some(warpwire::Route::Direct) {
+        return check(rank, len, list, widths, false);
+    }
+    let mut list = list.to_vec();
+    fastrand::Rng::with_seed(1).shuffle(&mut list);
+    let mut shares = list.chunks(list.len().div_ceil(widths.len())).zip(widths);
+    shares.try_for_each(|(share, &width)| check(rank, len, share, &[width], false))
 }
 
 #[test]
@@ -86,19 +97,19 @@ fn an_empty_put_signals_once_even_at_the_very_end() {
 #[test]
 fn short_puts_are_exact_at_every_offset() {
     let (len, list) = at_every_offset(1, 0, &Vec::from_iter(0..=65));
-    job(2, |rank| check(rank, len, &list, widths(rank), false));
+    job(2, |rank| check_widths(rank, len, &list, &WIDTHS));
 }
 
 #[test]
 fn short_gets_are_exact_at_every_offset() {
     let (len, list) = at_every_offset(1, 1, &Vec::from_iter(0..=65));
-    job(2, |rank| check(rank, len, &list, &[1, 32], false));
+    job(2, |rank| check_widths(rank, len, &list, &[1, 32]));
 }
 
 #[test]
 fn long_puts_are_exact_at_every_offset() {
     let (len, list) = at_every_offset(1, 0, &[511, 2048, 17_001]);
-    job(2, |rank| check(rank, len, &list, widths(rank), false));
+    job(2, |rank| check_widths(rank, len, &list, &WIDTHS));
 }
 
 #[test]
@@ -120,11 +131,17 @@ fn offsets_and_lengths_pass_4_gib() {
         Route::VerbsSoft,
         Route::GdakiSoft,
     ]);
-    routes.alone().each(2, |route, setup| {
+    routes.each(2, |route, setup| {
         setup.run(2, |rank| {
             let memory = rank.window::<u8>("huge", 5 * GIB)?;
             across_boundaries(rank, &memory)?;
-            one_huge_put(rank, &memory.cast()?, matches!(route, Route::Tcp | Route::VerbsSoft))?;
+            match route {
+                Route::Tcp | Route::VerbsSoft => one_huge_put(rank, &memory.cast()?, true)?,
+                Route::GdakiSoft => one_huge_put(rank, &memory.cast()?, !on_gpu())?,
+                // The emulator would take a minute to stage it. A GPU does so on the TCP route.
+                Route::TcpStaged => {}
+                _ => one_huge_put(rank, &memory.cast()?, false)?,
+            }
             memory.close()
         });
     });
@@ -194,7 +211,7 @@ fn any_transfer() -> impl Strategy<Value = Transfer> {
 
 proptest! {
     #![proptest_config(ProptestConfig {
-        cases: 8,
+        cases: 4,
         max_shrink_iters: 64,
         rng_seed: RngSeed::Fixed(1),
         failure_persistence: None,

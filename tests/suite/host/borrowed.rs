@@ -7,7 +7,7 @@ use cudarc::driver::{CudaContext, sys};
 use warpwire::{Buffer, ErrorKind, Location, Result, Rma, Window, WindowSet};
 
 use super::segments::{PAGE, check_crossing};
-use crate::common::{Rank, Setup, assert_error, assert_same, job, random_bytes};
+use crate::common::{Rank, Setup, assert_error, assert_same, layer_job, random_bytes};
 
 /// Pages in one range, each an allocation of its own, as an expanding allocator makes them. On a
 /// GPU, all but the first two are host memory.
@@ -108,7 +108,7 @@ impl Drop for Arena {
 #[test]
 fn a_slice_of_the_callers_memory_is_a_window() {
     const LEN: usize = PAGE + 300_001;
-    job(2, |rank| {
+    layer_job(2, |rank| {
         let (arena, rma, stream) = (Arena::new(rank, 3), Rma::new(rank)?, &rank.stream);
         let (theirs, mut expected) = (arena.pages(rank)?, random_bytes(rank.rank(), 3 * PAGE));
         let mut pages = theirs.iter().zip(expected.chunks(PAGE));
@@ -144,7 +144,7 @@ fn a_slice_of_the_callers_memory_is_a_window() {
 
 #[test]
 fn puts_land_in_live_memory_after_the_caller_has_unmapped_it() {
-    job(2, |rank| {
+    layer_job(2, |rank| {
         let (arena, rma, stream) = (Arena::new(rank, 1), Rma::new(rank)?, &rank.stream);
         let (window, data) = (arena.register(rank, 256, 5000)?, random_bytes(0, 5000));
         let (sent, back) = (rank.buffer_from(&data)?, rank.buffer(5000)?);

@@ -170,7 +170,7 @@ fn a_broken_rendezvous_is_an_error() {
 #[test]
 fn all_gather_takes_parts_of_any_length() {
     let parts: Vec<Vec<u32>> = [0, 100_000, 3].map(|len| (7..).take(len).collect()).into();
-    for gathered in job(3, |rank| rank.all_gather(&parts[rank.rank()])) {
+    for gathered in Setup::mapped().run(3, |rank| rank.all_gather(&parts[rank.rank()])) {
         assert!(gathered == parts);
     }
 }

@@ -2,14 +2,16 @@
 
 use warpwire::{ErrorKind, Result, Rma};
 
-use crate::common::{Rank, SHORT, assert_error, assert_same, job, on_gpu, patterned, random_bytes};
+use crate::common::{
+    Rank, SHORT, assert_error, assert_same, layer_job, on_gpu, patterned, random_bytes,
+};
 
 #[test]
 fn puts_and_gets_are_exact_from_buffers_and_windows() {
     // The longest takes several blocks, and its signal a launch of its own.
     const LENS: [usize; 4] = [0, 5, 60_001, 150_003];
     const ROOM: usize = 150_100;
-    job(3, |rank| {
+    layer_job(3, |rank| {
         let (rma, stream, me) = (Rma::new(rank)?, &rank.stream, rank.rank());
         let (source, inbox) = (rank.window::<u8>("source", ROOM)?, rank.window("inbox", ROOM)?);
         let (buffer, data) = (rank.buffer(ROOM)?, |rank| random_bytes(rank, ROOM));
@@ -46,7 +48,7 @@ fn puts_and_gets_are_exact_from_buffers_and_windows() {
 #[test]
 fn a_signal_or_barrier_covers_earlier_puts_whose_source_was_reused() {
     const LEN: usize = 5000;
-    job(3, |rank| {
+    layer_job(3, |rank| {
         let (rma, stream, me) = (Rma::new(rank)?, &rank.stream, rank.rank());
         let (inbox, outbox) = (rank.window::<u32>("inbox", 3 * LEN)?, rank.window("outbox", LEN)?);
         let (mine, junk) = (inbox.slice(me * LEN..(me + 1) * LEN)?, rank.buffer(LEN)?);
@@ -98,7 +100,7 @@ fn replay_ring(rank: &Rank, batches: usize, each: usize) -> Result<()> {
 
 #[test]
 fn a_graph_replays_any_number_of_times_and_between_ordinary_calls() {
-    job(3, |rank| match on_gpu() && !rank.in_chaos() {
+    layer_job(3, |rank| match on_gpu() && !rank.in_chaos() {
         true => replay_ring(rank, 100, 100),
         false => replay_ring(rank, 2, 6),
     });
@@ -106,7 +108,7 @@ fn a_graph_replays_any_number_of_times_and_between_ordinary_calls() {
 
 #[test]
 fn no_call_waits_on_the_host() {
-    job(2, |rank| {
+    layer_job(2, |rank| {
         let (rma, stream, peer) = (Rma::new(rank)?, &rank.stream, rank.next());
         let (window, buffer) = (rank.window::<u32>("window", 2)?, rank.buffer_from(&[9])?);
         if rank.rank() == 0 {
@@ -130,7 +132,7 @@ fn no_call_waits_on_the_host() {
 
 #[test]
 fn a_wait_takes_only_its_own_senders_signals_and_has_a_deadline() {
-    job(3, |rank| {
+    layer_job(3, |rank| {
         let (patient, hasty) = (Rma::new(rank)?, Rma::builder().timeout(SHORT).build(rank)?);
         let (stream, sent) = (&rank.stream, [&[][..], &[2, 2, 3, 3], &[2, 2, 2]][rank.rank()]);
         sent.iter().try_for_each(|&signal| hasty.signal(stream, 0, signal))?;
@@ -162,7 +164,7 @@ fn a_wait_takes_only_its_own_senders_signals_and_has_a_deadline() {
 
 #[test]
 fn bad_calls_are_refused_and_poison_nothing() {
-    job(2, |rank| {
+    layer_job(2, |rank| {
         let (rma, stream) = (Rma::builder().signals(2).build(rank)?, &rank.stream);
         let (window, short) = (rank.window::<u32>("window", 4)?, rank.buffer(3)?);
         for (outcome, words) in [

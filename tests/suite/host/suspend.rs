@@ -14,7 +14,7 @@ use super::borrowed::Arena;
 use super::children::{Process, child_case};
 use super::segments::{PAGE, check_crossing};
 use crate::common::{
-    Rank, Setup, assert_error, assert_same, gpu_job, job, on_gpu, patterned, random_bytes,
+    Rank, Setup, assert_error, assert_same, gpu_job, layer_job, on_gpu, patterned, random_bytes,
 };
 
 const SUSPENDED: &str = "window \"kept\" is suspended";
@@ -25,7 +25,7 @@ fn elastic(rank: &Rank, name: &str) -> Result<Window<u8>> {
 
 #[test]
 fn contents_are_kept_or_discarded_and_graphs_work_afterwards() {
-    job(3, |rank| {
+    layer_job(3, |rank| {
         let (kept, scratch) = (elastic(rank, "kept")?, elastic(rank, "scratch")?);
         let (rma, stream, len) = (Rma::new(rank)?, &rank.stream, kept.len());
         let (edge, address) = (PAGE - 9000..PAGE + 9000, kept.local().as_ptr());
@@ -60,7 +60,7 @@ fn contents_are_kept_or_discarded_and_graphs_work_afterwards() {
 #[test]
 fn puts_in_flight_are_kept_and_other_windows_go_on() {
     const LEN: usize = 200_000;
-    job(2, |rank| {
+    layer_job(2, |rank| {
         let (kept, other) = (rank.window::<u32>("kept", 4 * LEN)?, rank.window("other", 8)?);
         let (rma, stream, peer) = (Rma::new(rank)?, &rank.stream, rank.next());
         let sent = rank.buffer_from(&patterned(rank.rank(), 0, LEN))?;

@@ -3,11 +3,11 @@
 use warpwire::{Bf16, MoeFormat, Result};
 
 use super::{Layer, SHAPE, inputs};
-use crate::common::{assert_same, job};
+use crate::common::{assert_same, layer_job};
 
 #[test]
 fn token_counts_can_change_while_a_batch_is_reused() {
-    job(3, |rank| {
+    layer_job(3, |rank| {
         let layer = Layer::new(rank, SHAPE)?;
         let mut batch = layer.moe.batch(SHAPE, MoeFormat::Bf16)?;
         let rounds = [[13, 13, 13], [13, 13, 13], [1, 0, 2], [0, 0, 0], [5, 13, 0], [12, 3, 9]];
@@ -23,7 +23,7 @@ fn token_counts_can_change_while_a_batch_is_reused() {
 
 #[test]
 fn buffers_need_only_the_alignment_of_their_elements() {
-    job(2, |rank| {
+    layer_job(2, |rank| {
         let layer = Layer::new(rank, SHAPE)?;
         [1, 2, 4].into_iter().try_for_each(|skew| {
             let all = inputs(SHAPE, &[13, 6], skew);
@@ -36,7 +36,7 @@ fn buffers_need_only_the_alignment_of_their_elements() {
 #[test]
 fn outputs_can_replace_the_rows_and_y_can_replace_x() {
     let all = inputs(SHAPE, &[13, 6, 11], 0);
-    job(3, |rank| {
+    layer_job(3, |rank| {
         let layer = Layer::new(rank, SHAPE)?;
         let mut step = layer.new_step(&all)?;
         (step.outputs, step.y) = (step.batch.rows()?, step.x.clone());
@@ -48,7 +48,7 @@ fn outputs_can_replace_the_rows_and_y_can_replace_x() {
 
 #[test]
 fn two_batches_can_be_in_flight_and_return_in_either_order() {
-    job(3, |rank| {
+    layer_job(3, |rank| {
         let layer = Layer::new(rank, SHAPE)?;
         for order in [[0, 1], [1, 0]] {
             let all =
@@ -69,7 +69,7 @@ fn two_batches_can_be_in_flight_and_return_in_either_order() {
 fn dispatches_can_follow_each_other_and_so_can_combines() {
     // Rank 0 sends little, so that it would run ahead if it could.
     let rounds: Vec<_> = (0..9).map(|round| inputs(SHAPE, &[round % 2, 13, 13], round)).collect();
-    job(3, |rank| {
+    layer_job(3, |rank| {
         let layer = Layer::new(rank, SHAPE)?;
         let mut steps = rounds.iter().map(|all| layer.new_step(all)).collect::<Result<Vec<_>>>()?;
         steps.iter_mut().try_for_each(|step| layer.dispatch(step))?;
@@ -86,7 +86,7 @@ fn dispatches_can_follow_each_other_and_so_can_combines() {
 #[test]
 fn a_graph_replays_with_new_tokens_between_ordinary_calls_and_after_a_resume() {
     let counts = [13, 4, 9];
-    job(3, |rank| {
+    layer_job(3, |rank| {
         let layer = Layer::new(rank, SHAPE)?;
         let mut step = layer.new_step(&inputs(SHAPE, &counts, 0))?;
         let graph = rank
@@ -117,7 +117,7 @@ fn a_graph_replays_with_new_tokens_between_ordinary_calls_and_after_a_resume() {
 #[test]
 fn outputs_can_lie_in_a_window_and_a_batch_in_the_callers_memory() {
     let all = inputs(SHAPE, &[13, 6, 11], 0);
-    job(3, |rank| {
+    layer_job(3, |rank| {
         let layer = Layer::new(rank, SHAPE)?;
         let memory =
             rank.buffer_from(&vec![0xa5; layer.moe.batch_bytes(SHAPE, MoeFormat::Bf16)?])?;
@@ -136,7 +136,7 @@ fn outputs_can_lie_in_a_window_and_a_batch_in_the_callers_memory() {
 #[test]
 fn statistics_add_up_the_counts_while_they_are_set() {
     let all = inputs(SHAPE, &[13, 6, 11], 0);
-    job(3, |rank| {
+    layer_job(3, |rank| {
         let layer = Layer::new(rank, SHAPE)?;
         let mut step = layer.new_step(&all)?;
         let totals = rank.buffer_from(&vec![100; step.batch.counts().len()])?;
@@ -155,7 +155,7 @@ fn statistics_add_up_the_counts_while_they_are_set() {
 fn a_token_goes_once_to_a_rank_and_returns_once_from_each_expert() {
     let mut all = inputs(SHAPE, &[2, 0, 0], 0);
     all[0].ids = vec![4, 5, 5, 7, 0, 1, 10, -1];
-    let sent = job(3, |rank| {
+    let sent = layer_job(3, |rank| {
         let layer = Layer::new(rank, SHAPE)?;
         layer.check(&mut layer.new_step(&all)?, &all)?;
         layer.moe.bytes_sent(&rank.stream)

@@ -4,7 +4,7 @@ use warpwire::{Bf16, ErrorKind, Moe, MoeFormat, MoeShape, Result};
 
 use super::model::Tokens;
 use super::{Layer, SHAPE, Step, inputs};
-use crate::common::{Rank, SHORT, assert_error, job};
+use crate::common::{Rank, SHORT, assert_error, layer_job};
 
 /// Runs a layer in which rank 1 makes `mistake`. A stranded peer would time out instead.
 #[track_caller]
@@ -39,7 +39,7 @@ fn check_a_new_layer_works(rank: &Rank) -> Result<()> {
 
 #[test]
 fn an_id_out_of_range() {
-    job(3, |rank| {
+    layer_job(3, |rank| {
         for id in [11, -2, 1 << 32, i64::MIN] {
             let mut all = inputs(SHAPE, &[13, 13, 0], 0);
             all[1].ids[9 * SHAPE.topk + 2] = id;
@@ -53,7 +53,7 @@ fn an_id_out_of_range() {
 
 #[test]
 fn one_token_over_capacity() {
-    job(3, |rank| {
+    layer_job(3, |rank| {
         let error = (ErrorKind::Invalid, "x has 14 tokens, and max_tokens is 13");
         check(rank, &inputs(SHAPE, &[13, 14, 13], 0), |_, _| Ok(()), error)?;
         check_a_new_layer_works(rank)
@@ -82,7 +82,7 @@ fn buffers_of_the_wrong_size() {
         ),
     ];
     let all = inputs(SHAPE, &[2; 3], 0);
-    job(3, |rank| {
+    layer_job(3, |rank| {
         for (shorten, words) in cases {
             check(rank, &all, |_, step| shorten(step), (ErrorKind::Invalid, words))?;
         }
@@ -103,7 +103,7 @@ fn buffers_of_the_wrong_size() {
 #[test]
 fn a_batch_that_is_empty_or_anothers() {
     let all = inputs(SHAPE, &[2; 3], 0);
-    job(3, |rank| {
+    layer_job(3, |rank| {
         let words = "the batch has not been dispatched";
         check(rank, &all, |layer, step| layer.combine(step), (ErrorKind::Invalid, words))?;
         let other = Moe::new(rank, SHAPE)?;
@@ -116,7 +116,7 @@ fn a_batch_that_is_empty_or_anothers() {
 
 #[test]
 fn a_rank_that_never_dispatches() {
-    job(2, |rank| {
+    layer_job(2, |rank| {
         let layer = Layer::with(rank, Moe::builder().timeout(SHORT), SHAPE)?;
         if rank.rank() == 0 {
             layer.dispatch(&mut layer.new_step(&inputs(SHAPE, &[2; 2], 0))?)?;
@@ -130,7 +130,7 @@ fn a_rank_that_never_dispatches() {
 #[test]
 fn ranks_that_disagree_on_a_call() {
     let (bf16, fp8) = (MoeFormat::Bf16, MoeFormat::Fp8);
-    job(2, |rank| {
+    layer_job(2, |rank| {
         for (shape, format, words) in [
             (MoeShape { experts: 12, ..SHAPE }, bf16, "experts, and this rank to 1"),
             (MoeShape { hidden: 8, ..SHAPE }, bf16, "dispatched with hidden"),
@@ -171,7 +171,7 @@ fn ranks_that_disagree_on_a_call() {
 #[test]
 fn an_abort() {
     let all = inputs(SHAPE, &[2; 2], 0);
-    job(2, |rank| {
+    layer_job(2, |rank| {
         let abort = |layer: &Layer, _: &mut Step| {
             layer.moe.check().expect("nothing has gone wrong yet");
             layer.moe.abort("no more tokens");
@@ -183,7 +183,7 @@ fn an_abort() {
 
 #[test]
 fn a_shape_past_the_limits() {
-    job(2, |rank| {
+    layer_job(2, |rank| {
         let (moe, invalid) = (Moe::new(rank, SHAPE)?, ErrorKind::Invalid);
         for (shape, words) in [
             (MoeShape { experts: 0, ..SHAPE }, "experts is 0; it can be 1 to 65536"),

@@ -3,7 +3,7 @@
 use warpwire::{Bf16, E4m3, MoeFormat, MoeShape};
 
 use super::{Layer, SHAPE, inputs};
-use crate::common::{assert_same, job};
+use crate::common::{assert_same, layer_job};
 
 /// A row's bytes, and its words of scales.
 fn quantise(row: &[Bf16], format: MoeFormat) -> (Vec<u8>, Vec<u32>) {
@@ -36,7 +36,7 @@ fn rows_and_column_major_scales_are_exact_in_every_format() {
         }
         (all, skew)
     });
-    job(3, |rank| {
+    layer_job(3, |rank| {
         let layer = Layer::new(rank, cases[3].0[0].shape)?;
         for format in [MoeFormat::Fp8, MoeFormat::Fp8PowerOfTwo, MoeFormat::Fp8Ue8m0] {
             for (all, skew) in &cases {

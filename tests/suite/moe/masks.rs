@@ -4,7 +4,7 @@ use warpwire::{ErrorKind, Moe, Result};
 
 use super::model::Tokens;
 use super::{Layer, SHAPE, inputs};
-use crate::common::{SHORT, Setup, assert_error, job};
+use crate::common::{SHORT, Setup, assert_error, layer_job};
 use crate::routes::Route;
 
 /// Runs a layer on `all`, and expects what would come of it if rank 1 and its experts did not exist.
@@ -25,7 +25,7 @@ fn check_without_rank_1(layer: &Layer, all: &[Tokens]) -> Result<()> {
 
 #[test]
 fn a_rank_that_is_masked_or_fails_is_left_out() {
-    job(3, |rank| {
+    layer_job(3, |rank| {
         for fails in [false, true] {
             let layer = Layer::with(rank, Moe::builder().masking(true), SHAPE)?;
             let all = inputs(SHAPE, &[13, 9, 11], 0);

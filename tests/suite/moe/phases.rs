@@ -3,7 +3,7 @@
 use warpwire::{ErrorKind, Result, SentCall};
 
 use super::{Layer, SHAPE, Step, inputs};
-use crate::common::{assert_error, job};
+use crate::common::{assert_error, layer_job};
 
 impl Layer<'_> {
     fn send_dispatch(&self, step: &mut Step) -> Result<SentCall> {
@@ -24,7 +24,7 @@ impl Layer<'_> {
 #[test]
 fn a_send_ends_although_no_peer_has_begun() {
     let all = inputs(SHAPE, &[13, 2, 8], 0);
-    job(3, |rank| {
+    layer_job(3, |rank| {
         let layer = Layer::new(rank, SHAPE)?;
         let mut step = layer.new_step(&all)?;
         for dispatching in [true, false] {
@@ -51,7 +51,7 @@ fn a_send_ends_although_no_peer_has_begun() {
 fn two_calls_can_be_in_flight_for_ever_and_in_a_graph() {
     // Rank 0 sends little, so that it would run ahead if it could.
     let rounds = Vec::from_iter((0..6).map(|round| inputs(SHAPE, &[round % 2, 13, 13], round)));
-    job(3, |rank| {
+    layer_job(3, |rank| {
         let layer = Layer::new(rank, SHAPE)?;
         let mut steps = rounds.iter().map(|all| layer.new_step(all)).collect::<Result<Vec<_>>>()?;
         let graph = rank.stream.capture(|| {
@@ -101,7 +101,7 @@ fn calls_out_of_turn_are_errors() {
         ),
     ];
     let all = inputs(SHAPE, &[2], 0);
-    job(1, |rank| {
+    layer_job(1, |rank| {
         for (mistake, words) in cases {
             let layer = Layer::new(rank, SHAPE)?;
             let mut steps = [layer.new_step(&all)?, layer.new_step(&all)?, layer.new_step(&all)?];

@@ -4,7 +4,7 @@ use warpwire::{Moe, MoeFormat, MoeShape, Result};
 
 use super::model::Tokens;
 use super::{Layer, SHAPE, inputs};
-use crate::common::{Rank, job};
+use crate::common::{Rank, layer_job};
 
 #[track_caller]
 fn check(rank: &Rank, all: &[Tokens]) -> Result<()> {
@@ -14,7 +14,7 @@ fn check(rank: &Rank, all: &[Tokens]) -> Result<()> {
 
 /// Checks each shape with full and partly full ranks.
 fn check_shapes(ranks: usize, shapes: &[MoeShape]) {
-    job(ranks, |rank| {
+    layer_job(ranks, |rank| {
         let sizes = shapes.iter().map(|&shape| Moe::builder().window_bytes(shape, ranks).unwrap());
         let layer = Layer::around(rank, Moe::builder().build(rank, sizes.max().unwrap())?)?;
         // The shapes share the window, and no rank waits for another in between.
@@ -39,7 +39,7 @@ fn check_ids(id: impl Fn(usize, usize) -> i64) -> Vec<Vec<f32>> {
     for (index, slot) in all.iter_mut().flat_map(|tokens| tokens.ids.iter_mut().enumerate()) {
         *slot = id(index / SHAPE.topk, index % SHAPE.topk);
     }
-    job(3, |rank| {
+    layer_job(3, |rank| {
         let layer = Layer::new(rank, SHAPE)?;
         let mut step = layer.new_step(&all)?;
         layer.check(&mut step, &all)?;
@@ -78,7 +78,7 @@ fn from_one_token_to_many_for_each_block() {
 #[test]
 fn memory_grows_in_proportion_to_the_tokens() {
     let shape = |max_tokens| MoeShape { experts: 32, hidden: 7168, topk: 8, max_tokens };
-    job(1, |rank| {
+    layer_job(1, |rank| {
         let moe = Moe::new(rank, shape(80))?;
         let window = |tokens| Moe::builder().window_bytes(shape(tokens), 1).unwrap() as f64;
         let batch = |tokens| moe.batch_bytes(shape(tokens), MoeFormat::Fp8).unwrap() as f64;
@@ -91,7 +91,7 @@ fn memory_grows_in_proportion_to_the_tokens() {
 
 #[test]
 fn the_last_ranks_can_have_no_experts() {
-    let experts = job(4, |rank| {
+    let experts = layer_job(4, |rank| {
         let layouts = [2, 5].map(|experts| {
             let all = inputs(MoeShape { experts, ..SHAPE }, &[13, 2, 7, 13], 0);
             let layer = Layer::new(rank, all[0].shape)?;
@@ -106,7 +106,7 @@ fn the_last_ranks_can_have_no_experts() {
 #[test]
 fn ranks_can_offer_different_numbers_of_sms() {
     let all = inputs(SHAPE, &[13, 9, 13], 0);
-    job(3, |rank| {
+    layer_job(3, |rank| {
         let layer = Layer::with(rank, Moe::builder().sms(3 - rank.rank()), SHAPE)?;
         layer.check(&mut layer.new_step(&all)?, &all)
     });
@@ -114,7 +114,7 @@ fn ranks_can_offer_different_numbers_of_sms() {
 
 #[test]
 fn one_rank_or_all_can_have_no_tokens() {
-    job(3, |rank| {
+    layer_job(3, |rank| {
         [[13, 0, 4], [0, 0, 1], [0; 3]]
             .iter()
             .try_for_each(|counts| check(rank, &inputs(SHAPE, counts, 0)))

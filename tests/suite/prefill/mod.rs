@@ -21,7 +21,7 @@ const UNWRITTEN: Bf16 = Bf16::from_bits(0xffff);
 /// Runs a job over every route, and tells it the ranks of each host.
 #[track_caller]
 fn job_on_hosts(ranks: usize, body: impl Fn(&Rank, &[Range<usize>]) -> Result<()> + Sync) {
-    Setup::any_route().each(ranks, |route, setup| {
+    Setup::any_route().main().each(ranks, |route, setup| {
         setup.run(ranks, |rank| body(rank, &route.hosts(ranks)));
     });
 }

@@ -23,7 +23,7 @@ fn has_ended(pid: u32) -> bool {
 
 #[test]
 fn each_rank_is_told_its_place() {
-    let folder = Folder::new();
+    let folder = Folder::without_device();
     let places = || {
         let script = "echo $WARPWIRE_RANK $WARPWIRE_WORLD_SIZE $WARPWIRE_ROOT $WARPWIRE_JOB_KEY";
         let outcome = run(&mut folder.script(3, script));
@@ -42,7 +42,7 @@ fn each_rank_is_told_its_place() {
 
 #[test]
 fn only_rank_0_reads_stdin() {
-    let folder = Folder::new();
+    let folder = Folder::without_device();
     folder.write("typed", b"hello");
     // Rank 1 reads first, and would take it all.
     let script = "until [ $WARPWIRE_RANK = 1 ] || [ -e done1 ]; do sleep 0.01; done; \
@@ -53,7 +53,7 @@ fn only_rank_0_reads_stdin() {
 
 #[test]
 fn a_failed_rank_is_named_and_the_rest_are_ended() {
-    let folder = Folder::new();
+    let folder = Folder::without_device();
     // Rank 2 has something to say first, and rank 3 yields only to SIGKILL.
     let script = format!(
         "case $WARPWIRE_RANK in \
@@ -70,14 +70,14 @@ fn a_failed_rank_is_named_and_the_rest_are_ended() {
 
 #[test]
 fn a_rank_that_is_killed_is_named() {
-    let folder = Folder::new();
+    let folder = Folder::without_device();
     let outcome = run(&mut folder.script(2, "[ $WARPWIRE_RANK = 0 ] || kill -KILL $$"));
     assert_eq!(outcome.fails(&["rank 1", "SIGKILL"]).status.code(), Some(137));
 }
 
 #[test]
 fn signals_reach_the_ranks() {
-    let folder = Folder::new();
+    let folder = Folder::without_device();
     for (signal, name) in [(Signal::INT, "INT"), (Signal::TERM, "TERM")] {
         let script = format!(
             "trap 'touch {name}$WARPWIRE_RANK; exit' {name}; echo $$ > pid$WARPWIRE_RANK; \
@@ -96,7 +96,7 @@ fn signals_reach_the_ranks() {
 
 #[test]
 fn a_killed_launcher_leaves_no_orphans() {
-    let folder = Folder::new();
+    let folder = Folder::without_device();
     let mut launcher = Running::start(&mut folder.script(2, LINGER));
     let pids = [0, 1].map(|rank| pid_of(&folder, rank));
     assert!(!pids.into_iter().any(has_ended));
@@ -106,7 +106,7 @@ fn a_killed_launcher_leaves_no_orphans() {
 
 #[test]
 fn jobs_that_cannot_start() {
-    let folder = Folder::new();
+    let folder = Folder::without_device();
     folder.run("run -n 0 -- true").fails(&["'0'", "1..=4096"]);
     folder.run("run -n 4097 -- true").fails(&["'4097'", "1..=4096"]);
     folder.run("run -n 2").fails(&["PROGRAM"]);

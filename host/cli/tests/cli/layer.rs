@@ -6,6 +6,15 @@ use half::{bf16, f16};
 use safetensors::{Dtype, SafeTensors};
 use serde_json::json;
 
+use crate::process::Folder;
+
+/// A folder whose sample has only `tokens` of its 512, for tests that run it many times.
+pub(crate) fn with_short_sample(tokens: usize) -> Folder {
+    let folder = Folder::new();
+    folder.write("sample", &Layer::parse(&folder.read("sample")).first(tokens).bytes());
+    folder
+}
+
 #[derive(Clone)]
 pub(crate) struct Tensor {
     pub(crate) dtype: Dtype,
@@ -33,6 +42,16 @@ impl Layer {
             tensor("topk_idx", Dtype::I64, topk, -1..experts, 1.0),
             tensor("topk_weights", Dtype::F32, topk, 4..16, 1.0 / 16.0),
         ]))
+    }
+
+    /// Only the first `tokens`.
+    pub(crate) fn first(mut self, tokens: usize) -> Self {
+        self.0.retain(|name, _| ["x", "topk_idx", "topk_weights"].contains(&name.as_str()));
+        for Tensor { shape, values, .. } in self.0.values_mut() {
+            shape[0] = tokens;
+            values.truncate(tokens * shape[1]);
+        }
+        self
     }
 
     pub(crate) fn tensor(&mut self, name: &str) -> &mut Tensor {

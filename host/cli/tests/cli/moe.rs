@@ -7,7 +7,7 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use safetensors::Dtype;
 use serde_json::Value;
 
-use crate::layer::Layer;
+use crate::layer::{Layer, with_short_sample};
 use crate::process::{Folder, assert_setup, run};
 
 #[track_caller]
@@ -34,10 +34,10 @@ fn check_generated(folder: &Folder, flags: &str) -> Value {
     report
 }
 
-fn check_sample(ranks_as: &str, start: impl Fn(usize, &str) -> String) {
+fn check_sample(ranks_as: &str, counts: &[usize], start: impl Fn(usize, &str) -> String) {
     let folder = Folder::new();
     let sample = Layer::parse(&folder.read("sample"));
-    for ranks in [1, 3, 4, 8] {
+    for &ranks in counts {
         let job = format!("moe --input sample --experts 32 --output y{ranks} --json");
         let report = folder.run(&start(ranks, &job)).json();
         assert_setup(&report, ranks, ranks_as);
@@ -54,17 +54,17 @@ fn check_sample(ranks_as: &str, start: impl Fn(usize, &str) -> String) {
 
 #[test]
 fn the_sample_as_threads() {
-    check_sample("threads", |ranks, job| format!("{job} --ranks {ranks}"));
+    check_sample("threads", &[1, 4], |ranks, job| format!("{job} --ranks {ranks}"));
 }
 
 #[test]
 fn the_sample_as_processes() {
-    check_sample("processes", |ranks, job| format!("run -n {ranks} -- $BIN {job}"));
+    check_sample("processes", &[3, 8], |ranks, job| format!("run -n {ranks} -- $BIN {job}"));
 }
 
 #[test]
 fn every_route_gives_the_same_bits() {
-    let folder = Folder::new();
+    let folder = with_short_sample(100);
     let job = "moe --input sample --experts 32 --iters 1 --json --output";
     folder.run(&format!("{job} direct --ranks 4")).json();
     for (start, hosts) in [("", 2), ("", 4), ("run -n 4 -- $BIN ", 2), ("run -n 4 -- $BIN ", 4)] {
@@ -77,7 +77,7 @@ fn every_route_gives_the_same_bits() {
 
 #[test]
 fn the_sample_in_fp8_is_the_same_on_any_ranks_and_route_and_in_chaos() {
-    let folder = Folder::new();
+    let folder = with_short_sample(100);
     let job = "moe --input sample --experts 32 --dtype fp8 --iters 1 --json --output";
     let report = folder.run(&format!("{job} alone")).json();
     Layer::parse(&folder.read("sample")).assert_gives_within(0.07, 32, &folder.read("alone"));
@@ -93,7 +93,7 @@ fn the_sample_in_fp8_is_the_same_on_any_ranks_and_route_and_in_chaos() {
 
 #[test]
 fn processes_on_software_nics_give_the_sample_the_same_bits_as_on_tcp() {
-    let folder = Folder::new();
+    let folder = with_short_sample(100);
     for mode in ["decode", "prefill"] {
         let job = "moe --input sample --experts 32 --dtype fp8 --hosts 2 --iters 1 --json";
         for net in ["tcp", "verbs-soft", "gdaki-soft"] {

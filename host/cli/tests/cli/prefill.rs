@@ -1,6 +1,6 @@
 //! `warpwire moe --mode prefill`.
 
-use crate::layer::Layer;
+use crate::layer::{Layer, with_short_sample};
 use crate::process::{Folder, run};
 
 const SAMPLE: &str = "moe --mode prefill --input sample --experts 32 --iters 1 --json";
@@ -20,7 +20,8 @@ fn the_sample_on_one_host_and_on_several() {
 
 #[test]
 fn the_sample_in_fp8_under_chaos() {
-    let (folder, line) = (Folder::new(), format!("{SAMPLE} --dtype fp8 --ranks 4 --hosts 2"));
+    let (folder, line) =
+        (with_short_sample(100), format!("{SAMPLE} --dtype fp8 --ranks 4 --hosts 2"));
     let report = run(folder.command(&line).env("WARPWIRE_CHAOS", "1")).json();
     let error = report["check"]["worst_row_error"].as_f64().unwrap();
     assert!((0.01..0.07).contains(&error), "{report}");

@@ -24,14 +24,19 @@ pub(crate) fn binary() -> PathBuf {
 pub(crate) struct Folder {
     directory: TempDir,
     /// Jobs that run at once would compete for the SMs on which their waiting blocks count.
-    _turn: MutexGuard<'static, ()>,
+    _turn: Option<MutexGuard<'static, ()>>,
 }
 
 impl Folder {
     pub(crate) fn new() -> Self {
         static DEVICE: Mutex<()> = Mutex::new(());
-        let _turn = DEVICE.lock().unwrap_or_else(PoisonError::into_inner);
-        let folder = Self { directory: tempfile::tempdir().unwrap(), _turn };
+        let turn = DEVICE.lock().unwrap_or_else(PoisonError::into_inner);
+        Self { _turn: Some(turn), ..Self::without_device() }
+    }
+
+    /// For a test that runs no kernel, and so waits for no other.
+    pub(crate) fn without_device() -> Self {
+        let folder = Self { directory: tempfile::tempdir().unwrap(), _turn: None };
         folder.write("sample", SAMPLE);
         folder
     }

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use crate::process::{Folder, Outcome, Running, binary};
 
-const MOE: &str = "moe --device cpu --input sample --experts 32 --iters 1 --json";
+const MOE: &str = "moe --device cpu --experts 32 --tokens 16 --hidden 1024 --iters 1 --json";
 
 /// Finds a program of the Debian package `package`.
 #[track_caller]

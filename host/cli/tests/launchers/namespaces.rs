@@ -7,8 +7,8 @@ use crate::job::{check, tool, under};
 use crate::process::{Folder, Outcome, run};
 
 /// Less than the rows that the second host is sent, and more than it hears from rank 0's hub, which
-/// includes the 1 MiB of the output.
-const ROWS_BYTES: u64 = 2 << 20;
+/// includes the 96 KiB of the output.
+const ROWS_BYTES: u64 = 512 << 10;
 
 /// A network namespace. It has no name, and lasts as long as a process that waits for this one to
 /// close a pipe, so even a test that is killed leaves nothing behind.
