@@ -90,7 +90,7 @@ pub(crate) fn main(args: &Args) -> Result<()> {
             drop(comm);
             job.barrier()?;
         }
-        Ok(Report { setup, seed, runs, absent: absent.into_iter().collect() })
+        Ok(Report { setup, seed, runs, absent })
     })?;
     report.map_or(Ok(()), |report| console::report(&report, flags.json))
 }

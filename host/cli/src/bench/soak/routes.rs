@@ -1,5 +1,6 @@
 //! The routes to soak, and connecting the job's ranks by one of them.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::time::Duration;
 
@@ -27,7 +28,10 @@ impl Way {
 }
 
 /// Collective: the ways that work here, and the name of each that is absent, with the reason.
-pub(super) fn find(job: &Communicator, flags: &Flags) -> Result<(Vec<Way>, Vec<(String, String)>)> {
+pub(super) fn find(
+    job: &Communicator,
+    flags: &Flags,
+) -> Result<(Vec<Way>, BTreeMap<String, String>)> {
     let builder = flags.builder()?;
     let (settings, ranks) = (builder.settings(), job.size());
     let given = |name| {
@@ -54,7 +58,7 @@ pub(super) fn find(job: &Communicator, flags: &Flags) -> Result<(Vec<Way>, Vec<(
         wanted.extend(networks.map(|route| (route.to_string(), route, apart)));
     }
 
-    let (mut ways, mut absent) = (Vec::new(), Vec::new());
+    let (mut ways, mut absent) = (Vec::new(), BTreeMap::new());
     for (name, route, hosts) in wanted {
         let (mut builder, hosts) = match route {
             // Chaos mode takes even direct peers through a proxy, which it chooses.
@@ -77,7 +81,7 @@ pub(super) fn find(job: &Communicator, flags: &Flags) -> Result<(Vec<Way>, Vec<(
         let optional = named.is_none() && matches!(route, Route::Verbs | Route::Gdaki);
         match way.connect(job) {
             Err(why) if optional && lacks_nic(job, &why)? => {
-                absent.push((way.name, why.to_string()))
+                absent.insert(way.name, why.to_string());
             }
             connected => {
                 connected.with_context(|| format!("cannot connect by {}", way.name))?.barrier()?;
