@@ -43,7 +43,8 @@ pub unsafe fn load(comm: &Communicator, path: &Path) -> Result<&'static [LoadedK
     let file = path.canonicalize().map_err(|cause| refuse(&cause))?;
     // SAFETY: the caller vouches for the file, and the library is leaked.
     let exports: &'static Exports = unsafe {
-        let library = libloading::Library::new(file).map_err(|cause| refuse(&cause))?;
+        let library = libloading::Library::new(file)
+            .map_err(|error| refuse(&std::error::Error::source(&error).unwrap_or(&error)))?;
         let found = library.get::<*const Exports>(SYMBOL.to_bytes_with_nul()).map(|found| *found);
         let exports = found.map_err(|_| refuse(&"it was not built with warpwire-device"))?;
         std::mem::forget(library);

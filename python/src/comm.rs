@@ -1,0 +1,67 @@
+//! The communicator.
+
+use pyo3::prelude::*;
+use warpwire::{Communicator, Settings};
+
+use crate::error::OrRaise;
+use crate::waiting::{Owned, collective};
+
+#[pyclass(frozen)]
+pub(crate) struct Comm(pub(crate) Owned<Communicator>);
+
+impl From<Communicator> for Comm {
+    fn from(comm: Communicator) -> Self {
+        Self(comm.into())
+    }
+}
+
+#[pymethods]
+impl Comm {
+    /// Its rank, size, GPU, share of the SMs, and deadline in seconds.
+    fn facts(&self) -> (usize, usize, Option<usize>, usize, f64) {
+        let (comm, gpu) = (&self.0, self.0.gpu().map(|gpu| gpu.ordinal));
+        (comm.rank(), comm.size(), gpu, comm.sms(), comm.timeout().as_secs_f64())
+    }
+
+    fn route(&self, peer: usize) -> Option<String> {
+        self.0.route(peer).map(|route| route.to_string())
+    }
+
+    fn barrier(&self, py: Python<'_>) -> PyResult<()> {
+        collective(py, &self.0, || self.0.barrier())
+    }
+
+    fn all_gather(&self, py: Python<'_>, part: &[u8]) -> PyResult<Vec<Vec<u8>>> {
+        collective(py, &self.0, || self.0.all_gather(part))
+    }
+
+    fn split(&self, py: Python<'_>, colour: Option<usize>, key: i64) -> PyResult<Option<Self>> {
+        Ok(collective(py, &self.0, || self.0.split(colour, key))?.map(Self::from))
+    }
+
+    fn shrink(&self, py: Python<'_>, without: Vec<usize>) -> PyResult<Self> {
+        collective(py, &self.0, || self.0.shrink(&without)).map(Self::from)
+    }
+
+    fn abort(&self, py: Python<'_>, reason: &str) {
+        py.detach(|| self.0.abort(reason));
+    }
+
+    fn check(&self, py: Python<'_>) -> PyResult<()> {
+        py.detach(|| self.0.check()).or_raise()
+    }
+
+    fn failed_ranks(&self) -> Vec<usize> {
+        self.0.failed_ranks()
+    }
+}
+
+/// A setting's name, value, source and help.
+type Row = (&'static str, Option<String>, String, &'static str);
+
+/// The settings of `comm`, or else of the environment.
+#[pyfunction]
+pub(crate) fn settings(comm: Option<&Comm>) -> Vec<Row> {
+    let settings = comm.map_or_else(Settings::from_env, |comm| comm.0.settings().clone());
+    settings.iter().map(|one| (one.name, one.value, one.source.to_string(), one.help)).collect()
+}

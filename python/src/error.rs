@@ -1,0 +1,37 @@
+//! Errors as the package's exceptions.
+
+use pyo3::{PyErr, PyResult, import_exception};
+use warpwire::ErrorKind;
+
+import_exception!(warpwire._errors, Error);
+import_exception!(warpwire._errors, InvalidError);
+import_exception!(warpwire._errors, MismatchError);
+import_exception!(warpwire._errors, DeadlineError);
+import_exception!(warpwire._errors, PeerFailedError);
+import_exception!(warpwire._errors, AbortedError);
+import_exception!(warpwire._errors, KernelError);
+import_exception!(warpwire._errors, UnavailableError);
+import_exception!(warpwire._errors, SystemCallError);
+
+pub(crate) trait OrRaise<T> {
+    fn or_raise(self) -> PyResult<T>;
+}
+
+impl<T> OrRaise<T> for warpwire::Result<T> {
+    fn or_raise(self) -> PyResult<T> {
+        self.map_err(|error| {
+            let raise: fn(String) -> PyErr = match error.kind() {
+                ErrorKind::Invalid => InvalidError::new_err,
+                ErrorKind::Mismatch => MismatchError::new_err,
+                ErrorKind::Timeout => DeadlineError::new_err,
+                ErrorKind::PeerFailed => PeerFailedError::new_err,
+                ErrorKind::Aborted => AbortedError::new_err,
+                ErrorKind::Kernel => KernelError::new_err,
+                ErrorKind::Unavailable => UnavailableError::new_err,
+                ErrorKind::System => SystemCallError::new_err,
+                _ => Error::new_err,
+            };
+            raise(error.to_string())
+        })
+    }
+}

@@ -1,0 +1,88 @@
+//! Devcomms, and the user's kernels.
+
+use std::path::PathBuf;
+
+use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
+use warpwire::__private::{Argument, Kind, LoadedKernel, load};
+use warpwire::{Communicator, Grid, Requirements};
+
+use crate::comm::Comm;
+use crate::error::OrRaise;
+use crate::memory::Place;
+use crate::stream::Stream;
+use crate::waiting::{Owned, collective};
+
+#[pyclass(frozen)]
+pub(crate) struct DevComm(Owned<(Communicator, warpwire::DevComm)>);
+
+#[pyclass(frozen)]
+pub(crate) struct Kernel(&'static LoadedKernel);
+
+#[derive(FromPyObject)]
+enum Given {
+    Bytes(PyBackedBytes),
+    Memory(Place),
+}
+
+#[pymethods]
+impl Kernel {
+    #[staticmethod]
+    fn load(py: Python<'_>, comm: &Comm, path: PathBuf) -> PyResult<Vec<Self>> {
+        // SAFETY: as with any extension module, the user vouches for the code that they load.
+        let kernels = py.detach(|| unsafe { load(&comm.0, &path) }).or_raise()?;
+        Ok(kernels.iter().map(Self).collect())
+    }
+
+    fn name(&self) -> &'static str {
+        self.0.name()
+    }
+
+    /// The name of each, whether it is memory, and its type or that of its elements.
+    fn parameters(&self) -> Vec<(&'static str, bool, &'static str)> {
+        let is_memory = |kind| !matches!(kind, Kind::Plain | Kind::Opaque);
+        self.0.fields().iter().map(|one| (one.name(), is_memory(one.kind), one.element())).collect()
+    }
+}
+
+#[pymethods]
+impl DevComm {
+    #[new]
+    fn new(py: Python<'_>, comm: &Comm, counts: [usize; 4]) -> PyResult<Self> {
+        let [contexts, signals, counters, barriers] = counts;
+        let wanted = Requirements::new().contexts(contexts).signals(signals);
+        let wanted = wanted.counters(counters).barriers(barriers);
+        let devcomm = collective(py, &comm.0, || comm.0.devcomm(wanted))?;
+        Ok(Self((comm.0.clone(), devcomm).into()))
+    }
+
+    fn launch(
+        &self,
+        py: Python<'_>,
+        stream: &Stream,
+        kernel: &Kernel,
+        arguments: Vec<Given>,
+        grid: [usize; 3],
+    ) -> PyResult<()> {
+        let ((comm, devcomm), [blocks, threads, shared_bytes]) = (&*self.0, grid);
+        stream.enqueue(py, |stream| {
+            let arguments = arguments.iter().map(|given| match given {
+                Given::Bytes(bytes) => Ok(Argument::Bytes(bytes.to_vec())),
+                Given::Memory(place) => match place.window() {
+                    Some(window) => Ok(Argument::Window(window.clone())),
+                    None => place.local(comm).map(Argument::Buffer),
+                },
+            });
+            let call = kernel.0.call(&arguments.collect::<Result<Vec<_>, _>>()?)?;
+            devcomm.launch(stream, Grid::new(blocks, threads).shared_bytes(shared_bytes), call)
+        })
+    }
+
+    fn check(&self, py: Python<'_>) -> PyResult<()> {
+        py.detach(|| self.0.1.check()).or_raise()
+    }
+
+    fn abort(&self, py: Python<'_>, reason: &str) {
+        py.detach(|| self.0.1.abort(reason));
+    }
+}

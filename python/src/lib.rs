@@ -1,0 +1,54 @@
+//! `warpwire._native`: the host crate in terms of bytes and addresses.
+//!
+//! It trusts its caller, the Python package, to pass only valid addresses and to keep their memory
+//! alive. `warpwire/_native.pyi` lists what is here.
+
+mod collectives;
+mod comm;
+mod connect;
+mod dlpack;
+mod error;
+mod kernels;
+mod memory;
+mod moe;
+mod prefill;
+mod rma;
+mod stream;
+mod waiting;
+
+use std::ffi::OsString;
+
+use pyo3::prelude::*;
+
+#[cfg(feature = "wheel")]
+const _: () = assert!(
+    warpwire::__private::HAS_PTX,
+    "a wheel must hold the GPU's code, which needs rust-src: run `rustup component add rust-src`"
+);
+
+/// Runs the `warpwire` command.
+#[pyfunction]
+fn main(py: Python<'_>, args: Vec<OsString>) -> u8 {
+    // SAFETY: the entry point calls this before any thread has started.
+    py.detach(|| unsafe { warpwire_cli::main(args.into_iter()) })
+}
+
+#[pymodule(gil_used = false)]
+mod _native {
+    #[pymodule_export]
+    use super::{
+        collectives::Collectives,
+        comm::{Comm, settings},
+        connect::{connect, join},
+        kernels::{DevComm, Kernel},
+        main,
+        memory::{Buffer, Window},
+        moe::{Batch, Moe, Plan, Sent, moe_bytes},
+        prefill::{Prefill, Routing, prefill_bytes},
+        rma::Rma,
+        stream::Stream,
+    };
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+}

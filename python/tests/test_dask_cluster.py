@@ -1,0 +1,174 @@
+"""Clusters of worker processes: over warpwire://, and with communicators on the workers."""
+
+import asyncio
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import dask.array
+import dask.config
+import numpy
+import pytest
+from distributed import Client, LocalCluster, wait
+from distributed.comm import CommClosedError
+
+import warpwire
+import warpwire.dask
+
+DATA = numpy.random.default_rng(0).integers(0, 1000, (2048, 1024))
+
+
+def cluster_of(protocol):
+    return LocalCluster(
+        n_workers=2,
+        threads_per_worker=1,
+        protocol=protocol,
+        host="127.0.0.1",
+        dashboard_address=None,
+        memory_limit=0,
+    )
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_workers():
+    with dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"}):
+        yield
+
+
+@pytest.fixture(scope="module")
+def client():
+    with cluster_of("warpwire") as cluster, Client(cluster) as client:
+        yield client
+
+
+def work(client):
+    x = dask.array.from_array(DATA, chunks=512).persist()
+    square = x[:1024] + x[1024:].T
+    results = [
+        (square + square.T).sum(axis=0).compute(),
+        x.rechunk((2048, 256), method="tasks").compute(),
+    ]
+    results.append(x.rechunk((256, 1024), method="p2p").compute())
+    results += client.gather(client.scatter([DATA, DATA[::2], DATA[:0]], broadcast=True))
+    client.restart_workers([min(client.nthreads())])
+    return [*results, (x * 2).T.compute()]
+
+
+def test_results_are_those_of_tcp(client):
+    assert all(address.startswith("warpwire://") for address in client.nthreads())
+    found = work(client)
+    assert warpwire.dask._links.of_this_process()._outgoing
+    with cluster_of("tcp") as cluster, Client(cluster) as reference:
+        for ours, theirs in zip(found, work(reference), strict=True):
+            numpy.testing.assert_array_equal(ours, theirs)
+
+
+def test_communicators_on_workers(client):
+    def set_up(comm):
+        group.state.update(run=comm.collectives(), window=comm.window("w", 3, "int64"))
+        moe = comm.moe(experts=2, hidden=4, topk=1, max_tokens=1)
+        batch, two = moe.batch(), numpy.full((1, 4), 0x4000, "uint16")
+        moe.dispatch(batch, two, numpy.array([[1 - comm.rank]]))
+        moe.combine(two, batch, batch.rows, numpy.array([[2]], "float32"))
+        return comm.rank, int(two[0, 0])
+
+    def add_up(part):
+        group.state["run"].all_reduce(group.state["window"], part)
+        return group.comm.rank, numpy.asarray(group.state["window"]).tolist()
+
+    def resources():
+        return Path("/proc/self/maps").read_text().count("memfd:warpwire")
+
+    workers = sorted(client.nthreads(), reverse=True)
+    before = client.run(resources)
+    with warpwire.dask.connect(client, workers, device="cpu") as group:
+        assert group.run(set_up) == [(0, 0x4080), (1, 0x4080)]
+        tasks = [
+            client.submit(add_up, numpy.arange(3) + n, workers=w) for n, w in enumerate(workers)
+        ]
+        assert client.gather(tasks) == [(0, [1, 3, 5]), (1, [1, 3, 5])]
+        assert all(client.run(resources)[worker] > before[worker] for worker in workers)
+        with pytest.raises(ZeroDivisionError):
+            group.run(lambda comm: (1 / comm.rank, comm.barrier()))
+    assert all(client.run(resources)[worker] <= before[worker] for worker in workers)
+    with pytest.raises(warpwire.InvalidError, match="closed"):
+        client.submit(add_up, 0).result()
+    with pytest.raises(warpwire.InvalidError, match="not in the cluster"):
+        warpwire.dask.connect(client, ["warpwire://127.0.0.1:1"])
+    with pytest.raises(warpwire.InvalidError, match="WARPWIRE_NET"):
+        warpwire.dask.connect(client, net="pigeon")
+
+
+def test_a_killed_worker_raises_and_the_computation_finishes(client):
+    victim, survivor = sorted(client.nthreads())
+    held = client.submit(numpy.tile, DATA, 4, workers=victim, allow_other_workers=True)
+    wait(held)
+    group = warpwire.dask.connect(client, device="cpu")
+
+    def die_in_mid_transfer():
+        from warpwire.dask._pipe import Pipe
+
+        send = Pipe.send
+        Pipe.send = lambda pipe, frames: (
+            send(pipe, [frames[0][:9]]),
+            os.kill(os.getpid(), signal.SIGKILL),
+        )
+
+    async def ask(dask_worker):
+        from distributed.worker import get_data_from_worker
+
+        try:
+            await get_data_from_worker(dask_worker.rpc, [key], victim)
+        except CommClosedError:
+            return "closed"
+
+    key = held.key
+    client.run(die_in_mid_transfer, workers=[victim])
+    assert client.run(ask, workers=[survivor]) == {survivor: "closed"}
+    assert client.submit(numpy.sum, held, workers=survivor).result() == 4 * DATA.sum()
+    with pytest.raises(warpwire.PeerFailedError, match="have left the cluster"):
+        group.run(warpwire.Communicator.barrier)
+    group.close()
+
+
+def test_the_command_line_and_an_asynchronous_client(tmp_path):
+    dask_command, path = Path(sys.executable).with_name("dask"), tmp_path / "scheduler.json"
+    shared = ["--scheduler-file", path, "--host", "127.0.0.1", "--no-dashboard"]
+    scheduler = [
+        "scheduler",
+        "--protocol",
+        "warpwire",
+        "--port",
+        "0",
+        "--dashboard-address",
+        "127.0.0.1:0",
+    ]
+    worker = [
+        "worker",
+        "--no-nanny",
+        "--protocol",
+        "warpwire",
+        "--dashboard-address",
+        "127.0.0.1:0",
+    ]
+
+    async def use():
+        async with Client(scheduler_file=path, asynchronous=True, timeout=100) as client:
+            await client.wait_for_workers(1)
+            assert client.scheduler.address.startswith("warpwire://")
+            assert (await client.submit(numpy.negative, await client.scatter(DATA)) == -DATA).all()
+            group = await warpwire.dask.connect(client, device="cpu")
+            assert await group.run(lambda comm: comm.size) == [1]
+            await group.close()
+
+    children = [subprocess.Popen([dask_command, *own, *shared]) for own in (scheduler, worker)]
+    try:
+        asyncio.run(use())
+        for child in reversed(children):
+            child.send_signal(signal.SIGINT)
+            assert child.wait(60) == 0
+    finally:
+        for child in children:
+            child.kill()

@@ -1,0 +1,292 @@
+"""The protocol warpwire://, held to what Dask expects of any backend."""
+
+import asyncio
+import contextlib
+import functools
+import gc
+import os
+import socket
+import threading
+import time
+
+import dask.config
+import numpy
+import psutil
+import pytest
+from distributed.comm import CommClosedError, connect, listen
+from distributed.protocol import Serialized, deserialize, to_serialize
+
+from warpwire import InvalidError
+from warpwire.dask import _links, _pipe
+
+MIB = 1 << 20
+
+
+def synchronously(test):
+    @functools.wraps(test)
+    def run(*args, **kwargs):
+        asyncio.run(test(*args, **kwargs))
+
+    return run
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+@pytest.fixture(autouse=True)
+def links(monkeypatch):
+    """Each test has links of its own, and their list of the bytes of each parcel."""
+    fresh, send = _links.Links(), _pipe.Pipe.send
+    fresh.sent = []
+
+    def counting(pipe, frames):
+        send(pipe, frames)
+        fresh.sent.append((pipe.comm.route(_pipe.RECEIVER), sum(map(len, frames))))
+
+    monkeypatch.setattr(_links, "of_this_process", lambda: fresh)
+    monkeypatch.setattr(_pipe.Pipe, "send", counting)
+    with dask.config.set({"warpwire.window-size": "2 MiB"}):
+        yield fresh
+    fresh._leave(None)
+
+
+@contextlib.asynccontextmanager
+async def pair(**options):
+    accepted = asyncio.Queue()
+    async with listen("warpwire://127.0.0.1", accepted.put, **options) as listener:
+        one = await connect(listener.contact_address)
+        other = await accepted.get()
+    try:
+        yield one, other
+    finally:
+        one.abort()
+        other.abort()
+
+
+async def echo(comm):
+    with contextlib.suppress(CommClosedError):
+        while True:
+            await comm.write(to_serialize(await comm.read()))
+    await comm.close()
+
+
+def array(seed, size):
+    return numpy.random.default_rng(seed).integers(0, 256, size, "uint8")
+
+
+@pytest.mark.parametrize("route", ["direct", "tcp"])
+@synchronously
+async def test_messages_of_all_sizes_keep_their_order(links, route):
+    sizes = [0, 1, 5 * MIB + 3, 70_000, MIB, MIB - 1, 0, 2 * MIB]
+    with dask.config.set({"warpwire.options": {"hosts": 1 if route == "direct" else 2}}):
+        async with pair() as (one, other):
+            assert (one.peer_address, one.local_address) == (
+                other.local_address,
+                other.peer_address,
+            )
+            assert one.peer_address.startswith("warpwire://127.0.0.1:")
+            messages = [{"data": [to_serialize(array(n, n)), to_serialize(b"")]} for n in sizes]
+            written = await asyncio.gather(*map(one.write, messages))
+            closing = asyncio.ensure_future(one.write(to_serialize(bytes(3 * MIB))))
+            await asyncio.sleep(0)
+            await one.close()
+            await closing
+            for size, count in zip(sizes, written, strict=True):
+                data, empty = (await other.read())["data"]
+                assert (data == array(size, size)).all()
+                assert data.flags.writeable
+                assert (empty, count > size) == (b"", True)
+            assert await other.read() == bytes(3 * MIB)
+    assert links.sent == [(route, size) for size in (5 * MIB + 3, MIB, 2 * MIB, 3 * MIB)]
+
+
+@synchronously
+async def test_a_frame_above_2_gib(links):
+    big = numpy.zeros((2 << 30) + 5, "uint8")
+    marks = numpy.arange(0, len(big), 3 * MIB + 1)
+    big[marks], big[-1] = marks % 251 + 1, 9
+    with dask.config.set({"warpwire.window-size": "32 MiB"}):
+        async with pair() as (one, other):
+            await one.write(to_serialize(big))
+            found = await other.read()
+    assert links.sent == [("direct", len(big))]
+    assert (found[marks] == big[marks]).all()
+    assert (found[-1], numpy.count_nonzero(found)) == (9, len(marks) + 1)
+
+
+@synchronously
+async def test_many_clients_at_once_share_one_link(links):
+    async def client(seed):
+        comm = await connect(listener.contact_address)
+        for size in 10, MIB + seed:
+            await comm.write(to_serialize(array(seed, size)))
+            assert (await comm.read() == array(seed, size)).all()
+        await comm.close()
+
+    async with listen("warpwire://127.0.0.1", echo) as listener:
+        await asyncio.gather(*map(client, range(50)))
+    assert (len(links.sent), len(links._outgoing)) == (100, 1)
+
+
+@pytest.mark.parametrize("end", ["close", "abort"])
+@pytest.mark.parametrize("side", [0, 1])
+@synchronously
+async def test_either_side_can_end_it(end, side):
+    async with pair() as comms:
+        ender, other = comms[side], comms[1 - side]
+        readers = [asyncio.ensure_future(comm.read()) for comm in comms]
+        await asyncio.sleep(0)
+        for _ in range(2):
+            ender.abort() if end == "abort" else await ender.close()
+        assert ender.closed()
+        for reader in readers:
+            with pytest.raises(CommClosedError):
+                await reader
+        assert other.closed()
+        for comm in comms:
+            with pytest.raises(CommClosedError):
+                await comm.write({"data": to_serialize(bytes(MIB))})
+            with pytest.raises(CommClosedError):
+                await comm.read()
+
+
+@synchronously
+async def test_the_loop_runs_while_a_link_is_stuck_and_an_abort_ends_the_write(monkeypatch):
+    stuck, go = threading.Event(), threading.Event()
+    monkeypatch.setattr(_pipe.Pipe, "receive", lambda *_: (stuck.set(), go.wait(60), 1 / 0))
+    async with pair() as (one, other), pair() as (third, fourth):
+        aborted, patient = (
+            asyncio.ensure_future(comm.write(to_serialize(array(0, MIB)))) for comm in (one, third)
+        )
+        await asyncio.to_thread(stuck.wait, 60)
+        await other.write("small")
+        assert await one.read() == "small"
+        one.abort()
+        with pytest.raises(CommClosedError):
+            await aborted
+        go.set()
+        await patient
+        assert (await fourth.read() == array(0, MIB)).all()
+
+
+@synchronously
+async def test_without_a_link_the_stream_carries_large_frames(links):
+    with dask.config.set({"warpwire.max-links": 0}):
+        async with pair() as (one, other):
+            await one.write(to_serialize(array(1, 3 * MIB)))
+            assert (await other.read() == array(1, 3 * MIB)).all()
+    assert links.sent == []
+
+
+@synchronously
+async def test_a_comm_that_only_forwards(links):
+    async with pair(deserialize=False) as (one, other):
+        await one.write({"x": to_serialize(array(2, MIB))})
+        held = (await other.read())["x"]
+        assert isinstance(held, Serialized)
+        assert (deserialize(held.header, held.frames) == array(2, MIB)).all()
+        await other.write({"x": held})
+        assert ((await one.read())["x"] == array(2, MIB)).all()
+    assert len(links.sent) == 2
+
+
+@synchronously
+async def test_refusals():
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        with pytest.raises(OSError, match="Timed out trying to connect") as refused:
+            await connect(f"warpwire://127.0.0.1:{unused.getsockname()[1]}", timeout=0.2)
+        assert "refused" in str(refused.value.__cause__)
+    with pytest.raises(RuntimeError, match="does not encrypt"):
+        listen("warpwire://127.0.0.1", echo, require_encryption=True)
+    async with listen("warpwire://127.0.0.1", echo) as listener:
+        with pytest.raises(RuntimeError, match="does not encrypt"):
+            await connect(listener.contact_address, require_encryption=True)
+    async with listen("tcp://127.0.0.1", echo) as listener:
+        with pytest.raises(CommClosedError):
+            await connect(listener.contact_address.replace("tcp", "warpwire"))
+    bad = {"warpwire.window-size": "plenty"}
+    with dask.config.set(bad), pytest.raises(InvalidError, match="window-size is 'plenty'"):
+        listen("warpwire://127.0.0.1", echo)
+
+
+@synchronously
+async def test_a_door_drops_callers_without_its_secret(links):
+    async with pair() as (one, other):
+        for letter in b"\xff" * 9, b'\0\0\0\x10["x", "cpu", 16]':
+            with socket.create_connection(one._door[:2], 30) as caller:
+                caller.sendall(letter)
+                with contextlib.suppress(ConnectionResetError):
+                    assert caller.recv(1) == b""
+        await one.write(to_serialize(bytes(MIB)))
+        assert await other.read() == bytes(MIB)
+    assert len(links.sent) == 1
+
+
+@synchronously
+async def test_an_idle_link_sleeps_and_then_goes(links):
+    process = psutil.Process()
+    with dask.config.set({"warpwire.idle-timeout": "2s"}):
+        async with pair() as (one, other):
+            before = process.num_fds(), process.num_threads()
+            for _ in range(2):
+                await one.write(to_serialize(bytes(MIB)))
+                await other.read()
+                wakes = [switches() for _ in range(2) if not time.sleep(0.3)]
+                assert wakes[1] - wakes[0] < 30
+                eventually(lambda: (process.num_fds(), process.num_threads()) <= before)
+    assert len(links.sent) == 2
+
+
+def switches():
+    """How often the process's other threads have gone to sleep."""
+    others = set(os.listdir("/proc/self/task")) - {str(threading.get_native_id())}
+    return sum(psutil.Process(int(thread)).num_ctx_switches().voluntary for thread in others)
+
+
+@synchronously
+async def test_a_thousand_connections_leave_nothing_behind(links):
+    process, data = psutil.Process(), array(3, MIB)
+
+    async def usage(connections):
+        for turn in range(connections):
+            comm = await connect(listener.contact_address)
+            await comm.write(to_serialize(data if turn % 10 == 0 else 1))
+            # Some are dropped with their answer unread.
+            if turn % 20:
+                await comm.read()
+            await comm.close()
+        await asyncio.sleep(0.2)
+        del comm
+        gc.collect()
+        return process.num_fds(), len(links._inboxes), process.memory_info().rss
+
+    async with listen("warpwire://127.0.0.1", echo) as listener:
+        before, after = await usage(100), await usage(1000)
+    assert after[:2] == before[:2]
+    assert after[2] - before[2] < 16 * MIB
+
+
+@pytest.mark.skipif(os.environ["WARPWIRE_DEVICE"] != "cuda", reason="needs WARPWIRE_DEVICE=cuda")
+@synchronously
+async def test_cuda_frames_stay_on_the_gpu(links):
+    import cupy
+
+    sent = [cupy.arange(size, dtype="float32") for size in (0, 3, 3 * MIB)]
+    async with pair() as (one, other):
+        await one.write([*map(to_serialize, sent), to_serialize(array(0, MIB))])
+        *found, on_host = await other.read()
+    assert all(
+        isinstance(a, cupy.ndarray) and (a == b).all() for a, b in zip(found, sent, strict=True)
+    )
+    assert (on_host == array(0, MIB)).all()
+    assert links.sent == [("direct", 12 * MIB + 12), ("direct", MIB)]
+    async with pair(deserialize=False) as (one, other):
+        await one.write([to_serialize(sent[1])])
+        await other.write(await other.read())
+        assert ((await one.read())[0] == sent[1]).all()
+    assert len(links.sent) == 2

@@ -1,0 +1,360 @@
+"""The torch.distributed backend, with gloo on CPU tensors as its reference."""
+
+import copy
+import datetime
+import functools
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
+from support import DEVICE, ROOT, noise, on_group, processes, python, same
+from torch.distributed import ReduceOp
+
+from warpwire import DeadlineError, InvalidError, MismatchError, PeerFailedError
+
+DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
+DTYPES += [torch.int8, torch.uint8, torch.int32, torch.int64]
+
+
+def test_ddp_under_torchrun_ends_with_the_weights_of_gloo(tmp_path):
+    ours = (ROOT / "examples/python/ddp.py").read_text()
+    gloo = ours.replace("import warpwire.torch", "").replace('"warpwire"', '"gloo"')
+    for name, text in ("warpwire", ours), ("gloo", gloo):
+        (tmp_path / f"with_{name}.py").write_text(text)
+        launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+        script = [f"with_{name}.py", "--device", DEVICE, "--save", f"{name}.pt"]
+        command = [*launcher, "--local-addr=127.0.0.1", "--nproc_per_node=2", *script]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        assert done.stdout.startswith(f"{name}: the last loss"), done.stderr
+        assert done.returncode == 0, done.stderr
+    torch.testing.assert_close(
+        torch.load(tmp_path / "warpwire.pt"), torch.load(tmp_path / "gloo.pt")
+    )
+
+
+def calls(rank, size, count, make):
+    """Each yields its results, given a group. `make` gives new tensors, the same for each group."""
+
+    def all_reduce(group):
+        for op in ReduceOp.SUM, ReduceOp.MIN, ReduceOp.MAX, ReduceOp.PRODUCT:
+            dist.all_reduce(tensor := make(count), op, group)
+            yield tensor
+
+    def reduce(group):
+        dist.reduce(tensor := make(count), 1, group=group)
+        yield from [tensor] * (rank == 1)
+
+    def broadcast(group):
+        dist.broadcast(tensor := make(count), size - 1, group, async_op=True).wait()
+        yield tensor
+
+    def all_gather(group):
+        dist.all_gather(parts := [make(count) for _ in range(size)], make(count), group)
+        dist.all_gather_into_tensor(flat := make(size * count), make(count), group)
+        yield from [*parts, flat]
+
+    def reduce_scatter(group):
+        dist.reduce_scatter(one := make(count), [make(count) for _ in range(size)], group=group)
+        dist.reduce_scatter_tensor(other := make(count), make(size * count), group=group)
+        yield from [one, other]
+
+    def gather_and_scatter(group):
+        parts = [make(count) for _ in range(size)] if rank == 1 else None
+        dist.gather(make(count), parts, 1, group)
+        dist.scatter(mine := make(count), parts and parts[::-1], 1, group)
+        yield from [mine, *(parts or ())]
+
+    def all_to_all(group):
+        dist.all_to_all_single(even := make(size * count), make(size * count), group=group)
+        going = [(rank + 2 * peer) % 3 * count for peer in range(size)]
+        coming = [(peer + 2 * rank) % 3 * count for peer in range(size)]
+        dist.all_to_all_single(
+            rows := make(sum(coming), 2), make(sum(going), 2), coming, going, group
+        )
+        yield from [even, rows]
+
+    def ring(group):
+        receive = dist.P2POp(dist.irecv, tensor := make(count), (rank - 1) % size, group)
+        send = dist.P2POp(dist.isend, make(count), (rank + 1) % size, group)
+        for work in dist.batch_isend_irecv([receive, send]):
+            work.wait()
+        yield tensor
+
+    return (
+        all_reduce,
+        reduce,
+        broadcast,
+        all_gather,
+        reduce_scatter,
+        gather_and_scatter,
+        all_to_all,
+        ring,
+    )
+
+
+def compare(cases, rank, size):
+    gloo = dist.new_group(backend="gloo")
+    for dtype, count in cases:
+        results = []
+        for group, device in (None, DEVICE), (gloo, "cpu"):
+            seeds = iter(range(1000 * rank, 1000 * rank + 1000))
+
+            def make(*shape, seeds=seeds, device=device, dtype=dtype):
+                return noise(next(seeds), *shape, dtype=dtype).to(device)
+
+            results.append([list(call(group)) for call in calls(rank, size, count, make)])
+        for call, found, wanted in zip(calls(0, 0, 0, None), *results, strict=True):
+            torch.testing.assert_close(
+                [one.cpu() for one in found],
+                wanted,
+                rtol=0,
+                atol=0,
+                msg=lambda text, case=(call.__name__, dtype, count): f"{case}: {text}",
+            )
+    dist.barrier()
+
+
+def test_each_collective_gives_what_gloo_gives():
+    cases = [(dtype, count) for dtype in DTYPES for count in (1, 1237)]
+    cases += [(torch.bool, 7), (torch.float32, 0), (torch.bfloat16, 300_007)]
+    processes(3, on_group(functools.partial(compare, cases)))
+
+
+def test_the_same_across_a_network():
+    cases = [(torch.float16, 3), (torch.int64, 40_001)]
+    processes(2, on_group(functools.partial(compare, cases), pg_options={"hosts": 2}))
+
+
+def beyond_gloo(rank, size):
+    everyone = [noise(peer, 5, 4).to(DEVICE) for peer in range(size)]
+    total, mine = sum(everyone), everyone[rank]
+    crooked = mine.clone()
+    dist.all_reduce(crooked.t()[1:3], ReduceOp.AVG)
+    same(crooked[:, 1:3], total[:, 1:3] / size)
+    same(crooked[:, 0], mine[:, 0])
+    dist.all_reduce(waves := torch.complex(mine, -mine))
+    same(waves, torch.complex(total, -total))
+    dist.all_reduce(scalar := torch.tensor(rank + 1.0, device=DEVICE, requires_grad=True))
+    assert scalar.item() == 3
+    with torch.inference_mode():
+        dist.broadcast(frozen := mine.clone().t(), 1)
+    same(frozen, everyone[1].t())
+
+    ragged = [mine.new_empty(1 + peer, 4) for peer in range(size)]
+    dist.all_gather(ragged, mine[: 1 + rank])
+    same(torch.cat(ragged), torch.cat([everyone[0][:1], everyone[1][:2]]))
+    dist.reduce_scatter(ragged[rank], [mine[:1], mine[3:]])
+    same(ragged[rank], [total[:1], total[3:]][rank])
+    dist.all_to_all(
+        parts := [mine.new_empty(2 + rank) for _ in range(size)], [mine[0, :2], mine[:3, 1]]
+    )
+    same(torch.stack(parts), torch.stack([[one[0, :2], one[:3, 1]][rank] for one in everyone]))
+    dist.all_gather_into_tensor(
+        fp8 := mine.new_empty(2, 5, 4, dtype=torch.float8_e4m3fn), mine.to(fp8.dtype)
+    )
+    same(fp8.float(), torch.stack(everyone))
+    dist.all_gather_object(words := [None] * size, {"rank": rank})
+    assert words == [{"rank": 0}, {"rank": 1}]
+
+    same(functional.all_reduce(mine, "sum", dist.group.WORLD).wait(), total)
+    same(functional.all_gather_tensor(mine, 0, dist.group.WORLD).wait(), torch.cat(everyone))
+    works = [dist.all_reduce(mine * turn, async_op=True) for turn in range(3)]
+    for turn, work in enumerate(works):
+        same(work.get_future().wait()[0], total * turn)
+        assert work.is_completed()
+
+    for call, name in [
+        (lambda: dist.all_reduce(mine, ReduceOp.BXOR), "ReduceOp.BXOR"),
+        (lambda: dist.recv(mine), "recv from any source"),
+    ]:
+        with pytest.raises(NotImplementedError, match=name):
+            call()
+    dist.barrier()
+
+
+def test_other_tensors_and_forms():
+    processes(2, on_group(beyond_gloo))
+
+
+def sharded(rank, size):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    os.environ["LOCAL_RANK"] = "0"
+    torch.manual_seed(0)
+    models = [model := torch.nn.Linear(5, 7).to(DEVICE), copy.deepcopy(model)]
+    fully_shard(models[0], mesh=init_device_mesh(DEVICE, (size,)))
+    batches = [noise(peer, 3, 5).to(DEVICE) for peer in range(size)]
+    models[0](batches[rank]).square().mean().backward()
+    models[1](torch.cat(batches)).square().mean().backward()
+    torch.testing.assert_close(models[0].weight.grad.full_tensor(), models[1].weight.grad)
+
+
+def test_fsdp():
+    processes(2, on_group(sharded))
+
+
+def subgroups(rank, size):
+    pair, alone = dist.new_group([0, 2]), dist.new_group([1])
+    group = alone if rank == 1 else pair
+    dist.all_reduce(tensor := torch.tensor([rank + 1], device=DEVICE), group=group)
+    if rank == 2:
+        dist.send(tensor + 10, 0, pair, tag=7)
+    if rank == 0:
+        dist.recv(tensor, 2, pair, tag=7)
+    dist.destroy_process_group(group)
+    dist.barrier()
+    return tensor.item()
+
+
+def test_subgroups():
+    bound = {"device_id": torch.device("cuda", 0)} if DEVICE == "cuda" else {}
+    assert processes(3, on_group(subgroups, **bound)) == [14, 2, 4]
+
+
+def ones(*shape, **options):
+    return torch.ones(*shape, device=DEVICE, **options)
+
+
+MISTAKES = {
+    "size": (lambda rank: dist.all_reduce(ones(3 + rank)), MismatchError, "the size"),
+    "dtype": (
+        lambda rank: dist.all_reduce(ones(3, dtype=DTYPES[rank])),
+        MismatchError,
+        "the element type",
+    ),
+    "tag": (
+        lambda rank: dist.recv(ones(1), 0, tag=1) if rank else dist.send(ones(1), 1, tag=2),
+        MismatchError,
+        "tag",
+    ),
+    "output": (
+        lambda rank: dist.all_gather_into_tensor(ones(4 + rank), ones(2)),
+        InvalidError,
+        "the output has 5 elements",
+    ),
+    "splits": (
+        lambda rank: dist.all_to_all_single(ones(2), ones(2), [1, 1], [1, 1 + rank]),
+        InvalidError,
+        r"input_splits is \[1, 2\]",
+    ),
+    "device": (
+        lambda rank: dist.all_reduce(ones(2).to("meta" if rank else DEVICE)),
+        InvalidError,
+        "the tensor is on meta",
+    ),
+}
+
+
+def mistakes(rank, size):
+    for call, kind, words in MISTAKES.values():
+        dist.all_reduce(ones(1))
+        dist.barrier()
+        with pytest.raises((kind, PeerFailedError), match=words):  # noqa: PT012
+            call(rank)
+            dist.barrier()
+        store = dist.PrefixStore(words, dist.group.WORLD.get_group_store())
+        dist.destroy_process_group()
+        dist.init_process_group("warpwire", store=store, rank=rank, world_size=size)
+
+
+def test_a_mistake_is_named_on_every_rank_and_a_new_group_works():
+    processes(2, on_group(mistakes))
+
+
+def dies_in_training(rank, size):
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+    loss = model(torch.ones(2)).sum()
+    if rank == 0:
+        os.kill(os.getpid(), signal.SIGKILL)
+    with pytest.raises(RuntimeError, match="rank 0"):
+        loss.backward()
+    with pytest.raises(PeerFailedError, match="rank 0"):
+        dist.barrier()
+
+
+def test_a_rank_that_dies_raises_on_the_others():
+    processes(2, on_group(dies_in_training), dying=[0])
+
+
+def leaves_early(rank, size):
+    dist.all_reduce(tensor := ones(1))
+    if rank == 0:
+        return
+    time.sleep(0.3)
+    dist.send(tensor, 2) if rank == 1 else dist.recv(tensor, 1)
+    dist.recv(tensor, 2) if rank == 1 else dist.send(tensor, 1)
+    if rank == 2:
+        dist.recv(tensor, 1)
+    else:
+        dist.send(tensor, 2)
+        tensor.item()
+    with pytest.raises(PeerFailedError, match="rank 0 left the group after 1 collectives"):
+        dist.barrier()
+
+
+def test_a_rank_that_leaves_disturbs_only_the_calls_that_need_it():
+    processes(3, on_group(leaves_early, timeout=3600))
+
+
+def late(rank, size):
+    group = dist.new_group(timeout=datetime.timedelta(seconds=3))
+    if rank == 0:
+        work = dist.all_reduce(torch.ones(1), group=group, async_op=True)
+        with pytest.raises(DeadlineError, match="still in flight"):
+            work.wait(datetime.timedelta(milliseconds=10))
+        with pytest.raises(DeadlineError, match="timed out after 3"):
+            work.wait()
+    dist.barrier()
+
+
+def test_the_groups_timeout():
+    processes(2, on_group(late))
+
+
+def test_the_interpreter_exits_cleanly_without_destroy_process_group(tmp_path):
+    code = f"""
+        import os, torch, torch.distributed as dist
+        threads = os.listdir("/proc/self/task")
+        import warpwire.torch, warpwire.deep_ep
+        assert threads == os.listdir("/proc/self/task") and not torch.cuda.is_initialized()
+        rank = int(os.environ["R"])
+        dist.init_process_group("warpwire", "file://{tmp_path}/s", rank=rank, world_size=2)
+        buffer = warpwire.deep_ep.Buffer(dist.group.WORLD, 0, 1 << 20, True)
+        work = dist.all_reduce(tensor := torch.ones(1 << 20, device="{DEVICE}"), async_op=True)
+        if rank:
+            work.wait()
+            print(int(tensor.sum()) >> 20)
+    """
+    children = [python(code, env=os.environ | {"R": str(rank)}) for rank in range(2)]
+    outputs = [child.communicate() for child in children]
+    assert [out for out, _ in outputs] == ["", "2\n"]
+    assert [line for _, err in outputs for line in err.splitlines() if "MPS" not in line] == []
+    assert [child.returncode for child in children] == [0, 0]
+
+
+def streams_and_graphs(rank, size):
+    dist.all_reduce(tensor := ones(1001))
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda.synchronize()
+        torch.cuda._sleep(200_000_000)
+        tensor.fill_(rank + 1)
+        dist.all_reduce(tensor)
+        assert tensor.tolist() == [3] * 1001
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        dist.all_reduce(tensor)
+    for _ in range(3):
+        graph.replay()
+    assert tensor.tolist() == [24] * 1001
+
+
+@pytest.mark.skipif(DEVICE != "cuda", reason="needs WARPWIRE_DEVICE=cuda")
+def test_calls_follow_the_current_stream_and_can_be_captured():
+    processes(2, on_group(streams_and_graphs))

@@ -1,0 +1,83 @@
+"""What every stream-ordered call does before and after it is enqueued."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from . import _native
+from ._errors import describe
+from ._operands import Operand
+
+if TYPE_CHECKING:
+    from ._communicator import Communicator
+
+
+class Call:
+    """In a `with` block: name the arrays, take `stream()`, and enqueue on it.
+
+    Without a stream of the caller's, a call goes on the current CUDA stream, and on the emulator it
+    is over when the block ends. If the block fails, `abort` tells the peers, who would wait for it.
+    """
+
+    def __init__(
+        self, comm: Communicator, stream: object, abort: Callable[[str], None] | None = None
+    ) -> None:
+        self._comm, self._given, self._abort = comm, stream, abort
+        self._operands: dict[int, Operand] = {}
+        self._staged: list[Operand] = []
+
+    def reads(self, name: str, array: Any) -> Operand:
+        return self._add(name, array, written=False)
+
+    def writes(self, name: str, array: Any) -> Operand:
+        return self._add(name, array, written=True)
+
+    def _add(self, name: str, array: Any, written: bool) -> Operand:
+        # An array that is named twice is staged once, so that the call stays in place.
+        operand = self._operands.get(id(array))
+        if operand is None:
+            operand = self._operands[id(array)] = Operand(self._comm, name, array)
+        if written:
+            operand.will_write()
+        return operand
+
+    def _current(self) -> _native.Stream:
+        arrays = any(not (one.is_tensor or one.native) for one in self._operands.values())
+        return self._comm._streams.current(prefer_cupy=arrays)
+
+    def stream(self) -> _native.Stream:
+        """The stream, with every operand ready for it."""
+        given = self._given is not None
+        self._stream = (
+            self._comm._streams.given(self._comm, self._given) if given else self._current()
+        )
+        self._staged = [one for one in self._operands.values() if not one.contiguous]
+        # The arrays' own library makes the copies, on its current stream.
+        if self._staged and given:
+            self._stream.synchronize()
+        for operand in self._staged:
+            operand.stage()
+        if self._staged and given:
+            self._current().synchronize()
+        return self._stream
+
+    def __enter__(self) -> Call:
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if error is not None:
+            if self._abort:
+                self._abort(describe(error))
+            return
+        given, emulated = self._given is not None, self._comm._gpu is None
+        # On its own current stream, a library reuses memory only in stream order.
+        if given or emulated:
+            self._stream.keep([(one.used, one.native) for one in self._operands.values()])
+        results = [one for one in self._staged if one.written]
+        if results if given else emulated:
+            self._stream.synchronize()
+        for operand in results:
+            operand.copy_back()
+        if results and given:
+            self._current().synchronize()

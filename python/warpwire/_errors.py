@@ -1,0 +1,42 @@
+"""The exceptions."""
+
+
+class Error(RuntimeError):
+    """Any failure of warpwire. The message names the cause."""
+
+
+class InvalidError(Error, ValueError):
+    """An argument or a setting is wrong, or past a limit."""
+
+
+class MismatchError(Error):
+    """The ranks made different collective calls, or gave different arguments."""
+
+
+class DeadlineError(Error):
+    """A kernel's wait or a collective call passed its deadline."""
+
+
+class PeerFailedError(Error):
+    """Another rank failed first. Its own error is the cause."""
+
+
+class AbortedError(Error):
+    """This rank aborted."""
+
+
+class KernelError(Error):
+    """A kernel panicked, diverged, used a bad index or raised a fault."""
+
+
+class UnavailableError(Error):
+    """This machine or this build lacks what was asked for."""
+
+
+class SystemCallError(Error):
+    """The operating system or the CUDA driver refused."""
+
+
+def describe(error: BaseException) -> str:
+    """The reason that peers are given."""
+    return f"{type(error).__name__}: {error}".removesuffix(": ")

@@ -1,0 +1,164 @@
+"""Buffers and windows, which other libraries see as arrays."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from . import _dtypes, _native
+from ._errors import InvalidError
+from ._resource import Resource
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+    from ._communicator import Communicator
+
+Bytes = TypeVar("Bytes", _native.Buffer, _native.Window)
+
+#: DLPack's kinds of device.
+CPU, CUDA = 1, 2
+
+
+def extents(shape: int | Sequence[int]) -> tuple[int, ...]:
+    return tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
+
+
+def size_in_bytes(shape: tuple[int, ...], dtype: str) -> int:
+    size = math.prod(shape) * _dtypes.lookup(dtype).size
+    if not shape or min(shape) < 0 or size >= 1 << 48:
+        raise InvalidError(
+            f"shape is {shape}; it needs an axis, none negative, and under 2^48 bytes"
+        )
+    return size
+
+
+class Memory(Resource[Bytes]):
+    #: The extents of this rank's elements, which are contiguous.
+    shape: tuple[int, ...]
+    #: The name of their type, such as "float32".
+    dtype: str
+
+    def __init__(
+        self, comm: Communicator, native: Bytes, shape: tuple[int, ...], dtype: str
+    ) -> None:
+        super().__init__(comm, native)
+        self.shape, self.dtype = shape, dtype
+        self._lent: _native.Buffer | None = None
+
+    def _local(self) -> _native.Buffer:
+        raise NotImplementedError
+
+    def _rows(self) -> int:
+        """How far it can be indexed."""
+        return self.shape[0]
+
+    @property
+    def nbytes(self) -> int:
+        return size_in_bytes(self.shape, self.dtype)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, index: int | slice) -> Self:
+        """A row, or a run of rows, of the same memory. An element of one axis is a run of one."""
+        rows, inner = range(self._rows())[index], self.shape[1:]
+        run = rows if isinstance(rows, range) else range(rows, rows + 1)
+        if run.step != 1:
+            raise InvalidError(f"a slice's step must be 1, not {run.step}")
+        row_bytes = size_in_bytes((1, *inner), self.dtype)
+        native = self._raw.slice(run.start * row_bytes, (run.start + len(run)) * row_bytes)
+        mine = len(range(run.start, min(run.stop, self.shape[0])))
+        shape = inner if inner and mine and isinstance(rows, int) else (mine, *inner)
+        return type(self)(self._comm, native, shape, self.dtype)
+
+    def view(self, dtype: object, shape: int | Sequence[int] | None = None) -> Self:
+        """The same bytes as another type or shape. By default, the last axis gives way."""
+        name = _dtypes.name_of(dtype)
+        size = _dtypes.lookup(name).size
+        last = self.shape[-1] * _dtypes.lookup(self.dtype).size // size
+        wanted = (*self.shape[:-1], last) if shape is None else extents(shape)
+        if size_in_bytes(wanted, name) != self.nbytes or self._local().address() % size:
+            raise InvalidError(f"{self!r} has the wrong size or address for {name}{list(wanted)}")
+        return type(self)(self._comm, self._raw, wanted, name)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        gpu = self._comm._gpu
+        return (CPU, 0) if gpu is None else (CUDA, gpu)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: object = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """The array keeps the memory alive. No stream is waited for: peers write at any time."""
+        device, dtype = self.__dlpack_device__(), _dtypes.lookup(self.dtype)
+        if copy or (dl_device is not None and tuple(dl_device) != device):
+            raise BufferError(f"{self!r} is exported only in place, on its own device")
+        versioned = max_version is not None and max_version[0] >= 1
+        description = (self.shape, (dtype.dlpack_code, 8 * dtype.size), device)
+        return self._local().dlpack(description, versioned)
+
+    def _interface(self, device: int) -> dict[str, Any]:
+        dtype = _dtypes.lookup(self.dtype)
+        if self.__dlpack_device__()[0] != device:
+            raise AttributeError(f"{self!r} is on another device")
+        if dtype.kind is None:
+            raise TypeError(f"this library has no {self.dtype}; use view('uint{8 * dtype.size}')")
+        # Such an array holds this object, and would outlive the memory after `close`.
+        self._lent = self._local()
+        data, typestr = (self._lent.address(), False), f"<{dtype.kind}{dtype.size}"
+        return {"version": 3, "shape": self.shape, "typestr": typestr, "data": data}
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        if self._comm._gpu is not None:
+            # NumPy would otherwise take it for a sequence.
+            raise TypeError(f"{self!r} is not in host memory; use CuPy or PyTorch")
+        return self._interface(CPU)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        return self._interface(CUDA)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.dtype}{list(self.shape)} on {self._comm.device}>"
+
+
+class Buffer(Memory[_native.Buffer]):
+    """Memory of this rank alone, for programs that have no array library."""
+
+    def _local(self) -> _native.Buffer:
+        return self._raw
+
+
+class Window(Memory[_native.Window]):
+    """Memory at the same place on every rank, which peers can put to and get from.
+
+    As an array it is this rank's part. Where sizes differ by rank, indices reach as far as the
+    longest part.
+    """
+
+    def _local(self) -> _native.Buffer:
+        return self._raw.local()
+
+    def _rows(self) -> int:
+        row_bytes = size_in_bytes((1, *self.shape[1:]), self.dtype)
+        return self._raw.sizes()[0] // row_bytes if row_bytes else self.shape[0]
+
+    def suspend(self, *, keep: bool = True) -> None:
+        """Collective: gives the whole window's memory back, and keeps its addresses.
+
+        Its arrays must not be touched until `resume`. It then has its old contents, or without
+        `keep`, zeroes.
+        """
+        self._raw.suspend(keep)
+
+    def resume(self) -> None:
+        """Collective: undoes `suspend`."""
+        self._raw.resume()

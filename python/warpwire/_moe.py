@@ -1,0 +1,114 @@
+"""MoE decode, for arrays of any library."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
+
+from . import _native
+from ._call import Call
+from ._errors import InvalidError
+from ._memory import Buffer
+from ._resource import Exchange
+
+if TYPE_CHECKING:
+    from ._communicator import Communicator
+
+Format: TypeAlias = Literal["bf16", "fp8", "fp8-power-of-two", "fp8-ue8m0"]
+
+
+class Shape(NamedTuple):
+    experts: int
+    hidden: int
+    topk: int
+    max_tokens: int
+
+    def scales(self, format: Format) -> int:
+        """How many words of scales a row has."""
+        return 0 if format == "bf16" else -(-self.hidden // (512 if format == "fp8-ue8m0" else 128))
+
+
+def experts_of(experts: int, rank: int, ranks: int) -> range:
+    share = -(-experts // ranks)
+    return range(experts)[rank * share : (rank + 1) * share]
+
+
+class Batch:
+    """What a dispatch delivers to this rank's experts, and the way back. It can be reused."""
+
+    #: [local experts, ranks * max_tokens, hidden]. Each expert's valid rows come first.
+    rows: Buffer
+    #: [local experts, scales of a row, ranks * max_tokens]; empty for BF16.
+    scales: Buffer
+    #: [local experts]: how many rows each has.
+    counts: Buffer
+
+    def __init__(self, moe: Moe, format: Format) -> None:
+        comm, shape, experts = moe._comm, moe._shape, len(moe.local_experts)
+        self._moe, self._plan = moe, moe._raw.plan(shape, format)
+        room = comm.size * shape.max_tokens
+        element = "bfloat16" if format == "bf16" else "float8_e4m3fn"
+        scale = "uint32" if format == "fp8-ue8m0" else "float32"
+        self.rows = comm.buffer((experts, room, shape.hidden), element)
+        self.scales = comm.buffer((experts, shape.scales(format), room), scale)
+        self._rest = comm.buffer(self._plan.parts[2] // 4, "int32")
+        self.counts = self._rest[:experts]
+        #: The last dispatch, and its tokens.
+        self._sent: tuple[_native.Batch, int] | None = None
+
+
+class Moe(Exchange[_native.Moe]):
+    """The all-to-all of a mixture-of-experts layer, for decoding.
+
+    Both calls are collective, and each is one kernel. Where a library has no bfloat16, pass its
+    bits as uint16. A call that is refused poisons the `Moe`, and ends the peers' waits.
+    """
+
+    #: The experts of this rank.
+    local_experts: range
+
+    def __init__(self, comm: Communicator, native: _native.Moe, shape: Shape) -> None:
+        super().__init__(comm, native)
+        self._shape = shape
+        self.local_experts = experts_of(shape.experts, comm.rank, comm.size)
+
+    def batch(self, format: Format = "bf16") -> Batch:
+        """Room for the result of a dispatch, which quantises to `format`."""
+        return Batch(self, format)
+
+    def dispatch(self, batch: Batch, x: Any, topk_idx: Any, *, stream: object = None) -> None:
+        """Sends the tokens of `x` to the experts in `topk_idx`, and fills `batch` with what comes."""
+        with Call(self._comm, stream, self.abort) as call:
+            self._check_owner(batch)
+            rows, ids = call.reads("x", x), call.reads("topk_idx", topk_idx)
+            tokens = rows.shape[0] if rows.shape else 0
+            rows.expect("bfloat16", (tokens, self._shape.hidden))
+            ids.expect("int64", (tokens, self._shape.topk))
+            a, b, c = (call.writes("batch", one) for one in (batch.rows, batch.scales, batch._rest))
+            ready = call.stream()
+            addresses = (rows.address, ids.address, a.address, b.address, c.address, 0)
+            batch._sent = (
+                self._raw.dispatch(ready, batch._plan, tokens, addresses, False)[0],
+                tokens,
+            )
+
+    def combine(
+        self, y: Any, batch: Batch, outputs: Any, topk_weights: Any, *, stream: object = None
+    ) -> None:
+        """Fills `y` with the weighted sums of the experts' `outputs`, shaped like `batch.rows`."""
+        with Call(self._comm, stream, self.abort) as call:
+            self._check_owner(batch)
+            if batch._sent is None:
+                raise InvalidError("batch has not been dispatched")
+            sent, tokens = batch._sent
+            to, rows = call.writes("y", y), call.reads("outputs", outputs)
+            weights = call.reads("topk_weights", topk_weights)
+            call.reads("batch", batch._rest)
+            to.expect("bfloat16", (tokens, self._shape.hidden))
+            rows.expect("bfloat16", batch.rows.shape)
+            weights.expect("float32", (tokens, self._shape.topk))
+            ready = call.stream()
+            self._raw.combine(ready, sent, (rows.address, weights.address, to.address), False)
+
+    def _check_owner(self, batch: Batch) -> None:
+        if not isinstance(batch, Batch) or batch._moe is not self:
+            raise InvalidError("batch is not one of this Moe's")

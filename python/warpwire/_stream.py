@@ -1,0 +1,98 @@
+"""Streams: our own, other libraries', and the current one."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from typing import TYPE_CHECKING, Any
+
+from . import _native
+from ._errors import InvalidError
+from ._resource import Resource
+
+if TYPE_CHECKING:
+    from ._communicator import Communicator
+
+#: CUDA's handle for the default stream of each thread.
+PER_THREAD = 2
+#: How many streams a communicator keeps wrapped.
+MOST_WRAPPED = 64
+
+
+class Stream(Resource[_native.Stream]):
+    """A queue of calls that run in order, on a GPU or on the emulator. It waits for no other."""
+
+    @property
+    def handle(self) -> int | None:
+        """Its `CUstream`, or `None` on the emulator."""
+        return self._raw.handle()
+
+    def synchronize(self) -> None:
+        """Waits for all that was enqueued, and raises the first fault among it."""
+        self._raw.synchronize()
+
+
+class Streams:
+    """The streams that a communicator's calls have been given, or have taken by default."""
+
+    def __init__(self, comm: _native.Comm, gpu: int | None) -> None:
+        self._comm, self._gpu = comm, gpu
+        self._lock = threading.Lock()
+        #: By handle, or on the emulator by thread. Each keeps its owner, which could destroy it.
+        self._wrapped: dict[int, tuple[_native.Stream, object]] = {}
+
+    def given(self, comm: Communicator, stream: Any) -> _native.Stream:
+        if isinstance(stream, Stream):
+            if stream._comm.device != comm.device:
+                raise InvalidError(f"stream is on {stream._comm.device}, and not on {comm.device}")
+            return stream._raw
+        if self._gpu is not None and hasattr(stream, "cuda_stream"):
+            return self._wrap_on(stream.device.index, stream.cuda_stream, stream)
+        if self._gpu is not None and hasattr(stream, "ptr"):
+            gpu = self._gpu if stream.device_id < 0 else stream.device_id
+            return self._wrap_on(gpu, stream.ptr, stream)
+        raise InvalidError(f"stream is {stream!r}, which is no stream on {comm.device}")
+
+    def current(self, prefer_cupy: bool = False) -> _native.Stream:
+        if self._gpu is None:
+            return self.wrap(threading.get_ident())
+        torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+        if torch and torch.cuda.is_initialized() and not (prefer_cupy and cupy):
+            return self.wrap(torch._C._cuda_getCurrentRawStream(self._gpu))
+        if cupy:
+            stream = cupy.cuda.get_current_stream(self._gpu)
+            return self.wrap(stream.ptr, stream)
+        return self.wrap(0)
+
+    def _wrap_on(self, gpu: int, handle: int, owner: object) -> _native.Stream:
+        if gpu != self._gpu:
+            raise InvalidError(f"stream is on cuda:{gpu}, and not on cuda:{self._gpu}")
+        return self.wrap(handle, owner)
+
+    def wrap(self, key: int, owner: object = None) -> _native.Stream:
+        if known := self._wrapped.get(key):
+            return known[0]
+        if key == PER_THREAD:
+            raise InvalidError("CUDA's per-thread default stream cannot be used; pass a stream")
+        stream = _native.Stream(self._comm, None if self._gpu is None else key)
+        with self._lock:
+            if len(self._wrapped) >= MOST_WRAPPED:
+                self._forget(next(iter(self._wrapped)))
+            return self._wrapped.setdefault(key, (stream, owner))[0]
+
+    def _forget(self, key: int) -> None:
+        # Dropping the wrapper records an event in the stream, so that goes before its owner.
+        stream, owner = self._wrapped.pop(key)
+        del stream, owner
+
+    def all(self) -> list[_native.Stream]:
+        with self._lock:
+            return [stream for stream, _ in self._wrapped.values()]
+
+    def clear(self) -> None:
+        with self._lock:
+            for key in list(self._wrapped):
+                self._forget(key)
+
+    def __del__(self) -> None:
+        self.clear()

@@ -1,0 +1,64 @@
+"""Ranks as threads of this process."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import TYPE_CHECKING, TypeVar
+
+from ._communicator import Communicator
+from ._errors import InvalidError, PeerFailedError
+from ._settings import Options
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+T = TypeVar("T")
+
+MOST_THREADS = 896
+
+
+def run_threads(
+    ranks: int, function: Callable[[Communicator], T], **options: Unpack[Options]
+) -> list[T]:
+    """Runs `function` on `ranks` ranks that are threads, and returns their results in order.
+
+    The first to fail aborts the others, and its exception is the one raised. On a GPU, each rank
+    needs a stream of its own.
+    """
+    if not 1 <= ranks <= MOST_THREADS:
+        raise InvalidError(f"ranks is {ranks}; it can be 1 to {MOST_THREADS}")
+    table, meeting = [b""] * ranks, threading.Barrier(ranks)
+    comms: list[Communicator] = []
+    errors: list[BaseException] = []
+
+    def run(rank: int) -> T:
+        def gather(part: bytes, timeout: float) -> list[bytes]:
+            table[rank] = part
+            meeting.wait(timeout)
+            parts = table.copy()
+            meeting.wait(timeout)
+            return parts
+
+        try:
+            with Communicator.connect(gather, rank, ranks, **options) as comm:
+                comms.append(comm)
+                return function(comm)
+        except BaseException as error:
+            errors.append(error)
+            meeting.abort()
+            raise
+
+    with ThreadPoolExecutor(ranks, "rank") as pool:
+        futures = [pool.submit(run, rank) for rank in range(ranks)]
+        try:
+            wait(futures)
+        except KeyboardInterrupt:
+            for comm in comms:
+                comm.abort("it was interrupted")
+            raise
+    if errors:
+        knock_on = PeerFailedError, threading.BrokenBarrierError
+        raise min(errors, key=lambda error: isinstance(error, knock_on))
+    return [future.result() for future in futures]

@@ -1,0 +1,234 @@
+"""A communicator across a cluster's workers."""
+
+from __future__ import annotations
+
+import asyncio
+import queue
+import secrets
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from distributed import Client, get_worker
+from distributed.comm.addressing import get_address_host, resolve_address
+
+from .._communicator import Communicator
+from .._errors import AbortedError, InvalidError, PeerFailedError, describe
+from .._settings import Options
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+T = TypeVar("T")
+
+
+class Seat:
+    """A worker's part of a group."""
+
+    def __init__(self) -> None:
+        self.comm: Communicator | None = None
+        self.state: dict[Any, Any] = {}
+        self.closed = False
+        #: While it connects: its part of the next all-gather, or `None` at the end; and all parts.
+        self.mine: Future[bytes | None] = Future()
+        self.theirs: queue.SimpleQueue[list[bytes] | None] = queue.SimpleQueue()
+
+    def connect(self, rank: int, size: int, address: str, options: Options) -> None:
+        def gather(part: bytes, timeout: float) -> list[bytes]:
+            self.mine.set_result(part)
+            parts = self.theirs.get(timeout=timeout)
+            if parts is None:
+                raise AbortedError("the group was closed")
+            return parts
+
+        try:
+            self.comm = Communicator.connect(gather, rank, size, address=address, **options)
+        except Exception as error:
+            if not self.mine.done():
+                self.mine.set_exception(error)
+            return
+        self.mine.set_result(None)
+        if self.closed:
+            self.close()
+
+    def close(self) -> None:
+        self.closed = True
+        self.theirs.put(None)
+        if self.comm:
+            self.comm._leave("the group was closed")
+        self.state.clear()
+
+
+#: By the group's name and the worker's address, since workers can be threads of one process.
+_seats: dict[tuple[str, str], Seat] = {}
+
+
+def _seat(name: str, worker: str) -> Seat:
+    seat = _seats.get((name, worker))
+    if seat is None:
+        raise InvalidError(f"the worker {worker} is not in this group, or the group is closed")
+    return seat
+
+
+async def _in_thread(function: Callable[[], T]) -> T:
+    """Ranks wait for each other, so none may queue for a pool's thread."""
+    outcome: Future[T] = Future()
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            outcome.set_result(function())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="warpwire-rank", daemon=True).start()
+    return await asyncio.wrap_future(outcome)
+
+
+async def _begin(name: str, workers: tuple[str, ...], options: Options, dask_worker: Any) -> Any:
+    me = dask_worker.address
+    seat = _seats[name, me] = Seat()
+    # An address within a process has a path, and there the ranks share a machine.
+    address = None if me.startswith("inproc") else get_address_host(resolve_address(me))
+    arguments = workers.index(me), len(workers), address, options
+    threading.Thread(target=seat.connect, args=arguments, daemon=True).start()
+    return await asyncio.wrap_future(seat.mine)
+
+
+async def _advance(name: str, parts: list[bytes], dask_worker: Any) -> Any:
+    seat = _seat(name, dask_worker.address)
+    seat.mine = Future()
+    seat.theirs.put(parts)
+    return await asyncio.wrap_future(seat.mine)
+
+
+async def _call(name: str, function: Callable[..., T], args: Any, dask_worker: Any) -> T:
+    seat = _seat(name, dask_worker.address)
+
+    def run() -> T:
+        assert seat.comm
+        _here.worker = dask_worker.address
+        try:
+            return function(seat.comm, *args)
+        except BaseException as error:
+            seat.comm.abort(describe(error))
+            raise
+
+    return await _in_thread(run)
+
+
+async def _end(name: str, dask_worker: Any) -> None:
+    if seat := _seats.pop((name, dask_worker.address), None):
+        await _in_thread(seat.close)
+
+
+#: The worker of a thread that `Group.run` started, which is no task's.
+_here = threading.local()
+
+
+class Group:
+    """A communicator whose ranks are workers. It can be passed to tasks.
+
+    With an asynchronous client, await `run` and `close`.
+    """
+
+    #: The workers' addresses, in rank order.
+    workers: tuple[str, ...]
+
+    def __init__(self, name: str, workers: tuple[str, ...], client: Client | None = None) -> None:
+        self._name, self.workers, self._client = name, workers, client
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Group, (self._name, self.workers)
+
+    def _mine(self) -> Seat:
+        return _seat(self._name, getattr(_here, "worker", None) or get_worker().address)
+
+    @property
+    def comm(self) -> Communicator:
+        """In a task: its worker's rank."""
+        comm = self._mine().comm
+        assert comm
+        return comm
+
+    @property
+    def state(self) -> dict[Any, Any]:
+        """In a task: where its worker keeps windows and the like, until the group is closed."""
+        return self._mine().state
+
+    def run(self, function: Callable[..., T], *args: object) -> list[T]:
+        """Calls `function(comm, *args)` on all ranks at once, and gives their results in order.
+
+        It needs no free thread of the workers'. A rank that raises aborts the communicator.
+        """
+        results: list[T] = self._owner().sync(self._everywhere, _call, function, args)
+        return results
+
+    def close(self) -> Any:
+        """Ends all waits, and frees the communicator and all that belongs to it on every worker."""
+        return self._owner().sync(self._close)
+
+    def __enter__(self) -> Group:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _owner(self) -> Client:
+        if self._client is None:
+            raise InvalidError("only the client that made a group can run on it or close it")
+        return self._client
+
+    async def _broadcast(self, function: Callable[..., Any], *args: object) -> list[Any]:
+        """Each rank's result or exception. Dask would keep dialling a worker that has gone."""
+        client = self._owner()
+        known = await client.nthreads()
+        alive = [worker for worker in self.workers if worker in known]
+        gone = [worker for worker in self.workers if worker not in known]
+        if gone and function is not _end:
+            raise PeerFailedError(f"the group's workers {gone} have left the cluster")
+        if not alive:
+            return []
+        outcomes = await client.run(function, self._name, *args, workers=alive, on_error="return")
+        return [outcomes[worker] for worker in alive]
+
+    async def _everywhere(self, function: Callable[..., Any], *args: object) -> list[Any]:
+        outcomes = await self._broadcast(function, *args)
+        if errors := [one for one in outcomes if isinstance(one, BaseException)]:
+            raise min(errors, key=lambda error: isinstance(error, PeerFailedError))
+        return outcomes
+
+    async def _connect(self, options: Options) -> Group:
+        try:
+            parts = await self._everywhere(_begin, self.workers, options)
+            while parts[0] is not None:
+                parts = await self._everywhere(_advance, parts)
+        except BaseException:
+            await self._close()
+            raise
+        return self
+
+    async def _close(self) -> None:
+        await self._broadcast(_end)
+
+
+def connect(
+    client: Client, workers: Iterable[str] | None = None, **options: Unpack[Options]
+) -> Group:
+    """Makes a communicator across `workers`, in that order; by default, across all.
+
+    The cluster can have any protocol. With an asynchronous client, await it.
+    """
+
+    async def make() -> Group:
+        known = sorted(await client.nthreads())
+        chosen = tuple(known if workers is None else workers)
+        if not chosen or len(set(chosen)) != len(chosen):
+            raise InvalidError(f"workers is {list(chosen)}; a group needs some, and each once")
+        for worker in set(chosen) - set(known):
+            raise InvalidError(f"workers has {worker!r}, which is not in the cluster")
+        return await Group(secrets.token_hex(16), chosen, client)._connect(options)
+
+    group: Group = client.sync(make)
+    return group

@@ -1,0 +1,63 @@
+"""Checking tensors, and keeping the kernels of one exchange in order on whatever stream."""
+
+import torch
+from torch import Tensor
+
+from .. import _native
+from .._communicator import Communicator
+from .._errors import InvalidError
+
+
+def is_capturing(stream: torch.cuda.Stream) -> bool:
+    with torch.cuda.stream(stream):
+        return torch.cuda.is_current_stream_capturing()
+
+
+class Queue:
+    def __init__(self, comm: Communicator) -> None:
+        self.comm, self.device = comm, torch.device(comm.device)
+        self.emulated = comm._gpu is None
+        self._gpu = comm._gpu
+        #: The stream of the last call: its handle, torch's object and ours.
+        self._last: tuple[int, torch.cuda.Stream, _native.Stream] | None = None
+
+    def take(self, name: str, tensor: Tensor, dtype: torch.dtype | None, axes: int) -> Tensor:
+        """`tensor`, contiguous, if it is what the argument `name` should be."""
+        if not isinstance(tensor, Tensor):
+            raise InvalidError(f"{name} is a {type(tensor).__name__}, and should be a tensor")
+        if tensor.dtype is not dtype and dtype is not None:
+            raise InvalidError(f"{name} is {tensor.dtype}, and should be {dtype}")
+        if tensor.device != self.device:
+            raise InvalidError(f"{name} is on {tensor.device}, and the Buffer on {self.device}")
+        if tensor.ndim != axes:
+            raise InvalidError(f"{name} is {list(tensor.shape)}, and should have {axes} axes")
+        return tensor if tensor.is_contiguous() else tensor.detach().contiguous()
+
+    def exactly(
+        self, name: str, tensor: Tensor, dtype: torch.dtype | None, shape: tuple[int, ...]
+    ) -> Tensor:
+        tensor = self.take(name, tensor, dtype, len(shape))
+        if tensor.shape != shape:
+            raise InvalidError(f"{name} is {list(tensor.shape)}, and should be {list(shape)}")
+        return tensor
+
+    def stream(self) -> _native.Stream:
+        """The current stream, after the last call's."""
+        gpu, last = self._gpu, self._last
+        if gpu is None:
+            return self.comm._streams.current()
+        handle = torch._C._cuda_getCurrentRawStream(gpu)
+        if last and last[0] == handle:
+            return last[2]
+        current = torch.cuda.current_stream(gpu)
+        # Nothing can wait across the edge of a capture. torch synchronises as it begins one.
+        if last and is_capturing(last[1]) == is_capturing(current):
+            current.wait_stream(last[1])
+        self._last = handle, current, self.comm._streams.wrap(handle)
+        return self._last[2]
+
+    def finish(self, stream: _native.Stream, *tensors: object) -> None:
+        """On the emulator, waits for the call, which has `tensors` even if that is interrupted."""
+        if self.emulated:
+            stream.keep(tensors)
+            stream.synchronize()

@@ -1,0 +1,199 @@
+"""The process group that `torch.distributed` calls."""
+
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .._collectives import Collectives
+from .._errors import AbortedError, InvalidError
+from .._settings import Options
+from . import _operations as operations
+from ._engine import Engine
+from ._operations import lacking, op_of
+from ._work import Work
+
+NAME = "warpwire"
+
+Tensors = Sequence[Tensor]
+
+# The base's methods are overloaded C++ functions, which no Python method can match.
+Base: Any = dist.ProcessGroup
+
+
+class ProcessGroup(Base):  # type: ignore[misc]
+    """torch calls these methods by name, from Python and from C++."""
+
+    #: With this, `init_process_group(device_id=...)` calls `eager_connect_single_device`.
+    supports_splitting = True
+    supports_coalescing = False
+    supports_time_estimate = False
+
+    def __init__(
+        self, store: dist.Store, rank: int, size: int, timeout: timedelta, options: Options | None
+    ) -> None:
+        super().__init__(rank, size)
+        if options is not None and not isinstance(options, dict):
+            raise InvalidError(f"pg_options is a {type(options).__name__}, and should be a dict")
+        deadline: Options = {"timeout": timeout.total_seconds()}
+        self._store, self._name, self._description = store, "", ""
+        self._engine = Engine(store, rank, size, deadline | (options or Options()))
+
+    def allreduce(self, tensors: Tensors, opts: Any = None) -> Work:
+        return self.allreduce_coalesced([self._only(tensors)], opts)
+
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
+        op = op_of(opts)
+        return self._each(lambda run, one, _: operations.all_reduce(run, one, op), tensors, tensors)
+
+    def reduce(self, tensors: Tensors, opts: Any) -> Work:
+        tensor, op, root = self._only(tensors), op_of(opts), opts.rootRank
+        return self._engine.submit(
+            lambda run: operations.reduce(run, tensor, tensor, op, root), [tensor]
+        )
+
+    def broadcast(self, tensors: Tensors, opts: Any = None) -> Work:
+        tensor, root = self._only(tensors), 0 if opts is None else opts.rootRank
+        return self._engine.submit(lambda run: run.broadcast(tensor, root), [tensor])
+
+    def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Work:
+        parts, tensor = list(self._only(outputs)), self._only(inputs)
+        return self._engine.submit(
+            lambda run: operations.all_gather(run, parts, tensor), parts, inputs
+        )
+
+    def _allgather_base(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
+        return self.allgather_into_tensor_coalesced([output], [input])
+
+    def allgather_into_tensor_coalesced(
+        self, outputs: Tensors, inputs: Tensors, opts: Any = None
+    ) -> Work:
+        return self._each(Collectives.all_gather, outputs, inputs)
+
+    def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None) -> Work:
+        output, parts, op = self._only(outputs), list(self._only(inputs)), op_of(opts)
+        return self._engine.submit(
+            lambda run: operations.reduce_scatter(run, output, parts, op), [output], parts
+        )
+
+    def _reduce_scatter_base(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
+        return self.reduce_scatter_tensor_coalesced([output], [input], opts)
+
+    def reduce_scatter_tensor_coalesced(
+        self, outputs: Tensors, inputs: Tensors, opts: Any = None
+    ) -> Work:
+        op = op_of(opts)
+        return self._each(
+            lambda run, to, source: operations.reduce_scatter_tensor(run, to, source, op),
+            outputs,
+            inputs,
+        )
+
+    def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> Work:
+        parts, tensor = list(outputs[0]) if outputs else [], self._only(inputs)
+        return self._engine.submit(
+            lambda run: operations.gather(run, parts, tensor, opts.rootRank), parts, [tensor]
+        )
+
+    def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> Work:
+        tensor, parts = self._only(outputs), list(inputs[0]) if inputs else []
+        return self._engine.submit(
+            lambda run: operations.scatter(run, tensor, parts, opts.rootRank), [tensor], parts
+        )
+
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
+        to, source = list(outputs), list(inputs)
+        return self._engine.submit(lambda run: operations.all_to_all(run, to, source), to, source)
+
+    def alltoall_base(
+        self,
+        output: Tensor,
+        input: Tensor,
+        output_split_sizes: Sequence[int],
+        input_split_sizes: Sequence[int],
+        opts: Any = None,
+    ) -> Work:
+        splits = list(output_split_sizes), list(input_split_sizes)
+        return self._engine.submit(
+            lambda run: operations.all_to_all_single(run, output, input, *splits), [output], [input]
+        )
+
+    def send(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
+        tensor = self._only(tensors)
+        return self._engine.submit(lambda run: run.send(tensor, peer, tag=tag), [tensor], send=peer)
+
+    def recv(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
+        tensor = self._only(tensors)
+        return self._engine.submit(lambda run: run.recv(tensor, peer, tag=tag), [tensor], recv=peer)
+
+    def barrier(self, opts: Any = None) -> Work:
+        return self._engine.barrier()
+
+    def recv_anysource(self, *_: object) -> NoReturn:
+        raise lacking("recv from any source; give src")
+
+    def allgather_coalesced(self, *_: object) -> NoReturn:
+        raise lacking("all_gather_coalesced; use all_gather_into_tensor")
+
+    def monitored_barrier(self, *_: object, **__: object) -> NoReturn:
+        raise lacking("monitored_barrier; a barrier that times out names the missing rank")
+
+    def split_group(self, *_: object, **__: object) -> NoReturn:
+        raise lacking("split_group; use new_group")
+
+    def set_timeout(self, timeout: timedelta) -> NoReturn:
+        raise lacking("set_timeout; give the timeout when the group is made")
+
+    def _start_coalescing(self, device: torch.device) -> NoReturn:
+        raise lacking("coalescing on a device; give _coalescing_manager none")
+
+    def eager_connect_single_device(self, device: torch.device) -> None:
+        with self._engine.guard():
+            self._engine.side(device)
+
+    def shutdown(self) -> None:
+        self._engine._leave(None)
+
+    def abort(self) -> None:
+        self._engine.fail(AbortedError("the process group was aborted"))
+
+    def _get_backend(self, device: torch.device) -> "ProcessGroup":
+        return self
+
+    def get_group_store(self) -> dist.Store:
+        return self._store
+
+    def getBackendName(self) -> str:
+        return NAME
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+    def _only(self, items: Any) -> Any:
+        with self._engine.guard():
+            if isinstance(items, Tensor) or len(items) != 1:
+                raise InvalidError("a rank gives a list of one tensor, or of one list of them")
+        return items[0]
+
+    def _each(
+        self, call: Callable[[Collectives, Tensor, Tensor], None], outputs: Tensors, inputs: Tensors
+    ) -> Work:
+        pairs = list(zip(outputs, inputs, strict=True))
+
+        def task(run: Collectives) -> None:
+            for output, input in pairs:
+                call(run, output, input)
+
+        return self._engine.submit(task, outputs, inputs)

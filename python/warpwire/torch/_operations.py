@@ -1,0 +1,139 @@
+"""torch's forms of the collectives, which take lists of tensors, in terms of ours."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._collectives import Collectives, Op
+from .._errors import InvalidError
+
+OPS: dict[str, Op] = {"SUM": "sum", "AVG": "avg", "MIN": "min", "MAX": "max", "PRODUCT": "product"}
+#: As in gloo and NCCL, the sum of booleans is "any" and their product "all".
+BOOLEAN: dict[Op, Op] = {"sum": "max", "max": "max", "product": "min", "min": "min"}
+
+
+def lacking(what: str) -> NotImplementedError:
+    return NotImplementedError(f"the warpwire backend does not have {what}")
+
+
+def op_of(options: Any) -> Op:
+    name = "SUM" if options is None else options.reduceOp.op.name
+    if name not in OPS:
+        raise lacking(f"ReduceOp.{name}")
+    return OPS[name]
+
+
+def reducible(op: Op, output: Tensor, input: Tensor) -> tuple[Tensor, Tensor, Op]:
+    """Both as a type that the kernels reduce, and still one tensor if they were."""
+    if input.dtype != output.dtype:
+        return output, input, op
+    if input.dtype == torch.bool and op in BOOLEAN:
+        views, op = [tensor.view(torch.uint8) for tensor in (output, input)], BOOLEAN[op]
+    elif input.is_complex() and op in ("sum", "avg"):
+        views = [torch.view_as_real(tensor) for tensor in (output, input)]
+    else:
+        return output, input, op
+    return views[0], views[0] if output is input else views[1], op
+
+
+def check_list(name: str, tensors: Sequence[Tensor], like: Tensor, ranks: int) -> list[int]:
+    """The sizes of a list that has a tensor for each rank."""
+    if len(tensors) != ranks:
+        raise InvalidError(f"{name} has {len(tensors)} tensors, and the group has {ranks} ranks")
+    for index, tensor in enumerate(tensors):
+        if (tensor.dtype, tensor.device) != (like.dtype, like.device):
+            raise InvalidError(
+                f"{name}[{index}] is {tensor.dtype} on {tensor.device}, "
+                f"and should be {like.dtype} on {like.device}"
+            )
+    return [tensor.numel() for tensor in tensors]
+
+
+def check_size(name: str, found: int, wanted: int) -> None:
+    if found != wanted:
+        raise InvalidError(f"{name} has {found} elements, and should have {wanted}")
+
+
+def joined(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.cat([tensor.reshape(-1) for tensor in tensors])
+
+
+def deal(flat: Tensor, tensors: Sequence[Tensor]) -> None:
+    for tensor, part in zip(tensors, flat.split([one.numel() for one in tensors]), strict=True):
+        tensor.copy_(part.view(tensor.shape))
+
+
+def all_reduce(run: Collectives, tensor: Tensor, op: Op) -> None:
+    run.all_reduce(*reducible(op, tensor, tensor))
+
+
+def reduce(run: Collectives, output: Tensor, input: Tensor, op: Op, root: int) -> None:
+    output, input, op = reducible(op, output, input)
+    run.reduce(output, input, root, op)
+
+
+def reduce_scatter_tensor(run: Collectives, output: Tensor, input: Tensor, op: Op) -> None:
+    run.reduce_scatter(*reducible(op, output, input))
+
+
+def all_gather(run: Collectives, outputs: Sequence[Tensor], tensor: Tensor) -> None:
+    me, sizes = run._comm.rank, check_list("tensor_list", outputs, tensor, run._comm.size)
+    check_size(f"tensor_list[{me}]", sizes[me], tensor.numel())
+    if len(set(sizes)) == 1:
+        flat = tensor.new_empty(sum(sizes))
+        run.all_gather(flat, tensor)
+        deal(flat, outputs)
+        return
+    outputs[me].copy_(tensor.reshape(outputs[me].shape))
+    for root, output in enumerate(outputs):
+        run.broadcast(output, root)
+
+
+def reduce_scatter(run: Collectives, output: Tensor, inputs: Sequence[Tensor], op: Op) -> None:
+    me, sizes = run._comm.rank, check_list("input_list", inputs, output, run._comm.size)
+    check_size(f"input_list[{me}]", sizes[me], output.numel())
+    if len(set(sizes)) == 1:
+        reduce_scatter_tensor(run, output, joined(inputs), op)
+        return
+    for root, input in enumerate(inputs):
+        reduce(run, output, input, op, root)
+
+
+def gather(run: Collectives, outputs: Sequence[Tensor], tensor: Tensor, root: int) -> None:
+    if root != run._comm.rank:
+        run.gather(None, tensor, root)
+        return
+    for index, size in enumerate(check_list("gather_list", outputs, tensor, run._comm.size)):
+        check_size(f"gather_list[{index}]", size, tensor.numel())
+    flat = tensor.new_empty(len(outputs) * tensor.numel())
+    run.gather(flat, tensor, root)
+    deal(flat, outputs)
+
+
+def scatter(run: Collectives, tensor: Tensor, inputs: Sequence[Tensor], root: int) -> None:
+    if root != run._comm.rank:
+        run.scatter(tensor, None, root)
+        return
+    for index, size in enumerate(check_list("scatter_list", inputs, tensor, run._comm.size)):
+        check_size(f"scatter_list[{index}]", size, tensor.numel())
+    run.scatter(tensor, joined(inputs), root)
+
+
+def all_to_all(run: Collectives, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
+    like, ranks = [*inputs, *outputs][0], run._comm.size
+    coming = check_list("output_tensor_list", outputs, like, ranks)
+    going = check_list("input_tensor_list", inputs, like, ranks)
+    flat = like.new_empty(sum(coming))
+    run.all_to_all(flat, joined(inputs), coming, going)
+    deal(flat, outputs)
+
+
+def all_to_all_single(
+    run: Collectives, output: Tensor, input: Tensor, coming: Sequence[int], going: Sequence[int]
+) -> None:
+    # One rank may give no splits where another gives equal ones, so all use the general form.
+    ranks = run._comm.size
+    even = [len(input) // ranks] * ranks if input.dim() else []
+    run.all_to_all(output, input, coming or None, going or even)

@@ -1,0 +1,167 @@
+"""The handles of calls in flight, and the lanes in which calls keep their order."""
+
+from __future__ import annotations
+
+import queue
+import threading
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any, TypeAlias
+
+import torch
+import torch.distributed as dist
+
+from .._errors import DeadlineError
+
+Task: TypeAlias = Callable[[], None]
+
+NO_TIMEOUT = timedelta(0)
+
+
+class Work(dist.Work):
+    def __init__(self, results: Sequence[torch.Tensor]) -> None:
+        super().__init__()
+        self._results = list(results)
+
+    def result(self) -> list[torch.Tensor]:
+        return self._results
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    def is_success(self) -> bool:
+        return self.exception() is None
+
+
+class CpuWork(Work):
+    def __init__(self, results: Sequence[torch.Tensor]) -> None:
+        super().__init__(results)
+        self._done = threading.Event()
+        self._error: Exception | None = None
+        self._future: torch.futures.Future[Any] = torch.futures.Future()
+
+    def run(self, task: Task) -> None:
+        try:
+            task()
+        except Exception as error:
+            self._error = error
+            self._done.set()
+            self._future.set_exception(error)
+        else:
+            self._done.set()
+            self._future.set_result(self._results)
+
+    def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:
+        if not self._done.wait(timeout.total_seconds() or None):
+            raise DeadlineError(f"the call is still in flight after {timeout}")
+        if self._error:
+            raise self._error
+        return True
+
+    def is_completed(self) -> bool:
+        return self._done.is_set()
+
+    def exception(self) -> Exception | None:
+        return self._error
+
+    def get_future(self) -> torch.futures.Future[Any]:
+        # C++ callers, such as DDP, take the exception of a Python future for its value. One that
+        # is raised in a callback is an error for them too.
+        return self._future.then(lambda future: future.value())
+
+
+class CpuLane:
+    """A thread that runs tasks in order."""
+
+    def __init__(self) -> None:
+        self._tasks: queue.SimpleQueue[tuple[CpuWork, Task] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, name="warpwire-lane", daemon=True)
+        self._thread.start()
+
+    def _serve(self) -> None:
+        while item := self._tasks.get():
+            item[0].run(item[1])
+            del item
+
+    def submit(self, task: Task, results: Sequence[torch.Tensor], _: object = ()) -> Work:
+        work = CpuWork(results)
+        self._tasks.put((work, task))
+        return work
+
+    def drain(self) -> None:
+        self._tasks.put(None)
+        self._thread.join()
+
+
+class CudaWork(Work):
+    """As with NCCL, a wait holds up the current stream and not the host."""
+
+    def __init__(self, results: Sequence[torch.Tensor], lane: CudaLane) -> None:
+        super().__init__(results)
+        self._lane = lane
+        self._event: torch.cuda.Event | None = None
+
+    def end(self) -> torch.cuda.Event:
+        """Recorded as late as can be. Behind a receive that waits, it would block the hardware
+        queue, which may also have the stream of the send that the peer needs first."""
+        with self._lane.lock:
+            if self._event is None:
+                self._event = self._lane.stream.record_event()
+            return self._event
+
+    def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:
+        deadline = time.monotonic() + timeout.total_seconds()
+        while timeout and not self.is_completed():
+            if time.monotonic() > deadline:
+                raise DeadlineError(f"the call is still in flight after {timeout}")
+            time.sleep(0.0005)
+        self.end().wait(torch.cuda.current_stream(self._lane.stream.device))
+        self._lane.check()
+        return True
+
+    def is_completed(self) -> bool:
+        return bool(self.end().query())
+
+    def exception(self) -> Exception | None:
+        try:
+            self._lane.check()
+        except Exception as error:
+            return error
+        return None
+
+    def get_future(self) -> torch.futures.Future[Any]:
+        self._lane.check()
+        future: torch.futures.Future[Any] = torch.futures.Future(devices=[self._lane.stream.device])
+        with torch.cuda.stream(self._lane.stream):
+            future.set_result(self._results)
+        return future
+
+
+class CudaLane:
+    """A stream, on which each task follows what the current stream holds."""
+
+    def __init__(self, device: torch.device, check: Callable[[], None]) -> None:
+        self.stream, self.check = torch.cuda.Stream(device, priority=-1), check
+        self.lock = threading.RLock()
+        #: Weak, since it holds its results.
+        self._last: Callable[[], CudaWork | None] = lambda: None
+
+    def submit(
+        self, task: Task, results: Sequence[torch.Tensor], used: Sequence[torch.Tensor] = ()
+    ) -> Work:
+        with self.lock:
+            if last := self._last():
+                last.end()
+            self.stream.wait_stream(torch.cuda.current_stream(self.stream.device))
+            with torch.cuda.stream(self.stream):
+                task()
+            for tensor in used:
+                tensor.record_stream(self.stream)
+            work = CudaWork(results, self)
+            self._last = weakref.ref(work)
+        return work
+
+    def drain(self) -> None:
+        """The communicator waits for its streams as it closes."""
