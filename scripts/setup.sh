@@ -59,6 +59,15 @@ need_ptxas() {
         fail "ptxas is missing, and neither micromamba nor pip could install it"
 }
 
+# need_python REQUIREMENT...: installs them into .tools/venv, and puts that first on the PATH.
+need_python() {
+    [ -x "$tools/venv/bin/uv" ] ||
+        { python3 -m venv "$tools/venv" && "$tools/venv/bin/pip" install --quiet uv; } >&2 ||
+        fail "the Python package needs python3, version 3.10 or later, with its venv module"
+    PATH=$tools/venv/bin:$PATH
+    uv pip install --quiet --python "$tools/venv" "$@" >&2
+}
+
 # The launcher tests run mpirun and make network namespaces. These are system packages.
 need_launchers() {
     local packages=() as_root=()

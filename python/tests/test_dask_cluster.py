@@ -26,7 +26,7 @@ def cluster_of(protocol):
         threads_per_worker=1,
         protocol=protocol,
         host="127.0.0.1",
-        dashboard_address=None,
+        dashboard_address="127.0.0.1:0",
         memory_limit=0,
     )
 

@@ -236,9 +236,12 @@ async def test_an_idle_link_sleeps_and_then_goes(links):
             for _ in range(2):
                 await one.write(to_serialize(bytes(MIB)))
                 await other.read()
-                wakes = [switches() for _ in range(2) if not time.sleep(0.3)]
-                assert wakes[1] - wakes[0] < 30
-                eventually(lambda: (process.num_fds(), process.num_threads()) <= before)
+                await asyncio.sleep(0.2)
+                wakes = switches()
+                await asyncio.sleep(0.3)
+                assert switches() - wakes < 30
+                eventually(lambda: process.num_fds() <= before[0])
+                eventually(lambda: process.num_threads() <= before[1])
     assert len(links.sent) == 2
 
 

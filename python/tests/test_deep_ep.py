@@ -18,12 +18,15 @@ EXPERTS, HIDDEN, TOPK, MOST = 6, 640, 3, 8
 SIGNATURES = {
     "__init__": "group num_nvl_bytes num_rdma_bytes low_latency_mode num_qps_per_rank "
     "allow_nvlink_for_low_latency_mode allow_mnnvl explicitly_destroy enable_shrink comm",
-    "get_low_latency_rdma_size_hint": "num_max_dispatch_tokens_per_rank hidden num_ranks num_experts",
-    "get_dispatch_layout": "topk_idx num_experts previous_event async_finish allocate_on_comm_stream",
+    "get_low_latency_rdma_size_hint": "num_max_dispatch_tokens_per_rank hidden "
+    "num_ranks num_experts",
+    "get_dispatch_layout": "topk_idx num_experts previous_event async_finish "
+    "allocate_on_comm_stream",
     "dispatch": "x handle num_tokens_per_rank num_tokens_per_rdma_rank is_token_in_rank "
     "num_tokens_per_expert topk_idx topk_weights expert_alignment num_worst_tokens config "
     "previous_event async_finish allocate_on_comm_stream",
-    "combine": "x handle topk_weights bias config previous_event async_finish allocate_on_comm_stream",
+    "combine": "x handle topk_weights bias config previous_event async_finish "
+    "allocate_on_comm_stream",
     "clean_low_latency_buffer": "num_max_dispatch_tokens_per_rank hidden num_experts",
     "low_latency_dispatch": "x topk_idx num_max_dispatch_tokens_per_rank num_experts "
     "cumulative_local_expert_recv_stats dispatch_wait_recv_cost_stats use_fp8 round_scale "

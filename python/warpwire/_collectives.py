@@ -41,7 +41,7 @@ class Collectives(Exchange[_native.Collectives]):
     def reduce_scatter(
         self, output: Any, input: Any, op: Op = "sum", *, stream: object = None
     ) -> None:
-        """`input` has R parts. Fills `output` with the reduction of all ranks' part for this one."""
+        """`input` has R parts. Fills `output` with the reduction of this rank's parts."""
         self._run("reduce_scatter", output, input, stream, op=op)
 
     def all_gather(self, output: Any, input: Any, *, stream: object = None) -> None:
@@ -111,7 +111,7 @@ class Collectives(Exchange[_native.Collectives]):
         tag: int = 0,
         stream: object = None,
     ) -> None:
-        """Runs sends and receives, each an array and a peer, together, so that none blocks another."""
+        """Runs sends and receives together, so that none blocks another. Each names its peer."""
         with Call(self._comm, stream, self.abort) as call:
             both = [(False, call.writes(f"the array from {p}", data), p) for data, p in receives]
             both += [(True, call.reads(f"the array for {p}", data), p) for data, p in sends]

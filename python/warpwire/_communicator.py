@@ -198,7 +198,7 @@ class Communicator:
     def split(self, colour: int | None, key: int = 0) -> Communicator | None:
         """Collective: a communicator for each colour, ordered by key and then by old rank."""
         native = self._raw.split(colour, key)
-        return native and Communicator(native)
+        return Communicator(native) if native else None
 
     def shrink(self, without: Iterable[int] = ()) -> Communicator:
         """Collective among the survivors of a failure: aborts, and makes one of all who call."""

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
     from ._communicator import Communicator
 
-Bytes = TypeVar("Bytes", _native.Buffer, _native.Window)
+Bytes = TypeVar("Bytes", bound=_native.Buffer | _native.Window)
 
 #: DLPack's kinds of device.
 CPU, CUDA = 1, 2
@@ -64,12 +64,13 @@ class Memory(Resource[Bytes]):
 
     def __getitem__(self, index: int | slice) -> Self:
         """A row, or a run of rows, of the same memory. An element of one axis is a run of one."""
-        rows, inner = range(self._rows())[index], self.shape[1:]
+        rows = range(self._rows())[index]
+        inner = self.shape[1:]
         run = rows if isinstance(rows, range) else range(rows, rows + 1)
         if run.step != 1:
             raise InvalidError(f"a slice's step must be 1, not {run.step}")
         row_bytes = size_in_bytes((1, *inner), self.dtype)
-        native = self._raw.slice(run.start * row_bytes, (run.start + len(run)) * row_bytes)
+        native: Any = self._raw.slice(run.start * row_bytes, (run.start + len(run)) * row_bytes)
         mine = len(range(run.start, min(run.stop, self.shape[0])))
         shape = inner if inner and mine and isinstance(rows, int) else (mine, *inner)
         return type(self)(self._comm, native, shape, self.dtype)

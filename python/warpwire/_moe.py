@@ -76,7 +76,7 @@ class Moe(Exchange[_native.Moe]):
         return Batch(self, format)
 
     def dispatch(self, batch: Batch, x: Any, topk_idx: Any, *, stream: object = None) -> None:
-        """Sends the tokens of `x` to the experts in `topk_idx`, and fills `batch` with what comes."""
+        """Sends the tokens of `x` to their experts, and fills `batch` with what comes here."""
         with Call(self._comm, stream, self.abort) as call:
             self._check_owner(batch)
             rows, ids = call.reads("x", x), call.reads("topk_idx", topk_idx)

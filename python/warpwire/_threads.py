@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-MOST_THREADS = 896
+#: More could not be resident on either machine.
+MOST_THREADS = 1024
 
 
 def run_threads(

@@ -1,4 +1,4 @@
-"""The protocol `warpwire://`: a TCP stream for order and for small frames, and links for the rest."""
+"""The protocol `warpwire://`: a TCP stream for order and small frames, and links for the rest."""
 
 from __future__ import annotations
 
@@ -20,9 +20,9 @@ PREFIX = "warpwire://"
 
 
 class Comm(tcp.TCP):
-    """A link delivers a message's large frames first, and the stream then says where they belong.
+    """A link delivers a message's large frames first, and the stream then says where they go.
 
-    So a read never waits for a link, and whatever a link fails to deliver can still go by the stream.
+    So a read never waits for a link, and what a link fails to deliver can go by the stream.
     """
 
     def __init__(

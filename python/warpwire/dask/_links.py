@@ -68,7 +68,7 @@ class Links:
         self._config: Config
 
     def register(self, host: str, config: Config) -> tuple[Door, str, Inbox]:
-        """For a new comm with the local address `host`: a door there, and an inbox with its name."""
+        """For a comm whose local address is `host`: a door there, and an inbox with its name."""
         name, inbox = secrets.token_hex(8), Inbox()
         with self._lock:
             self._config, self._inboxes[name] = config, inbox
@@ -80,7 +80,7 @@ class Links:
             return self._doors[host], name, inbox
 
     def send(self, door: Door, kind: str, parcel: Parcel, config: Config) -> None:
-        """Settles `parcel.delivered`: with false if there is no link, and the comm must carry it."""
+        """Settles `parcel.delivered`: with false if the comm must carry it itself."""
         key, now = (door, kind), time.monotonic()
         with self._lock:
             self._resting = {peer: end for peer, end in self._resting.items() if end > now}
@@ -224,7 +224,7 @@ class Links:
             yield pipe
 
     def _leave(self, failure: str | None) -> None:
-        """Ends the links' threads, which must not be in a library's code as the interpreter goes."""
+        """Ends the links' threads, which must not be in native code as the interpreter goes."""
         with self._lock:
             self._closed, busy = True, dict(self._busy)
             for parcels in self._outgoing.values():

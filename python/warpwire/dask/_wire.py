@@ -1,4 +1,4 @@
-"""A message on a comm's stream: a header, a table of frames with the short ones, and the long ones."""
+"""A message on a comm's stream: a header, a table, the short frames, and the long ones."""
 
 import struct
 from typing import Any
@@ -19,7 +19,9 @@ SHORT = 1 << 16
 
 def write(stream: IOStream, frames: list[Any], carried: dict[int, str]) -> int:
     """Queues all but the frames whose indices are in `carried`, and gives the bytes queued."""
-    table, short, long = [], [], []
+    table: list[int] = []
+    short: list[bytes | memoryview] = []
+    long: list[bytes | memoryview] = []
     for index, frame in enumerate(frames):
         if index in carried:
             table.append(ELSEWHERE[carried[index]])
@@ -35,7 +37,7 @@ def write(stream: IOStream, frames: list[Any], carried: dict[int, str]) -> int:
 
 
 async def read(stream: IOStream) -> list[Any]:
-    """The frames, each in memory of its own. For one that a link has carried, its kind of memory."""
+    """The frames, each in memory of its own; for one that a link carried, its kind of memory."""
     magic, count, size = HEADER.unpack(await stream.read_bytes(HEADER.size))
     if magic != MAGIC:
         raise FatalCommClosedError("the peer does not speak this version of warpwire://")

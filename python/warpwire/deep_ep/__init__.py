@@ -1,4 +1,4 @@
-"""DeepEP's V1 interface on warpwire: `from warpwire import deep_ep`, in place of `import deep_ep`."""
+"""DeepEP's V1 interface: write `from warpwire import deep_ep` in place of `import deep_ep`."""
 
 import torch
 

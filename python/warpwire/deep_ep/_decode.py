@@ -124,7 +124,7 @@ class Decode:
         used = x, topk_idx, rows, scales, rest, totals
         queue.finish(stream, used)
         handle = Handle(self, batch, rest, plan, (tokens, topk))
-        hook = sent and self._hook(moe, sent, used)
+        hook = self._hook(moe, sent, used) if sent else None
         return rows if scales is None else (rows, scales), rest[:local], handle, hook
 
     def combine(
@@ -158,7 +158,7 @@ class Decode:
         sent = moe.combine(stream, handle.batch, addresses, split)
         used = x, topk_weights, y, handle.memory
         queue.finish(stream, used)
-        hook = sent and self._hook(moe, sent, used)
+        hook = self._hook(moe, sent, used) if sent else None
         if out is None or y is out:
             return y, hook
 

@@ -85,7 +85,7 @@ class Prefill:
         alignment: int,
         worst: int,
     ) -> tuple[Tensor | None, Tensor | None, list[int], Handle]:
-        """The rows' ids and weights, each expert's count unless there is a `worst`, and the handle."""
+        """The rows' ids and weights, the experts' counts unless `worst` is set, and the handle."""
         queue, (ids, weights) = self.queue, choices
         per_expert = queue.take("num_tokens_per_expert", layout[1], torch.int32, 1)
         if alignment < 1 or worst < 0:

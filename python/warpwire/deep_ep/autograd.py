@@ -70,10 +70,12 @@ def dispatch(
     buffer: Buffer, x: Tensor, topk_idx: Tensor, topk_weights: Tensor, num_experts: int
 ) -> Dispatched:
     """Sends the BF16 tokens of `x` to their experts' ranks. `x` and the weights get gradients."""
-    return Dispatched(*_Dispatch.apply(buffer, x, topk_idx, topk_weights, num_experts))
+    function: Any = _Dispatch
+    return Dispatched(*function.apply(buffer, x, topk_idx, topk_weights, num_experts))
 
 
 def combine(buffer: Buffer, x: Tensor, handle: object) -> Tensor:
     """Sums each token's rows of `x`, to which the experts have applied the weights."""
-    y: Tensor = _Combine.apply(buffer, x, handle)
+    function: Any = _Combine
+    y: Tensor = function.apply(buffer, x, handle)
     return y
