@@ -14,6 +14,8 @@ use crate::{Communicator, Error, Grid, Requirements, Result, Route};
 /// The trial's deadline is a third of the communicator's, so that the ranks can still tell each other
 /// how it went, and within these bounds.
 const TRIAL: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(10));
+/// Its work grows with the job, and so does the upper bound once this is more.
+const TRIAL_PER_RANK: Duration = Duration::from_millis(250);
 
 /// Collective: gives `rank`, which has no network yet, the one that it needs.
 pub(crate) fn establish(mut rank: Rank, plan: &Plan) -> Result<Rank> {
@@ -101,7 +103,7 @@ fn trial(comm: &Communicator) -> Result<()> {
     let filled = comm.stream().and_then(|stream| {
         stream.write(&offered.local(), &words(me).collect::<Vec<_>>()).map(|()| stream)
     });
-    let deadline = (comm.timeout() / 3).clamp(TRIAL.0, TRIAL.1);
+    let deadline = (comm.timeout() / 3).clamp(TRIAL.0, TRIAL.1.max(TRIAL_PER_RANK * size as u32));
     // No rank gets past this before all have filled their part.
     let devcomm = comm.devcomm(Requirements::new().signals(1).queue_depth(64).timeout(deadline))?;
     let outcome = filled.and_then(|stream| {
