@@ -73,12 +73,27 @@ fn a_rank_hears_only_of_the_queue_pairs_that_lead_to_it() {
     }
 }
 
+const MANY: usize = 64;
+
+fn eight_hosts(route: Route) -> Setup {
+    Setup::emulated().alone().with(|job| job.hosts(8).net(route).timeout(Duration::from_secs(120)))
+}
+
+/// A barrier in a kernel, an all-reduce, an MoE layer and a barrier on the host.
+fn work(rank: &Rank) -> Result<()> {
+    rank.run(&rank.devcomm(Requirements::new().barriers(1))?, barriers::meet(0))?;
+    let data = rank.buffer_from(&[1, rank.rank() as u32])?;
+    Collectives::new(rank)?.all_reduce(&rank.stream, &data, &data, ReduceOp::Sum)?;
+    assert_eq!(rank.read(&data)?, [64, 63 * 32]);
+    crate::moe::check_a_small_layer(rank)?;
+    rank.barrier()
+}
+
 #[test]
 fn sixty_four_ranks_work_as_eight_hosts() {
-    const RANKS: usize = 64;
     const SOCKETS: usize = 2;
     /// A rank's sockets; two for each polling thread; and both ends of its link, its door and its mailbox.
-    const DESCRIPTORS: usize = (RANKS - 8) * SOCKETS + 2 * SOCKETS + 4;
+    const DESCRIPTORS: usize = (MANY - 8) * SOCKETS + 2 * SOCKETS + 4;
     let limit = getrlimit(Resource::Nofile);
     if limit.maximum.is_some_and(|most| most < 8192) {
         return say_skipped("a hard limit of 8,192 descriptors");
@@ -90,23 +105,34 @@ fn sixty_four_ranks_work_as_eight_hosts() {
     }
     // The usual soft limit, which has to be raised.
     setrlimit(Resource::Nofile, Rlimit { current: Some(1024), ..limit }).unwrap();
-    let entries = |folder| fs::read_dir(folder).unwrap().count() / RANKS;
-    let setup = Setup::emulated().with(|job| {
-        let job = job.hosts(8).net(Route::Tcp).timeout(Duration::from_secs(120));
-        job.set("WARPWIRE_TCP_SOCKETS", SOCKETS)
-    });
-    setup.run(RANKS, |rank| {
+    let entries = |folder| fs::read_dir(folder).unwrap().count() / MANY;
+    let setup = eight_hosts(Route::Tcp).with(|job| job.set("WARPWIRE_TCP_SOCKETS", SOCKETS));
+    setup.run(MANY, |rank| {
         if rank.rank() == 0 {
             assert_eq!(entries("/proc/self/fd"), DESCRIPTORS);
             // Its own thread, its link's, and at most two for its stream.
             assert!(entries("/proc/self/task") <= SOCKETS + 4);
         }
-        rank.run(&rank.devcomm(Requirements::new().barriers(1))?, barriers::meet(0))?;
-        let data = rank.buffer_from(&[1, rank.rank() as u32])?;
-        Collectives::new(rank)?.all_reduce(&rank.stream, &data, &data, ReduceOp::Sum)?;
-        assert_eq!(rank.read(&data)?, [64, 63 * 32]);
-        crate::moe::check_a_small_layer(rank)?;
-        rank.barrier()
+        work(rank)
+    });
+}
+
+#[test]
+#[ignore = "it takes 10 s of CPU, and 11,000 descriptors"]
+fn sixty_four_ranks_work_on_the_software_nic() {
+    for route in [Route::VerbsSoft, Route::GdakiSoft] {
+        eight_hosts(route).run(MANY, work);
+    }
+}
+
+#[test]
+fn sixty_four_ranks_shrink_without_their_first() {
+    Setup::emulated().alone().run(MANY, |rank| {
+        if rank.rank() > 0 {
+            let before = rank.shrink(&[0])?.all_gather(&[rank.rank()])?.concat();
+            assert_eq!(before, Vec::from_iter(1..MANY));
+        }
+        Ok(())
     });
 }
 
