@@ -91,7 +91,7 @@ fn run_blocks(
 ) {
     let mut order = fastrand::Rng::with_seed(grid.seed);
     let mut blocks = Vec::new();
-    let mut idle_rounds = 0_u32;
+    let (mut idle_rounds, mut reading_rounds) = (0_u32, 0_u32);
     let mut more = true;
     loop {
         while more && blocks.len() < room {
@@ -119,10 +119,14 @@ fn run_blocks(
                 }
             }
             Some(Activity::Reading) => {
-                idle_rounds = 0;
-                std::thread::yield_now();
+                (idle_rounds, reading_rounds) = (0, reading_rounds.wrapping_add(1));
+                // Every put reads some atomics too. A yield costs a whole turn on a busy machine, so a
+                // rank that yielded for each would starve behind the many that wait for it.
+                if reading_rounds.is_multiple_of(32) {
+                    std::thread::yield_now();
+                }
             }
-            Some(Activity::Working) | None => idle_rounds = 0,
+            Some(Activity::Working) | None => (idle_rounds, reading_rounds) = (0, 0),
         }
     }
 }
