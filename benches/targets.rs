@@ -1,7 +1,8 @@
 //! Holds `warpwire bench` and `warpwire moe` to the project's targets, which are for an H100.
 //!
-//! `targets direct`, `proxy` and `collectives` run one part each. The last two compare with NCCL and
-//! NVSHMEM, and need nvcc and MPS. The command is `WARPWIRE_TEST_BIN`, or else `scripts/run`.
+//! `targets direct` and `targets compare` run one part each. The second is `warpwire bench compare`,
+//! which needs nvcc and MPS, and leaves its table and plots in `WARPWIRE_TEST_OUT`, or else in
+//! `compare`. The command is `WARPWIRE_TEST_BIN`, or else `scripts/run`.
 
 use std::process::{Command, ExitCode, Stdio};
 
@@ -14,6 +15,8 @@ enum Goal {
 
 use Goal::{AtLeast, AtMost};
 
+const LARGE: (&str, u64) = ("bytes", 64 << 20);
+
 fn main() -> ExitCode {
     let named: Vec<_> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
     let wanted = |half: &str| named.is_empty() || named.iter().any(|name| name == half);
@@ -23,11 +26,11 @@ fn main() -> ExitCode {
         results.extend(decode());
         results.extend(prefill());
     }
-    if wanted("proxy") {
-        results.extend(proxy());
-    }
-    if wanted("collectives") {
-        results.extend(collectives());
+    if wanted("compare") {
+        let comparison = warpwire("bench compare --peers $PEERS --out $OUT");
+        results.extend(nvshmem(&comparison));
+        results.extend(proxy(&comparison));
+        results.extend(collectives(&comparison));
     }
     let mut all_met = !results.is_empty();
     for (what, value, goal) in results {
@@ -113,52 +116,66 @@ fn prefill() -> Vec<(String, f64, Goal)> {
     ]
 }
 
-fn proxy() -> Vec<(String, f64, Goal)> {
-    let ring = warpwire("bench ring --ranks 1 --peers $PEERS");
-    let tcp =
-        warpwire("run -n 2 -- $BIN bench latency bandwidth --hosts 2 --net tcp --peers $PEERS");
-    let (their_ring, their_tcp) = (&ring["baselines"][0], &tcp["baselines"][0]);
+/// Processes under MPS on both sides, each with the same share of the GPU.
+fn nvshmem(comparison: &Value) -> Vec<(String, f64, Goal)> {
+    let ratio = |contest, name, parameters: &[(&str, u64)]| {
+        let (ours, theirs) = sides(comparison, contest);
+        row(ours, name, parameters) / best(theirs, name, parameters)
+    };
+    let round_trip = ratio("direct", "round_trip", &[("bytes", 8)]);
+    let barrier = ratio("direct-collectives", "barrier", &[("ranks", 8)]);
+    let mut results = vec![
+        ("8-byte put with signal, round trip, over NVSHMEM's".into(), round_trip, AtMost(0.9)),
+        ("barrier of 8 ranks, over NVSHMEM's".into(), barrier, AtMost(0.8)),
+    ];
+    for blocks in [8, 24] {
+        let puts = ratio("direct", "put", &[("blocks", blocks)]);
+        results.push((format!("puts from {blocks} blocks, over NVSHMEM's"), puts, AtLeast(1.4)));
+    }
+    results
+}
+
+/// NCCL has its default settings, but for the round trip, where it has its best.
+fn proxy(comparison: &Value) -> Vec<(String, f64, Goal)> {
+    let ((ring, their_ring), (tcp, their_tcp)) =
+        (sides(comparison, "ring"), sides(comparison, "tcp"));
     let rate =
         |report, producers| row(report, "ring_rate", &[("producers", producers), ("fence", 0)]);
-    let round_trip = |report| row(report, "round_trip", &[("bytes", 8)]);
-    let bandwidth = row(&tcp, "put", &[]) / row(their_tcp, "put", &[("tuned", 0)]);
+    let round_trip = |report| best(report, "round_trip", &[("bytes", 8)]);
+    let bandwidth = row(tcp, "put", &[LARGE]) / best(their_tcp, "put", &[LARGE, ("tuned", 0)]);
     let mut results = vec![
-        ("ring round trip, over one word's".into(), row(&ring, "ring_over_word", &[]), AtMost(1.3)),
-        ("ring, 1024 threads, M/s".into(), rate(&ring, 1024), AtLeast(60.0)),
-        ("ring, 4096 threads, M/s".into(), rate(&ring, 4096), AtLeast(40.0)),
+        ("ring round trip, over one word's".into(), row(ring, "ring_over_word", &[]), AtMost(1.3)),
+        ("ring, 1024 threads, M/s".into(), rate(ring, 1024), AtLeast(60.0)),
+        ("ring, 4096 threads, M/s".into(), rate(ring, 4096), AtLeast(40.0)),
         (
             "TCP on loopback, 8-byte round trip, over NCCL's".into(),
-            round_trip(&tcp) / round_trip(their_tcp),
+            round_trip(tcp) / round_trip(their_tcp),
             AtMost(0.5),
         ),
         ("TCP on loopback, 64 MiB, over NCCL's".into(), bandwidth, AtLeast(1.5)),
-        ("idle proxy, % of a core".into(), row(&tcp, "idle_cpu", &[]), AtMost(2.0)),
+        ("idle proxy, % of a core".into(), row(tcp, "idle_cpu", &[]), AtMost(2.0)),
     ];
     for producers in [1, 128, 1024, 4096] {
-        let ratio = rate(&ring, producers) / rate(their_ring, producers);
+        let ratio = rate(ring, producers) / rate(their_ring, producers);
         results.push((format!("ring, {producers} producers, over NCCL's"), ratio, AtLeast(2.0)));
     }
     results
 }
 
-/// Ranks are processes under MPS, as the peers' have to be.
-fn collectives() -> Vec<(String, f64, Goal)> {
-    let direct = warpwire("run -n 8 -- $BIN bench collectives --iters 5 --peers $PEERS");
-    let tcp =
-        warpwire("run -n 4 -- $BIN bench collectives --hosts 4 --net tcp --iters 5 --peers $PEERS");
-    let best =
-        |report: &Value, name| rows(&report["baselines"][0], name, &[]).fold(f64::MAX, f64::min);
-    let large = row(&direct, "all_reduce", &[("bytes", 64 << 20), ("element", 4), ("window", 1)]);
+fn collectives(comparison: &Value) -> Vec<(String, f64, Goal)> {
+    let (direct, nvshmem) = sides(comparison, "direct-collectives");
+    let (tcp, nccl) = sides(comparison, "tcp-collectives");
+    let large = row(direct, "all_reduce", &[LARGE, ("element", 4), ("window", 1)]);
     let mut results = vec![("all-reduce of 64 MiB, windows, us".into(), large, AtMost(1000.0))];
     for (window, place) in [(1, "windows"), (0, "buffers")] {
         let ours = |report, name, bytes| {
             row(report, name, &[("bytes", bytes), ("element", 4), ("window", window)])
         };
-        let small = ours(&direct, "all_reduce", 1 << 10) / best(&direct, "all_reduce");
+        let small = ours(direct, "all_reduce", 1 << 10)
+            / best(nvshmem, "all_reduce", &[("bytes", 1 << 10)]);
         results.push((format!("all-reduce of 1 KiB, {place}, over NVSHMEM's"), small, AtMost(0.8)));
         for name in ["all_reduce", "all_to_all"] {
-            let speed =
-                row(&tcp["baselines"][0], name, &[("tuned", 0)]) / ours(&tcp, name, 64 << 20);
+            let speed = row(nccl, name, &[LARGE, ("tuned", 0)]) / ours(tcp, name, 64 << 20);
             results.push((
                 format!("{name} on loopback, {place}, speed over NCCL's"),
                 speed,
@@ -169,23 +186,38 @@ fn collectives() -> Vec<(String, f64, Goal)> {
     results
 }
 
-/// Runs the command on a GPU, and passes its report on to stderr.
+/// Runs the command on a GPU, and passes its report on to stderr unless that is in a file.
 fn warpwire(arguments: &str) -> Value {
     let checkout = |path| format!("{}/{path}", env!("CARGO_MANIFEST_DIR"));
     let binary = std::env::var("WARPWIRE_TEST_BIN").unwrap_or_else(|_| checkout("scripts/run"));
     let peers = std::env::var("WARPWIRE_TEST_PEERS").unwrap_or_else(|_| checkout("benches/peers"));
+    let out = std::env::var("WARPWIRE_TEST_OUT").unwrap_or_else(|_| "compare".to_owned());
     let words = arguments.split(' ').map(|word| match word {
-        "$BIN" => &binary,
+        "$OUT" => &out,
         "$PEERS" => &peers,
         word => word,
     });
     let mut command = Command::new(&binary);
-    command.args(words).args(["--device", "cuda", "--json"]).stderr(Stdio::inherit());
+    command.args(words).arg("--json").env("WARPWIRE_DEVICE", "cuda").stderr(Stdio::inherit());
     let output = command.output().expect("warpwire can be started");
     assert!(output.status.success(), "warpwire {arguments} failed");
     let report = serde_json::from_slice(&output.stdout).expect("warpwire prints JSON");
-    eprintln!("warpwire {arguments}\n{report}");
+    if !arguments.contains("$OUT") {
+        eprintln!("warpwire {arguments}\n{report}");
+    }
     report
+}
+
+/// Our report and the peer's.
+fn sides<'a>(comparison: &'a Value, contest: &str) -> (&'a Value, &'a Value) {
+    let reports = &comparison["reports"][contest];
+    (&reports["warpwire"], &reports["peer"])
+}
+
+/// The shortest of the times, or the highest of the rates of puts.
+fn best(report: &Value, name: &str, parameters: &[(&str, u64)]) -> f64 {
+    let better = if name == "put" { f64::max } else { f64::min };
+    rows(report, name, parameters).fold(row(report, name, parameters), better)
 }
 
 fn rows<'a>(

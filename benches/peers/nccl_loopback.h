@@ -35,3 +35,15 @@ auto run_on_loopback(int ranks, bool tuned, Body body) {
     }));
   });
 }
+
+// Prints the reports of `body(rank, tuned, id)`: with NCCL's defaults, and with more sockets.
+template <typename Body>
+void print_on_loopback(int ranks, Body body) {
+  Report report;
+  for (bool tuned : {false, true})
+    report.append(Report::slowest(run_on_loopback(
+        ranks, tuned, [&](int rank, ncclUniqueId id) { return body(rank, tuned, id); })));
+  int version;
+  NCCL_OK(ncclGetVersion(&version));
+  report.print("NCCL", version);
+}

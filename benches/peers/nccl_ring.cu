@@ -271,7 +271,7 @@ int main() {
   Report report;
 
   double round_trip = ring.seconds_per_put("round trip", round_trips, {1, 1, 1, 2048});
-  report.add("ring_round_trip", "", round_trip * 1e6, "us");
+  report.add_time("ring_round_trip", {}, round_trip);
 
   // Each laps the ring, and lasts long enough to hide the launch.
   const Pattern patterns[] = {
@@ -280,9 +280,8 @@ int main() {
     for (const Pattern& pattern : patterns) {
       double seconds = fence ? ring.seconds_per_put("fence", stream_puts<true>, pattern)
                              : ring.seconds_per_put("no fence", stream_puts<false>, pattern);
-      std::string parameters = "\"producers\": " + std::to_string(pattern.producers()) +
-                               ", \"fence\": " + std::to_string(fence);
-      report.add("ring_rate", parameters, 1e-6 / seconds, "M/s");
+      report.add_rate("ring_rate", {{"producers", pattern.producers()}, {"fence", fence}}, seconds, 1,
+                      "M/s");
     }
   }
   report.print("NCCL", NCCL_VERSION_CODE);

@@ -1,36 +1,22 @@
 // ncclSend and ncclRecv between the GPU buffers of two processes, through sockets on loopback.
 
 #include "nccl_loopback.h"
+#include "words.h"
 
-constexpr size_t kRounds = 400;
-constexpr size_t kMessageBytes = 64 << 20;
-constexpr size_t kMessageWords = kMessageBytes / sizeof(uint64_t);
-constexpr size_t kMessages = 8;
-constexpr size_t kBufferWords = kMessages * kMessageWords;
+constexpr size_t kBufferWords = (256 << 20) / sizeof(uint64_t);
 
-__device__ unsigned wrong_words;
-
-__global__ void fill(uint64_t* words, size_t count, uint64_t first) {
-  for (size_t i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x)
-    words[i] = random_word(first + i);
-}
-
-__global__ void check(const uint64_t* words, size_t count, uint64_t first) {
-  for (size_t i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x)
-    if (words[i] != random_word(first + i)) atomicAdd(&wrong_words, 1);
-}
-
-// Both ranks make the same calls in the same order. The times that count are rank 0's.
+// Both ranks make the same calls in the same order. The times that count are rank 0's. Calls can be
+// `grouped`, so that several share a kernel.
 class Rank {
  public:
   Rank(int rank, ncclUniqueId id) : rank_(rank) {
     CUDA_OK(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking));
     CUDA_OK(cudaMalloc(&data_, kBufferWords * sizeof(uint64_t)));
-    CUDA_OK(cudaMalloc(&echoes_, kRounds * sizeof(uint64_t)));
+    CUDA_OK(cudaMalloc(&echoes_, kBufferWords * sizeof(uint64_t)));
     CUDA_OK(cudaMalloc(&tokens_, 2 * sizeof(uint64_t)));
     // Loading a kernel can stall behind a spinning one, so load ours before NCCL runs any.
-    fill<<<1, 1, 0, stream_>>>(tokens_, 2, first_);
-    verify(tokens_, 2);
+    fill_words<<<1, 1, 0, stream_>>>(tokens_, 2, first_);
+    verify_words(stream_, tokens_, 2, first_);
     NCCL_OK(ncclCommInitRank(&comm_, 2, id, rank));
     // NCCL connects on first use, and both ranks must ask for the same directions at that point.
     meet();
@@ -42,33 +28,37 @@ class Rank {
     NCCL_OK(ncclCommDestroy(comm_));
   }
 
-  // Rank 1 echoes each word. `grouped` puts each send in one kernel with the receive that follows
-  // it, which halves the launches; stream order still keeps a single word in flight.
-  double round_trip_seconds(bool grouped) {
-    begin(kRounds);
+  // Rank 1 echoes each message. A group is a send and the receive that follows it; stream order still
+  // keeps a single message in flight.
+  double round_trip_seconds(size_t words, bool grouped) {
+    const size_t rounds = std::clamp<size_t>((1 << 20) / words, 8, 100), all = rounds * words;
+    begin(all);
     if (rank_ == 0) {
-      for (size_t i = 0; i < kRounds; i++) send_then_receive(data_ + i, echoes_ + i, grouped);
+      for (size_t at = 0; at < all; at += words) exchange(data_ + at, echoes_ + at, words, grouped);
     } else {
-      receive(echoes_, 1);
-      for (size_t i = 1; i < kRounds; i++) send_then_receive(echoes_ + i - 1, echoes_ + i, grouped);
-      send(echoes_ + kRounds - 1, 1);
+      receive(echoes_, words);
+      for (size_t at = words; at < all; at += words)
+        exchange(echoes_ + at - words, echoes_ + at, words, grouped);
+      send(echoes_ + all - words, words);
     }
     timer_.stop(stream_);
-    verify(echoes_, kRounds);
-    return timer_.wait_for_seconds() / kRounds;
+    verify_words(stream_, echoes_, all, first_);
+    return seconds() / rounds;
   }
 
-  double message_seconds() {
-    begin(kBufferWords);
-    for (size_t i = 0; i < kMessages; i++) {
-      uint64_t* message = data_ + i * kMessageWords;
-      rank_ == 0 ? send(message, kMessageWords) : receive(message, kMessageWords);
-    }
+  // As many messages as warpwire's benchmark sends, in one group or in none.
+  double message_seconds(size_t words, bool grouped) {
+    const size_t messages = std::clamp<size_t>((8 << 20) / words, 4, 256), all = messages * words;
+    begin(all);
+    if (grouped) NCCL_OK(ncclGroupStart());
+    for (size_t at = 0; at < all; at += words)
+      rank_ == 0 ? send(data_ + at, words) : receive(data_ + at, words);
+    if (grouped) NCCL_OK(ncclGroupEnd());
     // A send finishes before its data arrives, so the clock runs until rank 1 answers.
     rank_ == 0 ? receive(tokens_, 1) : send(tokens_, 1);
     timer_.stop(stream_);
-    if (rank_ == 1) verify(data_, kBufferWords);
-    return timer_.wait_for_seconds() / kMessages;
+    if (rank_ == 1) verify_words(stream_, data_, all, first_);
+    return seconds() / messages;
   }
 
  private:
@@ -80,32 +70,27 @@ class Rank {
     NCCL_OK(ncclRecv(words, count, ncclUint64, 1 - rank_, comm_, stream_));
   }
 
-  void send_then_receive(const uint64_t* out, uint64_t* in, bool grouped) {
+  void exchange(const uint64_t* out, uint64_t* in, size_t count, bool grouped) {
     if (grouped) NCCL_OK(ncclGroupStart());
-    send(out, 1);
-    receive(in, 1);
+    send(out, count);
+    receive(in, count);
     if (grouped) NCCL_OK(ncclGroupEnd());
   }
 
-  void meet() { send_then_receive(tokens_, tokens_ + 1, true); }
+  void meet() { exchange(tokens_, tokens_ + 1, 1, true); }
 
   // Every sample has new data, so that what an earlier one delivered cannot pass the check.
   void begin(size_t words) {
     first_ += kBufferWords;
-    if (rank_ == 0) fill<<<256, 256, 0, stream_>>>(data_, words, first_);
+    if (rank_ == 0) fill_words<<<256, 256, 0, stream_>>>(data_, words, first_);
     CUDA_OK(cudaGetLastError());
     meet();
     timer_.start(stream_);
   }
 
-  void verify(const uint64_t* words, size_t count) {
-    check<<<256, 256, 0, stream_>>>(words, count, first_);
-    CUDA_OK(cudaGetLastError());
-    // A copy to pageable memory would wait inside the driver, where it could hold up NCCL's proxy.
-    CUDA_OK(cudaStreamSynchronize(stream_));
-    unsigned wrong;
-    CUDA_OK(cudaMemcpyFromSymbol(&wrong, wrong_words, sizeof wrong));
-    if (wrong) die("rank %d received %u wrong words of %zu", rank_, wrong, count);
+  double seconds() {
+    const double seconds = timer_.wait_for_seconds();
+    return rank_ == 0 ? seconds : 0;
   }
 
   int rank_;
@@ -116,41 +101,19 @@ class Rank {
   Timer timer_;
 };
 
-struct Seconds {
-  double round_trip, message;
-};
-
-Seconds run_rank(int rank, bool tuned, ncclUniqueId id) {
-  Rank self(rank, id);
-  Seconds seconds = {};
-  if (!tuned) {
-    double apart = median_of([&] { return self.round_trip_seconds(false); });
-    double grouped = median_of([&] { return self.round_trip_seconds(true); });
-    // The baseline is NCCL at its best.
-    seconds.round_trip = std::min(apart, grouped);
-    if (rank == 0)
-      fprintf(stderr, "round trip: %.1f us with separate calls, %.1f us grouped\n", apart * 1e6,
-              grouped * 1e6);
-  }
-  seconds.message = median_of([&] { return self.message_seconds(); });
-  if (rank == 0)
-    fprintf(stderr, "%s sockets: %.2f GB/s\n", tuned ? "tuned" : "default",
-            kMessageBytes / seconds.message * 1e-9);
-  self.close();
-  return seconds;
-}
-
 int main() {
-  Report report;
-  for (int tuned : {0, 1}) {
-    const Seconds seconds = run_on_loopback(
-        2, tuned, [&](int rank, ncclUniqueId id) { return run_rank(rank, tuned, id); })[0];
-    if (!tuned) report.add("round_trip", "\"bytes\": 8", seconds.round_trip * 1e6, "us");
-    std::string parameters =
-        "\"bytes\": " + std::to_string(kMessageBytes) + ", \"tuned\": " + std::to_string(tuned);
-    report.add("put", parameters, kMessageBytes / seconds.message * 1e-9, "GB/s");
-  }
-  int version;
-  NCCL_OK(ncclGetVersion(&version));
-  report.print("NCCL", version);
+  print_on_loopback(2, [](int rank, bool tuned, ncclUniqueId id) {
+    Rank self(rank, id);
+    Report report;
+    for (bool grouped : {false, true}) {
+      for (size_t bytes : {8, 256, 4 << 10, 64 << 10, 1 << 20})
+        report.add_time("round_trip", {{"bytes", bytes}, {"tuned", tuned}, {"grouped", grouped}},
+                        median_of([&] { return self.round_trip_seconds(bytes / 8, grouped); }));
+      for (size_t bytes : {4 << 10, 64 << 10, 1 << 20, 8 << 20, 64 << 20})
+        report.add_rate("put", {{"bytes", bytes}, {"tuned", tuned}, {"grouped", grouped}},
+                        median_of([&] { return self.message_seconds(bytes / 8, grouped); }), bytes);
+    }
+    self.close();
+    return report;
+  });
 }

@@ -19,7 +19,7 @@
     if ((call) < 0) die("%s: %s", #call, strerror(errno)); \
   } while (0)
 
-constexpr unsigned kAlarmSeconds = 20;
+constexpr unsigned kAlarmSeconds = 30;
 
 // Zeroed memory that the ranks forked later share with this process.
 template <typename T>
@@ -50,8 +50,21 @@ class SharedId {
   std::atomic<bool> ready_;
 };
 
+// Lies in shared memory too.
+class HostBarrier {
+ public:
+  // The wait is bounded by the rank's alarm.
+  void wait(unsigned ranks) {
+    const unsigned due = (arrived_++ / ranks + 1) * ranks;
+    while (arrived_ < due) usleep(100);
+  }
+
+ private:
+  std::atomic<unsigned> arrived_;
+};
+
 inline int ranks_argument(int argc, char** argv) {
-  const int ranks = argc == 2 ? atoi(argv[1]) : 0;
+  const int ranks = argc >= 2 ? atoi(argv[1]) : 0;
   if (ranks < 2 || ranks > 32) die("the harness takes a number of ranks from 2 to 32");
   return ranks;
 }

@@ -56,7 +56,7 @@ fn print(text: &str) -> Result<()> {
     written.context("cannot write to stdout")
 }
 
-fn print_aside(text: &str) {
+pub(crate) fn print_aside(text: &str) {
     // If stderr is gone, there is nobody left to tell.
     let _ = io::stderr().write_all(text.as_bytes());
 }

@@ -9,7 +9,7 @@ use warpwire::Communicator;
 
 use crate::ranks::gather;
 
-#[derive(Clone, Copy, PartialEq, Serialize)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum RanksAs {
     Threads,
@@ -17,7 +17,7 @@ pub(crate) enum RanksAs {
 }
 
 /// It is the same on all ranks.
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 pub(crate) struct Setup {
     device: String,
     /// The models in use: none on the emulator.
@@ -28,7 +28,7 @@ pub(crate) struct Setup {
     hosts: usize,
     /// The most ranks on one GPU, or on one machine's CPUs.
     pub(crate) ranks_per_device: usize,
-    mps: bool,
+    pub(crate) mps: bool,
     chaos: bool,
 }
 
@@ -69,6 +69,11 @@ impl Setup {
         self.routes.extend(other.routes);
     }
 
+    /// The models of GPU, or "the emulator".
+    pub(crate) fn model(&self) -> String {
+        if self.emulated() { "the emulator".to_owned() } else { list(&self.gpus) }
+    }
+
     pub(crate) fn ranks_per_process(&self) -> usize {
         if self.ranks_as == RanksAs::Threads { self.ranks } else { 1 }
     }
@@ -95,12 +100,14 @@ impl Setup {
     }
 }
 
+fn list(names: &BTreeSet<String>) -> String {
+    Vec::from_iter(names.iter().cloned()).join(", ")
+}
+
 impl fmt::Display for Setup {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let list = |names: &BTreeSet<String>| Vec::from_iter(names.iter().cloned()).join(", ");
         let Self { device, ranks, hosts, ranks_per_device: sharing, .. } = self;
-        let model = if self.emulated() { "the emulator".to_owned() } else { list(&self.gpus) };
-        writeln!(f, "device    {device} ({model})")?;
+        writeln!(f, "device    {device} ({})", self.model())?;
         writeln!(f, "routes    {}", list(&self.routes))?;
         match self.ranks_as {
             RanksAs::Threads => write!(f, "ranks     {ranks}, as threads of one process")?,

@@ -147,8 +147,9 @@ pub(super) fn discover(
     let mut local_gpus: Vec<_> = local_gpus.collect();
     local_gpus.sort_by_key(|gpu| gpu.info.ordinal);
     local_gpus.dedup();
-    let sms =
-        gpu.map_or((lanes / 1024).clamp(1, EMULATED_SMS), |gpu| gpu.info.sms / on_device.len());
+    let sms = gpu.map_or((lanes / 1024).clamp(1, EMULATED_SMS), |gpu| {
+        gpu.sms_each(on_device.len(), on_device.iter().copied().filter(in_process).count())
+    });
     let mut topology = Topology {
         places,
         direct,

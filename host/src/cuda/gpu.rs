@@ -238,6 +238,16 @@ impl Gpu {
         Ok(())
     }
 
+    /// The SMs of each of `ranks` that share it, of which `threads` are in this process.
+    pub(crate) fn sms_each(&self, ranks: usize, threads: usize) -> usize {
+        // MPS shows a process only its percentage of the SMs, which must not be divided twice.
+        let percent = std::env::var("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE").ok();
+        let percent = percent.and_then(|text| text.parse::<f64>().ok()).filter(|_| self.info.mps);
+        let percent = percent.filter(|percent| (1.0..100.0).contains(percent)).unwrap_or(100.0);
+        let sharing = (ranks as f64 * percent / 100.0).max(threads as f64);
+        (self.info.sms as f64 / sharing) as usize
+    }
+
     /// Runs set-up work on the service stream, and waits for it.
     pub(crate) fn serve(&self, work: impl FnOnce(sys::CUstream) -> Result<()>) -> Result<()> {
         let (_current, stream) = (self.enter()?, self.service.wait().0);

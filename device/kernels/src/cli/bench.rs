@@ -1,14 +1,15 @@
 //! The benchmarks. Those that loop time themselves, so that neither launch nor start-up skew counts.
 
 use warpwire_device::prelude::*;
-use warpwire_device::{BulkBuffer, Pod, now_ns};
+use warpwire_device::{Atomic, BulkBuffer, Pod, now_ns};
 
-/// The first of a ping-pong's two signals, and the rounds that have been played on them.
-pub type Court = [u64; 2];
+/// Where a ping-pong is played: the first of its two signals, the rounds that have been played on them,
+/// and the one block that plays.
+pub type Court = [u64; 3];
 
 /// Rank 0 puts `message` into `inbox` on the last rank, which puts it back into `echo`, `rounds`
 /// times. One thread does the work, on one `u64`.
-#[kernel(max_threads = 32, barriers_per_block = 1)]
+#[kernel(max_threads = 32)]
 pub fn thread_ping_pong(
     block: Block,
     comm: DevComm,
@@ -19,7 +20,9 @@ pub fn thread_ping_pong(
     rounds: u64,
     elapsed_ns: Span<u64>,
 ) -> Result<()> {
-    comm.barrier(block, comm.world(), 0)?.sync()?;
+    if !meet(block, comm, court)? {
+        return Ok(());
+    }
     let (message, inbox, echo) = (message.at(0), inbox.at(0), echo.at(0));
     if block.is_leader() {
         elapsed_ns.store(0, rally(block.thread(), comm, message, inbox, echo, court, rounds)?);
@@ -28,7 +31,7 @@ pub fn thread_ping_pong(
 }
 
 /// Like [`thread_ping_pong`], with the whole block making each put.
-#[kernel(max_threads = 512, barriers_per_block = 1)]
+#[kernel(max_threads = 512)]
 pub fn block_ping_pong(
     block: Block,
     comm: DevComm,
@@ -39,12 +42,23 @@ pub fn block_ping_pong(
     rounds: u64,
     elapsed_ns: Span<u64>,
 ) -> Result<()> {
-    comm.barrier(block, comm.world(), 0)?.sync()?;
+    if !meet(block, comm, court)? {
+        return Ok(());
+    }
     let elapsed = rally(block, comm, message, inbox, echo, court, rounds)?;
     if block.is_leader() {
         elapsed_ns.store(0, elapsed);
     }
     Ok(())
+}
+
+/// Whether this block plays. If so, the other ranks' players are there.
+#[inline(always)]
+fn meet(block: Block, comm: DevComm, court: Court) -> Result<bool> {
+    if block.index() as u64 != court[2] {
+        return Ok(false);
+    }
+    comm.barrier(block, comm.world(), 0)?.sync().map(|()| true)
 }
 
 /// Gives the nanoseconds that the rounds took. Each direction has its own signal, so that a lone
@@ -88,7 +102,53 @@ fn rally<T: Pod>(
     gin.flush(coop).map(|()| elapsed)
 }
 
-/// Puts `from` into `to` on rank `other`, a share for each block, each with a signal.
+/// The floor under [`thread_ping_pong`]: each round is only a released word each way, with no payload.
+/// They are the first and the last of `flags`, and take the place of the court's signals.
+#[kernel(max_threads = 32)]
+pub fn flag_ping_pong(
+    block: Block,
+    comm: DevComm,
+    flags: View<u64>,
+    court: Court,
+    rounds: u64,
+    elapsed_ns: Span<u64>,
+) -> Result<()> {
+    if !meet(block, comm, court)? {
+        return Ok(());
+    }
+    let world = comm.world();
+    let (server, returner) = (world.peer(0)?, world.peer(world.size() - 1)?);
+    let (serves, returns) = (world.me() == server, world.me() == returner);
+    if let (true, Some(near), Some(far)) = (block.is_leader(), flags.on(server), flags.on(returner))
+    {
+        let ping = far.atomic(0, Scope::System);
+        let pong = near.atomic(near.len().wrapping_sub(1), Scope::System);
+        // Each acquires the other side's store.
+        let reach = |flag: Atomic<u64>, round| {
+            comm.wait_until("waiting for a flag", || {
+                (flag.load(Ordering::Acquire) == round).then_some(())
+            })
+        };
+        let began = now_ns();
+        for round in court[1] + 1..court[1] + rounds + 1 {
+            if serves {
+                ping.store(round, Ordering::Release);
+            }
+            if returns {
+                reach(ping, round)?;
+                pong.store(round, Ordering::Release);
+            }
+            if serves {
+                reach(pong, round)?;
+            }
+        }
+        elapsed_ns.store(0, now_ns() - began);
+    }
+    Ok(())
+}
+
+/// Puts `from` into `to` on rank `other`, a share for each block. That sends it in `pieces` puts,
+/// each with a signal.
 #[kernel(never_waits)]
 pub fn block_puts(
     block: Block,
@@ -96,9 +156,16 @@ pub fn block_puts(
     to: View<u8>,
     from: Span<u8>,
     other: usize,
+    pieces: usize,
 ) -> Result<()> {
-    let (gin, peer) = (comm.gin(0)?, comm.world().peer(other)?);
-    gin.put(block, peer, to.share_of(block), from.share_of(block), comm.signal(0)?.add(1))?;
+    let (gin, peer, then) = (comm.gin(0)?, comm.world().peer(other)?, comm.signal(0)?.add(1));
+    let (mut to, mut from) = (to.share_of(block), from.share_of(block));
+    let piece = from.len().div_ceil(pieces.max(1));
+    for _ in 0..pieces {
+        let len = piece.min(from.len());
+        gin.put(block, peer, to.slice(..len), from.slice(..len), then)?;
+        (to, from) = (to.slice(len..), from.slice(len..));
+    }
     gin.flush(block)
 }
 

@@ -14,19 +14,32 @@ use crate::timing::flying_start;
 const SHIFT: usize = 4096;
 /// What a block gives the copy engine.
 const BULK_BYTES: usize = 129 << 10;
+/// The blocks whose puts are measured against their size.
+const SWEEP_BLOCKS: usize = 24;
+
+/// How each block sends its share.
+#[derive(Clone, Copy)]
+enum Manner {
+    /// In this many puts.
+    Puts(usize),
+    Bulk,
+}
 
 pub(super) fn run(bench: &Bench<'_>) -> Result<Vec<Row>> {
     let Bench { comm, stream, .. } = bench;
-    let (bytes, threads, sms) = match comm.gpu() {
-        Some(gpu) => (384 << 20, 1024, gpu.sms),
-        None => (4 << 20, 32, comm.sms()),
+    let (bytes, threads, sms, pieces): (_, _, _, &[usize]) = match comm.gpu() {
+        Some(gpu) => (384 << 20, 1024, gpu.sms, &[4096, 1024, 256, 64, 16, 4]),
+        None => (4 << 20, 32, comm.sms(), &[3]),
     };
     // Rank 0 launches the puts, so it is its GPU that they have to fill.
     let grids = BTreeSet::from([1, 8, 24, comm.all_gather(&[sms])?[0][0]]);
+    let whole = [Manner::Puts(1), Manner::Bulk].map(|how| grids.iter().map(move |&n| (how, n)));
+    let sweep = pieces.iter().map(|&pieces| (Manner::Puts(pieces), SWEEP_BLOCKS));
+    let cases = Vec::from_iter(whole.into_iter().flatten().chain(sweep));
     let last = comm.size() - 1;
     let (sends, receives) = (comm.rank() == 0, comm.rank() == last);
 
-    let data = random::<u8>(if sends || receives { bytes + 2 * grids.len() * SHIFT } else { 0 }, 0);
+    let data = random::<u8>(if sends || receives { bytes + cases.len() * SHIFT } else { 0 }, 0);
     let source = comm.buffer_from(if sends { &data[..] } else { &[] })?;
     let part = |case: usize| case * SHIFT..case * SHIFT + bytes;
     let target = comm.window::<u8>("target", bytes)?;
@@ -43,33 +56,40 @@ pub(super) fn run(bench: &Bench<'_>) -> Result<Vec<Row>> {
     if sends {
         check("the copy", 0)?;
     }
-    let mut rows = vec![Row::new("copy", &[("bytes", bytes)], copy, "GB/s")];
+    let mut rows = vec![Row::new("copy", &[("total_bytes", bytes)], copy, "GB/s")];
 
     let devcomm = comm.devcomm(Requirements::new().signals(1))?;
     let mut signalled = 0;
-    let cases = [false, true].into_iter().flat_map(|bulk| grids.iter().map(move |&n| (bulk, n)));
-    for (case, (bulk, blocks)) in (1..).zip(cases) {
-        let puts = gb_per_s(format!("bandwidth, {blocks} blocks"), &mut || {
-            signalled += blocks as u64;
-            let from = source.slice(part(case))?;
-            if bulk {
+    for (case, (manner, blocks)) in (1..).zip(cases) {
+        let from = source.slice(if sends { part(case) } else { 0..0 })?;
+        let (grid, call, each) = match manner {
+            Manner::Puts(n) => (Grid::new(blocks, threads), block_puts(&target, &from, last, n), n),
+            Manner::Bulk => {
                 let grid = Grid::new(blocks, 32).shared_bytes(BULK_BYTES);
-                return devcomm.launch(stream, grid, bulk_puts(&target, &from, last, BULK_BYTES));
+                (grid, bulk_puts(&target, &from, last, BULK_BYTES), 1)
             }
-            devcomm.launch(stream, Grid::new(blocks, threads), block_puts(&target, &from, last))
+        };
+        let puts = gb_per_s(format!("bandwidth, {blocks} blocks"), &mut || {
+            signalled += (blocks * each) as u64;
+            devcomm.launch(stream, grid, &call)
         })?;
         let signalled = comm.all_gather(&[signalled])?[0][0];
         if receives {
             devcomm.launch(stream, Grid::new(1, 32), await_puts(signalled))?;
             check("the target of the puts", case)?;
         }
-        if bulk {
-            rows.push(Row::new("bulk_put", &[("blocks", blocks), ("bytes", bytes)], puts, "GB/s"));
-            continue;
+        let mut parameters = [("blocks", blocks), ("bytes", bytes), ("threads", threads)];
+        match manner {
+            Manner::Bulk => rows.push(Row::new("bulk_put", &parameters[..2], puts, "GB/s")),
+            Manner::Puts(1) => rows.extend([
+                Row::new("put", &parameters, puts, "GB/s"),
+                Row::new("put_over_copy", &parameters, puts / copy, "ratio"),
+            ]),
+            Manner::Puts(pieces) => {
+                parameters[1].1 = bytes / blocks / pieces;
+                rows.push(Row::new("put_pieces", &parameters, puts, "GB/s"));
+            }
         }
-        let parameters = [("blocks", blocks), ("bytes", bytes), ("threads", threads)];
-        rows.push(Row::new("put", &parameters, puts, "GB/s"));
-        rows.push(Row::new("put_over_copy", &parameters, puts / copy, "ratio"));
     }
     target.close()?;
     Ok(rows)

@@ -3,15 +3,15 @@
 mod bandwidth;
 mod barrier;
 mod collectives;
+mod compare;
+mod courts;
+mod floors;
 pub(crate) mod latency;
 mod network;
-mod peers;
 mod posts;
 mod report;
 mod ring;
 mod soak;
-
-use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use clap::ValueEnum;
@@ -31,16 +31,15 @@ pub(crate) struct Args {
     /// What to measure [default: all]
     #[arg(value_enum)]
     benchmarks: Vec<Benchmark>,
-    /// Also run NCCL's and NVSHMEM's harnesses from this folder (benches/peers), for the ring, for TCP
-    /// and for collectives
-    #[arg(long, value_name = "DIR")]
-    peers: Option<PathBuf>,
     #[command(flatten)]
     flags: Flags,
 }
 
 #[derive(clap::Subcommand)]
 enum Job {
+    /// Run warpwire, NVSHMEM, NCCL and the hardware's floors side by side on one GPU, and write a
+    /// table and plots
+    Compare(compare::Args),
     /// Mix random operations over every route, check every byte, and fail if anything grows
     Soak(soak::Args),
 }
@@ -62,11 +61,16 @@ enum Benchmark {
     Collectives,
     /// All-reduce by each algorithm, around the sizes at which the best one changes
     Algorithms,
+    /// What the hardware takes without the library: a flag between kernels; across a network, a
+    /// socket on loopback and a copy to host memory
+    Floors,
 }
 
 pub(crate) fn main(args: &Args) -> Result<()> {
-    if let Some(Job::Soak(args)) = &args.job {
-        return soak::main(args);
+    match &args.job {
+        Some(Job::Compare(args)) => return compare::main(args),
+        Some(Job::Soak(args)) => return soak::main(args),
+        None => {}
     }
     let wanted = |one: &&Benchmark| args.benchmarks.is_empty() || args.benchmarks.contains(one);
     let chosen: Vec<_> = Benchmark::value_variants().iter().filter(wanted).collect();
@@ -90,24 +94,13 @@ pub(crate) fn main(args: &Args) -> Result<()> {
                 Benchmark::Ring => ring::run(&bench)?,
                 Benchmark::Collectives => collectives::run(&bench)?,
                 Benchmark::Algorithms => collectives::algorithms(&bench)?,
+                Benchmark::Floors if over_network(comm)? => floors::network(&bench)?,
+                Benchmark::Floors => floors::direct(&bench)?,
             });
         }
-        Ok((Report { setup, iters, rows, baselines: Vec::new() }, over_network(comm)?))
+        Ok(Report { setup, iters, rows })
     })?;
-    let Some((mut report, over_network)) = report else { return Ok(()) };
-    if let Some(folder) = &args.peers {
-        let has = |benchmark| chosen.contains(&&benchmark);
-        let count = ranks.count.to_string();
-        for (harness, wanted) in [
-            (&["ring"][..], has(Benchmark::Ring)),
-            (&["sockets"], over_network && (has(Benchmark::Latency) || has(Benchmark::Bandwidth))),
-            (&["collectives", &count], over_network && has(Benchmark::Collectives)),
-            (&["nvshmem", &count], !over_network && ranks.count > 1 && has(Benchmark::Collectives)),
-        ] {
-            report.baselines.extend(wanted.then(|| peers::run(folder, harness)).transpose()?);
-        }
-    }
-    console::report(&report, args.flags.json)
+    report.map_or(Ok(()), |report| console::report(&report, args.flags.json))
 }
 
 /// Collective: whether rank 0 reaches another, last rank through the proxy.

@@ -5,25 +5,23 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::peers::Baseline;
 use crate::setup::Setup;
 
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 pub(super) struct Report {
     #[serde(flatten)]
     pub(super) setup: Setup,
     pub(super) iters: usize,
     pub(super) rows: Vec<Row>,
-    pub(super) baselines: Vec<Baseline>,
 }
 
 /// One figure.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Row {
-    name: String,
-    parameters: BTreeMap<String, usize>,
-    value: f64,
-    unit: String,
+    pub(super) name: String,
+    pub(super) parameters: BTreeMap<String, usize>,
+    pub(super) value: f64,
+    pub(super) unit: String,
 }
 
 impl Row {
@@ -50,10 +48,6 @@ impl fmt::Display for Report {
         writeln!(f, "Puts go from rank 0 to the last rank.")?;
         if self.rows.iter().any(|row| row.name.starts_with("ring")) {
             writeln!(f, "The ring's rows use a transport that sends nothing.")?;
-        }
-        for Baseline { peer, rows } in &self.baselines {
-            writeln!(f, "\n{peer}, in the same run:")?;
-            rows.iter().try_for_each(|row| row.fmt(f))?;
         }
         Ok(())
     }

@@ -1,7 +1,5 @@
 //! `warpwire bench`.
 
-use std::os::unix::fs::PermissionsExt;
-
 use serde_json::Value;
 
 use crate::process::{Folder, assert_setup};
@@ -56,10 +54,10 @@ fn all_benchmarks_as_processes() {
 
 #[test]
 fn across_a_network() {
-    let line = "bench latency bandwidth barrier --hosts 2 --net tcp --iters 1 --json";
+    let line = "bench latency bandwidth barrier floors --hosts 2 --net tcp --iters 1 --json";
     let report = Folder::new().run(line).json();
     assert_eq!(report["routes"], serde_json::json!(["direct", "tcp"]));
-    for name in ["round_trip", "put", "idle_cpu", "barrier"] {
+    for name in ["round_trip", "put", "idle_cpu", "barrier", "socket_round_trip", "host_copy"] {
         assert!(value(rows(&report, name)[0]) > 0.0, "no {name} in {report}");
     }
 }
@@ -73,13 +71,9 @@ fn large_collectives_send_the_least_that_they_can() {
 }
 
 #[test]
-fn the_ring_is_labelled_and_has_its_baseline() {
-    let folder = Folder::new();
-    let baseline = r#"{"peer": "Other 1.0", "rows": [{"name": "$1", "parameters": {}, "value": 7, "unit": "us"}]}"#;
-    folder.write("run", format!("#!/bin/sh\ncat <<E\n{baseline}\nE\n").as_bytes());
-    std::fs::set_permissions(folder.path("run"), PermissionsExt::from_mode(0o755)).unwrap();
-    let printed = ["word_round_trip", "producers=4096", "sends nothing", "Other 1.0", "7.00 us"];
-    folder.run("bench ring --ranks 1 --iters 1 --peers .").succeeds(&printed);
+fn the_ring_is_labelled() {
+    let printed = ["word_round_trip", "producers=4096", "sends nothing"];
+    Folder::new().run("bench ring --ranks 1 --iters 1").succeeds(&printed);
 }
 
 #[test]

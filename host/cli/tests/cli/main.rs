@@ -5,6 +5,7 @@
 
 mod bad_input;
 mod bench;
+mod compare;
 mod doctor;
 mod launcher;
 mod layer;
