@@ -8,7 +8,7 @@ use warpwire_simt::{atomic, thread};
 
 use crate::memory::Table;
 use crate::sealed::Sealed;
-use crate::{Atomic, DevComm, Ordering, Peer, Scope, View};
+use crate::{Atomic, DevComm, Ordering, Peer, Scope, View, wait};
 
 /// A 64-bit count on each rank that peers add to. It starts at zero and wraps around.
 ///
@@ -92,12 +92,24 @@ impl Words {
         direct.wrapping_add(proxy)
     }
 
-    /// A short, tight wait for direct peers alone. Returns the value that it saw last.
+    /// A short wait for direct peers alone. Gives the value, if that reaches `least` meanwhile.
     #[inline(always)]
-    pub(crate) fn spin(self, least: u64) -> u64 {
-        let direct = (self.0 + offset_of!(SignalWords, direct) as u64) as *mut u64;
-        // SAFETY: as in `at`.
-        unsafe { atomic::spin_until_reached(direct, least, thread::POLLS_PER_CHECK) }
+    pub(crate) fn spin(self, least: u64) -> Option<u64> {
+        let mut polls = thread::QUICK_POLLS;
+        loop {
+            // Twice, since either half of the loop may end up as its head.
+            thread::keep_rolled();
+            // As in `acquire`.
+            let seen = self.direct().load(Ordering::Acquire);
+            if wait::reached(seen, least) {
+                return Some(seen);
+            }
+            thread::keep_rolled();
+            polls -= 1;
+            if polls == 0 {
+                return None;
+            }
+        }
     }
 
     #[inline(always)]

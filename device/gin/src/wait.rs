@@ -106,6 +106,8 @@ pub(crate) fn until(
         let watch = loop {
             thread::keep_rolled();
             let Some(watch) = pending() else { return Ok(()) };
+            // Again, since either half of the loop may end up as its head.
+            thread::keep_rolled();
             polls -= 1;
             if polls == 0 {
                 break watch;

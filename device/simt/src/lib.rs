@@ -47,7 +47,7 @@ pub enum Scope {
     System,
 }
 
-/// Where a read-modify-write takes place.
+/// Where a load or a read-modify-write takes place.
 #[derive(Clone, Copy, Debug)]
 pub struct Reach {
     /// For whom it is atomic.
@@ -81,7 +81,7 @@ pub enum Update {
 #[allow(clippy::missing_safety_doc, reason = "stated once, above")]
 pub trait Word: bytemuck::Pod + Eq {
     /// Reads `at`.
-    unsafe fn load(at: *mut Self, order: Ordering, scope: Scope) -> Self;
+    unsafe fn load(at: *mut Self, order: Ordering, reach: Reach) -> Self;
     /// Writes `at`.
     unsafe fn store(at: *mut Self, value: Self, order: Ordering, scope: Scope);
     /// Updates `at` and returns what it held.

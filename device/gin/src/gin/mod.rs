@@ -101,17 +101,17 @@ impl Gin {
         }
         let sighting =
             Sighting::transfer(self, Act::Put, peer, source.len() * size_of::<T>(), then);
-        let outcome = match to.direct(self.comm, peer) {
-            Some(to) => direct::send(
+        let outcome = match to.table.is_direct(self.comm, peer) {
+            true => direct::send(
                 self.comm,
                 coop,
                 peer,
                 then,
                 #[inline(always)]
-                || to.copy_share(coop, source),
+                || direct::copy_share(coop, peer, to, source),
             ),
-            None if self.comm.gdaki => gdaki::put(self, coop, peer, to, from, then),
-            None => proxy::put(self, coop, peer, to, from, then),
+            false if self.comm.gdaki => gdaki::put(self, coop, peer, to, from, then),
+            false => proxy::put(self, coop, peer, to, from, then),
         };
         sighting.end(coop, outcome)
     }

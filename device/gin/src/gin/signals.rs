@@ -149,22 +149,25 @@ impl Gin {
     #[inline(always)]
     #[track_caller]
     fn reach<W: Waitable>(self, coop: impl Coop, what: W, least: u64) -> Result<u64> {
-        let (mut sound, mut seen) = (!block_faulted(), least);
-        if !self.comm.network && coop.is_leader() {
-            // Only the slow path notes a wait, so that nothing follows the fast one's last poll.
-            let inspected = self.comm.is_inspected();
-            seen = if inspected { least.wrapping_sub(1) } else { what.words().spin(least) };
-        }
-        if self.comm.network || !wait::reached(seen, least) {
-            core::hint::cold_path();
-            let watch = if W::REMOTE { Watch::ANY_PEER } else { Watch::NO_PEER };
-            let outcome;
-            (outcome, seen) = self.poll(coop, what, least, watch);
-            if let Err(why) = outcome {
-                self.report(why, what, least, seen);
-                sound = false;
+        let sound = !block_faulted();
+        // Faults and the inspector take the slow path, so that no test follows the fast one's last poll.
+        let quick = match coop.is_leader() {
+            _ if self.comm.network || self.comm.is_inspected() || !sound => None,
+            true => what.words().spin(least),
+            false => Some(least),
+        };
+        let (sound, seen) = match quick {
+            Some(seen) => (true, seen),
+            None => {
+                core::hint::cold_path();
+                let watch = if W::REMOTE { Watch::ANY_PEER } else { Watch::NO_PEER };
+                let (outcome, seen) = self.poll(coop, what, least, watch);
+                if let Err(why) = outcome {
+                    self.report(why, what, least, seen);
+                }
+                (sound && outcome.is_ok(), seen)
             }
-        }
+        };
         verdict(coop.all(sound)).map(|()| seen)
     }
 

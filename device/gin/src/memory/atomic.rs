@@ -69,7 +69,7 @@ impl<T: AtomicWord> Atomic<T> {
     #[inline(always)]
     pub fn load(self, order: Ordering) -> T {
         // SAFETY: `new`'s caller vouched for the address.
-        unsafe { T::load(self.at, order, self.reach.scope) }
+        unsafe { T::load(self.at, order, self.reach) }
     }
 
     /// Writes the value.

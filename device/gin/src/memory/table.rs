@@ -41,8 +41,15 @@ impl Table {
         }
     }
 
+    /// Without a network this looks nothing up, so that a put can load its data first.
     #[inline(always)]
-    fn entry(self, peer: Peer) -> u64 {
+    pub(crate) fn is_direct(self, comm: DevComm, peer: Peer) -> bool {
+        !comm.network || self.direct(comm, peer).is_some()
+    }
+
+    /// Where `peer`'s part is mapped, or [`NOT_MAPPED`].
+    #[inline(always)]
+    pub(crate) fn entry(self, peer: Peer) -> u64 {
         // SAFETY: the table has an entry for every rank, and only teams make peers. Windows are
         // aligned to 256 bytes.
         unsafe {

@@ -80,8 +80,9 @@ impl<T: Pod> View<T> {
         self.table.direct(comm, peer).map(|base| self.mapped_at(base))
     }
 
+    /// `base` is where a peer's part of the window is mapped.
     #[inline(always)]
-    fn mapped_at(self, base: u64) -> Span<T> {
+    pub(crate) fn mapped_at(self, base: u64) -> Span<T> {
         // SAFETY: each mapped part has all of a view.
         unsafe { Span::from_raw_parts((base + self.offset as u64) as *mut T, self.len()) }
     }

@@ -1,10 +1,11 @@
 //! The direct route: the calling threads store into the peer's mapped memory.
 
 use bytemuck::Pod;
+use warpwire_simt::mem;
 use warpwire_simt::thread::block_faulted;
 
 use crate::fault::verdict;
-use crate::{Coop, DevComm, Notify, Ordering, Peer, Result, Scope, Span};
+use crate::{Coop, DevComm, Notify, Ordering, Peer, Result, Scope, Span, View};
 
 /// Lets each thread do its share of a transfer, and then notifies.
 ///
@@ -26,18 +27,39 @@ pub(crate) fn send(
     share();
     // The assembler then overlaps this lookup with the loads of the copy.
     let add = add.map(|(word, value)| (word.pinned(), value));
-    // After a fault some of the data may be missing, so no signal may vouch for it.
-    verdict(coop.all(sound))?;
+    let sound = coop.all(sound);
     if coop.is_leader() {
         if let Some((word, value)) = add {
-            // Released to `Words::acquire`.
-            word.add(value, Ordering::Release);
+            // After a fault some of the data may be missing, so no signal may vouch for it. Adding
+            // nothing needs no branch, which would delay the fence. Released to `Words::acquire`.
+            word.add(if sound { value } else { 0 }, Ordering::Release);
         }
-        if let Some(tick) = tick {
+        if let (true, Some(tick)) = (sound, tick) {
             tick.now();
         }
     }
-    Ok(())
+    verdict(sound)
+}
+
+/// The calling thread's share of a put to a direct peer, between ranges of one length.
+#[inline(always)]
+pub(crate) fn copy_share<T: Pod>(coop: impl Coop, peer: Peer, to: View<T>, from: Span<T>) {
+    let (like, bytes) = (to.local().as_ptr(), to.len().min(from.len()) * size_of::<T>());
+    // SAFETY: the peer's part is mapped, both sides are aligned and hold `bytes`, and a window is
+    // aligned alike on every rank.
+    unsafe {
+        // With this, the copy of a known number of elements needs no branch.
+        core::hint::assert_unchecked(like.is_aligned() && from.as_ptr().is_aligned());
+        mem::copy_to(
+            #[inline(always)]
+            || to.mapped_at(to.table.entry(peer)).as_ptr().cast(),
+            like.addr(),
+            from.as_ptr().cast(),
+            bytes,
+            coop.thread_rank(),
+            coop.size(),
+        );
+    }
 }
 
 #[inline(always)]

@@ -16,7 +16,7 @@ macro_rules! word {
     ($word:ty, $atomic:ty) => {
         // Loads and answered updates yield first, so that no loop around one starves other lanes.
         impl Word for $word {
-            unsafe fn load(at: *mut Self, _: Ordering, _: Scope) -> Self {
+            unsafe fn load(at: *mut Self, _: Ordering, _: Reach) -> Self {
                 lane::yield_now();
                 // SAFETY: the caller vouches for `at`.
                 unsafe { <$atomic>::from_ptr(at) }.load(SeqCst)
@@ -87,14 +87,4 @@ pub unsafe fn store_pair(at: *mut u64, words: [u64; 2]) {
 pub unsafe fn store_register(at: *mut u64, value: u64) {
     // SAFETY: the caller vouches for `at`.
     unsafe { u64::store(at, value, SeqCst, Scope::System) }
-}
-
-/// Polls a count up to `polls` times until it has reached `least`, and returns the last value. Here
-/// it polls once, since the caller's own loop gives the core up between polls.
-///
-/// # Safety
-/// `at` is aligned and valid for reads.
-pub unsafe fn spin_until_reached(at: *mut u64, _least: u64, _polls: u32) -> u64 {
-    // SAFETY: the caller vouches for `at`.
-    unsafe { u64::load(at, SeqCst, Scope::System) }
 }

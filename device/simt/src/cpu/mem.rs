@@ -52,6 +52,24 @@ pub unsafe fn copy(to: *mut u8, from: *const u8, bytes: usize, rank: usize, thre
     }
 }
 
+/// A [`copy`] whose target has to be looked up.
+///
+/// # Safety
+/// As for [`copy`], and the target is `like` modulo 16.
+#[inline]
+pub unsafe fn copy_to(
+    to: impl Fn() -> *mut u8 + Copy,
+    like: usize,
+    from: *const u8,
+    bytes: usize,
+    rank: usize,
+    threads: usize,
+) {
+    assert_eq!(to().addr() % 16, like % 16, "a GPU would copy at a wrong width");
+    // SAFETY: the caller vouches for both ranges.
+    unsafe { copy(to(), from, bytes, rank, threads) }
+}
+
 /// Makes the compiler have `value` by here, instead of computing it where it is first used.
 #[inline(always)]
 pub fn pin(value: u64) -> u64 {

@@ -9,6 +9,9 @@ use super::emulator::lane::{self, Request};
 /// sleeps between polls, so they are few.
 pub const POLLS_PER_CHECK: u32 = 8;
 
+/// The polls with which a wait begins. Only the later ones give the core up.
+pub const QUICK_POLLS: u32 = 1;
+
 /// This thread's index in its block.
 #[inline]
 pub fn thread_idx() -> u32 {

@@ -56,16 +56,23 @@ macro_rules! word {
     ($word:ty, $bits:literal, $reg:ident) => {
         impl Word for $word {
             #[inline(always)]
-            unsafe fn load(at: *mut Self, order: Ordering, scope: Scope) -> Self {
+            unsafe fn load(at: *mut Self, order: Ordering, Reach { scope, global }: Reach) -> Self {
                 let value;
                 macro_rules! ld {
-                    ($order:literal) => {
-                        scoped!(scope, "ld", $order, concat!(".u", $bits, " {}, [{}];"),
+                    ($order:literal, $space:literal) => {
+                        scoped!(scope, "ld", $order, concat!($space, ".u", $bits, " {}, [{}];"),
                             out($reg) value, in(reg64) at)
                     };
                 }
                 // SAFETY: the caller vouches for `at`.
-                unsafe { if lower(order, scope) == Relaxed { ld!(".relaxed") } else { ld!(".acquire") } }
+                unsafe {
+                    match (lower(order, scope), global) {
+                        (Relaxed, true) => ld!(".relaxed", ".global"),
+                        (Relaxed, false) => ld!(".relaxed", ""),
+                        (_, true) => ld!(".acquire", ".global"),
+                        (_, false) => ld!(".acquire", ""),
+                    }
+                }
                 value
             }
 
@@ -184,40 +191,4 @@ pub unsafe fn store_register(at: *mut u64, value: u64) {
     unsafe {
         asm!("st.mmio.relaxed.sys.global.u64 [{}], {};", in(reg64) at, in(reg64) value, options(nostack))
     };
-}
-
-/// Polls a count up to `polls` times, with acquire loads at system scope, until it has reached `least`
-/// with wrap-around. Returns the last value.
-///
-/// The loop is written out because every instruction between its last load and the caller's next
-/// step adds to a signal's latency, and the compiler's has three times as many.
-///
-/// # Safety
-/// `at` is aligned, valid for reads, and not in shared memory.
-#[inline(always)]
-#[expect(named_asm_labels, reason = "PTX has no others, and the braces make this one local")]
-pub unsafe fn spin_until_reached(at: *mut u64, least: u64, polls: u32) -> u64 {
-    let seen;
-    // SAFETY: the caller vouches for `at`.
-    unsafe {
-        asm!(
-            "{{",
-            ".reg .pred again; .reg .s64 ahead;",
-            "spin:",
-            ".pragma \"nounroll\";",
-            "ld.acquire.sys.global.u64 {seen}, [{at}];",
-            "sub.u32 {polls}, {polls}, 1;",
-            "setp.ne.u32 again, {polls}, 0;",
-            "sub.s64 ahead, {seen}, {least};",
-            "setp.lt.and.s64 again, ahead, 0, again;",
-            "@again bra spin;",
-            "}}",
-            seen = out(reg64) seen,
-            at = in(reg64) at,
-            least = in(reg64) least,
-            polls = inout(reg32) polls => _,
-            options(nostack),
-        );
-    }
-    seen
 }

@@ -23,17 +23,37 @@ unsafe impl Pod for Wide {}
 /// `from` is valid for reads and `to` for writes of `bytes` bytes.
 #[inline(always)]
 pub unsafe fn copy(to: *mut u8, from: *const u8, bytes: usize, rank: usize, threads: usize) {
-    let bits = to.addr() | from.addr() | bytes;
+    // SAFETY: the caller vouches for both ranges.
+    unsafe { copy_to(move || to, to.addr(), from, bytes, rank, threads) }
+}
+
+/// A [`copy`] whose target has to be looked up. Its alignment is known beforehand, from `like`, so no
+/// branch waits for the look-up, and the loads of a short copy overlap it.
+///
+/// # Safety
+/// As for [`copy`], and the target is `like` modulo 16.
+#[inline(always)]
+pub unsafe fn copy_to(
+    to: impl Fn() -> *mut u8 + Copy,
+    like: usize,
+    from: *const u8,
+    bytes: usize,
+    rank: usize,
+    threads: usize,
+) {
+    let bits = like | from.addr() | bytes;
     // SAFETY: each arm stays within `bytes`, at a width that `bits` allows.
     unsafe {
-        if bits.is_multiple_of(8) && bytes <= 8 * threads {
-            single::<u64>(to.cast(), from.cast(), bytes / 8, rank);
+        if bits.is_multiple_of(16) && bytes <= 16 * threads {
+            single::<Wide>(to, from, bytes, rank);
         } else if bits.is_multiple_of(16) {
-            words::<Wide, IN_FLIGHT>(to.cast(), from.cast(), bytes / 16, rank, threads);
+            words::<Wide, IN_FLIGHT>(to().cast(), from.cast(), bytes / 16, rank, threads);
+        } else if bits.is_multiple_of(8) && bytes <= 8 * threads {
+            single::<u64>(to, from, bytes, rank);
         } else if bits.is_multiple_of(4) && bytes <= 4 * threads {
-            single::<u32>(to.cast(), from.cast(), bytes / 4, rank);
+            single::<u32>(to, from, bytes, rank);
         } else {
-            uneven(to, from, bytes, rank as u32, threads as u32);
+            uneven(to(), from, bytes, rank as u32, threads as u32);
         }
     }
 }
@@ -67,10 +87,15 @@ unsafe fn uneven(to: *mut u8, from: *const u8, bytes: usize, rank: u32, threads:
 }
 
 #[inline(always)]
-unsafe fn single<W: Pod>(to: *mut W, from: *const W, count: usize, rank: usize) {
-    if rank < count {
-        // SAFETY: `rank` is in range.
-        unsafe { store(to.add(rank), load(from.add(rank))) };
+unsafe fn single<W: Pod>(to: impl Fn() -> *mut u8, from: *const u8, bytes: usize, rank: usize) {
+    // A thread has at most 16 bytes, so the numbers are small.
+    let at = rank as u32 * size_of::<W>() as u32;
+    if at < bytes as u32 {
+        // SAFETY: the word is in range.
+        unsafe {
+            let word: W = load(from.add(at as usize).cast());
+            store(to().add(at as usize).cast(), word);
+        }
     }
 }
 

@@ -8,7 +8,7 @@ use core::mem::MaybeUninit;
 
 use bytemuck::Pod;
 
-pub use super::copy::copy;
+pub use super::copy::{copy, copy_to};
 
 global_asm!(".extern .shared .align 128 .b8 warpwire_shared[];");
 

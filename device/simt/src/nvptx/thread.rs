@@ -11,6 +11,9 @@ global_asm!(".shared .align 16 .b8 warpwire_block[512];");
 /// How many polls of a wait pass between looks at the clock and the abort flags.
 pub const POLLS_PER_CHECK: u32 = 128;
 
+/// The polls with which a wait begins, before it takes up its deadline.
+pub const QUICK_POLLS: u32 = 128;
+
 unsafe extern "C" {
     #[link_name = "llvm.nvvm.read.ptx.sreg.tid.x"]
     safe fn tid() -> u32;
