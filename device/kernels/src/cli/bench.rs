@@ -147,8 +147,8 @@ pub fn flag_ping_pong(
     Ok(())
 }
 
-/// Puts `from` into `to` on rank `other`, a share for each block. That sends it in `pieces` puts,
-/// each with a signal.
+/// Puts `from` into `to` on rank `other`. Each block sends `pieces` consecutive pieces of it, each with
+/// a signal.
 #[kernel(never_waits)]
 pub fn block_puts(
     block: Block,
@@ -156,20 +156,20 @@ pub fn block_puts(
     to: View<u8>,
     from: Span<u8>,
     other: usize,
-    pieces: usize,
+    pieces: u32,
+    piece_bytes: usize,
 ) -> Result<()> {
     let (gin, peer, then) = (comm.gin(0)?, comm.world().peer(other)?, comm.signal(0)?.add(1));
-    let (mut to, mut from) = (to.share_of(block), from.share_of(block));
-    let piece = from.len().div_ceil(pieces.max(1));
-    for _ in 0..pieces {
-        let len = piece.min(from.len());
-        gin.put(block, peer, to.slice(..len), from.slice(..len), then)?;
-        (to, from) = (to.slice(len..), from.slice(len..));
+    for piece in 0..pieces {
+        let index = block.index() as u32 * pieces + piece;
+        let start = (index as usize * piece_bytes).min(from.len());
+        let end = start + piece_bytes.min(from.len() - start);
+        gin.put(block, peer, to.slice(start..end), from.slice(start..end), then)?;
     }
     gin.flush(block)
 }
 
-/// Like [`block_puts`], by the copy engine, through `shared_bytes` of each block's shared memory.
+/// Like [`block_puts`] with one piece, by the copy engine, through `shared_bytes` of each block's shared memory.
 #[kernel(max_threads = 32, never_waits)]
 pub fn bulk_puts(
     block: Block,

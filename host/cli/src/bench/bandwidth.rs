@@ -42,6 +42,7 @@ pub(super) fn run(bench: &Bench<'_>) -> Result<Vec<Row>> {
     let data = random::<u8>(if sends || receives { bytes + cases.len() * SHIFT } else { 0 }, 0);
     let source = comm.buffer_from(if sends { &data[..] } else { &[] })?;
     let part = |case: usize| case * SHIFT..case * SHIFT + bytes;
+    let piece_bytes = |pieces: usize| bytes.div_ceil(pieces).next_multiple_of(128);
     let target = comm.window::<u8>("target", bytes)?;
     let check = |what, case| compare(what, &stream.read(&target.local())?, &data[part(case)]);
     // The other ranks wait on the host, where they hold no SM.
@@ -63,7 +64,10 @@ pub(super) fn run(bench: &Bench<'_>) -> Result<Vec<Row>> {
     for (case, (manner, blocks)) in (1..).zip(cases) {
         let from = source.slice(if sends { part(case) } else { 0..0 })?;
         let (grid, call, each) = match manner {
-            Manner::Puts(n) => (Grid::new(blocks, threads), block_puts(&target, &from, last, n), n),
+            Manner::Puts(n) => {
+                let call = block_puts(&target, &from, last, n as u32, piece_bytes(blocks * n));
+                (Grid::new(blocks, threads), call, n)
+            }
             Manner::Bulk => {
                 let grid = Grid::new(blocks, 32).shared_bytes(BULK_BYTES);
                 (grid, bulk_puts(&target, &from, last, BULK_BYTES), 1)
@@ -86,7 +90,7 @@ pub(super) fn run(bench: &Bench<'_>) -> Result<Vec<Row>> {
                 Row::new("put_over_copy", &parameters, puts / copy, "ratio"),
             ]),
             Manner::Puts(pieces) => {
-                parameters[1].1 = bytes / blocks / pieces;
+                parameters[1].1 = piece_bytes(blocks * pieces);
                 rows.push(Row::new("put_pieces", &parameters, puts, "GB/s"));
             }
         }

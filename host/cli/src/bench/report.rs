@@ -35,7 +35,7 @@ impl fmt::Display for Row {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { name, parameters, value, unit } = self;
         let pairs = parameters.iter().map(|(key, value)| format!("{key}={value}"));
-        writeln!(f, "{name:<16} {:<40} {value:>10.2} {unit}", Vec::from_iter(pairs).join(" "))
+        writeln!(f, "{name:<17} {:<40} {value:>10.2} {unit}", Vec::from_iter(pairs).join(" "))
     }
 }
 
@@ -44,7 +44,7 @@ impl fmt::Display for Report {
         writeln!(f, "{}", self.setup)?;
         self.rows.iter().try_for_each(|row| row.fmt(f))?;
         let iters = self.iters;
-        writeln!(f, "\nEach is a median of up to {iters} launches, with the contents checked.")?;
+        writeln!(f, "\nEach is a median of up to {iters} samples, with the contents checked.")?;
         writeln!(f, "Puts go from rank 0 to the last rank.")?;
         if self.rows.iter().any(|row| row.name.starts_with("ring")) {
             writeln!(f, "The ring's rows use a transport that sends nothing.")?;

@@ -95,7 +95,7 @@ const TCP: Plan = Plan {
 const TCP_COLLECTIVES: Plan = Plan {
     ranks: 4,
     link: Link::Loopback,
-    ours: "collectives --iters 5 --hosts 4 --net tcp",
+    ours: "collectives --iters 3 --hosts 4 --net tcp",
     theirs: "collectives 4",
     works: &[bare("all_reduce"), bare("all_to_all")],
 };
