@@ -1,7 +1,7 @@
 //! Reading, awaiting and resetting this rank's signals and counters.
 
 use warpwire_abi::{Act, FaultKind};
-use warpwire_simt::thread::block_faulted;
+use warpwire_simt::thread::{QUICK_POLLERS, block_faulted};
 
 use crate::fault::{Number, verdict};
 use crate::inspect::Sighting;
@@ -151,7 +151,7 @@ impl Gin {
     fn reach<W: Waitable>(self, coop: impl Coop, what: W, least: u64) -> Result<u64> {
         let sound = !block_faulted();
         // Faults and the inspector take the slow path, so that no test follows the fast one's last poll.
-        let quick = match coop.is_leader() {
+        let quick = match coop.thread_rank() < QUICK_POLLERS {
             _ if self.comm.network || self.comm.is_inspected() || !sound => None,
             true => what.words().spin(least),
             false => Some(least),

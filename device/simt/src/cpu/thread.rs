@@ -12,6 +12,9 @@ pub const POLLS_PER_CHECK: u32 = 8;
 /// The polls with which a wait begins. Only the later ones give the core up.
 pub const QUICK_POLLS: u32 = 1;
 
+/// The threads of a group that make those polls.
+pub const QUICK_POLLERS: usize = 1;
+
 /// This thread's index in its block.
 #[inline]
 pub fn thread_idx() -> u32 {

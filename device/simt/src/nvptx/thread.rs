@@ -14,6 +14,10 @@ pub const POLLS_PER_CHECK: u32 = 128;
 /// The polls with which a wait begins, before it takes up its deadline.
 pub const QUICK_POLLS: u32 = 128;
 
+/// The threads of a group that make those polls. A whole warp's are one access, and a lane that polled
+/// alone would leave its warp diverged, which makes every later barrier slow.
+pub const QUICK_POLLERS: usize = crate::WARP_SIZE as usize;
+
 unsafe extern "C" {
     #[link_name = "llvm.nvvm.read.ptx.sreg.tid.x"]
     safe fn tid() -> u32;
