@@ -95,18 +95,22 @@ impl Words {
     /// A short wait for direct peers alone. Gives the value, if that reaches `least` meanwhile.
     #[inline(always)]
     pub(crate) fn spin(self, least: u64) -> Option<u64> {
-        let mut polls = thread::QUICK_POLLS;
+        // The assembler makes each turn of a polling loop yield, which delays the way out of it.
+        const IN_A_ROW: u32 = if thread::QUICK_POLLS < 8 { thread::QUICK_POLLS } else { 8 };
+        let mut turns = thread::QUICK_POLLS / IN_A_ROW;
         loop {
             // Twice, since either half of the loop may end up as its head.
             thread::keep_rolled();
-            // As in `acquire`.
-            let seen = self.direct().load(Ordering::Acquire);
-            if wait::reached(seen, least) {
-                return Some(seen);
+            for _ in 0..IN_A_ROW {
+                // As in `acquire`.
+                let seen = self.direct().load(Ordering::Acquire);
+                if wait::reached(seen, least) {
+                    return Some(seen);
+                }
             }
             thread::keep_rolled();
-            polls -= 1;
-            if polls == 0 {
+            turns -= 1;
+            if turns == 0 {
                 return None;
             }
         }

@@ -79,21 +79,25 @@ fn rally<T: Pod>(
     let (server, returner) = (world.peer(0)?, world.peer(world.size() - 1)?);
     let (serves, returns) = (world.me() == server, world.me() == returner);
     let began = now_ns();
-    let rounds = played + 1..played + rounds + 1;
+    // Stepping a `Range` takes two tests, and they would count as latency.
+    let (mut round, last) = (played, played + rounds);
     if serves && returns {
-        for round in rounds {
+        while round != last {
+            round += 1;
             gin.put(coop, returner, inbox, message, ping.add(1))?;
             gin.wait(coop, ping, round)?;
             gin.put(coop, server, echo, inbox, pong.add(1))?;
             gin.wait(coop, pong, round)?;
         }
     } else if serves {
-        for round in rounds {
+        while round != last {
+            round += 1;
             gin.put(coop, returner, inbox, message, ping.add(1))?;
             gin.wait(coop, pong, round)?;
         }
     } else if returns {
-        for round in rounds {
+        while round != last {
+            round += 1;
             gin.wait(coop, ping, round)?;
             gin.put(coop, server, echo, inbox, pong.add(1))?;
         }
