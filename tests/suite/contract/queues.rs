@@ -1,5 +1,7 @@
 //! However many threads share a queue, and however short it is, each operation happens once.
 
+use std::time::Duration;
+
 use warpwire::{DevComm, ErrorKind, Grid, Requirements, Result};
 use warpwire_suite::barriers;
 use warpwire_suite::queues::{self, BY_ALL, BY_BLOCK, BY_THREAD, NOBODY};
@@ -29,6 +31,9 @@ impl Storm {
 
     /// Rank 0 sends, and rank 1 counts.
     fn check(self, rank: &Rank, wanted: Requirements) -> Result<()> {
+        // One wait of rank 1 spans hundreds of the queue's laps, and on a crowded machine each lap
+        // takes several time slices.
+        let wanted = wanted.timeout(Duration::from_secs(300));
         let threads = self.blocks * self.threads;
         let (inbox, devcomm) =
             (rank.window("inbox", self.rounds * threads)?, self.devcomm(rank, wanted)?);
@@ -73,9 +78,7 @@ fn a_block_or_a_thread_can_have_a_context_to_itself() {
 
 #[test]
 fn four_thousand_threads_share_eight_slots() {
-    // Rank 1 waits for all 512 laps at once, and on a busy machine each takes several time slices.
-    let wanted = depth(8).timeout(std::time::Duration::from_secs(300));
-    job(2, |rank| Storm { blocks: 32, threads: 128, rounds: 1, ..STORM }.check(rank, wanted));
+    job(2, |rank| Storm { blocks: 32, threads: 128, rounds: 1, ..STORM }.check(rank, depth(8)));
 }
 
 /// A NIC counts in 16 bits, and cannot start elsewhere than at zero.
