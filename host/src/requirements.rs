@@ -68,7 +68,8 @@ impl Requirements {
     }
 
     /// How many operations each context's queue to the proxy holds: a power of two from 4 to 2^20.
-    /// The default is 4,096, or fewer where there are many contexts.
+    /// The default is 4,096, or fewer where there are many contexts. With GDAKI it is the depth of each
+    /// queue pair, up to 2^15.
     pub fn queue_depth(self, slots: usize) -> Self {
         Self { queue_depth: Some(slots), ..self }
     }
