@@ -1,7 +1,7 @@
 //! A kernel that makes the calls that its host lists. A GPU takes long to compile each kernel that
 //! uses the network, so many tests share this one.
 
-#[path = "../../device/kernels/src/cli/script.rs"]
+// A link to the soak's file, which `cargo package` follows.
 #[allow(unreachable_pub, reason = "its `op` is public where the file lives")]
 mod shared;
 

@@ -1,0 +1,1 @@
+../../../device/kernels/src/cli/script.rs
