@@ -19,6 +19,7 @@ const MAY_IMPORT: &[(&str, &[&str])] = &[
     ("host", &["device/abi", "device/simt", "device/gin", "device/kernels", "gin-proxy"]),
     ("host/cli", &["host", "device/kernels"]),
     ("python", &["host", "host/cli"]),
+    ("python/tests/kernels", &["device/gin"]),
     ("tests/manual", &["host", "device/gin"]),
     ("", &["device/gin"]),
 ];
