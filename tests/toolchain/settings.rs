@@ -36,8 +36,8 @@ fn undeclared(path: &Path, text: &str, found: &mut Vec<String>) {
         let name = &rest[..end];
         let is_variable = text[..at].ends_with(['"', '`', ' ', '\n'])
             && rest[end..].starts_with(['"', '`', '='])
-            && !["WARPWIRE_", "WARPWIRE_PTX", "WARPWIRE_NAME"].contains(&name)
-            && !name.starts_with("WARPWIRE_TEST_");
+            && !["WARPWIRE_", "WARPWIRE_NAME"].contains(&name)
+            && !["WARPWIRE_TEST_", "WARPWIRE_PTX"].iter().any(|ours| name.starts_with(ours));
         if is_variable && Settings::default().get(name).is_err() {
             found.push(format!("{name} in {}", path.display()));
         }

@@ -116,7 +116,7 @@ impl Build {
         };
         let module = match rust_src::find()? {
             Some(library) => {
-                println!("cargo::rustc-env=WARPWIRE_HAS_PTX=1");
+                println!("cargo::rustc-env=WARPWIRE_PTX_BUILT=1");
                 ptx::with_thread_limits(&nested::build(arch, &library)?)
             }
             None => {
