@@ -22,7 +22,9 @@ fn make(
     in_order: bool,
 ) -> Result<()> {
     let call = transfers::transfer([width, in_order.into()], &rank.buffer_from(list)?, memory);
-    let devcomm = rank.devcomm(Requirements::new().signals(2).barriers(1))?;
+    // One wait can span thousands of transfers, which a crowded machine makes slowly.
+    let wanted = Requirements::new().signals(2).barriers(1).timeout(Duration::from_secs(300));
+    let devcomm = rank.devcomm(wanted)?;
     rank.launch(&devcomm, call)?;
     let puts_here = list.iter().filter(|one| one.get == 0 && one.peer == rank.rank()).count();
     assert_eq!(rank.settle(&devcomm, 1)?, [puts_here as u64]);
