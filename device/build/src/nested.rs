@@ -32,7 +32,8 @@ pub(crate) fn build(arch: Arch, rust_src: &Path) -> Result<String> {
     let lock = fs::File::open(&folder).map_err(at(&folder))?;
     lock.lock().map_err(at(&folder))?;
 
-    update(&folder.join("Cargo.toml"), &manifest(&name, &package, &source, &features))?;
+    let manifest = manifest(&name, &package, &source, &features) + &stand_ins(&folder)?;
+    update(&folder.join("Cargo.toml"), &manifest)?;
     update(&folder.join("lib.rs"), "#![no_std]\nextern crate kernels;\n")?;
     let pinned = out_dir.ancestors().chain(source.ancestors()).map(|dir| dir.join("Cargo.lock"));
     if let Some(pinned) = pinned.into_iter().find(|file| file.is_file()) {
@@ -126,6 +127,22 @@ warpwire-build = {{ path = {} }}
         }
     }
     text
+}
+
+/// Makes empty crates in place of warpwire's host-side ones, and gives their patches. The GPU needs
+/// none of them, but cargo looks them all up, and the caller's own patches do not apply here.
+fn stand_ins(folder: &Path) -> Result<String> {
+    let mut patches = String::new();
+    for name in ["warpwire", "warpwire-kernels", "warpwire-proxy"] {
+        let (dir, version) = (folder.join(name), env!("CARGO_PKG_VERSION"));
+        fs::create_dir_all(dir.join("src")).map_err(at(&dir))?;
+        let manifest =
+            format!("[package]\nname = \"{name}\"\nversion = \"{version}\"\nedition = \"2024\"\n");
+        update(&dir.join("Cargo.toml"), &manifest)?;
+        update(&dir.join("src/lib.rs"), "#![no_std]\n")?;
+        patches += &format!("{name} = {{ path = \"{name}\" }}\n");
+    }
+    Ok(patches)
 }
 
 /// The files after the colon of a Makefile rule, in which spaces within a name are escaped.
