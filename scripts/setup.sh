@@ -65,7 +65,7 @@ need_python() {
         { python3 -m venv "$tools/venv" && "$tools/venv/bin/pip" install --quiet uv; } >&2 ||
         fail "the Python package needs python3, version 3.10 or later, with its venv module"
     PATH=$tools/venv/bin:$PATH
-    uv pip install --quiet --python "$tools/venv" "$@" >&2
+    uv pip install --quiet --system-certs --python "$tools/venv" "$@" >&2
 }
 
 # The launcher tests run mpirun and make network namespaces. These are system packages.

@@ -32,6 +32,7 @@ pub(crate) fn foreign<T: Pod>(
     address: usize,
     len: usize,
 ) -> warpwire::Result<warpwire::Buffer<T>> {
+    assert!(address != 0 || len == 0, "an array has elements and no address");
     // An empty array may have no address at all.
     let address = if len == 0 { 256 } else { address };
     // SAFETY: the package passes arrays on `comm`'s device, and keeps them until their stream has run.

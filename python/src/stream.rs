@@ -2,7 +2,7 @@
 
 use parking_lot::Mutex;
 use pyo3::prelude::*;
-use warpwire::__private::{keep, mark};
+use warpwire::__private::{keep, mark, release};
 
 use crate::comm::Comm;
 use crate::error::OrRaise;
@@ -47,7 +47,7 @@ impl Stream {
             while !end.wait(POLL).or_raise()? {
                 check_signals()?;
             }
-            Ok(())
+            release(&self.0.lock()).or_raise()
         })
     }
 

@@ -1,10 +1,12 @@
 """Clusters of worker processes: over warpwire://, and with communicators on the workers."""
 
 import asyncio
+import itertools
 import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import dask.array
@@ -101,6 +103,15 @@ def test_communicators_on_workers(client):
         warpwire.dask.connect(client, net="pigeon")
 
 
+def test_a_worker_that_is_late_for_a_group_is_an_error(client):
+    def hold_the_loop(dask_worker):
+        dask_worker.loop.add_callback(time.sleep, 1.5)
+
+    client.run(hold_the_loop, workers=[min(client.nthreads())])
+    with pytest.raises(warpwire.DeadlineError):
+        warpwire.dask.connect(client, device="cpu", timeout=0.05)
+
+
 def test_a_killed_worker_raises_and_the_computation_finishes(client):
     victim, survivor = sorted(client.nthreads())
     held = client.submit(numpy.tile, DATA, 4, workers=victim, allow_other_workers=True)
@@ -108,13 +119,12 @@ def test_a_killed_worker_raises_and_the_computation_finishes(client):
     group = warpwire.dask.connect(client, device="cpu")
 
     def die_in_mid_transfer():
-        from warpwire.dask._pipe import Pipe
+        put, puts = warpwire.Rma.put, itertools.count()
 
-        send = Pipe.send
-        Pipe.send = lambda pipe, frames: (
-            send(pipe, [frames[0][:9]]),
-            os.kill(os.getpid(), signal.SIGKILL),
-        )
+        def fatal(*args, **kwargs):
+            put(*args, **kwargs) if next(puts) < 3 else os.kill(os.getpid(), signal.SIGKILL)
+
+        warpwire.Rma.put = fatal
 
     async def ask(dask_worker):
         from distributed.worker import get_data_from_worker
@@ -159,9 +169,8 @@ def test_the_command_line_and_an_asynchronous_client(tmp_path):
             await client.wait_for_workers(1)
             assert client.scheduler.address.startswith("warpwire://")
             assert (await client.submit(numpy.negative, await client.scatter(DATA)) == -DATA).all()
-            group = await warpwire.dask.connect(client, device="cpu")
-            assert await group.run(lambda comm: comm.size) == [1]
-            await group.close()
+            async with await warpwire.dask.connect(client, device="cpu") as group:
+                assert await group.run(lambda comm: comm.size) == [1]
 
     children = [subprocess.Popen([dask_command, *own, *shared]) for own in (scheduler, worker)]
     try:

@@ -276,7 +276,9 @@ async def test_a_thousand_connections_leave_nothing_behind(links):
 
 @pytest.mark.skipif(os.environ["WARPWIRE_DEVICE"] != "cuda", reason="needs WARPWIRE_DEVICE=cuda")
 @synchronously
-async def test_cuda_frames_stay_on_the_gpu(links):
+async def test_cuda_frames_stay_on_the_gpu(links, monkeypatch):
+    # Both ends are in this process, which MPS would give two queues.
+    monkeypatch.setenv("CUDA_DEVICE_MAX_CONNECTIONS", "8")
     import cupy
 
     sent = [cupy.arange(size, dtype="float32") for size in (0, 3, 3 * MIB)]

@@ -169,12 +169,28 @@ def beyond_gloo(rank, size):
         same(work.get_future().wait()[0], total * turn)
         assert work.is_completed()
 
-    for call, name in [
-        (lambda: dist.all_reduce(mine, ReduceOp.BXOR), "ReduceOp.BXOR"),
-        (lambda: dist.recv(mine), "recv from any source"),
-    ]:
-        with pytest.raises(NotImplementedError, match=name):
-            call()
+    pending = functional.all_reduce(mine, "sum", dist.group.WORLD)
+    dist.all_reduce(pending)
+    same(pending.wait(), 2 * total)
+    dist.group.WORLD.allreduce(bare := mine.clone()).wait()
+    same(bare, total)
+
+    def again(future):
+        return dist.all_reduce(future.value()[0], async_op=True).get_future().wait()[0]
+
+    same(dist.all_reduce(mine.clone(), async_op=True).get_future().then(again).wait(), 2 * total)
+
+    # Several long messages each way, with the receives first.
+    long = [noise(10 * peer + turn, 5_000_000).to(DEVICE) for peer in range(2) for turn in range(2)]
+    coming = [torch.empty_like(one) for one in long[:2]]
+    batch = [dist.P2POp(dist.irecv, one, 1 - rank) for one in coming]
+    batch += [dist.P2POp(dist.isend, one, 1 - rank) for one in long[2 * rank :][:2]]
+    for work in dist.batch_isend_irecv(batch):
+        work.wait()
+    same(torch.cat(coming), torch.cat(long[2 - 2 * rank :][:2]))
+
+    with pytest.raises(NotImplementedError, match="recv from any source"):
+        dist.recv(mine)
     dist.barrier()
 
 
@@ -183,6 +199,7 @@ def test_other_tensors_and_forms():
 
 
 def sharded(rank, size):
+    from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
@@ -194,6 +211,10 @@ def sharded(rank, size):
     models[0](batches[rank]).square().mean().backward()
     models[1](torch.cat(batches)).square().mean().backward()
     torch.testing.assert_close(models[0].weight.grad.full_tensor(), models[1].weight.grad)
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    whole = {name: value + 1 for name, value in models[1].state_dict().items() if rank == 0}
+    set_model_state_dict(models[0], whole, options=options)
+    same(models[0].weight.full_tensor(), models[1].weight + 1)
 
 
 def test_fsdp():
@@ -222,6 +243,12 @@ def ones(*shape, **options):
     return torch.ones(*shape, device=DEVICE, **options)
 
 
+class Hollow(torch.Tensor):
+    @classmethod
+    def __torch_dispatch__(cls, *_):
+        return NotImplemented
+
+
 MISTAKES = {
     "size": (lambda rank: dist.all_reduce(ones(3 + rank)), MismatchError, "the size"),
     "dtype": (
@@ -243,6 +270,18 @@ MISTAKES = {
         lambda rank: dist.all_to_all_single(ones(2), ones(2), [1, 1], [1, 1 + rank]),
         InvalidError,
         r"input_splits is \[1, 2\]",
+    ),
+    "reduction": (
+        lambda rank: dist.all_reduce(ones(2), ReduceOp.BXOR if rank else ReduceOp.SUM),
+        NotImplementedError,
+        "does not have ReduceOp.BXOR",
+    ),
+    "wrapper": (
+        lambda rank: dist.all_reduce(
+            torch.Tensor._make_wrapper_subclass(Hollow, (2,)) if rank else ones(2)
+        ),
+        InvalidError,
+        "Hollow with no memory",
     ),
     "device": (
         lambda rank: dist.all_reduce(ones(2).to("meta" if rank else DEVICE)),

@@ -42,16 +42,20 @@ class Call:
             operand.will_write()
         return operand
 
-    def _current(self) -> _native.Stream:
-        arrays = any(not (one.is_tensor or one.native) for one in self._operands.values())
-        return self._comm._streams.current(prefer_cupy=arrays)
+    def _copies_done(self) -> None:
+        for stream in self._comm._streams.currents().values():
+            stream.synchronize()
 
     def stream(self) -> _native.Stream:
         """The stream, with every operand ready for it."""
-        given = self._given is not None
-        self._stream = (
-            self._comm._streams.given(self._comm, self._given) if given else self._current()
-        )
+        given, streams = self._given is not None, self._comm._streams
+        if given:
+            self._stream = streams.given(self._comm, self._given)
+        else:
+            foreign = [one for one in self._operands.values() if not one.native]
+            self._stream = streams.current(
+                {"torch" if one.is_tensor else "cupy" for one in foreign}
+            )
         self._staged = [one for one in self._operands.values() if not one.contiguous]
         # The arrays' own library makes the copies, on its current stream.
         if self._staged and given:
@@ -59,7 +63,7 @@ class Call:
         for operand in self._staged:
             operand.stage()
         if self._staged and given:
-            self._current().synchronize()
+            self._copies_done()
         return self._stream
 
     def __enter__(self) -> Call:
@@ -80,4 +84,4 @@ class Call:
         for operand in results:
             operand.copy_back()
         if results and given:
-            self._current().synchronize()
+            self._copies_done()

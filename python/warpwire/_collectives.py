@@ -112,13 +112,26 @@ class Collectives(Exchange[_native.Collectives]):
         stream: object = None,
     ) -> None:
         """Runs sends and receives together, so that none blocks another. Each names its peer."""
+        transfers = [(False, data, peer, tag) for data, peer in receives]
+        self._transfer(transfers + [(True, data, peer, tag) for data, peer in sends], stream)
+
+    def _transfer(
+        self, transfers: Sequence[tuple[bool, Any, int, int]], stream: object = None
+    ) -> None:
+        """Each is whether it sends, its array, its peer and its tag."""
         with Call(self._comm, stream, self.abort) as call:
-            both = [(False, call.writes(f"the array from {p}", data), p) for data, p in receives]
-            both += [(True, call.reads(f"the array for {p}", data), p) for data, p in sends]
-            ready, tag = call.stream(), tag % (1 << 32)
-            self._raw.batch(
-                ready, [(out, one.place, moved_as(one), p, tag) for out, one, p in both]
-            )
+            operands = [
+                call.reads(f"the array for {peer}", data)
+                if sends
+                else call.writes(f"the array from {peer}", data)
+                for sends, data, peer, _ in transfers
+            ]
+            ready = call.stream()
+            listed = [
+                (sends, one.place, moved_as(one), peer, tag % (1 << 32))
+                for (sends, _, peer, tag), one in zip(transfers, operands, strict=True)
+            ]
+            self._raw.batch(ready, listed)
 
     def _run(
         self,

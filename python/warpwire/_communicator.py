@@ -184,7 +184,7 @@ class Communicator:
         if stream is not None:
             streams.given(self, stream).synchronize()
             return
-        for current in {streams.current(), streams.current(prefer_cupy=True)}:
+        for current in streams.currents().values():
             current.synchronize()
 
     def barrier(self) -> None:
@@ -195,9 +195,9 @@ class Communicator:
         """Collective: every rank's `part`. They pass through rank 0, up to 128 MiB in all."""
         return self._raw.all_gather(part)
 
-    def split(self, colour: int | None, key: int = 0) -> Communicator | None:
-        """Collective: a communicator for each colour, ordered by key and then by old rank."""
-        native = self._raw.split(colour, key)
+    def split(self, color: int | None, key: int = 0) -> Communicator | None:
+        """Collective: a communicator for each color, ordered by key and then by old rank."""
+        native = self._raw.split(color, key)
         return Communicator(native) if native else None
 
     def shrink(self, without: Iterable[int] = ()) -> Communicator:
@@ -253,7 +253,11 @@ class Communicator:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        self._leave(None if error is None else describe(error))
+        returning = isinstance(error, SystemExit) and not error.code
+        if error is None or returning or isinstance(error, GeneratorExit):
+            self.close()
+        else:
+            self._leave(describe(error))
 
     def __repr__(self) -> str:
         return f"<Communicator: rank {self.rank} of {self.size} on {self.device}>"

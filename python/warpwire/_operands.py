@@ -5,14 +5,27 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from . import _dtypes, _native
 from ._errors import InvalidError
 from ._memory import CUDA, Buffer, Window
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from ._communicator import Communicator
+
+
+def with_memory(name: str, tensor: Any) -> Tensor:
+    """The result of a functional collective is waited for. Other wrappers cannot be served."""
+    if hasattr(tensor, "trigger_wait"):
+        tensor = tensor.trigger_wait()
+    if tensor.layout != sys.modules["torch"].strided:
+        raise InvalidError(f"{name} has the layout {tensor.layout}, and should be dense")
+    if tensor.numel() and not tensor.is_meta and not tensor.data_ptr():
+        raise InvalidError(f"{name} is a {type(tensor).__name__} with no memory of its own")
+    return cast("Tensor", tensor)
 
 
 class Operand:
@@ -49,9 +62,7 @@ class Operand:
         self.shape: tuple[int, ...] = tuple(array.shape)
 
     def _read_tensor(self, torch: Any) -> str:
-        tensor = self.array
-        if tensor.layout != torch.strided:
-            raise InvalidError(f"{self.name} has the layout {tensor.layout}, and should be dense")
+        tensor = self.array = self.used = with_memory(self.name, self.array)
         self.is_tensor = True
         self.dtype, self.itemsize = _dtypes.name_of(tensor.dtype), tensor.element_size()
         self.contiguous = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 from . import _native
@@ -32,6 +33,15 @@ class Stream(Resource[_native.Stream]):
         self._raw.synchronize()
 
 
+class TorchStream:
+    """A stream of ours as torch sees it. Its own are only 32, which it hands out in turn."""
+
+    def __init__(self, comm: Communicator) -> None:
+        self._owner = comm.stream()
+        # Ours are never destroyed, so the allocator may record events in them at any time.
+        self.stream = sys.modules["torch"].cuda.ExternalStream(self._owner.handle, comm.device)
+
+
 class Streams:
     """The streams that a communicator's calls have been given, or have taken by default."""
 
@@ -53,16 +63,29 @@ class Streams:
             return self._wrap_on(gpu, stream.ptr, stream)
         raise InvalidError(f"stream is {stream!r}, which is no stream on {comm.device}")
 
-    def current(self, prefer_cupy: bool = False) -> _native.Stream:
+    def currents(self) -> dict[str, _native.Stream]:
+        """The current stream of each library that is in use, or else the default one."""
         if self._gpu is None:
-            return self.wrap(threading.get_ident())
-        torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
-        if torch and torch.cuda.is_initialized() and not (prefer_cupy and cupy):
-            return self.wrap(torch._C._cuda_getCurrentRawStream(self._gpu))
+            return {"": self.wrap(threading.get_ident())}
+        torch, cupy, found = sys.modules.get("torch"), sys.modules.get("cupy"), {}
+        if torch and torch.cuda.is_initialized():
+            found["torch"] = self.wrap(torch._C._cuda_getCurrentRawStream(self._gpu))
         if cupy:
             stream = cupy.cuda.get_current_stream(self._gpu)
-            return self.wrap(stream.ptr, stream)
-        return self.wrap(0)
+            found["cupy"] = self.wrap(stream.ptr, stream)
+        return found or {"": self.wrap(0)}
+
+    def current(self, libraries: Collection[str] = ()) -> _native.Stream:
+        """That of the operands' `libraries`. Without any, one that is not the default stream."""
+        found = self.currents()
+        streams = {stream for library, stream in found.items() if library in libraries}
+        if not streams:
+            streams = set(found.values())
+            if len(streams) > 1:
+                streams.discard(self.wrap(0))
+        if len(streams) > 1:
+            raise InvalidError("PyTorch and CuPy have different current streams; pass stream=")
+        return streams.pop()
 
     def _wrap_on(self, gpu: int, handle: int, owner: object) -> _native.Stream:
         if gpu != self._gpu:

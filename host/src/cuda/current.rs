@@ -9,6 +9,8 @@ use crate::Result;
 pub(crate) struct Current {
     /// The thread's own capture mode, while it has another.
     mode: Option<sys::CUstreamCaptureMode>,
+    /// Whether the thread had another context, or none.
+    pushed: bool,
     _here: PhantomData<*const ()>,
 }
 
@@ -17,8 +19,11 @@ impl Current {
     /// The context outlives the result.
     pub(super) unsafe fn new(context: Handle<sys::CUctx_st>) -> Result<Self> {
         // SAFETY: the caller vouches for the context.
-        unsafe { cu!(cuCtxPushCurrent_v2(context.0)) }?;
-        Ok(Self { mode: None, _here: PhantomData })
+        let pushed = unsafe {
+            let another = cu_get!(cuCtxGetCurrent())? != context.0;
+            another.then(|| cu!(cuCtxPushCurrent_v2(context.0))).transpose()?.is_some()
+        };
+        Ok(Self { mode: None, pushed, _here: PhantomData })
     }
 
     /// By default a graph capture on any stream of the process forbids all threads to allocate, wait
@@ -39,7 +44,9 @@ impl Drop for Current {
             if let Some(mode) = &mut self.mode {
                 let _ = cu!(cuThreadExchangeStreamCaptureMode(mode));
             }
-            let _ = cu_get!(cuCtxPopCurrent_v2());
+            if self.pushed {
+                let _ = cu_get!(cuCtxPopCurrent_v2());
+            }
         }
     }
 }

@@ -1,7 +1,8 @@
 //! A CUDA stream.
 
 use std::any::Any;
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
 use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::sync::Arc;
@@ -9,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use super::mark::End;
 use crate::cuda::{Gpu, Handle, cu, cu_get, retire, sys};
 use crate::devcomm::Resources;
 use crate::error::ensure;
@@ -20,6 +22,8 @@ pub(super) struct Queue {
     borrowed: bool,
     /// The work since the last synchronisation uses a network, whose threads need the cores.
     pub(super) networked: Cell<bool>,
+    /// What [`keep`](super::mark::keep) holds, oldest first.
+    pub(super) kept: RefCell<VecDeque<(End, Box<dyn Any + Send>)>>,
 }
 
 /// Unlike the driver's other objects, a graph is for one thread at a time.
@@ -29,12 +33,24 @@ struct Event(sys::CUevent);
 
 impl Queue {
     pub(super) fn new(gpu: &'static Gpu) -> Result<Self> {
-        Ok(Self { gpu, handle: gpu.take_stream()?, borrowed: false, networked: Cell::default() })
+        Ok(Self {
+            gpu,
+            handle: gpu.take_stream()?,
+            borrowed: false,
+            networked: Cell::default(),
+            kept: RefCell::default(),
+        })
     }
 
     pub(super) fn borrowed(gpu: &'static Gpu, stream: sys::CUstream) -> Self {
         retire::track(gpu, Handle(stream));
-        Self { gpu, handle: Handle(stream), borrowed: true, networked: Cell::default() }
+        Self {
+            gpu,
+            handle: Handle(stream),
+            borrowed: true,
+            networked: Cell::default(),
+            kept: RefCell::default(),
+        }
     }
 
     /// The id and the graph of this stream's capture. The context is current.
@@ -56,17 +72,12 @@ impl Queue {
             .then_some((id, graph)))
     }
 
-    /// Tells the capture under way from any other in this process.
-    pub(super) fn capture_id(&self) -> Result<Option<u64>> {
-        let _current = self.gpu.enter_to_enqueue()?;
-        Ok(self.capturing()?.map(|(id, _)| id))
-    }
-
-    /// Enqueues work. If that is being captured, by us or by the caller, the graph gets `holds`.
+    /// Enqueues work. If that is being captured, by us or by the caller, the graph gets `holds`,
+    /// and `work` the id that tells this capture from any other in the process.
     fn enqueue<H: Send + 'static>(
         &self,
         holds: impl FnOnce() -> H,
-        work: impl FnOnce() -> Result<()>,
+        work: impl FnOnce(Option<u64>) -> Result<()>,
     ) -> Result<()> {
         unsafe extern "C" fn release(holds: *mut c_void) {
             // SAFETY: this is the box made below, and the driver calls this once.
@@ -74,7 +85,8 @@ impl Queue {
         }
 
         let (_gate, _current) = (retire::enqueueing(), self.gpu.enter_to_enqueue()?);
-        if let Some((_, graph)) = self.capturing()? {
+        let capture = self.capturing()?;
+        if let Some((_, graph)) = capture {
             let holds = Box::into_raw(Box::new(
                 Box::new(retire::Quiet::new(holds())) as Box<dyn Any + Send>
             ));
@@ -86,10 +98,17 @@ impl Queue {
                 cu!(cuGraphRetainUserObject(graph, object, 1, moved))?;
             }
         }
-        work()
+        work(capture.map(|(id, _)| id))
     }
 
-    pub(super) fn launch(&self, resources: &Arc<Resources>, grid: Grid, call: &Call) -> Result<()> {
+    /// In a capture, `before` is first given its id.
+    pub(super) fn launch(
+        &self,
+        resources: &Arc<Resources>,
+        grid: Grid,
+        call: &Call,
+        before: &dyn Fn(u64) -> Result<()>,
+    ) -> Result<()> {
         let function = self.gpu.function(call.kernel(), resources.routes)?.handle.0;
         let mut block = call.params(resources.header);
         let mut params = [block.as_mut_ptr().cast::<c_void>()];
@@ -97,7 +116,8 @@ impl Queue {
             [grid.blocks, grid.threads, grid.shared_bytes].map(|count| count as u32);
         let holds = || (call.holds().clone(), resources.clone());
         // SAFETY: the kernel takes this one block, and what it points to is retired, not freed.
-        self.enqueue(holds, || unsafe {
+        self.enqueue(holds, |capture| unsafe {
+            capture.map_or(Ok(()), before)?;
             cu!(cuLaunchKernel(
                 function,
                 blocks,
@@ -121,7 +141,7 @@ impl Queue {
         // SAFETY: the buffers have one length, and are retired, not freed.
         self.enqueue(
             || (to.clone(), from.clone()),
-            || unsafe {
+            |_| unsafe {
                 cu!(cuMemcpyAsync(
                     to.as_ptr() as u64,
                     from.as_ptr() as u64,
@@ -138,7 +158,7 @@ impl Queue {
         // A copy of pageable memory may itself wait.
         let _current = self.gpu.enter()?;
         // SAFETY: the caller vouches for the ranges, and we wait for the copy.
-        self.enqueue(|| (), || unsafe { cu!(cuMemcpyAsync(to, from, bytes, self.handle.0)) })?;
+        self.enqueue(|| (), |_| unsafe { cu!(cuMemcpyAsync(to, from, bytes, self.handle.0)) })?;
         self.synchronize()
     }
 
@@ -234,6 +254,13 @@ impl Drop for Queue {
             self.gpu.return_stream(self.handle);
         } else if let Err(cause) = retire::untrack(self.gpu, self.handle) {
             tracing::warn!(%cause, "cannot follow the work left on a stream");
+        }
+        let kept = self.kept.take();
+        if !kept.is_empty() {
+            retire::later(self.gpu, move || {
+                drop(kept);
+                Ok(())
+            });
         }
         retire::collect();
     }

@@ -109,8 +109,13 @@ impl Stream {
         let windows = windows::of(call);
         self.using(&windows, || {
             self.note(devcomm);
-            self.guard(devcomm, &windows)?;
-            self.enqueue(&devcomm.resources, grid, call)
+            match &self.queue {
+                Queue::Cpu(queue) => queue.launch(&devcomm.resources, grid, call),
+                Queue::Cuda(queue) => {
+                    let guard = |id| self.guard(devcomm, &windows, [id, queue.handle.0 as u64]);
+                    queue.launch(&devcomm.resources, grid, call, &guard)
+                }
+            }
         })
     }
 
@@ -120,7 +125,10 @@ impl Stream {
         grid: Grid,
         call: &Call,
     ) -> Result<()> {
-        either!(self, |queue| queue.launch(resources, grid, call))
+        match &self.queue {
+            Queue::Cpu(queue) => queue.launch(resources, grid, call),
+            Queue::Cuda(queue) => queue.launch(resources, grid, call, &|_| Ok(())),
+        }
     }
 
     fn note(&self, devcomm: &DevComm) {

@@ -94,13 +94,16 @@ impl Stream {
 
     /// The caller replays its own graphs unseen. So in those, a kernel that faults if a window is
     /// suspended goes before the first launch that uses it, and the launches then do nothing.
-    pub(super) fn guard(&self, devcomm: &DevComm, windows: &[Arc<Presence>]) -> Result<()> {
-        let Queue::Cuda(queue) = &self.queue else { return Ok(()) };
-        if windows.is_empty() || self.captured.borrow().is_some() {
+    pub(super) fn guard(
+        &self,
+        devcomm: &DevComm,
+        windows: &[Arc<Presence>],
+        [id, stream]: [u64; 2],
+    ) -> Result<()> {
+        if self.captured.borrow().is_some() {
             return Ok(());
         }
-        let Some(id) = queue.capture_id()? else { return Ok(()) };
-        let capture = [id, queue.handle.0 as u64, devcomm.resources.header.resources];
+        let capture = [id, stream, devcomm.resources.header.resources];
         windows.iter().filter(|window| window.needs_guard(capture)).try_for_each(|window| {
             let call = meet(op::GUARD, 0, 0, 0, 0, &window.flag);
             self.enqueue(&devcomm.resources, Grid::new(1, 32), &call)

@@ -15,6 +15,7 @@ DEFAULTS = {
     "max-links": 32,
     "idle-timeout": "60s",
     "timeout": "120s",
+    "gpu": 0,
     "options": {},
 }
 
@@ -28,6 +29,7 @@ class Config:
     max_links: int
     idle_seconds: float
     timeout: float
+    gpu: int
     options: Options
 
 
@@ -49,5 +51,6 @@ def read() -> Config:
         max_links=number("max-links", int, 0),
         idle_seconds=number("idle-timeout", parse_timedelta, 0.001),
         timeout=number("timeout", parse_timedelta, 0.001),
+        gpu=number("gpu", int, 0),
         options=dask.config.get("warpwire.options"),
     )

@@ -31,12 +31,12 @@ class Host:
 
 
 class Gpu:
-    """The current GPU of the thread that makes it. Memory comes from CuPy's allocator, or RMM's."""
+    """Memory comes from CuPy's allocator, or RMM's."""
 
-    def __init__(self) -> None:
+    def __init__(self, ordinal: int) -> None:
         import cupy
 
-        self._cupy, self._gpu = cupy, cupy.cuda.Device()
+        self._cupy, self._gpu = cupy, cupy.cuda.Device(ordinal)
         self.device = f"cuda:{self._gpu.id}"
 
     def flatten(self, frames: list[Any]) -> list[Any]:
@@ -57,5 +57,5 @@ class Gpu:
         return arrays
 
 
-def memory(kind: str) -> Host | Gpu:
-    return Gpu() if kind == "cuda" else Host()
+def memory(kind: str, gpu: int) -> Host | Gpu:
+    return Gpu(gpu) if kind == "cuda" else Host()

@@ -14,7 +14,7 @@ from distributed import Client, get_worker
 from distributed.comm.addressing import get_address_host, resolve_address
 
 from .._communicator import Communicator
-from .._errors import AbortedError, InvalidError, PeerFailedError, describe
+from .._errors import AbortedError, DeadlineError, InvalidError, PeerFailedError, describe
 from .._settings import Options
 
 if TYPE_CHECKING:
@@ -30,14 +30,17 @@ class Seat:
         self.comm: Communicator | None = None
         self.state: dict[Any, Any] = {}
         self.closed = False
-        #: While it connects: its part of the next all-gather, or `None` at the end; and all parts.
-        self.mine: Future[bytes | None] = Future()
+        #: While it connects: its part of each all-gather, and at the end `None` or an exception.
+        self.mine: queue.SimpleQueue[bytes | Exception | None] = queue.SimpleQueue()
         self.theirs: queue.SimpleQueue[list[bytes] | None] = queue.SimpleQueue()
 
     def connect(self, rank: int, size: int, address: str, options: Options) -> None:
         def gather(part: bytes, timeout: float) -> list[bytes]:
-            self.mine.set_result(part)
-            parts = self.theirs.get(timeout=timeout)
+            self.mine.put(part)
+            try:
+                parts = self.theirs.get(timeout=timeout)
+            except queue.Empty:
+                raise DeadlineError(f"rank {rank} waited {timeout:g} s for the others") from None
             if parts is None:
                 raise AbortedError("the group was closed")
             return parts
@@ -45,12 +48,17 @@ class Seat:
         try:
             self.comm = Communicator.connect(gather, rank, size, address=address, **options)
         except Exception as error:
-            if not self.mine.done():
-                self.mine.set_exception(error)
+            self.mine.put(error)
             return
-        self.mine.set_result(None)
+        self.mine.put(None)
         if self.closed:
             self.close()
+
+    def next_part(self) -> bytes | None:
+        part = self.mine.get()
+        if isinstance(part, Exception):
+            raise part
+        return part
 
     def close(self) -> None:
         self.closed = True
@@ -93,14 +101,13 @@ async def _begin(name: str, workers: tuple[str, ...], options: Options, dask_wor
     address = None if me.startswith("inproc") else get_address_host(resolve_address(me))
     arguments = workers.index(me), len(workers), address, options
     threading.Thread(target=seat.connect, args=arguments, daemon=True).start()
-    return await asyncio.wrap_future(seat.mine)
+    return await _in_thread(seat.next_part)
 
 
 async def _advance(name: str, parts: list[bytes], dask_worker: Any) -> Any:
     seat = _seat(name, dask_worker.address)
-    seat.mine = Future()
     seat.theirs.put(parts)
-    return await asyncio.wrap_future(seat.mine)
+    return await _in_thread(seat.next_part)
 
 
 async def _call(name: str, function: Callable[..., T], args: Any, dask_worker: Any) -> T:
@@ -169,7 +176,15 @@ class Group:
         """Ends all waits, and frees the communicator and all that belongs to it on every worker."""
         return self._owner().sync(self._close)
 
+    async def __aenter__(self) -> Group:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._close()
+
     def __enter__(self) -> Group:
+        if self._owner().asynchronous:
+            raise InvalidError("with an asynchronous client, use `async with`")
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -99,7 +99,7 @@ class Links:
         try:
             with socket.create_connection((door.host, door.port), GREETING_SECONDS) as sock:
                 line = self._enlist(sock, config)
-                memory = _frames.memory(kind)
+                memory = _frames.memory(kind, config.gpu)
                 line.tell([door.secret, kind, config.window_bytes])
                 if refusal := line.hear():
                     raise ConnectionRefusedError(refusal)
@@ -179,7 +179,7 @@ class Links:
                 if not counted:
                     line.tell("it has warpwire.max-links already")
                     return
-                memory = _frames.memory(kind)
+                memory = _frames.memory(kind, config.gpu)
                 line.tell(None)
                 with self._pipe(line, RECEIVER, window_bytes, memory.device, config) as pipe:
                     while self._receive_next(kind, line, pipe, memory, config):

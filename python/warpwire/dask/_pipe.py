@@ -8,14 +8,19 @@ pipe that is idle only has a thread asleep on its socket.
 import json
 import socket
 import struct
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 from .._communicator import Communicator
+from .._memory import Window
 from .._settings import Options
+from .._stream import Stream
 
 SENDER, RECEIVER = 0, 1
 SLOTS = 4
+#: How many slots each end copies at once, so that neither idles between two.
+IN_FLIGHT = 2
 LENGTH = struct.Struct("!I")
 LONGEST_LETTER = 1 << 24
 TOKEN = b"."
@@ -64,38 +69,54 @@ class Pipe:
         try:
             size = SLOTS * self._slot_bytes if rank == RECEIVER else 0
             self._ring = comm.window("dask", size, "uint8", uneven=True)
-            self._rma, self._stream = comm.rma(signals=1), comm.stream()
+            self._rma = comm.rma(signals=SLOTS)
+            self._streams = [comm.stream() for _ in range(IN_FLIGHT)]
         except BaseException:
             comm._leave("its link could not be made")
             raise
         # The end of a direct put is its arrival. That of any other is only its departure.
-        self._signal = None if comm.route(1 - rank) == "direct" else 0
-
-    def _pieces(self, frames: list[Any]) -> Iterator[tuple[Any, Any]]:
-        for frame in frames:
-            for start in range(0, len(frame), self._slot_bytes):
-                piece, at = frame[start : start + self._slot_bytes], self._next * self._slot_bytes
-                self._next = (self._next + 1) % SLOTS
-                yield piece, self._ring[at : at + len(piece)]
+        self._signalled = comm.route(1 - rank) != "direct"
 
     def send(self, frames: list[Any]) -> None:
         """Returns when the receiver has them all."""
-        owed = 0
-        for piece, slot in self._pieces(frames):
-            if owed == SLOTS:
-                owed -= len(self._line.read(1))
-            self._rma.put(RECEIVER, slot, piece, signal=self._signal, stream=self._stream)
-            self._stream.synchronize()
-            self._line.socket.sendall(TOKEN)
-            owed += 1
-        self._line.read(owed)
+        taken = 0
+
+        def put(index: int, slot: Window, piece: Any, stream: Stream) -> None:
+            nonlocal taken
+            if taken == SLOTS:
+                taken -= len(self._line.read(1))
+            signal = index if self._signalled else None
+            self._rma.put(RECEIVER, slot, piece, signal=signal, stream=stream)
+            taken += 1
+
+        self._copy(frames, put)
+        self._line.read(taken)
 
     def receive(self, frames: list[Any]) -> None:
-        for piece, slot in self._pieces(frames):
+        def get(index: int, slot: Window, piece: Any, stream: Stream) -> None:
             self._line.read(1)
-            if self._signal is not None:
-                self._rma.wait_signal([SENDER], self._signal, stream=self._stream)
+            if self._signalled:
+                self._rma.wait_signal([SENDER], index, stream=stream)
             # On the emulator a get has several threads, which share the new pages' faults.
-            self._rma.get(RECEIVER, piece, slot, stream=self._stream)
-            self._stream.synchronize()
+            self._rma.get(RECEIVER, piece, slot, stream=stream)
+
+        self._copy(frames, get)
+
+    def _copy(self, frames: list[Any], begin: Callable[[int, Window, Any, Stream], None]) -> None:
+        """Has `begin` start each piece's copy, and tells the other end when that is over."""
+        busy: deque[Stream] = deque()
+
+        def finish() -> None:
+            busy.popleft().synchronize()
             self._line.socket.sendall(TOKEN)
+
+        for frame in frames:
+            for start in range(0, len(frame), self._slot_bytes):
+                piece, index = frame[start : start + self._slot_bytes], self._next
+                at, self._next = index * self._slot_bytes, (index + 1) % SLOTS
+                busy.append(self._streams[index % IN_FLIGHT])
+                begin(index, self._ring[at : at + len(piece)], piece, busy[-1])
+                if len(busy) == IN_FLIGHT:
+                    finish()
+        while busy:
+            finish()

@@ -16,6 +16,7 @@ from .._errors import InvalidError, describe
 from .._exit import leave_at_exit
 from .._moe import Format
 from .._settings import Options
+from .._stream import TorchStream
 from ._config import Config
 from ._decode import Decode, Hook
 from ._events import EventHandle, EventOverlap
@@ -31,6 +32,7 @@ Rows: TypeAlias = Tensor | tuple[Tensor, Tensor]
 
 #: Long enough for a peer to compile its experts' kernels.
 TIMEOUT_SECONDS = 100
+NO_EVENT = EventOverlap()
 
 
 def collective(method: Callable[Concatenate[Buffer, P], T]) -> Callable[Concatenate[Buffer, P], T]:
@@ -94,7 +96,7 @@ class Buffer:
         self.explicitly_destroy = explicitly_destroy
         self._decode: Decode | None = None
         self._prefill: Prefill | None = None
-        self._side: torch.cuda.Stream | None = None
+        self._side: TorchStream | None = None
         self._build()
         leave_at_exit(self)
 
@@ -151,12 +153,13 @@ class Buffer:
     def get_combine_config(num_ranks: int) -> Config:
         return Config(Buffer.num_sms)
 
-    def get_comm_stream(self) -> torch.cuda.Stream:
+    def get_comm_stream(self) -> Any:
         """Where calls for many tokens run, if they have `async_finish` or a `previous_event`."""
         if self._comm._gpu is None:
             raise InvalidError("the emulator has no CUDA stream")
-        self._side = self._side or torch.cuda.Stream(self._comm.device, priority=-1)
-        return self._side
+        if self._side is None:
+            self._side = TorchStream(self._comm)
+        return self._side.stream
 
     def get_local_buffer_tensor(self, *_: object, **__: object) -> Tensor:
         raise lacking("get_local_buffer_tensor: its windows' layout is private")
@@ -261,7 +264,6 @@ class Buffer:
     ) -> None:
         """There is nothing to do: the two kinds of call share no memory."""
 
-    @collective
     def low_latency_dispatch(
         self,
         x: Tensor,
@@ -281,25 +283,29 @@ class Buffer:
         It gives `[local experts, ranks * max tokens, hidden]` (with FP8, and their scales), each
         expert's count of valid rows, the handle, the event, and the hook that receives.
         """
-        if dispatch_wait_recv_cost_stats is not None:
-            raise lacking("dispatch_wait_recv_cost_stats; the inspector times waits")
-        format: Format = "bf16"
-        if use_fp8:
-            if use_ue8m0 and not round_scale:
-                raise InvalidError("use_ue8m0 needs round_scale")
-            format = "fp8-ue8m0" if use_ue8m0 else "fp8-power-of-two" if round_scale else "fp8"
-        rows, counts, handle, hook = (self._decode or self._few()).dispatch(
-            x,
-            topk_idx,
-            num_max_dispatch_tokens_per_rank,
-            num_experts,
-            cumulative_local_expert_recv_stats,
-            format,
-            return_recv_hook,
-        )
-        return rows, counts, handle, EventOverlap(EventHandle() if async_finish else None), hook
+        # As `collective` does, whose wrapper would cost a twentieth of the call.
+        try:
+            if dispatch_wait_recv_cost_stats is not None:
+                raise lacking("dispatch_wait_recv_cost_stats; the inspector times waits")
+            format: Format = "bf16"
+            if use_fp8:
+                if use_ue8m0 and not round_scale:
+                    raise InvalidError("use_ue8m0 needs round_scale")
+                format = "fp8-ue8m0" if use_ue8m0 else "fp8-power-of-two" if round_scale else "fp8"
+            rows, counts, handle, hook = (self._decode or self._few()).dispatch(
+                x,
+                topk_idx,
+                num_max_dispatch_tokens_per_rank,
+                num_experts,
+                cumulative_local_expert_recv_stats,
+                format,
+                return_recv_hook,
+            )
+        except BaseException as error:
+            self._comm.abort(describe(error))
+            raise
+        return rows, counts, handle, self.capture() if async_finish else NO_EVENT, hook
 
-    @collective
     def low_latency_combine(
         self,
         x: Tensor,
@@ -314,12 +320,16 @@ class Buffer:
         combine_wait_recv_cost_stats: Tensor | None = None,
     ) -> tuple[Tensor, EventOverlap, Hook | None]:
         """Sums the outputs of each token's experts, times their weights."""
-        if combine_wait_recv_cost_stats is not None:
-            raise lacking("combine_wait_recv_cost_stats; the inspector times waits")
-        y, hook = (self._decode or self._few()).combine(
-            x, topk_idx, topk_weights, handle, zero_copy, return_recv_hook, out
-        )
-        return y, EventOverlap(EventHandle() if async_finish else None), hook
+        try:
+            if combine_wait_recv_cost_stats is not None:
+                raise lacking("combine_wait_recv_cost_stats; the inspector times waits")
+            y, hook = (self._decode or self._few()).combine(
+                x, topk_idx, topk_weights, handle, zero_copy, return_recv_hook, out
+            )
+        except BaseException as error:
+            self._comm.abort(describe(error))
+            raise
+        return y, self.capture() if async_finish else NO_EVENT, hook
 
     def get_next_low_latency_combine_buffer(self, handle: object) -> Tensor:
         """Where the experts write their outputs, for a combine with `zero_copy`."""

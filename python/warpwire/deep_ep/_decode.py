@@ -1,9 +1,9 @@
-"""The low-latency calls."""
+"""The low-latency calls. A call takes about as long on the host as on the GPU, so they are lean."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -15,67 +15,94 @@ from .._moe import Format, Shape, experts_of
 from ._queue import Queue
 
 Hook: TypeAlias = Callable[[], None]
+#: A shape, its strides and a type.
+Layout: TypeAlias = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
+
+BF16, F32, I32, I64 = torch.bfloat16, torch.float32, torch.int32, torch.int64
+#: What the code of torch.compile allocates and slices with. They take a third of the usual time.
+QUICK: Any = torch._C._dynamo.guards
 
 
 class Plan(NamedTuple):
-    """All of a call that does not change with its tokens."""
+    """All that follows from a call's shapes, once they have been checked."""
 
     native: _native.Plan
-    #: An empty tensor of each type. Its `new_empty` is the quickest way to allocate.
-    element: Tensor
-    scale: Tensor | None
-    rows: tuple[int, int, int]
-    scales: tuple[int, int, int]
-    scale_strides: tuple[int, int, int]
-    rest_words: int
+    tokens: int
+    rows: Layout
+    scales: Layout | None
+    #: The counts, and then the way back.
+    rest: Layout
+    counts: tuple[int]
+    ids: tuple[int, int]
+    result: Layout
 
 
 class Handle:
     """The way back of one dispatch."""
 
-    __slots__ = ("batch", "ids", "memory", "outputs", "owner", "rows")
+    __slots__ = ("batch", "memory", "outputs", "owner", "plan")
 
-    def __init__(
-        self, owner: Decode, batch: _native.Batch, memory: Tensor, plan: Plan, ids: tuple[int, int]
-    ) -> None:
-        self.owner, self.batch, self.memory = owner, batch, memory
-        #: The shapes of the rows, and of `topk_idx`.
-        self.rows, self.ids = plan.rows, ids
-        self.outputs: Tensor | None = None
+    owner: Decode
+    plan: Plan
+    batch: _native.Batch
+    memory: Tensor
+    outputs: Tensor | None
 
 
 class Decode:
     def __init__(self, comm: Communicator, size: int, masking: bool) -> None:
         self._queue, self._size, self._masking = Queue(comm), size, masking
-        self._plans: dict[tuple[int, int, int, int, Format], Plan] = {}
-        self._words = torch.empty(0, dtype=torch.int32, device=comm.device)
-        self._bf16 = self._words.to(torch.bfloat16)
-        #: With masking its size depends on the shape, so the first dispatch makes it.
-        self._moe = None if masking else _native.Moe(comm._raw, size, False)
+        self._device = self._queue.device
+        self._plans: dict[tuple[object, ...], Plan] = {}
+        self._empty = QUICK._empty_strided_cpu if comm._gpu is None else QUICK._empty_strided_cuda
         self._masked_early: list[int] = []
+        #: With masking its size depends on the shape, so the first dispatch makes it.
+        self._moe: Any = None if masking else _native.Moe(comm._raw, size, False)
 
-    def _plan(self, shape: Shape, format: Format) -> Plan:
+    def _plan(
+        self, x: Tensor, topk_idx: Tensor, max_tokens: int, experts: int, format: Format
+    ) -> Plan:
         comm = self._queue.comm
+        tokens, hidden = self._queue.take("x", x, BF16, 2).shape
+        listed, topk = self._queue.take("topk_idx", topk_idx, I64, 2).shape
+        if listed != tokens:
+            raise InvalidError(f"topk_idx has {listed} tokens, and x has {tokens}")
+        if tokens > max_tokens:
+            raise InvalidError(
+                f"x has {tokens} tokens, and num_max_dispatch_tokens_per_rank is {max_tokens}"
+            )
+        shape = Shape(experts, hidden, topk, max_tokens)
+        needed = _native.moe_bytes(shape, comm.size, self._masking)
         if self._moe is None:
             comm._agree("low_latency_dispatch", **shape._asdict())
-            size = max(self._size, _native.moe_bytes(shape, comm.size, True))
-            self._moe = _native.Moe(comm._raw, size, True)
+            self._size = max(self._size, needed)
+            self._moe = _native.Moe(comm._raw, self._size, True)
             for rank in self._masked_early:
                 self.mask(rank)
-        try:
-            native = self._moe.plan(shape, format)
-        except InvalidError as error:
-            raise InvalidError(f"{error} (the window is num_rdma_bytes)") from None
-        experts = len(experts_of(shape.experts, comm.rank, comm.size))
-        room, scales = comm.size * shape.max_tokens, shape.scales(format)
-        element, scale = self._bf16, None
-        if format != "bf16":
-            element = self._words.new_empty(0, dtype=torch.float8_e4m3fn)
-            scale = (
-                self._words if format == "fp8-ue8m0" else element.new_empty(0, dtype=torch.float32)
-            )
-        sizes = (experts, room, shape.hidden), (experts, room, scales), (scales * room, 1, room)
-        return Plan(native, element, scale, *sizes, native.parts[2] // 4)
+        if needed > self._size:
+            raise InvalidError(f"{shape} needs {needed} bytes, and num_rdma_bytes is {self._size}")
+
+        native, local = (
+            self._moe.plan(shape, format),
+            len(experts_of(experts, comm.rank, comm.size)),
+        )
+        room, words = comm.size * max_tokens, shape.scales(format)
+        element = BF16 if format == "bf16" else torch.float8_e4m3fn
+        scales = (
+            (local, room, words),
+            (words * room, 1, room),
+            I32 if format == "fp8-ue8m0" else F32,
+        )
+        return Plan(
+            native,
+            tokens,
+            rows=((local, room, hidden), (room * hidden, hidden, 1), element),
+            scales=scales if words else None,
+            rest=((native.parts[2] // 4,), (1,), I32),
+            counts=(local,),
+            ids=(tokens, topk),
+            result=((tokens, hidden), (hidden, 1), BF16),
+        )
 
     def dispatch(
         self,
@@ -87,29 +114,29 @@ class Decode:
         format: Format,
         split: bool,
     ) -> tuple[Tensor | tuple[Tensor, Tensor], Tensor, Handle, Hook | None]:
-        queue = self._queue
-        x = queue.take("x", x, torch.bfloat16, 2)
-        topk_idx = queue.take("topk_idx", topk_idx, torch.int64, 2)
-        (tokens, hidden), (listed, topk) = x.shape, topk_idx.shape
-        if listed != tokens:
-            raise InvalidError(f"topk_idx has {listed} tokens, and x has {tokens}")
-        if tokens > max_tokens:
-            raise InvalidError(
-                f"x has {tokens} tokens, and num_max_dispatch_tokens_per_rank is {max_tokens}"
-            )
-        key = experts, hidden, topk, max_tokens, format
+        queue, device, empty = self._queue, self._device, self._empty
+        stream = queue.stream()
+        if not (
+            type(x) is Tensor is type(topk_idx)
+            and x.dtype is BF16
+            and topk_idx.dtype is I64
+            and x.device == device == topk_idx.device
+            and x.is_contiguous()
+            and topk_idx.is_contiguous()
+        ):
+            x, topk_idx = queue.take("x", x, BF16, 2), queue.take("topk_idx", topk_idx, I64, 2)
+        key = x.shape, topk_idx.shape, max_tokens, experts, format
         plan = self._plans.get(key)
         if plan is None:
-            plan = self._plans[key] = self._plan(Shape(*key[:4]), format)
-        local = plan.rows[0]
+            plan = self._plans[key] = self._plan(x, topk_idx, max_tokens, experts, format)
+        native, tokens, of_rows, of_scales, of_rest, of_counts, _, _ = plan
         if totals is not None:
             name = "cumulative_local_expert_recv_stats"
-            if queue.exactly(name, totals, torch.int32, (local,)) is not totals:
+            if queue.exactly(name, totals, I32, of_counts) is not totals:
                 raise InvalidError(f"{name} should be contiguous")
 
-        rows, rest = plan.element.new_empty(plan.rows), self._words.new_empty(plan.rest_words)
-        scale = plan.scale
-        scales = None if scale is None else scale.new_empty_strided(plan.scales, plan.scale_strides)
+        rows, rest = empty(*of_rows), empty(*of_rest)
+        scales = empty(*of_scales) if of_scales else None
         addresses = (
             x.data_ptr(),
             topk_idx.data_ptr(),
@@ -118,14 +145,14 @@ class Decode:
             rest.data_ptr(),
             0 if totals is None else totals.data_ptr(),
         )
-        moe, stream = self._moe, queue.stream()
-        assert moe
-        batch, sent = moe.dispatch(stream, plan.native, tokens, addresses, split)
-        used = x, topk_idx, rows, scales, rest, totals
-        queue.finish(stream, used)
-        handle = Handle(self, batch, rest, plan, (tokens, topk))
-        hook = self._hook(moe, sent, used) if sent else None
-        return rows if scales is None else (rows, scales), rest[:local], handle, hook
+        handle = Handle()
+        handle.owner, handle.plan, handle.memory = self, plan, rest
+        handle.outputs = hook = None
+        handle.batch, sent = self._moe.dispatch(stream, native, tokens, addresses, split)
+        if split or queue.emulated:
+            hook = self._finish(stream, sent, (x, topk_idx, rows, scales, rest, totals))
+        counts = QUICK._reinterpret_tensor(rest, of_counts, (1,), 0)
+        return rows if scales is None else (rows, scales), counts, handle, hook
 
     def combine(
         self,
@@ -138,52 +165,46 @@ class Decode:
         out: Tensor | None,
     ) -> tuple[Tensor, Hook | None]:
         queue, handle = self._queue, self._own(handle)
+        stream, plan = queue.stream(), handle.plan
         if zero_copy:
             if handle.outputs is None:
                 raise InvalidError("zero_copy needs get_next_low_latency_combine_buffer(handle)")
             x = handle.outputs
-        x = queue.exactly("x", x, torch.bfloat16, handle.rows)
-        queue.exactly("topk_idx", topk_idx, torch.int64, handle.ids)
-        topk_weights = queue.exactly("topk_weights", topk_weights, torch.float32, handle.ids)
-        shape = handle.ids[0], handle.rows[2]
+        x = queue.exactly("x", x, BF16, plan.rows[0])
+        queue.exactly("topk_idx", topk_idx, I64, plan.ids)
+        topk_weights = queue.exactly("topk_weights", topk_weights, F32, plan.ids)
         y = (
-            self._bf16.new_empty(shape)
+            self._empty(*plan.result)
             if out is None
-            else queue.exactly("out", out, torch.bfloat16, shape)
+            else queue.exactly("out", out, BF16, plan.result[0])
         )
 
-        moe, stream = self._moe, queue.stream()
-        assert moe
-        addresses = x.data_ptr(), topk_weights.data_ptr(), y.data_ptr()
-        sent = moe.combine(stream, handle.batch, addresses, split)
-        used = x, topk_weights, y, handle.memory
-        queue.finish(stream, used)
-        hook = self._hook(moe, sent, used) if sent else None
+        addresses, hook = (x.data_ptr(), topk_weights.data_ptr(), y.data_ptr()), None
+        sent = self._moe.combine(stream, handle.batch, addresses, split)
+        if split or queue.emulated:
+            hook = self._finish(stream, sent, (x, topk_weights, y, handle.memory))
         if out is None or y is out:
             return y, hook
+        return out, copying(out, y, hook)
 
-        def receive_and_copy() -> None:
-            if hook:
-                hook()
-            out.detach().copy_(y)
+    def _finish(
+        self, stream: _native.Stream, sent: _native.Sent | None, used: object
+    ) -> Hook | None:
+        """The hook, if the call has a second half. That keeps the tensors that it has `used`."""
+        queue, moe = self._queue, self._moe
+        queue.finish(stream, used)
 
-        if hook:
-            return out, receive_and_copy
-        receive_and_copy()
-        return out, None
-
-    def _hook(self, moe: _native.Moe, sent: _native.Sent, used: object) -> Hook:
         def hook() -> None:
-            stream = self._queue.stream()
+            stream = queue.stream()
             moe.receive(stream, sent)
-            self._queue.finish(stream, used)
+            queue.finish(stream, used)
 
-        return hook
+        return hook if sent else None
 
     def outputs(self, handle: object) -> Tensor:
         handle = self._own(handle)
         if handle.outputs is None:
-            handle.outputs = self._bf16.new_empty(handle.rows)
+            handle.outputs = torch.empty(handle.plan.rows[0], dtype=BF16, device=self._device)
         return handle.outputs
 
     def _own(self, handle: object) -> Handle:
@@ -206,7 +227,7 @@ class Decode:
 
     def masked(self) -> Tensor:
         """[ranks]: 1 for each that is masked."""
-        flags = self._words.new_zeros(self._queue.comm.size)
+        flags = torch.zeros(self._queue.comm.size, dtype=I32, device=self._device)
         if self._moe is None:
             flags[self._masked_early] = 1
         elif self._masking:
@@ -214,3 +235,17 @@ class Decode:
             self._moe.copy_mask(stream, flags.data_ptr())
             self._queue.finish(stream, flags)
         return (flags != 0).int()
+
+
+def copying(out: Tensor, y: Tensor, hook: Hook | None) -> Hook | None:
+    """Copies `y` into an `out` that is not contiguous: now, or after the hook."""
+
+    def receive_and_copy() -> None:
+        if hook:
+            hook()
+        out.detach().copy_(y)
+
+    if hook:
+        return receive_and_copy
+    receive_and_copy()
+    return None

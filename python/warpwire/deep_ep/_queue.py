@@ -6,6 +6,9 @@ from torch import Tensor
 from .. import _native
 from .._communicator import Communicator
 from .._errors import InvalidError
+from .._operands import with_memory
+
+TORCH = torch._C
 
 
 def is_capturing(stream: torch.cuda.Stream) -> bool:
@@ -25,6 +28,7 @@ class Queue:
         """`tensor`, contiguous, if it is what the argument `name` should be."""
         if not isinstance(tensor, Tensor):
             raise InvalidError(f"{name} is a {type(tensor).__name__}, and should be a tensor")
+        tensor = with_memory(name, tensor)
         if tensor.dtype is not dtype and dtype is not None:
             raise InvalidError(f"{name} is {tensor.dtype}, and should be {dtype}")
         if tensor.device != self.device:
@@ -36,6 +40,14 @@ class Queue:
     def exactly(
         self, name: str, tensor: Tensor, dtype: torch.dtype | None, shape: tuple[int, ...]
     ) -> Tensor:
+        if (
+            type(tensor) is Tensor
+            and tensor.dtype is dtype
+            and tensor.device == self.device
+            and tensor.shape == shape
+            and tensor.is_contiguous()
+        ):
+            return tensor
         tensor = self.take(name, tensor, dtype, len(shape))
         if tensor.shape != shape:
             raise InvalidError(f"{name} is {list(tensor.shape)}, and should be {list(shape)}")
@@ -46,7 +58,11 @@ class Queue:
         gpu, last = self._gpu, self._last
         if gpu is None:
             return self.comm._streams.current()
-        handle = torch._C._cuda_getCurrentRawStream(gpu)
+        if (ordinal := TORCH._cuda_getDevice()) != gpu:
+            raise InvalidError(
+                f"the current device is cuda:{ordinal}, and the Buffer is on cuda:{gpu}"
+            )
+        handle = TORCH._cuda_getCurrentRawStream(gpu)
         if last and last[0] == handle:
             return last[2]
         current = torch.cuda.current_stream(gpu)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
@@ -17,8 +17,11 @@ from .._store import address_towards_master
 from ._ledger import Ledger
 from ._work import CpuLane, CudaLane, Work
 
-#: The lane of collectives. Each direction between two ranks has its own.
-ALL = "all"
+#: The lanes of collectives, and of batches. Each direction between two ranks has its own.
+ALL, BATCHES = "all", "batches"
+
+#: Whether it sends, and the peer.
+Direction: TypeAlias = tuple[bool, int]
 
 
 class Side:
@@ -26,6 +29,14 @@ class Side:
         self.comm, self.collectives = comm, comm.collectives()
         self.device = torch.device(comm.device)
         self.lanes: dict[Hashable, CpuLane | CudaLane] = {}
+        #: On a GPU, the lane of each direction's last transfer.
+        self.latest: dict[Direction, CudaLane] = {}
+
+    def follow(self, lane: CudaLane, directions: Sequence[Direction]) -> None:
+        """Keeps each direction's order as it passes between its own lane and that of batches."""
+        for other in {self.latest.get(direction, lane) for direction in directions} - {lane}:
+            lane.stream.wait_stream(other.stream)
+        self.latest.update(dict.fromkeys(directions, lane))
 
 
 class Engine:
@@ -67,11 +78,9 @@ class Engine:
         task: Callable[[Collectives], None],
         results: Sequence[torch.Tensor],
         inputs: Sequence[torch.Tensor] = (),
-        *,
-        send: int | None = None,
-        recv: int | None = None,
+        directions: Sequence[Direction] = (),
     ) -> Work:
-        """Runs a collective, or else a transfer with the peer `send` or `recv`."""
+        """Runs a collective, or else the transfers in `directions`."""
         used = [*results, *inputs]
 
         def guarded() -> None:
@@ -85,11 +94,14 @@ class Engine:
             if self._closed:
                 raise InvalidError("the process group has been destroyed")
             side = self.side(used[0].device) if used else self._cpu
-            key = self._count(send, recv)
+            self._count(directions)
+            key = BATCHES if len(directions) > 1 else directions[0] if directions else ALL
             if key not in side.lanes:
                 on_gpu = side is self._cuda
-                side.lanes[key] = CudaLane(side.device, self.check) if on_gpu else CpuLane()
-            return side.lanes[key].submit(guarded, results, used)
+                side.lanes[key] = CudaLane(side.comm, self.check) if on_gpu else CpuLane()
+            if isinstance(lane := side.lanes[key], CudaLane):
+                side.follow(lane, directions)
+            return lane.submit(guarded, results, used)
 
     def barrier(self) -> Work:
         """Also waits for the current CUDA stream and earlier collectives, if it has used a GPU."""
@@ -108,15 +120,13 @@ class Engine:
 
         return self.submit(task, [])
 
-    def _count(self, send: int | None, recv: int | None) -> Hashable:
-        peer, ledger = recv if send is None else send, self._ledger
-        if peer is None:
-            ledger.collectives += 1
-            return ALL
-        if not 0 <= peer < len(ledger.sends):
-            raise InvalidError(f"the peer is {peer}, and the group has {len(ledger.sends)} ranks")
-        (ledger.receives if send is None else ledger.sends)[peer] += 1
-        return send, recv
+    def _count(self, directions: Sequence[Direction]) -> None:
+        ledger, ranks = self._ledger, self._cpu.comm.size
+        ledger.collectives += not directions
+        for sends, peer in directions:
+            if not 0 <= peer < ranks:
+                raise InvalidError(f"the peer is {peer}, and the group has {ranks} ranks")
+            (ledger.sends if sends else ledger.receives)[peer] += 1
 
     def check(self) -> None:
         """Raises the fault of a kernel on the GPU, if any so far."""

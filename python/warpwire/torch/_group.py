@@ -1,8 +1,10 @@
 """The process group that `torch.distributed` calls."""
 
+import functools
+import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -10,7 +12,9 @@ from torch import Tensor
 
 from .._collectives import Collectives
 from .._errors import AbortedError, InvalidError
+from .._operands import with_memory
 from .._settings import Options
+from . import _batches
 from . import _operations as operations
 from ._engine import Engine
 from ._operations import lacking, op_of
@@ -24,6 +28,23 @@ Tensors = Sequence[Tensor]
 Base: Any = dist.ProcessGroup
 
 
+def unwrapped(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [unwrapped(item) for item in value]
+    return with_memory("the tensor", value) if isinstance(value, Tensor) else value
+
+
+def call(method: Callable[..., Work]) -> Callable[..., Work]:
+    """The peers would wait for a call that is refused, so that ends the group."""
+
+    @functools.wraps(method)
+    def guarded(self: "ProcessGroup", *args: object, **kwargs: object) -> Work:
+        with self._engine.guard():
+            return method(self, *unwrapped(args), **kwargs)
+
+    return guarded
+
+
 class ProcessGroup(Base):  # type: ignore[misc]
     """torch calls these methods by name, from Python and from C++."""
 
@@ -31,6 +52,8 @@ class ProcessGroup(Base):  # type: ignore[misc]
     supports_splitting = True
     supports_coalescing = False
     supports_time_estimate = False
+    #: The group that was given a `device_id`, and that. torch tells later groups nothing of it.
+    _bound: ClassVar[tuple["ProcessGroup", torch.device] | None] = None
 
     def __init__(
         self, store: dist.Store, rank: int, size: int, timeout: timedelta, options: Options | None
@@ -41,38 +64,53 @@ class ProcessGroup(Base):  # type: ignore[misc]
         deadline: Options = {"timeout": timeout.total_seconds()}
         self._store, self._name, self._description = store, "", ""
         self._engine = Engine(store, rank, size, deadline | (options or Options()))
+        #: For a thread within a batch: its work, and how many of its transfers are yet to come.
+        self._batch = threading.local()
+        if ProcessGroup._bound:
+            self.eager_connect_single_device(ProcessGroup._bound[1])
 
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return [torch.device("cpu"), *[torch.device("cuda")] * torch.cuda.is_available()]
+
+    @call
     def allreduce(self, tensors: Tensors, opts: Any = None) -> Work:
         return self.allreduce_coalesced([self._only(tensors)], opts)
 
+    @call
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
         op = op_of(opts)
         return self._each(lambda run, one, _: operations.all_reduce(run, one, op), tensors, tensors)
 
+    @call
     def reduce(self, tensors: Tensors, opts: Any) -> Work:
         tensor, op, root = self._only(tensors), op_of(opts), opts.rootRank
         return self._engine.submit(
             lambda run: operations.reduce(run, tensor, tensor, op, root), [tensor]
         )
 
+    @call
     def broadcast(self, tensors: Tensors, opts: Any = None) -> Work:
         tensor, root = self._only(tensors), 0 if opts is None else opts.rootRank
         return self._engine.submit(lambda run: run.broadcast(tensor, root), [tensor])
 
+    @call
     def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Work:
         parts, tensor = list(self._only(outputs)), self._only(inputs)
         return self._engine.submit(
-            lambda run: operations.all_gather(run, parts, tensor), parts, inputs
+            lambda run: operations.all_gather(run, parts, tensor), parts, [tensor]
         )
 
     def _allgather_base(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         return self.allgather_into_tensor_coalesced([output], [input])
 
+    @call
     def allgather_into_tensor_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> Work:
         return self._each(Collectives.all_gather, outputs, inputs)
 
+    @call
     def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None) -> Work:
         output, parts, op = self._only(outputs), list(self._only(inputs)), op_of(opts)
         return self._engine.submit(
@@ -82,6 +120,7 @@ class ProcessGroup(Base):  # type: ignore[misc]
     def _reduce_scatter_base(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         return self.reduce_scatter_tensor_coalesced([output], [input], opts)
 
+    @call
     def reduce_scatter_tensor_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> Work:
@@ -92,22 +131,26 @@ class ProcessGroup(Base):  # type: ignore[misc]
             inputs,
         )
 
+    @call
     def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> Work:
         parts, tensor = list(outputs[0]) if outputs else [], self._only(inputs)
         return self._engine.submit(
             lambda run: operations.gather(run, parts, tensor, opts.rootRank), parts, [tensor]
         )
 
+    @call
     def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> Work:
         tensor, parts = self._only(outputs), list(inputs[0]) if inputs else []
         return self._engine.submit(
             lambda run: operations.scatter(run, tensor, parts, opts.rootRank), [tensor], parts
         )
 
+    @call
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
         to, source = list(outputs), list(inputs)
         return self._engine.submit(lambda run: operations.all_to_all(run, to, source), to, source)
 
+    @call
     def alltoall_base(
         self,
         output: Tensor,
@@ -121,13 +164,13 @@ class ProcessGroup(Base):  # type: ignore[misc]
             lambda run: operations.all_to_all_single(run, output, input, *splits), [output], [input]
         )
 
+    @call
     def send(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
-        tensor = self._only(tensors)
-        return self._engine.submit(lambda run: run.send(tensor, peer, tag=tag), [tensor], send=peer)
+        return self._transfer(True, self._only(tensors), peer, tag)
 
+    @call
     def recv(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
-        tensor = self._only(tensors)
-        return self._engine.submit(lambda run: run.recv(tensor, peer, tag=tag), [tensor], recv=peer)
+        return self._transfer(False, self._only(tensors), peer, tag)
 
     def barrier(self, opts: Any = None) -> Work:
         return self._engine.barrier()
@@ -153,11 +196,14 @@ class ProcessGroup(Base):  # type: ignore[misc]
     def eager_connect_single_device(self, device: torch.device) -> None:
         with self._engine.guard():
             self._engine.side(device)
+        ProcessGroup._bound = ProcessGroup._bound or (self, device)
 
     def shutdown(self) -> None:
+        self._unbind()
         self._engine._leave(None)
 
     def abort(self) -> None:
+        self._unbind()
         self._engine.fail(AbortedError("the process group was aborted"))
 
     def _get_backend(self, device: torch.device) -> "ProcessGroup":
@@ -181,11 +227,40 @@ class ProcessGroup(Base):  # type: ignore[misc]
     def setGroupDesc(self, description: str) -> None:
         self._description = description
 
+    def _unbind(self) -> None:
+        if ProcessGroup._bound and ProcessGroup._bound[0] is self:
+            ProcessGroup._bound = None
+
     def _only(self, items: Any) -> Any:
-        with self._engine.guard():
-            if isinstance(items, Tensor) or len(items) != 1:
-                raise InvalidError("a rank gives a list of one tensor, or of one list of them")
+        if isinstance(items, Tensor):
+            return items
+        if len(items) != 1:
+            raise InvalidError("a rank gives one tensor, or one list of them")
         return items[0]
+
+    def _transfer(self, sends: bool, tensor: Tensor, peer: int, tag: int) -> Work:
+        work: Work | None
+        work, coming = vars(self._batch).pop("rest", (None, 0))
+        if work is None:
+            transfers = [(sends, tensor, peer, tag)]
+            if tensor.is_cuda and (batch := _batches.enclosing()):
+                # As torch does, for the one that it has passed on.
+                real = [
+                    torch.view_as_real(t) if t.is_complex() else t
+                    for t in unwrapped([one.tensor for one in batch])
+                ]
+                transfers = [
+                    (one.op is dist.isend, t, one.group_peer, one.tag)
+                    for one, t in zip(batch, real, strict=True)
+                ]
+            tensors, directions = [one[1] for one in transfers], [one[::2] for one in transfers]
+            work = self._engine.submit(
+                lambda run: run._transfer(transfers), tensors, (), directions
+            )
+            coming = len(transfers)
+        if coming > 1:
+            self._batch.rest = work, coming - 1
+        return work
 
     def _each(
         self, call: Callable[[Collectives, Tensor, Tensor], None], outputs: Tensors, inputs: Tensors

@@ -13,7 +13,9 @@ from typing import Any, TypeAlias
 import torch
 import torch.distributed as dist
 
+from .._communicator import Communicator
 from .._errors import DeadlineError
+from .._stream import TorchStream
 
 Task: TypeAlias = Callable[[], None]
 
@@ -40,18 +42,30 @@ class CpuWork(Work):
         super().__init__(results)
         self._done = threading.Event()
         self._error: Exception | None = None
-        self._future: torch.futures.Future[Any] = torch.futures.Future()
+        self._futures: list[torch.futures.Future[Any]] = []
+        self._lock = threading.Lock()
 
     def run(self, task: Task) -> None:
         try:
             task()
         except Exception as error:
             self._error = error
+        with self._lock:
             self._done.set()
-            self._future.set_exception(error)
-        else:
-            self._done.set()
-            self._future.set_result(self._results)
+        # A future's callbacks may make more calls and wait for them, so they need a thread.
+        if self._futures:
+            try:
+                threading.Thread(target=self._settle, args=self._futures, daemon=False).start()
+            except RuntimeError:
+                # The interpreter is exiting.
+                self._settle(*self._futures)
+
+    def _settle(self, *futures: torch.futures.Future[Any]) -> None:
+        for future in futures:
+            if self._error:
+                future.set_exception(self._error)
+            else:
+                future.set_result(self._results)
 
     def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:
         if not self._done.wait(timeout.total_seconds() or None):
@@ -67,9 +81,15 @@ class CpuWork(Work):
         return self._error
 
     def get_future(self) -> torch.futures.Future[Any]:
+        future: torch.futures.Future[Any] = torch.futures.Future()
+        with self._lock:
+            if self._done.is_set():
+                self._settle(future)
+            else:
+                self._futures.append(future)
         # C++ callers, such as DDP, take the exception of a Python future for its value. One that
         # is raised in a callback is an error for them too.
-        return self._future.then(lambda future: future.value())
+        return future.then(lambda done: done.value())
 
 
 class CpuLane:
@@ -142,8 +162,9 @@ class CudaWork(Work):
 class CudaLane:
     """A stream, on which each task follows what the current stream holds."""
 
-    def __init__(self, device: torch.device, check: Callable[[], None]) -> None:
-        self.stream, self.check = torch.cuda.Stream(device, priority=-1), check
+    def __init__(self, comm: Communicator, check: Callable[[], None]) -> None:
+        self._owner = TorchStream(comm)
+        self.stream, self.check = self._owner.stream, check
         self.lock = threading.RLock()
         #: Weak, since it holds its results.
         self._last: Callable[[], CudaWork | None] = lambda: None

@@ -100,8 +100,15 @@ unsafe impl<T: bytemuck::Pod> Arg<T> for T {
 }
 
 /// The memory that a call keeps alive.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct Holds(#[doc(hidden)] pub Vec<Arc<dyn Any + Send + Sync>>);
+
+impl Default for Holds {
+    /// With room for those of an MoE call, whose launch would otherwise grow it three times.
+    fn default() -> Self {
+        Self(Vec::with_capacity(32))
+    }
+}
 
 /// A kernel with its arguments, ready to be launched any number of times.
 #[derive(Clone)]
