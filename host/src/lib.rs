@@ -76,5 +76,6 @@ pub mod __private {
     pub use warpwire_simt::form::Kind;
 
     pub use crate::library::{Argument, LoadedKernel, load};
+    pub use crate::moe::raw::RawPlan;
     pub use crate::stream::mark::{Mark, keep, mark, release};
 }

@@ -43,7 +43,7 @@ mod _native {
         kernels::{DevComm, Kernel},
         main,
         memory::{Buffer, Window},
-        moe::{Batch, Moe, Plan, Sent, moe_bytes},
+        moe::{Moe, Plan, Sent, moe_bytes},
         prefill::{Prefill, Routing, prefill_bytes},
         rma::Rma,
         stream::Stream,

@@ -2,6 +2,7 @@
 
 use parking_lot::Mutex;
 use pyo3::prelude::*;
+use warpwire::__private::RawPlan;
 use warpwire::{Communicator, MoeFormat, MoeShape, SentCall};
 
 use crate::comm::Comm;
@@ -15,20 +16,7 @@ pub(crate) struct Moe(Owned<(Communicator, warpwire::Moe)>);
 
 /// A shape and a format that fit a [`Moe`].
 #[pyclass(frozen)]
-pub(crate) struct Plan {
-    shape: MoeShape,
-    format: MoeFormat,
-    /// The bytes of a batch's rows, of its scales, and of the rest, which starts with its counts.
-    #[pyo3(get)]
-    parts: [usize; 3],
-}
-
-#[pyclass(frozen)]
-pub(crate) struct Batch {
-    batch: warpwire::Batch,
-    shape: MoeShape,
-    tokens: usize,
-}
+pub(crate) struct Plan(RawPlan);
 
 #[pyclass(frozen)]
 pub(crate) struct Sent(Mutex<Option<SentCall>>);
@@ -62,59 +50,50 @@ impl Moe {
                 return Err(InvalidError::new_err(format!("format is {format:?}; {known}")));
             }
         };
-        let shape = shape_of(shape);
-        Ok(Plan { shape, format, parts: self.0.1.__batch_parts(shape, format).or_raise()? })
+        RawPlan::new(&self.0.1, shape_of(shape), format).map(Plan).or_raise()
     }
 
-    /// The addresses are those of `x`, `topk_idx`, the plan's three parts, and the statistics or 0.
+    #[allow(clippy::too_many_arguments, reason = "a tuple would cost time")]
     fn dispatch(
         &self,
         py: Python<'_>,
         stream: &Stream,
         plan: &Plan,
-        tokens: usize,
-        addresses: (usize, usize, usize, usize, usize, usize),
         split: bool,
-    ) -> PyResult<(Batch, Option<Sent>)> {
-        let ((comm, moe), &Plan { shape, format, parts }) = (&*self.0, plan);
-        let (x, ids, rows, scales, rest, totals) = addresses;
-        stream.enqueue(py, |stream| {
-            let part = |address, index: usize| foreign(comm, address, parts[index]);
-            let memory = [part(rows, 0)?, part(scales, 1)?, part(rest, 2)?];
-            let mut batch = moe.__batch_of(shape, format, memory)?;
-            if totals != 0 {
-                batch.set_statistics(Some(&foreign(comm, totals, batch.counts().len())?))?;
-            }
-            let x = foreign(comm, x, tokens * shape.hidden)?;
-            let ids = foreign(comm, ids, tokens * shape.topk)?;
-            let sent = match split {
-                true => Some(moe.send_dispatch(stream, &x, &ids, &mut batch)?),
-                false => moe.dispatch(stream, &x, &ids, &mut batch).map(|()| None)?,
-            };
-            Ok((Batch { batch, shape, tokens }, sent.map(Sent::from)))
-        })
+        tokens: usize,
+        x: usize,
+        ids: usize,
+        rows: usize,
+        scales: usize,
+        rest: usize,
+        totals: usize,
+    ) -> PyResult<Option<Sent>> {
+        let addresses = [x, ids, rows, scales, rest, totals];
+        // SAFETY: the package has checked each array against the plan, and keeps it.
+        let sent = stream.enqueue(py, |stream| unsafe {
+            plan.0.dispatch((&self.0.1, stream), tokens, addresses, split)
+        });
+        Ok(sent?.map(Sent::from))
     }
 
-    /// The addresses are those of the experts' outputs, the weights and the result.
+    #[allow(clippy::too_many_arguments, reason = "as above")]
     fn combine(
         &self,
         py: Python<'_>,
         stream: &Stream,
-        batch: &Batch,
-        addresses: (usize, usize, usize),
+        plan: &Plan,
         split: bool,
+        tokens: usize,
+        rest: usize,
+        outputs: usize,
+        weights: usize,
+        y: usize,
     ) -> PyResult<Option<Sent>> {
-        let ((comm, moe), Batch { batch, shape, tokens }) = (&*self.0, batch);
-        stream.enqueue(py, |stream| {
-            let rows = batch.counts().len() * comm.size() * shape.max_tokens;
-            let outputs = foreign(comm, addresses.0, rows * shape.hidden)?;
-            let weights = foreign(comm, addresses.1, tokens * shape.topk)?;
-            let y = foreign(comm, addresses.2, tokens * shape.hidden)?;
-            match split {
-                true => Ok(Some(moe.send_combine(stream, batch, &outputs, &weights, &y)?.into())),
-                false => moe.combine(stream, batch, &outputs, &weights, &y).map(|()| None),
-            }
-        })
+        // SAFETY: as above.
+        let sent = stream.enqueue(py, |stream| unsafe {
+            plan.0.combine((&self.0.1, stream), tokens, [rest, outputs, weights, y], split)
+        });
+        Ok(sent?.map(Sent::from))
     }
 
     fn receive(&self, py: Python<'_>, stream: &Stream, sent: &Sent) -> PyResult<()> {
@@ -140,6 +119,14 @@ impl Moe {
         let (comm, moe) = &*self.0;
         stream
             .enqueue(py, |stream| stream.copy(&foreign(comm, address, comm.size())?, moe.masked()))
+    }
+}
+
+#[pymethods]
+impl Plan {
+    /// The bytes of a batch but for its rows and scales. They start with its counts.
+    fn rest_bytes(&self) -> usize {
+        self.0.rest_bytes()
     }
 }
 

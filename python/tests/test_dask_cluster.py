@@ -144,7 +144,7 @@ def test_a_killed_worker_raises_and_the_computation_finishes(client):
 
 
 def test_the_command_line_and_an_asynchronous_client(tmp_path):
-    dask_command, path = Path(sys.executable).with_name("dask"), tmp_path / "scheduler.json"
+    command, path = [sys.executable, "-m", "dask"], tmp_path / "scheduler.json"
     shared = ["--scheduler-file", path, "--host", "127.0.0.1", "--no-dashboard"]
     scheduler = [
         "scheduler",
@@ -172,7 +172,7 @@ def test_the_command_line_and_an_asynchronous_client(tmp_path):
             async with await warpwire.dask.connect(client, device="cpu") as group:
                 assert await group.run(lambda comm: comm.size) == [1]
 
-    children = [subprocess.Popen([dask_command, *own, *shared]) for own in (scheduler, worker)]
+    children = [subprocess.Popen([*command, *own, *shared]) for own in (scheduler, worker)]
     try:
         asyncio.run(use())
         for child in reversed(children):

@@ -13,7 +13,7 @@ from support import ROOT, python
 
 import warpwire
 
-COMMAND = Path(sys.executable).with_name("warpwire")
+COMMAND = sys.executable, "-m", "warpwire"
 
 
 def test_importing_starts_nothing():
@@ -31,12 +31,23 @@ def test_importing_starts_nothing():
 
 def test_the_command_runs_the_sample():
     sample = ROOT / "examples/data/granite-layer12.safetensors"
-    command = [COMMAND, "moe", "--input", sample, "--experts", "32", "--ranks", "2", "--iters", "1"]
+    command = [
+        *COMMAND,
+        "moe",
+        "--input",
+        sample,
+        "--experts",
+        "32",
+        "--ranks",
+        "2",
+        "--iters",
+        "1",
+    ]
     report = json.loads(
         subprocess.run([*command, "--json"], check=True, capture_output=True).stdout
     )
     assert os.environ["WARPWIRE_DEVICE"] in json.dumps(report)
-    refused = subprocess.run([COMMAND, "moe"], capture_output=True, text=True)
+    refused = subprocess.run([*COMMAND, "moe"], capture_output=True, text=True)
     assert refused.returncode == 2
     assert "--experts" in refused.stderr
 
@@ -54,7 +65,7 @@ def test_the_examples_in_the_manual_run():
     page = (ROOT / "docs/python.md").read_text()
     code = page.split("```python\n")[1].split("```")[0]
     subprocess.run(
-        [COMMAND, "run", "-n", "2", "--", sys.executable, "-c", code],
+        [*COMMAND, "run", "-n", "2", "--", sys.executable, "-c", code],
         check=True,
         env=os.environ | {"WARPWIRE_DEVICE": "cpu"},
     )
@@ -97,7 +108,7 @@ def test_a_wait_lets_other_threads_run_and_answers_ctrl_c(wait):
 
 
 def launch(code):
-    command = [COMMAND, "run", "-n", "2", "--", sys.executable, "-c", inspect.cleandoc(code)]
+    command = [*COMMAND, "run", "-n", "2", "--", sys.executable, "-c", inspect.cleandoc(code)]
     environment = os.environ | {"WARPWIRE_DEVICE": "cpu", "WARPWIRE_TIMEOUT_MS": "600000"}
     return subprocess.run(command, capture_output=True, text=True, env=environment, timeout=100)
 

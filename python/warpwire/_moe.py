@@ -50,10 +50,10 @@ class Batch:
         scale = "uint32" if format == "fp8-ue8m0" else "float32"
         self.rows = comm.buffer((experts, room, shape.hidden), element)
         self.scales = comm.buffer((experts, shape.scales(format), room), scale)
-        self._rest = comm.buffer(self._plan.parts[2] // 4, "int32")
+        self._rest = comm.buffer(self._plan.rest_bytes() // 4, "int32")
         self.counts = self._rest[:experts]
-        #: The last dispatch, and its tokens.
-        self._sent: tuple[_native.Batch, int] | None = None
+        #: Those of the last dispatch.
+        self._tokens: int | None = None
 
 
 class Moe(Exchange[_native.Moe]):
@@ -86,10 +86,8 @@ class Moe(Exchange[_native.Moe]):
             a, b, c = (call.writes("batch", one) for one in (batch.rows, batch.scales, batch._rest))
             ready = call.stream()
             addresses = (rows.address, ids.address, a.address, b.address, c.address, 0)
-            batch._sent = (
-                self._raw.dispatch(ready, batch._plan, tokens, addresses, False)[0],
-                tokens,
-            )
+            self._raw.dispatch(ready, batch._plan, False, tokens, *addresses)
+            batch._tokens = tokens
 
     def combine(
         self, y: Any, batch: Batch, outputs: Any, topk_weights: Any, *, stream: object = None
@@ -97,17 +95,17 @@ class Moe(Exchange[_native.Moe]):
         """Fills `y` with the weighted sums of the experts' `outputs`, shaped like `batch.rows`."""
         with Call(self._comm, stream, self.abort) as call:
             self._check_owner(batch)
-            if batch._sent is None:
+            if (tokens := batch._tokens) is None:
                 raise InvalidError("batch has not been dispatched")
-            sent, tokens = batch._sent
             to, rows = call.writes("y", y), call.reads("outputs", outputs)
             weights = call.reads("topk_weights", topk_weights)
-            call.reads("batch", batch._rest)
+            rest = call.reads("batch", batch._rest)
             to.expect("bfloat16", (tokens, self._shape.hidden))
             rows.expect("bfloat16", batch.rows.shape)
             weights.expect("float32", (tokens, self._shape.topk))
             ready = call.stream()
-            self._raw.combine(ready, sent, (rows.address, weights.address, to.address), False)
+            addresses = rest.address, rows.address, weights.address, to.address
+            self._raw.combine(ready, batch._plan, False, tokens, *addresses)
 
     def _check_owner(self, batch: Batch) -> None:
         if not isinstance(batch, Batch) or batch._moe is not self:

@@ -114,10 +114,8 @@ class Collectives:
     def abort(self, reason: str) -> None: ...
 
 class Plan:
-    @property
-    def parts(self) -> list[int]: ...
+    def rest_bytes(self) -> int: ...
 
-class Batch: ...
 class Sent: ...
 
 class Moe:
@@ -127,12 +125,25 @@ class Moe:
         self,
         stream: Stream,
         plan: Plan,
-        tokens: int,
-        addresses: tuple[int, int, int, int, int, int],
         split: bool,
-    ) -> tuple[Batch, Sent | None]: ...
+        tokens: int,
+        x: int,
+        ids: int,
+        rows: int,
+        scales: int,
+        rest: int,
+        totals: int,
+    ) -> Sent | None: ...
     def combine(
-        self, stream: Stream, batch: Batch, addresses: tuple[int, int, int], split: bool
+        self,
+        stream: Stream,
+        plan: Plan,
+        split: bool,
+        tokens: int,
+        rest: int,
+        outputs: int,
+        weights: int,
+        y: int,
     ) -> Sent | None: ...
     def receive(self, stream: Stream, sent: Sent) -> None: ...
     def check(self) -> None: ...

@@ -58,11 +58,11 @@ impl Batch {
 }
 
 /// The parts of a batch, as ranges of bytes.
-struct Plan {
-    layout: Layout,
-    experts: Range<usize>,
-    parts: [Range<usize>; 8],
-    bytes: usize,
+pub(super) struct Plan {
+    pub(super) layout: Layout,
+    pub(super) experts: Range<usize>,
+    pub(super) parts: [Range<usize>; 8],
+    pub(super) bytes: usize,
 }
 
 impl Moe {
@@ -84,39 +84,14 @@ impl Moe {
         format: MoeFormat,
         memory: &Buffer<u8>,
     ) -> Result<Batch> {
-        let Plan { parts: [rows, scales, counts, ..], bytes, .. } = self.plan(shape, format)?;
+        let Plan { layout, experts, parts, bytes } = self.plan(shape, format)?;
         ensure!(memory.len() >= bytes, "the batch needs {bytes} bytes, and got {}", memory.len());
-        let [rows, scales, rest] =
-            [rows, scales, counts.start..bytes].map(|part| memory.slice(part));
-        self.__batch_of(shape, format, [rows?, scales?, rest?])
-    }
-
-    /// The bytes of a batch's rows, of its scales, and of the rest, which starts with its counts.
-    /// Not part of the API.
-    #[doc(hidden)]
-    pub fn __batch_parts(&self, shape: MoeShape, format: MoeFormat) -> Result<[usize; 3]> {
-        let Plan { parts: [rows, scales, counts, ..], bytes, .. } = self.plan(shape, format)?;
-        Ok([rows.len(), scales.len(), bytes - counts.start])
-    }
-
-    /// A batch whose three parts lie apart. Not part of the API.
-    #[doc(hidden)]
-    pub fn __batch_of(
-        &self,
-        shape: MoeShape,
-        format: MoeFormat,
-        memory: [Buffer<u8>; 3],
-    ) -> Result<Batch> {
-        let Plan { layout, experts, parts: [rows, scales, others @ ..], .. } =
-            self.plan(shape, format)?;
         ensure!(
-            memory.iter().all(|part| part.as_ptr().addr().is_multiple_of(16)),
+            memory.as_ptr().addr().is_multiple_of(16),
             "a batch's memory must start on a multiple of 16 bytes"
         );
-        let (rows, scales) = (memory[0].slice(..rows.len()), memory[1].slice(..scales.len()));
-        let first = others[0].start;
-        let [counts, calls, returned, returns, selections, own_rows] =
-            others.map(|part| memory[2].slice(part.start - first..part.end - first));
+        let [rows, scales, counts, calls, returned, returns, selections, own_rows] =
+            parts.map(|part| memory.slice(part));
         let counts = counts?.cast()?;
         let statistics = counts.slice(..0)?;
         Ok(Batch {
@@ -135,7 +110,7 @@ impl Moe {
         })
     }
 
-    fn plan(&self, shape: MoeShape, format: MoeFormat) -> Result<Plan> {
+    pub(super) fn plan(&self, shape: MoeShape, format: MoeFormat) -> Result<Plan> {
         let (comm, exchange) = (&self.devcomm.comm, &self.exchange);
         let layout = shape.layout([comm.size(), self.blocks], format, !exchange.mask.is_empty())?;
         ensure!(

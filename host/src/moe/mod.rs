@@ -4,6 +4,7 @@ mod batch;
 mod buffers;
 mod builder;
 pub(crate) mod prefill;
+pub(crate) mod raw;
 mod shape;
 
 use warpwire_kernels::moe::{self as kernels, Layout, Phases, THREADS};
@@ -199,11 +200,15 @@ impl Moe {
         check_len("y", y, tokens, layout.hidden)?;
         let window = window.map_or_else(|| self.exchange.regions.slice(..0)?.cast(), Ok)?;
         let outputs = Outputs { rows, window };
-        // Warps that find no work still hold up the others, so a small call gets half as many.
-        let small = layout.max_tokens * layout.topk * layout.hidden <= self.blocks * SMALL_SHARE;
-        Ok((self.grid(layout, if small { THREADS / 2 } else { THREADS }), move |phases| {
+        Ok((self.combining_grid(layout), move |phases| {
             kernels::combine(&self.exchange, layout, routing, phases, tokens, &outputs, weights, y)
         }))
+    }
+
+    /// Warps that find no work still hold up the others, so a small call gets half as many.
+    fn combining_grid(&self, layout: Layout) -> Grid {
+        let small = layout.max_tokens * layout.topk * layout.hidden <= self.blocks * SMALL_SHARE;
+        self.grid(layout, if small { THREADS / 2 } else { THREADS })
     }
 
     fn grid(&self, layout: Layout, threads: usize) -> Grid {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -19,8 +20,38 @@ Hook: TypeAlias = Callable[[], None]
 Layout: TypeAlias = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
 
 BF16, F32, I32, I64 = torch.bfloat16, torch.float32, torch.int32, torch.int64
-#: What the code of torch.compile allocates and slices with. They take a third of the usual time.
+#: What the code of torch.compile allocates with. It takes a third of the usual time.
 QUICK: Any = torch._C._dynamo.guards
+BLOCK_BYTES, BLOCK_PLACES = 4 << 20, 64
+
+
+class Ways:
+    """Memory for dispatches' counts, each followed by its way back. No place is given twice.
+
+    Slicing a block in one go takes a fifth of the time of allocating and slicing for each call.
+    """
+
+    def __init__(self, size: int, experts: int, device: torch.device) -> None:
+        self._words, self._experts, self._device = -(-size // 256) * 64, experts, device
+        self._stream: _native.Stream | None = None
+        self._ready: list[tuple[Tensor, int]] = []
+
+    def take(self, stream: _native.Stream, capturing: bool) -> tuple[Tensor, int]:
+        """The counts, which keep their block alive, and their address."""
+        if capturing:
+            # A graph's memory must come from the graph's own pool.
+            return self._block(1)[0]
+        if stream is not self._stream or not self._ready:
+            places = min(max(BLOCK_BYTES // (4 * self._words), 1), BLOCK_PLACES)
+            self._stream, self._ready = stream, self._block(places)
+        return self._ready.pop()
+
+    def _block(self, places: int) -> list[tuple[Tensor, int]]:
+        # Counts may be used outside the mode that their block happened to be made in.
+        with torch.inference_mode(False):
+            block = torch.empty(places, self._words, dtype=I32, device=self._device)
+            addresses = itertools.count(block.data_ptr(), 4 * self._words)
+            return list(zip(block[:, : self._experts].unbind(), addresses, strict=False))
 
 
 class Plan(NamedTuple):
@@ -30,8 +61,7 @@ class Plan(NamedTuple):
     tokens: int
     rows: Layout
     scales: Layout | None
-    #: The counts, and then the way back.
-    rest: Layout
+    ways: Ways
     counts: tuple[int]
     ids: tuple[int, int]
     result: Layout
@@ -40,12 +70,12 @@ class Plan(NamedTuple):
 class Handle:
     """The way back of one dispatch."""
 
-    __slots__ = ("batch", "memory", "outputs", "owner", "plan")
+    __slots__ = ("memory", "outputs", "owner", "plan")
 
     owner: Decode
     plan: Plan
-    batch: _native.Batch
-    memory: Tensor
+    #: From `Ways`.
+    memory: tuple[Tensor, int]
     outputs: Tensor | None
 
 
@@ -55,6 +85,7 @@ class Decode:
         self._device = self._queue.device
         self._plans: dict[tuple[object, ...], Plan] = {}
         self._empty = QUICK._empty_strided_cpu if comm._gpu is None else QUICK._empty_strided_cuda
+        self._ways: dict[tuple[int, int], Ways] = {}
         self._masked_early: list[int] = []
         #: With masking its size depends on the shape, so the first dispatch makes it.
         self._moe: Any = None if masking else _native.Moe(comm._raw, size, False)
@@ -93,12 +124,13 @@ class Decode:
             (words * room, 1, room),
             I32 if format == "fp8-ue8m0" else F32,
         )
+        sizes = native.rest_bytes(), local
         return Plan(
             native,
             tokens,
             rows=((local, room, hidden), (room * hidden, hidden, 1), element),
             scales=scales if words else None,
-            rest=((native.parts[2] // 4,), (1,), I32),
+            ways=self._ways.setdefault(sizes, Ways(*sizes, self._device)),
             counts=(local,),
             ids=(tokens, topk),
             result=((tokens, hidden), (hidden, 1), BF16),
@@ -129,29 +161,33 @@ class Decode:
         plan = self._plans.get(key)
         if plan is None:
             plan = self._plans[key] = self._plan(x, topk_idx, max_tokens, experts, format)
-        native, tokens, of_rows, of_scales, of_rest, of_counts, _, _ = plan
+        native, tokens, of_rows, of_scales, ways, of_counts, _, _ = plan
         if totals is not None:
             name = "cumulative_local_expert_recv_stats"
             if queue.exactly(name, totals, I32, of_counts) is not totals:
                 raise InvalidError(f"{name} should be contiguous")
 
-        rows, rest = empty(*of_rows), empty(*of_rest)
-        scales = empty(*of_scales) if of_scales else None
-        addresses = (
+        handle = Handle()
+        handle.owner, handle.plan = self, plan
+        handle.outputs = hook = None
+        handle.memory = counts, rest = ways.take(
+            stream, not queue.emulated and torch._C._cuda_isCurrentStreamCapturing()
+        )
+        rows, scales = empty(*of_rows), empty(*of_scales) if of_scales else None
+        sent = self._moe.dispatch(
+            stream,
+            native,
+            split,
+            tokens,
             x.data_ptr(),
             topk_idx.data_ptr(),
             rows.data_ptr(),
             0 if scales is None else scales.data_ptr(),
-            rest.data_ptr(),
+            rest,
             0 if totals is None else totals.data_ptr(),
         )
-        handle = Handle()
-        handle.owner, handle.plan, handle.memory = self, plan, rest
-        handle.outputs = hook = None
-        handle.batch, sent = self._moe.dispatch(stream, native, tokens, addresses, split)
         if split or queue.emulated:
-            hook = self._finish(stream, sent, (x, topk_idx, rows, scales, rest, totals))
-        counts = QUICK._reinterpret_tensor(rest, of_counts, (1,), 0)
+            hook = self._finish(stream, sent, (x, topk_idx, rows, scales, counts, totals))
         return rows if scales is None else (rows, scales), counts, handle, hook
 
     def combine(
@@ -179,8 +215,8 @@ class Decode:
             else queue.exactly("out", out, BF16, plan.result[0])
         )
 
-        addresses, hook = (x.data_ptr(), topk_weights.data_ptr(), y.data_ptr()), None
-        sent = self._moe.combine(stream, handle.batch, addresses, split)
+        addresses = handle.memory[1], x.data_ptr(), topk_weights.data_ptr(), y.data_ptr()
+        sent, hook = self._moe.combine(stream, plan.native, split, plan.tokens, *addresses), None
         if split or queue.emulated:
             hook = self._finish(stream, sent, (x, topk_weights, y, handle.memory))
         if out is None or y is out:

@@ -106,7 +106,7 @@ pub struct Holds(#[doc(hidden)] pub Vec<Arc<dyn Any + Send + Sync>>);
 impl Default for Holds {
     /// With room for those of an MoE call, whose launch would otherwise grow it three times.
     fn default() -> Self {
-        Self(Vec::with_capacity(32))
+        Self(Vec::with_capacity(24))
     }
 }
 
