@@ -5,22 +5,51 @@ apart can queue behind one that waits for them, so the first looks up the stack 
 """
 
 import sys
+import threading
+from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, TypeAlias
 
+import torch
 import torch.distributed as dist
 
-#: How far above us the batch's own frame can be: past the group's method and torch's wrappers.
-DEPTH = 8
+from .._operands import with_memory
+from ._work import Work
+
+#: Whether it sends, its tensor, its peer and its tag.
+Transfer: TypeAlias = tuple[bool, torch.Tensor, int, int]
+
+#: How far above us the batch's own frame can be: past the group's methods and torch's wrappers.
+DEPTH = 10
 
 
-def enclosing() -> list[Any] | None:
-    """The `P2POp`s of the batch that the calling thread is in, if any."""
+class Batches(threading.local):
+    #: The work of the batch that this thread is in, and how many of its transfers are yet to come.
+    _rest: tuple[Work, int] | None = None
+
+    def post(self, transfer: Transfer, submit: Callable[[list[Transfer]], Work]) -> Work:
+        if self._rest is None:
+            transfers = (transfer[1].is_cuda and enclosing()) or [transfer]
+            self._rest = submit(transfers), len(transfers)
+        work, coming = self._rest
+        self._rest = (work, coming - 1) if coming > 1 else None
+        return work
+
+
+def enclosing() -> list[Transfer]:
+    """Those of the batch that the calling thread is in, if any."""
     frame: FrameType | None = sys._getframe(1)
     for _ in range(DEPTH):
         if frame is None:
             break
         if frame.f_code is dist.batch_isend_irecv.__code__:
-            return list(frame.f_locals["p2p_op_list"])
+            return [transfer_of(one) for one in frame.f_locals["p2p_op_list"]]
         frame = frame.f_back
-    return None
+    return []
+
+
+def transfer_of(operation: Any) -> Transfer:
+    """As `isend` and `irecv` would pass it on."""
+    tensor = with_memory("the tensor", operation.tensor)
+    real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    return operation.op is dist.isend, real, operation.group_peer, operation.tag

@@ -1,7 +1,6 @@
 """The process group that `torch.distributed` calls."""
 
 import functools
-import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, ClassVar, NoReturn
@@ -14,8 +13,8 @@ from .._collectives import Collectives
 from .._errors import AbortedError, InvalidError
 from .._operands import with_memory
 from .._settings import Options
-from . import _batches
 from . import _operations as operations
+from ._batches import Batches, Transfer
 from ._engine import Engine
 from ._operations import lacking, op_of
 from ._work import Work
@@ -64,8 +63,7 @@ class ProcessGroup(Base):  # type: ignore[misc]
         deadline: Options = {"timeout": timeout.total_seconds()}
         self._store, self._name, self._description = store, "", ""
         self._engine = Engine(store, rank, size, deadline | (options or Options()))
-        #: For a thread within a batch: its work, and how many of its transfers are yet to come.
-        self._batch = threading.local()
+        self._batches = Batches()
         if ProcessGroup._bound:
             self.eager_connect_single_device(ProcessGroup._bound[1])
 
@@ -166,11 +164,11 @@ class ProcessGroup(Base):  # type: ignore[misc]
 
     @call
     def send(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
-        return self._transfer(True, self._only(tensors), peer, tag)
+        return self._batches.post((True, self._only(tensors), peer, tag), self._transfer)
 
     @call
     def recv(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
-        return self._transfer(False, self._only(tensors), peer, tag)
+        return self._batches.post((False, self._only(tensors), peer, tag), self._transfer)
 
     def barrier(self, opts: Any = None) -> Work:
         return self._engine.barrier()
@@ -238,29 +236,10 @@ class ProcessGroup(Base):  # type: ignore[misc]
             raise InvalidError("a rank gives one tensor, or one list of them")
         return items[0]
 
-    def _transfer(self, sends: bool, tensor: Tensor, peer: int, tag: int) -> Work:
-        work: Work | None
-        work, coming = vars(self._batch).pop("rest", (None, 0))
-        if work is None:
-            transfers = [(sends, tensor, peer, tag)]
-            if tensor.is_cuda and (batch := _batches.enclosing()):
-                # As torch does, for the one that it has passed on.
-                real = [
-                    torch.view_as_real(t) if t.is_complex() else t
-                    for t in unwrapped([one.tensor for one in batch])
-                ]
-                transfers = [
-                    (one.op is dist.isend, t, one.group_peer, one.tag)
-                    for one, t in zip(batch, real, strict=True)
-                ]
-            tensors, directions = [one[1] for one in transfers], [one[::2] for one in transfers]
-            work = self._engine.submit(
-                lambda run: run._transfer(transfers), tensors, (), directions
-            )
-            coming = len(transfers)
-        if coming > 1:
-            self._batch.rest = work, coming - 1
-        return work
+    def _transfer(self, transfers: list[Transfer]) -> Work:
+        tensors = [tensor for _, tensor, _, _ in transfers]
+        directions = [(sends, peer) for sends, _, peer, _ in transfers]
+        return self._engine.submit(lambda run: run._transfer(transfers), tensors, (), directions)
 
     def _each(
         self, call: Callable[[Collectives, Tensor, Tensor], None], outputs: Tensors, inputs: Tensors
