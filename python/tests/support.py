@@ -3,6 +3,7 @@
 import datetime
 import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -26,10 +27,21 @@ context.set_forkserver_preload(["torch", "torch._dynamo", "numpy", "pytest", "wa
 
 
 def _rank(function, rank, size, path, results):
+    global _job
+    _job = dist.FileStore(path, size), rank, size
     try:
-        results.send((True, function(dist.FileStore(path, size), rank, size)))
+        results.send((True, function(*_job)))
     except BaseException:
         results.send((False, traceback.format_exc()))
+
+
+def kill(victim):
+    """All ranks call it. The victim dies once none of the others is still in an earlier call."""
+    store, rank, size = _job
+    store.set(f"kill/{rank}", "")
+    if rank == victim:
+        store.wait([f"kill/{other}" for other in range(size)])
+        os.kill(os.getpid(), signal.SIGKILL)
 
 
 def processes(size, function, dying=()):

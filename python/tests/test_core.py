@@ -2,14 +2,13 @@
 
 import gc
 import os
-import signal
 import weakref
 
 import numpy
 import pytest
 import torch
 import torch.distributed as dist
-from support import DEVICE, noise, on_comm, on_group, processes, same
+from support import DEVICE, kill, noise, on_comm, on_group, processes, same
 
 import warpwire
 from warpwire import InvalidError, MismatchError, PeerFailedError
@@ -246,8 +245,7 @@ def test_a_wait_ends_at_its_deadline():
 
 def survive(comm):
     run = comm.collectives()
-    if comm.rank == 0:
-        os.kill(os.getpid(), signal.SIGKILL)
+    kill(0)
     with pytest.raises(PeerFailedError, match="rank 0"):
         run.barrier()
     with comm.shrink() as rest:

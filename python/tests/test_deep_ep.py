@@ -2,13 +2,11 @@
 
 import functools
 import inspect
-import os
-import signal
 
 import pytest
 import torch
 import torch.distributed as dist
-from support import DEVICE, noise, on_group, processes, same
+from support import DEVICE, kill, noise, on_group, processes, same
 
 from warpwire import Error, InvalidError, MismatchError, PeerFailedError, deep_ep
 
@@ -317,9 +315,7 @@ def masking(rank, size):
 
     step(3)
     buffer.low_latency_clean_mask_buffer()
-    dist.barrier()
-    if rank == 2:
-        os.kill(os.getpid(), signal.SIGKILL)
+    kill(2)
     if rank == 0:
         buffer.low_latency_update_mask_buffer(2, True)
     step(2)

@@ -95,8 +95,10 @@ WAITS = {
 @pytest.mark.parametrize("wait", WAITS)
 def test_a_wait_lets_other_threads_run_and_answers_ctrl_c(wait):
     # The signal comes from a Python thread, which could not run if the wait held the GIL.
+    # A shell's background job starts with it ignored.
     child = python(
         "import os, signal, threading, time, warpwire\n"
+        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
         "threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()\n" + WAITS[wait],
         env=os.environ | {"WARPWIRE_DEVICE": "cpu", "WARPWIRE_TIMEOUT_MS": "600000"},
     )

@@ -4,7 +4,6 @@ import copy
 import datetime
 import functools
 import os
-import signal
 import subprocess
 import sys
 import time
@@ -13,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
-from support import DEVICE, ROOT, noise, on_group, processes, python, same
+from support import DEVICE, ROOT, kill, noise, on_group, processes, python, same
 from torch.distributed import ReduceOp
 
 from warpwire import DeadlineError, InvalidError, MismatchError, PeerFailedError
@@ -310,8 +309,7 @@ def test_a_mistake_is_named_on_every_rank_and_a_new_group_works():
 def dies_in_training(rank, size):
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
     loss = model(torch.ones(2)).sum()
-    if rank == 0:
-        os.kill(os.getpid(), signal.SIGKILL)
+    kill(0)
     with pytest.raises(RuntimeError, match="rank 0"):
         loss.backward()
     with pytest.raises(PeerFailedError, match="rank 0"):
