@@ -94,6 +94,9 @@ pub(crate) fn fault(devcomm: &DevComm, record: &FaultRecord) -> Error {
     {
         let _ = write!(message, "\n  {note}");
     }
+    if let (true, Some((peer, syndrome))) = (stalled, devcomm.resources.status.refused()) {
+        let _ = write!(message, "\n  a request to rank {peer} had ended with {syndrome}");
+    }
     if blamed.is_some() { control.blame_a_peer(message) } else { Error::new(kind, message) }
 }
 

@@ -3,6 +3,7 @@
 use std::mem::offset_of;
 use std::sync::atomic::{AtomicU32, Ordering};
 
+use warpwire_abi::mlx5::Syndrome;
 use warpwire_abi::{FaultRecord, Status};
 
 use crate::Result;
@@ -37,6 +38,12 @@ impl StatusPage {
         let recorded = self.word(offset_of!(Status, recorded)).load(Ordering::Acquire) != 0;
         // SAFETY: the record is written once, before that store.
         recorded.then(|| unsafe { (&raw const (*(self.address() as *const Status)).record).read() })
+    }
+
+    /// A peer that is gone, and the access error that its NIC gave ours.
+    pub(crate) fn refused(&self) -> Option<(u32, Syndrome)> {
+        let word = self.word(offset_of!(Status, refused)).load(Ordering::Relaxed);
+        (word != 0).then_some((word >> 16, Syndrome(word as u16)))
     }
 
     pub(crate) fn aborted(&self) -> bool {

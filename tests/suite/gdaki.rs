@@ -59,6 +59,25 @@ fn a_wait_for_the_answer_to_a_failed_put_gives_the_failure() {
 }
 
 #[test]
+fn a_peer_that_gives_up_first_does_not_hide_the_failure() {
+    soft(&format!("fail=0x13@{LATER}")).run(2, |rank| {
+        let player = Player::new(rank, 100)?;
+        if rank.rank() == 1 {
+            player.devcomm.abort("it heard nothing");
+        }
+        rank.barrier()?;
+        if rank.rank() == 0 {
+            let steps = [&[put(1, 0, 0, 100); LATER][..], &[flush(), wait(0, 1)]].concat();
+            let words = ["heard nothing", "a request to rank 1 had ended with a remote access"];
+            assert_error(player.play(&steps), ErrorKind::PeerFailed, &words);
+        }
+        // As in `after_failure`.
+        let _ = rank.barrier();
+        Ok(())
+    });
+}
+
+#[test]
 fn a_failure_that_no_kernel_has_seen_is_not_forgotten() {
     let outcome = soft(&format!("fail=0x14@{LATER}")).try_run(2, |rank| {
         let (sender, waiter) = (Player::new(rank, 100)?, Player::new(rank, 100)?);

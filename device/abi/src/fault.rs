@@ -49,6 +49,9 @@ pub struct Status {
     pub first_gone: u32,
     /// Set by the host: one more than a rank that failed to answer a get.
     pub get_failed: u32,
+    /// Set by the kernel: an access error that it put down to the peer's being gone. The
+    /// [`Syndrome`](crate::mlx5::Syndrome) is the low half, and the peer the high one.
+    pub refused: u32,
     /// The first fault.
     pub record: FaultRecord,
 }

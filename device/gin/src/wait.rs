@@ -114,10 +114,10 @@ pub(crate) fn until(
             }
             thread::pause();
         };
-        interrupt.map_or(Ok(()), Err)?;
         if comm.gdaki {
-            gdaki::tend(comm);
+            gdaki::tend(comm, interrupt.is_some());
         }
+        interrupt.map_or(Ok(()), Err)?;
         interrupt = patience.check(watch);
     }
     let mut done = false;

@@ -1,5 +1,7 @@
 //! Reading completions. Whoever needs one does so, and ticks the counters that it passes.
 
+use core::mem::offset_of;
+
 use warpwire_abi::gdaki::{Failure, Tick};
 use warpwire_abi::mlx5::{Syndrome, Tail};
 use warpwire_abi::{FaultKind, Status};
@@ -104,16 +106,20 @@ pub(super) fn explain(queue: Queue) {
 }
 
 /// A process that is killed loses its keys before its queue pairs, so its last answer can be an access
-/// error. The news of its death then follows at once.
+/// error. The news of its death then follows at once. But the peer may also have given up because this
+/// error silenced the queue pair, so it is kept for the report.
 #[cold]
 #[inline(never)]
 fn has_died(queue: Queue, syndrome: Syndrome) -> bool {
     const GRACE_NS: u64 = 200_000_000;
-    let gone = DevComm::current().header.status + Status::gone(queue.peer() as u32) as u64;
-    // SAFETY: the word lies in the status, which outlives the launch.
-    let (gone, since) = (unsafe { Atomic::<u32>::global(gone, Scope::System) }, thread::now_ns());
+    let (status, peer) = (DevComm::current().header.status, queue.peer() as u32);
+    // SAFETY: the words lie in the status, which outlives the launch.
+    let word = |at: usize| unsafe { Atomic::<u32>::global(status + at as u64, Scope::System) };
+    let since = thread::now_ns();
     while syndrome.is_remote_access() && thread::now_ns() - since < GRACE_NS {
-        if gone.load(Ordering::Relaxed) != 0 {
+        if word(Status::gone(peer)).load(Ordering::Relaxed) != 0 {
+            let refused = peer << 16 | u32::from(syndrome.0);
+            word(offset_of!(Status, refused)).store(refused, Ordering::Relaxed);
             return true;
         }
         thread::pause();
@@ -152,22 +158,26 @@ fn collect(queues: u64, count: u32, mut marked: u64) {
 }
 
 /// For a wait that is taking long. It may be waiting for the answer to a request that has failed or has
-/// not been rung, so each call looks at one queue.
+/// not been rung, so each call looks at one queue. The `last` of a wait that gives up looks at all.
 #[inline(always)]
 #[track_caller]
-pub(crate) fn tend(comm: DevComm) {
+pub(crate) fn tend(comm: DevComm, last: bool) {
     deferral::release(comm);
-    look_around(comm.header.queues, comm.header.contexts * comm.header.size);
+    look_around(comm.header.queues, comm.header.contexts * comm.header.size, last);
 }
 
 #[cold]
 #[inline(never)]
 #[track_caller]
-fn look_around(queues: u64, count: u32) {
+fn look_around(queues: u64, count: u32, everywhere: bool) {
     let random = thread::now_ns().wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
-    let queue = Queue(queues + ((random * u64::from(count)) >> 32) * Queue::BYTES);
-    reach(queue, queue.reserved().load(Ordering::Relaxed));
-    if fault(queue, false).is_some() {
-        explain(queue);
+    let chosen = ((random * u64::from(count)) >> 32) as u32;
+    for index in if everywhere { 0..count } else { chosen..chosen + 1 } {
+        thread::keep_rolled();
+        let queue = Queue(queues + u64::from(index) * Queue::BYTES);
+        reach(queue, queue.reserved().load(Ordering::Relaxed));
+        if fault(queue, false).is_some() {
+            return explain(queue);
+        }
     }
 }
