@@ -117,7 +117,9 @@ def launch(code):
 
 def test_the_exit_finishes_what_was_enqueued_and_a_forked_child_disturbs_nothing():
     done = launch("""
-        import os, sys, warpwire
+        import os, sys, warnings, warpwire
+        # From 3.12 on, Python warns of any fork beside a thread.
+        warnings.filterwarnings("ignore", "This process .* is multi-threaded")
         comm = warpwire.Communicator.from_env()
         collectives, stream = comm.collectives(), comm.stream()
         if os.fork() == 0:
