@@ -96,6 +96,8 @@ def main() -> int:
         for one in sets:
             one.check()
         eager = host_time(sets[0].dispatch), host_time(sets[0].combine)
+        with torch.cuda.stream(torch.cuda.Stream()):
+            aside = host_time(sets[0].dispatch)
         python = in_a_graph(sets)
         sets[0].check()
         buffer.destroy()
@@ -104,6 +106,7 @@ def main() -> int:
             Row(f"{tokens} tokens, from Python in a graph, us", python),
             Row(f"{tokens} tokens, Python over Rust", python / rust, most=1.1),
             Row(f"{tokens} tokens, host time of an eager dispatch, us", eager[0], most=15),
+            Row(f"{tokens} tokens, the same on a stream not the default, us", aside),
             Row(f"{tokens} tokens, host time of an eager combine, us", eager[1], most=15),
         ]
     print(torch.cuda.get_device_name())

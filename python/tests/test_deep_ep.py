@@ -123,6 +123,13 @@ def low_latency(hosts, rank, size):
         same(y, layer(x, ids, weights))
     same(totals, 4 * count)
 
+    # Counts are cut from one block, but a write to some leaves those that autograd has saved valid.
+    weight = torch.ones(local, device=DEVICE, requires_grad=True)
+    loss = (weight * count).sum()
+    buffer.low_latency_dispatch(x, ids, MOST, EXPERTS)[1].zero_()
+    loss.backward()
+    same(weight.grad, count.float())
+
     # Two batches in flight, with hooks, as in vLLM's dual-batch overlap.
     batches = [tokens(rank, 4, seed) for seed in (1, 2)]
     sent = [

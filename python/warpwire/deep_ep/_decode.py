@@ -47,8 +47,9 @@ class Ways:
         return self._ready.pop()
 
     def _block(self, places: int) -> list[tuple[Tensor, int]]:
-        # Counts may be used outside the mode that their block happened to be made in.
-        with torch.inference_mode(False):
+        # Counts may be used outside the mode that their block happened to be made in. To autograd
+        # they are no views of it, so that a write to one does not count as a write to all.
+        with torch.inference_mode(False), torch._C._AutoDispatchBelowADInplaceOrView():
             block = torch.empty(places, self._words, dtype=I32, device=self._device)
             addresses = itertools.count(block.data_ptr(), 4 * self._words)
             return list(zip(block[:, : self._experts].unbind(), addresses, strict=False))
@@ -171,7 +172,7 @@ class Decode:
         handle.owner, handle.plan = self, plan
         handle.outputs = hook = None
         handle.memory = counts, rest = ways.take(
-            stream, not queue.emulated and torch._C._cuda_isCurrentStreamCapturing()
+            stream, queue.capturable and torch._C._cuda_isCurrentStreamCapturing()
         )
         rows, scales = empty(*of_rows), empty(*of_scales) if of_scales else None
         sent = self._moe.dispatch(

@@ -20,6 +20,8 @@ class Queue:
     def __init__(self, comm: Communicator) -> None:
         self.comm, self.device = comm, torch.device(comm.device)
         self.emulated = comm._gpu is None
+        #: Whether the last call's stream is one that a graph can capture. CUDA's default is not.
+        self.capturable = False
         self._gpu = comm._gpu
         #: The stream of the last call: its handle, torch's object and ours.
         self._last: tuple[int, torch.cuda.Stream, _native.Stream] | None = None
@@ -70,6 +72,7 @@ class Queue:
         if last and is_capturing(last[1]) == is_capturing(current):
             current.wait_stream(last[1])
         self._last = handle, current, self.comm._streams.wrap(handle)
+        self.capturable = handle != 0
         return self._last[2]
 
     def finish(self, stream: _native.Stream, *tensors: object) -> None:
