@@ -38,7 +38,9 @@ def arrays(comm):
     assert torch.from_dlpack(window[2]).tolist() == [0, 7, 0]
     assert torch.from_dlpack(window[1:3].view(numpy.int32, 6))[0] == 0x40A00000
     assert torch.from_dlpack(window[4:]).shape == (0, 3)
-    for dtype in (torch.bfloat16, torch.float8_e4m3fn, torch.bool, torch.complex64, torch.uint16):
+    # torch takes FP8 by DLPack from 2.10 on.
+    fp8 = [torch.float8_e4m3fn] * (torch.__version__ >= "2.10")
+    for dtype in (torch.bfloat16, *fp8, torch.bool, torch.complex64, torch.uint16):
         assert torch.from_dlpack(comm.buffer(3, dtype)).dtype == dtype
     with pytest.raises(IndexError):
         window[4]

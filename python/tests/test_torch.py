@@ -16,6 +16,7 @@ from support import DEVICE, ROOT, kill, noise, on_group, processes, python, same
 from torch.distributed import ReduceOp
 
 from warpwire import DeadlineError, InvalidError, MismatchError, PeerFailedError
+from warpwire.torch import _batches
 
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 DTYPES += [torch.int8, torch.uint8, torch.int32, torch.int64]
@@ -30,7 +31,7 @@ def test_ddp_under_torchrun_ends_with_the_weights_of_gloo(tmp_path):
         script = [f"with_{name}.py", "--device", DEVICE, "--save", f"{name}.pt"]
         command = [*launcher, "--local-addr=127.0.0.1", "--nproc_per_node=2", *script]
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-        assert done.stdout.startswith(f"{name}: the last loss"), done.stderr
+        assert f"{name}: the last loss" in done.stdout, done.stderr
         assert done.returncode == 0, done.stderr
     torch.testing.assert_close(
         torch.load(tmp_path / "warpwire.pt"), torch.load(tmp_path / "gloo.pt")
@@ -59,7 +60,12 @@ def calls(rank, size, count, make):
         yield from [*parts, flat]
 
     def reduce_scatter(group):
-        dist.reduce_scatter(one := make(count), [make(count) for _ in range(size)], group=group)
+        one, parts = make(count), [make(count) for _ in range(size)]
+        # The gloo of torch 2.7 takes no list.
+        if group and torch.__version__ < "2.8":
+            dist.reduce_scatter_tensor(one, torch.cat(parts), group=group)
+        else:
+            dist.reduce_scatter(one, parts, group=group)
         dist.reduce_scatter_tensor(other := make(count), make(size * count), group=group)
         yield from [one, other]
 
@@ -158,6 +164,10 @@ def beyond_gloo(rank, size):
         fp8 := mine.new_empty(2, 5, 4, dtype=torch.float8_e4m3fn), mine.to(fp8.dtype)
     )
     same(fp8.float(), torch.stack(everyone))
+    if hasattr(dist, "gather_single"):
+        dist.gather_single(mine, whole := mine.new_zeros(2, 5, 4) if rank else None, 1)
+        if rank:
+            same(whole, torch.stack(everyone))
     dist.all_gather_object(words := [None] * size, {"rank": rank})
     assert words == [{"rank": 0}, {"rank": 1}]
 
@@ -195,6 +205,25 @@ def beyond_gloo(rank, size):
 
 def test_other_tensors_and_forms():
     processes(2, on_group(beyond_gloo))
+
+
+def batch(rank, size):
+    group, seen = dist.group.WORLD, []
+    post = group._batches.post
+    group._batches.post = lambda *given: seen.append(_batches.enclosing()) or post(*given)
+    peer = 1 - rank
+    transfers = [dist.P2POp(op, ones(1), peer, tag=3) for op in (dist.isend, dist.irecv)]
+    for work in dist.batch_isend_irecv(transfers):
+        work.wait()
+    assert [(sends, to, tag) for sends, _, to, tag in seen[0]] == [
+        (True, peer, 3),
+        (False, peer, 3),
+    ]
+    dist.barrier()
+
+
+def test_the_first_transfer_of_a_batch_finds_the_others():
+    processes(2, on_group(batch))
 
 
 def sharded(rank, size):
@@ -374,6 +403,15 @@ def test_the_interpreter_exits_cleanly_without_destroy_process_group(tmp_path):
     assert [out for out, _ in outputs] == ["", "2\n"]
     assert [line for _, err in outputs for line in err.splitlines() if "MPS" not in line] == []
     assert [child.returncode for child in children] == [0, 0]
+
+
+def test_a_torch_that_would_hang_is_refused():
+    child = python("""
+        import torch
+        torch.__version__ = type(torch.__version__)("2.6.0+cu124")
+        import warpwire.torch
+    """)
+    assert "needs PyTorch 2.7 or later, and this is 2.6.0+cu124" in child.communicate()[1]
 
 
 def streams_and_graphs(rank, size):

@@ -2,11 +2,16 @@
 
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from ._group import NAME, ProcessGroup
 
 __all__: list[str] = []
+
+# Earlier ones drop the Python side of a call's handle while C++ waits for it, and so DDP hangs.
+if torch.__version__ < "2.7":
+    raise ImportError(f"warpwire.torch needs PyTorch 2.7 or later, and this is {torch.__version__}")
 
 
 def _create(given: Any, options: Any) -> ProcessGroup:

@@ -69,6 +69,10 @@ class ProcessGroup(Base):  # type: ignore[misc]
 
     @property
     def _device_types(self) -> list[torch.device]:
+        # While torch makes a group that names devices, it hooks its flight recorder to a C++
+        # backend, which this group lacks.
+        if self not in dist.distributed_c10d._world.pg_map:
+            return []
         return [torch.device("cpu"), *[torch.device("cuda")] * torch.cuda.is_available()]
 
     @call
@@ -137,6 +141,13 @@ class ProcessGroup(Base):  # type: ignore[misc]
         )
 
     @call
+    def gather_single(self, output: Tensor, input: Tensor, opts: Any) -> Work:
+        whole = output if opts.rootRank == self.rank() else None
+        return self._engine.submit(
+            lambda run: run.gather(whole, input, opts.rootRank), [output], [input]
+        )
+
+    @call
     def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> Work:
         tensor, parts = self._only(outputs), list(inputs[0]) if inputs else []
         return self._engine.submit(
@@ -188,6 +199,12 @@ class ProcessGroup(Base):  # type: ignore[misc]
     def set_timeout(self, timeout: timedelta) -> NoReturn:
         raise lacking("set_timeout; give the timeout when the group is made")
 
+    def new_window(self, *_: object, **__: object) -> NoReturn:
+        raise lacking("torch's windows; use those of a warpwire.Communicator")
+
+    def reconfigure(self, *_: object, **__: object) -> NoReturn:
+        raise lacking("reconfigure; make a new group")
+
     def _start_coalescing(self, device: torch.device) -> NoReturn:
         raise lacking("coalescing on a device; give _coalescing_manager none")
 
@@ -224,6 +241,14 @@ class ProcessGroup(Base):  # type: ignore[misc]
 
     def setGroupDesc(self, description: str) -> None:
         self._description = description
+
+    # The names that later releases of torch call.
+    all_gather_single = _allgather_base
+    all_gather_single_coalesced = allgather_into_tensor_coalesced
+    reduce_scatter_single = _reduce_scatter_base
+    reduce_scatter_single_coalesced = reduce_scatter_tensor_coalesced
+    all_to_all_single = alltoall_base
+    get_backend = _get_backend
 
     def _unbind(self) -> None:
         if ProcessGroup._bound and ProcessGroup._bound[0] is self:
