@@ -8,8 +8,9 @@ use corosensei::stack::DefaultStack;
 /// 65,530 mappings that Linux allows by default, and the rest of the program needs some.
 pub const MAX_LANES: usize = 28_672;
 
-/// Only the pages that a lane touches take memory.
-const STACK_BYTES: usize = 256 << 10;
+/// Unoptimised, a kernel's inlined calls each keep their own slots: 300 KiB for an MoE dispatch. Only
+/// the pages that a lane touches take memory, as long as the stack is too small for a huge page.
+const STACK_BYTES: usize = 1536 << 10;
 
 struct Pool {
     free: Vec<DefaultStack>,
@@ -39,4 +40,25 @@ pub(super) fn take(count: usize) -> Result<Vec<DefaultStack>, String> {
 
 pub(super) fn give_back(stack: DefaultStack) {
     pool().free.push(stack);
+}
+
+#[cfg(test)]
+mod tests {
+    use std::hint::black_box;
+    use std::sync::atomic::{AtomicUsize, Ordering};
+
+    use super::super::{Grid, run};
+
+    #[test]
+    fn a_lane_has_room_for_several_unoptimised_moe_calls() {
+        let grid =
+            Grid { blocks: 1, threads: 32, shared_bytes: 0, resident: 1, workers: 1, seed: 0 };
+        let total = AtomicUsize::new(0);
+        let lane = || {
+            let frame = [1_u8; 1 << 20];
+            total.fetch_add(black_box(&frame)[0].into(), Ordering::Relaxed);
+        };
+        run(grid, &lane, &|failure| panic!("{failure:?}"));
+        assert_eq!(total.into_inner(), 32);
+    }
 }
