@@ -32,7 +32,10 @@ def arrays(comm):
         xp.asarray(window),
     )
     assert (tensor.shape, tensor.dtype, tensor.device.type) == ((4, 3), torch.float32, DEVICE)
-    by_dlpack[1] = 5
+    # Until 2.2.5, NumPy makes whatever it takes by DLPack read-only.
+    read_only = xp is numpy and numpy.lib.NumpyVersion(numpy.__version__) < "2.2.5"
+    (by_interface if read_only else by_dlpack)[1] = 5
+    assert by_dlpack[1].tolist() == [5] * 3
     by_interface[2, 1] = 7
     assert tensor.sum() == 22
     assert torch.from_dlpack(window[2]).tolist() == [0, 7, 0]
