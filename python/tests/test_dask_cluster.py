@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import sysconfig
 import time
 from pathlib import Path
 
@@ -94,6 +95,9 @@ def test_communicators_on_workers(client):
         assert all(client.run(resources)[worker] > before[worker] for worker in workers)
         with pytest.raises(ZeroDivisionError):
             group.run(lambda comm: (1 / comm.rank, comm.barrier()))
+    # Free-threaded Python leaves what a task's thread made for that thread to free.
+    if sysconfig.get_config_var("Py_GIL_DISABLED"):
+        client.gather([client.submit(int, workers=worker, pure=False) for worker in workers])
     assert all(client.run(resources)[worker] <= before[worker] for worker in workers)
     with pytest.raises(warpwire.InvalidError, match="closed"):
         client.submit(add_up, 0).result()
