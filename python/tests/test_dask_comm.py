@@ -14,6 +14,7 @@ import numpy
 import psutil
 import pytest
 from distributed.comm import CommClosedError, connect, listen
+from distributed.comm.registry import get_backend
 from distributed.protocol import Serialized, deserialize, to_serialize
 
 from warpwire import InvalidError
@@ -198,9 +199,12 @@ async def test_a_comm_that_only_forwards(links):
 async def test_refusals():
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
-        with pytest.raises(OSError, match="Timed out trying to connect") as refused:
-            await connect(f"warpwire://127.0.0.1:{unused.getsockname()[1]}", timeout=0.2)
-        assert "refused" in str(refused.value.__cause__)
+        address = f"127.0.0.1:{unused.getsockname()[1]}"
+        with pytest.raises(OSError, match="Timed out trying to connect"):
+            await connect(f"warpwire://{address}", timeout=0.2)
+        # Dask names only its last attempt, which its timeout may have cut short.
+        with pytest.raises(CommClosedError, match="refused"):
+            await get_backend("warpwire").get_connector().connect(address)
     with pytest.raises(RuntimeError, match="does not encrypt"):
         listen("warpwire://127.0.0.1", echo, require_encryption=True)
     async with listen("warpwire://127.0.0.1", echo) as listener:
