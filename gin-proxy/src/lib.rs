@@ -4,6 +4,7 @@
 //! the rings of its contexts, checks each descriptor, and posts batches to its [`Transport`], which
 //! only moves bytes.
 
+pub mod clock;
 mod engine;
 mod filter;
 #[doc(hidden)]

@@ -2,7 +2,7 @@
 
 use std::any::Any;
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use warpwire_abi::{CommHeader, Layout, Members, Proxy};
@@ -13,7 +13,7 @@ use crate::device::Device;
 use crate::error::{ensure, error};
 use crate::memory::{Memory, Symmetric};
 use crate::status::StatusPage;
-use crate::{Communicator, Requirements, Result, report, settings};
+use crate::{Communicator, Requirements, Result, report, settings, watchdog};
 
 /// The contexts, signals, counters and barriers that kernels use, and the record of their first
 /// fault. Every launch runs on one.
@@ -52,6 +52,7 @@ impl Resources {
         let bare = plan(wanted, (0, 1), [alone; 2], Duration::from_secs(1))?;
         let memory = Memory::private(device, bare.layout.bytes as usize)?;
         let status = Arc::new(StatusPage::new(device, 0, 0, 1)?);
+        watchdog::watch(&status, Weak::new());
         let header =
             CommHeader { resources: memory.address, status: status.address(), proxy, ..bare };
         memory.initialise(header.as_bytes())?;
@@ -92,6 +93,7 @@ impl DevComm {
             Ok((memory, Arc::new(StatusPage::new(rank.device, number, me, comm.size())?)))
         })?;
         rank.control.link.watch(status.clone());
+        watchdog::watch(&status, Arc::downgrade(&rank.control));
         let mut header =
             CommHeader { resources: memory.own.address, status: status.address(), ..planned? };
         let queues = rank.network.as_ref().zip(registered.as_ref()).map(|(network, registered)| {
@@ -121,12 +123,7 @@ impl DevComm {
 
     /// The fault or abort that poisoned it, if any so far. It waits for no kernel.
     pub fn check(&self) -> Result<()> {
-        let status = &self.resources.status;
-        match status.fault() {
-            Some(record) => Err(report::fault(self, &record)),
-            None if status.aborted() => Err(report::abort(self)),
-            None => Ok(()),
-        }
+        report::check(&self.comm.0.control, &self.resources.status)
     }
 
     /// Poisons it, from any thread. Its waits, here and on the peers, end with an error that gives

@@ -41,6 +41,7 @@ mod rma;
 mod settings;
 mod status;
 mod stream;
+mod watchdog;
 mod window;
 
 pub use bootstrap::{Job, Rendezvous};

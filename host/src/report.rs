@@ -1,14 +1,17 @@
 //! Turns a devcomm's failure into words.
 
 use std::fmt::Write;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use warpwire_abi::mlx5::Syndrome;
 use warpwire_abi::{FaultKind, FaultRecord, RankList};
 
-use crate::bootstrap::Departure;
+use crate::bootstrap::{Departure, Farewell};
+use crate::communicator::Control;
 use crate::error::{error, name_some_ranks};
-use crate::{DevComm, Error, ErrorKind};
+use crate::status::StatusPage;
+use crate::{Error, ErrorKind, Result, watchdog};
 
 /// A peer's kernel tells ours of its fault at once, but the reason comes through its host.
 const PATIENCE_FOR_REASON: Duration = Duration::from_millis(250);
@@ -72,16 +75,51 @@ pub(crate) fn summary(record: &FaultRecord) -> String {
     format!("it {event}: {detail}")
 }
 
+/// The fault or abort that has poisoned a devcomm, if any.
+pub(crate) fn check(control: &Control, status: &StatusPage) -> Result<()> {
+    let error = match status.fault() {
+        Some(record) => fault(control, status, &record),
+        None if status.aborted() => abort(control, status),
+        None => return Ok(()),
+    };
+    status.noticed.store(true, Ordering::Relaxed);
+    Err(error)
+}
+
+/// What to report for a collective call that failed with `symptom`. If a kernel has faulted, here or
+/// on a peer, and the program has yet to hear of it, that comes first: it is why ranks are missing,
+/// have left or have gone on to other calls.
+pub(crate) fn root_cause(control: &Control, symptom: Error) -> Error {
+    let mut unnoticed = watchdog::watched_for(control);
+    unnoticed.retain(|status| !status.noticed.load(Ordering::Relaxed));
+    let faulted = unnoticed.iter().filter(|status| status.fault().is_some());
+    let own = faulted.filter_map(|status| check(control, status).err()).next();
+    let cause = own.or_else(|| {
+        // A rank that has died or aborted altogether is a cause in itself.
+        let all = control.link.departures(Duration::ZERO, |_| true);
+        let first = all.iter().find(|who| match who.devcomm {
+            Some(devcomm) => unnoticed.iter().any(|status| status.devcomm == devcomm),
+            None => !matches!(who.how, Farewell::Left { .. }),
+        });
+        let peer = first.filter(|who| who.devcomm.is_some() && who.rank != control.link.rank)?;
+        Some(control.blame_a_peer(control.describe(peer)))
+    });
+    match cause {
+        Some(cause) => Error::new(cause.kind(), format!("{cause}\n  after that, {symptom}")),
+        None => symptom,
+    }
+}
+
 /// Describes a kernel's fault, and tells the peers of it.
-pub(crate) fn fault(devcomm: &DevComm, record: &FaultRecord) -> Error {
-    let (control, me) = (&devcomm.comm.0.control, devcomm.comm.rank());
+fn fault(control: &Control, status: &StatusPage, record: &FaultRecord) -> Error {
+    let me = control.link.rank;
     let (Account { kind, event, detail }, FaultRecord { block, thread, .. }) =
         (Account::new(record), record);
-    devcomm.abort(&summary(record));
+    control.link.fail(Some(status.devcomm), &summary(record));
 
     let mut message = format!("rank {me} {event} (block {block}, thread {thread})\n  {detail}");
     let blamed = (kind == ErrorKind::PeerFailed).then_some(record.cause as usize);
-    let notes = departures(devcomm, blamed).into_iter().filter(|who| match kind {
+    let notes = departures(control, status, blamed).into_iter().filter(|who| match kind {
         ErrorKind::Kernel | ErrorKind::Mismatch => false,
         ErrorKind::Aborted => who.rank == me,
         _ => who.rank != me,
@@ -94,29 +132,25 @@ pub(crate) fn fault(devcomm: &DevComm, record: &FaultRecord) -> Error {
     {
         let _ = write!(message, "\n  {note}");
     }
-    if let (true, Some((peer, syndrome))) = (stalled, devcomm.resources.status.refused()) {
+    if let (true, Some((peer, syndrome))) = (stalled, status.refused()) {
         let _ = write!(message, "\n  a request to rank {peer} had ended with {syndrome}");
     }
     if blamed.is_some() { control.blame_a_peer(message) } else { Error::new(kind, message) }
 }
 
 /// Describes an abort that no kernel has noticed.
-pub(crate) fn abort(devcomm: &DevComm) -> Error {
-    let own = departures(devcomm, None).into_iter().find(|who| who.rank == devcomm.comm.rank());
-    let reason = own.map(|own| devcomm.comm.0.control.describe(&own)).unwrap_or_default();
+fn abort(control: &Control, status: &StatusPage) -> Error {
+    let own =
+        departures(control, status, None).into_iter().find(|who| who.rank == control.link.rank);
+    let reason = own.map(|own| control.describe(&own)).unwrap_or_default();
     error!(Aborted, "the devcomm was aborted: {reason}")
 }
 
 /// What has happened to this devcomm's ranks, the `blamed` one first and then by time.
-fn departures(devcomm: &DevComm, blamed: Option<usize>) -> Vec<Departure> {
-    let status = &devcomm.resources.status;
+fn departures(control: &Control, status: &StatusPage, blamed: Option<usize>) -> Vec<Departure> {
     let patience = if blamed.is_some() { PATIENCE_FOR_REASON } else { Duration::ZERO };
-    let mut all = devcomm
-        .comm
-        .0
-        .control
-        .link
-        .departures(patience, |who| Some(who.rank) == blamed && status.concerns(who));
+    let mut all =
+        control.link.departures(patience, |who| Some(who.rank) == blamed && status.concerns(who));
     let mut seen = std::collections::HashSet::new();
     all.retain(|who| status.concerns(who) && seen.insert(who.rank));
     all.sort_by_key(|who| Some(who.rank) != blamed);

@@ -1,10 +1,11 @@
 //! The host memory through which a devcomm's kernels and its host tell each other of failures.
 
 use std::mem::offset_of;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 
 use warpwire_abi::mlx5::Syndrome;
 use warpwire_abi::{FaultRecord, Status};
+use warpwire_proxy::clock::Instant;
 
 use crate::Result;
 use crate::bootstrap::{Departure, Farewell, Watcher};
@@ -17,11 +18,14 @@ pub(crate) struct StatusPage {
     pub(crate) devcomm: u64,
     rank: usize,
     size: usize,
+    /// The program has been given an error for this devcomm's failure.
+    pub(crate) noticed: AtomicBool,
 }
 
 impl StatusPage {
     pub(crate) fn new(device: Device, devcomm: u64, rank: usize, size: usize) -> Result<Self> {
-        Ok(Self { memory: Memory::pinned(device, Status::gone(size as u32))?, devcomm, rank, size })
+        let memory = Memory::pinned(device, Status::gone(size as u32))?;
+        Ok(Self { memory, devcomm, rank, size, noticed: AtomicBool::new(false) })
     }
 
     pub(crate) fn address(&self) -> u64 {
@@ -31,6 +35,14 @@ impl StatusPage {
     fn word(&self, offset: usize) -> &AtomicU32 {
         // SAFETY: callers pass the offset of one of the status's words, all accessed atomically.
         unsafe { AtomicU32::from_ptr((self.address() + offset as u64) as *mut u32) }
+    }
+
+    /// Lets the clock of the kernels' deadlines run on.
+    pub(crate) fn publish_time(&self, now: Instant) {
+        let at = self.address() + offset_of!(Status, running_ns) as u64;
+        // SAFETY: the word lies in the status, and is only accessed atomically.
+        let word = unsafe { AtomicU64::from_ptr(at as *mut u64) };
+        word.store(now.since_origin().as_nanos() as u64, Ordering::Relaxed);
     }
 
     pub(crate) fn fault(&self) -> Option<FaultRecord> {

@@ -129,6 +129,20 @@ pub struct BarrierSlot {
     pub round: u64,
 }
 
+/// The state of the clock of a devcomm's deadlines. Only this rank's kernels touch it.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Clock {
+    /// When a thread last looked at the host's running time.
+    pub looked: u64,
+    /// What it saw.
+    pub host: u64,
+    /// How far the clock is behind the machine's.
+    pub skipped: u64,
+    /// Where it stops, unless the host's time moves on.
+    pub ceiling: u64,
+}
+
 /// Byte offsets into a resource block.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -163,6 +177,8 @@ impl Layout {
     pub const LOOKED: u32 = 200;
     /// A `u32` that is set once such a look has found something.
     pub const NEWS: u32 = 208;
+    /// The [`Clock`].
+    pub const CLOCK: u32 = 216;
     /// A `u32` per rank, which that rank sets when it faults.
     pub const FAULTED: u32 = 256;
 
@@ -225,6 +241,7 @@ impl Layout {
 
 const BARRIER_KINDS: u32 = BarrierKind::Hybrid as u32 + 1;
 const _: () = assert!(size_of::<CommHeader>() <= Layout::POISON as usize);
+const _: () = assert!(Layout::CLOCK + size_of::<Clock>() as u32 <= Layout::FAULTED);
 
 #[cfg(test)]
 mod tests {

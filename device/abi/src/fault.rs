@@ -5,6 +5,9 @@ use core::fmt;
 /// In [`FaultRecord::cause`]: no peer is to blame.
 pub const NO_PEER: u32 = u32::MAX;
 
+/// How long the clocks of deadlines run on after the last sign that the host's process is running.
+pub const LONGEST_GAP_NS: u64 = 200_000_000;
+
 /// What ended a kernel early.
 #[repr(u32)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,6 +55,8 @@ pub struct Status {
     /// Set by the kernel: an access error that it put down to the peer's being gone. The
     /// [`Syndrome`](crate::mlx5::Syndrome) is the low half, and the peer the high one.
     pub refused: u32,
+    /// Set by the host, several times a second: a clock that stands still while it is suspended.
+    pub running_ns: u64,
     /// The first fault.
     pub record: FaultRecord,
 }

@@ -15,19 +15,19 @@ mod packed;
 pub mod ring;
 
 pub use comm::{
-    BarrierKind, BarrierSlot, CommHeader, Layout, Members, NOT_MAPPED, Proxy, SignalWords,
+    BarrierKind, BarrierSlot, Clock, CommHeader, Layout, Members, NOT_MAPPED, Proxy, SignalWords,
 };
 pub use descriptor::{
     Addition, BadDescriptor, Descriptor, Local, OWN_DEVCOMM, Pattern, Place, Transfer, Variation,
     WINDOW_IDS,
 };
-pub use fault::{Details, FaultKind, FaultRecord, NO_PEER, RankList, Status, Text};
+pub use fault::{Details, FaultKind, FaultRecord, LONGEST_GAP_NS, NO_PEER, RankList, Status, Text};
 pub use inbox::{Delivery, InboxRing, InboxState};
 pub use inspection::{Act, Deed, Event, Inspection, Tally};
 pub use packed::Slot;
 
 /// The version of these layouts and of the wire protocol, checked at module load and at connect.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 /// The global variable in which each PTX module states its [`VERSION`].
 pub const VERSION_SYMBOL: &core::ffi::CStr = c"warpwire_abi_version";

@@ -311,12 +311,10 @@ fn by_threads(coop: impl Coop, to: Span<u8>, from: Span<u8>) {
 #[cold]
 #[inline(never)]
 #[track_caller]
-fn keep_waiting(started: u64) -> u64 {
-    let (now, limit) = (thread::now_ns() | 1, DevComm::current().header.timeout_ns);
-    if started == 0 {
-        return now;
-    }
-    if now.saturating_sub(started) >= limit {
+fn keep_waiting(mut started: u64) -> u64 {
+    let waited = crate::clock::waited_ns(&mut started);
+    let limit = DevComm::current().header.timeout_ns;
+    if waited >= limit {
         Interrupt::timeout(limit).raise("waiting for a bulk load", []);
         thread::exit()
     }

@@ -28,6 +28,7 @@
 
 mod barrier;
 mod bulk;
+mod clock;
 mod comm;
 mod coop;
 mod entry;

@@ -7,7 +7,7 @@ use warpwire_simt::thread;
 
 use crate::fault::{self, Fault};
 use crate::route::{gdaki, inbox};
-use crate::{Atomic, Coop, DevComm, Ordering, Peer, Scope};
+use crate::{Atomic, Coop, DevComm, Ordering, Peer, Scope, clock};
 
 /// A look at host memory costs a GPU microseconds, so short waits take none.
 const QUIET_NS: u64 = 200_000;
@@ -76,11 +76,7 @@ impl Patience {
 
     #[inline(always)]
     fn check(&mut self, watch: Watch) -> Option<Interrupt> {
-        let now = thread::now_ns() | 1;
-        if self.started == 0 {
-            self.started = now;
-        }
-        check(watch, now.saturating_sub(self.started), self.limit_ns)
+        check(watch, clock::waited_ns(&mut self.started), self.limit_ns)
     }
 }
 

@@ -210,6 +210,7 @@ impl Builder {
 
     fn finish(&self, link: impl FnOnce(Duration) -> Result<Link>) -> Result<Communicator> {
         let recipe = self.recipe();
+        let _watchdog = crate::watchdog::Lease::new()?;
         let link = link(recipe.timeout()?)?;
         recipe.found(link, None)
     }

@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 use crate::bootstrap::{self, Answer, Broken, Departure, Farewell, Gift, Link, Part};
 use crate::error::{Context, error};
 use crate::inspector::Inspector;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, report, watchdog};
 
 /// The most of a field, or of an error, that other ranks get to see.
 const LONGEST_TEXT: usize = 8 << 10;
@@ -27,6 +27,7 @@ pub(crate) struct Control {
     /// Counts the collective calls, and admits one at a time.
     calls: Mutex<u64>,
     blamed: AtomicBool,
+    _watchdog: watchdog::Lease,
 }
 
 /// One collective call, which can take several all-gathers.
@@ -41,15 +42,16 @@ pub(crate) struct Collective<'a> {
 }
 
 impl Control {
-    pub(super) fn new(link: Link, timeout: Duration) -> Self {
-        Self {
+    pub(super) fn new(link: Link, timeout: Duration) -> Result<Self> {
+        Ok(Self {
             link,
             timeout,
             addresses: OnceLock::new(),
             inspector: OnceLock::new(),
             calls: Mutex::new(0),
             blamed: AtomicBool::new(false),
-        }
+            _watchdog: watchdog::Lease::new()?,
+        })
     }
 
     /// Makes the error of a call that failed only because another rank did.
@@ -152,6 +154,7 @@ impl Collective<'_> {
         let outcome = outcome.map_err(|cause| Error::new(cause.kind(), shorten(cause.to_string())));
         let part = Part { fields: std::mem::take(&mut self.fields), outcome };
         let call = format!("`{}` on rank {}", self.name, link.rank);
+        let explain = |symptom| report::root_cause(self.control, symptom);
         let answer = link.exchange(&call, part, timeout).map_err(|why| match why {
             Broken::Other(error) => error,
             Broken::Departed(who) if who.rank == link.rank => {
@@ -160,9 +163,9 @@ impl Collective<'_> {
             Broken::Departed(who) => {
                 self.control.blame_a_peer(format!("{call} failed: {}", self.control.describe(&who)))
             }
-        })?;
-        match answer {
-            Answer::Refused(error) => Err(error),
+        });
+        match answer.map_err(explain)? {
+            Answer::Refused(error) => Err(explain(error)),
             Answer::Failed { rank, cause } => Err(own.unwrap_or_else(|| {
                 self.control.blame_a_peer(format!("`{}` failed on rank {rank}: {cause}", self.name))
             })),

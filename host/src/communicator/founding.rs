@@ -81,7 +81,7 @@ impl Recipe {
     pub(super) fn found(self, link: Link, survivors: Option<Survivors>) -> Result<Communicator> {
         let (me, size, settings) = (link.rank, link.size, self.settings.clone());
         settings.warn_once();
-        let control = Arc::new(Control::new(link, self.timeout()?));
+        let control = Arc::new(Control::new(link, self.timeout()?)?);
         let mut call = control.begin("connect");
         call.expect("warpwire version", env!("CARGO_PKG_VERSION"));
         call.expect("number of hosts", self.hosts).allow(self.patience);

@@ -6,10 +6,10 @@ use core::ops::Range;
 use warpwire_simt::{NAMED_BARRIERS, WARP_SIZE, sync, thread};
 
 use super::{Block, Coop, NotSend, Part};
-use crate::DevComm;
 use crate::fault::{Number, stop};
 use crate::sealed::Sealed;
 use crate::wait::Interrupt;
+use crate::{DevComm, clock};
 
 /// Consecutive warps that meet at a named barrier. They wait there for at most twice the devcomm's
 /// deadline, even if one of them has a longer one of its own.
@@ -73,7 +73,7 @@ impl Coop for WarpGroup {
         let (mut polls, mut started) = (0_u32, 0);
         let all = sync::sync_named(self.barrier, self.first, self.warps, vote, || {
             polls = polls.wrapping_add(1);
-            polls.is_multiple_of(1024) && overdue(&mut started)
+            polls.is_multiple_of(1024) && clock::waited_ns(&mut started) >= named_barrier_limit_ns()
         });
         match all {
             Some(all) => all,
@@ -87,15 +87,6 @@ impl Coop for WarpGroup {
 #[inline(always)]
 fn named_barrier_limit_ns() -> u64 {
     2 * DevComm::current().header.timeout_ns
-}
-
-#[inline(always)]
-fn overdue(started: &mut u64) -> bool {
-    let now = thread::now_ns() | 1;
-    if *started == 0 {
-        *started = now;
-    }
-    now.saturating_sub(*started) >= named_barrier_limit_ns()
 }
 
 /// The group is out of step for good, so the thread cannot go on.

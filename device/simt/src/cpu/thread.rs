@@ -1,8 +1,5 @@
 //! Where a thread is, its clock, and what its block knows about the launch.
 
-use std::sync::LazyLock;
-use std::time::Instant;
-
 use super::emulator::lane::{self, Request};
 
 /// How many polls of a wait pass between looks at the clock and the abort flags. An idle worker
@@ -39,10 +36,13 @@ pub fn grid_dim() -> u32 {
     lane::with(|lane| lane.block.blocks)
 }
 
-/// A monotonic clock.
+/// A monotonic clock. It is the system's, because each library of kernels has its own copy of this
+/// crate, and all of them keep times in one devcomm.
 pub fn now_ns() -> u64 {
-    static START: LazyLock<Instant> = LazyLock::new(Instant::now);
-    START.elapsed().as_nanos() as u64
+    let mut now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: `now` is valid for writes.
+    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &raw mut now) };
+    now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
 }
 
 /// Marks one turn of a polling loop. A worker whose lanes all poll gives up its core.

@@ -1,0 +1,54 @@
+//! The clock of every deadline in a kernel. It stands still while the host's process is suspended.
+//!
+//! A GPU's kernels run on meanwhile, and the emulator's would see its clock jump. So the host
+//! publishes its own running time several times a second, and this clock follows the machine's for at
+//! most [`LONGEST_GAP_NS`] after it last saw that change.
+
+use core::mem::offset_of;
+
+use warpwire_abi::{Clock, LONGEST_GAP_NS, Layout, Status};
+use warpwire_simt::thread;
+
+use crate::{Atomic, DevComm, Ordering, Scope};
+
+/// Of all the threads that read the clock, one looks at host memory in this time.
+const LOOK_EVERY_NS: u64 = 1 << 22;
+
+/// How long a wait has lasted. `started` is zero at first, and belongs to this function.
+#[inline(always)]
+pub(crate) fn waited_ns(started: &mut u64) -> u64 {
+    let now = running_ns();
+    if *started == 0 {
+        *started = now;
+    }
+    now.saturating_sub(*started)
+}
+
+/// The time, or zero while the host is not known to be running.
+#[cold]
+#[inline(never)]
+fn running_ns() -> u64 {
+    let comm = DevComm::current();
+    let word = |field: usize| comm.word::<u64>(Layout::CLOCK + field as u32, Scope::Gpu);
+    let (skipped, ceiling) = (word(offset_of!(Clock, skipped)), word(offset_of!(Clock, ceiling)));
+    let (looked, turn) = (word(offset_of!(Clock, looked)), thread::now_ns() / LOOK_EVERY_NS);
+    if looked.load(Ordering::Relaxed) < turn && looked.fetch_max(turn, Ordering::Relaxed) < turn {
+        let at = comm.header.status + offset_of!(Status, running_ns) as u64;
+        // SAFETY: the word lies in the status, which outlives the launch.
+        let host = unsafe { Atomic::<u64>::global(at, Scope::System) }.load(Ordering::Relaxed);
+        let before = word(offset_of!(Clock, host)).fetch_max(host, Ordering::Relaxed);
+        if before < host {
+            // If nobody has looked for long, the host vouches for the time in between.
+            let most =
+                ceiling.load(Ordering::Acquire) + (host - before).saturating_sub(LONGEST_GAP_NS);
+            let real = thread::now_ns();
+            let now = real.saturating_sub(skipped.load(Ordering::Relaxed)).min(most);
+            skipped.fetch_max(real - now, Ordering::Relaxed);
+            ceiling.fetch_max(now + LONGEST_GAP_NS, Ordering::Release);
+        }
+    }
+    // This acquires the update above, so that a new ceiling never meets an old `skipped`.
+    let most = ceiling.load(Ordering::Acquire);
+    let now = thread::now_ns().saturating_sub(skipped.load(Ordering::Relaxed));
+    if now <= most { now | 1 } else { 0 }
+}
