@@ -10,13 +10,14 @@ mod spec;
 use std::io;
 use std::sync::Arc;
 use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use crossbeam_channel::{Receiver, Sender};
 
 use self::context::Context;
 pub use self::gauge::Gauge;
 pub use self::spec::{ContextSpec, Owner};
+use crate::clock::Instant;
 use crate::idle::Idler;
 use crate::transport::{Event, Token};
 use crate::{Transport, Waker, Windows};

@@ -8,7 +8,6 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
-use std::time::Instant;
 
 use bytemuck::{Pod, Zeroable};
 use rustix::event::{Timespec, epoll};
@@ -18,6 +17,7 @@ use rustix::process::geteuid;
 
 use super::address::{Fabric, LIDS};
 use super::work::{Opcode, Syndrome};
+use crate::clock::Instant;
 
 /// The most that one packet moves. It is a multiple of every MTU.
 pub(super) const PIECE_BYTES: u32 = 64 << 10;

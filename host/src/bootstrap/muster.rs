@@ -11,9 +11,10 @@
 use std::collections::BTreeSet;
 use std::io;
 use std::net::TcpListener;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use warpwire_proxy::clock::Instant;
 
 use super::line::Line;
 use super::{Doors, Link, Token, wire};

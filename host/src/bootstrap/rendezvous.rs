@@ -8,6 +8,7 @@ use std::time::Duration;
 use parking_lot::{Condvar, Mutex};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use warpwire_proxy::clock;
 
 use super::{Link, Token, job, wire};
 use crate::Result;
@@ -136,7 +137,10 @@ impl Rendezvous for Seat<'_> {
         if is_whole(&table) {
             changed.notify_all();
         }
-        changed.wait_while_for(&mut table, |table| !is_whole(table) && !table.abandoned, timeout);
+        let lacking = |table: &mut Table| !is_whole(table) && !table.abandoned;
+        clock::within(timeout, |left| {
+            !changed.wait_while_for(&mut table, lacking, left).timed_out()
+        });
         let parts = is_whole(&table).then(|| table.rounds[round].values().cloned().collect());
         parts.ok_or(io::ErrorKind::TimedOut.into())
     }

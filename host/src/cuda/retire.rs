@@ -8,9 +8,10 @@
 use std::cell::Cell;
 use std::mem::ManuallyDrop;
 use std::sync::{Arc, mpsc};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
+use warpwire_proxy::clock::Instant;
 
 use super::{Gpu, Handle, cu, cu_get, sys};
 use crate::Result;

@@ -6,10 +6,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use warpwire_abi::gdaki::{Fixed, Queue, Turn};
 use warpwire_abi::mlx5::{SLOT_BYTES, Syndrome, Tail};
+use warpwire_proxy::clock::Instant;
 
 use super::{Devcomms, Queues};
 use crate::Result;

@@ -4,6 +4,8 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
+use warpwire_proxy::clock;
+
 use super::Network;
 use crate::Result;
 use crate::error::error;
@@ -21,13 +23,14 @@ impl Network {
         self.engines.iter().for_each(|engine| engine.handle().after_posted(guard.clone()));
         self.gdaki.iter().for_each(|gdaki| gdaki.drain().after_posted(guard.clone()));
         drop(guard);
-        match dropped.recv_timeout(patience) {
-            Err(RecvTimeoutError::Timeout) => Err(error!(
+        let over = |left| dropped.recv_timeout(left) != Err(RecvTimeoutError::Timeout);
+        match clock::within(patience, over) {
+            false => Err(error!(
                 Timeout,
                 "puts or gets are still on the network after {:.1} s",
                 patience.as_secs_f64()
             )),
-            _ => Ok(()),
+            true => Ok(()),
         }
     }
 }

@@ -1,7 +1,9 @@
 //! Waits until no kernel or transfer of any rank can be touching some windows.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use warpwire_proxy::clock::Instant;
 
 use super::Registration;
 use crate::cuda::{cu, retire};

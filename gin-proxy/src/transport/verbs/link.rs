@@ -1,12 +1,13 @@
 //! One queue pair: the requests that it owes its peer, and its recovery.
 
 use std::collections::VecDeque;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::batches::Batches;
 use super::control::Step;
 use super::queue::{CHAIN, Queue};
 use super::request::{self, Keyed, Request, Verb, WINDOW};
+use crate::clock::Instant;
 use crate::sys;
 
 /// The longest pause between attempts to connect again.

@@ -3,12 +3,13 @@
 
 use std::io;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::link::Link;
 use super::pinned::Pinned;
 use super::queue::{Completions, Path, Queue, explain};
 use super::request::{self, Request, Verb};
+use crate::clock::Instant;
 use crate::rdma::Nic;
 use crate::sys;
 

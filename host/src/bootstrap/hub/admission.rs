@@ -2,7 +2,9 @@
 
 use std::io;
 use std::net::{TcpListener, TcpStream};
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use warpwire_proxy::clock::Instant;
 
 use super::{Connection, Hub, Role};
 use crate::Error;

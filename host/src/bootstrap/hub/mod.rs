@@ -5,9 +5,10 @@ mod admission;
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::io::{self, Read, Write};
 use std::net::{TcpListener, TcpStream};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use warpwire_proxy::clock::Instant;
 
 pub(super) use self::admission::turn_away;
 use super::round::{self, Part};

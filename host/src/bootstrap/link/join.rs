@@ -3,7 +3,9 @@
 use std::io;
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use warpwire_proxy::clock::Instant;
 
 use super::Link;
 use super::news::Shared;

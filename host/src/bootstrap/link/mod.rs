@@ -5,7 +5,9 @@ mod news;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use warpwire_proxy::clock::{self, Instant};
 
 pub(crate) use self::news::{Departure, Watcher};
 use self::news::{Forward, Shared, State};
@@ -66,7 +68,9 @@ impl Link {
                 parking_lot::MutexGuard::unlocked(&mut state, || {
                     self.shared.send(&ToHub::Round { part, timeout })
                 });
-            } else if self.shared.changed.wait_until(&mut state, deadline).timed_out() {
+            } else if self.shared.changed.wait_for(&mut state, deadline.remaining()).timed_out()
+                && deadline.remaining().is_zero()
+            {
                 state.missing.get_or_insert(vec![0]);
             }
         }
@@ -126,11 +130,10 @@ impl Link {
         self.shared.state.lock().silent = None;
         self.shared.send(&ToHub::CallRoll);
         let mut state = self.shared.state.lock();
-        self.shared.changed.wait_while_for(
-            &mut state,
-            |state| state.silent.is_none() && !hub_left(state),
-            GRACE,
-        );
+        let unanswered = |state: &mut State| state.silent.is_none() && !hub_left(state);
+        clock::within(GRACE, |left| {
+            !self.shared.changed.wait_while_for(&mut state, unanswered, left).timed_out()
+        });
         state.silent.clone().unwrap_or_else(|| if hub_left(&state) { Vec::new() } else { vec![0] })
     }
 
