@@ -9,11 +9,15 @@ use warpwire_abi::{CommHeader, Layout, Members, Proxy};
 use warpwire_simt::Routes;
 
 use crate::communicator::Topology;
+use crate::deadline::Deadline;
 use crate::device::Device;
 use crate::error::{ensure, error};
 use crate::memory::{Memory, Symmetric};
 use crate::status::StatusPage;
 use crate::{Communicator, Requirements, Result, report, settings, watchdog};
+
+const OWN_TIMEOUT: &str = "the `timeout` of the devcomm's requirements or of its builder, which \
+                           overrides WARPWIRE_TIMEOUT_MS";
 
 /// The contexts, signals, counters and barriers that kernels use, and the record of their first
 /// fault. Every launch runs on one.
@@ -49,9 +53,10 @@ impl Resources {
     /// For the relay kernel, which has no peers and needs only the inbox.
     pub(crate) fn for_relay(device: Device, proxy: Proxy, inbox: Vec<Arc<Memory>>) -> Result<Self> {
         let (wanted, alone) = (Requirements::new(), Members { size: 1, me: 0 });
-        let bare = plan(wanted, (0, 1), [alone; 2], Duration::from_secs(1))?;
+        let deadline = Deadline::new(Duration::from_secs(1), "the relay's deadline");
+        let bare = plan(wanted, (0, 1), [alone; 2], deadline.span)?;
         let memory = Memory::private(device, bare.layout.bytes as usize)?;
-        let status = Arc::new(StatusPage::new(device, 0, 0, 1)?);
+        let status = Arc::new(StatusPage::new(device, 0, 0, 1, deadline)?);
         watchdog::watch(&status, Weak::new());
         let header =
             CommHeader { resources: memory.address, status: status.address(), proxy, ..bare };
@@ -85,12 +90,16 @@ impl DevComm {
             me: team.partition_point(|&rank| rank < me) as u32,
         };
         let teams = [members(&rank.topology.direct), members(&rank.topology.rail)];
-        let planned = plan(wanted, (me, comm.size()), teams, comm.timeout());
+        let deadline = wanted
+            .timeout
+            .map_or_else(|| rank.control.deadline.clone(), |span| Deadline::new(span, OWN_TIMEOUT));
+        let planned = plan(wanted, (me, comm.size()), teams, deadline.span);
         let bytes = planned.clone().map(|header| header.layout.bytes as usize);
         let registered =
             rank.network.as_ref().map(|network| network.register(&mut call)).transpose()?;
         let (memory, status) = Symmetric::collectively(rank, &mut call, bytes, |memory| {
-            Ok((memory, Arc::new(StatusPage::new(rank.device, number, me, comm.size())?)))
+            let status = StatusPage::new(rank.device, number, me, comm.size(), deadline.clone())?;
+            Ok((memory, Arc::new(status)))
         })?;
         rank.control.link.watch(status.clone());
         watchdog::watch(&status, Arc::downgrade(&rank.control));
@@ -164,8 +173,7 @@ fn plan(
             "a queue's depth is a power of two from 4 to 2^20, not {depth}"
         );
     }
-    let timeout =
-        settings::checked_timeout("the devcomm's timeout", wanted.timeout.unwrap_or(timeout))?;
+    let timeout = settings::checked_timeout("the devcomm's timeout", timeout)?;
     let layout = Layout::new(size as u32, contexts, signals, counters, barriers);
     Ok(CommHeader {
         resources: 0,

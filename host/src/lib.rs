@@ -23,6 +23,7 @@ mod buffer;
 mod collectives;
 mod communicator;
 mod cuda;
+mod deadline;
 mod devcomm;
 mod device;
 mod error;
@@ -75,6 +76,8 @@ pub use window::{Segment, Window, WindowBuilder, WindowMemory, WindowSet};
 pub mod __private {
     pub use warpwire_kernels::HAS_PTX;
     pub use warpwire_simt::form::Kind;
+
+    pub use warpwire_proxy::clock::Instant;
 
     pub use crate::library::{Argument, LoadedKernel, load};
     pub use crate::moe::raw::RawPlan;

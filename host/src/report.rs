@@ -5,11 +5,12 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use warpwire_abi::mlx5::Syndrome;
-use warpwire_abi::{FaultKind, FaultRecord, RankList};
+use warpwire_abi::{ANY_PEER, FaultKind, FaultRecord, NO_PEER, RankList};
 
 use crate::bootstrap::{Departure, Farewell};
 use crate::communicator::Control;
-use crate::error::{error, name_some_ranks};
+use crate::deadline::Deadline;
+use crate::error::{error, name_ranks, name_some_ranks};
 use crate::status::StatusPage;
 use crate::{Error, ErrorKind, Result, watchdog};
 
@@ -70,9 +71,54 @@ impl Account {
 }
 
 /// A fault in one line, for the peers.
-pub(crate) fn summary(record: &FaultRecord) -> String {
-    let Account { event, detail, .. } = Account::new(record);
-    format!("it {event}: {detail}")
+pub(crate) fn summary(status: &StatusPage, record: &FaultRecord) -> String {
+    match Account::new(record) {
+        Account { kind: ErrorKind::Timeout, event, detail } => {
+            format!("it {event}: {detail}; {}", advice(status, record))
+        }
+        Account { event, detail, .. } => format!("it {event}: {detail}"),
+    }
+}
+
+/// How to lengthen the deadline that a kernel has missed.
+fn advice(status: &StatusPage, record: &FaultRecord) -> String {
+    // A named barrier takes twice the devcomm's deadline. A kernel rounds to an `f32`, and to milliseconds.
+    let doubled = record.message.bytes().starts_with(b"waiting for the other warps");
+    let usual = status.deadline.span.as_secs_f64() * if doubled { 2e3 } else { 1e3 };
+    if (f64::from(record.cause) - usual).abs() <= 0.5 + usual * 1e-6 {
+        return status.deadline.advice();
+    }
+    let span = Duration::from_millis(record.cause.into());
+    Deadline::new(span, "what the kernel gives to `with_timeout`").advice()
+}
+
+/// What a timeout's own `detail` leaves out about the ranks that could have prevented it.
+fn awaited(
+    control: &Control,
+    status: &StatusPage,
+    record: &FaultRecord,
+    detail: &str,
+) -> Option<String> {
+    let (me, everyone) = (control.link.rank, 0..control.link.size);
+    let known: Vec<_> = everyone.clone().filter(|&rank| status.awaited(rank as u32)).collect();
+    let named = String::from_utf8_lossy(record.message.bytes());
+    if named.ends_with(RankList::PLACEHOLDER) {
+        None
+    } else if !known.is_empty() {
+        let known = name_ranks(&known);
+        (!detail.contains(&known)).then(|| format!("in all, its kernels were waiting for {known}"))
+    } else if named.contains("rank {}") {
+        None
+    } else if status.awaited(NO_PEER) {
+        let far = control.far_ranks.get().filter(|far| !far.is_empty())?;
+        Some(format!("that depends on what it has sent across the network, to {}", name_ranks(far)))
+    } else {
+        let peers: Vec<_> = everyone.filter(|&rank| rank != me).collect();
+        (status.awaited(ANY_PEER) && !peers.is_empty()).then(|| {
+            let peers = name_ranks(&peers);
+            format!("the kernel does not say for whom: it can be this rank, or {peers}")
+        })
+    }
 }
 
 /// The fault or abort that has poisoned a devcomm, if any.
@@ -115,9 +161,13 @@ fn fault(control: &Control, status: &StatusPage, record: &FaultRecord) -> Error 
     let me = control.link.rank;
     let (Account { kind, event, detail }, FaultRecord { block, thread, .. }) =
         (Account::new(record), record);
-    control.link.fail(Some(status.devcomm), &summary(record));
+    control.link.fail(Some(status.devcomm), &summary(status, record));
 
     let mut message = format!("rank {me} {event} (block {block}, thread {thread})\n  {detail}");
+    let timed_out = kind == ErrorKind::Timeout;
+    if timed_out && let Some(note) = awaited(control, status, record, &detail) {
+        let _ = write!(message, "\n  {note}");
+    }
     let blamed = (kind == ErrorKind::PeerFailed).then_some(record.cause as usize);
     let notes = departures(control, status, blamed).into_iter().filter(|who| match kind {
         ErrorKind::Kernel | ErrorKind::Mismatch => false,
@@ -134,6 +184,9 @@ fn fault(control: &Control, status: &StatusPage, record: &FaultRecord) -> Error 
     }
     if let (true, Some((peer, syndrome))) = (stalled, status.refused()) {
         let _ = write!(message, "\n  a request to rank {peer} had ended with {syndrome}");
+    }
+    if timed_out {
+        let _ = write!(message, "\n  {}", advice(status, record));
     }
     if blamed.is_some() { control.blame_a_peer(message) } else { Error::new(kind, message) }
 }

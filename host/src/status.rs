@@ -9,6 +9,7 @@ use warpwire_proxy::clock::Instant;
 
 use crate::Result;
 use crate::bootstrap::{Departure, Farewell, Watcher};
+use crate::deadline::Deadline;
 use crate::device::Device;
 use crate::memory::Memory;
 
@@ -18,14 +19,21 @@ pub(crate) struct StatusPage {
     pub(crate) devcomm: u64,
     rank: usize,
     size: usize,
+    pub(crate) deadline: Deadline,
     /// The program has been given an error for this devcomm's failure.
     pub(crate) noticed: AtomicBool,
 }
 
 impl StatusPage {
-    pub(crate) fn new(device: Device, devcomm: u64, rank: usize, size: usize) -> Result<Self> {
-        let memory = Memory::pinned(device, Status::gone(size as u32))?;
-        Ok(Self { memory, devcomm, rank, size, noticed: AtomicBool::new(false) })
+    pub(crate) fn new(
+        device: Device,
+        devcomm: u64,
+        rank: usize,
+        size: usize,
+        deadline: Deadline,
+    ) -> Result<Self> {
+        let memory = Memory::pinned(device, Status::bytes(size as u32))?;
+        Ok(Self { memory, devcomm, rank, size, deadline, noticed: AtomicBool::new(false) })
     }
 
     pub(crate) fn address(&self) -> u64 {
@@ -56,6 +64,11 @@ impl StatusPage {
     pub(crate) fn refused(&self) -> Option<(u32, Syndrome)> {
         let word = self.word(offset_of!(Status, refused)).load(Ordering::Relaxed);
         (word != 0).then_some((word >> 16, Syndrome(word as u16)))
+    }
+
+    /// Whether a kernel has given up a wait for `whom`, as in [`Status::awaited`].
+    pub(crate) fn awaited(&self, whom: u32) -> bool {
+        self.word(Status::awaited(whom, self.size as u32)).load(Ordering::Relaxed) != 0
     }
 
     pub(crate) fn aborted(&self) -> bool {

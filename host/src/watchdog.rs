@@ -128,7 +128,8 @@ impl Watched {
         let Some(status) = self.status.upgrade() else { return };
         status.publish_time(now);
         if let (Some(record), false) = (status.fault(), status.aborted()) {
-            self.told.call_once(|| self.tell_peers(status.devcomm, report::summary(&record)));
+            self.told
+                .call_once(|| self.tell_peers(status.devcomm, report::summary(&status, &record)));
         }
     }
 

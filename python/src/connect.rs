@@ -84,7 +84,10 @@ fn builder((settings, gpu, hosts): Options) -> PyResult<Builder> {
 
     let builder = gpu.into_iter().fold(Communicator::builder(), Builder::gpu);
     let builder = hosts.into_iter().fold(builder, Builder::hosts);
-    Ok(settings.iter().fold(builder, |builder, (name, value)| builder.set(name, value)))
+    Ok(settings.iter().fold(builder, |builder, (name, value)| match name.as_str() {
+        "timeout argument" => builder.__timeout_argument(value),
+        _ => builder.set(name, value),
+    }))
 }
 
 /// After Ctrl-C the thread goes on to its deadline, or leaves the job as soon as it has joined.

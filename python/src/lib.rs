@@ -33,6 +33,12 @@ fn main(py: Python<'_>, args: Vec<OsString>) -> u8 {
     py.detach(|| unsafe { warpwire_cli::main(args.into_iter()) })
 }
 
+/// Seconds on the clock of deadlines.
+#[pyfunction]
+fn running_time() -> f64 {
+    warpwire::__private::Instant::now().since_origin().as_secs_f64()
+}
+
 #[pymodule(gil_used = false)]
 mod _native {
     #[pymodule_export]
@@ -46,6 +52,7 @@ mod _native {
         moe::{Moe, Plan, Sent, moe_bytes},
         prefill::{Prefill, Routing, prefill_bytes},
         rma::Rma,
+        running_time,
         stream::Stream,
     };
 

@@ -11,6 +11,7 @@ _Array: TypeAlias = tuple[int, int]
 
 VERSION: str
 
+def running_time() -> float: ...
 def main(args: Sequence[str]) -> int: ...
 def connect(
     options: _Options,

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TypedDict
 
 from . import _native
+from ._deadlines import Timeout
 from ._errors import InvalidError
 
 
@@ -54,6 +55,8 @@ def resolve(options: Options) -> tuple[list[tuple[str, str]], int | None, int | 
     given = {name: str(value) for name, value in options.get("settings", {}).items()}
     if "timeout" in options:
         given["WARPWIRE_TIMEOUT_MS"] = str(math.ceil(options["timeout"] * 1000))
+        if isinstance(options["timeout"], Timeout):
+            given["timeout argument"] = options["timeout"].argument
     if "net" in options:
         given["WARPWIRE_NET"] = options["net"]
 

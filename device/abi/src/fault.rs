@@ -5,6 +5,9 @@ use core::fmt;
 /// In [`FaultRecord::cause`]: no peer is to blame.
 pub const NO_PEER: u32 = u32::MAX;
 
+/// In [`Status::awaited`]: the wait does not know who will end it.
+pub const ANY_PEER: u32 = NO_PEER - 1;
+
 /// How long the clocks of deadlines run on after the last sign that the host's process is running.
 pub const LONGEST_GAP_NS: u64 = 200_000_000;
 
@@ -41,7 +44,8 @@ impl FaultKind {
 /// Host memory that a devcomm's kernels can reach. The host reads and writes it without calling
 /// CUDA. Each word has one writer, since a GPU's atomics are not atomic with a CPU's.
 ///
-/// A `u32` per rank follows it, which the host sets once that rank has aborted or died.
+/// A `u32` per rank follows it, which the host sets once that rank has aborted or died. Then come
+/// the words of [`Status::awaited`].
 #[repr(C)]
 pub struct Status {
     /// Set by the kernel, with release order, once `record` is complete.
@@ -62,11 +66,22 @@ pub struct Status {
 }
 
 impl Status {
-    /// The offset of the word that says whether `rank` is gone. With the world's size for `rank`,
-    /// the size of the whole status.
+    /// The offset of the word that says whether `rank` is gone.
     #[inline(always)]
     pub const fn gone(rank: u32) -> usize {
         size_of::<Self>() + 4 * rank as usize
+    }
+
+    /// The offset of the word that a kernel sets when it gives up a wait for `whom`: one of the `ranks`,
+    /// [`ANY_PEER`] or [`NO_PEER`]. Only the first fault is recorded, and these tell of the other waits.
+    #[inline(always)]
+    pub const fn awaited(whom: u32, ranks: u32) -> usize {
+        Self::gone(ranks) + 4 * whom.wrapping_sub(ANY_PEER) as usize
+    }
+
+    /// The size of the whole status.
+    pub const fn bytes(ranks: u32) -> usize {
+        Self::awaited(ranks, ranks)
     }
 }
 

@@ -21,7 +21,9 @@ pub use descriptor::{
     Addition, BadDescriptor, Descriptor, Local, OWN_DEVCOMM, Pattern, Place, Transfer, Variation,
     WINDOW_IDS,
 };
-pub use fault::{Details, FaultKind, FaultRecord, LONGEST_GAP_NS, NO_PEER, RankList, Status, Text};
+pub use fault::{
+    ANY_PEER, Details, FaultKind, FaultRecord, LONGEST_GAP_NS, NO_PEER, RankList, Status, Text,
+};
 pub use inbox::{Delivery, InboxRing, InboxState};
 pub use inspection::{Act, Deed, Event, Inspection, Tally};
 pub use packed::Slot;

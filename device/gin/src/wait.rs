@@ -2,7 +2,7 @@
 
 use core::mem::offset_of;
 
-use warpwire_abi::{FaultKind, Layout, NO_PEER, Status};
+use warpwire_abi::{ANY_PEER, FaultKind, Layout, NO_PEER, Status};
 use warpwire_simt::thread;
 
 use crate::fault::{self, Fault};
@@ -29,13 +29,27 @@ impl Watch {
     pub(crate) fn peer(peer: Peer) -> Self {
         Self(peer.0)
     }
+
+    /// Says, for the report of a fault, whether such a wait has been given up.
+    #[inline(always)]
+    pub(crate) fn note_given_up(self, comm: DevComm, given_up: bool) {
+        let whom = match self {
+            Self(peer) if peer < comm.header.size => peer,
+            Self::ANY_PEER => ANY_PEER,
+            _ => NO_PEER,
+        };
+        let at = comm.header.status + Status::awaited(whom, comm.header.size) as u64;
+        // SAFETY: the word lies in the status, which outlives the launch.
+        unsafe { Atomic::<u32>::global(at, Scope::System) }
+            .store(given_up.into(), Ordering::Relaxed);
+    }
 }
 
 /// Why a wait gave up.
 #[derive(Clone, Copy)]
 pub(crate) struct Interrupt {
     pub(crate) kind: FaultKind,
-    cause: u32,
+    pub(crate) cause: u32,
 }
 
 impl Interrupt {
@@ -174,7 +188,11 @@ fn check(watch: Watch, waited_ns: u64, limit_ns: u64) -> Option<Interrupt> {
     let ask = waited_ns >= QUIET_NS && (waited_ns >= limit_ns || device(Layout::NEWS) != 0);
     let host = |offset| if ask { status(offset) } else { 0 };
 
-    if device(Layout::POISON) != 0 || host(aborted) != 0 {
+    let poisoned = device(Layout::POISON) != 0 || host(aborted) != 0;
+    if poisoned || waited_ns >= limit_ns {
+        watch.note_given_up(comm, true);
+    }
+    if poisoned {
         return because(FaultKind::Aborted, NO_PEER);
     }
     let failed = match watch {

@@ -82,11 +82,14 @@ pub fn meet(
             gin.signal(block, world.peer(peer)?, signal_of(comm, world.me(), signal)?.add(1))
         }
         op::WAIT => {
+            // After a fault the other waits end at once, and the report names those that were not over.
+            let mut outcome = Ok(());
             for rank in peer..peer + peers {
                 let sender = world.peer(rank)?;
-                gin.__take(block, sender, signal_of(comm, sender, signal)?, count, signal)?;
+                outcome =
+                    gin.__take(block, sender, signal_of(comm, sender, signal)?, count, signal);
             }
-            Ok(())
+            outcome
         }
         op::BARRIER => comm.barrier(block, world, 0)?.sync(),
         _ if suspended.load(0) == 0 => Ok(()),

@@ -13,7 +13,7 @@ use warpwire_proxy::clock;
 use super::{Link, Token, job, wire};
 use crate::Result;
 use crate::communicator::check_place;
-use crate::error::{Context, ensure};
+use crate::error::{Context, ensure, error, name_ranks};
 
 /// An all-gather of bytes that the ranks already have, such as MPI's or a key-value store. It is
 /// used only while connecting, to pass around rank 0's address and a fresh job key.
@@ -69,7 +69,16 @@ fn gather<T: DeserializeOwned>(
     part: &impl Serialize,
     timeout: Duration,
 ) -> Result<Vec<T>> {
-    let parts = through.all_gather(&wire::encode(part), timeout).cannot("meet the other ranks")?;
+    let parts = match through.all_gather(&wire::encode(part), timeout) {
+        Err(cause) if cause.kind() == io::ErrorKind::TimedOut => {
+            let rank = through.rank();
+            return Err(error!(
+                Timeout,
+                "rank {rank} timed out after {timeout:?} while connecting: {cause}"
+            ));
+        }
+        parts => parts.cannot("meet the other ranks")?,
+    };
     ensure!(
         parts.len() == through.size(),
         "the rendezvous gave {} parts for {} ranks",
@@ -141,8 +150,15 @@ impl Rendezvous for Seat<'_> {
         clock::within(timeout, |left| {
             !changed.wait_while_for(&mut table, lacking, left).timed_out()
         });
-        let parts = is_whole(&table).then(|| table.rounds[round].values().cloned().collect());
-        parts.ok_or(io::ErrorKind::TimedOut.into())
+        let parts = &table.rounds[round];
+        let missing: Vec<_> = (0..*size).filter(|rank| !parts.contains_key(rank)).collect();
+        if missing.is_empty() {
+            return Ok(parts.values().cloned().collect());
+        }
+        Err(io::Error::new(
+            io::ErrorKind::TimedOut,
+            format!("waiting for {}", name_ranks(&missing)),
+        ))
     }
 }
 

@@ -23,6 +23,7 @@ const DESCRIPTORS_PER_THREAD: usize = 5;
 pub struct Builder {
     /// Only what the builder was told.
     given: Settings,
+    timeout_argument: Option<String>,
     gpu: Option<usize>,
     hosts: Option<usize>,
     network: network::Options,
@@ -42,6 +43,12 @@ impl Builder {
     /// The deadline of waits and collective calls. The default is `WARPWIRE_TIMEOUT_MS`, or 30 s.
     pub fn timeout(self, timeout: Duration) -> Self {
         self.set(settings::TIMEOUT_MS.0.name, settings::Milliseconds(timeout))
+    }
+
+    /// Has timeouts name `argument` as the way to wait longer. Not part of the API.
+    #[doc(hidden)]
+    pub fn __timeout_argument(self, argument: &str) -> Self {
+        Self { timeout_argument: Some(argument.to_owned()), ..self }
     }
 
     /// Treats the ranks as this many hosts, as evenly as they divide. Ranks of different hosts do
@@ -199,6 +206,7 @@ impl Builder {
     fn recipe(&self) -> Recipe {
         Recipe {
             settings: self.settings(),
+            timeout_argument: self.timeout_argument.clone(),
             network: self.network.clone(),
             hosts: self.hosts.unwrap_or(1),
             gpu: self.gpu,
@@ -211,7 +219,8 @@ impl Builder {
     fn finish(&self, link: impl FnOnce(Duration) -> Result<Link>) -> Result<Communicator> {
         let recipe = self.recipe();
         let _watchdog = crate::watchdog::Lease::new()?;
-        let link = link(recipe.timeout()?)?;
+        let deadline = recipe.deadline()?;
+        let link = link(deadline.span).map_err(|cause| deadline.advise(cause))?;
         recipe.found(link, None)
     }
 }

@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::bootstrap::{self, Answer, Broken, Departure, Farewell, Gift, Link, Part};
+use crate::deadline::Deadline;
 use crate::error::{Context, error};
 use crate::inspector::Inspector;
 use crate::{Error, ErrorKind, Result, report, watchdog};
@@ -20,9 +20,11 @@ const LONGEST_TEXT: usize = 8 << 10;
 
 pub(crate) struct Control {
     pub(crate) link: Link,
-    pub(crate) timeout: Duration,
+    pub(crate) deadline: Deadline,
     /// "pid 4121 on node-b" for each rank, once known.
     pub(super) addresses: OnceLock<Vec<String>>,
+    /// The ranks that are reached through a network, once known.
+    pub(crate) far_ranks: OnceLock<Vec<usize>>,
     pub(crate) inspector: OnceLock<Inspector>,
     /// Counts the collective calls, and admits one at a time.
     calls: Mutex<u64>,
@@ -37,16 +39,17 @@ pub(crate) struct Collective<'a> {
     /// What must be equal on all ranks at the next all-gather.
     fields: Vec<(String, String)>,
     /// The deadline of the next all-gather, if not the usual one.
-    patience: Option<Duration>,
+    patience: Option<Deadline>,
     number: MutexGuard<'a, u64>,
 }
 
 impl Control {
-    pub(super) fn new(link: Link, timeout: Duration) -> Result<Self> {
+    pub(super) fn new(link: Link, deadline: Deadline) -> Result<Self> {
         Ok(Self {
             link,
-            timeout,
+            deadline,
             addresses: OnceLock::new(),
+            far_ranks: OnceLock::new(),
             inspector: OnceLock::new(),
             calls: Mutex::new(0),
             blamed: AtomicBool::new(false),
@@ -120,7 +123,7 @@ impl Collective<'_> {
     }
 
     /// Gives the next all-gather another deadline.
-    pub(super) fn allow(&mut self, patience: Option<Duration>) {
+    pub(super) fn allow(&mut self, patience: Option<Deadline>) {
         self.patience = patience;
     }
 
@@ -148,15 +151,16 @@ impl Collective<'_> {
     }
 
     fn round(&mut self, outcome: Result<Gift>) -> Result<Vec<(usize, Vec<u8>)>> {
-        let (link, timeout) =
-            (&self.control.link, self.patience.take().unwrap_or(self.control.timeout));
+        let (link, patience) = (&self.control.link, self.patience.take());
+        let deadline = patience.as_ref().unwrap_or(&self.control.deadline);
+        let outcome = outcome.map_err(|cause| deadline.advise(cause));
         let own = outcome.as_ref().err().cloned();
         let outcome = outcome.map_err(|cause| Error::new(cause.kind(), shorten(cause.to_string())));
         let part = Part { fields: std::mem::take(&mut self.fields), outcome };
         let call = format!("`{}` on rank {}", self.name, link.rank);
         let explain = |symptom| report::root_cause(self.control, symptom);
-        let answer = link.exchange(&call, part, timeout).map_err(|why| match why {
-            Broken::Other(error) => error,
+        let answer = link.exchange(&call, part, deadline.span).map_err(|why| match why {
+            Broken::Other(error) => deadline.advise(error),
             Broken::Departed(who) if who.rank == link.rank => {
                 error!(Aborted, "{call} failed: {}", self.control.describe(&who))
             }

@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use super::topology::{self, Place, Share, Wishes};
 use super::{Collective, Control, Rank};
 use crate::bootstrap::{self, Door, Doors, Link, Mailbox};
+use crate::deadline::Deadline;
 use crate::device::Device;
 use crate::error::ensure;
 use crate::inspector::{self, Outputs};
@@ -19,6 +20,7 @@ use crate::{Communicator, DeviceKind, Result, Settings, cuda, settings};
 #[derive(Clone)]
 pub(super) struct Recipe {
     pub(super) settings: Settings,
+    pub(super) timeout_argument: Option<String>,
     pub(super) network: network::Options,
     pub(super) hosts: usize,
     pub(super) gpu: Option<usize>,
@@ -73,18 +75,19 @@ impl Communicator {
 }
 
 impl Recipe {
-    pub(super) fn timeout(&self) -> Result<Duration> {
-        Ok(self.settings.value(&settings::TIMEOUT_MS)?.0)
+    pub(super) fn deadline(&self) -> Result<Deadline> {
+        Deadline::of(&self.settings, self.timeout_argument.as_deref())
     }
 
     /// Collective. Ranks that are no `survivors` open new doors.
     pub(super) fn found(self, link: Link, survivors: Option<Survivors>) -> Result<Communicator> {
         let (me, size, settings) = (link.rank, link.size, self.settings.clone());
         settings.warn_once();
-        let control = Arc::new(Control::new(link, self.timeout()?)?);
+        let control = Arc::new(Control::new(link, self.deadline()?)?);
         let mut call = control.begin("connect");
         call.expect("warpwire version", env!("CARGO_PKG_VERSION"));
-        call.expect("number of hosts", self.hosts).allow(self.patience);
+        call.expect("number of hosts", self.hosts);
+        call.allow(self.patience.map(|span| Deadline::new(span, "the invitation's `timeout`")));
         let prepare = || {
             let host = self.host(me, size)?;
             settings.check()?;
@@ -116,6 +119,8 @@ impl Recipe {
         let kept = self.parent.as_ref().map(|parent| &parent.outputs);
         let outputs = Outputs::agree(&mut call, (me, &topology), &settings, kept)?;
         drop(call);
+        let is_far = |rank: &usize| topology.direct.binary_search(rank).is_err();
+        control.far_ranks.get_or_init(|| (0..size).filter(is_far).collect());
         tracing::debug!(rank = me, size, %device, direct = ?topology.direct, "connected");
         let lineage =
             Lineage { recipe: self, seating, parent_ranks, aborts: AtomicU64::new(0), outputs };

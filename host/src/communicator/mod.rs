@@ -120,7 +120,7 @@ impl Communicator {
 
     /// The default deadline of waits and collective calls.
     pub fn timeout(&self) -> Duration {
-        self.0.control.timeout
+        self.0.control.deadline.span
     }
 
     /// The settings as they were when this rank connected.

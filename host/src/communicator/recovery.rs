@@ -39,7 +39,7 @@ impl Communicator {
                 Err(error!(Aborted, "{}", control.describe(&who)))
             }
             Some(who) => Err(control.blame_a_peer(control.describe(&who))),
-            None => control.link.check(),
+            None => control.link.check().map_err(|cause| control.deadline.advise(cause)),
         }
     }
 
@@ -103,9 +103,10 @@ impl Communicator {
                     return Err(error!(
                         Timeout,
                         "`shrink` on rank {me} heard nothing from {} in {:?}, and too few are left \
-                         to rule out a broken network; name those that are gone for good",
+                         to rule out a broken network; name those that are gone for good; {}",
                         name_ranks(&Vec::from_iter(silent.iter().filter_map(rank_of))),
-                        self.timeout()
+                        self.timeout(),
+                        self.0.control.deadline.advice()
                     ));
                 }
             };
@@ -117,7 +118,9 @@ impl Communicator {
                     tracing::info!(was = ?self, now = ?comm, "shrunk");
                     return Ok(comm);
                 }
-                Err(cause) if attempt == ATTEMPTS => return Err(cause),
+                Err(cause) if attempt == ATTEMPTS => {
+                    return Err(self.0.control.deadline.advise(cause));
+                }
                 Err(cause) => tracing::info!(rank = me, %cause, "shrinking again"),
             }
         }

@@ -146,7 +146,7 @@ impl Owner for Contexts {
             && let Some(record) = self.status.fault()
         {
             self.told.store(true, Ordering::Relaxed);
-            self.fail(&report::summary(&record));
+            self.fail(&report::summary(&self.status, &record));
         }
     }
 

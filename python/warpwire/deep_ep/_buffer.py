@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .. import _native
 from .._communicator import Communicator
+from .._deadlines import Timeout
 from .._errors import InvalidError, describe
 from .._exit import leave_at_exit
 from .._moe import Format
@@ -385,9 +386,13 @@ class Buffer:
 
 
 def connect(group: Any, mpi: Any, options: Options) -> Communicator:
+    if "timeout" in options:
+        argument = "the Buffer's `timeout`, which overrides WARPWIRE_TIMEOUT_MS"
+        options["timeout"] = Timeout.set_by(argument, options["timeout"])
     chosen = {*options.get("settings", {}), *(name for name, value in os.environ.items() if value)}
     if "WARPWIRE_TIMEOUT_MS" not in chosen:
-        options.setdefault("timeout", TIMEOUT_SECONDS)
+        default = Timeout.set_by("WARPWIRE_TIMEOUT_MS, or the Buffer's `timeout`", TIMEOUT_SECONDS)
+        options.setdefault("timeout", default)
     wanted = str(options.get("device") or os.environ.get("WARPWIRE_DEVICE") or "auto")
     if wanted == "auto":
         options["device"] = wanted = "cuda" if torch.cuda.is_available() else "cpu"

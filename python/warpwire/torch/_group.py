@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._collectives import Collectives
+from .._deadlines import Timeout
 from .._errors import AbortedError, InvalidError
 from .._operands import with_memory
 from .._settings import Options
@@ -44,6 +45,9 @@ def call(method: Callable[..., Work]) -> Callable[..., Work]:
     return guarded
 
 
+TIMEOUT = "the `timeout` of init_process_group or new_group, which overrides WARPWIRE_TIMEOUT_MS"
+
+
 class ProcessGroup(Base):  # type: ignore[misc]
     """torch calls these methods by name, from Python and from C++."""
 
@@ -60,7 +64,7 @@ class ProcessGroup(Base):  # type: ignore[misc]
         super().__init__(rank, size)
         if options is not None and not isinstance(options, dict):
             raise InvalidError(f"pg_options is a {type(options).__name__}, and should be a dict")
-        deadline: Options = {"timeout": timeout.total_seconds()}
+        deadline: Options = {"timeout": Timeout.set_by(TIMEOUT, timeout.total_seconds())}
         self._store, self._name, self._description = store, "", ""
         self._engine = Engine(store, rank, size, deadline | (options or Options()))
         self._batches = Batches()

@@ -14,12 +14,20 @@ import torch
 import torch.distributed as dist
 
 from .._communicator import Communicator
+from .._deadlines import running_time, within
 from .._errors import DeadlineError
 from .._stream import TorchStream
 
 Task: TypeAlias = Callable[[], None]
 
 NO_TIMEOUT = timedelta(0)
+
+
+def still_in_flight(timeout: timedelta) -> DeadlineError:
+    return DeadlineError(
+        f"the call is still in flight after {timeout}; to wait longer, raise the `timeout` of "
+        "`wait`. Without one, it ends at the group's deadline and names the ranks that are missing"
+    )
 
 
 class Work(dist.Work):
@@ -68,8 +76,8 @@ class CpuWork(Work):
                 future.set_result(self._results)
 
     def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:
-        if not self._done.wait(timeout.total_seconds() or None):
-            raise DeadlineError(f"the call is still in flight after {timeout}")
+        if not (within(timeout.total_seconds(), self._done.wait) if timeout else self._done.wait()):
+            raise still_in_flight(timeout)
         if self._error:
             raise self._error
         return True
@@ -132,10 +140,10 @@ class CudaWork(Work):
             return self._event
 
     def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:
-        deadline = time.monotonic() + timeout.total_seconds()
+        deadline = running_time() + timeout.total_seconds()
         while timeout and not self.is_completed():
-            if time.monotonic() > deadline:
-                raise DeadlineError(f"the call is still in flight after {timeout}")
+            if running_time() > deadline:
+                raise still_in_flight(timeout)
             time.sleep(0.0005)
         self.end().wait(torch.cuda.current_stream(self._lane.stream.device))
         self._lane.check()

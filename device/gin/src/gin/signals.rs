@@ -1,7 +1,7 @@
 //! Reading, awaiting and resetting this rank's signals and counters.
 
-use warpwire_abi::{Act, FaultKind};
-use warpwire_simt::thread::{QUICK_POLLERS, block_faulted};
+use warpwire_abi::{Act, FaultKind, RankList};
+use warpwire_simt::thread::{POLLS_PER_CHECK, QUICK_POLLERS, block_faulted, keep_rolled};
 
 use crate::fault::{Number, verdict};
 use crate::inspect::Sighting;
@@ -17,6 +17,12 @@ impl Gin {
         gdaki::release(self.comm);
         inbox::serve(self.comm, Thread::new());
         self.acquire(what)
+    }
+
+    /// Like [`read`](Self::read) of a signal, but it only looks, so it suits a test within a wait.
+    #[inline(always)]
+    pub fn peek(self, signal: Signal) -> u64 {
+        self.acquire(signal)
     }
 
     #[inline(always)]
@@ -40,7 +46,7 @@ impl Gin {
     #[track_caller]
     pub fn wait(self, coop: impl Coop, what: impl Waitable, least: u64) -> Result<()> {
         coop.sync();
-        self.reach(coop, what, least).map(drop)
+        self.reach(coop, what, least, None).map(drop)
     }
 
     /// Like [`wait`](Self::wait), for a signal that only `peer` adds to. A timeout names that rank, and
@@ -49,13 +55,52 @@ impl Gin {
     #[track_caller]
     pub fn wait_for(self, coop: impl Coop, peer: Peer, signal: Signal, least: u64) -> Result<()> {
         coop.sync();
-        if let (Err(why), seen) = self.poll(coop, signal, least, Watch::peer(peer)) {
-            why.raise(
-                "waiting for rank {} to bring a signal to {}; it is {}",
-                [peer.0.encode(), least.encode(), seen.encode()],
-            );
+        self.reach(coop, signal, least, Some(peer)).map(drop)
+    }
+
+    /// Like [`wait`](Self::wait), for a signal that several ranks add to. `lacks` says whether a rank has
+    /// yet to do its part. A timeout names those ranks, and only their failure ends the wait. The leader
+    /// asks, and only when the wait is long.
+    #[inline(always)]
+    #[track_caller]
+    pub fn wait_among(
+        self,
+        coop: impl Coop,
+        signal: Signal,
+        least: u64,
+        lacks: impl Fn(Peer) -> bool,
+    ) -> Result<()> {
+        coop.sync();
+        let (ranks, mut watch, mut polls) = (self.comm.header.size, Watch::ANY_PEER, 0_u32);
+        let sighting = Sighting::begin(self, Act::WaitSignal, signal.waiting().1).towards(watch.0);
+        let mut retries = ranks;
+        let outcome = loop {
+            let outcome = wait::until(self.comm, coop, || {
+                if !coop.is_leader() || wait::reached(self.acquire(signal), least) {
+                    return None;
+                }
+                polls = polls.wrapping_add(1);
+                if polls.is_multiple_of(POLLS_PER_CHECK) {
+                    watch = next_lacking(watch, ranks, &lacks);
+                }
+                Some(watch)
+            });
+            // The rank may have done its part, and gone, since it was chosen.
+            let excused = matches!(outcome, Err(Interrupt { kind: FaultKind::PeerFailed, cause })
+                if retries > 0 && !lacks(Peer(cause)));
+            if !coop.any(excused) {
+                break outcome;
+            }
+            retries -= 1;
+        };
+        if let Err(why) = outcome {
+            let lacking = (0..ranks).fold(RankList::default(), |list, rank| {
+                keep_rolled();
+                if lacks(Peer(rank)) { list.and(rank) } else { list }
+            });
+            why.raise("waiting for a signal from {ranks}", [lacking.0.encode()]);
         }
-        verdict(coop.all(!block_faulted()))
+        sighting.end(coop, verdict(coop.all(!block_faulted())))
     }
 
     /// Like [`wait_for`](Self::wait_for), in a kernel that can go on without `peer`. If that fails or
@@ -71,8 +116,10 @@ impl Gin {
     ) -> Result<bool> {
         coop.sync();
         let (outcome, seen) = self.poll(coop, signal, least, Watch::peer(peer));
-        if let Err(why @ Interrupt { kind: FaultKind::Aborted, .. }) = outcome {
-            self.report(why, signal, least, seen);
+        match outcome {
+            Ok(()) => {}
+            Err(why) if why.kind == FaultKind::Aborted => self.report(why, signal, least, seen),
+            Err(_) => Watch::peer(peer).note_given_up(self.comm, false),
         }
         let reached = coop.all(outcome.is_ok());
         verdict(coop.all(!block_faulted())).map(|()| reached)
@@ -96,7 +143,7 @@ impl Gin {
     #[track_caller]
     pub fn wait_shadow(self, coop: impl Coop, signal: Signal) -> Result<()> {
         coop.sync();
-        self.reach(coop, signal, self.shadow(signal)).map(drop)
+        self.reach(coop, signal, self.shadow(signal), None).map(drop)
     }
 
     /// Waits until a signal is at least `ahead` past its shadow, and moves the shadow up to it.
@@ -111,7 +158,7 @@ impl Gin {
     ) -> Result<core::ops::Range<u64>> {
         coop.sync();
         let before = self.shadow(signal);
-        let seen = self.reach(coop, signal, before.wrapping_add(ahead))?;
+        let seen = self.reach(coop, signal, before.wrapping_add(ahead), None)?;
         if coop.is_leader() {
             signal.words().shadow().store(seen, Ordering::Relaxed);
         }
@@ -148,7 +195,13 @@ impl Gin {
     /// The rest of a wait, after the group has synchronised. The leader gets the value that it saw.
     #[inline(always)]
     #[track_caller]
-    fn reach<W: Waitable>(self, coop: impl Coop, what: W, least: u64) -> Result<u64> {
+    fn reach<W: Waitable>(
+        self,
+        coop: impl Coop,
+        what: W,
+        least: u64,
+        from: Option<Peer>,
+    ) -> Result<u64> {
         let sound = !block_faulted();
         // Faults and the inspector take the slow path, so that no test follows the fast one's last poll.
         let quick = match coop.thread_rank() < QUICK_POLLERS {
@@ -161,9 +214,16 @@ impl Gin {
             None => {
                 core::hint::cold_path();
                 let watch = if W::REMOTE { Watch::ANY_PEER } else { Watch::NO_PEER };
-                let (outcome, seen) = self.poll(coop, what, least, watch);
-                if let Err(why) = outcome {
-                    self.report(why, what, least, seen);
+                let (outcome, seen) = self.poll(coop, what, least, from.map_or(watch, Watch::peer));
+                match (outcome, from) {
+                    (Ok(()), _) => {}
+                    (Err(why), None) => self.report(why, what, least, seen),
+                    (Err(why), Some(peer)) => {
+                        why.raise(
+                            "waiting for rank {} to bring a signal to {}; it is {}",
+                            [peer.0.encode(), least.encode(), seen.encode()],
+                        );
+                    }
                 }
                 (sound && outcome.is_ok(), seen)
             }
@@ -195,4 +255,17 @@ impl Gin {
         let (message, name) = what.waiting();
         why.raise(message, [name.encode(), self.context.encode(), least.encode(), seen.encode()]);
     }
+}
+
+/// The first rank after the one in `watch` that `lacks`, so that a wait watches each of them in turn.
+#[inline(always)]
+fn next_lacking(Watch(mut rank): Watch, ranks: u32, lacks: impl Fn(Peer) -> bool) -> Watch {
+    for _ in 0..ranks {
+        keep_rolled();
+        rank = if rank < ranks - 1 { rank + 1 } else { 0 };
+        if lacks(Peer(rank)) {
+            return Watch(rank);
+        }
+    }
+    Watch::ANY_PEER
 }

@@ -16,11 +16,17 @@ use super::stripes::Worker;
 /// For this rank's own blocks, which a short deadline that is meant for peers must not cut off.
 const OWN_DEADLINE: Duration = Duration::from_secs(60);
 
+/// In a notice: the call is a combine.
+const COMBINE: u64 = 1 << 62;
+/// In a notice: it differs from that of the bank's last call, and at first from zeroed memory.
+const LAP: u64 = 1 << 63;
+
 impl Round {
-    /// The high half of a notice: the kind of call, and for a combine its batch.
+    /// What a rank tells its peers of this call: the tokens of a dispatch, or the batch of a combine.
     #[inline(always)]
-    fn tag(self) -> u32 {
-        if self.kind == Kind::Dispatch { 0 } else { (2 * self.dispatch + 1) as u32 }
+    fn notice(self, tokens: usize) -> u64 {
+        let lap = self.number.div_ceil(BANKS as u64) % 2 * LAP;
+        lap | if self.kind == Kind::Dispatch { tokens as u64 } else { COMBINE | self.dispatch }
     }
 
     /// The signal that `sender` adds to. Far peers share one for each bank, so that a block has a
@@ -37,7 +43,7 @@ impl Round {
     pub(super) fn announce(self, tokens: usize, mut bytes: usize) -> Result<()> {
         let Self { block, gin, exchange, layout, .. } = self;
         let (world, near, me) = (self.comm.world(), self.comm.direct(), self.me());
-        let notice = u64::from(self.tag()) << 32 | tokens as u64;
+        let notice = self.notice(tokens);
         let mailbox = exchange.notices.at(self.slot(me));
         block.sync();
         // The last threads wait out the fence, since the first have the most other work.
@@ -93,7 +99,7 @@ impl Round {
         // A group delivers what arrives from the network while it waits, so all threads join in.
         if self.far_peers() > 0 && !self.masking() {
             let all = number.div_ceil(BANKS as u64) * self.far_peers() as u64;
-            gin.wait(block, self.signal(0, true)?, all)?;
+            gin.wait_among(block, self.signal(0, true)?, all, |peer| self.lacks(peer))?;
         } else if self.far_peers() > 0 {
             for peer in world.peers() {
                 if self.is_far(peer) && !self.is_masked(peer.rank()) {
@@ -109,7 +115,7 @@ impl Round {
                 continue;
             }
             if !self.is_far(peer) && !self.masking() {
-                gin.wait(block.thread(), self.signal(rank, false)?, all_blocks)?;
+                gin.wait_for(block.thread(), peer, self.signal(rank, false)?, all_blocks)?;
             } else if !self.is_far(peer) && !self.is_masked(rank) {
                 self.await_or_mask(block.thread(), peer, all_blocks)?;
             }
@@ -119,6 +125,19 @@ impl Round {
         }
         // This frees the block's sources, and ends all its threads if one has faulted.
         gin.flush(block)
+    }
+
+    /// Whether `peer` has yet to send its part of this call.
+    #[inline(always)]
+    fn lacks(self, peer: Peer) -> bool {
+        let rank = peer.rank();
+        if self.is_far(peer) {
+            let notice = self.exchange.notices.local().atomic(self.slot(rank), Scope::System);
+            return (notice.load(Ordering::Relaxed) ^ self.notice(0)) & LAP != 0;
+        }
+        let all_blocks = self.number * self.block.count() as u64;
+        rank != self.me()
+            && self.signal(rank, false).is_ok_and(|signal| self.gin.peek(signal) < all_blocks)
     }
 
     #[inline(always)]
@@ -141,7 +160,8 @@ impl Round {
         if self.kind == Kind::Dispatch {
             head = aligned(self.manifest(rank)?.local().cast::<[Vec16; 2]>())?.load(0);
         }
-        if (notice >> 32) as u32 != self.tag() {
+        let tokens = if self.kind == Kind::Dispatch { notice as u32 } else { 0 };
+        if notice != self.notice(tokens as usize) {
             return Err(fault!("rank {} made another call, or combined another batch", rank));
         }
         let ([Vec16(theirs), format], [Vec16(ours), own_format]) = (head, self.layout.head());
@@ -161,6 +181,6 @@ impl Round {
         if format.0[0] != own_format.0[0] {
             return Err(fault!("rank {} dispatched in another format than this rank", rank));
         }
-        Ok(notice as u32)
+        Ok(tokens)
     }
 }

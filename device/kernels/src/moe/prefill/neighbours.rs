@@ -75,12 +75,25 @@ impl Neighbours {
     #[inline(always)]
     #[track_caller]
     pub(super) fn await_network(self) -> Result<()> {
-        for (slot, _) in self.exchange.shape.network_flows().enumerate() {
-            let signal = self.comm.signal(self.signal_of(slot as u32))?;
-            if self.block.is_leader() {
-                self.gin.expect(signal, 1);
-            }
-            self.gin.wait_shadow(self.block, signal)?;
+        let Self { block, gin, comm, exchange } = self;
+        let flows = exchange.shape.exits().len() + exchange.shape.entries().len();
+        let lacks = |peer: Peer| {
+            exchange.shape.network_flows().enumerate().any(|(slot, flow)| {
+                exchange.flows.load(flow).peer as usize == peer.rank()
+                    && (comm.signal(self.signal_of(slot as u32)))
+                        .is_ok_and(|signal| gin.peek(signal) < gin.shadow(signal))
+            })
+        };
+        if flows == 0 {
+            return Ok(());
+        }
+        for slot in block.each(flows) {
+            gin.expect(comm.signal(self.signal_of(slot as u32))?, 1);
+        }
+        block.sync();
+        for slot in 0..flows {
+            let signal = comm.signal(self.signal_of(slot as u32))?;
+            gin.wait_among(block, signal, gin.shadow(signal), lacks)?;
         }
         Ok(())
     }
