@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from ._deadlines import running_time
 from ._errors import DeadlineError
 
 LONGEST_NAP = 0.05
@@ -50,24 +51,30 @@ class StoreGather:
     def _follow(self, part: bytes, timeout: float) -> str:
         if self._round == 1:
             self._store.set(f"warpwire/knock/{self._rank}", self._word)
-            self._word = self._get(self._word, timeout, "rank 0")
+            self._word = self._get(self._word, timeout, lambda: "rank 0")
         here = f"{self._word}/{self._round}"
         self._store.set(f"{here}/{self._rank}", part.hex())
-        return self._get(here, timeout, "the others; rank 0 knows which")
 
-    def _get(self, key: str, timeout: float, whom: str) -> str:
-        self._await(lambda: self._store.check([key]), timeout, lambda: whom)
+        def whom() -> str:
+            missing = [r for r in range(1, self._size) if not self._store.check([f"{here}/{r}"])]
+            return f"ranks {missing}" if missing else "rank 0"
+
+        return self._get(here, timeout, whom)
+
+    def _get(self, key: str, timeout: float, whom: Callable[[], str]) -> str:
+        self._await(lambda: self._store.check([key]), timeout, whom)
         return str(self._store.get(key).decode())
 
     def _await(self, done: Callable[[], bool], timeout: float, whom: Callable[[], str]) -> None:
         """Polls, since a store's own wait is deaf to Ctrl-C."""
-        began = time.monotonic()
+        began = running_time()
         while not done():
-            waited = time.monotonic() - began
+            waited = running_time() - began
             if waited > timeout:
                 raise DeadlineError(
                     f"rank {self._rank} timed out after {timeout:g} s while connecting, "
-                    f"waiting for {whom()}"
+                    f"waiting for {whom()}; to wait longer, raise the `timeout` argument, "
+                    "or without one WARPWIRE_TIMEOUT_MS"
                 )
             time.sleep(min(0.001 + waited / 8, LONGEST_NAP))
 

@@ -35,11 +35,12 @@ def run_threads(
     errors: list[BaseException] = []
 
     def run(rank: int) -> T:
-        def gather(part: bytes, timeout: float) -> list[bytes]:
+        def gather(part: bytes, _: float) -> list[bytes]:
+            # It needs no deadline: a thread that fails, or cannot start, breaks the meeting.
             table[rank] = part
-            meeting.wait(timeout)
+            meeting.wait()
             parts = table.copy()
-            meeting.wait(timeout)
+            meeting.wait()
             return parts
 
         try:
@@ -52,7 +53,11 @@ def run_threads(
             raise
 
     with ThreadPoolExecutor(ranks, "rank") as pool:
-        futures = [pool.submit(run, rank) for rank in range(ranks)]
+        try:
+            futures = [pool.submit(run, rank) for rank in range(ranks)]
+        except BaseException:
+            meeting.abort()
+            raise
         try:
             wait(futures)
         except KeyboardInterrupt:
