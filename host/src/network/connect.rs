@@ -36,7 +36,7 @@ pub(super) fn sockets(
     let (addresses, listeners) = call.all_ok(listen().cannot("listen for network peers"))?;
     let dial = |peer, addresses: &mut Vec<SocketAddr>, greeting, key: &_| {
         addresses.retain(|address| same_machine(peer) || !address.ip().is_loopback());
-        let socket = tcp::dial(addresses, greeting, key, control.timeout)?;
+        let socket = tcp::dial(addresses, greeting, key, control.deadline.span)?;
         *addresses = vec![socket.peer_addr()?];
         Ok(socket)
     };

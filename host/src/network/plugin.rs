@@ -53,7 +53,7 @@ pub(super) fn channels(
         (control, plan, peers),
         listener.address(),
         |_, address, greeting, key| {
-            tcp::dial_channel(transport, address, greeting, key, control.timeout)
+            tcp::dial_channel(transport, address, greeting, key, control.deadline.span)
         },
         |expected, key, stop| tcp::accept_channels(&mut *listener, expected, key, stop),
     )

@@ -45,7 +45,7 @@ impl Network {
             let recovery =
                 Duration::from_millis(rank.settings.value(&settings::RECOVERY_MS)? as u64);
             let reports_psns =
-                verbs::reports_psns(&nic, control.timeout / 3).cannot("use the NIC")?;
+                verbs::reports_psns(&nic, control.deadline.span / 3).cannot("use the NIC")?;
             Ok((recovery, reports_psns))
         };
         let (recovery, reports_psns) = call.all_ok(survey())?;
