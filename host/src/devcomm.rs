@@ -9,10 +9,13 @@ use warpwire_abi::{CommHeader, Layout, Members, Proxy};
 use warpwire_simt::Routes;
 
 use crate::communicator::Topology;
+use crate::cuda::{Gpu, retire};
 use crate::deadline::Deadline;
 use crate::device::Device;
 use crate::error::{ensure, error};
+use crate::hold::OnFault;
 use crate::memory::{Memory, Symmetric};
+use crate::stall::Detector;
 use crate::status::StatusPage;
 use crate::{Communicator, Requirements, Result, report, settings, watchdog};
 
@@ -36,6 +39,8 @@ pub(crate) struct Resources {
     /// Which variant of a kernel runs.
     pub(crate) routes: Routes,
     pub(crate) emulation: Emulation,
+    /// The GPU, if its kernels that fail are to hold a stream that another library can reach.
+    pub(crate) holds_on: Option<&'static Gpu>,
     version: u32,
     /// All that the header points to.
     _memory: Box<dyn Any + Send + Sync>,
@@ -57,7 +62,7 @@ impl Resources {
         let bare = plan(wanted, (0, 1), [alone; 2], deadline.span)?;
         let memory = Memory::private(device, bare.layout.bytes as usize)?;
         let status = Arc::new(StatusPage::new(device, 0, 0, 1, deadline)?);
-        watchdog::watch(&status, Weak::new());
+        watchdog::watch(&status, Weak::new(), None);
         let header =
             CommHeader { resources: memory.address, status: status.address(), proxy, ..bare };
         memory.initialise(header.as_bytes())?;
@@ -67,9 +72,23 @@ impl Resources {
             status,
             routes: Routes::Proxy,
             emulation,
+            holds_on: None,
             version: wanted.version,
             _memory: Box::new((memory, inbox)),
         })
+    }
+}
+
+impl Drop for Resources {
+    /// The watchdog must see a kernel that holds its stream, even if that is all that is left.
+    fn drop(&mut self) {
+        if let Some(gpu) = self.holds_on.filter(|_| self.status.is_armed()) {
+            let status = self.status.clone();
+            retire::later(gpu, move || {
+                drop(status);
+                Ok(())
+            });
+        }
     }
 }
 
@@ -102,7 +121,7 @@ impl DevComm {
             Ok((memory, Arc::new(status)))
         })?;
         rank.control.link.watch(status.clone());
-        watchdog::watch(&status, Arc::downgrade(&rank.control));
+        watchdog::watch(&status, Arc::downgrade(&rank.control), Detector::new(rank));
         let mut header =
             CommHeader { resources: memory.own.address, status: status.address(), ..planned? };
         let queues = rank.network.as_ref().zip(registered.as_ref()).map(|(network, registered)| {
@@ -113,12 +132,14 @@ impl DevComm {
         let probe = rank.control.inspector.get().map(|one| one.probe(number, &mut header));
         let filled = fill(comm, &memory, header, keys, first_epoch);
         let probe = call.all_ok(filled.and(probe.transpose()))?;
+        let on_fault = rank.settings.value(&settings::ON_FAULT)?;
         let Topology { cores: workers, lanes, .. } = rank.topology;
         let resources = Resources {
             header,
             status,
             routes: rank.network.as_ref().map_or(Routes::Direct, |network| network.plan.routes()),
             emulation: Emulation { workers, lanes, seed: rank.seed },
+            holds_on: rank.device.gpu().filter(|_| on_fault == OnFault::Exit),
             version,
             _memory: Box::new((memory, queues, registered, probe)),
         };

@@ -28,6 +28,7 @@ mod devcomm;
 mod device;
 mod error;
 mod gdaki;
+mod hold;
 mod inspector;
 mod launch;
 mod library;
@@ -40,6 +41,7 @@ mod report;
 mod requirements;
 mod rma;
 mod settings;
+mod stall;
 mod status;
 mod stream;
 mod watchdog;
@@ -81,5 +83,5 @@ pub mod __private {
 
     pub use crate::library::{Argument, LoadedKernel, load};
     pub use crate::moe::raw::RawPlan;
-    pub use crate::stream::mark::{Mark, keep, mark, release};
+    pub use crate::stream::mark::{Mark, check, keep, mark, point, release};
 }

@@ -11,6 +11,7 @@ use crate::Result;
 use crate::bootstrap::{Departure, Farewell, Watcher};
 use crate::deadline::Deadline;
 use crate::device::Device;
+use crate::hold::Hold;
 use crate::memory::Memory;
 
 pub(crate) struct StatusPage {
@@ -22,6 +23,7 @@ pub(crate) struct StatusPage {
     pub(crate) deadline: Deadline,
     /// The program has been given an error for this devcomm's failure.
     pub(crate) noticed: AtomicBool,
+    pub(crate) hold: Hold,
 }
 
 impl StatusPage {
@@ -33,24 +35,34 @@ impl StatusPage {
         deadline: Deadline,
     ) -> Result<Self> {
         let memory = Memory::pinned(device, Status::bytes(size as u32))?;
-        Ok(Self { memory, devcomm, rank, size, deadline, noticed: AtomicBool::new(false) })
+        let (noticed, hold) = Default::default();
+        Ok(Self { memory, devcomm, rank, size, deadline, noticed, hold })
     }
 
     pub(crate) fn address(&self) -> u64 {
         self.memory.address
     }
 
-    fn word(&self, offset: usize) -> &AtomicU32 {
+    pub(crate) fn word(&self, offset: usize) -> &AtomicU32 {
         // SAFETY: callers pass the offset of one of the status's words, all accessed atomically.
         unsafe { AtomicU32::from_ptr((self.address() + offset as u64) as *mut u32) }
     }
 
+    fn long_word(&self, offset: usize) -> &AtomicU64 {
+        // SAFETY: as above.
+        unsafe { AtomicU64::from_ptr((self.address() + offset as u64) as *mut u64) }
+    }
+
     /// Lets the clock of the kernels' deadlines run on.
     pub(crate) fn publish_time(&self, now: Instant) {
-        let at = self.address() + offset_of!(Status, running_ns) as u64;
-        // SAFETY: the word lies in the status, and is only accessed atomically.
-        let word = unsafe { AtomicU64::from_ptr(at as *mut u64) };
+        let word = self.long_word(offset_of!(Status, running_ns));
         word.store(now.since_origin().as_nanos() as u64, Ordering::Relaxed);
+    }
+
+    /// A number that changes for as long as a kernel has been waiting long, and that kernel's blocks.
+    pub(crate) fn long_wait(&self) -> (u64, usize) {
+        let word = self.long_word(offset_of!(Status, long_wait)).load(Ordering::Relaxed);
+        (word, word as u32 as usize)
     }
 
     pub(crate) fn fault(&self) -> Option<FaultRecord> {

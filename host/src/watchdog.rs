@@ -1,8 +1,9 @@
 //! The one thread that looks after every communicator of the process, ten times a second.
 //!
 //! It keeps the [`clock`] of the host's deadlines going, passes that time on to each devcomm's kernels,
-//! and tells the peers of a fault that the program has not looked at. A tick never blocks: while one
-//! is late, no deadline passes.
+//! and tells the peers of a fault that the program has not looked at. It also ends a process whose failed
+//! kernel [holds](crate::hold) a stream, and looks for [stalls](crate::stall). A tick never blocks: while
+//! one is late, no deadline passes.
 
 use std::sync::atomic::{AtomicPtr, Ordering};
 use std::sync::{Arc, Once, Weak};
@@ -13,8 +14,9 @@ use warpwire_proxy::clock::{self, Instant};
 
 use crate::communicator::Control;
 use crate::error::Context;
+use crate::stall::Detector;
 use crate::status::StatusPage;
-use crate::{Result, report};
+use crate::{Result, hold, report};
 
 /// Half of the longest gap that the clock bears, so that a late tick costs no time.
 const PERIOD: Duration = Duration::from_nanos(warpwire_abi::LONGEST_GAP_NS / 2);
@@ -42,6 +44,7 @@ struct Watched {
     /// The relay's devcomm has no peers to tell.
     control: Weak<Control>,
     told: Once,
+    stalls: Option<Arc<Detector>>,
 }
 
 /// Keeps the thread running. It ends with the last of these.
@@ -75,9 +78,13 @@ impl Drop for Lease {
 }
 
 /// Looks after a devcomm until its status page is dropped. Its kernels' deadlines depend on this.
-pub(crate) fn watch(status: &Arc<StatusPage>, control: Weak<Control>) {
+pub(crate) fn watch(
+    status: &Arc<StatusPage>,
+    control: Weak<Control>,
+    stalls: Option<Arc<Detector>>,
+) {
     status.publish_time(Instant::now());
-    let watched = Watched { status: Arc::downgrade(status), control, told: Once::new() };
+    let watched = Watched { status: Arc::downgrade(status), control, told: Once::new(), stalls };
     Watchdog::current().state.lock().devcomms.push(Arc::new(watched));
 }
 
@@ -131,6 +138,8 @@ impl Watched {
             self.told
                 .call_once(|| self.tell_peers(status.devcomm, report::summary(&status, &record)));
         }
+        hold::tick(&status, &self.control);
+        self.stalls.iter().for_each(|stalls| stalls.tick(&status, &self.control));
     }
 
     /// From a thread of its own, since the link blocks while rank 0 is stopped.

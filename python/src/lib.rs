@@ -53,7 +53,7 @@ mod _native {
         prefill::{Prefill, Routing, prefill_bytes},
         rma::Rma,
         running_time,
-        stream::Stream,
+        stream::{Point, Stream},
     };
 
     #[pymodule_export]

@@ -117,8 +117,7 @@ impl Moe {
     /// Copies a word for each rank to `address`.
     fn copy_mask(&self, py: Python<'_>, stream: &Stream, address: usize) -> PyResult<()> {
         let (comm, moe) = &*self.0;
-        stream
-            .enqueue(py, |stream| stream.copy(&foreign(comm, address, comm.size())?, moe.masked()))
+        stream.enqueue(py, |stream| moe.copy_masked(stream, &foreign(comm, address, comm.size())?))
     }
 }
 

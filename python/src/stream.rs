@@ -2,15 +2,27 @@
 
 use parking_lot::Mutex;
 use pyo3::prelude::*;
-use warpwire::__private::{keep, mark, release};
+use warpwire::__private::{Mark, check, keep, mark, point, release};
 
 use crate::comm::Comm;
 use crate::error::OrRaise;
 use crate::memory::Place;
 use crate::waiting::{Owned, POLL, check_signals};
 
-#[pyclass(frozen)]
+#[pyclass(frozen, weakref)]
 pub(crate) struct Stream(Owned<Mutex<warpwire::Stream>>);
+
+/// The end of what a stream held at some moment.
+#[pyclass(frozen)]
+pub(crate) struct Point(Owned<Mutex<Mark>>);
+
+/// Ctrl-C ends the wait, and leaves the work to go on. The thread is detached.
+fn wait(mark: &mut Mark) -> PyResult<()> {
+    while !mark.wait(POLL).or_raise()? {
+        check_signals()?;
+    }
+    Ok(())
+}
 
 impl Stream {
     /// Enqueues without the GIL: a full launch queue blocks, and a peer may be a thread that needs it.
@@ -33,22 +45,31 @@ impl Stream {
             Some(handle) => unsafe { warpwire::Stream::from_raw(&comm.0, handle as *mut _) },
             None => comm.0.stream(),
         });
-        Ok(Self(Mutex::new(stream.or_raise()?).into()))
+        let stream = stream.or_raise()?;
+        // Its results are other libraries' arrays, which they can read after waiting for the whole GPU.
+        stream.as_raw();
+        Ok(Self(Mutex::new(stream).into()))
     }
 
     fn handle(&self) -> Option<usize> {
         self.0.lock().as_raw().map(|handle| handle as usize)
     }
 
-    /// Ctrl-C ends the wait, and leaves the work to go on.
     fn synchronize(&self, py: Python<'_>) -> PyResult<()> {
         py.detach(|| {
             let mut end = mark(&self.0.lock()).or_raise()?;
-            while !end.wait(POLL).or_raise()? {
-                check_signals()?;
-            }
+            wait(&mut end)?;
             release(&self.0.lock()).or_raise()
         })
+    }
+
+    /// There is none during a capture.
+    fn point(&self, py: Python<'_>) -> PyResult<Option<Point>> {
+        Ok(self.enqueue(py, point)?.map(|mark| Point(Mutex::new(mark).into())))
+    }
+
+    fn check(&self, py: Python<'_>) -> PyResult<()> {
+        self.enqueue(py, check)
     }
 
     /// Keeps `objects` until the stream has run what it holds now.
@@ -58,5 +79,23 @@ impl Stream {
 
     fn copy(&self, py: Python<'_>, comm: &Comm, to: Place, source: Place) -> PyResult<()> {
         self.enqueue(py, |stream| stream.copy(&to.local(&comm.0)?, &source.local(&comm.0)?))
+    }
+}
+
+#[pymethods]
+impl Point {
+    /// A point that another thread is waiting for counts as ahead.
+    fn is_reached(&self) -> PyResult<bool> {
+        self.0.try_lock().map_or(Ok(false), |mark| mark.is_reached()).or_raise()
+    }
+
+    /// Holds up the CUDA stream with `handle` until then, or else this thread.
+    fn wait(&self, py: Python<'_>, handle: Option<usize>) -> PyResult<()> {
+        py.detach(|| {
+            let mut mark = self.0.lock();
+            // SAFETY: the package passes a stream of this GPU.
+            let held = handle.map(|handle| unsafe { mark.hold_up(handle as *mut _) });
+            if held.transpose().or_raise()? == Some(true) { Ok(()) } else { wait(&mut mark) }
+        })
     }
 }

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from . import _native
 from ._errors import describe
 from ._operands import Operand
+from ._pending import Pending
 
 if TYPE_CHECKING:
     from ._communicator import Communicator
@@ -26,6 +27,11 @@ class Call:
         self._comm, self._given, self._abort = comm, stream, abort
         self._operands: dict[int, Operand] = {}
         self._staged: list[Operand] = []
+        self._pending: list[Pending] = []
+
+    def awaits_peers(self) -> None:
+        """Says that peers may have written to any window by its end."""
+        self._pending.append(self._comm._streams.arrivals)
 
     def reads(self, name: str, array: Any) -> Operand:
         return self._add(name, array, written=False)
@@ -38,6 +44,8 @@ class Call:
         operand = self._operands.get(id(array))
         if operand is None:
             operand = self._operands[id(array)] = Operand(self._comm, name, array)
+            if operand.native:
+                self._pending.append(array._pending)
         if written:
             operand.will_write()
         return operand
@@ -78,6 +86,9 @@ class Call:
         # On its own current stream, a library reuses memory only in stream order.
         if given or emulated:
             self._stream.keep([(one.used, one.native) for one in self._operands.values()])
+        if self._pending and (given or not emulated) and (end := self._stream.point()):
+            for pending in self._pending:
+                pending.add(self._stream, end)
         results = [one for one in self._staged if one.written]
         if results if given else emulated:
             self._stream.synchronize()

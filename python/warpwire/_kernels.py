@@ -71,6 +71,7 @@ class DevComm(Exchange[_native.DevComm]):
                     operand.expect(dtype or operand.dtype)
                 else:
                     given.append(encode(name, dtype, value))
+            call.awaits_peers()
             ready = call.stream()
             places = [one if isinstance(one, bytes) else one.place for one in given]
             self._raw.launch(ready, kernel._raw, places, (blocks, threads, shared_bytes))

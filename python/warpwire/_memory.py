@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from . import _dtypes, _native
 from ._errors import InvalidError
+from ._pending import Pending
 from ._resource import Resource
 
 if TYPE_CHECKING:
@@ -20,6 +21,8 @@ Bytes = TypeVar("Bytes", bound=_native.Buffer | _native.Window)
 
 #: DLPack's kinds of device.
 CPU, CUDA = 1, 2
+#: Its numbers for "wait for nothing", and for CUDA's default stream.
+NO_STREAM, LEGACY_STREAM = -1, 1
 
 
 def extents(shape: int | Sequence[int]) -> tuple[int, ...]:
@@ -42,14 +45,25 @@ class Memory(Resource[Bytes]):
     dtype: str
 
     def __init__(
-        self, comm: Communicator, native: Bytes, shape: tuple[int, ...], dtype: str
+        self,
+        comm: Communicator,
+        native: Bytes,
+        shape: tuple[int, ...],
+        dtype: str,
+        pending: Pending | None = None,
     ) -> None:
         super().__init__(comm, native)
         self.shape, self.dtype = shape, dtype
         self._lent: _native.Buffer | None = None
+        #: The calls that have named it, or any other view of its memory.
+        self._pending = pending or Pending()
 
     def _local(self) -> _native.Buffer:
         raise NotImplementedError
+
+    def _await_calls(self, consumer: int | None) -> bool:
+        """As `Pending.wait`, for all that can change it."""
+        return self._pending.wait(consumer)
 
     def _rows(self) -> int:
         """How far it can be indexed."""
@@ -73,7 +87,7 @@ class Memory(Resource[Bytes]):
         native: Any = self._raw.slice(run.start * row_bytes, (run.start + len(run)) * row_bytes)
         mine = len(range(run.start, min(run.stop, self.shape[0])))
         shape = inner if inner and mine and isinstance(rows, int) else (mine, *inner)
-        return type(self)(self._comm, native, shape, self.dtype)
+        return type(self)(self._comm, native, shape, self.dtype, self._pending)
 
     def view(self, dtype: object, shape: int | Sequence[int] | None = None) -> Self:
         """The same bytes as another type or shape. By default, the last axis gives way."""
@@ -83,7 +97,7 @@ class Memory(Resource[Bytes]):
         wanted = (*self.shape[:-1], last) if shape is None else extents(shape)
         if size_in_bytes(wanted, name) != self.nbytes or self._local().address() % size:
             raise InvalidError(f"{self!r} has the wrong size or address for {name}{list(wanted)}")
-        return type(self)(self._comm, self._raw, wanted, name)
+        return type(self)(self._comm, self._raw, wanted, name, self._pending)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         gpu = self._comm._gpu
@@ -92,15 +106,21 @@ class Memory(Resource[Bytes]):
     def __dlpack__(
         self,
         *,
-        stream: object = None,
+        stream: int | None = None,
         max_version: tuple[int, int] | None = None,
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        """The array keeps the memory alive. No stream is waited for: peers write at any time."""
+        """The array keeps the memory alive.
+
+        `stream` waits for the calls so far that have named this memory, and for a window also for
+        the signals and barriers that were awaited. On the emulator, this thread does.
+        """
         device, dtype = self.__dlpack_device__(), _dtypes.lookup(self.dtype)
         if copy or (dl_device is not None and tuple(dl_device) != device):
             raise BufferError(f"{self!r} is exported only in place, on its own device")
+        if stream != NO_STREAM:
+            self._await_calls(None if device[0] == CPU else stream or LEGACY_STREAM)
         versioned = max_version is not None and max_version[0] >= 1
         description = (self.shape, (dtype.dlpack_code, 8 * dtype.size), device)
         return self._local().dlpack(description, versioned)
@@ -114,7 +134,12 @@ class Memory(Resource[Bytes]):
         # Such an array holds this object, and would outlive the memory after `close`.
         self._lent = self._local()
         data, typestr = (self._lent.address(), False), f"<{dtype.kind}{dtype.size}"
-        return {"version": 3, "shape": self.shape, "typestr": typestr, "data": data}
+        interface = {"version": 3, "shape": self.shape, "typestr": typestr, "data": data}
+        if device == CPU:
+            self._await_calls(None)
+        elif self._await_calls(LEGACY_STREAM):
+            interface["stream"] = LEGACY_STREAM
+        return interface
 
     @property
     def __array_interface__(self) -> dict[str, Any]:
@@ -147,6 +172,9 @@ class Window(Memory[_native.Window]):
 
     def _local(self) -> _native.Buffer:
         return self._raw.local()
+
+    def _await_calls(self, consumer: int | None) -> bool:
+        return super()._await_calls(consumer) | self._comm._streams.arrivals.wait(consumer)
 
     def _rows(self) -> int:
         row_bytes = size_in_bytes((1, *self.shape[1:]), self.dtype)

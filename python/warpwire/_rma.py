@@ -51,9 +51,11 @@ class Rma(Exchange[_native.Rma]):
     ) -> None:
         """Holds the stream until each of `peers` has sent `count` more of `signal`."""
         with Call(self._comm, stream) as call:
+            call.awaits_peers()
             self._raw.wait_signal(call.stream(), list(peers), signal, count)
 
     def barrier(self, *, stream: object = None) -> None:
         """Collective: holds the stream until all have come this far, and their puts have landed."""
         with Call(self._comm, stream) as call:
+            call.awaits_peers()
             self._raw.barrier(call.stream())

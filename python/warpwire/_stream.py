@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import _native
 from ._errors import InvalidError
+from ._pending import Pending
 from ._resource import Resource
 
 if TYPE_CHECKING:
@@ -48,6 +49,8 @@ class Streams:
     def __init__(self, comm: _native.Comm, gpu: int | None) -> None:
         self._comm, self._gpu = comm, gpu
         self._lock = threading.Lock()
+        #: The waits after which any window may hold what peers have put.
+        self.arrivals = Pending()
         #: By handle, or on the emulator by thread. Each keeps its owner, which could destroy it.
         self._wrapped: dict[int, tuple[_native.Stream, object]] = {}
 

@@ -179,6 +179,8 @@ impl Layout {
     pub const NEWS: u32 = 208;
     /// The [`Clock`].
     pub const CLOCK: u32 = 216;
+    /// A `u64`: when a waiting thread last set [`Status::long_wait`](crate::Status::long_wait).
+    pub const NOTED: u32 = 248;
     /// A `u32` per rank, which that rank sets when it faults.
     pub const FAULTED: u32 = 256;
 
@@ -241,7 +243,7 @@ impl Layout {
 
 const BARRIER_KINDS: u32 = BarrierKind::Hybrid as u32 + 1;
 const _: () = assert!(size_of::<CommHeader>() <= Layout::POISON as usize);
-const _: () = assert!(Layout::CLOCK + size_of::<Clock>() as u32 <= Layout::FAULTED);
+const _: () = assert!(Layout::CLOCK + size_of::<Clock>() as u32 <= Layout::NOTED);
 
 #[cfg(test)]
 mod tests {

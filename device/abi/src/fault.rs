@@ -42,7 +42,7 @@ impl FaultKind {
 }
 
 /// Host memory that a devcomm's kernels can reach. The host reads and writes it without calling
-/// CUDA. Each word has one writer, since a GPU's atomics are not atomic with a CPU's.
+/// CUDA. Each word is only stored to, since a GPU's atomics are not atomic with a CPU's.
 ///
 /// A `u32` per rank follows it, which the host sets once that rank has aborted or died. Then come
 /// the words of [`Status::awaited`].
@@ -61,6 +61,12 @@ pub struct Status {
     pub refused: u32,
     /// Set by the host, several times a second: a clock that stands still while it is suspended.
     pub running_ns: u64,
+    /// Set by the host: while it is not zero, a kernel that has failed does not end.
+    pub hold: u32,
+    /// Set by such a kernel, to a new number every millisecond. The host clears it afterwards.
+    pub held: u32,
+    /// Set by a kernel that has been waiting for over a second: its blocks, and above those the time.
+    pub long_wait: u64,
     /// The first fault.
     pub record: FaultRecord,
 }

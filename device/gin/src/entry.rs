@@ -25,13 +25,20 @@ pub unsafe fn enter(
     thread::enter(header.resources);
     if poisoned {
         // Launches queued behind a fault must not run: their signals would pass for the lost ones.
-        thread::set_block_faulted();
+        skip();
     } else {
         // A fault is recorded when it is made.
         let _ = body(Block::new(), comm);
         gdaki::release(comm);
     }
     thread::leave();
+}
+
+#[cold]
+#[inline(never)]
+fn skip() {
+    thread::set_block_faulted();
+    fault::hold();
 }
 
 #[inline(always)]

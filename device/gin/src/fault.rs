@@ -1,5 +1,6 @@
 //! Faults: recording the first one for the host, and telling the peers.
 
+use core::mem::offset_of;
 use core::panic::Location;
 
 use warpwire_abi::{CommHeader, Details, FaultKind, Layout, NO_PEER, Status};
@@ -139,6 +140,29 @@ pub(crate) fn record_here(
     unsafe { record(thread::context(), kind, cause, origin, message, details) };
     // Only now, so that no thread can return a `Fault` that has not been recorded.
     thread::set_block_faulted();
+    hold();
+}
+
+/// Keeps a kernel that has failed from ending for as long as the host wishes, so that no later work on
+/// its stream uses the result.
+#[inline(always)]
+pub(crate) fn hold() {
+    let status = DevComm::current().header.status;
+    // SAFETY: both words lie in the status, which outlives the launch.
+    let word = |offset| unsafe { Atomic::<u32>::global(status + offset as u64, Scope::System) };
+    let mut looked = 0;
+    loop {
+        thread::keep_rolled();
+        let now = (thread::now_ns() >> 19) as u32 | 1;
+        if now != looked {
+            if word(offset_of!(Status, hold)).load(Ordering::Relaxed) == 0 {
+                return;
+            }
+            word(offset_of!(Status, held)).store(now, Ordering::Relaxed);
+            looked = now;
+        }
+        thread::pause();
+    }
 }
 
 /// Poisons a devcomm. The first caller also writes the record and tells the direct peers.

@@ -11,6 +11,8 @@ use crate::{Atomic, Coop, DevComm, Ordering, Peer, Scope, clock};
 
 /// A look at host memory costs a GPU microseconds, so short waits take none.
 const QUIET_NS: u64 = 200_000;
+/// The host hears of waits that take this long.
+const LONG_NS: u64 = 1_000_000_000;
 /// Long waits share one look in this time, until it finds something. Reads of one word in host memory
 /// take turns, so a thousand waiters of their own would hold up all that crosses PCIe.
 const LOOK_EVERY_NS: u64 = 1 << 15;
@@ -185,6 +187,9 @@ fn check(watch: Watch, waited_ns: u64, limit_ns: u64) -> Option<Interrupt> {
             comm.word::<u32>(Layout::NEWS, Scope::Gpu).store(1, Ordering::Relaxed);
         }
     }
+    if waited_ns >= LONG_NS {
+        note_long_wait(comm);
+    }
     let ask = waited_ns >= QUIET_NS && (waited_ns >= limit_ns || device(Layout::NEWS) != 0);
     let host = |offset| if ask { status(offset) } else { 0 };
 
@@ -210,6 +215,18 @@ fn check(watch: Watch, waited_ns: u64, limit_ns: u64) -> Option<Interrupt> {
         Some(_) if status(aborted) != 0 => because(FaultKind::Aborted, NO_PEER),
         Some(peer) => because(FaultKind::PeerFailed, peer),
         None => (waited_ns >= limit_ns).then(|| Interrupt::timeout(limit_ns)),
+    }
+}
+
+/// Tells the host, which then looks for the causes of stalls. One thread does so every 16 ms.
+#[inline(always)]
+fn note_long_wait(comm: DevComm) {
+    let (noted, now) = (comm.word::<u64>(Layout::NOTED, Scope::Gpu), thread::now_ns() >> 24);
+    if noted.load(Ordering::Relaxed) < now && noted.fetch_max(now, Ordering::Relaxed) < now {
+        let at = comm.header.status + offset_of!(Status, long_wait) as u64;
+        // SAFETY: the word lies in the status, which outlives the launch.
+        unsafe { Atomic::<u64>::global(at, Scope::System) }
+            .store(now << 32 | u64::from(thread::grid_dim()), Ordering::Relaxed);
     }
 }
 

@@ -8,6 +8,7 @@ use warpwire_kernels::collectives::{self as kernels, BlockState, SLOTS, THREADS,
 use super::{Algorithm, Collectives};
 use crate::bind::bind_fields;
 use crate::error::ensure;
+use crate::stream::Sequence;
 use crate::{Buffer, Communicator, DeviceKind, Requirements, Result, Route, Window};
 
 /// More lanes would only cost the emulator time.
@@ -155,7 +156,10 @@ impl CollectivesBuilder {
         };
         let (staging, slots) = (part(0)?, part(2)?.cast()?);
         let workspace = Workspace { slots, block_slots, staging, bank_bytes, states, splits };
-        Ok(Collectives { devcomm, geometry, algorithm: self.algorithm, workspace, channels })
+        let new = || Sequence::new(comm.0.device);
+        let (sequence, directions) = (new(), (0..ranks).map(|_| [new(), new()]).collect());
+        let algorithm = self.algorithm;
+        Ok(Collectives { devcomm, geometry, algorithm, workspace, channels, sequence, directions })
     }
 
     /// Checks the options, and says how many blocks this rank can run.

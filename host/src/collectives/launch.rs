@@ -136,7 +136,7 @@ impl Request {
 
 impl Collectives {
     pub(super) fn run(&self, stream: &Stream, mut request: Request) -> Result<()> {
-        self.or_abort(request.operation, || {
+        self.in_order(stream, request.operation, || {
             let (geometry, operation) = (&self.geometry, request.operation);
             let mut plan = request.outline(self.devcomm.comm.rank(), geometry.ranks)?;
             (plan.label.note, plan.zero_copy) = request.window_note(&plan);
@@ -176,7 +176,7 @@ impl Collectives {
         mut request: Request,
         [output_splits, input_splits]: [&[usize]; 2],
     ) -> Result<()> {
-        self.or_abort(request.operation, || {
+        self.in_order(stream, request.operation, || {
             let (me, geometry) = (self.devcomm.comm.rank(), &self.geometry);
             let (ranks, dtype) = (geometry.ranks, request.input.dtype);
             let mut offsets = Vec::with_capacity(2 * (ranks + 1));

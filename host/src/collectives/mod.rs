@@ -20,14 +20,15 @@ pub use warpwire_kernels::collectives::{DType, ReduceOp};
 use self::builder::{Channels, Geometry, Workspace};
 use self::call::Operation;
 use self::launch::Request;
+use crate::stream::Sequence;
 use crate::{Communicator, DevComm, Error, Result, Stream};
 
 /// All-reduce and its kin among all ranks of a communicator, and sends and receives between any two.
 ///
 /// Each call enqueues kernels and returns. None waits on the host or allocates device memory, and all
-/// can be captured in a graph. All ranks make the same collective calls in the same order, and those
-/// must not run at the same time. Transfers are apart from them, and so is each direction between two
-/// ranks, so those can be on other streams.
+/// can be captured in a graph. All ranks make the same collective calls in the same order. They run in
+/// that order, on whatever streams and in whatever graphs. Transfers are apart from them, and each
+/// direction between two ranks keeps an order of its own.
 ///
 /// Outputs come before inputs. To work in place, pass the same memory for both, or for the shorter
 /// one this rank's part of the longer.
@@ -41,6 +42,9 @@ pub struct Collectives {
     algorithm: Option<Algorithm>,
     workspace: Workspace,
     channels: Channels,
+    sequence: Sequence,
+    /// For each peer, the sequence of receives and that of sends.
+    directions: Vec<[Sequence; 2]>,
 }
 
 impl Collectives {
@@ -176,6 +180,16 @@ impl Collectives {
     /// `reason`.
     pub fn abort(&self, reason: &str) {
         self.devcomm.abort(reason);
+    }
+
+    /// Launches a collective after the last one.
+    fn in_order(
+        &self,
+        stream: &Stream,
+        operation: Operation,
+        launch: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        self.or_abort(operation, || self.sequence.run(stream, launch))
     }
 
     /// The peers have launched their side and would wait for ours, so a refusal is told to them.

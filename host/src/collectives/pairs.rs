@@ -7,6 +7,7 @@ use warpwire_kernels::collectives::{self as kernels, BATCH, MAX_COUNT};
 use super::call::Operation;
 use super::{Collectives, Operand, ReduceOp};
 use crate::error::ensure;
+use crate::stream::Sequence;
 use crate::{Arg, Grid, Holds, Result, Stream};
 
 /// A send or a receive, for [`Collectives::batch`].
@@ -82,29 +83,35 @@ impl Collectives {
     /// Only the ranks that they name take part. No receive may overlap another of the transfers.
     pub fn batch(&self, stream: &Stream, transfers: &[Transfer]) -> Result<()> {
         self.or_abort(Operation::Transfer, || {
-            let (comm, channels) = (&self.devcomm.comm, &self.channels);
             let rounds = self.rounds(transfers)?;
-            // A round has at most a send and a receive, which must run together.
-            let most_blocks = comm.sms().max(2);
-            let mut rest = &rounds[..];
-            while let Some(&((repeat, _), _)) = rest.first() {
-                let fitting = rest.iter().take(BATCH.min(most_blocks));
-                let mut count = fitting.take_while(|((other, _), _)| *other == repeat).count();
-                count -=
-                    usize::from(rest.get(count).is_some_and(|next| next.0 == rest[count - 1].0));
-                let share = channels.lanes.min(1 << (most_blocks / count).ilog2());
-                let launch: Vec<_> = (rest[..count].iter())
-                    .map(|&(_, transfer)| {
-                        let pieces = transfer.data.bytes.len().div_ceil(channels.piece_bytes);
-                        (transfer, pieces.next_power_of_two().min(share))
-                    })
-                    .collect();
-                let grid = Grid::new(launch.iter().map(|one| one.1).sum(), self.geometry.threads);
-                self.devcomm.launch(stream, grid, kernels::transfer(channels, Launch(&launch)))?;
-                rest = &rest[count..];
-            }
-            Ok(())
+            let firsts = rounds.iter().filter(|((repeat, _), _)| *repeat == 0);
+            let direction = |one: &Transfer| &self.directions[one.peer][usize::from(one.sends)];
+            let mut directions = Vec::from_iter(firsts.map(|(_, one)| direction(one)));
+            Sequence::run_in_all(&mut directions, stream, || self.launch_rounds(stream, &rounds))
         })
+    }
+
+    fn launch_rounds(&self, stream: &Stream, rounds: &[((usize, usize), &Transfer)]) -> Result<()> {
+        let (comm, channels) = (&self.devcomm.comm, &self.channels);
+        // A round has at most a send and a receive, which must run together.
+        let most_blocks = comm.sms().max(2);
+        let mut rest = rounds;
+        while let Some(&((repeat, _), _)) = rest.first() {
+            let fitting = rest.iter().take(BATCH.min(most_blocks));
+            let mut count = fitting.take_while(|((other, _), _)| *other == repeat).count();
+            count -= usize::from(rest.get(count).is_some_and(|next| next.0 == rest[count - 1].0));
+            let share = channels.lanes.min(1 << (most_blocks / count).ilog2());
+            let launch: Vec<_> = (rest[..count].iter())
+                .map(|&(_, transfer)| {
+                    let pieces = transfer.data.bytes.len().div_ceil(channels.piece_bytes);
+                    (transfer, pieces.next_power_of_two().min(share))
+                })
+                .collect();
+            let grid = Grid::new(launch.iter().map(|one| one.1).sum(), self.geometry.threads);
+            self.devcomm.launch(stream, grid, kernels::transfer(channels, Launch(&launch)))?;
+            rest = &rest[count..];
+        }
+        Ok(())
     }
 
     /// Checks the transfers, and sorts them into rounds: by how many came before on their channel,

@@ -8,6 +8,7 @@ use std::time::Duration;
 use super::founding::{Seating, Survivors};
 use crate::bootstrap::{Departure, Farewell, Outcome};
 use crate::error::{ensure, error, name_ranks};
+use crate::hold::Released;
 use crate::{Communicator, DevComm, Result};
 
 /// A shrink starts again if a rank fails meanwhile, up to this many times in all.
@@ -84,6 +85,7 @@ impl Communicator {
         let cause = cause.map(|who| format!(", after rank {} had failed", who.rank));
         self.0.control.link.fail(None, &format!("it began to shrink{}", cause.unwrap_or_default()));
 
+        let _released = Released::all(&self.0.control);
         let rank_of = |seat: &usize| seats.binary_search(seat).ok();
         let mut attempt = 0;
         loop {

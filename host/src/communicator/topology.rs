@@ -55,6 +55,8 @@ pub(crate) struct Topology {
     pub(crate) teams_in_process: Vec<usize>,
     pub(crate) on_machine: usize,
     pub(crate) on_device: usize,
+    /// The ranks of this communicator among those, itself included.
+    pub(crate) sharers: Vec<usize>,
     pub(crate) sms: usize,
     /// Emulated threads that this rank can have resident. Zero on a GPU.
     pub(crate) lanes: usize,
@@ -158,6 +160,7 @@ pub(super) fn discover(
         teams_in_process,
         on_machine: neighbours.len(),
         on_device: on_device.len(),
+        sharers: on_device,
         sms,
         lanes,
         cores,

@@ -212,9 +212,15 @@ impl Gpu {
         Err(error!(Unavailable, "a kernel on this GPU can see a NIC's writes out of order: {why}"))
     }
 
+    /// A stream takes the least used of them at its first launch, and keeps that.
+    pub(crate) fn hardware_queues(&self) -> Result<usize> {
+        const QUEUES: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
+        let usual: usize = if self.info.mps { 2 } else { 8 };
+        Ok(settings::parse(QUEUES, settings::foreign(QUEUES))?.unwrap_or(usual).min(32))
+    }
+
     /// Refuses more ranks than can run at once. `threads` of them are in this process.
     pub(crate) fn check_sharing(&self, ranks: usize, threads: usize, network: bool) -> Result<()> {
-        const QUEUES: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
         ensure!(
             ranks <= self.info.sms,
             "{ranks} ranks cannot share a GPU with {} SMs",
@@ -223,8 +229,7 @@ impl Gpu {
         // Streams that share a hardware queue block each other, and set-up needs one too.
         // A relay that shares one is only late, so a lone rank can do without.
         let needed = threads * (1 + usize::from(network)) + 1;
-        let usual: usize = if self.info.mps { 2 } else { 8 };
-        let queues = settings::parse(QUEUES, settings::foreign(QUEUES))?.unwrap_or(usual).min(32);
+        let queues = self.hardware_queues()?;
         ensure!(
             threads == 1 || needed <= queues,
             "{threads} ranks of one process on one GPU need {needed} hardware queues, and there are {queues}; \
@@ -240,12 +245,21 @@ impl Gpu {
 
     /// The SMs of each of `ranks` that share it, of which `threads` are in this process.
     pub(crate) fn sms_each(&self, ranks: usize, threads: usize) -> usize {
-        // MPS shows a process only its percentage of the SMs, which must not be divided twice.
+        // The percentage must not be divided twice.
+        let sharing = (ranks as f64 * self.percentage() / 100.0).max(threads as f64);
+        (self.info.sms as f64 / sharing) as usize
+    }
+
+    /// Those that this process does not see included.
+    pub(crate) fn all_sms(&self) -> usize {
+        (self.info.sms as f64 * 100.0 / self.percentage()).ceil() as usize
+    }
+
+    /// MPS shows a process only this part of the SMs.
+    fn percentage(&self) -> f64 {
         let percent = std::env::var("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE").ok();
         let percent = percent.and_then(|text| text.parse::<f64>().ok()).filter(|_| self.info.mps);
-        let percent = percent.filter(|percent| (1.0..100.0).contains(percent)).unwrap_or(100.0);
-        let sharing = (ranks as f64 * percent / 100.0).max(threads as f64);
-        (self.info.sms as f64 / sharing) as usize
+        percent.filter(|percent| (1.0..100.0).contains(percent)).unwrap_or(100.0)
     }
 
     /// Runs set-up work on the service stream, and waits for it.

@@ -36,6 +36,14 @@ pub(crate) fn check(call: &str, result: sys::CUresult) -> Result<()> {
     }
 }
 
+/// The answer of a query about a stream or an event.
+pub(crate) fn is_done(call: &str, state: sys::CUresult) -> Result<bool> {
+    match state {
+        sys::CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+        state => check(call, state).map(|()| true),
+    }
+}
+
 /// The driver is asked, since it has codes that are newer than the bindings.
 fn name_of(failure: sys::CUresult) -> String {
     let mut name = std::ptr::null();

@@ -6,6 +6,7 @@
 //! launches in flight, at no cost to each launch.
 
 use std::cell::Cell;
+use std::collections::HashSet;
 use std::mem::ManuallyDrop;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
@@ -42,6 +43,15 @@ pub(crate) fn enqueueing() -> RwLockReadGuard<'static, ()> {
 
 pub(crate) fn track(gpu: &'static Gpu, stream: Handle<sys::CUstream_st>) {
     WORK.lock().push((gpu, Work::Stream(stream)));
+}
+
+/// How many different streams we know of.
+pub(crate) fn streams_on(gpu: &Gpu) -> usize {
+    let stream = |(on, work): &(&Gpu, Work)| match work {
+        Work::Stream(stream) if *on == gpu => Some(stream.0),
+        _ => None,
+    };
+    WORK.lock().iter().filter_map(stream).collect::<HashSet<_>>().len()
 }
 
 /// Stops asking a caller's stream, but still waits for what is in it now.
@@ -99,6 +109,11 @@ pub(crate) fn when_idle(
             Err(_) => collect(),
         }
     }
+}
+
+/// Whether this thread is dropping a [`Quiet`], and so must not call CUDA.
+pub(crate) fn is_quiet() -> bool {
+    QUIET.get()
 }
 
 /// A value that can be dropped where CUDA must not be called: on the driver's own threads, and on
@@ -167,7 +182,7 @@ pub(crate) fn is_capturing(stream: Handle<sys::CUstream_st>) -> bool {
     unsafe { cu!(cuStreamIsCapturing(stream.0, &raw mut status)) }.is_err() || status != none
 }
 
-pub(super) fn is_idle(stream: Handle<sys::CUstream_st>) -> bool {
+pub(crate) fn is_idle(stream: Handle<sys::CUstream_st>) -> bool {
     // SAFETY: tracked streams are valid. Querying one that is being captured would spoil its graph.
     !is_capturing(stream) && unsafe { sys::cuStreamQuery(stream.0) } == sys::CUresult::CUDA_SUCCESS
 }

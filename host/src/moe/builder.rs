@@ -6,6 +6,7 @@ use warpwire_kernels::moe::BANKS;
 
 use super::buffers::Exchange;
 use crate::error::ensure;
+use crate::stream::Sequence;
 use crate::{Communicator, Moe, MoeFormat, MoeShape, Requirements, Result};
 
 /// Options for a [`Moe`].
@@ -53,7 +54,7 @@ impl MoeBuilder {
         let parts = Exchange::new(comm, bytes, blocks, self.masking)
             .and_then(|exchange| Ok((exchange, comm.buffer_from(&[1])?)));
         let (exchange, one) = comm.0.control.begin("Moe::new").all_ok(parts)?;
-        Ok(Moe { devcomm, exchange, blocks, one })
+        Ok(Moe { devcomm, exchange, sequence: Sequence::new(comm.0.device), blocks, one })
     }
 
     /// Checks the options, and says how many blocks this rank can run.

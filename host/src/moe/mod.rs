@@ -16,6 +16,7 @@ pub use shape::{MoeFormat, MoeShape};
 
 use self::buffers::{Exchange, Outputs};
 use crate::error::{ensure, error};
+use crate::stream::Sequence;
 use crate::{Bf16, Buffer, Call, Communicator, DevComm, Grid, Pod, Result, Stream};
 
 /// More lanes would only cost the emulator time.
@@ -27,12 +28,13 @@ const SMALL_SHARE: usize = 8192;
 ///
 /// [`dispatch`](Self::dispatch) and [`combine`](Self::combine) are collective, and each is one
 /// kernel. They never wait on the host, and can be captured in a graph. All ranks send the same
-/// calls in the same order, and kernels of one `Moe` must not run at the same time.
+/// calls in the same order. They run in that order, on whatever streams and in whatever graphs.
 ///
 /// A call that is refused, like one that faults, poisons the `Moe` and ends the peers' waits.
 pub struct Moe {
     devcomm: DevComm,
     exchange: Exchange,
+    sequence: Sequence,
     blocks: usize,
     /// What [`Moe::mask`] copies.
     one: Buffer<u32>,
@@ -139,13 +141,18 @@ impl Moe {
         &self.exchange.mask
     }
 
-    /// Masks `rank` for this rank's later calls on `stream`, without waiting for it to miss a deadline.
+    /// Masks `rank` for this rank's later calls, without waiting for it to miss a deadline.
     pub fn mask(&self, stream: &Stream, rank: usize) -> Result<()> {
         let (comm, mask) = (&self.devcomm.comm, self.masked());
         ensure!(!mask.is_empty(), "this Moe was built without masking");
         ensure!(rank < comm.size(), "rank {rank} is out of range: there are {}", comm.size());
         ensure!(rank != comm.rank(), "a rank cannot mask itself");
-        stream.copy(&mask.slice(rank..=rank)?, &self.one)
+        self.sequence.run(stream, || stream.copy(&mask.slice(rank..=rank)?, &self.one))
+    }
+
+    /// Copies [`masked`](Self::masked) into `flags`, as it is after all earlier calls.
+    pub fn copy_masked(&self, stream: &Stream, flags: &Buffer<u32>) -> Result<()> {
+        self.sequence.run(stream, || stream.copy(flags, self.masked()))
     }
 
     /// The fault or abort that poisoned it, if any so far. It waits for no kernel.
@@ -233,7 +240,8 @@ impl Moe {
         phases: Phases,
     ) -> Result<(Grid, F)> {
         let launched = calls.and_then(|(grid, call)| {
-            self.devcomm.launch(stream, grid, call(phases)).map(|()| (grid, call))
+            let launch = || self.devcomm.launch(stream, grid, call(phases));
+            self.sequence.run(stream, launch).map(|()| (grid, call))
         });
         launched.inspect_err(|error| self.devcomm.abort(&error.to_string()))
     }

@@ -25,6 +25,7 @@ pub(crate) use options::{Options, Plan};
 pub(crate) use plugin::Plugin;
 pub(crate) use registration::{Registered, Registry};
 pub use route::Route;
+pub(crate) use softnic::soft_nic_is_blocked;
 use warpwire_abi::{InboxRing, InboxState, Proxy};
 use warpwire_proxy::rdma::Nic;
 use warpwire_proxy::transport::tcp::{LANE_STAGING_BYTES, Socket, Tcp};

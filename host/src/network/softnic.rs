@@ -1,10 +1,13 @@
 //! How the software NIC reaches GPU memory: by asynchronous copies, while kernels spin.
 //!
 //! Unlike a real NIC, it therefore stalls while the application frees memory or loads a kernel.
+//! Copies from a second context would not, but each short write would wait 2 ms for that context's turn.
 
 use std::ops::Range;
+use std::time::Duration;
 
 use parking_lot::Mutex;
+use warpwire_proxy::clock::Instant;
 use warpwire_proxy::softnic::{self, CopyEngine, Step};
 
 use crate::Result;
@@ -13,6 +16,8 @@ use crate::device::Device;
 use crate::memory::Memory;
 
 const BOUNCE_BYTES: usize = 1 << 20;
+/// No batch of copies takes this long by itself.
+const BLOCKED: Duration = Duration::from_secs(1);
 
 /// All the NICs of a process share one for each GPU, since every stream takes a hardware queue.
 struct Copier {
@@ -20,29 +25,39 @@ struct Copier {
     stream: Handle<sys::CUstream_st>,
     /// A copy to or from pageable memory could wait for the kernels.
     bounce: Mutex<Memory>,
+    /// When the copies under way began.
+    began: Mutex<Option<Instant>>,
+}
+
+static COPIERS: Mutex<Vec<&'static Copier>> = Mutex::new(Vec::new());
+
+/// Whether the driver has been holding up the copies for this GPU.
+pub(crate) fn soft_nic_is_blocked(gpu: &Gpu) -> bool {
+    let copier = COPIERS.try_lock().and_then(|all| all.iter().copied().find(|one| one.gpu == gpu));
+    copier.and_then(|copier| *copier.began.lock()).is_some_and(|began| began.elapsed() > BLOCKED)
 }
 
 /// Lets software NICs register this GPU's memory. Like the GPU, its copier stays for good.
 pub(crate) fn attach(gpu: &'static Gpu) -> Result<()> {
-    static ATTACHED: Mutex<Vec<&'static Gpu>> = Mutex::new(Vec::new());
-    let mut attached = ATTACHED.lock();
-    if !attached.contains(&gpu) {
+    let mut copiers = COPIERS.lock();
+    if !copiers.iter().any(|copier| copier.gpu == gpu) {
         let bounce = Mutex::new(Memory::pinned(Device::Cuda(gpu), BOUNCE_BYTES)?);
-        softnic::attach(Box::leak(Box::new(Copier { gpu, stream: gpu.take_stream()?, bounce })));
-        attached.push(gpu);
+        let copier = Copier { gpu, stream: gpu.take_stream()?, bounce, began: Mutex::default() };
+        let copier: &Copier = Box::leak(Box::new(copier));
+        softnic::attach(copier);
+        copiers.push(copier);
     }
     Ok(())
 }
 
 impl Copier {
     /// # Safety
-    /// The GPU's side of each step is mapped, and the context is current.
-    unsafe fn copy(&self, steps: &[Step], staged: &mut [u8]) -> Result<()> {
-        let memory = self.bounce.lock();
+    /// The GPU's side of each step is mapped, the context is current, and `memory` is the caller's alone.
+    unsafe fn copy(&self, memory: &Memory, steps: &[Step], staged: &mut [u8]) -> Result<()> {
         let (bounce, stream) = (memory.address as *mut u8, self.stream.0);
         // Waits for the copies, and takes what they fetched out of the bounce buffer.
         let finish = |fetched: &mut Vec<(usize, Range<usize>)>, staged: &mut [u8]| {
-            // SAFETY: the stream is never destroyed, and once it is idle the buffer is the lock's.
+            // SAFETY: the stream is never destroyed, and once it is idle the buffer is ours.
             unsafe {
                 cu!(cuStreamSynchronize(stream))?;
                 for (offset, range) in fetched.drain(..) {
@@ -105,7 +120,11 @@ impl CopyEngine for Copier {
 
     unsafe fn run(&self, steps: &[Step], staged: &mut [u8]) -> Result<(), String> {
         let _current = self.gpu.enter().map_err(|cause| cause.to_string())?;
+        let bounce = self.bounce.lock();
+        *self.began.lock() = Some(Instant::now());
         // SAFETY: the caller vouches for the steps.
-        unsafe { self.copy(steps, staged) }.map_err(|cause| cause.to_string())
+        let copied = unsafe { self.copy(&bounce, steps, staged) };
+        *self.began.lock() = None;
+        copied.map_err(|cause| cause.to_string())
     }
 }

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use crate::error::ensure;
+use crate::stream::Sequence;
 use crate::{Communicator, Requirements, Result, Rma};
 
 const MOST_SIGNALS: usize = 4096;
@@ -61,6 +62,7 @@ impl RmaBuilder {
             .expect("number of signals", signals)
             .all_ok(prepare())?;
         let devcomm = comm.devcomm(requirements.signals(signals * comm.size()).barriers(1))?;
-        Ok(Rma { devcomm, signals, sms: sms.min(comm.sms()), nothing })
+        let (sequence, waits) = (Sequence::new(comm.0.device), Default::default());
+        Ok(Rma { devcomm, signals, sms: sms.min(comm.sms()), nothing, sequence, waits })
     }
 }

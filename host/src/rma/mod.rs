@@ -3,14 +3,19 @@
 mod builder;
 mod local;
 
+use std::collections::HashMap;
 use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use warpwire_kernels::rma::{self as kernels, how, op};
 
 pub use builder::RmaBuilder;
 pub use local::LocalMemory;
 
 use crate::error::ensure;
+use crate::stream::Sequence;
 use crate::{Buffer, Communicator, DevComm, DeviceKind, Grid, Pod, Result, Route, Stream, Window};
 
 /// A block moves this much in about the time that a second launch takes.
@@ -26,6 +31,9 @@ const EMULATED_THREADS: usize = 32;
 /// is replayed any number of times. A wait has a deadline, and its error comes from
 /// [`Stream::synchronize`] or [`check`](Self::check). That poisons the `Rma`; a call that is refused
 /// poisons nothing. Clones are the same `Rma`.
+///
+/// Puts, gets, signals and barriers run in the order of their calls, on whatever streams and in whatever
+/// graphs. So do the waits for one signal of one sender, which hold up no other stream.
 #[derive(Clone)]
 pub struct Rma {
     devcomm: DevComm,
@@ -33,6 +41,10 @@ pub struct Rma {
     sms: usize,
     /// Stands in for the arguments that a call does not use.
     nothing: Buffer<u32>,
+    /// Of all calls but the waits, which may depend on calls that are made after them.
+    sequence: Sequence,
+    /// Of the waits, by signal and sender.
+    waits: Arc<Mutex<HashMap<(usize, usize), Sequence>>>,
 }
 
 impl Rma {
@@ -88,7 +100,7 @@ impl Rma {
     pub fn signal(&self, stream: &Stream, peer: usize, signal: usize) -> Result<()> {
         self.check_peer(peer)?;
         self.check_signal(signal)?;
-        self.meet(stream, op::SIGNAL, [peer, 1, signal], 0)
+        self.sequence.run(stream, || self.meet(stream, op::SIGNAL, [peer, 1, signal], 0))
     }
 
     /// Holds the stream until each of `peers` has sent `count` more of `signal` than earlier waits
@@ -111,7 +123,9 @@ impl Rma {
         let mut first = 0;
         for run in listed.chunk_by(PartialEq::eq) {
             if run[0] {
-                self.meet(stream, op::WAIT, [first, run.len(), signal], count)?;
+                let sequences = self.waits_for(signal, first..first + run.len());
+                let wait = || self.meet(stream, op::WAIT, [first, run.len(), signal], count);
+                Sequence::run_in_all(&mut Vec::from_iter(&sequences), stream, wait)?;
             }
             first += run.len();
         }
@@ -119,9 +133,9 @@ impl Rma {
     }
 
     /// Collective: holds the stream until every rank's has come this far. Later work on it sees this
-    /// `Rma`'s earlier puts to this rank. One `Rma`'s barriers must not run at the same time.
+    /// `Rma`'s earlier puts to this rank.
     pub fn barrier(&self, stream: &Stream) -> Result<()> {
-        self.meet(stream, op::BARRIER, [0; 3], 0)
+        self.sequence.run(stream, || self.meet(stream, op::BARRIER, [0; 3], 0))
     }
 
     /// The fault or abort that poisoned it, if any so far. It waits for no stream.
@@ -170,8 +184,15 @@ impl Rma {
         how |= fused.map_or(0, |_| how::SIGNAL);
         let window = window.as_ref().unwrap_or(&remote);
         let call = kernels::transfer(how, peer, fused.unwrap_or(0), &remote, window, &buffer);
-        self.devcomm.launch(stream, grid, call)?;
-        apart.map_or(Ok(()), |signal| self.signal(stream, peer, signal))
+        self.sequence.run(stream, || {
+            self.devcomm.launch(stream, grid, call)?;
+            apart.map_or(Ok(()), |signal| self.meet(stream, op::SIGNAL, [peer, 1, signal], 0))
+        })
+    }
+
+    fn waits_for(&self, signal: usize, senders: Range<usize>) -> Vec<Sequence> {
+        let (mut waits, new) = (self.waits.lock(), || Sequence::new(self.devcomm.comm.0.device));
+        senders.map(|sender| waits.entry((signal, sender)).or_insert_with(new).clone()).collect()
     }
 
     fn grid(&self, peer: usize, bytes: usize) -> Grid {

@@ -15,6 +15,9 @@ declare! {
     DEVICE: OrAuto<DeviceKind> = Spec::of("auto, cuda or cpu").default("auto").shared();
     /// The deadline of each wait and collective call.
     TIMEOUT_MS: Milliseconds = Spec::of("milliseconds").default("30000");
+    /// What follows a kernel's fault on a stream that another library can reach. With `exit`, the stream
+    /// stops there, and the process ends unless it waits for the stream through warpwire within a second.
+    ON_FAULT: crate::hold::OnFault = Spec::of("exit or continue").default("exit");
 
     /// This process's rank.
     RANK: usize = Spec::between(0, MAX_RANKS - 1).otherwise("the launcher's").environment_only();

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use warpwire_abi::{Details, FaultKind, NO_PEER};
 use warpwire_device::__private::{Origin, record};
 use warpwire_simt::emulator::{self, Failure, FailureKind};
@@ -92,6 +93,12 @@ impl Queue {
         self.push(Arc::new(move || {
             let _keep_alive = &held;
         }))
+    }
+
+    /// Holds the stream up until `end` is disconnected.
+    pub(super) fn wait_for(&self, end: Receiver<()>) -> Result<()> {
+        let end = Mutex::new(end);
+        self.push(Arc::new(move || _ = end.lock().recv()))
     }
 
     /// Gives the time at which the stream gets this far.

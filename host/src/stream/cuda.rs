@@ -1,16 +1,19 @@
 //! A CUDA stream.
 
 use std::any::Any;
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::ffi::c_void;
 use std::ptr::null_mut;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use super::event::Event;
 use super::mark::End;
+use super::nodes::Capture;
+use super::waiter::Waiter;
 use crate::cuda::{Gpu, Handle, cu, cu_get, retire, sys};
 use crate::devcomm::Resources;
 use crate::error::ensure;
@@ -20,8 +23,6 @@ pub(super) struct Queue {
     pub(super) gpu: &'static Gpu,
     pub(super) handle: Handle<sys::CUstream_st>,
     borrowed: bool,
-    /// The work since the last synchronisation uses a network, whose threads need the cores.
-    pub(super) networked: Cell<bool>,
     /// What [`keep`](super::mark::keep) holds, oldest first.
     pub(super) kept: RefCell<VecDeque<(End, Box<dyn Any + Send>)>>,
 }
@@ -29,55 +30,21 @@ pub(super) struct Queue {
 /// Unlike the driver's other objects, a graph is for one thread at a time.
 pub(super) struct Executable(&'static Gpu, Mutex<Handle<sys::CUgraphExec_st>>);
 
-struct Event(sys::CUevent);
-
 impl Queue {
     pub(super) fn new(gpu: &'static Gpu) -> Result<Self> {
-        Ok(Self {
-            gpu,
-            handle: gpu.take_stream()?,
-            borrowed: false,
-            networked: Cell::default(),
-            kept: RefCell::default(),
-        })
+        Ok(Self { gpu, handle: gpu.take_stream()?, borrowed: false, kept: RefCell::default() })
     }
 
     pub(super) fn borrowed(gpu: &'static Gpu, stream: sys::CUstream) -> Self {
         retire::track(gpu, Handle(stream));
-        Self {
-            gpu,
-            handle: Handle(stream),
-            borrowed: true,
-            networked: Cell::default(),
-            kept: RefCell::default(),
-        }
+        Self { gpu, handle: Handle(stream), borrowed: true, kept: RefCell::default() }
     }
 
-    /// The id and the graph of this stream's capture. The context is current.
-    fn capturing(&self) -> Result<Option<(u64, sys::CUgraph)>> {
-        let (mut status, mut id, mut graph) =
-            (sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE, 0, null_mut());
-        // SAFETY: the other results are optional.
-        unsafe {
-            cu!(cuStreamGetCaptureInfo_v2(
-                self.handle.0,
-                &raw mut status,
-                &raw mut id,
-                &raw mut graph,
-                null_mut(),
-                null_mut()
-            ))
-        }?;
-        Ok((status == sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE)
-            .then_some((id, graph)))
-    }
-
-    /// Enqueues work. If that is being captured, by us or by the caller, the graph gets `holds`,
-    /// and `work` the id that tells this capture from any other in the process.
-    fn enqueue<H: Send + 'static>(
+    /// Enqueues work. If that is being captured, by us or by the caller, the graph gets `holds`.
+    pub(super) fn enqueue<H: Send + 'static>(
         &self,
         holds: impl FnOnce() -> H,
-        work: impl FnOnce(Option<u64>) -> Result<()>,
+        work: impl FnOnce(Option<Capture>) -> Result<()>,
     ) -> Result<()> {
         unsafe extern "C" fn release(holds: *mut c_void) {
             // SAFETY: this is the box made below, and the driver calls this once.
@@ -85,8 +52,8 @@ impl Queue {
         }
 
         let (_gate, _current) = (retire::enqueueing(), self.gpu.enter_to_enqueue()?);
-        let capture = self.capturing()?;
-        if let Some((_, graph)) = capture {
+        let capture = Capture::of(self.handle)?;
+        if let Some(Capture { graph, .. }) = capture {
             let holds = Box::into_raw(Box::new(
                 Box::new(retire::Quiet::new(holds())) as Box<dyn Any + Send>
             ));
@@ -98,7 +65,7 @@ impl Queue {
                 cu!(cuGraphRetainUserObject(graph, object, 1, moved))?;
             }
         }
-        work(capture.map(|(id, _)| id))
+        work(capture)
     }
 
     /// In a capture, `before` is first given its id.
@@ -117,7 +84,7 @@ impl Queue {
         let holds = || (call.holds().clone(), resources.clone());
         // SAFETY: the kernel takes this one block, and what it points to is retired, not freed.
         self.enqueue(holds, |capture| unsafe {
-            capture.map_or(Ok(()), before)?;
+            capture.map_or(Ok(()), |capture| before(capture.id))?;
             cu!(cuLaunchKernel(
                 function,
                 blocks,
@@ -159,63 +126,51 @@ impl Queue {
         let _current = self.gpu.enter()?;
         // SAFETY: the caller vouches for the ranges, and we wait for the copy.
         self.enqueue(|| (), |_| unsafe { cu!(cuMemcpyAsync(to, from, bytes, self.handle.0)) })?;
-        self.synchronize()
+        self.synchronize(&mut Waiter::new(Weak::new()))
     }
 
     fn refuse_capture(&self) -> Result<()> {
         ensure!(
-            self.capturing()?.is_none(),
+            Capture::of(self.handle)?.is_none(),
             "a stream cannot be waited for while it is being captured"
         );
         Ok(())
     }
 
-    /// CUDA's waits spin. With a network, a long wait naps instead, for a 64th of its length so far.
-    fn spare_the_core(&self) {
-        const SPIN: Duration = Duration::from_millis(1);
-        let (networked, began) = (self.networked.take(), Instant::now());
-        // SAFETY: the stream is valid. The wait that follows reports any error.
-        let is_busy =
-            || unsafe { sys::cuStreamQuery(self.handle.0) } == sys::CUresult::CUDA_ERROR_NOT_READY;
-        while networked && is_busy() {
-            if began.elapsed() > SPIN {
-                std::thread::sleep((began.elapsed() / 64).min(SPIN));
-            }
-        }
-    }
-
-    pub(super) fn synchronize(&self) -> Result<()> {
+    pub(super) fn synchronize(&self, waiter: &mut Waiter) -> Result<()> {
         let _current = self.gpu.enter()?;
         self.refuse_capture()?;
-        self.spare_the_core();
         // SAFETY: the stream is valid.
-        unsafe { cu!(cuStreamSynchronize(self.handle.0)) }?;
+        while !crate::cuda::is_done("cuStreamQuery", unsafe { sys::cuStreamQuery(self.handle.0) })?
+        {
+            waiter.rest();
+        }
         retire::collect();
         Ok(())
     }
 
-    pub(super) fn time(&self, work: impl FnOnce() -> Result<()>) -> Result<Duration> {
+    /// `wait` synchronises.
+    pub(super) fn time(
+        &self,
+        work: impl FnOnce() -> Result<()>,
+        wait: impl FnOnce() -> Result<()>,
+    ) -> Result<Duration> {
         let _current = self.gpu.enter()?;
         self.refuse_capture()?;
-        // SAFETY: the events are ours, and belong to the stream's context.
-        unsafe {
-            let (start, end) =
-                (Event(cu_get!(cuEventCreate(0))?), Event(cu_get!(cuEventCreate(0))?));
-            cu!(cuEventRecord(start.0, self.handle.0))?;
-            work()?;
-            cu!(cuEventRecord(end.0, self.handle.0))?;
-            self.spare_the_core();
-            cu!(cuEventSynchronize(end.0))?;
-            Ok(Duration::from_secs_f64(
-                f64::from(cu_get!(cuEventElapsedTime(start.0, end.0))?.max(0.0)) / 1e3,
-            ))
-        }
+        let (start, end) = (Event::timed(self.gpu)?, Event::timed(self.gpu)?);
+        start.record(self.handle)?;
+        work()?;
+        end.record(self.handle)?;
+        wait()?;
+        // SAFETY: the events are ours, and have happened.
+        let milliseconds = unsafe { cu_get!(cuEventElapsedTime(start.handle.0, end.handle.0)) }?;
+        Ok(Duration::from_secs_f64(f64::from(milliseconds.max(0.0)) / 1e3))
     }
 
     /// `work` does not panic.
     pub(super) fn capture(&self, work: impl FnOnce() -> Result<()>) -> Result<Executable> {
         let (_gate, _current) = (retire::enqueueing(), self.gpu.enter()?);
-        ensure!(self.capturing()?.is_none(), "the stream is already being captured");
+        ensure!(Capture::of(self.handle)?.is_none(), "the stream is already being captured");
         // SAFETY: the capture is always ended, and the graph destroyed once it is instantiated.
         unsafe {
             cu!(cuStreamBeginCapture_v2(
@@ -241,7 +196,7 @@ impl Queue {
 
     pub(super) fn replay(&self, executable: &Executable) -> Result<()> {
         let (_gate, _current) = (retire::enqueueing(), self.gpu.enter_to_enqueue()?);
-        ensure!(self.capturing()?.is_none(), "a graph cannot be replayed into a capture");
+        ensure!(Capture::of(self.handle)?.is_none(), "a graph cannot be replayed into a capture");
         let graph = executable.1.lock();
         // SAFETY: the graph holds its memory.
         unsafe { cu!(cuGraphLaunch(graph.0, self.handle.0)) }
@@ -271,12 +226,5 @@ impl Drop for Executable {
         let handle = *self.1.get_mut();
         // SAFETY: the handle is ours, and no replay is in flight by then.
         retire::later(self.0, move || unsafe { cu!(cuGraphExecDestroy({ handle }.0)) });
-    }
-}
-
-impl Drop for Event {
-    fn drop(&mut self) {
-        // SAFETY: the event is ours.
-        let _ = unsafe { cu!(cuEventDestroy_v2(self.0)) };
     }
 }

@@ -1,21 +1,25 @@
 //! Waiting for a point in a stream, a little at a time and without holding the stream.
 
-use std::sync::mpsc::Receiver;
+use std::ffi::c_void;
+use std::sync::Weak;
+use std::sync::mpsc::{Receiver, RecvTimeoutError, TryRecvError};
 use std::time::{Duration, Instant};
 
+use super::event::Event;
+use super::waiter::Waiter;
 use super::{Queue, Stream};
-use crate::cuda::{self, Gpu, Handle, cu, cu_get, retire, sys};
+use crate::communicator::Control;
+use crate::cuda::{Gpu, Handle, retire};
 use crate::error::error;
 use crate::{DevComm, Result};
-
-/// A wait spins this long, and then naps for a 64th of its length so far, up to the same.
-const SPIN: Duration = Duration::from_millis(1);
 
 /// The end of what a stream held at some moment.
 pub struct Mark {
     point: Point,
     used: Vec<DevComm>,
-    made: Instant,
+    owner: Weak<Control>,
+    /// From the first wait on.
+    waiter: Option<Waiter>,
 }
 
 enum Point {
@@ -24,17 +28,33 @@ enum Point {
 }
 
 /// An event at what was once the end of a CUDA stream.
-pub(super) struct End(&'static Gpu, Handle<sys::CUevent_st>);
+pub(super) struct End(&'static Gpu, Event);
 
 /// Marks the end of `stream`. The mark reports the faults that [`Stream::synchronize`] would have.
 pub fn mark(stream: &Stream) -> Result<Mark> {
+    let mark = point(stream)?.ok_or_else(|| {
+        error!(Invalid, "a stream cannot be waited for while it is being captured")
+    })?;
+    Ok(Mark { used: stream.used.take(), ..mark })
+}
+
+/// Like [`mark`], but the stream keeps its faults. There is none during a capture.
+pub fn point(stream: &Stream) -> Result<Option<Mark>> {
     let point = match &stream.queue {
-        Queue::Cpu(queue) => Point::Cpu(queue.mark()?),
-        Queue::Cuda(queue) => Point::Cuda(End::of(queue)?.ok_or_else(|| {
-            error!(Invalid, "a stream cannot be waited for while it is being captured")
-        })?),
+        Queue::Cpu(queue) => Some(Point::Cpu(queue.mark()?)),
+        Queue::Cuda(queue) => End::of(queue)?.map(Point::Cuda),
     };
-    Ok(Mark { point, used: stream.used.take(), made: Instant::now() })
+    Ok(point.map(|point| Mark {
+        point,
+        used: Vec::new(),
+        waiter: None,
+        owner: stream.owner.clone(),
+    }))
+}
+
+/// The first fault so far among the launches of `stream` since it was last synchronised.
+pub fn check(stream: &Stream) -> Result<()> {
+    stream.used.borrow().iter().try_for_each(DevComm::check)
 }
 
 /// Keeps `held` until `stream` has run what it holds now. On a GPU it is let go by a later call of this
@@ -68,57 +88,62 @@ impl End {
         if retire::is_capturing(queue.handle) {
             return Ok(None);
         }
-        let flags = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
-        // SAFETY: the context is current, and the stream is valid.
-        unsafe {
-            let end = Self(queue.gpu, Handle(cu_get!(cuEventCreate(flags))?));
-            cu!(cuEventRecord(end.1.0, queue.handle.0)).map(|()| Some(end))
-        }
+        let event = Event::new(queue.gpu)?;
+        event.record(queue.handle).map(|()| Some(Self(queue.gpu, event)))
     }
 
     fn is_reached(&self) -> Result<bool> {
         let _current = self.0.enter()?;
-        // SAFETY: the event is ours.
-        match unsafe { sys::cuEventQuery(self.1.0) } {
-            sys::CUresult::CUDA_ERROR_NOT_READY => Ok(false),
-            state => cuda::check("cuEventQuery", state).map(|()| true),
-        }
-    }
-}
-
-impl Drop for End {
-    fn drop(&mut self) {
-        // SAFETY: the event is ours, and may be destroyed before it has happened.
-        let _ = unsafe { cu!(cuEventDestroy_v2(self.1.0)) };
+        self.1.has_happened()
     }
 }
 
 impl Mark {
-    /// Whether the stream gets this far within `patience`. Once it has, do not ask again.
-    pub fn wait(&mut self, patience: Duration) -> Result<bool> {
-        let reached = match &self.point {
-            Point::Cpu(passed) => {
-                passed.recv_timeout(patience) != Err(std::sync::mpsc::RecvTimeoutError::Timeout)
-            }
-            Point::Cuda(end) => self.poll(end, patience)?,
-        };
-        if reached {
-            self.used.iter().try_for_each(DevComm::check)?;
+    /// Whether the stream has got this far.
+    pub fn is_reached(&self) -> Result<bool> {
+        match &self.point {
+            Point::Cpu(passed) => Ok(passed.try_recv() != Err(TryRecvError::Empty)),
+            Point::Cuda(end) => end.is_reached(),
         }
-        Ok(reached)
     }
 
-    fn poll(&self, end: &End, patience: Duration) -> Result<bool> {
-        let began = Instant::now();
-        while began.elapsed() < patience {
-            if end.is_reached()? {
-                retire::collect();
-                return Ok(true);
+    /// Whether the stream gets this far within `patience`.
+    pub fn wait(&mut self, patience: Duration) -> Result<bool> {
+        let waiter = self.waiter.get_or_insert_with(|| Waiter::new(self.owner.clone()));
+        match &self.point {
+            Point::Cpu(passed) => {
+                if passed.recv_timeout(patience) == Err(RecvTimeoutError::Timeout) {
+                    return Ok(false);
+                }
             }
-            if self.made.elapsed() > SPIN {
-                std::thread::sleep((self.made.elapsed() / 64).min(SPIN));
+            Point::Cuda(end) => {
+                let began = Instant::now();
+                while !end.is_reached()? {
+                    if began.elapsed() >= patience {
+                        return Ok(false);
+                    }
+                    waiter.rest();
+                }
+                retire::collect();
             }
         }
-        Ok(false)
+        let released = waiter.finish();
+        self.used.iter().try_for_each(DevComm::check).and(released).map(|()| true)
+    }
+
+    /// Makes later work on a CUDA stream wait for it, and says so. It cannot on the emulator, nor while
+    /// that stream is being captured.
+    ///
+    /// # Safety
+    /// `stream` is a stream of the same GPU's primary context.
+    pub unsafe fn hold_up(&self, stream: *mut c_void) -> Result<bool> {
+        let (Point::Cuda(End(gpu, event)), stream) = (&self.point, Handle(stream.cast())) else {
+            return Ok(false);
+        };
+        let _current = gpu.enter()?;
+        (!retire::is_capturing(stream))
+            .then(|| event.hold_up(stream))
+            .transpose()
+            .map(|held| held.is_some())
     }
 }

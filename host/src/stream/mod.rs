@@ -2,19 +2,27 @@
 
 mod cpu;
 mod cuda;
+mod event;
 pub(crate) mod mark;
+mod nodes;
+mod sequence;
+mod waiter;
 mod windows;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::ffi::c_void;
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use bytemuck::Pod;
-pub(crate) use windows::refuse_capture;
+pub(crate) use sequence::Sequence;
+pub(crate) use windows::{has_work, refuse_capture};
 
+use self::waiter::Waiter;
+use crate::communicator::Control;
 use crate::devcomm::Resources;
 use crate::device::Device;
 use crate::error::{ensure, error};
@@ -30,8 +38,21 @@ pub struct Stream {
     queue: Queue,
     /// The devcomms used since the last synchronisation, or in the capture under way.
     used: RefCell<Vec<DevComm>>,
-    /// The windows used in the capture under way, if [`Self::capture`] began one.
-    captured: RefCell<Option<Vec<Arc<Presence>>>>,
+    /// There is one while a capture that [`Self::capture`] began is under way.
+    captured: RefCell<Option<Needs>>,
+    /// Tells it from any other. CUDA reuses its handles.
+    id: u64,
+    /// Its rank's.
+    owner: Weak<Control>,
+    /// Other libraries can reach it, and know nothing of our faults.
+    shared: Cell<bool>,
+}
+
+/// What each replay of a graph needs.
+#[derive(Default)]
+struct Needs {
+    windows: Vec<Arc<Presence>>,
+    sequences: Vec<Sequence>,
 }
 
 enum Queue {
@@ -45,7 +66,7 @@ pub struct Graph {
     recording: Recording,
     device: Device,
     used: Vec<DevComm>,
-    windows: Vec<Arc<Presence>>,
+    needs: Needs,
 }
 
 enum Recording {
@@ -73,11 +94,18 @@ impl Stream {
     }
 
     fn of(queue: Queue) -> Self {
-        Self { listing: None, queue, used: RefCell::default(), captured: RefCell::default() }
+        static MADE: AtomicU64 = AtomicU64::new(0);
+        let (id, (listing, used, captured, owner, shared)) =
+            (MADE.fetch_add(1, Ordering::Relaxed), Default::default());
+        Self { listing, queue, used, captured, id, owner, shared }
     }
 
     /// Wraps the caller's `CUstream` or `cudaStream_t`, such as PyTorch's current stream. Launches on
     /// it can be captured in the caller's own CUDA graphs.
+    ///
+    /// A kernel that fails on it holds it up, so that no other library reads the result. Unless this rank
+    /// then waits for one of its streams within a second, and so gets the error, the process prints the
+    /// report and ends. `WARPWIRE_ON_FAULT=continue` turns that off.
     ///
     /// # Safety
     /// `stream` is null or a stream of the primary context of `comm`'s GPU, and outlives the result.
@@ -87,11 +115,16 @@ impl Stream {
         let Device::Cuda(gpu) = comm.0.device else {
             return Err(error!(Invalid, "a CUDA stream cannot be used on the emulator"));
         };
-        Ok(Self::of(Queue::Cuda(cuda::Queue::borrowed(gpu, stream.cast()))).listed(&comm.0))
+        let stream = Self::of(Queue::Cuda(cuda::Queue::borrowed(gpu, stream.cast())));
+        stream.shared.set(true);
+        Ok(stream.listed(&comm.0))
     }
 
-    /// Its `CUstream`, or `None` on the emulator.
+    /// Its `CUstream`, or `None` on the emulator. From then on, a kernel that fails holds it up, as with
+    /// [`from_raw`](Self::from_raw).
     pub fn as_raw(&self) -> Option<*mut c_void> {
+        self.shared.set(true);
+        self.used.borrow().iter().for_each(|devcomm| self.arm(devcomm));
         match &self.queue {
             Queue::Cpu(_) => None,
             Queue::Cuda(queue) => Some(queue.handle.0.cast()),
@@ -134,20 +167,29 @@ impl Stream {
     fn note(&self, devcomm: &DevComm) {
         if let Some(network) = &devcomm.comm.0.network {
             network.wake();
-            if let Queue::Cuda(queue) = &self.queue {
-                queue.networked.set(true);
-            }
         }
+        self.arm(devcomm);
         let mut used = self.used.borrow_mut();
         if !used.iter().any(|other| Arc::ptr_eq(&other.resources, &devcomm.resources)) {
             used.push(devcomm.clone());
         }
     }
 
+    fn arm(&self, devcomm: &DevComm) {
+        if self.shared.get() && devcomm.resources.holds_on.is_some() {
+            devcomm.resources.status.arm_hold();
+        }
+    }
+
     /// Waits for all that was enqueued, and reports the first fault among its launches.
     pub fn synchronize(&self) -> Result<()> {
-        either!(self, |queue| queue.synchronize())?;
-        self.used.take().iter().try_for_each(DevComm::check)
+        let mut waiter = Waiter::new(self.owner.clone());
+        match &self.queue {
+            Queue::Cpu(queue) => queue.synchronize(),
+            Queue::Cuda(queue) => queue.synchronize(&mut waiter),
+        }?;
+        let released = waiter.finish();
+        self.used.take().iter().try_for_each(DevComm::check).and(released)
     }
 
     /// Synchronises, and returns the contents of `buffer`.
@@ -227,8 +269,12 @@ impl Stream {
 
     /// Synchronises, and returns how long the device took over what `work` enqueued.
     pub fn time(&self, work: impl FnOnce() -> Result<()>) -> Result<Duration> {
-        let elapsed = either!(self, |queue| queue.time(work))?;
-        self.synchronize().map(|()| elapsed)
+        match &self.queue {
+            Queue::Cpu(queue) => {
+                queue.time(work).and_then(|time| self.synchronize().map(|()| time))
+            }
+            Queue::Cuda(queue) => queue.time(work, || self.synchronize()),
+        }
     }
 
     /// Records what `work` enqueues on this stream, without running it.
@@ -236,13 +282,13 @@ impl Stream {
         let before = self.used.take();
         // A panic waits until the capture has ended, so that the stream stays usable.
         let mut outcome = Ok(());
-        let mut windows = Vec::new();
+        let mut needs = Needs::default();
         let work = || {
-            self.captured.replace(Some(Vec::new()));
+            self.captured.replace(Some(Needs::default()));
             windows::CAPTURES.set(windows::CAPTURES.get() + 1);
             let ended = catch_unwind(AssertUnwindSafe(work));
             windows::CAPTURES.set(windows::CAPTURES.get() - 1);
-            windows = self.captured.take().unwrap_or_default();
+            needs = self.captured.take().unwrap_or_default();
             ended.unwrap_or_else(|panic| {
                 outcome = Err(panic);
                 Ok(())
@@ -254,25 +300,22 @@ impl Stream {
         };
         let used = self.used.replace(before);
         outcome.unwrap_or_else(|panic| resume_unwind(panic));
-        Ok(Graph { recording: recording?, device: self.device(), used, windows })
+        Ok(Graph { recording: recording?, device: self.device(), used, needs })
     }
 
     /// Enqueues all that `graph` recorded.
     pub fn replay(&self, graph: &Graph) -> Result<()> {
+        let (ours, theirs) = (self.device(), graph.device);
+        ensure!(ours == theirs, "the stream is on {ours}, but the graph is on {theirs}");
         graph.used.iter().try_for_each(DevComm::check)?;
         graph.used.iter().for_each(|devcomm| self.note(devcomm));
-        self.using(&graph.windows, || match (&self.queue, &graph.recording) {
+        let replay = || match (&self.queue, &graph.recording) {
             (Queue::Cpu(queue), Recording::Cpu(tasks)) => queue.replay(tasks),
-            (Queue::Cuda(queue), Recording::Cuda(executable)) if graph.device == self.device() => {
-                queue.replay(executable)
-            }
-            _ => Err(error!(
-                Invalid,
-                "the stream is on {}, but the graph is on {}",
-                self.device(),
-                graph.device
-            )),
-        })
+            (Queue::Cuda(queue), Recording::Cuda(executable)) => queue.replay(executable),
+            _ => unreachable!("both are on one device"),
+        };
+        let Needs { windows, sequences } = &graph.needs;
+        Sequence::run_in_all(&mut Vec::from_iter(sequences), self, || self.using(windows, replay))
     }
 }
 

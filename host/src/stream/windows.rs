@@ -6,10 +6,10 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use warpwire_kernels::rma::{meet, op};
 
-use super::{Queue, Stream};
+use super::{Needs, Queue, Stream};
 use crate::bootstrap::Token;
 use crate::communicator::Rank;
-use crate::cuda::{Handle, retire, sys};
+use crate::cuda::{Gpu, Handle, retire, sys};
 use crate::error::ensure;
 use crate::memory::{Memory, Presence};
 use crate::window::Registration;
@@ -20,7 +20,7 @@ thread_local! {
     pub(super) static CAPTURES: Cell<usize> = const { Cell::new(0) };
 }
 
-/// Each rank's CUDA streams, which its caller can capture without telling us.
+/// Each rank's CUDA streams, by its mailbox. Its caller can capture them without telling us.
 static STREAMS: Mutex<Vec<(Token, Handle<sys::CUstream_st>)>> = Mutex::new(Vec::new());
 
 /// An entry in [`STREAMS`].
@@ -38,13 +38,22 @@ impl Drop for Listing {
 /// What a graph cannot record must not seem to be part of one.
 pub(crate) fn refuse_capture(rank: &Rank) -> Result<()> {
     let _current = rank.device.gpu().map(|gpu| gpu.enter()).transpose()?;
-    let captured = |&(owner, stream): &(_, _)| owner == rank.id && retire::is_capturing(stream);
+    let captured =
+        |&(owner, stream): &(_, _)| owner == rank.mailbox.name && retire::is_capturing(stream);
     ensure!(
         CAPTURES.get() == 0 && !STREAMS.lock().iter().any(captured),
         "windows and devcomms cannot be made, suspended or resumed during a graph capture; \
          do that before the capture begins"
     );
     Ok(())
+}
+
+/// Whether any stream of the rank with this `mailbox` is busy.
+pub(crate) fn has_work(gpu: &Gpu, mailbox: Token) -> bool {
+    let is_busy = |&(owner, stream): &(_, _)| {
+        owner == mailbox && !retire::is_capturing(stream) && !retire::is_idle(stream)
+    };
+    gpu.enter().is_ok_and(|_current| STREAMS.lock().iter().any(is_busy))
 }
 
 /// The windows among what `call` holds, whether as views or as spans.
@@ -59,9 +68,10 @@ pub(super) fn of(call: &Call) -> Vec<Arc<Presence>> {
 impl Stream {
     /// Makes it one of `rank`'s, for [`refuse_capture`].
     pub(crate) fn listed(mut self, rank: &Rank) -> Self {
+        self.owner = Arc::downgrade(&rank.control);
         if let Queue::Cuda(queue) = &self.queue {
-            STREAMS.lock().push((rank.id, queue.handle));
-            self.listing = Some(Listing(rank.id, queue.handle));
+            STREAMS.lock().push((rank.mailbox.name, queue.handle));
+            self.listing = Some(Listing(rank.mailbox.name, queue.handle));
         }
         self
     }
@@ -78,7 +88,7 @@ impl Stream {
         let pins: Vec<_> = windows.iter().map(Presence::pin).collect::<Result<_>>()?;
         enqueue()?;
         match (&mut *self.captured.borrow_mut(), &self.queue) {
-            (Some(captured), _) => {
+            (Some(Needs { windows: captured, .. }), _) => {
                 for window in windows {
                     if !captured.iter().any(|other| Arc::ptr_eq(other, window)) {
                         captured.push(window.clone());
@@ -103,6 +113,7 @@ impl Stream {
         if self.captured.borrow().is_some() {
             return Ok(());
         }
+        devcomm.resources.status.note_callers_capture();
         let capture = [id, stream, devcomm.resources.header.resources];
         windows.iter().filter(|window| window.needs_guard(capture)).try_for_each(|window| {
             let call = meet(op::GUARD, 0, 0, 0, 0, &window.flag);

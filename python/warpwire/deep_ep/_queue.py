@@ -1,4 +1,4 @@
-"""Checking tensors, and keeping the kernels of one exchange in order on whatever stream."""
+"""Checking tensors, and finding the stream of a call."""
 
 import torch
 from torch import Tensor
@@ -11,11 +11,6 @@ from .._operands import with_memory
 TORCH = torch._C
 
 
-def is_capturing(stream: torch.cuda.Stream) -> bool:
-    with torch.cuda.stream(stream):
-        return torch.cuda.is_current_stream_capturing()
-
-
 class Queue:
     def __init__(self, comm: Communicator) -> None:
         self.comm, self.device = comm, torch.device(comm.device)
@@ -23,8 +18,8 @@ class Queue:
         #: Whether the last call's stream is one that a graph can capture. CUDA's default is not.
         self.capturable = False
         self._gpu = comm._gpu
-        #: The stream of the last call: its handle, torch's object and ours.
-        self._last: tuple[int, torch.cuda.Stream, _native.Stream] | None = None
+        #: The stream of the last call: its handle, and our wrapper.
+        self._last: tuple[int, _native.Stream] | None = None
 
     def take(self, name: str, tensor: Tensor, dtype: torch.dtype | None, axes: int) -> Tensor:
         """`tensor`, contiguous, if it is what the argument `name` should be."""
@@ -56,7 +51,7 @@ class Queue:
         return tensor
 
     def stream(self) -> _native.Stream:
-        """The current stream, after the last call's."""
+        """The current stream."""
         gpu, last = self._gpu, self._last
         if gpu is None:
             return self.comm._streams.current()
@@ -66,14 +61,10 @@ class Queue:
             )
         handle = TORCH._cuda_getCurrentRawStream(gpu)
         if last and last[0] == handle:
-            return last[2]
-        current = torch.cuda.current_stream(gpu)
-        # Nothing can wait across the edge of a capture. torch synchronises as it begins one.
-        if last and is_capturing(last[1]) == is_capturing(current):
-            current.wait_stream(last[1])
-        self._last = handle, current, self.comm._streams.wrap(handle)
+            return last[1]
+        self._last = last = handle, self.comm._streams.wrap(handle)
         self.capturable = handle != 0
-        return self._last[2]
+        return last[1]
 
     def finish(self, stream: _native.Stream, *tensors: object) -> None:
         """On the emulator, waits for the call, which has `tensors` even if that is interrupted."""

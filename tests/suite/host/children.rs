@@ -9,7 +9,7 @@ use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
 use super::KEY;
 
 /// Set in children, to the case that they are to run.
-const CHILD: &str = "WARPWIRE_TEST_CHILD";
+pub(super) const CHILD: &str = "WARPWIRE_TEST_CHILD";
 
 pub(super) fn child_case() -> Option<usize> {
     std::env::var(CHILD).ok().map(|case| case.parse().unwrap())

@@ -9,7 +9,7 @@ use warpwire_suite::{faults, signals};
 
 use super::HANG_GUARD;
 use crate::common::{
-    Rank, Setup, assert_error, assert_same, gpu_job, job, random_bytes, say_skipped,
+    Rank, Setup, assert_error, assert_same, have_gpu, job, random_bytes, say_skipped,
 };
 use crate::routes::Route;
 use crate::script::{
@@ -93,28 +93,47 @@ fn a_transfer_survives_a_first_launch_frees_and_a_full_launch_queue() {
     });
 }
 
-/// The driver's free waits for every kernel, and meanwhile holds up other threads' calls.
+/// The driver's free waits for every kernel, and meanwhile holds up other threads' calls. The software
+/// NIC is made of such calls, and so can only say why it is stuck.
 #[test]
 fn a_transfer_survives_the_applications_own_free() {
-    gpu_job(2, |rank| {
-        let context = CudaContext::new(rank.gpu().unwrap().ordinal).unwrap();
-        // SAFETY: the context is current, and nothing reads the memory.
-        let allocate = |_| unsafe { result::malloc_sync(4 << 20) }.unwrap();
-        let count = if rank.rank() == 0 { 2 } else { 0 };
-        let owned = std::sync::Mutex::new((0..count).map(allocate).collect::<Vec<_>>());
-        let free = || {
-            context.bind_to_thread().unwrap();
-            // SAFETY: it was allocated above, and is freed once.
-            unsafe { result::free_sync(owned.lock().unwrap().pop().unwrap()) }.unwrap();
-        };
-        let during = |_: &Player| {
-            std::thread::scope(|scope| {
-                scope.spawn(free);
-                rank.stream.synchronize()
-            })
-        };
-        check_waits_end_despite(rank, || Ok(()), during)
-    });
+    if have_gpu() {
+        Setup::any_route().each(2, |route, setup| match setup.try_run(2, check_free) {
+            Err(error)
+                if matches!(
+                    route,
+                    Route::GdakiSoft
+                        | Route::GdakiSoftMixed
+                        | Route::VerbsSoft
+                        | Route::VerbsSoftChaos
+                ) =>
+            {
+                assert!(error.to_string().contains("while a thread frees GPU memory"), "{error}");
+                assert_ne!(error.kind(), ErrorKind::Timeout, "{error}");
+            }
+            outcome => drop(outcome.unwrap()),
+        });
+    }
+}
+
+fn check_free(rank: &Rank) -> Result<()> {
+    let context = CudaContext::new(rank.gpu().unwrap().ordinal).unwrap();
+    // SAFETY: the context is current, and nothing reads the memory.
+    let allocate = |_| unsafe { result::malloc_sync(4 << 20) }.unwrap();
+    let count = if rank.rank() == 0 { 2 } else { 0 };
+    let owned = std::sync::Mutex::new((0..count).map(allocate).collect::<Vec<_>>());
+    let free = || {
+        context.bind_to_thread().unwrap();
+        // SAFETY: it was allocated above, and is freed once.
+        unsafe { result::free_sync(owned.lock().unwrap().pop().unwrap()) }.unwrap();
+    };
+    let during = |_: &Player| {
+        std::thread::scope(|scope| {
+            scope.spawn(free);
+            rank.stream.synchronize()
+        })
+    };
+    check_waits_end_despite(rank, || Ok(()), during)
 }
 
 #[test]

@@ -10,6 +10,7 @@ use super::Prefill;
 use super::buffers::{Exchange, Parts};
 use super::flows::Hosts;
 use crate::error::ensure;
+use crate::stream::Sequence;
 use crate::{Bf16, Communicator, MAX_RANKS, MoeShape, Requirements, Result};
 
 const DEFAULT_SMS: usize = 24;
@@ -79,7 +80,8 @@ impl PrefillBuilder {
         )?;
         let exchange = Exchange::new(comm, shape, &hosts);
         let exchange = comm.0.control.begin("Prefill::new").all_ok(exchange)?;
-        Ok(Prefill { devcomm, exchange, hosts, shape: self.shape, routed: AtomicU32::new(0) })
+        let (sequence, routed) = (Sequence::new(comm.0.device), AtomicU32::new(0));
+        Ok(Prefill { devcomm, exchange, sequence, hosts, shape: self.shape, routed })
     }
 
     fn check(&self, ranks: usize) -> Result<()> {

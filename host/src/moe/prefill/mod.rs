@@ -20,6 +20,7 @@ use self::checks::{Kind, count_rows};
 use self::flows::Hosts;
 use super::check_len;
 use crate::error::ensure;
+use crate::stream::Sequence;
 use crate::{
     Bf16, Buffer, Call, Communicator, DevComm, Grid, MoeShape, Pod, Result, Stream, Window,
 };
@@ -33,12 +34,14 @@ const MOVING: (usize, usize) = (kernels::MOVING_THREADS, kernels::WARP_SHARED_BY
 /// [`route`](Self::route) finds where a batch goes. [`dispatch`](Self::dispatch) and
 /// [`combine`](Self::combine) then move rows along that [`Routing`], and each is the other's gradient.
 /// Each call is one kernel, never waits on the host, and can be captured in a graph. All ranks make the
-/// same collective calls in the same order, and calls on one `Prefill` must not run at the same time.
+/// same collective calls in the same order. They run in that order, on whatever streams and in whatever
+/// graphs.
 ///
 /// A call that is refused, like one that faults, poisons the `Prefill` and ends the peers' waits.
 pub struct Prefill {
     devcomm: DevComm,
     exchange: Exchange,
+    sequence: Sequence,
     hosts: Hosts,
     shape: MoeShape,
     /// How many routings have been made.
@@ -274,7 +277,7 @@ impl Prefill {
         // More lanes would only cost the emulator time.
         let threads = if self.devcomm.comm.gpu().is_some() { threads } else { 64 };
         let grid = Grid::new(self.sms(), threads).shared_bytes(threads / 32 * warp_shared_bytes);
-        let launched = call().and_then(|call| self.devcomm.launch(stream, grid, call));
+        let launched = self.sequence.run(stream, || self.devcomm.launch(stream, grid, call()?));
         launched.inspect_err(|error| self.devcomm.abort(&error.to_string()))
     }
 

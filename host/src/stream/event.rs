@@ -1,0 +1,56 @@
+//! CUDA's events. Except to drop one, the GPU's context must be current.
+
+use crate::Result;
+use crate::cuda::{self, Gpu, Handle, cu, cu_get, retire, sys};
+
+/// A point in a stream.
+pub(super) struct Event {
+    gpu: &'static Gpu,
+    pub(super) handle: Handle<sys::CUevent_st>,
+}
+
+impl Event {
+    pub(super) fn new(gpu: &'static Gpu) -> Result<Self> {
+        Self::with(gpu, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING)
+    }
+
+    /// One that knows when it happened.
+    pub(super) fn timed(gpu: &'static Gpu) -> Result<Self> {
+        Self::with(gpu, sys::CUevent_flags::CU_EVENT_DEFAULT)
+    }
+
+    fn with(gpu: &'static Gpu, flags: sys::CUevent_flags) -> Result<Self> {
+        // SAFETY: the driver checks the context.
+        Ok(Self { gpu, handle: Handle(unsafe { cu_get!(cuEventCreate(flags as u32)) }?) })
+    }
+
+    /// Moves it to the end of what `stream` holds now.
+    pub(super) fn record(&self, stream: Handle<sys::CUstream_st>) -> Result<()> {
+        // SAFETY: the event is ours, and the stream is valid.
+        unsafe { cu!(cuEventRecord(self.handle.0, stream.0)) }
+    }
+
+    /// Makes later work on `stream` wait for it, if it has been recorded.
+    pub(super) fn hold_up(&self, stream: Handle<sys::CUstream_st>) -> Result<()> {
+        // SAFETY: as above.
+        unsafe { cu!(cuStreamWaitEvent(stream.0, self.handle.0, 0)) }
+    }
+
+    pub(super) fn has_happened(&self) -> Result<bool> {
+        // SAFETY: the event is ours.
+        cuda::is_done("cuEventQuery", unsafe { sys::cuEventQuery(self.handle.0) })
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        let handle = self.handle;
+        // SAFETY: the event is ours, and may be destroyed before it has happened.
+        let destroy = move || unsafe { cu!(cuEventDestroy_v2({ handle }.0)) };
+        if retire::is_quiet() {
+            retire::later(self.gpu, destroy);
+        } else {
+            let _ = destroy();
+        }
+    }
+}

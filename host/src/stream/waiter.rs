@@ -1,0 +1,46 @@
+//! How a thread waits for a GPU. CUDA's own waits would spin, and never end behind a failed kernel.
+
+use std::sync::Weak;
+use std::time::{Duration, Instant};
+
+use crate::Result;
+use crate::communicator::Control;
+use crate::hold::Released;
+
+/// A wait spins this long, and then naps for a 64th of its length so far, up to the same.
+const SPIN: Duration = Duration::from_millis(1);
+/// How often it looks for failed kernels that hold their streams.
+const LOOK_EVERY: Duration = Duration::from_millis(10);
+
+pub(super) struct Waiter {
+    /// The rank whose stream it waits for.
+    owner: Weak<Control>,
+    began: Instant,
+    looked: Instant,
+    released: Released,
+}
+
+impl Waiter {
+    pub(super) fn new(owner: Weak<Control>) -> Self {
+        let began = Instant::now();
+        Self { owner, began, looked: began, released: Released::default() }
+    }
+
+    /// Passes the time between two polls.
+    pub(super) fn rest(&mut self) {
+        let waited = self.began.elapsed();
+        if waited > SPIN {
+            std::thread::sleep((waited / 64).min(SPIN));
+        }
+        if self.looked.elapsed() > LOOK_EVERY {
+            self.looked = Instant::now();
+            self.owner.upgrade().inspect(|control| self.released.add_holding(control));
+        }
+    }
+
+    /// Ends the wait, with the error of any kernel that it has let go.
+    pub(super) fn finish(&mut self) -> Result<()> {
+        let released = std::mem::take(&mut self.released);
+        self.owner.upgrade().map_or(Ok(()), |control| released.report(&control))
+    }
+}
