@@ -6,6 +6,7 @@ mod settle;
 mod suspend;
 mod usage;
 
+use std::any::TypeId;
 use std::fmt;
 use std::ops::{Range, RangeBounds};
 use std::sync::Arc;
@@ -15,7 +16,7 @@ use bytemuck::Pod;
 pub(crate) use registration::Registration;
 pub use suspend::WindowSet;
 pub use usage::WindowMemory;
-use warpwire_device::{UnevenView, View};
+use warpwire_device::{SignalCell, UnevenView, View};
 
 use crate::error::{ensure, error};
 use crate::{Arg, Buffer, Communicator, Holds, Location, Result};
@@ -122,6 +123,16 @@ impl<T: Pod> Window<T> {
         whole.then_some((self.registration.number, self.places.offset))
     }
 
+    /// Most machines have no atomics between their GPUs and host memory, and would lose adds there.
+    fn refuse_host_signals(&self, holds: &mut Holds) {
+        if TypeId::of::<T>() == TypeId::of::<SignalCell>()
+            && self.segments().iter().any(|segment| segment.location == Location::Host)
+        {
+            let refusal = error!(Invalid, "the signals of {self:?} lie in a host segment");
+            holds.0.push(Arc::new(refusal));
+        }
+    }
+
     fn with<U>(&self, places: Buffer<U>) -> Window<U> {
         Window { comm: self.comm.clone(), registration: self.registration.clone(), places }
     }
@@ -178,6 +189,7 @@ unsafe impl<T: Pod> Arg<View<T>> for &Window<T> {
             let refusal = error!(Invalid, "{cause}; slice it, or take it as an UnevenView");
             holds.0.push(Arc::new(refusal));
         }
+        self.refuse_host_signals(holds);
         // SAFETY: every rank has these.
         unsafe { self.view(&self.places.first(self.len_within(common)), holds) }
     }

@@ -4,7 +4,9 @@ use std::ops::Range;
 
 use cudarc::driver::{CudaContext, sys};
 use warpwire::Location::{Device, Host};
-use warpwire::{ErrorKind, Location, Requirements, Result, Rma, Stream, Window};
+use warpwire::{ErrorKind, Grid, Location, Requirements, Result, Rma, Stream, Window};
+use warpwire_device::SignalCell;
+use warpwire_suite::script;
 
 use crate::common::{Rank, Setup, assert_error, assert_same, gpu_job, job, random_bytes};
 
@@ -151,5 +153,20 @@ fn no_call_spoils_a_capture_of_an_unknown_stream() {
         };
         assert_eq!(rank.read(&window.local())?, [0]);
         Ok(())
+    });
+}
+
+#[test]
+fn signals_in_a_host_segment_are_refused() {
+    job(1, |rank| {
+        let (count, devcomm) = (PAGE / size_of::<SignalCell>(), rank.devcomm(Requirements::new())?);
+        let cells = Window::builder("cells").segment(Device, count).segment(Host, 1).build(rank)?;
+        let (none, memory) = (rank.buffer(0)?, rank.window("memory", 0)?);
+        let run = |cells: &Window<SignalCell>| {
+            let call = script::play(&rank.buffer(0)?, &memory, cells, &none, &rank.buffer(0)?);
+            devcomm.launch(&rank.stream, Grid::new(1, 128).shared_bytes(48 << 10), call)
+        };
+        assert_error(run(&cells), ErrorKind::Invalid, &["\"cells\" lie in a host segment"]);
+        run(&cells.slice(..count)?).and_then(|()| rank.stream.synchronize())
     });
 }
