@@ -32,11 +32,14 @@ pub fn with<T>(options: Options, open: impl FnOnce() -> T) -> (T, Vec<Nic>) {
 
 /// The options of a NIC that this thread opens now.
 pub(super) fn options() -> Result<Options, String> {
-    let from_env = Options::from_env()?;
-    Ok(SCOPE.with_borrow(|scope| match scope {
-        Some((options, _)) => Options { log: options.log || from_env.log, ..options.clone() },
+    let from_env = Options::from_env();
+    SCOPE.with_borrow(|scope| match scope {
+        // Whoever gave these has read the variable too, and knows more words for its default.
+        Some((options, _)) => {
+            Ok(Options { log: options.log || from_env.is_ok_and(|env| env.log), ..options.clone() })
+        }
         None => from_env,
-    }))
+    })
 }
 
 pub(super) fn opened(shared: &Arc<Shared>) {
