@@ -16,7 +16,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
-from .._errors import describe
+from .._errors import MismatchError, describe
 from .._exit import leave_at_exit
 from . import _frames
 from ._config import Config
@@ -107,9 +107,9 @@ class Links:
                     while self._send_next(key, parcels, (line, pipe, memory), config):
                         pass
         except Exception as error:
-            logger.info(
-                "Large %s frames for %s go by the stream: %s", kind, door.host, describe(error)
-            )
+            # Ranks that disagree, as on their job key, will do so until the user acts.
+            log = logger.warning if isinstance(error, MismatchError) else logger.info
+            log("Large %s frames for %s go by the stream: %s", kind, door.host, describe(error))
             with self._lock:
                 self._resting[key] = time.monotonic() + REST_SECONDS
         finally:
