@@ -34,6 +34,7 @@ mod limits;
 mod memory;
 mod moe;
 mod network;
+mod notice;
 pub mod plugin;
 mod report;
 mod requirements;

@@ -7,14 +7,14 @@ use std::sync::mpsc::{self, Sender};
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use warpwire::{Builder, Communicator, Job, Rendezvous};
+use warpwire::{Builder, Communicator, ErrorKind, Job, Rendezvous};
 
 use crate::comm::Comm;
 use crate::error::{InvalidError, OrRaise};
 use crate::waiting::receive;
 
-/// Settings by name, the GPU, and the number of hosts.
-type Options = (Vec<(String, String)>, Option<usize>, Option<usize>);
+/// Settings by name, and the GPU.
+type Options = (Vec<(String, String)>, Option<usize>);
 
 /// What the connecting thread tells the caller's.
 enum News {
@@ -76,14 +76,22 @@ pub(crate) fn join(py: Python<'_>, options: Options) -> PyResult<Comm> {
     serve(py, work, |part, _| Ok(vec![part]))
 }
 
-fn builder((settings, gpu, hosts): Options) -> PyResult<Builder> {
+/// Whether there is a GPU. It raises if the driver is too old or broken.
+#[pyfunction]
+pub(crate) fn has_gpu(py: Python<'_>) -> PyResult<bool> {
+    match py.detach(warpwire::gpus) {
+        Err(cause) if cause.kind() == ErrorKind::Unavailable => Ok(false),
+        found => found.map(|_| true).or_raise(),
+    }
+}
+
+fn builder((settings, gpu): Options) -> PyResult<Builder> {
     static LOGGING: Once = Once::new();
     let mut logging = Ok(());
     LOGGING.call_once(|| logging = warpwire_cli::start_logging());
     logging.map_err(|cause| InvalidError::new_err(cause.to_string()))?;
 
     let builder = gpu.into_iter().fold(Communicator::builder(), Builder::gpu);
-    let builder = hosts.into_iter().fold(builder, Builder::hosts);
     Ok(settings.iter().fold(builder, |builder, (name, value)| builder.set(name, value)))
 }
 

@@ -39,7 +39,7 @@ mod _native {
     use super::{
         collectives::Collectives,
         comm::{Comm, settings},
-        connect::{connect, join},
+        connect::{connect, has_gpu, join},
         kernels::{DevComm, Kernel},
         main,
         memory::{Buffer, Window},

@@ -1,30 +1,35 @@
 """The settings, and the options that override them."""
 
 import math
+import numbers
 import os
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import TypedDict
 
 from . import _native
-from ._errors import InvalidError
+from ._errors import InvalidError, UnavailableError
+
+#: The longest deadline that there is.
+YEAR = timedelta(days=365)
 
 
 class Options(TypedDict, total=False):
-    """The keyword arguments of every way to make a communicator."""
+    """The keyword arguments of every way to make a communicator. `None` is the default."""
 
     #: "cpu", "cuda", "cuda:1" or a `torch.device`. The default is a GPU if there is one: PyTorch's
-    #: current one, if it has begun to use CUDA, and else a machine's ranks take its GPUs in turn.
+    #: current one, if it has begun to use CUDA, and else that of the launcher's local rank.
     device: object
-    #: The deadline of each wait and collective call, in seconds.
-    timeout: float
+    #: The deadline of each wait and collective call, in seconds. Infinity is a year.
+    timeout: float | timedelta | None
     #: The route between hosts, such as "tcp".
-    net: str
+    net: str | None
     #: Treats the ranks as this many hosts.
-    hosts: int
+    hosts: int | None
     #: Any other settings, by the names of their variables.
-    settings: Mapping[str, object]
+    settings: Mapping[str, object] | None
 
 
 @dataclass(frozen=True)
@@ -45,17 +50,20 @@ def settings_of(comm: _native.Comm | None) -> dict[str, Setting]:
     return {name: Setting(*rest) for name, *rest in _native.settings(comm)}  # type: ignore[arg-type]
 
 
-def resolve(options: Options) -> tuple[list[tuple[str, str]], int | None, int | None]:
-    """The settings, the GPU and the number of hosts."""
+def resolve(options: Options) -> tuple[list[tuple[str, str]], int | None]:
+    """The settings and the GPU."""
     for name in options.keys() - Options.__annotations__.keys():
         raise TypeError(
             f"there is no option {name!r}; there are {', '.join(Options.__annotations__)}"
         )
-    given = {name: str(value) for name, value in options.get("settings", {}).items()}
-    if "timeout" in options:
-        given["WARPWIRE_TIMEOUT_MS"] = str(math.ceil(options["timeout"] * 1000))
-    if "net" in options:
-        given["WARPWIRE_NET"] = options["net"]
+    values = options.get("settings") or {}
+    given = {name: "" if value is None else str(value) for name, value in values.items()}
+    if (timeout := options.get("timeout")) is not None:
+        given["WARPWIRE_TIMEOUT_MS"] = str(milliseconds(timeout))
+    if (net := options.get("net")) is not None:
+        given["WARPWIRE_NET"] = str(net)
+    if (hosts := options.get("hosts")) is not None:
+        given["WARPWIRE_HOSTS"] = str(hosts)
 
     default = given.get("WARPWIRE_DEVICE", os.environ.get("WARPWIRE_DEVICE"))
     device = str(options.get("device") or default or "auto")
@@ -66,6 +74,34 @@ def resolve(options: Options) -> tuple[list[tuple[str, str]], int | None, int | 
     torch = sys.modules.get("torch")
     if gpu is None and kind in ("auto", "cuda") and torch and torch.cuda.is_initialized():
         gpu = torch.cuda.current_device()
-    if "device" in options:
+    if options.get("device") is not None:
         given["WARPWIRE_DEVICE"] = kind
-    return list(given.items()), gpu, options.get("hosts")
+    return list(given.items()), gpu
+
+
+def milliseconds(timeout: object) -> int:
+    if isinstance(timeout, timedelta):
+        seconds = math.inf if timeout == timedelta.max else timeout.total_seconds()
+    elif isinstance(timeout, numbers.Real) and not isinstance(timeout, bool):
+        seconds = float(timeout)
+    else:
+        raise InvalidError(f"timeout is {timeout!r}; it can be seconds, a timedelta or None")
+    if seconds == math.inf:
+        seconds = YEAR.total_seconds()
+    if not 0 < seconds <= YEAR.total_seconds():
+        raise InvalidError(f"timeout is {timeout!r}; a deadline is above zero and at most a year")
+    return math.ceil(seconds * 1000)
+
+
+def device_for_torch() -> str:
+    """What "auto" means where all arrays are torch's. A faulty driver is an error."""
+    import torch
+
+    if torch.cuda.is_available():
+        return "cuda"
+    if _native.has_gpu() and torch.version.cuda:
+        raise UnavailableError(
+            f"there is a GPU, but PyTorch, built for CUDA {torch.version.cuda}, cannot use its "
+            "driver. Update the driver, or set WARPWIRE_DEVICE=cpu to run on the emulator"
+        )
+    return "cpu"

@@ -3,9 +3,10 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs};
 use std::time::Duration;
 
+use super::secret::{self, Secret};
 use super::{Link, launchers};
 use crate::communicator::check_place;
-use crate::error::{Context, ensure, error};
+use crate::error::{Context, error};
 use crate::{Result, settings};
 
 /// One rank's place in a job: enough to find the others over TCP.
@@ -14,14 +15,20 @@ pub struct Job {
     rank: usize,
     size: usize,
     root: String,
+    /// Empty for the user's secret.
     key: String,
+    /// What tells the job from others that have the same secret, if a launcher says.
+    identity: String,
 }
 
 impl Job {
     /// Rank `rank` of `size`. Rank 0 listens at `root`, a `host:port`: on that address alone if it
     /// is numeric or `localhost`, and else on all of its own. Only ranks that have `key` can join.
+    ///
+    /// An empty `key` stands for the user's secret: `WARPWIRE_JOB_KEY` if it is set, and else the
+    /// file `~/.warpwire/key`, which is made on first use. Any other should be long and random.
     pub fn new(rank: usize, size: usize, root: impl Into<String>, key: impl Into<String>) -> Self {
-        Self { rank, size, root: root.into(), key: key.into() }
+        Self { rank, size, root: root.into(), key: key.into(), identity: String::new() }
     }
 
     /// The job that started this process, or `None` if it was not started as a rank.
@@ -32,7 +39,7 @@ impl Job {
     ///
     /// | Launcher | Rank and size | Rank 0's host, if the job has several |
     /// |---|---|---|
-    /// | torchrun | `RANK`, `WORLD_SIZE` | `MASTER_ADDR` |
+    /// | torchrun, or any that serves torch's `env://` | `RANK`, `WORLD_SIZE` | `MASTER_ADDR` |
     /// | Open MPI | `OMPI_COMM_WORLD_RANK`, `OMPI_COMM_WORLD_SIZE` | Set `WARPWIRE_ROOT` |
     /// | MPICH (Hydra) | `PMI_RANK`, `PMI_SIZE` | Set `WARPWIRE_ROOT` |
     /// | srun | `SLURM_PROCID`, `SLURM_STEP_NUM_TASKS` | The first of `SLURM_STEP_NODELIST` |
@@ -40,19 +47,23 @@ impl Job {
     /// A job on one host listens on loopback alone. The port, from 20000 to 28999, follows from the
     /// job's ids; set `WARPWIRE_ROOT` if it is taken.
     ///
-    /// Only Open MPI before version 5 gives its jobs a secret. Under the others the key follows
-    /// from the ids too. It then keeps jobs apart, but **whoever can reach the port and guess the ids
-    /// can join**, and read and write the job's windows. Set `WARPWIRE_JOB_KEY` wherever the network
-    /// or the host's other users are not trusted. Rank 0 logs a warning if such a job spans hosts.
+    /// The key comes from those ids and the user's secret, as in [`new`](Self::new). Hosts that share no
+    /// home need `WARPWIRE_JOB_KEY`, except under Open MPI 4, which gives each job a secret.
+    ///
+    /// # Errors
+    /// `Invalid` if the variables show that this process is one of several, but not how to find the others.
     pub fn from_env() -> Result<Option<Self>> {
-        let Some(found) = launchers::find_here()? else { return Ok(None) };
-        if found.exposed && found.rank == 0 {
-            tracing::warn!(
-                "this job spans hosts, and its key follows from ids that others can guess; \
-                 set WARPWIRE_JOB_KEY to the same secret on every rank"
-            );
+        let found = launchers::find_here()?;
+        if found.is_none() {
+            launchers::warn_of_unused_tasks();
         }
-        Ok(Some(Self::new(found.rank, found.size, found.root, found.key)))
+        Ok(found.map(|launchers::Found { rank, size, root, key, identity }| Self {
+            rank,
+            size,
+            root,
+            key,
+            identity,
+        }))
     }
 
     /// This process's rank.
@@ -65,29 +76,37 @@ impl Job {
         self.size
     }
 
-    /// The environment that gives another process this place. It holds the key.
+    /// The environment that gives another process this place. It holds the key, which is empty if the
+    /// user's secret cannot be read.
     pub fn variables(&self) -> Vec<(&'static str, String)> {
-        vec![
-            (settings::RANK.0.name, self.rank.to_string()),
-            (settings::WORLD_SIZE.0.name, self.size.to_string()),
-            (settings::ROOT.0.name, self.root.clone()),
-            (settings::JOB_KEY.0.name, self.key.clone()),
-        ]
+        let key = (settings::JOB_KEY.0.name, self.key().unwrap_or_default());
+        place_variables(self.rank, self.size, &self.root).into_iter().chain([key]).collect()
     }
 
     pub(crate) fn connect(&self, timeout: Duration) -> Result<Link> {
-        let key = self.key.as_bytes();
+        check_place(self.rank, self.size)?;
+        let key = if self.size == 1 { Secret::of_process()?.text } else { self.key()? };
+        let key = key.as_bytes();
         match self.open()? {
             (_, Some(listener)) => Link::host(listener, self.size, key, timeout),
             (addresses, None) => Link::join(&addresses, (self.rank, self.size), key, timeout),
         }
     }
 
+    /// The key that the ranks prove to each other. A job without an identity that is given this one has
+    /// the same.
+    pub(crate) fn key(&self) -> Result<String> {
+        let secret = if self.key.is_empty() { Secret::of_user()?.text } else { self.key.clone() };
+        Ok(match self.identity.as_bytes() {
+            [] => secret,
+            identity => secret::mix(secret.as_bytes(), identity),
+        })
+    }
+
     /// Rank 0's addresses, and on rank 0 its listener.
     pub(crate) fn open(&self) -> Result<(Vec<SocketAddr>, Option<TcpListener>)> {
-        let Self { rank, size, root, key } = self;
+        let Self { rank, size, root, .. } = self;
         check_place(*rank, *size)?;
-        ensure!(!key.is_empty(), "the job key is empty");
         let addresses = resolve(root)?;
         if *rank != 0 {
             return Ok((addresses, None));
@@ -104,7 +123,18 @@ impl Job {
 /// The job's settings by name, if this process is a rank.
 pub(crate) fn launcher_settings() -> impl Iterator<Item = (&'static str, String)> {
     let found = launchers::find_here().into_iter().flatten();
-    found.flat_map(|found| Job::new(found.rank, found.size, found.root, found.key).variables())
+    found.flat_map(|found| {
+        let key = (!found.key.is_empty()).then_some((settings::JOB_KEY.0.name, found.key));
+        place_variables(found.rank, found.size, &found.root).into_iter().chain(key)
+    })
+}
+
+fn place_variables(rank: usize, size: usize, root: &str) -> [(&'static str, String); 3] {
+    [
+        (settings::RANK.0.name, rank.to_string()),
+        (settings::WORLD_SIZE.0.name, size.to_string()),
+        (settings::ROOT.0.name, root.to_owned()),
+    ]
 }
 
 /// Leaves the key out.

@@ -7,6 +7,7 @@
 mod doors;
 mod hub;
 mod job;
+mod key_file;
 mod launchers;
 mod line;
 mod link;
@@ -14,11 +15,13 @@ mod mailbox;
 mod muster;
 mod rendezvous;
 mod round;
+mod secret;
 mod wire;
 
 pub(crate) use doors::{Door, Doors};
 pub use job::Job;
 pub(crate) use job::launcher_settings;
+pub(crate) use launchers::local_rank;
 pub(crate) use link::{Broken, Departure, Link, Watcher};
 pub(crate) use mailbox::Mailbox;
 pub(crate) use muster::Outcome;
@@ -35,6 +38,19 @@ pub(crate) fn machine_id() -> crate::Result<String> {
         std::fs::read_to_string("/proc/sys/kernel/random/boot_id").cannot("read the boot id")?;
     let network = std::fs::read_link("/proc/self/ns/net").cannot("read the network namespace")?;
     Ok(format!("{} {}", boot.trim(), network.display()))
+}
+
+/// Whether two of those ids are of one kernel, but of different network namespaces.
+pub(crate) fn are_containers(machine: &str, other: &str) -> bool {
+    machine != other && machine.split(' ').next() == other.split(' ').next()
+}
+
+/// Tells this process from any other, in whatever PID namespace.
+pub(crate) fn process_id() -> crate::Result<Token> {
+    static TOKEN: std::sync::OnceLock<crate::Result<Token>> = std::sync::OnceLock::new();
+    let token = u128::from_le_bytes(TOKEN.get_or_init(random_token).clone()?);
+    // A forked child has the token too.
+    Ok((token ^ u128::from(std::process::id())).to_le_bytes())
 }
 
 /// Binds a listener at which all ranks may call at once. Those that overflowed the usual backlog

@@ -6,16 +6,20 @@ use std::net::{IpAddr, Ipv4Addr, TcpListener};
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
-use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
+use super::secret::{self, Secret};
 use super::{Link, Token, job, wire};
 use crate::Result;
 use crate::communicator::check_place;
-use crate::error::{Context, ensure};
+use crate::error::{Context, ensure, error, name_ranks};
 
 /// An all-gather of bytes that the ranks already have, such as MPI's or a key-value store. It is
-/// used only while connecting, to pass around rank 0's address and a fresh job key.
+/// used only while connecting, to pass around rank 0's address.
+///
+/// No secret passes through it. Ranks in different processes must have the same one beforehand:
+/// `WARPWIRE_JOB_KEY` if it is set, and else the file `~/.warpwire/key`, which is made on first use.
 pub trait Rendezvous {
     /// The caller's rank.
     fn rank(&self) -> usize;
@@ -32,26 +36,73 @@ pub trait Rendezvous {
     }
 }
 
+/// It only makes a refusal prompt. The handshake with rank 0 is what admits a rank.
+const FINGERPRINT_DIGITS: usize = 6;
+
+/// A rank's second part. Anybody may read it.
+#[derive(Serialize, Deserialize)]
+struct Offer {
+    /// Of its secret, for this meeting alone.
+    fingerprint: String,
+    /// Where it has its secret from.
+    source: String,
+    /// Where rank 0 listens.
+    root: Option<String>,
+}
+
 pub(crate) fn connect_through(rendezvous: &mut dyn Rendezvous, timeout: Duration) -> Result<Link> {
     let (rank, size) = (rendezvous.rank(), rendezvous.size());
     check_place(rank, size)?;
-    let machines: Vec<String> = gather(rendezvous, &super::machine_id()?, timeout)?;
-    let local = machines.iter().all(|machine| *machine == machines[0]);
+    let mine = (super::machine_id()?, super::process_id()?, wire::random_token()?);
+    let places: Vec<(String, Token, Token)> = gather(rendezvous, &mine, timeout)?;
+    let (machine, process, nonce) = &places[0];
+    let local = places.iter().all(|place| place.0 == *machine);
+    let threads = places.iter().all(|place| place.1 == *process);
+    let secret = if threads { Secret::of_process() } else { Secret::of_user() };
+    let derive = |secret: &Secret, purpose: &[u8]| {
+        secret::mix(secret.text.as_bytes(), &[purpose, nonce].concat())
+    };
 
-    let opened = (rank == 0).then(|| listen(local, rendezvous.address()));
-    let offer = opened.as_ref().map(|opened| opened.as_ref().map(|(_, offer)| offer));
-    let offers: Vec<Option<Result<(String, Token)>>> = gather(rendezvous, &offer, timeout)?;
-    let offer = offers.into_iter().next().flatten();
-    let (root, key) =
-        offer.ok_or("the first part is not rank 0's").cannot("use the rendezvous")??;
+    let opened = (rank == 0).then(|| listen(local, rendezvous.address())).transpose();
+    let offer = secret.as_ref().and_then(|secret| {
+        Ok(Offer {
+            fingerprint: derive(secret, b"fingerprint")[..FINGERPRINT_DIGITS].to_owned(),
+            source: format!("{} on {}", secret.source, super::hostname()),
+            root: opened.as_ref()?.as_ref().map(|(_, root)| root.clone()),
+        })
+    });
+    let offers: Vec<Result<Offer>> = gather(rendezvous, &offer, timeout)?;
+    let (key, opened) = (derive(&secret?, b"key"), opened?);
+    let root = agree(offers)?;
     match opened {
-        Some(opened) => Link::host(opened?.0, size, &key, timeout),
-        None => Link::join(&job::resolve(&root)?, (rank, size), &key, timeout),
+        Some((listener, _)) => Link::host(listener, size, key.as_bytes(), timeout),
+        None => Link::join(&job::resolve(&root)?, (rank, size), key.as_bytes(), timeout),
     }
 }
 
-/// The listener, and the address and key that the others need.
-fn listen(local: bool, known: Option<IpAddr>) -> Result<(TcpListener, (String, Token))> {
+/// Rank 0's address, if all ranks are ready and have the same secret. All come to the same verdict.
+fn agree(offers: Vec<Result<Offer>>) -> Result<String> {
+    let blame = |(rank, offer): (usize, Result<Offer>)| {
+        offer.map_err(|cause| error!(PeerFailed, "`connect` failed on rank {rank}: {cause}"))
+    };
+    let offers: Vec<_> = offers.into_iter().enumerate().map(blame).collect::<Result<_>>()?;
+    let differs = |rank: &usize| offers[*rank].fingerprint != offers[0].fingerprint;
+    let others: Vec<_> = (0..offers.len()).filter(differs).collect();
+    if let Some(&other) = others.first() {
+        return Err(error!(
+            Mismatch,
+            "rank 0 and {} have different job keys: rank 0's is from {}, and rank {other}'s from {}; {}",
+            name_ranks(&others),
+            offers[0].source,
+            offers[other].source,
+            secret::REMEDY
+        ));
+    }
+    offers[0].root.clone().ok_or("the first part is not rank 0's").cannot("use the rendezvous")
+}
+
+/// The listener, and the address that the others need.
+fn listen(local: bool, known: Option<IpAddr>) -> Result<(TcpListener, String)> {
     let known = if local { Some(Ipv4Addr::LOCALHOST.into()) } else { known };
     let address = known.unwrap_or(Ipv4Addr::UNSPECIFIED.into());
     let listener = super::bind((address, 0)).cannot(format_args!("listen at {address}"))?;
@@ -60,7 +111,7 @@ fn listen(local: bool, known: Option<IpAddr>) -> Result<(TcpListener, (String, T
         Some(_) => bound.to_string(),
         None => format!("{}:{}", super::hostname(), bound.port()),
     };
-    Ok((listener, (root, wire::random_token()?)))
+    Ok((listener, root))
 }
 
 fn gather<T: DeserializeOwned>(

@@ -24,17 +24,18 @@ pub struct Builder {
     /// Only what the builder was told.
     given: Settings,
     gpu: Option<usize>,
-    hosts: Option<usize>,
     network: network::Options,
 }
 
 impl Builder {
-    /// Where kernels run. The default is `WARPWIRE_DEVICE`, or else a GPU if there is one.
+    /// Where kernels run. The default is `WARPWIRE_DEVICE`, or else a GPU if there is one. A
+    /// driver that is too old or broken is then an error.
     pub fn device(self, device: DeviceKind) -> Self {
         self.set(settings::DEVICE.0.name, device)
     }
 
-    /// Runs on this CUDA device. By default a machine's ranks take its GPUs in turn.
+    /// Runs on this CUDA device. By default the launcher's local rank, such as `LOCAL_RANK`, picks one;
+    /// without that, a machine's ranks take its GPUs in turn.
     pub fn gpu(self, ordinal: usize) -> Self {
         Self { gpu: Some(ordinal), ..self.device(DeviceKind::Cuda) }
     }
@@ -45,9 +46,9 @@ impl Builder {
     }
 
     /// Treats the ranks as this many hosts, as evenly as they divide. Ranks of different hosts do
-    /// not map each other's memory, and use the network.
+    /// not map each other's memory, and use the network. The default is `WARPWIRE_HOSTS`, or 1.
     pub fn hosts(self, hosts: usize) -> Self {
-        Self { hosts: Some(hosts), ..self }
+        self.set(settings::HOSTS.0.name, hosts)
     }
 
     /// The route between hosts: it is used, or connecting fails and says why. The default is
@@ -65,7 +66,8 @@ impl Builder {
     /// Turns chaos mode on, as `WARPWIRE_CHAOS=<seed>` does. Every operation, to direct peers too,
     /// then goes through the proxy, which delays and reorders all that the contract allows.
     pub fn chaos(self, seed: u64) -> Self {
-        self.set(settings::CHAOS.0.name, seed)
+        // A lone `0` would mean off.
+        self.set(settings::CHAOS.0.name, if seed == 0 { "00".to_owned() } else { seed.to_string() })
     }
 
     /// How many proxy threads serve a rank's contexts. The default is `WARPWIRE_PROXY_THREADS`, or 1.
@@ -200,7 +202,6 @@ impl Builder {
         Recipe {
             settings: self.settings(),
             network: self.network.clone(),
-            hosts: self.hosts.unwrap_or(1),
             gpu: self.gpu,
             parent: None,
             share: None,

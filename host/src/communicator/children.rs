@@ -114,9 +114,10 @@ impl Communicator {
     pub fn invite_at(&self, count: usize, root: &str, key: &str) -> Result<Invitation> {
         let mut call = self.0.control.begin("invite_at");
         let ranks = self.room(&mut call, count)?;
-        let opened = Job::new(self.rank(), ranks.end, root, key).open();
-        let (addresses, listener) = call.all_ok(opened)?;
-        let (root, key) = ((addresses, root.to_owned()), key.to_owned());
+        let job = Job::new(self.rank(), ranks.end, root, key);
+        let (key, (addresses, listener)) =
+            call.all_ok(job.key().and_then(|key| Ok((key, job.open()?))))?;
+        let root = (addresses, root.to_owned());
         Ok(Invitation { owner: self.0.id, listener, root, key, ranks, patience: None })
     }
 

@@ -13,14 +13,13 @@ use crate::device::Device;
 use crate::error::ensure;
 use crate::inspector::{self, Outputs};
 use crate::network;
-use crate::{Communicator, DeviceKind, Result, Settings, cuda, settings};
+use crate::{Communicator, DeviceKind, ErrorKind, Result, SettingSource, Settings, cuda, settings};
 
 /// What a rank brings to a new communicator.
 #[derive(Clone)]
 pub(super) struct Recipe {
     pub(super) settings: Settings,
     pub(super) network: network::Options,
-    pub(super) hosts: usize,
     pub(super) gpu: Option<usize>,
     pub(super) parent: Option<Parent>,
     /// The most that it may use of its device, because other groups of a split use that too.
@@ -62,6 +61,12 @@ pub(crate) struct Lineage {
     outputs: Outputs,
 }
 
+impl Rank {
+    pub(crate) fn has_parent(&self) -> bool {
+        self.lineage.recipe.parent.is_some()
+    }
+}
+
 impl Communicator {
     /// What this rank brings to a child.
     pub(super) fn recipe(&self) -> Recipe {
@@ -84,7 +89,7 @@ impl Recipe {
         let control = Arc::new(Control::new(link, self.timeout()?));
         let mut call = control.begin("connect");
         call.expect("warpwire version", env!("CARGO_PKG_VERSION"));
-        call.expect("number of hosts", self.hosts).allow(self.patience);
+        call.allow(self.patience);
         let prepare = || {
             let host = self.host(me, size)?;
             settings.check()?;
@@ -94,6 +99,7 @@ impl Recipe {
             Ok((host, kind, seed, plan, Mailbox::open()?, bootstrap::random_token()?))
         };
         let (host, kind, seed, plan, mailbox, id) = call.all_ok(prepare())?;
+        call.expect("number of hosts", settings.value(&settings::HOSTS)?);
         plan.compare(call.expect("device", kind));
         let kept = self.parent.as_ref().and_then(|parent| match parent.device {
             Device::Cuda(gpu) => Some(&gpu.info),
@@ -138,11 +144,15 @@ impl Recipe {
     }
 
     fn host(&self, rank: usize, size: usize) -> Result<usize> {
-        let hosts = self.hosts;
+        let mut hosts = self.settings.value(&settings::HOSTS)?;
         if let Some(parent) = &self.parent {
             return Ok(parent.host);
         }
-        ensure!((1..=size).contains(&hosts), "{size} ranks cannot be divided among {hosts} hosts");
+        // The variable is meant for the whole job, and its smaller groups see it too.
+        if self.settings.source(&settings::HOSTS) == SettingSource::Environment {
+            hosts = hosts.min(size);
+        }
+        ensure!(hosts <= size, "{size} ranks cannot be divided among {hosts} hosts");
         Ok(topology::host_of(rank, size, hosts))
     }
 }
@@ -162,6 +172,9 @@ pub(super) fn device_kind(settings: &Settings) -> Result<DeviceKind> {
     match settings.value(&settings::DEVICE)?.0 {
         Some(DeviceKind::Cuda) => cuda::gpus().map(|_| DeviceKind::Cuda),
         Some(kind) => Ok(kind),
-        None => Ok(if cuda::gpus().is_ok() { DeviceKind::Cuda } else { DeviceKind::Cpu }),
+        None => match cuda::gpus() {
+            Err(cause) if cause.kind() == ErrorKind::Unavailable => Ok(DeviceKind::Cpu),
+            found => found.map(|_| DeviceKind::Cuda),
+        },
     }
 }

@@ -1,7 +1,5 @@
 //! Who is where: hosts, devices, and the teams that follow from them.
 
-use std::sync::OnceLock;
-
 use serde::{Deserialize, Serialize};
 use warpwire_simt::Routes;
 
@@ -10,7 +8,7 @@ use crate::bootstrap::{self, Token};
 use crate::cuda::{self, Gpu};
 use crate::device::Device;
 use crate::network::Plan;
-use crate::{DeviceKind, Result, limits};
+use crate::{DeviceKind, Result, limits, notice};
 
 /// The emulator offers few SMs: more blocks bring it no speed, only stacks.
 const EMULATED_SMS: usize = 4;
@@ -25,6 +23,8 @@ pub(crate) struct Place {
     pub(super) host: usize,
     /// The GPU that it has from an earlier communicator.
     kept: Option<[u8; 16]>,
+    /// The number that a launcher gave its process on its host.
+    local_rank: Option<usize>,
 }
 
 /// A rank's part of its device.
@@ -62,24 +62,17 @@ pub(crate) struct Topology {
     pub(crate) cores: usize,
 }
 
-/// Tells this process from any other, in whatever PID namespace.
-fn this_process() -> Result<Token> {
-    static TOKEN: OnceLock<Result<Token>> = OnceLock::new();
-    let token = u128::from_le_bytes(TOKEN.get_or_init(bootstrap::random_token).clone()?);
-    // A forked child has the token too.
-    Ok((token ^ u128::from(std::process::id())).to_le_bytes())
-}
-
 impl Place {
     pub(super) fn here(mailbox: Token, host: usize, kept: Option<[u8; 16]>) -> Result<Self> {
         let address = format!("pid {} on {}", std::process::id(), bootstrap::hostname());
         Ok(Self {
             machine: bootstrap::machine_id()?,
-            process: this_process()?,
+            process: bootstrap::process_id()?,
             mailbox,
             address,
             host,
             kept,
+            local_rank: bootstrap::local_rank().ok().flatten(),
         })
     }
 }
@@ -98,11 +91,20 @@ pub(super) fn discover(
     let in_process = |rank: &usize| places[*rank].process == places[me].process;
 
     let gpu = (kind == DeviceKind::Cuda).then(|| {
+        if let Some(ordinal) = ordinal {
+            return Gpu::open(ordinal);
+        }
+        let local_ranks = neighbours.iter().map(|&rank| places[rank].local_rank);
+        if let Some(ordinal) =
+            by_local_rank(bootstrap::local_rank()?, local_ranks, cuda::gpus()?.len())
+        {
+            return Gpu::open(ordinal);
+        }
         let kept =
             |uuid| neighbours.iter().filter(|&&rank| places[rank].kept == Some(uuid)).count();
         let users = cuda::gpus()?.iter().map(|gpu| kept(gpu.uuid)).collect();
         let turn = neighbours.iter().filter(|&&rank| rank < me && places[rank].kept.is_none());
-        Gpu::open(ordinal.unwrap_or_else(|| least_used(users, turn.count())))
+        Gpu::open(least_used(users, turn.count()))
     });
     let gpu = gpu.transpose();
     let uuids = call.gather(gpu.clone().map(|gpu| gpu.map(|gpu| gpu.info.uuid)))?;
@@ -110,14 +112,20 @@ pub(super) fn discover(
     let on_device: Vec<_> =
         neighbours.iter().copied().filter(|&rank| uuids[rank] == uuids[me]).collect();
 
-    let reach = || {
-        let same_host = |rank: usize| places[rank].host == places[me].host;
-        let mappable =
-            |rank: usize| gpu.zip(uuids[rank]).is_none_or(|(gpu, theirs)| gpu.reaches(theirs));
-        Ok(neighbours.iter().copied().filter(|&rank| same_host(rank) && mappable(rank)).collect())
-    };
-    let groups = groups(&call.gather(reach())?);
+    let on_host = neighbours.iter().copied().filter(|&rank| places[rank].host == places[me].host);
+    let on_host: Vec<_> = on_host.collect();
+    let obstacle = |rank: usize| gpu.zip(uuids[rank]).and_then(|(gpu, it)| gpu.obstacle_to(it));
+    let reach = on_host.iter().copied().filter(|&rank| obstacle(rank).is_none());
+    let groups = groups(&call.gather(Ok(Vec::from_iter(reach)))?);
     let (direct, rail) = teams(&groups, me);
+    if on_host[0] == me && direct.len() < on_host.len() {
+        let why = on_host.iter().find_map(|&rank| obstacle(rank));
+        warn_of_detour(why.unwrap_or("not all of their GPUs can map each other's memory"));
+    }
+    let here = &places[me].machine;
+    if neighbours[0] == me && places.iter().any(|it| bootstrap::are_containers(&it.machine, here)) {
+        warn_of_detour("they are in different network namespaces, as containers are");
+    }
     let teams_in_process = groups
         .iter()
         .flat_map(|group| group.iter().copied().filter(in_process).map(|_| group.len()));
@@ -175,6 +183,24 @@ impl Topology {
         (self.on_device, self.sms) = (self.on_device.max(on_device), self.sms.min(sms));
         (self.lanes, self.cores) = (self.lanes.min(lanes), self.cores.min(cores));
     }
+}
+
+fn warn_of_detour(why: &str) {
+    notice::warn_once(format_args!(
+        "some ranks of this machine use the network in place of the direct route, because {why}"
+    ));
+}
+
+/// The GPU of local rank `mine`, among the `visible` ones. Local ranks that repeat on a machine were
+/// only inherited, by threads or through a launcher that sets none, and so pick nothing.
+fn by_local_rank(
+    mine: Option<usize>,
+    on_machine: impl Iterator<Item = Option<usize>>,
+    visible: usize,
+) -> Option<usize> {
+    let mut seen = std::collections::HashSet::new();
+    let distinct = on_machine.flatten().all(|local_rank| seen.insert(local_rank));
+    mine.filter(|_| distinct).map(|mine| mine % visible)
 }
 
 /// The GPU of the rank that comes after `turn` others, when each takes the one with the fewest `users`.
@@ -238,6 +264,18 @@ mod tests {
     fn a_new_rank_takes_the_gpu_that_a_dead_one_left() {
         assert_eq!([0, 1, 2, 3].map(|turn| least_used(vec![0; 3], turn)), [0, 1, 2, 0]);
         assert_eq!([0, 1].map(|turn| least_used(vec![1, 0, 1, 1], turn)), [1, 0]);
+    }
+
+    #[test]
+    fn the_local_rank_picks_the_gpu() {
+        let gpus = |local_ranks: [Option<usize>; 2], visible| {
+            local_ranks.map(|mine| by_local_rank(mine, local_ranks.into_iter(), visible))
+        };
+        assert_eq!(gpus([Some(5), Some(2)], 8), [Some(5), Some(2)]);
+        assert_eq!(gpus([Some(5), Some(2)], 2), [Some(1), Some(0)]);
+        assert_eq!(gpus([Some(5), Some(2)], 1), [Some(0); 2]);
+        assert_eq!(gpus([Some(3); 2], 8), [None; 2]);
+        assert_eq!(gpus([None; 2], 8), [None; 2]);
     }
 
     #[test]

@@ -11,9 +11,9 @@ use warpwire_simt::launcher::{Emulate, Kernel, LINKED};
 
 use super::current::Current;
 use super::module::Modules;
-use super::{Function, Handle, cu, cu_get, retire, sys};
+use super::{Function, Handle, cu, cu_get, driver, retire, sys};
 use crate::error::{ensure, error};
-use crate::{Result, settings};
+use crate::{Result, notice, settings};
 
 /// What a GPU is.
 #[derive(Clone, Debug)]
@@ -39,29 +39,23 @@ pub struct GpuInfo {
 }
 
 /// The GPUs that this process can see. There is at least one, or the error says why not.
+///
+/// # Errors
+/// [`Unavailable`](crate::ErrorKind::Unavailable) if there is no driver or no visible GPU, and
+/// [`System`](crate::ErrorKind::System) if the driver is too old or does not work.
 pub fn gpus() -> Result<&'static [GpuInfo]> {
     static GPUS: OnceLock<Result<Vec<GpuInfo>>> = OnceLock::new();
-    let found = GPUS.get_or_init(|| {
-        list().map_err(|cause| error!(Unavailable, "there is no usable CUDA GPU: {cause}"))
+    let found = GPUS.get_or_init(|| match list(driver::start()?) {
+        Ok(gpus) if gpus.is_empty() => Err(driver::absent("the driver shows none")),
+        listed => listed.map_err(driver::broken),
     });
     found.as_deref().map_err(Clone::clone)
 }
 
-fn list() -> Result<Vec<GpuInfo>> {
-    // SAFETY: the driver is called only once its library is known to load, and with valid pointers.
+fn list(driver: (u32, u32)) -> Result<Vec<GpuInfo>> {
+    // SAFETY: the driver has started, and is called with valid pointers.
     unsafe {
-        ensure!(sys::is_culib_present(), "the NVIDIA driver (libcuda.so.1) is not installed");
-        cu!(cuInit(0))?;
-        let version = cu_get!(cuDriverGetVersion())?.cast_unsigned();
-        let driver = (version / 1000, version % 1000 / 10);
-        ensure!(
-            driver >= (12, 3),
-            "the driver has CUDA {}.{}, and 12.3 is needed",
-            driver.0,
-            driver.1
-        );
         let count = cu_get!(cuDeviceGetCount())?;
-        ensure!(count > 0, "the driver shows none");
         let describe = |ordinal| {
             let handle = cu_get!(cuDeviceGet(ordinal))?;
             let attribute =
@@ -178,22 +172,30 @@ impl Gpu {
         self.libraries.lock().entry(key).or_insert_with(load).function(kernel)
     }
 
-    /// Whether this GPU can map another's memory and add to it atomically.
-    pub(crate) fn reaches(&self, uuid: [u8; 16]) -> bool {
+    /// Why this GPU cannot map another's memory and add to it atomically, if it cannot.
+    pub(crate) fn obstacle_to(&self, uuid: [u8; 16]) -> Option<&'static str> {
         use sys::CUdevice_P2PAttribute::*;
-        let other = gpus().unwrap_or_default().iter().find(|other| other.uuid == uuid);
-        let supported = |other: &GpuInfo| {
-            let needs = [
-                CU_DEVICE_P2P_ATTRIBUTE_ACCESS_SUPPORTED,
-                CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED,
-            ];
-            // SAFETY: both handles are devices'.
-            let ask = |need| unsafe {
-                cu_get!(cuDeviceGetP2PAttribute(need, self.info.handle, other.handle))
-            };
-            needs.into_iter().all(|need| ask(need).is_ok_and(|answer| answer != 0))
+        if uuid == self.info.uuid {
+            return None;
+        }
+        let Some(other) = gpus().unwrap_or_default().iter().find(|other| other.uuid == uuid) else {
+            return Some(
+                "their processes do not see each other's GPUs; show every rank all of the job's GPUs \
+                 (CUDA_VISIBLE_DEVICES, or srun's --gpus-per-node), and its local rank picks one",
+            );
         };
-        uuid == self.info.uuid || other.is_some_and(supported)
+        let needs = [
+            (CU_DEVICE_P2P_ATTRIBUTE_ACCESS_SUPPORTED, "their GPUs have no peer access"),
+            (
+                CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED,
+                "the link between their GPUs has no native atomics, which NVLink has",
+            ),
+        ];
+        // SAFETY: both handles are devices'.
+        let ask = |need| unsafe {
+            cu_get!(cuDeviceGetP2PAttribute(need, self.info.handle, other.handle))
+        };
+        needs.into_iter().find(|&(need, _)| ask(need).unwrap_or(0) == 0).map(|(_, why)| why)
     }
 
     /// Whether a running kernel sees a NIC's writes in their order. The error says why not. A `soft`
@@ -231,8 +233,8 @@ impl Gpu {
              set CUDA_DEVICE_MAX_CONNECTIONS, up to 32, before the process starts"
         );
         if threads < ranks && !self.info.mps {
-            tracing::warn!(
-                "processes share a GPU without MPS: they take turns, and each wait costs milliseconds"
+            notice::warn_once(
+                "processes share a GPU without MPS: they take turns, and each wait costs milliseconds",
             );
         }
         Ok(())

@@ -1,6 +1,7 @@
 //! The CUDA driver, opened at run time.
 
 mod current;
+mod driver;
 mod gpu;
 mod module;
 pub(crate) mod retire;

@@ -2,6 +2,7 @@
 //! on every rank.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use warpwire_kernels::preflight::{THREADS, WORDS, preflight};
@@ -9,13 +10,18 @@ use warpwire_kernels::preflight::{THREADS, WORDS, preflight};
 use super::{Network, Plan, Registry, descriptors, nic};
 use crate::communicator::Rank;
 use crate::error::error;
-use crate::{Communicator, Error, Grid, Requirements, Result, Route};
+use crate::{
+    Communicator, Error, Grid, Requirements, Result, Route, SettingSource, notice, settings,
+};
 
 /// The trial's deadline is a third of the communicator's, so that the ranks can still tell each other
 /// how it went, and within these bounds.
 const TRIAL: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(10));
 /// Its work grows with the job, and so does the upper bound once this is more.
 const TRIAL_PER_RANK: Duration = Duration::from_millis(250);
+
+/// Whether any communicator of this process has needed a network.
+static NEEDED: AtomicBool = AtomicBool::new(false);
 
 /// Collective: gives `rank`, which has no network yet, the one that it needs.
 pub(crate) fn establish(mut rank: Rank, plan: &Plan) -> Result<Rank> {
@@ -25,25 +31,50 @@ pub(crate) fn establish(mut rank: Rank, plan: &Plan) -> Result<Rank> {
         if plan.net.is_some() {
             let nic = nic::open(&rank, last).map_err(|cause| unusable(last, &cause));
             rank.control.begin("connect").all_ok(nic)?;
+            explain_unused(&rank, last);
         }
         return Ok(rank);
     }
+    NEEDED.store(true, Ordering::Relaxed);
     let registry = Registry::new(&rank.control);
     // GDAKI is not tried unasked, since it has never run on a real NIC.
     if plan.net.is_none() && apart && plan.discard.is_none() {
         match attempt(rank, plan, Route::Verbs, &registry, true) {
             Ok(rank) => return Ok(rank),
             Err(failed) => {
-                let Failed { cause, had_nic, .. } = &*failed;
-                match had_nic {
-                    true => tracing::warn!(%cause, "falling back to tcp"),
-                    false => tracing::debug!(%cause, "falling back to tcp"),
-                }
+                explain_fallback(&failed);
                 rank = failed.rank;
             }
         }
     }
     attempt(rank, plan, last, &registry, false).map_err(|failed| failed.cause)
+}
+
+/// It is no error, since one environment serves jobs of every size. A group that is part of a job with
+/// a network, such as the ranks of one host, has nothing to say.
+fn explain_unused(rank: &Rank, route: Route) {
+    let inherited = rank.settings.source(&settings::NET) != SettingSource::Builder;
+    let is_part = rank.has_parent() || (inherited && NEEDED.load(Ordering::Relaxed));
+    if route != Route::Direct && !is_part && rank.control.link.rank == 0 {
+        notice::warn_once(format_args!(
+            "WARPWIRE_NET names the {route} route, but no peer uses it: all ranks are on one host. \
+             To try it here, set WARPWIRE_HOSTS=2 or use `warpwire run --hosts 2`, with several ranks"
+        ));
+    }
+}
+
+/// One machine that only plays several hosts is not expected to have a NIC.
+fn explain_fallback(Failed { rank, cause, had_nic }: &Failed) {
+    let given = |source| source != SettingSource::Default;
+    let expected = *had_nic
+        || rank.topology.on_machine < rank.control.link.size
+        || given(rank.settings.source(&settings::NICS))
+        || given(rank.settings.source(&settings::VERBS_LIBRARY));
+    let text = format!("falling back to tcp (WARPWIRE_NET=tcp asks for it), because {cause}");
+    match rank.control.link.rank {
+        0 if expected => notice::warn_once(text),
+        _ => tracing::info!("{text}"),
+    }
 }
 
 struct Failed {

@@ -11,6 +11,8 @@ pub(super) struct Spec {
     range: Option<(usize, usize)>,
     /// The text that stands in for a missing value, or else a description of what happens then.
     pub(super) default: Result<&'static str, &'static str>,
+    /// Further words for that description.
+    synonyms: &'static [&'static str],
     pub(super) shared: bool,
     pub(super) secret: bool,
     pub(super) environment_only: bool,
@@ -19,8 +21,16 @@ pub(super) struct Spec {
 impl Spec {
     /// Whatever the type can parse. `kind` says what that is.
     pub(super) const fn of(kind: &'static str) -> Self {
-        let default = Err("none");
-        Self { kind, range: None, default, shared: false, secret: false, environment_only: false }
+        let (default, synonyms) = (Err("none"), &[]);
+        Self {
+            kind,
+            range: None,
+            default,
+            synonyms,
+            shared: false,
+            secret: false,
+            environment_only: false,
+        }
     }
 
     pub(super) const fn between(least: usize, most: usize) -> Self {
@@ -36,6 +46,16 @@ impl Spec {
         Self { default: Err(rule), ..self }
     }
 
+    /// These words, as values, ask for the default too.
+    pub(super) const fn or(self, synonyms: &'static [&'static str]) -> Self {
+        Self { synonyms, ..self }
+    }
+
+    /// It turns something on, which is off by default.
+    pub(super) const fn switch(self) -> Self {
+        self.or(&["off", "none", "no", "false", "0"])
+    }
+
     /// Tells users that the ranks must agree on it. Its reader compares it.
     pub(super) const fn shared(self) -> Self {
         Self { shared: true, ..self }
@@ -49,6 +69,12 @@ impl Spec {
     /// It is read before there is a builder.
     pub(super) const fn environment_only(self) -> Self {
         Self { environment_only: true, ..self }
+    }
+
+    /// Whether `text` is no value, but the manual's words for the absence of one.
+    pub(super) fn means_unset(&self, text: &str) -> bool {
+        let is = |word: &&str| word.eq_ignore_ascii_case(text.trim());
+        text.is_empty() || self.default.err().iter().chain(self.synonyms).any(is)
     }
 
     pub(super) fn kind(&self) -> Cow<'static, str> {

@@ -23,14 +23,17 @@ declare! {
         Spec::between(1, MAX_RANKS).otherwise("the launcher's").environment_only().shared();
     /// Where rank 0 listens: on that address if it is numeric or `localhost`, else on all.
     ROOT: String = Spec::of("host:port").otherwise("the launcher's").environment_only();
-    /// The secret that admits a rank.
+    /// The secret that admits a rank, in place of the key file. Make it long and random.
     JOB_KEY: String =
-        Spec::of("text").otherwise("the launcher's").environment_only().shared().secret();
+        Spec::of("text").otherwise("the key file").environment_only().shared().secret();
 
+    /// Treats the ranks as this many hosts, which use the network. In a smaller group, each rank is one.
+    HOSTS: usize = Spec::between(1, MAX_RANKS).default("1").shared();
     /// The route between hosts. `auto` is the plugin if there is one; else it tries verbs, and then tcp.
     NET: OrAuto<Route> = Spec::of("auto or a route").default("auto").shared();
     /// The interfaces of the TCP route, best first, as in `ib0,eth*,10.0.0.0/8,^docker*`.
-    INTERFACES: InterfaceFilter = Spec::of("list").otherwise("all, or loopback on one machine");
+    INTERFACES: InterfaceFilter =
+        Spec::of("list").otherwise("all, or loopback on one machine").or(&["all"]);
     /// Threads that serve a rank's contexts. Context `c` goes to thread `c` modulo this.
     PROXY_THREADS: usize = Spec::between(1, 64).default("1").shared();
     /// Sockets to each peer, for each proxy thread.
@@ -39,7 +42,7 @@ declare! {
     STAGING_BYTES: usize = Spec::between(8 << 10, 1 << 30).default("8388608");
 
     /// The shared library of a transport plugin.
-    PLUGIN: String = Spec::of("path").otherwise("none");
+    PLUGIN: String = Spec::of("path").otherwise("none").switch();
     /// What is passed to it.
     PLUGIN_OPTIONS: String = Spec::of("text").otherwise("none");
 
@@ -69,19 +72,19 @@ declare! {
     /// The library that GDAKI needs too.
     MLX5_LIBRARY: String = Spec::of("path").default("libmlx5.so.1");
 
-    /// Turns chaos mode on, with this seed. All ranks have one, or none.
-    CHAOS: u64 = Spec::of("integer").otherwise("off");
+    /// Turns chaos mode on, with this seed; `0` is off too. All ranks have one, or none.
+    CHAOS: u64 = Spec::of("integer").otherwise("off").switch();
     /// The seed of the emulator's schedule.
     SEED: u64 = Spec::of("integer").otherwise("that of chaos mode, or 0");
     /// The faults and quirks of the software NIC, as in `late-reads,fail=0x13@100`.
-    SOFTNIC: warpwire_proxy::softnic::Options = Spec::of("list");
+    SOFTNIC: warpwire_proxy::softnic::Options = Spec::of("list").switch();
     /// What the `warpwire` command logs: a level, or a list of `target=level`.
     LOG: String = Spec::of("text").default("warn").environment_only();
 
     /// Where the inspector writes Prometheus metrics. `{rank}` and `{pid}` are expanded.
-    METRICS: String = Spec::of("path").otherwise("off");
+    METRICS: String = Spec::of("path").otherwise("off").switch();
     /// Where it writes a timeline in Chrome's format, likewise.
-    TRACE: String = Spec::of("path").otherwise("off");
+    TRACE: String = Spec::of("path").otherwise("off").switch();
     /// How many of its latest events a rank keeps for the timeline.
     TRACE_EVENTS: usize = Spec::between(16, 1 << 22).default("65536");
     /// How often the inspector writes its files. It also does at close.

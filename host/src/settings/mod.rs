@@ -6,16 +6,14 @@ mod types;
 
 use std::collections::BTreeMap;
 use std::fmt::{self, Display};
-use std::io::Write;
 use std::str::FromStr;
-use std::sync::Once;
 
 pub(crate) use declared::{Declaration, Declared};
 pub(crate) use list::*;
 pub(crate) use types::{Milliseconds, OrAuto, checked_timeout};
 
 use crate::error::{ensure, error};
-use crate::{Error, Result, bootstrap};
+use crate::{Error, Result, bootstrap, notice};
 
 const PREFIX: &str = "WARPWIRE_";
 /// Names that are no settings and no mistakes: the tests' own, and the one that build scripts set.
@@ -86,7 +84,8 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// What the environment says now. An empty variable counts as unset.
+    /// What the environment says now. A variable counts as unset if it is empty, or spells out a
+    /// default that is no value, such as `off`.
     pub fn from_env() -> Self {
         let mut given = BTreeMap::new();
         for (name, value) in bootstrap::launcher_settings() {
@@ -94,7 +93,7 @@ impl Settings {
         }
         for (name, value) in std::env::vars_os() {
             let (name, value) = (name.to_string_lossy(), value.to_string_lossy());
-            if name.starts_with(PREFIX) && !value.is_empty() {
+            if name.starts_with(PREFIX) && !means_unset(&name, &value) {
                 given.insert(name.into(), (value.into(), SettingSource::Environment));
             }
         }
@@ -142,7 +141,7 @@ impl Settings {
     pub(crate) fn over_env(&self) -> Self {
         let mut all = Self::from_env();
         all.given.extend(self.given.clone());
-        all.given.retain(|_, (value, _)| !value.is_empty());
+        all.given.retain(|name, (value, _)| !means_unset(name, value));
         all
     }
 
@@ -161,21 +160,13 @@ impl Settings {
         self.read(setting)?.ok_or_else(|| error!(Invalid, "{} is not set", setting.0.name))
     }
 
-    /// Logs the warnings, once in a process. A program that collects no logs has them on stderr, since
-    /// they would help nobody otherwise.
+    /// Gives each of the warnings, once in a process.
     pub(crate) fn warn_once(&self) {
-        static WARNED: Once = Once::new();
-        let unheard = |logs: &tracing::Dispatch| logs.is::<tracing::subscriber::NoSubscriber>();
-        WARNED.call_once(|| {
-            for warning in self.warnings() {
-                if tracing::dispatcher::get_default(unheard) {
-                    let _ =
-                        std::io::stderr().write_all(format!("warpwire: {warning}\n").as_bytes());
-                } else {
-                    tracing::warn!("{warning}");
-                }
-            }
-        });
+        self.warnings().into_iter().for_each(notice::warn_once);
+    }
+
+    pub(crate) fn source<T>(&self, setting: &Declared<T>) -> SettingSource {
+        self.text(&setting.0).1
     }
 
     fn text(&self, declaration: &Declaration) -> (Option<&str>, SettingSource) {
@@ -234,6 +225,16 @@ fn find(name: &str) -> Result<&'static Declaration> {
         let nearest = names.max_by(|a, b| likeness(a).total_cmp(&likeness(b))).unwrap_or_default();
         error!(Invalid, "{} is no setting; the nearest is {nearest}", name.escape_debug())
     })
+}
+
+fn means_unset(name: &str, text: &str) -> bool {
+    let declaration = ALL.iter().find(|declaration| declaration.name == name);
+    declaration.map_or(text.is_empty(), |declaration| declaration.spec.means_unset(text))
+}
+
+/// A variable's text, unless it counts as unset. It can be a setting or not.
+pub(crate) fn variable(name: &str) -> Option<String> {
+    foreign(name).filter(|text| !means_unset(name, text))
 }
 
 /// The variable of another program, such as a launcher or CUDA.

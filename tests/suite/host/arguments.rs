@@ -18,14 +18,13 @@ fn of_a_job() {
     };
     assert_invalid(run(0, |job| job), "a job has 1 to 4096 ranks, not 0");
     assert_invalid(run(4097, |job| job), "a job has 1 to 4096 ranks, not 4097");
-    assert_invalid(run(2, |job| job.hosts(0)), "2 ranks cannot be divided among 0 hosts");
+    assert_invalid(run(2, |job| job.hosts(0)), "WARPWIRE_HOSTS is `0`, from the builder");
     assert_invalid(run(2, |job| job.hosts(3)), "2 ranks cannot be divided among 3 hosts");
     assert_invalid(run(1, |job| job.timeout(Duration::ZERO)), "a deadline is above zero");
     assert_invalid(run(1, |job| job.timeout(Duration::MAX)), "at most a year");
 
     let join = |rank, root, key| Setup::emulated().builder.join(&Job::new(rank, 2, root, key));
     assert_invalid(join(2, "127.0.0.1:0", "key"), "rank 2 is out of range: the job has 2");
-    assert_invalid(join(0, "127.0.0.1:0", ""), "the job key is empty");
     assert_invalid(join(0, "127.0.0.1", "key"), "`127.0.0.1` is no host:port");
 }
 

@@ -5,9 +5,10 @@ use std::net::{TcpListener, TcpStream};
 use std::time::{Duration, Instant};
 
 use super::{Connection, Hub, Role};
-use crate::Error;
+use crate::bootstrap::secret;
 use crate::bootstrap::wire::{self, FromHub, Key, ToHub, Token};
-use crate::error::{Context, error};
+use crate::error::{Context, error, name_ranks};
+use crate::{Error, notice};
 
 /// A member's link always reads, so one that takes no bytes for this long is stopped or gone.
 const WRITE_PATIENCE: Duration = Duration::from_secs(5);
@@ -33,7 +34,7 @@ pub(super) fn welcome(
 ) -> io::Result<()> {
     if key.proof("member", challenge, nonce) != proof {
         wire::send(socket, &FromHub::WrongKey)?;
-        return Err(io::Error::other("wrong job key"));
+        return Err(io::Error::new(io::ErrorKind::PermissionDenied, "wrong job key"));
     }
     wire::send(socket, &FromHub::Welcome { proof: key.proof("hub", challenge, nonce).into() })
 }
@@ -86,6 +87,36 @@ impl Hub {
             }
         }
         true
+    }
+
+    /// Notes why a caller that claimed to be `rank` was not welcome. The job goes on, since anybody can
+    /// call, and the real rank may yet come.
+    pub(super) fn note_refusal(&mut self, rank: usize, cause: &io::Error) {
+        if cause.kind() == io::ErrorKind::PermissionDenied && self.joined.get(rank) == Some(&false)
+        {
+            self.refused.insert(rank);
+            notice::warn_once(format_args!(
+                "rank 0 turned away a caller with a different job key. If it is a rank of this job, {}",
+                secret::REMEDY
+            ));
+        }
+    }
+
+    /// At the deadline: if ranks are missing that were turned away, tells all that this is the cause.
+    pub(super) fn explain_refusals(&mut self) {
+        let missing = Vec::from_iter((0..self.joined.len()).filter(|&rank| !self.joined[rank]));
+        let refused = missing.iter().copied().filter(|rank| self.refused.contains(rank));
+        let refused = Vec::from_iter(refused);
+        if !refused.is_empty() {
+            self.announce(&FromHub::Fatal(error!(
+                Mismatch,
+                "`connect` timed out waiting for {}, after rank 0 turned away {} because they have \
+                 different job keys; {}",
+                name_ranks(&missing),
+                name_ranks(&refused),
+                secret::REMEDY
+            )));
+        }
     }
 
     /// Makes a stranger that has the key a member. If it does not fit the job, all are told why.

@@ -44,6 +44,8 @@ struct Hub {
     key: Key,
     connections: Vec<Connection>,
     joined: Vec<bool>,
+    /// The ranks that callers with a wrong key claimed to be.
+    refused: BTreeSet<usize>,
     /// Ranks that have left the communicator, one way or another.
     departed: Vec<bool>,
     /// The round under way, by rank, and when its most impatient member gives up.
@@ -67,6 +69,7 @@ pub(super) fn spawn(listener: TcpListener, size: usize, key: Key) -> Result<()> 
         key,
         connections: Vec::new(),
         joined: vec![false; size],
+        refused: BTreeSet::new(),
         departed: vec![false; size],
         parts: BTreeMap::new(),
         deadline: None,
@@ -100,6 +103,7 @@ impl Hub {
                 self.announce(&FromHub::Silent(silent.into_iter().collect()));
             }
             if self.deadline.take_if(|deadline| *deadline <= Instant::now()).is_some() {
+                self.explain_refusals();
                 let missing = (0..self.joined.len()).filter(|rank| !self.parts.contains_key(rank));
                 self.announce(&FromHub::TimedOut { missing: missing.collect() });
             }
@@ -164,7 +168,8 @@ impl Hub {
                     Some(ToHub::Hello { version, rank, size, nonce, proof }),
                 ) => {
                     let socket = &self.connections[index].socket;
-                    admission::welcome(socket, self.key, [challenge, nonce], proof)?;
+                    admission::welcome(socket, self.key, [challenge, nonce], proof)
+                        .inspect_err(|cause| self.note_refusal(rank, cause))?;
                     self.admit(index, version, rank, size)?;
                 }
                 (&Role::Member { rank }, Some(ToHub::Round { part, timeout })) => {

@@ -1,5 +1,7 @@
 //! Reads a job from the variables that its launcher set.
 
+mod alone;
+mod ancestry;
 mod hostlist;
 #[cfg(test)]
 mod tests;
@@ -10,7 +12,7 @@ use std::ops::Range;
 use std::str::FromStr;
 
 use crate::error::{ensure, error};
-use crate::{Result, settings};
+use crate::{Result, notice, settings};
 
 /// Below the ephemeral ports of Linux (32768 up), Kubernetes' node ports (30000 up) and PyTorch's
 /// defaults (29400 and 29500).
@@ -24,31 +26,40 @@ pub(super) struct Found {
     pub(super) rank: usize,
     pub(super) size: usize,
     pub(super) root: String,
+    /// Empty if neither the environment nor the launcher has a secret.
     pub(super) key: String,
-    /// The job may span hosts, and its key can be guessed.
-    pub(super) exposed: bool,
+    /// What is mixed with the secret, so that a user's jobs keep apart.
+    pub(super) identity: String,
 }
+
+const HERE: Environment<'static> = Environment {
+    lookup: &settings::variable,
+    pmi_server: &|| ancestry::starter("PMI_RANK"),
+    nested: &ancestry::runs_within,
+};
 
 pub(super) fn find_here() -> Result<Option<Found>> {
-    Environment { lookup: &settings::foreign, pmi_server: &pmi_server }.find()
+    HERE.find()
 }
 
-/// The nearest ancestor that is not itself a PMI rank, as a wrapper script would be. All ranks of
-/// one host have the same.
-fn pmi_server() -> Option<u32> {
-    let mut pid = std::os::unix::process::parent_id();
-    loop {
-        let variables = std::fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
-        if !variables.split(|&byte| byte == 0).any(|entry| entry.starts_with(b"PMI_RANK=")) {
-            return Some(pid);
-        }
-        let status = std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
-        pid = status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim().parse().ok()?;
+/// The number of this process among those that its launcher started on this host.
+pub(crate) fn local_rank() -> Result<Option<usize>> {
+    HERE.local_rank()
+}
+
+/// For a process that is no rank. A batch script's only process may well be meant to run alone.
+pub(super) fn warn_of_unused_tasks() {
+    if let Some(tasks) = HERE.unused_tasks() {
+        notice::warn_once(format_args!(
+            "this Slurm job has {tasks} tasks, but this process is none of them and runs alone; \
+             start it with srun to make it a rank"
+        ));
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Launcher {
+    /// Or any other that sets the variables of torch's `env://`.
     Torchrun,
     OpenMpi,
     Pmi,
@@ -56,6 +67,9 @@ enum Launcher {
 }
 
 impl Launcher {
+    /// From the innermost: torchrun starts under mpirun, and both under srun.
+    const ALL: [Self; 4] = [Self::Torchrun, Self::OpenMpi, Self::Pmi, Self::Srun];
+
     /// Its variables for the rank and the size.
     fn place(self) -> [&'static str; 2] {
         match self {
@@ -82,13 +96,15 @@ impl Launcher {
 struct Environment<'a> {
     lookup: &'a dyn Fn(&str) -> Option<String>,
     pmi_server: &'a dyn Fn() -> Option<u32>,
+    /// Whether the launcher that set the first variable was started with the second.
+    nested: &'a dyn Fn(&str, &str) -> bool,
 }
 
 impl Environment<'_> {
     fn find(&self) -> Result<Option<Found>> {
         let launcher = self.launcher();
         if launcher.is_none() && !self.has("WARPWIRE_RANK") && !self.has("WARPWIRE_WORLD_SIZE") {
-            return Ok(None);
+            return self.check_no_rank().map(|()| None);
         }
         // Without a launcher there is nothing to fall back on, so the explicit variable is missed.
         let fallback = |explicit| launcher.filter(|_| !self.has(explicit));
@@ -98,40 +114,64 @@ impl Environment<'_> {
         let (rank_name, size_name) = (name("WARPWIRE_RANK", 0), name("WARPWIRE_WORLD_SIZE", 1));
         let (rank, size) = (self.required(rank_name)?, self.required(size_name)?);
         ensure!(rank < size, "{rank_name} is {rank}, but {size_name} is {size}");
+        if size == 1 {
+            self.check_only_rank(rank_name)?;
+        }
 
         let root = match fallback("WARPWIRE_ROOT") {
             Some(launcher) => self.root(launcher, size)?,
             None => self.required("WARPWIRE_ROOT")?,
         };
-        let (key, exposed) = match fallback("WARPWIRE_JOB_KEY") {
-            Some(launcher) => {
-                let secret = self.secret(launcher);
-                let exposed = secret.is_none() && !self.on_one_host(launcher, size)?;
-                (self.identity(launcher, size)? + &secret.unwrap_or_default(), exposed)
-            }
-            None => (self.required("WARPWIRE_JOB_KEY")?, false),
-        };
-        Ok(Some(Found { rank, size, root, key, exposed }))
+        // Ranks that were told all that they need may have come from different launchers.
+        let told = |name| fallback(name).is_none();
+        let placed = told("WARPWIRE_RANK") && told("WARPWIRE_WORLD_SIZE");
+        let launcher =
+            launcher.filter(|_| !(told("WARPWIRE_ROOT") && (placed || told("WARPWIRE_JOB_KEY"))));
+        let secrets = [(self.lookup)("WARPWIRE_JOB_KEY"), launcher.and_then(|it| self.secret(it))];
+        let key = secrets.into_iter().flatten().collect();
+        let identity = launcher.map_or(Ok(String::new()), |it| self.identity(it, size))?;
+        Ok(Some(Found { rank, size, root, key, identity }))
     }
 
-    /// The innermost launcher: torchrun starts under mpirun, and both under srun.
+    /// The innermost launcher.
     fn launcher(&self) -> Option<Launcher> {
         use Launcher::*;
-        [Torchrun, OpenMpi, Pmi, Srun].into_iter().find(|&launcher| {
+        let mut present = Launcher::ALL.into_iter().filter(|&launcher| {
             launcher.place().iter().all(|name| self.has(name))
                 && match launcher {
-                    // Scripts and container images export `RANK` and `WORLD_SIZE` for many reasons.
-                    Torchrun => self.has("TORCHELASTIC_RUN_ID"),
+                    // Container images export a `WORLD_SIZE` of 1, which leaves nobody to join.
+                    Torchrun => {
+                        self.has("TORCHELASTIC_RUN_ID") || self.number("WORLD_SIZE") != Some(1)
+                    }
                     OpenMpi => true,
                     // `srun --mpi=pmi2` sets PMI's variables too, but not Hydra's own.
                     Pmi => self.has("MPI_LOCALNRANKS") || !self.is_slurm_task(),
                     Srun => self.is_slurm_task(),
                 }
+        });
+        let first = present.next()?;
+        // Half of torch's variables, as scripts export them, yield to a launcher of several ranks.
+        let whole =
+            self.has("TORCHELASTIC_RUN_ID") || (self.has("MASTER_ADDR") && self.has("MASTER_PORT"));
+        let several = |other: &Launcher| self.number(other.place()[1]) != Some(1);
+        Some(if first == Torchrun && !whole {
+            present.find(several).unwrap_or(first)
+        } else {
+            first
         })
     }
 
+    /// torch's variable counts under any launcher, since scripts set it for the purpose.
+    fn local_rank(&self) -> Result<Option<usize>> {
+        let names = ["LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID"];
+        let mut names = names.into_iter().chain(self.is_slurm_task().then_some("SLURM_LOCALID"));
+        // Training scripts write -1 for none.
+        let name = names.find(|name| self.has(name) && self.number(name) != Some(-1));
+        name.map_or(Ok(None), |name| self.read(name))
+    }
+
     fn is_slurm_task(&self) -> bool {
-        let number = |name| self.read::<i64>(name).ok().flatten();
+        let number = |name| self.number(name);
         // Some versions print the special ids as negative numbers.
         let special =
             number("SLURM_STEP_ID").is_some_and(|id| !(0..FIRST_SPECIAL_STEP).contains(&id));
@@ -154,6 +194,10 @@ impl Environment<'_> {
     }
 
     fn root(&self, launcher: Launcher, size: usize) -> Result<String> {
+        // Nobody has to find a job of one, and any number of them can run at once.
+        if size == 1 {
+            return Ok("127.0.0.1:0".to_owned());
+        }
         let hash = blake3::hash(self.identity(launcher, size)?.as_bytes());
         let [a, b, c, d, ..] = *hash.as_bytes();
         let mut port = PORTS.start + (u32::from_le_bytes([a, b, c, d]) % PORTS.len() as u32) as u16;
@@ -202,6 +246,10 @@ impl Environment<'_> {
 
     fn has(&self, name: &str) -> bool {
         (self.lookup)(name).is_some_and(|value| !value.is_empty())
+    }
+
+    fn number(&self, name: &str) -> Option<i64> {
+        self.read(name).ok().flatten()
     }
 
     fn read<T: FromStr<Err: Display>>(&self, name: &str) -> Result<Option<T>> {

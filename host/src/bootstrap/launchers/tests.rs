@@ -5,6 +5,7 @@ use super::*;
 // Each is rank 1 of a job on several hosts.
 const TORCHRUN: &str = "RANK=1 WORLD_SIZE=4 LOCAL_WORLD_SIZE=2 MASTER_ADDR=head MASTER_PORT=29500 \
                         TORCHELASTIC_RUN_ID=none";
+const TORCH_ENV: &str = "RANK=1 WORLD_SIZE=3 MASTER_ADDR=head MASTER_PORT=29500";
 const OPEN_MPI: &str = "OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=5 OMPI_COMM_WORLD_LOCAL_SIZE=3 \
                         PMIX_NAMESPACE=188481537";
 const HYDRA: &str = "PMI_RANK=1 PMI_SIZE=6 MPI_LOCALNRANKS=3";
@@ -13,12 +14,15 @@ const SRUN: &str = "SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=7 SLURM_NTASKS=64 SLURM_
 
 const ROOT: &str = "WARPWIRE_ROOT=there:7";
 
-/// Later assignments replace earlier ones. `parent` stands for the PMI server's pid.
+/// Later assignments replace earlier ones. `parent` stands for the PMI server's pid, and `inner`
+/// for the rank variable of a launcher that runs inside the others.
 fn find(assignments: &[&str]) -> Result<Option<Found>> {
     let words = assignments.iter().flat_map(|words| words.split_whitespace());
     let variables: HashMap<_, _> = words.map(|word| word.split_once('=').unwrap()).collect();
     let lookup = |name: &str| variables.get(name).map(|value| value.to_string());
-    Environment { lookup: &lookup, pmi_server: &|| lookup("parent")?.parse().ok() }.find()
+    let nested = |inner: &str, _: &str| lookup("inner").as_deref() == Some(inner);
+    let pmi_server = || lookup("parent")?.parse().ok();
+    Environment { lookup: &lookup, pmi_server: &pmi_server, nested: &nested }.find()
 }
 
 #[track_caller]
@@ -40,16 +44,16 @@ impl Found {
 fn ordinary_processes_are_no_ranks() {
     for variables in [
         &[""][..],
-        &["RANK=0"],
-        &["WORLD_SIZE=8"],
-        &["RANK=high WORLD_SIZE=8 MASTER_ADDR=head MASTER_PORT=29500"],
+        &["RANK=high"],
+        &["WORLD_SIZE=1"],
+        &["RANK=0 WORLD_SIZE=1 LOCAL_RANK=0"],
+        &["MASTER_ADDR=head MASTER_PORT=29500"],
         &["TORCHELASTIC_RUN_ID=none"],
-        &["PMI_RANK=0"],
         &["WARPWIRE_RANK= WARPWIRE_WORLD_SIZE= WARPWIRE_JOB_KEY=k", ROOT],
         // A batch script, salloc's shell in both spellings, and `srun --pty bash`.
         &["SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_JOB_ID=91 SLURM_JOB_NODELIST=gpu[01-09]"],
-        &[SRUN, "SLURM_STEP_ID=4294967290"],
-        &[SRUN, "SLURM_STEP_ID=-6"],
+        &[SRUN, "SLURM_PROCID=0 SLURM_STEP_ID=4294967290"],
+        &[SRUN, "SLURM_PROCID=0 SLURM_STEP_ID=-6"],
         &[SRUN, "SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1 SLURM_PTY_PORT=40000"],
     ] {
         assert_eq!(find(variables).unwrap(), None, "{variables:?}");
@@ -60,6 +64,8 @@ fn ordinary_processes_are_no_ranks() {
 fn jobs_on_several_hosts_meet_at_rank_0() {
     for (variables, size, host) in [
         (&[TORCHRUN][..], 4, "head"),
+        (&[TORCH_ENV], 3, "head"),
+        (&["RANK=1 WORLD_SIZE=3", ROOT], 3, "there"),
         (&[TORCHRUN, "MASTER_ADDR=fd00::1"], 4, "[fd00::1]"),
         (&[TORCHRUN, "MASTER_ADDR=[fd00::1]"], 4, "[fd00::1]"),
         (&[OPEN_MPI, ROOT], 5, "there"),
@@ -69,7 +75,7 @@ fn jobs_on_several_hosts_meet_at_rank_0() {
         (&[SRUN, "SLURM_PTY_PORT=40000"], 7, "gpu08"),
     ] {
         let job = job(variables);
-        assert_eq!((job.rank, job.size, job.host(), job.exposed), (1, size, host, true));
+        assert_eq!((job.rank, job.size, job.host()), (1, size, host));
     }
 }
 
@@ -80,10 +86,9 @@ fn jobs_on_one_host_stay_on_loopback() {
         [OPEN_MPI, "OMPI_COMM_WORLD_LOCAL_SIZE=5"],
         [HYDRA, "MPI_LOCALNRANKS=6"],
         [SRUN, "SLURM_STEP_NUM_NODES=1"],
-        ["PMI_RANK=0", "PMI_SIZE=1"],
     ] {
         let job = job(&variables);
-        assert_eq!((job.host(), job.exposed), ("127.0.0.1", false), "{variables:?}");
+        assert_eq!(job.host(), "127.0.0.1", "{variables:?}");
         assert!(PORTS.contains(&job.port()));
     }
 }
@@ -102,10 +107,10 @@ fn ranks_of_a_job_agree_and_jobs_differ() {
     ] {
         let (me, peer, stranger) =
             (job(&[base]), job(&[base, other_rank]), job(&[base, other_job]));
-        assert_eq!((peer.rank, &peer.root, &peer.key), (3, &me.root, &me.key));
-        assert!(stranger.root != me.root && stranger.key != me.key, "{other_job}");
+        assert_eq!((peer.rank, &peer.root, &peer.identity), (3, &me.root, &me.identity));
+        assert!(stranger.root != me.root && stranger.identity != me.identity, "{other_job}");
     }
-    assert_eq!(job(&[HYDRA, ROOT, "parent=1"]).key, job(&[HYDRA, ROOT, "parent=2"]).key);
+    assert_eq!(job(&[HYDRA, ROOT, "parent=1"]), job(&[HYDRA, ROOT, "parent=2"]));
 }
 
 #[test]
@@ -122,9 +127,9 @@ fn the_port_of_torchruns_store_is_never_taken() {
 fn open_mpis_secret_is_in_the_key() {
     let secret = "OMPI_MCA_orte_precondition_transports=0123-abcd";
     let found = job(&[OPEN_MPI, ROOT, secret]);
-    assert!(found.key.contains("0123-abcd") && !found.exposed);
+    assert!(found.key.contains("0123-abcd"));
     // Sites set it to a constant for the sake of srun.
-    assert!(job(&[SRUN, secret]).exposed);
+    assert_eq!(job(&[SRUN, secret]).key, "");
 }
 
 #[test]
@@ -132,6 +137,8 @@ fn the_innermost_launcher_wins() {
     assert_eq!(job(&[SRUN, OPEN_MPI, TORCHRUN]).size, 4);
     assert_eq!(job(&[SRUN, OPEN_MPI, ROOT]).size, 5);
     assert_eq!(job(&[SRUN, HYDRA, ROOT]).size, 6);
+    assert_eq!(job(&[SRUN, OPEN_MPI, TORCH_ENV]).size, 3);
+    assert_eq!(job(&[SRUN, "RANK=0 WORLD_SIZE=1 MASTER_ADDR=head MASTER_PORT=1"]), job(&[SRUN]));
     assert_eq!(job(&[SRUN, "PMI_RANK=1 PMI_SIZE=7 RANK=0 WORLD_SIZE=2"]), job(&[SRUN]));
 }
 
@@ -141,11 +148,43 @@ fn explicit_variables_win_one_by_one() {
     assert_eq!(with("WARPWIRE_RANK=2"), Found { rank: 2, ..with("") });
     assert_eq!(with("WARPWIRE_WORLD_SIZE=9"), Found { size: 9, ..with("") });
     assert_eq!(with(ROOT), Found { root: "there:7".into(), ..with("") });
-    assert_eq!(with("WARPWIRE_JOB_KEY=k"), Found { key: "k".into(), exposed: false, ..with("") });
+    assert_eq!(with("WARPWIRE_JOB_KEY=k"), Found { key: "k".into(), ..with("") });
 
     let all = "WARPWIRE_RANK=0 WARPWIRE_WORLD_SIZE=2 WARPWIRE_JOB_KEY=k";
     let broken = "RANK=x WORLD_SIZE=x LOCAL_WORLD_SIZE=x MASTER_PORT=x";
     assert_eq!(job(&[TORCHRUN, broken, all, ROOT]), job(&[all, ROOT]));
+}
+
+#[test]
+fn one_of_several_ranks_is_never_a_job_of_one() {
+    const ONE_TASK: &str = "SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1";
+    const ONE_RANK: &str = "WARPWIRE_RANK=0 WARPWIRE_WORLD_SIZE=1";
+    for (variables, words) in [
+        (&["RANK=0"][..], "RANK is 0"),
+        (&["RANK=1 WORLD_SIZE=1"], "RANK is 1"),
+        (&["WORLD_SIZE=8 MASTER_ADDR=head MASTER_PORT=29500"], "WORLD_SIZE is 8"),
+        (&["RANK=0 WORLD_SIZE=2"], "MASTER_PORT is not set"),
+        (&[TORCH_ENV, "MASTER_ADDR="], "MASTER_ADDR is not set"),
+        (&[TORCH_ENV, "RANK=high"], "RANK is `high`"),
+        (&["PMI_RANK=0"], "PMI_RANK is 0"),
+        (&["OMPI_COMM_WORLD_SIZE=2"], "OMPI_COMM_WORLD_SIZE is 2"),
+        (&["MV2_COMM_WORLD_RANK=0 MV2_COMM_WORLD_SIZE=2"], "MV2_COMM_WORLD_SIZE is 2"),
+        (&["SLURM_PROCID=1 SLURM_JOB_ID=91"], "SLURM_PROCID is 1"),
+        (&["SLURM_PROCID=0 SLURM_NTASKS=2"], "SLURM_NTASKS is 2"),
+        (&[SRUN, "SLURM_PROCID=0 SLURM_STEP_NUM_TASKS="], "SLURM_NTASKS is 64"),
+        (&[SRUN, ONE_TASK, "WORLD_SIZE=8"], "WORLD_SIZE is 8"),
+        (&[SRUN, ONE_TASK, "RANK=0 WORLD_SIZE=8"], "MASTER_PORT is not set"),
+        (&[ONE_RANK, ROOT, TORCHRUN, "inner=RANK"], "job of one"),
+        (&[SRUN, "PMI_RANK=0 PMI_SIZE=1 MPI_LOCALNRANKS=1 inner=SLURM_PROCID"], "job of one"),
+    ] {
+        let error = find(variables).expect_err(words);
+        assert_eq!(error.kind(), crate::ErrorKind::Invalid);
+        assert!(error.to_string().contains(words), "no `{words}` in: {error}");
+    }
+    // Each task of a larger job can start a job of its own.
+    assert_eq!(job(&[ONE_RANK, ROOT, TORCHRUN]).size, 1);
+    let alone = job(&[SRUN, TORCHRUN, "RANK=0 WORLD_SIZE=1"]);
+    assert_eq!((alone.size, &*alone.root), (1, "127.0.0.1:0"));
 }
 
 #[test]
@@ -164,7 +203,6 @@ fn bad_and_missing_values_are_named() {
         ([SRUN, "WARPWIRE_RANK=7"], "WARPWIRE_RANK is 7, but SLURM_STEP_NUM_TASKS is 7"),
         (["WARPWIRE_RANK=0", "WORLD_SIZE=2"], "WARPWIRE_WORLD_SIZE is not set"),
         (["WARPWIRE_RANK=0", "WARPWIRE_WORLD_SIZE=2"], "WARPWIRE_ROOT is not set"),
-        (["WARPWIRE_RANK=0 WARPWIRE_WORLD_SIZE=2", ROOT], "WARPWIRE_JOB_KEY is not set"),
     ] {
         let error = find(&variables).unwrap_err();
         assert_eq!(error.kind(), crate::ErrorKind::Invalid);

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use super::Link;
 use super::news::Shared;
-use crate::bootstrap::hub;
 use crate::bootstrap::wire::{self, FromHub, Key, ToHub};
+use crate::bootstrap::{hub, secret};
 use crate::error::{Context, error};
 use crate::{Result, limits};
 
@@ -102,7 +102,9 @@ impl Link {
             Ok(false) => {
                 return Err(error!(
                     Mismatch,
-                    "rank {rank} and rank 0 at {root} have different job keys"
+                    "rank {rank} and rank 0 at {root} have different job keys; {}. If another job \
+                     listens there, set WARPWIRE_ROOT to a free port",
+                    secret::REMEDY
                 ));
             }
             Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {
