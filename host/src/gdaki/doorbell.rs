@@ -59,7 +59,7 @@ impl Ringer {
         if named.is_some() {
             return Err(error!(Unavailable, "{why}"));
         }
-        tracing::warn!("a CPU thread will ring, since {why}");
+        crate::notice::warn_once(format_args!("a CPU thread will ring, since {why}"));
         Ok(Self::Cpu)
     }
 }

@@ -54,7 +54,9 @@ impl Network {
         }
         let reach = reach_windows(rank, &nic, self.route.is_soft());
         if let (Err(cause), false) = (&reach, self.plan.always_staged) {
-            tracing::warn!(%cause, "staging all RDMA transfers through host memory");
+            crate::notice::warn_once(format_args!(
+                "staging all RDMA transfers through host memory: {cause}"
+            ));
         }
         let staged = self.plan.always_staged || reach.is_err();
         let fabric = if nic.address.ethernet != 0 { "RoCE" } else { "InfiniBand" };
