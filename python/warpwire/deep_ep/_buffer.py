@@ -15,7 +15,7 @@ from .._communicator import Communicator
 from .._errors import InvalidError, describe
 from .._exit import leave_at_exit
 from .._moe import Format
-from .._settings import Options
+from .._settings import Options, device_for_torch
 from .._stream import TorchStream
 from ._config import Config
 from ._decode import Decode, Hook
@@ -385,12 +385,15 @@ class Buffer:
 
 
 def connect(group: Any, mpi: Any, options: Options) -> Communicator:
-    chosen = {*options.get("settings", {}), *(name for name, value in os.environ.items() if value)}
+    chosen = {
+        *(options.get("settings") or ()),
+        *(name for name, text in os.environ.items() if text),
+    }
     if "WARPWIRE_TIMEOUT_MS" not in chosen:
         options.setdefault("timeout", TIMEOUT_SECONDS)
     wanted = str(options.get("device") or os.environ.get("WARPWIRE_DEVICE") or "auto")
     if wanted == "auto":
-        options["device"] = wanted = "cuda" if torch.cuda.is_available() else "cpu"
+        options["device"] = wanted = device_for_torch()
     if wanted == "cuda" and torch.cuda.is_available():
         options["device"] = f"cuda:{torch.cuda.current_device()}"
     if group is not None:
