@@ -30,6 +30,10 @@ const CHECKS: &[(&str, Trial)] = &[
     ("gdaki-soft", || network(Route::GdakiSoft, SOFT_REMEDY)),
 ];
 
+const NO_GPU_REMEDY: &str = "the emulator needs none; to use an NVIDIA GPU, install a driver with \
+    CUDA 12.3 or later, and check CUDA_VISIBLE_DEVICES";
+const DRIVER_REMEDY: &str = "install a driver with CUDA 12.3 or later, and see that nvidia-smi works; \
+    after an update, its kernel module must be loaded again";
 const VERBS_REMEDY: &str = "it needs an RDMA NIC with a port that is up, rdma-core (libibverbs1 and \
     ibverbs-providers), access to /dev/infiniband, and `ulimit -l unlimited`; see WARPWIRE_NICS and \
     WARPWIRE_GID_INDEX";
@@ -106,18 +110,20 @@ pub(crate) fn main(args: &Args) -> Result<()> {
 
 fn emulator() -> Verdict {
     let remedy = "check the WARPWIRE_ variables, and that memfds and Unix sockets are allowed here";
-    exchange(Communicator::builder().device(DeviceKind::Cpu), remedy, false)
+    exchange(Communicator::builder().device(DeviceKind::Cpu).hosts(1), remedy, false)
 }
 
 fn gpu() -> Verdict {
     if let Err(why) = warpwire::gpus() {
-        let remedy = "the emulator needs none; to use an NVIDIA GPU, install a driver with CUDA \
-                      12.3 or later, and check CUDA_VISIBLE_DEVICES";
-        return Verdict { status: Status::Absent, detail: why.to_string(), remedy: Some(remedy) };
+        let (status, remedy) = match why.kind() {
+            ErrorKind::Unavailable => (Status::Absent, NO_GPU_REMEDY),
+            _ => (Status::Broken, DRIVER_REMEDY),
+        };
+        return Verdict { status, detail: why.to_string(), remedy: Some(remedy) };
     }
     let remedy = "follow the message if it names a cure; else see whether nvidia-smi shows the GPU \
                   busy, full or in exclusive mode";
-    exchange(Communicator::builder().device(DeviceKind::Cuda), remedy, false)
+    exchange(Communicator::builder().device(DeviceKind::Cuda).hosts(1), remedy, false)
 }
 
 /// Connecting moves a put, a signal and a get over the route.

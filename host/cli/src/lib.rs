@@ -64,7 +64,8 @@ fn run(args: impl Iterator<Item = OsString>) -> Result<u8> {
         Command::Bench(args) => bench::main(&args)?,
         Command::Doctor(args) => doctor::main(&args)?,
         Command::Params(args) => params::main(&args)?,
-        Command::Run(args) => return launcher::main(&args),
+        // SAFETY: no other thread exists yet.
+        Command::Run(args) => return unsafe { launcher::main(&args) },
     }
     Ok(0)
 }

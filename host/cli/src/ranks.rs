@@ -19,8 +19,9 @@ pub(crate) struct Flags {
     #[arg(long, value_enum, default_value_t = Device::Auto)]
     device: Device,
     /// Treat the ranks as this many hosts, which reach each other through the network
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = from_one_to(MAX_RANKS))]
-    pub(crate) hosts: usize,
+    /// [default: WARPWIRE_HOSTS, or 1]
+    #[arg(long, value_name = "N", value_parser = from_one_to(MAX_RANKS))]
+    hosts: Option<usize>,
     /// The route between hosts; a named one is used, or the command fails. auto is WARPWIRE_NET, or
     /// else the first of verbs and tcp that works
     #[arg(long, value_enum, default_value_t = Net::Auto)]
@@ -72,11 +73,19 @@ impl Flags {
 
     /// For a command that connects its ranks again by routes of its own choice.
     pub(crate) fn without_network(&self) -> Self {
-        Self { hosts: 1, net: Net::Auto, ..*self }
+        Self { hosts: Some(1), net: Net::Auto, ..*self }
+    }
+
+    /// How many hosts `ranks` ranks are treated as.
+    pub(crate) fn hosts(&self, ranks: usize) -> Result<usize> {
+        let setting = self.builder()?.settings().get("WARPWIRE_HOSTS")?;
+        setting.error.map_or(Ok(()), Err)?;
+        let hosts: usize = setting.value.unwrap_or_default().trim().parse()?;
+        Ok(self.hosts.unwrap_or(hosts.min(ranks)))
     }
 
     pub(crate) fn builder(&self) -> Result<Builder> {
-        let mut builder = Communicator::builder().hosts(self.hosts);
+        let mut builder = self.hosts.into_iter().fold(Communicator::builder(), Builder::hosts);
         if self.net != Net::Auto {
             builder = builder.net(name_of(&self.net).parse()?);
         }
@@ -111,7 +120,7 @@ impl Ranks<'_> {
         arguments: &[(&str, String)],
         work: impl Fn(&Communicator, Setup) -> Result<T> + Sync,
     ) -> Result<Option<T>> {
-        let Flags { net, iters, hosts, .. } = self.flags;
+        let Flags { net, iters, .. } = self.flags;
         let shared = [
             ("the command", command.to_owned()),
             ("--net", name_of(net)),
@@ -121,7 +130,7 @@ impl Ranks<'_> {
         let rank = |comm: &Communicator| {
             agree(comm, &shared)?;
             agree(comm, arguments)?;
-            let setup = Setup::survey(comm, ranks_as, *hosts)?;
+            let setup = Setup::survey(comm, ranks_as, self.flags.hosts(comm.size())?)?;
             let net = name_of(net);
             ensure!(
                 net == "auto" || setup.uses(&net),

@@ -100,5 +100,5 @@ fn prepare(args: &Args, ranks: &Ranks<'_>) -> Result<(Workload, Option<Output>)>
         }
     };
     let output = args.output.as_deref().filter(|_| ranks.include_first());
-    Ok((workload, output.map(Output::new).transpose()?))
+    Ok((workload, output.map(|path| Output::new(path, args.input.as_deref())).transpose()?))
 }

@@ -2,7 +2,7 @@
 
 use std::fs::{self, Permissions};
 use std::io::Write;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -19,14 +19,16 @@ pub(super) struct Output {
 }
 
 impl Output {
-    /// Makes sure that the file can be written, and leaves nothing behind.
-    pub(super) fn new(path: &Path) -> Result<Self> {
+    /// Makes sure that the file can be written and is not `input`, and leaves nothing behind.
+    pub(super) fn new(path: &Path, input: Option<&Path>) -> Result<Self> {
         // Renaming onto a link would replace the link, not the file that it names.
         let output = Self { path: fs::canonicalize(path).unwrap_or_else(|_| path.to_owned()) };
         output.attempt(|path| {
             let names_folder = path.as_os_str().as_encoded_bytes().ends_with(b"/");
             ensure!(!path.is_dir() && !names_folder, "it is a directory");
             ensure!(path.is_file() || !path.try_exists()?, "it is not a regular file");
+            let is_input = identity(path).is_some_and(|it| input.and_then(identity) == Some(it));
+            ensure!(!is_input, "it is the --input file; give --output another name");
             draft_beside(path).map(drop)
         })?;
         Ok(output)
@@ -47,6 +49,11 @@ impl Output {
     fn attempt(&self, step: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
         step(&self.path).with_context(|| format!("cannot write {}", self.path.display()))
     }
+}
+
+/// The same for every name of a file.
+fn identity(path: &Path) -> Option<(u64, u64)> {
+    fs::metadata(path).ok().map(|facts| (facts.dev(), facts.ino()))
 }
 
 /// A file that is removed unless it is renamed. The umask decides its permissions.

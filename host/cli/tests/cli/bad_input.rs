@@ -201,3 +201,19 @@ fn a_closed_stdout() {
             .fails(&["stdout"]);
     }
 }
+
+#[test]
+fn the_output_never_replaces_the_input() {
+    let folder = Folder::without_device();
+    let sample = folder.read("sample");
+    std::os::unix::fs::symlink("sample", folder.path("soft")).unwrap();
+    std::os::unix::fs::symlink(".", folder.path("here")).unwrap();
+    std::fs::hard_link(folder.path("sample"), folder.path("hard")).unwrap();
+    for input in ["sample", "soft"] {
+        for output in ["sample", "./sample", "here/sample", "soft", "hard"] {
+            let words = format!("moe --experts 32 --input {input} --output {output}");
+            folder.run(&words).fails(&["it is the --input file"]);
+        }
+    }
+    assert!(folder.read("sample") == sample);
+}

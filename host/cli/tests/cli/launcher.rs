@@ -10,14 +10,19 @@ use crate::process::{Folder, Running, eventually, run};
 const LINGER: &str = "echo $$ > pid$WARPWIRE_RANK; exec sleep 600";
 
 fn pid_of(folder: &Folder, rank: usize) -> u32 {
-    let path = folder.path(&format!("pid{rank}"));
+    pid_in(folder, &format!("pid{rank}"))
+}
+
+/// Waits for a process to write its pid into the file `name`.
+pub(crate) fn pid_in(folder: &Folder, name: &str) -> u32 {
+    let path = folder.path(name);
     eventually("a rank to start", || {
         fs::read_to_string(&path).ok()?.strip_suffix('\n')?.parse().ok()
     })
 }
 
 /// An orphan stays a zombie where nothing reaps it.
-fn has_ended(pid: u32) -> bool {
+pub(crate) fn has_ended(pid: u32) -> bool {
     fs::read_to_string(format!("/proc/{pid}/stat")).map_or(true, |stat| stat.contains(") Z "))
 }
 
@@ -92,16 +97,6 @@ fn signals_reach_the_ranks() {
         assert_eq!(launcher.finish().fails(&[name]).status.code(), Some(128 + signal.as_raw()));
         assert!((0..2).all(|rank| folder.path(&format!("{name}{rank}")).exists()));
     }
-}
-
-#[test]
-fn a_killed_launcher_leaves_no_orphans() {
-    let folder = Folder::without_device();
-    let mut launcher = Running::start(&mut folder.script(2, LINGER));
-    let pids = [0, 1].map(|rank| pid_of(&folder, rank));
-    assert!(!pids.into_iter().any(has_ended));
-    launcher.child.kill().unwrap();
-    eventually("the ranks to end", || pids.into_iter().all(has_ended).then_some(()));
 }
 
 #[test]

@@ -6,7 +6,9 @@
 mod bad_input;
 mod bench;
 mod compare;
+mod descendants;
 mod doctor;
+mod hosts;
 mod launcher;
 mod layer;
 mod moe;

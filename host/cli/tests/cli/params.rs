@@ -52,3 +52,26 @@ fn a_misspelt_name_gets_one_warning() {
         assert_eq!(outcome.stderr.matches(warning).count(), 1, "{outcome}");
     }
 }
+
+#[test]
+fn every_documented_default_means_that_default() {
+    let folder = Folder::new();
+    let all = Vec::from_iter(warpwire::Settings::default().iter());
+    let spelt_out = || all.iter().map(|setting| (setting.name, setting.default));
+    let report = run(folder.command("params --json").envs(spelt_out())).json();
+    for setting in &all {
+        assert_eq!(value_and_source(&report, setting.name)[0], json!(setting.value), "{setting:?}");
+    }
+    let short =
+        [("WARPWIRE_INTERFACES", "all"), ("WARPWIRE_CHAOS", "0"), ("WARPWIRE_TRACE", "OFF")];
+    for net in ["tcp", "verbs-soft"] {
+        let mut command =
+            folder.command("moe --experts 2 --tokens 1 --iters 1 --json --device cpu");
+        command.args(["--ranks", "2", "--hosts", "2", "--net", net]);
+        let report = run(command.envs(spelt_out()).envs(short)).json();
+        assert_eq!((&report["routes"], &report["chaos"]), (&json!(["direct", net]), &json!(false)));
+    }
+    assert_eq!(folder.names(), ["sample"]);
+    let seed_zero = warpwire::Communicator::builder().chaos(0).settings();
+    assert!(seed_zero.get("WARPWIRE_CHAOS").unwrap().value.is_some());
+}

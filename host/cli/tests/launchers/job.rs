@@ -34,9 +34,8 @@ pub(crate) fn rank(folder: &Folder, variables: &str) -> Running {
 }
 
 fn isolate<'a>(folder: &Folder, command: &'a mut Command, variables: &str) -> &'a mut Command {
-    let kept =
-        ["PATH", "HOME"].into_iter().filter_map(|name| Some((name, std::env::var_os(name)?)));
-    command.current_dir(folder.path("")).env_clear().envs(kept);
+    command.current_dir(folder.path("")).env_clear().env("HOME", folder.path(""));
+    command.envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
     command.env("TMPDIR", folder.path("")).env("WARPWIRE_TIMEOUT_MS", "120000");
     command.envs(variables.split_whitespace().map(|word| word.split_once('=').unwrap()))
 }

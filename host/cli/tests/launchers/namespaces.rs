@@ -88,7 +88,9 @@ fn over_ipv4_with_sruns_variables() {
     let job = "SLURM_JOB_ID=1 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=3 SLURM_STEP_NUM_NODES=2 \
                SLURM_STEP_NODELIST=192.0.2.[1-2]";
     let first = check_job(&hosts, "SLURM_PROCID", job);
-    assert!(first.stderr.contains("set WARPWIRE_JOB_KEY"), "no warning from {first}");
+    for words in ["different network namespaces", "falling back to tcp"] {
+        assert!(first.stderr.contains(words), "no `{words}` from {first}");
+    }
     assert!(hosts[1].received_bytes("wire") > ROWS_BYTES);
 }
 

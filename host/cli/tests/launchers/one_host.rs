@@ -50,6 +50,20 @@ fn with_sruns_variables() {
 }
 
 #[test]
+fn a_launcher_inside_a_job_of_one_is_refused() {
+    let folder = Folder::new();
+    let inner = "RANK=0 WORLD_SIZE=2 MASTER_ADDR=localhost MASTER_PORT=1 $BIN bench; exit $?";
+    crate::process::run(&mut folder.script(1, inner)).fails(&["job of one", "WORLD_SIZE"]);
+}
+
+#[test]
+fn a_batch_script_says_that_it_runs_alone() {
+    let folder = Folder::new();
+    let outcome = rank(&folder, "SLURM_JOB_ID=1 SLURM_PROCID=0 SLURM_NTASKS=8").finish();
+    assert!(outcome.json()["ranks"] == 1 && outcome.stderr.contains("with srun"), "{outcome}");
+}
+
+#[test]
 fn mpirun_across_hosts_asks_for_the_root() {
     let variables = "OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=2 OMPI_COMM_WORLD_LOCAL_SIZE=1";
     rank(&Folder::new(), variables).finish().fails(&["set WARPWIRE_ROOT"]);

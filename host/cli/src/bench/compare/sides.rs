@@ -98,6 +98,7 @@ impl Sides {
         command.args(arguments).args(["run", "-n", &ranks.to_string(), "--"]);
         command.args(&self.warpwire).arg("bench").args(words.split(' '));
         command.args(["--json", "--device", if self.mps.is_some() { "cuda" } else { "cpu" }]);
+        command.env_remove("WARPWIRE_HOSTS");
         self.report_of(&mut command, share)
     }
 

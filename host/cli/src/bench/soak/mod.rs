@@ -69,7 +69,7 @@ pub(crate) fn main(args: &Args) -> Result<()> {
     let arguments = [
         ("--seconds", args.seconds.to_string()),
         ("--seed", args.seed.map_or("none".to_owned(), |seed| seed.to_string())),
-        ("--hosts", args.flags.hosts.to_string()),
+        ("--hosts", args.flags.hosts(warpwire::MAX_RANKS)?.to_string()),
         ("--net", net.unwrap_or_default()),
     ];
     growth::keep_no_spare_heap();

@@ -39,7 +39,8 @@ pub(super) fn find(
     };
     let named = given("WARPWIRE_NET")?.and_then(|name| name.parse::<Route>().ok());
     let chaos = given("WARPWIRE_CHAOS")?.is_some();
-    let apart = if flags.hosts > 1 { flags.hosts } else { ranks };
+    let asked = flags.hosts(ranks)?;
+    let apart = if asked > 1 { asked } else { ranks };
     let machines = gather(job, &sysinfo::System::host_name().ok())?;
 
     let mut wanted = Vec::new();
@@ -50,10 +51,10 @@ pub(super) fn find(
         let mut routes = vec![Route::Tcp, Route::Verbs, Route::Gdaki];
         if machines.iter().all(|machine| *machine == machines[0]) {
             routes.extend([Route::VerbsSoft, Route::GdakiSoft]);
-            wanted.extend((flags.hosts == 1).then(|| ("direct".to_owned(), Route::Direct, 1)));
+            wanted.extend((asked == 1).then(|| ("direct".to_owned(), Route::Direct, 1)));
         }
         routes.extend(given("WARPWIRE_PLUGIN")?.map(|_| Route::Plugin));
-        wanted.extend((flags.hosts == 1 && ranks > 2).then(|| ("mixed".to_owned(), Route::Tcp, 2)));
+        wanted.extend((asked == 1 && ranks > 2).then(|| ("mixed".to_owned(), Route::Tcp, 2)));
         let networks = routes.into_iter().filter(|_| apart > 1);
         wanted.extend(networks.map(|route| (route.to_string(), route, apart)));
     }
