@@ -58,3 +58,25 @@ fn a_home_that_cannot_be_written_needs_no_set_up_on_one_host() {
     let ranks = vec![start(0, "a", "HOME=/proc"), start(1, "b", "HOME=/proc/absent")];
     check(&folder, ranks, 2, &["direct"]);
 }
+
+#[test]
+fn an_empty_key_stands_for_the_users_secret() {
+    let builder = warpwire::Communicator::builder().device(warpwire::DeviceKind::Cpu);
+    let root = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
+    let job = |key| warpwire::Job::new(1, 2, &root, key);
+    let sizes = builder.run_threads(1, |comm| {
+        let invitation = comm.invite_at(1, &root, "")?;
+        assert_eq!(invitation.jobs()[0].variables(), job("").variables());
+        std::thread::scope(|scope| {
+            let newcomer = scope.spawn(|| {
+                let refusal = builder.join(&job("guess")).unwrap_err();
+                assert_eq!(refusal.kind(), warpwire::ErrorKind::Mismatch);
+                builder.join(&job(""))
+            });
+            let grown = comm.grow(invitation)?;
+            newcomer.join().unwrap().map(|joined| [grown.size(), joined.size()])
+        })
+    });
+    assert_eq!(sizes.unwrap(), [[2, 2]]);
+    assert!(job("").variables().iter().all(|(_, value)| !value.is_empty()));
+}
