@@ -36,6 +36,7 @@ mod limits;
 mod memory;
 mod moe;
 mod network;
+mod notice;
 pub mod plugin;
 mod report;
 mod requirements;

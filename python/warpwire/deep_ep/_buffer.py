@@ -16,7 +16,7 @@ from .._deadlines import Timeout
 from .._errors import InvalidError, describe
 from .._exit import leave_at_exit
 from .._moe import Format
-from .._settings import Options
+from .._settings import Options, device_for_torch, milliseconds
 from .._stream import TorchStream
 from ._config import Config
 from ._decode import Decode, Hook
@@ -386,16 +386,19 @@ class Buffer:
 
 
 def connect(group: Any, mpi: Any, options: Options) -> Communicator:
-    if "timeout" in options:
+    chosen = {
+        *(options.get("settings") or ()),
+        *(name for name, text in os.environ.items() if text),
+    }
+    if (timeout := options.get("timeout")) is not None:
         argument = "the Buffer's `timeout`, which overrides WARPWIRE_TIMEOUT_MS"
-        options["timeout"] = Timeout.set_by(argument, options["timeout"])
-    chosen = {*options.get("settings", {}), *(name for name, value in os.environ.items() if value)}
-    if "WARPWIRE_TIMEOUT_MS" not in chosen:
-        default = Timeout.set_by("WARPWIRE_TIMEOUT_MS, or the Buffer's `timeout`", TIMEOUT_SECONDS)
-        options.setdefault("timeout", default)
+        options["timeout"] = Timeout.set_by(argument, milliseconds(timeout) / 1000)
+    elif "WARPWIRE_TIMEOUT_MS" not in chosen:
+        argument = "WARPWIRE_TIMEOUT_MS, or the Buffer's `timeout`"
+        options["timeout"] = Timeout.set_by(argument, TIMEOUT_SECONDS)
     wanted = str(options.get("device") or os.environ.get("WARPWIRE_DEVICE") or "auto")
     if wanted == "auto":
-        options["device"] = wanted = "cuda" if torch.cuda.is_available() else "cpu"
+        options["device"] = wanted = device_for_torch()
     if wanted == "cuda" and torch.cuda.is_available():
         options["device"] = f"cuda:{torch.cuda.current_device()}"
     if group is not None:
