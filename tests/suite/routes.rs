@@ -31,7 +31,7 @@ pub(crate) enum Route {
     GdakiSoftMixed,
     /// A host for each rank, with software NICs.
     VerbsSoft,
-    /// As where a NIC cannot reach the GPU.
+    /// As where a NIC cannot reach the GPU. Writes pass each other.
     VerbsSoftStaged,
     /// Two hosts, and two proxy threads.
     VerbsSoftChaos,
@@ -140,10 +140,14 @@ impl Route {
             }
             Self::GdakiSoftMixed => {
                 let job = job.hosts(2).net(Net::GdakiSoft).set("WARPWIRE_NICS", "softnic1");
-                job.set("WARPWIRE_DOORBELL", "cpu").set("WARPWIRE_SOFTNIC", "reorder,no-dmabuf")
+                let job = job.set("WARPWIRE_DOORBELL", "cpu");
+                job.set("WARPWIRE_SOFTNIC", "reorder,adaptive-routing,no-dmabuf")
             }
             Self::VerbsSoft => Self::Tcp.configure(job, ranks).net(Net::VerbsSoft),
-            Self::VerbsSoftStaged => Self::TcpStaged.configure(job, ranks).net(Net::VerbsSoft),
+            Self::VerbsSoftStaged => {
+                let job = Self::TcpStaged.configure(job, ranks).net(Net::VerbsSoft);
+                job.set("WARPWIRE_SOFTNIC", "adaptive-routing")
+            }
             Self::VerbsSoftChaos => {
                 Self::ChaosMixed.folded(ranks).configure(job, ranks).net(Net::VerbsSoft)
             }

@@ -8,6 +8,7 @@ mod address;
 mod bus;
 mod completion;
 mod control;
+mod detour;
 mod devx;
 mod doorbell;
 mod memory;

@@ -24,6 +24,7 @@ pub struct Options {
     pub(super) log: bool,
     pub(super) late_reads: bool,
     pub(super) reorder: bool,
+    pub(super) adaptive_routing: bool,
     pub(super) no_dmabuf: bool,
     pub(super) no_peermem: bool,
     pub(super) no_dedicated_uar: bool,
@@ -65,6 +66,7 @@ impl Options {
             Err("log") => self.log = true,
             Err("late-reads") => self.late_reads = true,
             Err("reorder") => self.reorder = true,
+            Err("adaptive-routing") => self.adaptive_routing = true,
             Err("no-dmabuf") => self.no_dmabuf = true,
             Err("no-peermem") => self.no_peermem = true,
             Err("no-dedicated-uar") => self.no_dedicated_uar = true,
@@ -83,9 +85,9 @@ impl FromStr for Options {
         for word in text.split(',').map(str::trim).filter(|word| !word.is_empty()) {
             options.add(word).ok_or_else(|| {
                 format!(
-                    "`{word}` is none of log, late-reads, reorder, no-dmabuf, no-peermem, \
-                     no-dedicated-uar, real-time-clock, flaky=N, seed=N, fail=0xHH@N, lose-ack@N, \
-                     lose-add-ack@N and outage=MS@N"
+                    "`{word}` is none of log, late-reads, reorder, adaptive-routing, no-dmabuf, \
+                     no-peermem, no-dedicated-uar, real-time-clock, flaky=N, seed=N, fail=0xHH@N, \
+                     lose-ack@N, lose-add-ack@N and outage=MS@N"
                 )
             })?;
         }

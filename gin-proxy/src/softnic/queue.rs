@@ -1,11 +1,12 @@
 //! A reliably connected queue pair, and its states.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::{Duration, Instant};
 
 use super::address::Fabric;
+use super::detour::Detours;
 use super::doorbell::SendRing;
 use super::refusal::{Log, Result, require};
 use super::work::{Syndrome, Work};
@@ -94,6 +95,9 @@ pub(super) struct Qp {
     /// One of them has failed, so no more are sent.
     pub(super) failing: bool,
     pub(super) stalled_until: Option<Instant>,
+    pub(super) detours: Detours,
+    /// The peer's writes that were placed ahead of their turn: each one's PSN, and the next.
+    pub(super) placed: BTreeMap<u32, u32>,
     /// The serial number up to which `ibv_poll_cq` has freed the slots.
     pub(super) polled: Arc<AtomicU64>,
 }

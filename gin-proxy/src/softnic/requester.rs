@@ -1,4 +1,4 @@
-//! Sends work requests, and takes their answers. Each queue pair keeps its order; no two do.
+//! Sends work requests, and takes their answers. Each queue pair sends in order; no two do.
 
 use std::time::{Duration, Instant};
 
@@ -89,12 +89,30 @@ impl State {
         self.bus.run()?;
         let any = !packets.is_empty() || self.faults.requests > before;
         for (lid, packet, ticket) in packets {
-            if let Some(link) = wire.outbound(lid) {
-                link.send(&packet, self.bus.bytes(ticket));
+            let payload = self.bus.bytes(ticket);
+            if self.options.adaptive_routing
+                && let Some(qp) = self.qps.get_mut(&packet.requester_qpn)
+            {
+                qp.detours.send((wire, lid), packet, payload, &mut self.faults.random);
+            } else if let Some(link) = wire.outbound(lid) {
+                link.send(&packet, payload);
             }
         }
         self.bus.clear();
-        Ok(any)
+        Ok(self.end_detours(wire) || any)
+    }
+
+    /// Sends the delayed packets that are due, and says whether there were any. Those of a queue
+    /// pair that has stopped are lost.
+    fn end_detours(&mut self, wire: &mut Wire) -> bool {
+        let mut any = false;
+        for qp in self.qps.values_mut().filter(|qp| !qp.detours.is_empty()) {
+            match qp.stage {
+                Stage::Rts => any |= qp.detours.deliver((wire, qp.peer.lid), Some(Instant::now())),
+                _ => qp.detours = Default::default(),
+            }
+        }
+        any
     }
 
     fn stalls(&mut self, qp: &mut Qp) -> bool {

@@ -1,11 +1,11 @@
-//! Executes the peers' requests, in order, and answers each once its bytes have landed.
+//! Executes the peers' requests as they come, and answers each once its bytes have landed.
 
 use parking_lot::{Mutex, MutexGuard};
 
 use super::bus::{Bus, Ticket};
 use super::memory::{Access, Regions, Span};
 use super::nic::State;
-use super::queue::{Qp, Stage};
+use super::queue::{MASK_24, Qp, Stage};
 use super::refusal::{Refusal, Result, refusal, require};
 use super::wire::{BUFFER_BYTES, Packet, Wire};
 use super::work::{Opcode, Syndrome};
@@ -19,7 +19,9 @@ fn accept(qp: &Qp, packet: &Packet) -> Result {
     let (lid, qpn) = (packet.requester_lid, packet.requester_qpn);
     require!((lid, qpn) == (qp.peer.lid, qp.peer.qpn), "it is not connected to QP {qpn:#x}");
     require!(u32::from(packet.mtu) == qp.peer.mtu, "its peer has another MTU");
-    require!(packet.psn == qp.peer.psn, "it expects PSN {:#x}, not {:#x}", qp.peer.psn, packet.psn);
+    let ahead = packet.psn.wrapping_sub(qp.peer.psn) & MASK_24;
+    let in_turn = ahead == 0 || (packet.out_of_order != 0 && ahead <= MASK_24 / 2);
+    require!(in_turn, "it expects PSN {:#x}, not {:#x}", qp.peer.psn, packet.psn);
     Ok(())
 }
 
@@ -85,7 +87,10 @@ impl Responder<'_> {
                 }
             }
         }
-        qp.peer.psn = qp.peer.psn_after(qp.peer.psn, packet.bytes);
+        qp.placed.insert(packet.psn, qp.peer.psn_after(packet.psn, packet.bytes));
+        while let Some(next) = qp.placed.remove(&qp.peer.psn) {
+            qp.peer.psn = next;
+        }
         Ok(answer)
     }
 }

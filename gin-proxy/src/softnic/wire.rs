@@ -34,6 +34,8 @@ pub(super) struct Packet {
     pub(super) serial: u64,
     pub(super) address: u64,
     pub(super) addend: u64,
+    /// Not zero if it may arrive before packets that were sent earlier.
+    pub(super) out_of_order: u64,
     pub(super) key: u32,
     pub(super) bytes: u32,
     /// Of the whole request, from this piece on.

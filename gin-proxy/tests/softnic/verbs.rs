@@ -264,3 +264,26 @@ fn a_bad_option_is_named() {
         assert!(error.starts_with(&format!("`{word}` is none of")), "{error}");
     }
 }
+
+#[test]
+fn with_adaptive_routing_writes_pass_each_other_and_an_add_passes_none() {
+    const WRITES: u64 = 32;
+    let (a, b) = nodes("adaptive-routing");
+    let (pair, theirs) = Pair::connected(&a, &b);
+    (1..=WRITES).for_each(|word| a.window.put(8 * word as usize, &word.to_ne_bytes()));
+    let write = |from: u64, to: u64| Post { remote: 8 * to, ..pair.request(PUT, &b, 8 * from, 8) };
+
+    // In order, the last of the writes to one word would always win.
+    let rivals = Vec::from_iter((1..=WRITES).map(|word| write(word, 1)));
+    let is_passed = |_| pair.run(&rivals) == [OK; WRITES as usize] && b.window.word(8) != WRITES;
+    assert!((0..100).any(is_passed));
+
+    // An add that passed a write to its word would be overwritten.
+    let before = theirs.query().rq_psn;
+    let add = |word: u64| Post { remote: 8 * word, ..pair.request(SIGNAL, &b, 0, 8) };
+    let both = Vec::from_iter((1..=WRITES).flat_map(|word| [write(word, word), add(word)]));
+    assert_eq!(pair.run(&both), [OK; 2 * WRITES as usize]);
+    assert!((1..=WRITES).all(|word| b.window.word(8 * word as usize) == word + Pair::ADDEND));
+    assert_eq!(theirs.query().rq_psn, (before + 2 * WRITES as u32) & 0xff_ffff);
+    assert_eq!([a.control.errors(), b.control.errors()].concat(), [""; 0]);
+}

@@ -23,9 +23,11 @@ fn job(
     let (setup, root) = (Setup::mapped(), Root::reserve());
     let _admission = setup.admit();
     let builder = configure(setup.builder.clone().hosts(ranks).net(Route::VerbsSoft));
+    let builder =
+        if options.is_empty() { builder } else { builder.set("WARPWIRE_SOFTNIC", options) };
     let outcomes = on_threads(ranks, |rank| {
         let join = || builder.join(&root.job(rank, ranks));
-        let (comm, nics): (Result<Communicator>, _) = softnic::with(options.parse().unwrap(), join);
+        let (comm, nics): (Result<Communicator>, _) = softnic::with(Default::default(), join);
         body(&Rank::new(&comm?)?, &nics[0])
     });
     outcomes.into_iter().collect::<Result<()>>().unwrap();
@@ -69,6 +71,34 @@ fn requests_fail_at_random_before_and_after_they_are_executed() {
             }
             exchange.check()?;
             assert!(nic.requests() > before + 50 && nic.errors().len() > 5, "{:?}", nic.errors());
+            Ok(())
+        });
+    }
+}
+
+/// Small mailboxes are soon reused, and live on their credit.
+#[test]
+fn writes_that_pass_each_other_arrive_before_their_signals() {
+    for staged in [true, false] {
+        let configure = |job| staged_if(staged)(job).set("WARPWIRE_STAGING_BYTES", 8192);
+        job(3, "adaptive-routing", configure, |rank, _| {
+            Exchange::new(rank, 8, 20_001, Requirements::new())?.check()
+        });
+    }
+}
+
+/// The responder then holds writes beyond the PSN that it reports.
+#[test]
+fn links_recover_while_writes_pass_each_other() {
+    for staged in [true, false] {
+        job(3, "adaptive-routing", staged_if(staged), |rank, nic| {
+            let exchange = Exchange::new(rank, 8, 9001, Requirements::new())?;
+            for after in (0..100).step_by(10) {
+                nic.inject(after, Fault::Outage(Duration::from_millis(1)));
+                nic.inject(after + 5, Fault::LostAck);
+            }
+            exchange.check()?;
+            assert!(!nic.errors().is_empty(), "no request failed");
             Ok(())
         });
     }

@@ -18,6 +18,9 @@ pub(super) struct Link {
     /// Oldest first. The first `posted` are with the NIC.
     requests: VecDeque<Request>,
     posted: usize,
+    /// The first so many may have been posted before a recovery. With adaptive routing such a write
+    /// may have landed already, and a newer one over it, so they go again one at a time.
+    repeats: usize,
     /// The PSNs of the first request, and of the next to be posted.
     first_psn: u32,
     next_psn: u32,
@@ -78,6 +81,7 @@ impl Link {
             queue,
             requests: VecDeque::new(),
             posted: 0,
+            repeats: 0,
             first_psn: Self::FIRST_PSN,
             next_psn: Self::FIRST_PSN,
             serial: 0,
@@ -111,7 +115,8 @@ impl Link {
         let mtu = self.queue.mtu;
         loop {
             let first = self.posted;
-            let most = self.requests.len().min(self.queue.depth).min(first + CHAIN);
+            let depth = if self.repeats > 0 { 1 } else { self.queue.depth };
+            let most = self.requests.len().min(depth).min(first + CHAIN);
             while self.posted < most && request::between(self.first_psn, self.next_psn) < WINDOW / 2
             {
                 self.next_psn =
@@ -144,7 +149,7 @@ impl Link {
             request.ticket.into_iter().for_each(|ticket| batches.release(ticket));
         }
         (self.posted, self.serial) = (self.posted - count, serial.wrapping_add(1));
-        self.trouble = None;
+        (self.repeats, self.trouble) = (self.repeats.saturating_sub(count), None);
     }
 
     /// A request has failed. Unless that is final, it begins recovery.
@@ -211,7 +216,7 @@ impl Link {
             .ok_or(Failure::Unsettled)?;
         // It also stops the NIC's use of the memory that is about to be released.
         self.queue.reset();
-        let mut progress = false;
+        let (mut progress, before) = (false, self.requests.len());
         self.requests.retain_mut(|request| {
             let remainder = request.remainder(landed, mtu);
             landed = landed.saturating_sub(request.packets(mtu));
@@ -225,6 +230,7 @@ impl Link {
         if progress && let Some((since, _)) = &mut self.trouble {
             *since = Instant::now();
         }
+        self.repeats = self.repeats.max(self.posted) - (before - self.requests.len());
         self.serial = self.serial.wrapping_add(self.posted as u32);
         (self.posted, self.first_psn) = (0, self.next_psn);
         Ok(())

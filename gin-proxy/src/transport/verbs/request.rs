@@ -1,7 +1,8 @@
 //! Work requests, and the packet sequence numbers (PSNs) that tell which of them a peer has executed.
 //!
-//! RC numbers the packets of a queue pair, and a responder executes them strictly in order. So the
-//! number that it expects next divides all that was posted into what has landed and what has not.
+//! RC numbers the packets of a queue pair. All before the number that the responder expects next has
+//! landed, and no add after it has. With adaptive routing a write after it may have, but then no
+//! signal has yet told of that write.
 
 use super::batches::Ticket;
 
@@ -61,8 +62,8 @@ impl Request {
 
     /// What has to be posted again if the peer executed its first `packets` and no answer came.
     ///
-    /// No byte is written twice, since the peer may already have seen and reused it. A read is
-    /// repeated whole: its data may be lost, and it changes nothing there.
+    /// No byte of those is written twice, since the peer may already have seen and reused it. A read
+    /// is repeated whole: its data may be lost, and it changes nothing there.
     pub(super) fn remainder(self, packets: u32, mtu: u32) -> Option<Self> {
         match self.verb {
             Verb::Read(_) => Some(self),

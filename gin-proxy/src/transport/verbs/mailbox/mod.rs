@@ -1,9 +1,9 @@
 //! Transfers between ranks whose windows no NIC can reach.
 //!
 //! Each end of a link has a *mailbox* in pinned memory. The sender's NIC writes payloads and the TCP
-//! route's frames into it, and then the count of frames. The receiver checks each frame, lists it in
-//! the inbox, and returns the count of those that the GPU has carried out as credit. It is all plain
-//! writes, so such a link recovers like any other.
+//! route's frames into it, and then adds to the count of frames. The receiver checks each frame, lists
+//! it in the inbox, and returns those that the GPU has carried out as credit. It is all writes and
+//! adds, so such a link recovers like any other.
 
 mod receive;
 mod send;
@@ -20,7 +20,7 @@ use super::request::{Keyed, Request, Verb};
 use crate::transport::tcp::frame::{HEADER_BYTES, MAX_PAYLOAD};
 use crate::transport::tcp::staging::Lease;
 
-/// The offsets of the two counts that the peer writes, and of the first frame.
+/// The offsets of the two counts that the peer adds to, and of the first frame.
 const SENT: u64 = 0;
 const CREDIT: u64 = 64;
 const FRAMES: u64 = 128;
@@ -129,8 +129,10 @@ impl Mailbox {
             .load(Ordering::Acquire)
     }
 
-    fn set_their_count(&self, offset: u64, count: u64, ticket: Option<Ticket>) -> Request {
-        Request { verb: Verb::Inline(count), remote: self.theirs.plus(offset), bytes: 8, ticket }
+    /// With adaptive routing a write could pass the frames that it counts, or an earlier count. An
+    /// add waits for all that was posted before it.
+    fn add_to_their_count(&self, offset: u64, more: u64, ticket: Option<Ticket>) -> Request {
+        Request { verb: Verb::Add(more), remote: self.theirs.plus(offset), bytes: 8, ticket }
     }
 
     fn arrivals(&self) -> u64 {

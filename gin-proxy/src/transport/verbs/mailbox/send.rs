@@ -159,7 +159,8 @@ impl Mailbox {
 
     /// Sends the frames that have been copied, and then their count.
     fn publish(&mut self, link: &mut Link, ticket: Option<Ticket>) {
-        if self.published == self.sent {
+        let frames = self.sent - self.published;
+        if frames == 0 {
             return;
         }
         while self.published < self.sent {
@@ -172,6 +173,6 @@ impl Mailbox {
                 ticket: None,
             });
         }
-        link.push(self.set_their_count(SENT, self.sent, ticket));
+        link.push(self.add_to_their_count(SENT, frames, ticket));
     }
 }
