@@ -5,11 +5,12 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 use std::sync::{Arc, OnceLock};
-use std::thread::Thread;
 
 use parking_lot::Mutex;
 use warpwire_abi::ring::reached;
 use warpwire_abi::{Delivery, InboxRing, Slot};
+
+use crate::Waker;
 
 /// The ring of deliveries, and the pinned staging that they point to.
 pub struct Inbox {
@@ -19,7 +20,7 @@ pub struct Inbox {
     /// The next position. Writers hold the lock, so positions are in the order of arrival.
     pushing: Mutex<()>,
     pushed: AtomicU32,
-    relay: OnceLock<Thread>,
+    relay: OnceLock<Waker>,
     _owner: Arc<dyn Any + Send + Sync>,
 }
 
@@ -41,8 +42,8 @@ impl Inbox {
         }
     }
 
-    /// Names the thread to unpark when a delivery is added.
-    pub fn set_relay(&self, relay: Thread) {
+    /// Names the task to wake when a delivery is added.
+    pub fn set_relay(&self, relay: Waker) {
         self.relay.get_or_init(|| relay);
     }
 
@@ -90,7 +91,7 @@ impl Inbox {
         }
         self.pushed.store(after, Release);
         drop(turn);
-        self.relay.get().inspect(|relay| relay.unpark());
+        self.relay.get().inspect(|relay| relay.wake());
         Some(after)
     }
 }

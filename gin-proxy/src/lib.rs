@@ -1,6 +1,6 @@
 //! The CPU side of warpwire's proxy route.
 //!
-//! This crate is internal: `warpwire` drives it. It never calls CUDA. An [`Engine`] thread reads
+//! This crate is internal: `warpwire` drives it. It never calls CUDA. An [`Engine`] reads
 //! the rings of its contexts, checks each descriptor, and posts batches to its [`Transport`], which
 //! only moves bytes.
 
@@ -8,16 +8,16 @@ mod engine;
 mod filter;
 #[doc(hidden)]
 pub mod fuzz;
-mod idle;
 mod inbox;
 pub mod rdma;
 pub mod softnic;
 pub mod sys;
+mod task;
 pub mod transport;
 mod windows;
 
 pub use engine::{ContextSpec, Engine, Gauge, Handle, Owner};
-pub use idle::{Idler, Waker};
 pub use inbox::Inbox;
+pub use task::{Idler, Runner, Step, Task, Waker};
 pub use transport::Transport;
 pub use windows::{Region, Windows};

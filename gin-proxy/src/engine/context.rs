@@ -233,6 +233,11 @@ impl Context {
         self.tell_depth();
     }
 
+    /// Whether a kernel has left anything for it: a descriptor, or a fault.
+    pub(super) fn has_work(&self) -> bool {
+        (!self.broken && self.ring.peek(0).is_some()) || self.spec.owner.needs_tending()
+    }
+
     /// Housekeeping. Says whether the context is still needed.
     pub(super) fn tend(&mut self) -> bool {
         self.spec.owner.tend();

@@ -23,6 +23,9 @@ struct Nobody;
 
 impl Owner for Nobody {
     fn tend(&self) {}
+    fn needs_tending(&self) -> bool {
+        false
+    }
     fn refused(&self, _: &str) {}
     fn get_failed(&self, _: usize) {}
 }

@@ -1,4 +1,4 @@
-//! The progress engine: one thread that serves some contexts through one transport.
+//! The progress engine: one task that serves some contexts through one transport.
 
 mod check;
 mod context;
@@ -8,8 +8,8 @@ mod ring;
 mod spec;
 
 use std::io;
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
-use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender};
@@ -17,9 +17,8 @@ use crossbeam_channel::{Receiver, Sender};
 use self::context::Context;
 pub use self::gauge::Gauge;
 pub use self::spec::{ContextSpec, Owner};
-use crate::idle::Idler;
 use crate::transport::{Event, Token};
-use crate::{Transport, Waker, Windows};
+use crate::{Idler, Runner, Step, Task, Transport, Waker, Windows};
 
 /// At the end, how long peers may go without taking any of what is left to send.
 const LINGER: Duration = Duration::from_secs(2);
@@ -36,10 +35,10 @@ enum Command {
     End,
 }
 
-/// An engine thread. Dropping it sends what is left, and ends the thread.
+/// A running engine. Dropping it sends what is left, and ends it.
 pub struct Engine {
     handle: Handle,
-    thread: Option<JoinHandle<()>>,
+    _runner: Runner,
 }
 
 /// Gives an engine its orders. Once the engine has ended, they do nothing.
@@ -50,7 +49,7 @@ pub struct Handle {
 }
 
 impl Engine {
-    /// Starts the thread. It polls without napping for `alert` after any work, and calls `lost` with
+    /// Starts it. It polls without napping for `alert` after any work, and calls `lost` with
     /// the rank, and the cause unless it simply closed, when a peer's connection breaks.
     pub fn spawn(
         mut transport: impl Transport,
@@ -68,11 +67,11 @@ impl Engine {
             windows,
             events: Vec::new(),
             lost,
+            commands: queued,
+            busy_rounds: 0,
             ending: None,
         };
-        let thread = std::thread::Builder::new().name("warpwire-proxy".into());
-        let thread = thread.spawn(move || worker.run(&queued, idler))?;
-        Ok(Self { handle: Handle { commands, waker }, thread: Some(thread) })
+        Ok(Self { handle: Handle { commands, waker }, _runner: Runner::start(worker, idler)? })
     }
 
     /// The way to give it orders.
@@ -97,7 +96,7 @@ impl Handle {
         self.send(Command::AfterPosted(guard));
     }
 
-    /// Makes the thread alert, since a kernel is about to start.
+    /// Makes it alert, since a kernel is about to start.
     pub fn wake(&self) {
         self.waker.wake();
     }
@@ -111,9 +110,6 @@ impl Handle {
 impl Drop for Engine {
     fn drop(&mut self) {
         self.handle.send(Command::End);
-        if let Some(thread) = self.thread.take() {
-            let _ = thread.join();
-        }
     }
 }
 
@@ -126,37 +122,54 @@ struct Worker<T, L> {
     windows: Arc<Windows>,
     events: Vec<Event>,
     lost: L,
+    commands: Receiver<Command>,
+    busy_rounds: u32,
     /// Once it has been told to end: when it last made progress.
     ending: Option<Instant>,
 }
 
-impl<T: Transport, L: Fn(usize, Option<&str>)> Worker<T, L> {
-    fn run(mut self, commands: &Receiver<Command>, mut idler: Idler) {
-        let mut busy_rounds = 0_u32;
-        loop {
-            commands.try_iter().for_each(|command| self.obey(command));
-            if self.round() {
-                idler.worked();
-                self.ending = self.ending.map(|_| Instant::now());
-                busy_rounds = busy_rounds.wrapping_add(1);
-                if busy_rounds.is_multiple_of(ROUNDS_PER_TENDING) {
-                    self.contexts.retain_mut(Context::tend);
-                }
-                continue;
-            }
-            self.contexts.retain_mut(Context::tend);
-            if self.ending.is_some_and(|last| {
-                last.elapsed() > LINGER + self.transport.patience()
-                    || (self.contexts.is_empty() && self.transport.close())
-            }) {
-                return;
-            }
-            let watching =
-                !self.contexts.is_empty() || self.transport.is_watching() || self.ending.is_some();
-            idler.rest(self.transport.readiness(), watching, self.transport.next_timer());
-        }
+impl<T: Transport, L: Fn(usize, Option<&str>) + Send + 'static> Task for Worker<T, L> {
+    fn name(&self) -> &'static str {
+        "warpwire-proxy"
     }
 
+    #[inline]
+    fn step(&mut self) -> Step {
+        while let Ok(command) = self.commands.try_recv() {
+            self.obey(command);
+        }
+        if self.round() {
+            self.ending = self.ending.map(|_| Instant::now());
+            self.busy_rounds = self.busy_rounds.wrapping_add(1);
+            if self.busy_rounds.is_multiple_of(ROUNDS_PER_TENDING) {
+                self.contexts.retain_mut(Context::tend);
+            }
+            return Step::Worked;
+        }
+        self.contexts.retain_mut(Context::tend);
+        if self.ending.is_some_and(|last| {
+            last.elapsed() > LINGER + self.transport.patience()
+                || (self.contexts.is_empty() && self.transport.close())
+        }) {
+            return Step::Finished;
+        }
+        let watching =
+            !self.contexts.is_empty() || self.transport.is_watching() || self.ending.is_some();
+        Step::Idle { watching, timer: self.transport.next_timer() }
+    }
+
+    fn readiness(&self) -> Option<BorrowedFd<'_>> {
+        self.transport.readiness()
+    }
+
+    fn has_work(&mut self) -> bool {
+        self.ending.is_some()
+            || self.contexts.iter().any(Context::has_work)
+            || self.transport.has_work()
+    }
+}
+
+impl<T: Transport, L: Fn(usize, Option<&str>)> Worker<T, L> {
     fn obey(&mut self, command: Command) {
         match command {
             Command::Open(spec) => {

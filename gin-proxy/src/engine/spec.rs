@@ -11,6 +11,8 @@ use super::Gauge;
 pub trait Owner: Send + Sync {
     /// Called often, so that a kernel's fault is noticed without the host's help.
     fn tend(&self);
+    /// Whether [`tend`](Self::tend) would do anything. A dormant engine calls only this.
+    fn needs_tending(&self) -> bool;
     /// A descriptor was wrong. Nothing after it will be sent.
     fn refused(&self, why: &str);
     /// A get from `peer` will never complete.

@@ -55,6 +55,10 @@ impl SendRing {
         self.uar.take();
     }
 
+    pub(super) fn is_rung(&self) -> bool {
+        self.uar.register().load(Relaxed) != 0
+    }
+
     fn depth(&self) -> usize {
         self.slots.bytes as usize / SLOT_BYTES
     }

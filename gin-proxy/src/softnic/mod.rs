@@ -2,7 +2,7 @@
 //!
 //! It exists to test the code above that table, so it refuses whatever hardware might, and shares no
 //! encoder, decoder or offset with that code. Each opened device is a NIC with an address and a
-//! thread of its own. It reaches the other NICs of this user and machine through Unix sockets.
+//! task of its own. It reaches the other NICs of this user and machine through Unix sockets.
 
 mod address;
 mod bus;

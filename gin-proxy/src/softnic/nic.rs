@@ -1,9 +1,8 @@
-//! One opened NIC: its objects, and the thread that serves them.
+//! One opened NIC: its objects, and the task that serves them.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
-use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
@@ -12,14 +11,14 @@ use super::address::Fabric;
 use super::bus::Bus;
 use super::completion::Cq;
 use super::devx::Umem;
-use super::doorbell::Uar;
+use super::doorbell::{SendRing, Uar};
 use super::memory::Regions;
 use super::options::Options;
 use super::queue::{MASK_24, Qp, Stage};
 use super::refusal::{Log, Result, require};
 use super::requester::Faults;
 use super::wire::Wire;
-use crate::idle::{Idler, Waker};
+use crate::{Idler, Runner, Step, Task, Waker};
 
 /// How long the thread polls without napping after any work: with cores to spare, and without.
 const ALERT: Duration = Duration::from_millis(2);
@@ -103,9 +102,13 @@ impl State {
 
     /// Whether work can come without a system call to tell of it.
     fn must_watch(&self) -> bool {
-        self.bus.holds_late()
-            || self.port.returns.is_some()
-            || self.qps.values().any(|qp| qp.ring.is_some() || !qp.works.is_empty())
+        self.has_work() || self.qps.values().any(|qp| qp.ring.is_some())
+    }
+
+    fn has_work(&self) -> bool {
+        let busy =
+            |qp: &Qp| !qp.works.is_empty() || qp.ring.as_ref().is_some_and(SendRing::is_rung);
+        self.bus.holds_late() || self.port.returns.is_some() || self.qps.values().any(busy)
     }
 }
 
@@ -114,7 +117,7 @@ pub(super) struct Shared(Mutex<State>);
 /// Keeps a NIC open.
 pub(super) struct Opened {
     pub(super) shared: Arc<Shared>,
-    thread: Option<JoinHandle<()>>,
+    _runner: Runner,
 }
 
 impl Shared {
@@ -137,26 +140,43 @@ impl Shared {
     pub(super) fn call<T>(&self, call: impl FnOnce(&mut State) -> Result<T>) -> Result<T> {
         self.change(|state| call(state).inspect_err(|refusal| state.log.error(refusal.why.clone())))
     }
+}
 
-    fn serve(&self, mut wire: Wire, mut idler: Idler) {
-        let events = wire.events.clone();
-        loop {
-            let mut state = self.lock();
-            if state.waker.is_none() {
-                return;
-            }
-            let worked = state.round(&mut wire).unwrap_or_else(|cause| {
-                state.break_down(&mut wire, &cause);
-                false
-            });
-            let watching = worked || state.must_watch();
-            MutexGuard::unlock_fair(state);
-            if worked {
-                idler.worked();
-            } else {
-                idler.rest(Some(events.as_fd()), watching, None);
-            }
+struct Worker {
+    shared: Arc<Shared>,
+    wire: Wire,
+}
+
+impl Task for Worker {
+    fn name(&self) -> &'static str {
+        "warpwire-nic"
+    }
+
+    fn step(&mut self) -> Step {
+        let mut state = self.shared.lock();
+        if state.waker.is_none() {
+            return Step::Finished;
         }
+        let worked = state.round(&mut self.wire).unwrap_or_else(|cause| {
+            state.break_down(&mut self.wire, &cause);
+            false
+        });
+        let step = if worked {
+            Step::Worked
+        } else {
+            Step::Idle { watching: state.must_watch(), timer: None }
+        };
+        MutexGuard::unlock_fair(state);
+        step
+    }
+
+    fn readiness(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.wire.events.as_fd())
+    }
+
+    /// Whoever holds the lock may be inside a call of CUDA's.
+    fn has_work(&mut self) -> bool {
+        self.shared.0.try_lock().is_none_or(|state| state.has_work())
     }
 }
 
@@ -188,10 +208,8 @@ impl Opened {
             last_number: 0x01_0000 + u32::from(wire.lid) * 0xe1,
             waker: Some(idler.waker()),
         })));
-        let served = shared.clone();
-        let thread = std::thread::Builder::new().name("warpwire-nic".into());
-        let thread = Some(thread.spawn(move || served.serve(wire, idler))?);
-        Ok(Self { shared, thread })
+        let _runner = Runner::start(Worker { shared: shared.clone(), wire }, idler)?;
+        Ok(Self { shared, _runner })
     }
 }
 
@@ -202,11 +220,6 @@ impl Drop for Opened {
         if pds + cqs + umems > 0 {
             state.log.error(format!("closed with {pds} PDs, {cqs} CQs and {umems} umems left"));
         }
-        let waker = state.waker.take();
-        drop(state);
-        waker.iter().for_each(Waker::wake);
-        if let Some(thread) = self.thread.take() {
-            let _ = thread.join();
-        }
+        state.waker = None;
     }
 }

@@ -7,7 +7,6 @@ use std::collections::BTreeMap;
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::Arc;
 use std::time::Instant;
 
 use bytemuck::{Pod, Zeroable};
@@ -136,7 +135,7 @@ pub(super) struct Wire {
     fabric: Fabric,
     listener: OwnedFd,
     /// Readable when there is something to do.
-    pub(super) events: Arc<OwnedFd>,
+    pub(super) events: OwnedFd,
     links: BTreeMap<u64, Link>,
     last_inbound: u64,
 }
@@ -166,7 +165,7 @@ impl Wire {
             }
         };
         net::listen(&listener, 4096)?;
-        let events = Arc::new(epoll::create(epoll::CreateFlags::CLOEXEC)?);
+        let events = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         epoll::add(&events, &listener, epoll::EventData::new_u64(LISTENER), epoll::EventFlags::IN)?;
         Ok(Self { lid, fabric, listener, events, links: BTreeMap::new(), last_inbound: LISTENER })
     }

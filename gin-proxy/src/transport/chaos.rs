@@ -161,6 +161,10 @@ impl<T: Transport> Transport for Chaos<T> {
         self.inner.is_watching()
     }
 
+    fn has_work(&mut self) -> bool {
+        self.inner.has_work()
+    }
+
     fn next_timer(&self) -> Option<Duration> {
         self.held
             .keys()

@@ -73,7 +73,7 @@ pub enum Event {
     Lost(u32, Option<String>),
 }
 
-/// A transport belongs to one engine thread.
+/// A transport belongs to one engine.
 pub trait Transport: Send + 'static {
     /// Starts a batch. Batches can complete in any order.
     ///
@@ -108,6 +108,12 @@ pub trait Transport: Send + 'static {
     /// Whether it is waiting on memory that a GPU writes, and so has to be polled.
     fn is_watching(&self) -> bool {
         false
+    }
+
+    /// Whether that memory holds work, or work is under way. If not, its engine may be dormant, and
+    /// then calls only this. It is cheap, and never blocks.
+    fn has_work(&mut self) -> bool {
+        self.is_watching()
     }
 
     /// When it next has something to do by the clock.

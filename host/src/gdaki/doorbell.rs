@@ -132,6 +132,16 @@ pub(super) struct Assisted {
 }
 
 impl Assisted {
+    /// Whether there is anything new.
+    ///
+    /// # Safety
+    /// Its addresses are valid.
+    pub(super) unsafe fn is_asked(&self) -> bool {
+        // SAFETY: the caller vouches for the address.
+        let asked = unsafe { AtomicU64::from_ptr(self.asked as *mut u64) };
+        asked.load(Ordering::Relaxed) != self.rung.load(Ordering::Relaxed)
+    }
+
     /// Rings if there is anything new, and says whether there was.
     ///
     /// # Safety

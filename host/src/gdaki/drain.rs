@@ -5,11 +5,11 @@ use std::mem::offset_of;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::sync::mpsc::{Receiver, Sender, channel};
-use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use warpwire_abi::gdaki::{Fixed, Queue, Turn};
 use warpwire_abi::mlx5::{SLOT_BYTES, Syndrome, Tail};
+use warpwire_proxy::{Idler, Runner, Step, Task, Waker};
 
 use super::{Devcomms, Queues};
 use crate::Result;
@@ -21,23 +21,30 @@ const LINGER: Duration = Duration::from_secs(2);
 
 type Guard = Arc<dyn Send + Sync>;
 
-/// A thread of its own, because reading a GPU's memory can block. Dropping it waits for what is left.
+/// A task of its own, because reading a GPU's memory can block. Dropping it waits for what is left.
 pub(super) struct Drainer {
     handle: Drain,
-    thread: Option<JoinHandle<()>>,
+    _runner: Runner,
 }
 
 /// Gives it its orders. `None` is the last.
 #[derive(Clone)]
-pub(crate) struct Drain(Sender<Option<Guard>>);
+pub(crate) struct Drain(Sender<Option<Guard>>, Waker);
+
+struct Worker {
+    devcomms: Arc<Devcomms>,
+    queued: Receiver<Option<Guard>>,
+    /// Those that came while it waited for earlier ones.
+    orders: Vec<Option<Guard>>,
+}
 
 impl Drainer {
     pub(super) fn start(devcomms: Arc<Devcomms>) -> Result<Self> {
-        let (orders, queued) = channel();
-        let thread = std::thread::Builder::new().name("warpwire-drain".into());
-        let thread =
-            thread.spawn(move || run(&devcomms, &queued)).cannot("start GDAKI's thread")?;
-        Ok(Self { handle: Drain(orders), thread: Some(thread) })
+        let (idler, (orders, queued)) =
+            (Idler::new(Duration::ZERO).cannot("make an event")?, channel());
+        let handle = Drain(orders, idler.waker());
+        let runner = Runner::start(Worker { devcomms, queued, orders: Vec::new() }, idler);
+        Ok(Self { handle, _runner: runner.cannot("start GDAKI's thread")? })
     }
 
     pub(super) fn handle(&self) -> Drain {
@@ -49,24 +56,28 @@ impl Drain {
     /// Drops `guard` once every request that has been posted so far has completed.
     pub(crate) fn after_posted(&self, guard: Guard) {
         let _ = self.0.send(Some(guard));
+        self.1.wake();
     }
 }
 
 impl Drop for Drainer {
     fn drop(&mut self) {
         let _ = self.handle.0.send(None);
-        self.thread.take().map(JoinHandle::join);
     }
 }
 
-fn run(devcomms: &Devcomms, queued: &Receiver<Option<Guard>>) {
-    let mut orders = Vec::new();
-    loop {
-        if orders.is_empty() {
-            orders.push(queued.recv().unwrap_or(None));
-        }
+impl Task for Worker {
+    fn name(&self) -> &'static str {
+        "warpwire-drain"
+    }
+
+    fn step(&mut self) -> Step {
+        let Self { devcomms, queued, orders } = self;
         orders.extend(queued.try_iter());
-        let due = std::mem::take(&mut orders);
+        if orders.is_empty() {
+            return Step::Idle { watching: false, timer: None };
+        }
+        let due = std::mem::take(orders);
         let ending = due.iter().any(Option::is_none);
         for queues in devcomms.all() {
             let given_up = |stalled: Duration| {
@@ -77,9 +88,7 @@ fn run(devcomms: &Devcomms, queued: &Receiver<Option<Guard>>) {
                 tracing::warn!(%cause, "cannot read GDAKI's queues");
             }
         }
-        if ending {
-            return;
-        }
+        if ending { Step::Finished } else { Step::Worked }
     }
 }
 

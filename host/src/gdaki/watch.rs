@@ -1,12 +1,11 @@
-//! The thread that looks after a rank's queues. It makes no CUDA call, so nothing can hold it up.
+//! The task that looks after a rank's queues. It makes no CUDA call, so nothing can hold it up.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use warpwire_abi::mlx5::Syndrome;
-use warpwire_proxy::{Idler, Waker};
+use warpwire_proxy::{Idler, Runner, Step, Task};
 
 use super::{Devcomms, Queues};
 use crate::Result;
@@ -18,8 +17,15 @@ const TENDING: Duration = Duration::from_millis(1);
 
 pub(super) struct Watcher {
     stop: Arc<AtomicBool>,
-    waker: Waker,
-    thread: Option<JoinHandle<()>>,
+    runner: Runner,
+}
+
+struct Worker {
+    devcomms: Arc<Devcomms>,
+    port: String,
+    losses: Losses,
+    tended: Instant,
+    stop: Arc<AtomicBool>,
 }
 
 impl Watcher {
@@ -29,32 +35,45 @@ impl Watcher {
         losses: Losses,
         alert: Duration,
     ) -> Result<Self> {
-        let (mut idler, stop) =
+        let (idler, stop) =
             (Idler::new(alert).cannot("make an event")?, Arc::new(AtomicBool::new(false)));
-        let (waker, stopped) = (idler.waker(), stop.clone());
-        let run = move || {
-            let mut tended = Instant::now();
-            while !stopped.load(Ordering::Relaxed) {
-                let all = devcomms.all();
-                let doorbells = all.iter().flat_map(|queues| &queues.assisted);
-                // SAFETY: the queues hold the memory.
-                let rang =
-                    doorbells.fold(false, |rang, doorbell| unsafe { doorbell.serve() } | rang);
-                if tended.elapsed() >= TENDING {
-                    tended = Instant::now();
-                    all.iter().for_each(|queues| tend(queues, &port, &losses));
-                }
-                let watching = !all.is_empty();
-                drop(all);
-                if rang { idler.worked() } else { idler.rest(None, watching, None) }
-            }
-        };
-        let thread = std::thread::Builder::new().name("warpwire-gdaki".into()).spawn(run);
-        Ok(Self { stop, waker, thread: Some(thread.cannot("start GDAKI's thread")?) })
+        let worker = Worker { devcomms, port, losses, tended: Instant::now(), stop: stop.clone() };
+        Ok(Self { stop, runner: Runner::start(worker, idler).cannot("start GDAKI's thread")? })
     }
 
     pub(super) fn wake(&self) {
-        self.waker.wake();
+        self.runner.wake();
+    }
+}
+
+impl Task for Worker {
+    fn name(&self) -> &'static str {
+        "warpwire-gdaki"
+    }
+
+    fn step(&mut self) -> Step {
+        if self.stop.load(Ordering::Relaxed) {
+            return Step::Finished;
+        }
+        let all = self.devcomms.all();
+        let doorbells = all.iter().flat_map(|queues| &queues.assisted);
+        // SAFETY: the queues hold the memory.
+        let rang = doorbells.fold(false, |rang, doorbell| unsafe { doorbell.serve() } | rang);
+        if self.tended.elapsed() >= TENDING {
+            self.tended = Instant::now();
+            all.iter().for_each(|queues| tend(queues, &self.port, &self.losses));
+        }
+        if rang { Step::Worked } else { Step::Idle { watching: !all.is_empty(), timer: None } }
+    }
+
+    fn has_work(&mut self) -> bool {
+        self.devcomms.all().iter().any(|queues| {
+            let mut unanswered = (0..queues.shape.ranks).map(|peer| queues.unanswered(peer));
+            // SAFETY: the queues hold the memory.
+            queues.assisted.iter().any(|doorbell| unsafe { doorbell.is_asked() })
+                || queues.owner.needs_tending()
+                || unanswered.any(|word| word.load(Ordering::Relaxed) != 0)
+        })
     }
 }
 
@@ -73,7 +92,5 @@ fn tend(queues: &Queues, port: &str, losses: &Losses) {
 impl Drop for Watcher {
     fn drop(&mut self) {
         self.stop.store(true, Ordering::Relaxed);
-        self.wake();
-        self.thread.take().map(JoinHandle::join);
     }
 }

@@ -150,6 +150,10 @@ impl Owner for Contexts {
         }
     }
 
+    fn needs_tending(&self) -> bool {
+        !self.told.load(Ordering::Relaxed) && self.status.fault().is_some()
+    }
+
     fn refused(&self, why: &str) {
         self.fail(why);
     }

@@ -1,26 +1,37 @@
 //! Launches a short kernel to serve the inbox when none of the application's does.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread::JoinHandle;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use warpwire_kernels::relay::{THREADS, relay};
-use warpwire_proxy::Inbox;
+use warpwire_proxy::{Idler, Inbox, Runner, Step, Task};
 
 use super::Network;
+use crate::communicator::Control;
 use crate::devcomm::Resources;
 use crate::error::Context;
 use crate::{Grid, Result, Stream};
 
 /// How long the application's own waits get to take a delivery.
 const GRACE: Duration = Duration::from_micros(100);
-/// The thread parks after this many quiet looks. Until then, waking it costs the proxy nothing.
-const LOOKS_BEFORE_PARKING: u32 = 50;
+/// The task rests after this many quiet looks. Until then, waking it costs the proxy nothing.
+const LOOKS_BEFORE_RESTING: u32 = 50;
 
 pub(super) struct Relay {
     stop: Arc<AtomicBool>,
-    thread: Option<JoinHandle<()>>,
+    _runner: Runner,
+}
+
+struct Worker {
+    stream: Stream,
+    resources: Arc<Resources>,
+    inbox: Arc<Inbox>,
+    control: Weak<Control>,
+    stop: Arc<AtomicBool>,
+    /// The inbox's end at the last look, and for how many looks it has been there.
+    pushed: u32,
+    quiet: u32,
 }
 
 impl Relay {
@@ -31,46 +42,47 @@ impl Relay {
             network.inbox_memory.clone(),
         )?);
         let (stream, stop) = (Stream::on(network.device)?, Arc::new(AtomicBool::new(false)));
-        let (stopped, control, watched) = (stop.clone(), network.control.clone(), inbox.clone());
-        let run = move || {
-            let mut quiet = 0;
-            while !stopped.load(Ordering::Relaxed) {
-                let pushed = watched.pushed();
-                if quiet >= LOOKS_BEFORE_PARKING && watched.has_applied(pushed) {
-                    std::thread::park();
-                    quiet = 0;
-                    continue;
-                }
-                std::thread::sleep(GRACE);
-                quiet = if watched.pushed() == pushed { quiet + 1 } else { 0 };
-                if watched.has_applied(pushed) {
-                    continue;
-                }
-                let launched = stream.enqueue(&resources, Grid::new(1, THREADS), &relay());
-                if let Err(cause) = launched.and_then(|()| stream.synchronize()) {
-                    let reason = format!("its relay kernel failed: {cause}");
-                    return control
-                        .upgrade()
-                        .iter()
-                        .for_each(|control| control.link.fail(None, &reason));
-                }
-            }
+        let idler = Idler::new(Duration::ZERO).cannot("make an event")?;
+        inbox.set_relay(idler.waker());
+        let (control, pushed) = (network.control.clone(), inbox.pushed());
+        let worker =
+            Worker { stream, resources, inbox, control, stop: stop.clone(), pushed, quiet: 0 };
+        Ok(Self { stop, _runner: Runner::start(worker, idler).cannot("start the relay's thread")? })
+    }
+}
+
+impl Task for Worker {
+    fn name(&self) -> &'static str {
+        "warpwire-relay"
+    }
+
+    fn step(&mut self) -> Step {
+        if self.stop.load(Ordering::Relaxed) {
+            return Step::Finished;
+        }
+        let pushed = self.inbox.pushed();
+        let same = std::mem::replace(&mut self.pushed, pushed) == pushed;
+        self.quiet = if same { self.quiet.saturating_add(1) } else { 0 };
+        if self.quiet > LOOKS_BEFORE_RESTING && self.inbox.has_applied(pushed) {
+            return Step::Idle { watching: false, timer: None };
+        }
+        std::thread::sleep(GRACE);
+        if self.inbox.has_applied(pushed) {
+            return Step::Worked;
+        }
+        let launched = self.stream.enqueue(&self.resources, Grid::new(1, THREADS), &relay());
+        let Err(cause) = launched.and_then(|()| self.stream.synchronize()) else {
+            return Step::Worked;
         };
-        let thread = std::thread::Builder::new()
-            .name("warpwire-relay".into())
-            .spawn(run)
-            .cannot("start the relay's thread")?;
-        inbox.set_relay(thread.thread().clone());
-        Ok(Self { stop, thread: Some(thread) })
+        if let Some(control) = self.control.upgrade() {
+            control.link.fail(None, &format!("its relay kernel failed: {cause}"));
+        }
+        Step::Finished
     }
 }
 
 impl Drop for Relay {
     fn drop(&mut self) {
         self.stop.store(true, Ordering::Relaxed);
-        if let Some(thread) = self.thread.take() {
-            thread.thread().unpark();
-            let _ = thread.join();
-        }
     }
 }

@@ -1,57 +1,78 @@
-//! The threads of the lanes that carry large transfers.
+//! The tasks of the lanes that carry large transfers.
 
 use std::io;
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread::JoinHandle;
 use std::time::Duration;
 
-use crossbeam_channel::{Sender, TryRecvError};
+use crossbeam_channel::{Receiver, Sender, TryRecvError};
 
 use super::connection::Order;
 use super::lane::Lane;
-use crate::{Idler, Waker};
+use crate::{Idler, Runner, Step, Task};
 
-/// A lane with its own thread.
+/// A lane with its own task.
 pub(super) struct Bulk {
     orders: Option<Sender<(u32, Order)>>,
-    waker: Waker,
     abandon: Arc<AtomicBool>,
     /// It has made progress since the engine last asked. An engine that is ending waits on that.
     moved: Arc<AtomicBool>,
-    thread: Option<JoinHandle<()>>,
+    runner: Runner,
+}
+
+struct Worker {
+    lane: Lane,
+    orders: Receiver<(u32, Order)>,
+    abandon: Arc<AtomicBool>,
+    moved: Arc<AtomicBool>,
+}
+
+impl Task for Worker {
+    fn name(&self) -> &'static str {
+        "warpwire-tcp"
+    }
+
+    #[inline]
+    fn step(&mut self) -> Step {
+        loop {
+            if self.abandon.load(Ordering::Relaxed) {
+                return Step::Finished;
+            }
+            match self.orders.try_recv() {
+                Ok((peer, order)) => self.lane.order(peer, order),
+                Err(TryRecvError::Disconnected) if self.lane.close() => return Step::Finished,
+                Err(_) => break,
+            }
+        }
+        if self.lane.poll() {
+            self.moved.store(true, Ordering::Relaxed);
+            return Step::Worked;
+        }
+        Step::Idle { watching: self.lane.is_watching(), timer: None }
+    }
+
+    fn readiness(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.lane.readiness())
+    }
+
+    fn has_work(&mut self) -> bool {
+        self.lane.has_work()
+    }
 }
 
 impl Bulk {
-    pub(super) fn spawn(mut lane: Lane, alert: Duration) -> io::Result<Self> {
-        let (mut idler, (orders, queued)) = (Idler::new(alert)?, crossbeam_channel::unbounded());
-        let (waker, abandon) = (idler.waker(), Arc::new(AtomicBool::new(false)));
-        let moved = Arc::new(AtomicBool::new(false));
-        let (abandoned, has_moved) = (abandon.clone(), moved.clone());
-        let run = move || {
-            while !abandoned.load(Ordering::Relaxed) {
-                match queued.try_recv() {
-                    Ok((peer, order)) => {
-                        lane.order(peer, order);
-                        continue;
-                    }
-                    Err(TryRecvError::Disconnected) if lane.close() => return,
-                    Err(_) => {}
-                }
-                if lane.poll() {
-                    has_moved.store(true, Ordering::Relaxed);
-                    idler.worked();
-                } else {
-                    idler.rest(Some(lane.readiness()), lane.is_watching(), None);
-                }
-            }
-        };
-        let thread = std::thread::Builder::new().name("warpwire-tcp".into()).spawn(run)?;
-        Ok(Self { orders: Some(orders), waker, abandon, moved, thread: Some(thread) })
+    pub(super) fn spawn(lane: Lane, alert: Duration) -> io::Result<Self> {
+        let (orders, queued) = crossbeam_channel::unbounded();
+        let [abandon, moved] = [false; 2].map(|flag| Arc::new(AtomicBool::new(flag)));
+        let worker =
+            Worker { lane, orders: queued, abandon: abandon.clone(), moved: moved.clone() };
+        let runner = Runner::start(worker, Idler::new(alert)?)?;
+        Ok(Self { orders: Some(orders), abandon, moved, runner })
     }
 
     pub(super) fn wake(&self) {
-        self.waker.wake();
+        self.runner.wake();
     }
 
     /// Whether it has made progress since the last call.
@@ -59,14 +80,14 @@ impl Bulk {
         self.moved.load(Ordering::Relaxed) && self.moved.swap(false, Ordering::Relaxed)
     }
 
-    /// Lets the thread end once its lane has closed, and says whether it has.
+    /// Lets the task end once its lane has closed, and says whether it has.
     pub(super) fn close(&mut self) -> bool {
         if let Some(orders) = self.orders.take() {
             // In this order, or the lane could find the channel open and go back to sleep.
             drop(orders);
-            self.waker.wake();
+            self.wake();
         }
-        self.thread.as_ref().is_none_or(JoinHandle::is_finished)
+        self.runner.is_finished()
     }
 
     pub(super) fn order(&self, peer: u32, order: Order) {
@@ -74,15 +95,13 @@ impl Bulk {
             Some(orders) => drop(orders.send((peer, order))),
             None => order.abandon(peer),
         }
-        self.waker.wake();
+        self.wake();
     }
 }
 
 impl Drop for Bulk {
-    /// The thread has to end before the memory that it reads is freed.
+    /// The task has to end before the memory that it reads is freed.
     fn drop(&mut self) {
         self.abandon.store(true, Ordering::Relaxed);
-        self.waker.wake();
-        self.thread.take().map(JoinHandle::join);
     }
 }

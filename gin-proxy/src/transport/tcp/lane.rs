@@ -1,4 +1,4 @@
-//! One lane's connections to all peers, driven by one thread.
+//! One lane's connections to all peers, driven by one task.
 
 use std::io;
 use std::mem::MaybeUninit;
@@ -157,6 +157,13 @@ impl Lane {
 
     pub(super) fn is_watching(&self) -> bool {
         !self.active.is_empty() || !self.polled.is_empty() || self.landing.is_waiting()
+    }
+
+    /// Whether anything is under way. Only a poll can tell that of connections without events.
+    pub(super) fn has_work(&mut self) -> bool {
+        (!self.polled.is_empty() && self.poll())
+            || !self.active.is_empty()
+            || self.landing.is_waiting()
     }
 
     /// Says goodbye after all that is queued, and says whether every peer has closed its end. To close

@@ -2,7 +2,7 @@
 //!
 //! Each pair of engines has several connections, or *lanes*. The engine's own thread drives the
 //! first, which carries small transfers and every addition. Large transfers are cut into frames and
-//! dealt over the other lanes, each with a thread of its own. Before an addition, the sender says
+//! dealt over the other lanes, each with a task of its own. Before an addition, the sender says
 //! how many frames it has put on each of those, and the receiver holds the addition until they are in.
 //!
 //! The receiver checks every frame against its window table. Where the CPU cannot touch windows, it
@@ -232,6 +232,10 @@ impl Transport for Tcp {
 
     fn is_watching(&self) -> bool {
         self.first.is_watching()
+    }
+
+    fn has_work(&mut self) -> bool {
+        self.first.has_work()
     }
 
     fn close(&mut self) -> bool {

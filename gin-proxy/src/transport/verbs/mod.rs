@@ -248,6 +248,10 @@ impl Transport for Verbs {
         self.is_delivering() || self.groups.iter().any(|group| staged || group.is_busy())
     }
 
+    fn has_work(&mut self) -> bool {
+        self.is_delivering() || self.groups.iter().any(Group::has_work)
+    }
+
     fn close(&mut self) -> bool {
         let peers = self.shared.control.peers();
         if !std::mem::replace(&mut self.said_goodbye, true) {

@@ -1,12 +1,13 @@
 //! The engine, between a ring that the test fills and a transport that it controls.
 
 mod checks;
+mod dormant;
 mod lifetime;
 mod progress;
 
 use std::mem::offset_of;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -28,6 +29,10 @@ const WINDOW_BYTES: u64 = 1 << 20;
 #[derive(Default)]
 struct Devcomm {
     idle_rounds: AtomicUsize,
+    /// Unless this is set, the engine keeps its thread, and so counts its rounds.
+    content: AtomicBool,
+    /// How often the monitor has looked in its place.
+    looks: AtomicUsize,
     refusals: Mutex<Vec<String>>,
     failed_gets: Mutex<Vec<usize>>,
 }
@@ -35,6 +40,12 @@ struct Devcomm {
 impl Owner for Devcomm {
     fn tend(&self) {
         self.idle_rounds.fetch_add(1, Ordering::SeqCst);
+    }
+
+    fn needs_tending(&self) -> bool {
+        let by_monitor = std::thread::current().name() == Some("warpwire-idle");
+        self.looks.fetch_add(by_monitor.into(), Ordering::SeqCst);
+        !self.content.load(Ordering::SeqCst)
     }
 
     fn refused(&self, why: &str) {

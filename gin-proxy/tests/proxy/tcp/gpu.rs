@@ -39,11 +39,10 @@ impl Gpu {
                             .word(InboxRing::APPLIED as u64)
                             .store(next.into(), Ordering::Release);
                     }
-                    None => std::thread::park_timeout(Duration::from_millis(5)),
+                    None => std::thread::park_timeout(Duration::from_micros(50)),
                 }
             }
         });
-        inbox.set_relay(thread.thread().clone());
         Self { inbox, paused, stopped, thread: Some(thread) }
     }
 

@@ -207,6 +207,11 @@ impl Group {
         self.mailboxes.iter().all(Mailbox::is_drained)
     }
 
+    /// Whether it is busy, or a peer has written to a mailbox.
+    pub(in crate::transport::verbs) fn has_work(&self) -> bool {
+        self.is_busy() || self.mailboxes.iter().any(Mailbox::has_work)
+    }
+
     /// Whether a NIC has requests of it, or a link is recovering.
     pub(in crate::transport::verbs) fn is_busy(&self) -> bool {
         !self.busy.is_empty()

@@ -149,6 +149,16 @@ impl Mailbox {
         self.applied == self.arrivals()
     }
 
+    /// Whether frames or credit have come, or the peer waits for an answer.
+    pub(super) fn has_work(&self) -> bool {
+        !self.is_drained() || !self.questions.is_empty() || self.unpaid.len() as u64 > self.owing()
+    }
+
+    /// How many of our frames the peer has yet to credit.
+    fn owing(&self) -> u64 {
+        self.sent.saturating_sub(self.count(CREDIT))
+    }
+
     /// The peer is gone, and its last frames have been taken.
     pub(super) fn abandon(&mut self, peer: u32, batches: &mut Batches) {
         for Order { read, ticket, .. } in self.orders.drain(..) {

@@ -76,10 +76,10 @@ impl Mailbox {
         if self.owed >= self.shape.payloads / 8
             || self.applied - self.credited >= self.shape.frames / 4
         {
-            link.push(self.set_their_count(CREDIT, self.applied, None));
+            link.push(self.add_to_their_count(CREDIT, self.applied - self.credited, None));
             (self.credited, self.owed) = (self.applied, 0);
         }
-        let unpaid = self.sent.saturating_sub(self.count(CREDIT));
+        let unpaid = self.owing();
         while self.unpaid.len() as u64 > unpaid
             && let Some((end, _)) = self.unpaid.pop_front()
         {

@@ -13,7 +13,9 @@ use std::time::{Duration, Instant};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
 const SHORTEST_NAP: Duration = Duration::from_micros(20);
-const LONGEST_NAP: Duration = Duration::from_millis(8);
+pub(super) const LONGEST_NAP: Duration = Duration::from_millis(8);
+/// A task that has been idle for this long gives its thread up.
+const DORMANT_AFTER: Duration = Duration::from_millis(500);
 
 struct Bell {
     fd: OwnedFd,
@@ -22,17 +24,23 @@ struct Bell {
     asleep: AtomicBool,
 }
 
-/// Ends a thread's nap. It costs no system call while the thread is awake.
+impl Bell {
+    fn make_readable(&self) {
+        let _ = rustix::io::write(&self.fd, &1_u64.to_ne_bytes());
+    }
+}
+
+/// Ends a task's nap, or its dormancy. It costs no system call while the task is awake.
 #[derive(Clone)]
 pub struct Waker(Arc<Bell>);
 
 impl Waker {
-    /// Makes the thread look for work at once, and stay alert for a while.
+    /// Makes the task look for work at once, and stay alert for a while.
     pub fn wake(&self) {
-        // With the mirror image in `rest`, one side always sees the other's store.
+        // With the mirror image in `fall_asleep`, one side always sees the other's store.
         self.0.rung.store(true, SeqCst);
-        if self.0.asleep.load(SeqCst) {
-            let _ = rustix::io::write(&self.0.fd, &1_u64.to_ne_bytes());
+        if self.0.asleep.load(SeqCst) && self.0.asleep.swap(false, SeqCst) {
+            self.0.make_readable();
         }
     }
 }
@@ -67,21 +75,22 @@ impl Idler {
 
     /// After a round with work.
     #[inline]
-    pub fn worked(&mut self) {
+    pub(super) fn worked(&mut self) {
         self.since = None;
     }
 
     /// After a round without work. A nap ends early when `events` is readable, and lasts at most
-    /// `limit`. Without `watching` memory, it has no other end.
-    pub fn rest(
+    /// `limit`. Says whether the task has been idle for long enough to become dormant.
+    pub(super) fn rest(
         &mut self,
         events: Option<BorrowedFd<'_>>,
         watching: bool,
         limit: Option<Duration>,
-    ) {
+    ) -> bool {
         if self.bell.rung.load(SeqCst) {
             self.bell.rung.store(false, SeqCst);
-            return self.worked();
+            self.worked();
+            return false;
         }
         let idle = self.since.get_or_insert_with(Instant::now).elapsed();
         if idle < self.alert {
@@ -89,19 +98,45 @@ impl Idler {
             if idle > self.alert / 256 {
                 std::thread::yield_now();
             }
-            return;
+            return false;
         }
-        let nap = watching.then(|| (idle / 16).clamp(SHORTEST_NAP, LONGEST_NAP));
-        let nap = nap.into_iter().chain(limit).min().and_then(|nap| Timespec::try_from(nap).ok());
-        self.bell.asleep.store(true, SeqCst);
-        if !self.bell.rung.load(SeqCst) {
-            let bell = self.bell.fd.as_fd();
+        let nap =
+            if watching { (idle / 16).clamp(SHORTEST_NAP, LONGEST_NAP) } else { DORMANT_AFTER };
+        let nap = limit.map_or(nap, |limit| limit.min(nap));
+        let mut undisturbed = false;
+        if self.fall_asleep() {
+            let bell = self.bell();
             let mut fds = [bell, events.unwrap_or(bell)]
                 .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
-            if poll(&mut fds, nap.as_ref()).is_ok() && !fds[0].revents().is_empty() {
-                let _ = rustix::io::read(bell, &mut [0; 8]);
+            undisturbed = poll(&mut fds, Timespec::try_from(nap).ok().as_ref()) == Ok(0);
+            if !fds[0].revents().is_empty() {
+                self.silence_bell();
             }
         }
+        self.wake_up();
+        undisturbed && limit.is_none() && idle + nap >= DORMANT_AFTER
+    }
+
+    /// Has the next wake make the [`bell`](Self::bell) readable. It is false if one has come already.
+    pub(super) fn fall_asleep(&self) -> bool {
+        self.bell.asleep.store(true, SeqCst);
+        !self.bell.rung.load(SeqCst)
+    }
+
+    pub(super) fn wake_up(&self) {
         self.bell.asleep.store(false, SeqCst);
+    }
+
+    pub(super) fn bell(&self) -> BorrowedFd<'_> {
+        self.bell.fd.as_fd()
+    }
+
+    /// Makes the bell readable, without waking the task.
+    pub(super) fn touch_bell(&self) {
+        self.bell.make_readable();
+    }
+
+    pub(super) fn silence_bell(&self) {
+        let _ = rustix::io::read(self.bell(), &mut [0; 8]);
     }
 }
