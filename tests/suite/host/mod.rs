@@ -4,6 +4,7 @@ mod arguments;
 mod borrowed;
 mod children;
 mod connecting;
+mod idle;
 mod in_flight;
 mod inspector;
 mod launches;

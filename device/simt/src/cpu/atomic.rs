@@ -3,13 +3,22 @@
 use std::sync::atomic::Ordering::{self, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use super::emulator::lane;
+use super::emulator::{idle, lane};
 use crate::{Reach, Scope, Update, Word};
 
 /// Orders this thread's accesses as `core::sync::atomic::fence` does, within `scope`.
 #[inline]
 pub fn fence(_: Ordering, _: Scope) {
+    idle::published();
     std::sync::atomic::fence(SeqCst);
+}
+
+/// A wait keeps its own books with writes that release nothing and stay on its GPU.
+#[inline]
+fn note_write(order: Ordering, scope: Scope) {
+    if matches!(scope, Scope::System) || !matches!(order, Ordering::Relaxed | Ordering::Acquire) {
+        idle::published();
+    }
 }
 
 macro_rules! word {
@@ -22,12 +31,20 @@ macro_rules! word {
                 unsafe { <$atomic>::from_ptr(at) }.load(SeqCst)
             }
 
-            unsafe fn store(at: *mut Self, value: Self, _: Ordering, _: Scope) {
+            unsafe fn store(at: *mut Self, value: Self, order: Ordering, scope: Scope) {
+                note_write(order, scope);
                 // SAFETY: the caller vouches for `at`.
                 unsafe { <$atomic>::from_ptr(at) }.store(value, SeqCst);
             }
 
-            unsafe fn update(at: *mut Self, how: Update, by: Self, _: Ordering, _: Reach) -> Self {
+            unsafe fn update(
+                at: *mut Self,
+                how: Update,
+                by: Self,
+                order: Ordering,
+                reach: Reach,
+            ) -> Self {
+                note_write(order, reach.scope);
                 lane::yield_now();
                 // SAFETY: the caller vouches for `at`.
                 let word = unsafe { <$atomic>::from_ptr(at) };
@@ -41,12 +58,20 @@ macro_rules! word {
                 }
             }
 
-            unsafe fn add(at: *mut Self, value: Self, _: Ordering, _: Reach) {
+            unsafe fn add(at: *mut Self, value: Self, order: Ordering, reach: Reach) {
+                note_write(order, reach.scope);
                 // SAFETY: the caller vouches for `at`.
                 unsafe { <$atomic>::from_ptr(at) }.fetch_add(value, SeqCst);
             }
 
-            unsafe fn swap_if(at: *mut Self, old: Self, new: Self, _: Ordering, _: Scope) -> Self {
+            unsafe fn swap_if(
+                at: *mut Self,
+                old: Self,
+                new: Self,
+                order: Ordering,
+                scope: Scope,
+            ) -> Self {
+                note_write(order, scope);
                 lane::yield_now();
                 // SAFETY: the caller vouches for `at`.
                 let word = unsafe { <$atomic>::from_ptr(at) };
@@ -74,6 +99,7 @@ pub unsafe fn load_pair(at: *mut u64, _: Ordering) -> [u64; 2] {
 /// # Safety
 /// `at` is aligned to 16 bytes and valid for writes.
 pub unsafe fn store_pair(at: *mut u64, words: [u64; 2]) {
+    idle::published();
     for (i, word) in words.into_iter().enumerate() {
         // SAFETY: the caller vouches for `at`.
         unsafe { AtomicU64::from_ptr(at.add(i)) }.store(word, SeqCst);

@@ -4,13 +4,13 @@
 //! seed. A lane runs until it meets others at a barrier or shuffle, reads an atomic, or ends.
 
 mod block;
+pub(super) mod idle;
 pub(super) mod lane;
 pub(super) mod meeting;
 mod panics;
 mod stacks;
 
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
 
 use block::{Activity, Block};
 pub use stacks::MAX_LANES;
@@ -91,7 +91,7 @@ fn run_blocks(
 ) {
     let mut order = fastrand::Rng::with_seed(grid.seed);
     let mut blocks = Vec::new();
-    let (mut idle_rounds, mut reading_rounds) = (0_u32, 0_u32);
+    let mut idler = idle::Idler::default();
     let mut more = true;
     loop {
         while more && blocks.len() < room {
@@ -107,26 +107,6 @@ fn run_blocks(
         order.shuffle(&mut blocks);
         let activity = blocks.iter_mut().map(Block::round).max();
         blocks.retain(|block| !block.finished());
-        match activity {
-            Some(Activity::Polling) => {}
-            Some(Activity::Paused) => {
-                idle_rounds = idle_rounds.saturating_add(1);
-                // A peer on another core answers within this many rounds. After that, make room.
-                if idle_rounds < 500 {
-                    std::thread::yield_now();
-                } else {
-                    std::thread::sleep(Duration::from_micros(50));
-                }
-            }
-            Some(Activity::Reading) => {
-                (idle_rounds, reading_rounds) = (0, reading_rounds.wrapping_add(1));
-                // Every put reads some atomics too. A yield costs a whole turn on a busy machine, so a
-                // rank that yielded for each would starve behind the many that wait for it.
-                if reading_rounds.is_multiple_of(32) {
-                    std::thread::yield_now();
-                }
-            }
-            Some(Activity::Working) | None => (idle_rounds, reading_rounds) = (0, 0),
-        }
+        idler.after(activity.unwrap_or(Activity::Working));
     }
 }
