@@ -73,7 +73,8 @@ pub(super) fn find(
             builder = builder.set("WARPWIRE_NICS", "").set("WARPWIRE_GID_INDEX", "");
         }
         if chaos && matches!(route, Route::Gdaki | Route::GdakiSoft) {
-            let quirks = given("WARPWIRE_SOFTNIC")?.unwrap_or("reorder,late-reads".to_owned());
+            let quirks = given("WARPWIRE_SOFTNIC")?
+                .unwrap_or("reorder,adaptive-routing,late-reads".to_owned());
             builder = builder.set("WARPWIRE_CHAOS", "").set("WARPWIRE_SOFTNIC", quirks);
         }
         // This also has a GPU compile its kernels before the clock starts.
