@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -14,7 +15,7 @@ import dask.array
 import dask.config
 import numpy
 import pytest
-from distributed import Client, LocalCluster, wait
+from distributed import Client, LocalCluster, Scheduler, Worker, wait
 from distributed.comm import CommClosedError
 
 import warpwire
@@ -107,6 +108,47 @@ def test_communicators_on_workers(client):
         warpwire.dask.connect(client, net="pigeon")
 
 
+def test_the_manuals_example_adds_up_equal_parts(client):
+    manual = (Path(__file__).parents[2] / "docs/dask.md").read_text()
+    example = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)[-1]
+    ones = numpy.ones(3)
+    for parts in [ones, ones], [client.scatter(ones)] * 2:
+        names = {"client": client, "parts": parts}
+        exec(example, names)
+        found = [(rank, total.tolist()) for rank, total in names["totals"]]
+        assert found == [(0, [2, 2, 2]), (1, [2, 2, 2])]
+
+
+def test_a_task_that_raises_ends_its_peers_waits(client):
+    with warpwire.dask.connect(client, device="cpu", timeout=3600) as group:
+        with pytest.raises(warpwire.InvalidError, match="3 items for 2 ranks"):
+            group.map(abs, [1, 2, 3])
+        raiser, waiter = group.map(lambda n: (1 / n, group.comm.barrier()), [0, 1])
+        with pytest.raises(warpwire.PeerFailedError, match=r"(?s)rank 0.*ZeroDivisionError"):
+            waiter.result(60)
+        assert isinstance(raiser.exception(60), ZeroDivisionError)
+
+
+def test_a_worker_that_closes_in_a_living_process_is_named():
+    async def use():
+        async with (
+            Scheduler(host="127.0.0.1", dashboard_address="127.0.0.1:0") as scheduler,
+            Worker(scheduler.address) as stayer,
+            Worker(scheduler.address) as leaver,
+            Client(scheduler.address, asynchronous=True) as client,
+        ):
+            workers = [stayer.address, leaver.address]
+            options = {"device": "cpu", "timeout": 3600}
+            async with await warpwire.dask.connect(client, workers, **options) as group:
+                waiter = client.submit(lambda: group.comm.barrier(), workers=stayer.address)
+                await leaver.close()
+                with pytest.raises(warpwire.PeerFailedError, match=r"(?s)rank 1.*has closed"):
+                    await waiter.result(60)
+        assert not warpwire.dask._group._seats
+
+    asyncio.run(use())
+
+
 def test_a_worker_that_is_late_for_a_group_is_an_error(client):
     def hold_the_loop(dask_worker):
         dask_worker.loop.add_callback(time.sleep, 1.5)
@@ -145,6 +187,23 @@ def test_a_killed_worker_raises_and_the_computation_finishes(client):
     with pytest.raises(warpwire.PeerFailedError, match="have left the cluster"):
         group.run(warpwire.Communicator.barrier)
     group.close()
+
+
+def test_a_worker_that_dies_in_a_call_is_named_while_the_others_work(client):
+    def die_or_work(comm):
+        if comm.rank == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        state = group.state
+        state["open"] = True
+        while state:
+            time.sleep(0.01)
+
+    client.wait_for_workers(2)
+    with (
+        warpwire.dask.connect(client, device="cpu") as group,
+        pytest.raises(warpwire.PeerFailedError, match=f"rank 1 at {group.workers[1]}"),
+    ):
+        group.run(die_or_work)
 
 
 def test_the_command_line_and_an_asynchronous_client(tmp_path):

@@ -8,6 +8,7 @@ import os
 import socket
 import threading
 import time
+from pathlib import Path
 
 import dask.config
 import numpy
@@ -18,7 +19,7 @@ from distributed.comm.registry import get_backend
 from distributed.protocol import Serialized, deserialize, to_serialize
 
 from warpwire import InvalidError
-from warpwire.dask import _links, _pipe
+from warpwire.dask import _config, _links, _pipe
 
 MIB = 1 << 20
 
@@ -126,11 +127,13 @@ async def test_many_clients_at_once_share_one_link(links):
         for size in 10, MIB + seed:
             await comm.write(to_serialize(array(seed, size)))
             assert (await comm.read() == array(seed, size)).all()
-        await comm.close()
+        return comm
 
     async with listen("warpwire://127.0.0.1", echo) as listener:
-        await asyncio.gather(*map(client, range(50)))
+        comms = await asyncio.gather(*map(client, range(50)))
     assert (len(links.sent), len(links._outgoing)) == (100, 1)
+    for comm in comms:
+        await comm.close()
 
 
 @pytest.mark.parametrize("end", ["close", "abort"])
@@ -213,6 +216,9 @@ async def test_refusals():
     async with listen("tcp://127.0.0.1", echo) as listener:
         with pytest.raises(CommClosedError):
             await connect(listener.contact_address.replace("tcp", "warpwire"))
+    bad = {"warpwire.options": {"nett": "tcp"}}
+    with dask.config.set(bad), pytest.raises(InvalidError, match="no option 'nett'"):
+        listen("warpwire://127.0.0.1", echo)
     bad = {"warpwire.window-size": "plenty"}
     with dask.config.set(bad), pytest.raises(InvalidError, match="window-size is 'plenty'"):
         listen("warpwire://127.0.0.1", echo)
@@ -222,7 +228,7 @@ async def test_refusals():
 async def test_a_door_drops_callers_without_its_secret(links):
     async with pair() as (one, other):
         for letter in b"\xff" * 9, b'\0\0\0\x10["x", "cpu", 16]':
-            with socket.create_connection(one._door[:2], 30) as caller:
+            with socket.create_connection(one._lease.door[:2], 30) as caller:
                 caller.sendall(letter)
                 with contextlib.suppress(ConnectionResetError):
                     assert caller.recv(1) == b""
@@ -249,6 +255,83 @@ async def test_an_idle_link_sleeps_and_then_goes(links):
     assert len(links.sent) == 2
 
 
+@pytest.mark.parametrize("end", ["close", "abort", "drop"])
+@pytest.mark.parametrize("route", ["direct", "tcp"])
+@synchronously
+async def test_comms_that_have_ended_leave_no_thread_and_no_socket(links, route, end):
+    process, accepted = psutil.Process(), asyncio.Queue()
+    options = {"hosts": 1 if route == "direct" else 2}
+    with dask.config.set({"warpwire.options": options, "warpwire.idle-timeout": "1h"}):
+        async with listen("warpwire://127.0.0.1", accepted.put) as listener:
+            before = process.num_fds()
+            for _ in range(2):
+                one, other = await connect(listener.contact_address), await accepted.get()
+                for writer, reader in (one, other), (other, one):
+                    await writer.write(to_serialize(bytes(MIB)))
+                    assert await reader.read() == bytes(MIB)
+                assert our_threads()
+                # The other end only sees its stream close.
+                if end != "drop":
+                    one.abort() if end == "abort" else await one.close()
+                del one, writer, reader
+                gc.collect()
+                deadline = time.monotonic() + 60
+                while our_threads() or process.num_fds() > before:
+                    assert time.monotonic() < deadline, our_threads()
+                    await asyncio.sleep(0.01)
+                assert other.closed()
+    assert links.sent == [(route, MIB)] * 4
+
+
+def our_threads():
+    names = [thread.name for thread in threading.enumerate()]
+    for thread in os.listdir("/proc/self/task"):
+        with contextlib.suppress(OSError):
+            names.append(Path(f"/proc/self/task/{thread}/comm").read_text())
+    return [name for name in names if name.startswith("warpwire")]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@synchronously
+async def test_a_forked_child_is_refused_and_holds_no_door_open(links):
+    async with pair() as (one, other):
+        await one.write(to_serialize(bytes(MIB)))
+        await other.read()
+        ours, theirs = socket.socketpair()
+        if (child := os.fork()) == 0:
+            try:
+                ours.close()
+                one.write(to_serialize(bytes(MIB))).send(None)
+            except CommClosedError as error:
+                theirs.sendall(str(error).encode())
+                theirs.recv(1)
+            finally:
+                os._exit(0)
+        theirs.close()
+        with ours:
+            assert b"a forked child cannot" in ours.recv(1000)
+            await one.write(to_serialize(array(0, MIB)))
+            assert (await other.read() == array(0, MIB)).all()
+            one.abort()
+            other.abort()
+            eventually(lambda: not links._threads and not links._listeners)
+            with pytest.raises(ConnectionRefusedError):
+                socket.create_connection(one._lease.door[:2])
+        await asyncio.to_thread(os.waitpid, child, 0)
+    assert len(links.sent) == 2
+
+
+@synchronously
+async def test_the_defaults_survive_a_reset_of_the_configuration(links, monkeypatch):
+    monkeypatch.delitem(dask.config.config, "warpwire")
+    assert (_config.read().window_bytes, _config.read().options) == (32 * MIB, {})
+    monkeypatch.setitem(dask.config.config, "warpwire", {"max-links": 1, "options": None})
+    async with pair() as (one, other):
+        await one.write(to_serialize(bytes(MIB)))
+        assert await other.read() == bytes(MIB)
+    assert len(links.sent) == 1
+
+
 def switches():
     """How often the process's other threads have gone to sleep."""
     others = set(os.listdir("/proc/self/task")) - {str(threading.get_native_id())}
@@ -273,7 +356,12 @@ async def test_a_thousand_connections_leave_nothing_behind(links):
         return process.num_fds(), len(links._inboxes), process.memory_info().rss
 
     async with listen("warpwire://127.0.0.1", echo) as listener:
+        # As in a cluster, one comm stays open, and keeps the link.
+        kept = await connect(listener.contact_address)
+        await kept.write(to_serialize(data))
+        await kept.read()
         before, after = await usage(100), await usage(1000)
+        await kept.close()
     assert after[:2] == before[:2]
     assert after[2] - before[2] < 16 * MIB
 

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import itertools
+import os
 import sys
+import weakref
 from concurrent.futures import Future
 from typing import Any
 
@@ -15,6 +18,7 @@ from distributed.utils import nbytes
 from tornado.iostream import IOStream, StreamClosedError
 
 from . import _config, _frames, _links, _wire
+from ._doors import Door, Lease
 
 PREFIX = "warpwire://"
 
@@ -31,7 +35,9 @@ class Comm(tcp.TCP):
         super().__init__(stream, local_addr, peer_addr, deserialize)
         self._config, self._links = _config.read(), _links.of_this_process()
         host = stream.socket.getsockname()[0]
-        self._door, self._name, self._inbox = self._links.register(host, self._config)
+        self._lease, self._name, self._inbox = self._links.register(host, self._config)
+        weakref.finalize(self, self._lease.release).atexit = False
+        stream.set_close_callback(functools.partial(_on_close, weakref.ref(self), self._lease))
         self._writing = asyncio.Lock()
         self._sent, self._received = itertools.count(), itertools.count()
         self._delivery: asyncio.Future[bool] | None = None
@@ -39,7 +45,7 @@ class Comm(tcp.TCP):
     def handshake_info(self) -> dict[str, Any]:
         # A comm that only forwards, as the scheduler's do, must never need a GPU.
         cuda = self.deserialize and _frames.has_cupy()
-        return super().handshake_info() | {"warpwire": [list(self._door), self._name, cuda]}
+        return super().handshake_info() | {"warpwire": [list(self._lease.door), self._name, cuda]}
 
     async def write(self, msg: Any, serializers: Any = None, on_error: str = "message") -> int:
         async with self._writing:
@@ -98,7 +104,7 @@ class Comm(tcp.TCP):
         # The link settles it whatever becomes of this comm, so it cannot be cancelled.
         parcel.delivered.set_running_or_notify_cancel()
         self._open()
-        self._links.send(_links.Door(*door), kind, parcel, self._config)
+        self._links.send(self._lease, Door(*door), kind, parcel, self._config)
         self._delivery = asyncio.wrap_future(parcel.delivered)
         try:
             delivered = await self._delivery
@@ -128,25 +134,31 @@ class Comm(tcp.TCP):
     def close(self) -> Any:
         """Lets a write that is under way finish first."""
         if not self._writing.locked():
-            self._inbox.clear()
+            self._let_go()
             return super().close()
 
         async def after_writing() -> None:
             async with self._writing:
                 closing = super(Comm, self).close()
-            self._inbox.clear()
+            self._let_go()
             await closing
 
         return asyncio.ensure_future(after_writing())
 
     def abort(self) -> None:
         super().abort()
-        self._inbox.clear()
+        self._let_go()
         if self._delivery and not self._delivery.done():
             self._delivery.cancel()
 
+    def _let_go(self) -> None:
+        self._inbox.clear()
+        self._lease.release()
+
     def _open(self, reading: bool = False) -> IOStream:
         """What the peer sent before it closed can still be read."""
+        if self._links.process != os.getpid():
+            raise CommClosedError(f"in {self}: a forked child cannot use its parent's comm")
         if self.stream is None or (not reading and self.stream.closed()):
             raise CommClosedError(f"in {self}: the comm is closed")
         return self.stream
@@ -156,6 +168,13 @@ class Comm(tcp.TCP):
         self.abort()
         if isinstance(error, StreamClosedError):
             tcp.convert_stream_closed_error(self, error)
+
+
+def _on_close(owner: weakref.ref[Comm], lease: Lease) -> None:
+    """Either end has closed the stream. What has reached the inbox can still be read."""
+    if comm := owner():
+        comm._closed = True
+    lease.release()
 
 
 class Unencrypted:

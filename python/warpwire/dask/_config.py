@@ -7,7 +7,7 @@ import dask.config
 from dask.utils import parse_bytes, parse_timedelta
 
 from .._errors import InvalidError
-from .._settings import Options
+from .._settings import Options, resolve
 
 DEFAULTS = {
     "min-frame-size": "1 MiB",
@@ -33,8 +33,23 @@ class Config:
     options: Options
 
 
+def setting(name: str) -> Any:
+    """Dask forgets the defaults when its configuration is reset."""
+    given = dask.config.get(f"warpwire.{name}", None)
+    return DEFAULTS[name] if given is None else given
+
+
+def options() -> Options:
+    given: Options = setting("options")
+    try:
+        resolve(given)
+    except (TypeError, AttributeError) as cause:
+        raise InvalidError(f"warpwire.options is {given!r}: {cause}") from cause
+    return given
+
+
 def number(name: str, parse: Any, least: float) -> Any:
-    given = dask.config.get(f"warpwire.{name}")
+    given = setting(name)
     try:
         value = parse(given)
         if value >= least:
@@ -52,5 +67,5 @@ def read() -> Config:
         idle_seconds=number("idle-timeout", parse_timedelta, 0.001),
         timeout=number("timeout", parse_timedelta, 0.001),
         gpu=number("gpu", int, 0),
-        options=dask.config.get("warpwire.options"),
+        options=options(),
     )

@@ -8,10 +8,14 @@ import secrets
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from distributed import Client, get_worker
+from dask.utils import funcname
+from distributed import Client, WorkerPlugin, get_worker
+from distributed import Future as DaskFuture
 from distributed.comm.addressing import get_address_host, resolve_address
+from distributed.comm.core import CommClosedError
 
 from .._communicator import Communicator
 from .._errors import AbortedError, DeadlineError, InvalidError, PeerFailedError, describe
@@ -21,6 +25,9 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 T = TypeVar("T")
+
+#: While the ranks are at work, how often the scheduler is asked whether they are all there.
+ROLL_CALL_SECONDS = 0.5
 
 
 class Seat:
@@ -60,11 +67,20 @@ class Seat:
             raise part
         return part
 
-    def close(self) -> None:
+    def call(self, function: Callable[..., T], *args: object) -> T:
+        """A rank that raises aborts the communicator, since its peers may be waiting for it."""
+        assert self.comm
+        try:
+            return function(*args)
+        except BaseException as error:
+            self.comm.abort(describe(error))
+            raise
+
+    def close(self, reason: str = "the group was closed") -> None:
         self.closed = True
         self.theirs.put(None)
         if self.comm:
-            self.comm._leave("the group was closed")
+            self.comm._leave(reason)
         self.state.clear()
 
 
@@ -94,8 +110,21 @@ async def _in_thread(function: Callable[[], T]) -> T:
     return await asyncio.wrap_future(outcome)
 
 
+class Departure(WorkerPlugin):
+    """Takes a worker that closes out of its groups. Its process may well live on."""
+
+    name = "warpwire-groups"
+
+    async def teardown(self, worker: Any) -> None:
+        for key in [key for key in list(_seats) if key[1] == worker.address]:
+            if seat := _seats.pop(key, None):
+                await _in_thread(partial(seat.close, f"its worker {worker.address} has closed"))
+
+
 async def _begin(name: str, workers: tuple[str, ...], options: Options, dask_worker: Any) -> Any:
     me = dask_worker.address
+    if Departure.name not in dask_worker.plugins:
+        await dask_worker.plugin_add(Departure(), Departure.name)
     seat = _seats[name, me] = Seat()
     # An address within a process has a path, and there the ranks share a machine.
     address = None if me.startswith("inproc") else get_address_host(resolve_address(me))
@@ -114,15 +143,14 @@ async def _call(name: str, function: Callable[..., T], args: Any, dask_worker: A
     seat = _seat(name, dask_worker.address)
 
     def run() -> T:
-        assert seat.comm
         _here.worker = dask_worker.address
-        try:
-            return function(seat.comm, *args)
-        except BaseException as error:
-            seat.comm.abort(describe(error))
-            raise
+        return seat.call(function, seat.comm, *args)
 
     return await _in_thread(run)
+
+
+def _task(name: str, function: Callable[..., T], *args: object) -> T:
+    return _seat(name, get_worker().address).call(function, *args)
 
 
 async def _end(name: str, dask_worker: Any) -> None:
@@ -172,6 +200,22 @@ class Group:
         results: list[T] = self._owner().sync(self._everywhere, _call, function, args)
         return results
 
+    def map(self, function: Callable[..., Any], *columns: Iterable[Any]) -> list[DaskFuture[Any]]:
+        """Submits one task to each rank, whose arguments are its item of each of `columns`.
+
+        Dask never merges these, even if their arguments are equal, and reuses no earlier result. A
+        task that raises aborts the communicator.
+        """
+        client, lists = self._owner(), [list(column) for column in columns]
+        for count in {len(items) for items in lists} - {len(self.workers)}:
+            raise InvalidError(f"map was given {count} items for {len(self.workers)} ranks")
+        key = f"{funcname(function)}-{secrets.token_hex(16)}"
+        task = partial(_task, self._name, function)
+        return [
+            client.submit(task, *args, key=(key, rank), workers=[worker], retries=0)
+            for rank, (worker, *args) in enumerate(zip(self.workers, *lists, strict=True))
+        ]
+
     def close(self) -> Any:
         """Ends all waits, and frees the communicator and all that belongs to it on every worker."""
         return self._owner().sync(self._close)
@@ -195,21 +239,36 @@ class Group:
             raise InvalidError("only the client that made a group can run on it or close it")
         return self._client
 
-    async def _broadcast(self, function: Callable[..., Any], *args: object) -> list[Any]:
-        """Each rank's result or exception. Dask would keep dialling a worker that has gone."""
-        client = self._owner()
-        known = await client.nthreads()
-        alive = [worker for worker in self.workers if worker in known]
-        gone = [worker for worker in self.workers if worker not in known]
-        if gone and function is not _end:
-            raise PeerFailedError(f"the group's workers {gone} have left the cluster")
-        if not alive:
-            return []
-        outcomes = await client.run(function, self._name, *args, workers=alive, on_error="return")
-        return [outcomes[worker] for worker in alive]
+    async def _gone(self, workers: Iterable[str]) -> list[str]:
+        known = await self._owner().nthreads()
+        return [worker for worker in workers if worker not in known]
+
+    def _lost(self, gone: list[str]) -> PeerFailedError:
+        names = ", ".join(f"rank {self.workers.index(worker)} at {worker}" for worker in gone)
+        return PeerFailedError(f"workers of the group have left the cluster: {names}")
+
+    async def _broadcast(
+        self, workers: list[str], function: Callable[..., Any], *args: object
+    ) -> list[Any]:
+        """Each worker's result or exception. Dask would keep dialling one that has gone."""
+        if gone := await self._gone(workers):
+            raise self._lost(gone)
+        run = self._owner().run(function, self._name, *args, workers=workers, on_error="return")
+        running = asyncio.ensure_future(run)
+        try:
+            while not (await asyncio.wait([running], timeout=ROLL_CALL_SECONDS))[0]:
+                if gone := await self._gone(workers):
+                    raise self._lost(gone)
+        finally:
+            running.cancel()
+        outcomes = running.result()
+        cut_off = [worker for worker in workers if isinstance(outcomes[worker], CommClosedError)]
+        if cut_off and (gone := await self._gone(cut_off)):
+            raise self._lost(gone)
+        return [outcomes[worker] for worker in workers]
 
     async def _everywhere(self, function: Callable[..., Any], *args: object) -> list[Any]:
-        outcomes = await self._broadcast(function, *args)
+        outcomes = await self._broadcast(list(self.workers), function, *args)
         if errors := [one for one in outcomes if isinstance(one, BaseException)]:
             raise min(errors, key=lambda error: isinstance(error, PeerFailedError))
         return outcomes
@@ -225,7 +284,12 @@ class Group:
         return self
 
     async def _close(self) -> None:
-        await self._broadcast(_end)
+        gone = await self._gone(self.workers)
+        if alive := [worker for worker in self.workers if worker not in gone]:
+            try:
+                await self._broadcast(alive, _end)
+            except PeerFailedError:
+                await self._close()
 
 
 def connect(
