@@ -5,6 +5,7 @@ mod borrowed;
 mod children;
 mod connecting;
 mod holds;
+mod idle;
 mod in_flight;
 mod inspector;
 mod launches;

@@ -1,9 +1,9 @@
 //! Transfers between ranks whose windows no NIC can reach.
 //!
 //! Each end of a link has a *mailbox* in pinned memory. The sender's NIC writes payloads and the TCP
-//! route's frames into it, and then the count of frames. The receiver checks each frame, lists it in
-//! the inbox, and returns the count of those that the GPU has carried out as credit. It is all plain
-//! writes, so such a link recovers like any other.
+//! route's frames into it, and then adds to the count of frames. The receiver checks each frame, lists
+//! it in the inbox, and returns those that the GPU has carried out as credit. It is all writes and
+//! adds, so such a link recovers like any other.
 
 mod receive;
 mod send;
@@ -20,7 +20,7 @@ use super::request::{Keyed, Request, Verb};
 use crate::transport::tcp::frame::{HEADER_BYTES, MAX_PAYLOAD};
 use crate::transport::tcp::staging::Lease;
 
-/// The offsets of the two counts that the peer writes, and of the first frame.
+/// The offsets of the two counts that the peer adds to, and of the first frame.
 const SENT: u64 = 0;
 const CREDIT: u64 = 64;
 const FRAMES: u64 = 128;
@@ -129,8 +129,10 @@ impl Mailbox {
             .load(Ordering::Acquire)
     }
 
-    fn set_their_count(&self, offset: u64, count: u64, ticket: Option<Ticket>) -> Request {
-        Request { verb: Verb::Inline(count), remote: self.theirs.plus(offset), bytes: 8, ticket }
+    /// With adaptive routing a write could pass the frames that it counts, or an earlier count. An
+    /// add waits for all that was posted before it.
+    fn add_to_their_count(&self, offset: u64, more: u64, ticket: Option<Ticket>) -> Request {
+        Request { verb: Verb::Add(more), remote: self.theirs.plus(offset), bytes: 8, ticket }
     }
 
     fn arrivals(&self) -> u64 {
@@ -145,6 +147,16 @@ impl Mailbox {
     /// Whether the GPU has carried out all that has come.
     pub(super) fn is_drained(&self) -> bool {
         self.applied == self.arrivals()
+    }
+
+    /// Whether frames or credit have come, or the peer waits for an answer.
+    pub(super) fn has_work(&self) -> bool {
+        !self.is_drained() || !self.questions.is_empty() || self.unpaid.len() as u64 > self.owing()
+    }
+
+    /// How many of our frames the peer has yet to credit.
+    fn owing(&self) -> u64 {
+        self.sent.saturating_sub(self.count(CREDIT))
     }
 
     /// The peer is gone, and its last frames have been taken.

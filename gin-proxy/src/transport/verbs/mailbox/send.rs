@@ -76,10 +76,10 @@ impl Mailbox {
         if self.owed >= self.shape.payloads / 8
             || self.applied - self.credited >= self.shape.frames / 4
         {
-            link.push(self.set_their_count(CREDIT, self.applied, None));
+            link.push(self.add_to_their_count(CREDIT, self.applied - self.credited, None));
             (self.credited, self.owed) = (self.applied, 0);
         }
-        let unpaid = self.sent.saturating_sub(self.count(CREDIT));
+        let unpaid = self.owing();
         while self.unpaid.len() as u64 > unpaid
             && let Some((end, _)) = self.unpaid.pop_front()
         {
@@ -159,7 +159,8 @@ impl Mailbox {
 
     /// Sends the frames that have been copied, and then their count.
     fn publish(&mut self, link: &mut Link, ticket: Option<Ticket>) {
-        if self.published == self.sent {
+        let frames = self.sent - self.published;
+        if frames == 0 {
             return;
         }
         while self.published < self.sent {
@@ -172,6 +173,6 @@ impl Mailbox {
                 ticket: None,
             });
         }
-        link.push(self.set_their_count(SENT, self.sent, ticket));
+        link.push(self.add_to_their_count(SENT, frames, ticket));
     }
 }
