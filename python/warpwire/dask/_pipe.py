@@ -65,11 +65,15 @@ class Pipe:
         self._line, self._slot_bytes = line, window_bytes // SLOTS // 256 * 256
         self._next = 0
         address = line.socket.getsockname()[0]
+        # No frame is handed on before its stream has been waited for, and the worker outlives a link.
+        settings = {**options.get("settings", {}), "WARPWIRE_ON_FAULT": "continue"}
+        options = options | {"settings": settings}
         self.comm = comm = Communicator.connect(gather, rank, 2, address=address, **options)
         try:
             size = SLOTS * self._slot_bytes if rank == RECEIVER else 0
             self._ring = comm.window("dask", size, "uint8", uneven=True)
-            self._rma = comm.rma(signals=SLOTS)
+            # The calls of one would take turns.
+            self._rmas = [comm.rma(signals=SLOTS) for _ in range(IN_FLIGHT)]
             self._streams = [comm.stream() for _ in range(IN_FLIGHT)]
         except BaseException:
             comm._leave("its link could not be made")
@@ -86,7 +90,7 @@ class Pipe:
             if taken == SLOTS:
                 taken -= len(self._line.read(1))
             signal = index if self._signalled else None
-            self._rma.put(RECEIVER, slot, piece, signal=signal, stream=stream)
+            self._rmas[index % IN_FLIGHT].put(RECEIVER, slot, piece, signal=signal, stream=stream)
             taken += 1
 
         self._copy(frames, put)
@@ -95,10 +99,11 @@ class Pipe:
     def receive(self, frames: list[Any]) -> None:
         def get(index: int, slot: Window, piece: Any, stream: Stream) -> None:
             self._line.read(1)
+            rma = self._rmas[index % IN_FLIGHT]
             if self._signalled:
-                self._rma.wait_signal([SENDER], index, stream=stream)
+                rma.wait_signal([SENDER], index, stream=stream)
             # On the emulator a get has several threads, which share the new pages' faults.
-            self._rma.get(RECEIVER, piece, slot, stream=stream)
+            rma.get(RECEIVER, piece, slot, stream=stream)
 
         self._copy(frames, get)
 
