@@ -35,6 +35,7 @@ static LOADED: Mutex<Vec<(&'static Exports, &'static [LoadedKernel])>> = Mutex::
 ///
 /// # Safety
 /// The file is a crate of kernels, built as a `cdylib`. Loading any other runs its code.
+/// Each launch of a kernel that is an `unsafe fn` meets that kernel's conditions.
 pub unsafe fn load(comm: &Communicator, path: &Path) -> Result<&'static [LoadedKernel]> {
     let refuse = |cause: &dyn std::fmt::Display| {
         error!(Invalid, "cannot load kernels from {}: {cause}", path.display())

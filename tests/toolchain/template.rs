@@ -155,3 +155,23 @@ fn a_counter_is_not_a_signal() {
     package.edit("src/lib.rs", "gin.wait(block, arrived, 1)?", masked);
     package.assert_rejected(&["expected `Signal`, found `Counter`", "src/lib.rs"]);
 }
+
+#[test]
+fn parameters_that_the_gpu_lays_out_differently_do_not_compile() {
+    let mut package = Package::copy();
+    package.rust_src = true;
+    let kernel = "#[derive(Clone, Copy, Param)] #[repr(C)]
+        pub struct Inner { #[cfg(debug_assertions)] pub checks: u32, pub len: u32, pub to: Span<u8> }
+        #[derive(Clone, Copy, Param)] #[repr(C)] pub struct Outer { pub inner: Inner }
+        #[kernel] pub fn skewed(_: Block, _: DevComm, _outer: Outer) -> Result<()> { Ok(()) }
+        /// Puts";
+    package.edit("src/lib.rs", "/// Puts", kernel);
+    package.assert_rejected(&["the parameters of kernel `skewed` are laid out differently"]);
+}
+
+#[test]
+fn an_unsafe_kernel_has_an_unsafe_launcher() {
+    let package = Package::copy();
+    package.edit("src/lib.rs", "pub fn pass_on", "pub unsafe fn pass_on");
+    package.assert_rejected(&["call to unsafe function", "pass_on", "src/main.rs"]);
+}

@@ -48,6 +48,8 @@ enum Error {
     Io { path: PathBuf, source: io::Error },
     #[error("the crate does not compile for the GPU; the compiler's messages follow")]
     Compile,
+    #[error("the PTX does not say how the parameters of kernel `{0}` are laid out")]
+    Layout(String),
 }
 
 type Result<T> = std::result::Result<T, Error>;
@@ -117,7 +119,12 @@ impl Build {
         let module = match rust_src::find()? {
             Some(library) => {
                 println!("cargo::rustc-env=WARPWIRE_PTX_BUILT=1");
-                ptx::with_thread_limits(&nested::build(arch, &library)?)
+                let built = nested::build(arch, &library)?;
+                let (module, layouts) = ptx::take_layouts(&built)?;
+                for (name, fingerprint) in layouts {
+                    println!("cargo::rustc-env={name}={fingerprint}");
+                }
+                ptx::with_thread_limits(&module)
             }
             None => {
                 let package = variable("CARGO_PKG_NAME")?;

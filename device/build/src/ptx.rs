@@ -1,4 +1,39 @@
-//! Adds to rustc's PTX what Rust cannot express.
+//! Adds to rustc's PTX what Rust cannot express, and takes out what is meant for the host's build.
+
+use crate::{Error, Result};
+
+/// How the global variable begins in which `#[kernel]` states the fingerprint of its parameters' layout.
+const LAYOUT: &str = "warpwire_layout_";
+
+/// The module without those variables, and the name and value of each. Every kernel must have one.
+pub(crate) fn take_layouts(ptx: &str) -> Result<(String, Vec<(&str, u64)>)> {
+    let (mut module, mut layouts) = (String::with_capacity(ptx.len()), Vec::new());
+    for line in ptx.split_inclusive('\n') {
+        match layout(line) {
+            Some(layout) => layouts.push(layout),
+            None => module += line,
+        }
+    }
+    for entry in ptx.lines().filter_map(|line| line.strip_prefix(".visible .entry ")) {
+        // The routes and the thread limit follow the kernel's own name.
+        if let [_, "direct", kernel] = entry.rsplitn(3, '_').collect::<Vec<_>>()[..]
+            && !layouts.iter().any(|(name, _)| name[LAYOUT.len()..] == *kernel)
+        {
+            return Err(Error::Layout(kernel.to_owned()));
+        }
+    }
+    Ok((module, layouts))
+}
+
+/// Reads `.visible .global .align 8 .b8 NAME[8] = {1, 2};`, in which trailing zeros are left out.
+fn layout(line: &str) -> Option<(&str, u64)> {
+    let (name, bytes) =
+        line.strip_prefix(".visible .global .align 8 .b8 ")?.split_once("[8] = {")?;
+    let mut bytes = bytes.split_once('}')?.0.rsplit(',');
+    let value =
+        bytes.try_fold(0, |value, byte| Some(value << 8 | byte.trim().parse::<u64>().ok()?));
+    name.starts_with(LAYOUT).then_some((name, value?))
+}
 
 /// Gives each kernel the `.maxntid` that `#[kernel]` put at the end of its name, so that the
 /// assembler leaves enough registers for one block of that size, and spills none to fit two.
@@ -21,6 +56,22 @@ pub(crate) fn with_thread_limits(ptx: &str) -> String {
 
 #[cfg(test)]
 mod tests {
+    const ENTRY: &str = ".visible .entry to_direct_0a_direct_t32(\n)\n{\n}\n";
+
+    #[test]
+    fn layouts_are_taken_out_and_other_variables_stay() {
+        let variable = |name| format!(".visible .global .align 8 .b8 {name}[8] = {{1, 0, 255}};\n");
+        let (name, rest) = ("warpwire_layout_to_direct_0a", variable("table") + ENTRY);
+        let ptx = variable(name) + &rest;
+        assert_eq!(super::take_layouts(&ptx).unwrap(), (rest, vec![(name, 0xff_00_01)]));
+    }
+
+    #[test]
+    fn a_kernel_cannot_escape_the_comparison() {
+        let error = super::take_layouts(ENTRY).unwrap_err().to_string();
+        assert!(error.contains("`to_direct_0a`"), "{error}");
+    }
+
     #[test]
     fn only_kernels_get_a_limit() {
         let ptx =

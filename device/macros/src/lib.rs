@@ -11,7 +11,7 @@ use proc_macro::TokenStream;
 use proc_macro2::Span;
 use quote::{format_ident, quote};
 use syn::parse::Parser;
-use syn::{Error, FnArg, Ident, ItemFn, LitInt, Pat, Result, Type};
+use syn::{Error, FnArg, Ident, ItemFn, LitInt, Pat, Result, Safety, Type};
 
 struct Limits {
     max_threads: usize,
@@ -42,15 +42,18 @@ fn expand(options: TokenStream, item: TokenStream) -> Result<proc_macro2::TokenS
     let name = std::mem::replace(&mut body.sig.ident, Ident::new("__body", Span::call_site()));
     let vis = std::mem::replace(&mut body.vis, syn::Visibility::Inherited);
     let attrs = std::mem::take(&mut body.attrs);
+    let unsafety = matches!(body.sig.safety, Safety::Unsafe(_)).then(|| quote!(unsafe));
     // warpwire-build reads the suffix, since Rust has no way to write PTX's `.maxntid`.
     let stem = name.to_string().replace(|c: char| !c.is_ascii_alphanumeric(), "_");
     let [direct, proxy, gdaki] = ["direct", "proxy", "gdaki"]
         .map(|routes| format!("{stem}_{fingerprint:08x}_{routes}_t{max_threads}"));
+    let layout = format!("warpwire_layout_{stem}_{fingerprint:08x}");
 
     Ok(quote! {
         ::warpwire_device::__private::kernel! {
-            #(#attrs)* #vis fn #name(#(#args: #types),*);
+            #(#attrs)* #vis [#unsafety] fn #name(#(#args: #types),*);
             symbols: [#direct, #proxy, #gdaki],
+            layout: #layout,
             limits: ::warpwire_device::__private::Limits {
                 max_threads: #max_threads,
                 barriers_per_block: #barriers_per_block,

@@ -1,9 +1,12 @@
-//! `#[derive(Param)]`: the host's twin of a struct that a kernel takes.
+//! `#[derive(Param)]`: the layout of a struct that a kernel takes, and the host's twin of it.
 
 use proc_macro2::TokenStream;
 use quote::{format_ident, quote};
 use syn::punctuated::Punctuated;
-use syn::{Attribute, Data, DataStruct, DeriveInput, Error, Fields, Meta, Result, Token};
+use syn::{
+    Attribute, Data, DataStruct, DeriveInput, Error, Fields, FieldsNamed, Generics, Ident, Meta,
+    Result, Token,
+};
 
 pub(crate) fn expand(input: proc_macro::TokenStream) -> Result<TokenStream> {
     let DeriveInput { attrs, vis, ident: name, generics, data, .. } = syn::parse(input)?;
@@ -32,9 +35,12 @@ pub(crate) fn expand(input: proc_macro::TokenStream) -> Result<TokenStream> {
         all.params.push(syn::parse_quote!(#arg: #simt::launcher::Arg<#taken>));
     }
     let ((all, _, bounds), (_, own, _)) = (all.split_for_impl(), generics.split_for_impl());
+    let passable = passable(&name, generics.clone(), &fields);
 
     // Sound, since the struct is `repr(C)` and each field is bound with the caller's `holds`.
     Ok(quote! {
+        #passable
+
         #simt::host_only! {
             #[doc = #help]
             #[derive(Clone, Copy, Debug)]
@@ -48,6 +54,32 @@ pub(crate) fn expand(input: proc_macro::TokenStream) -> Result<TokenStream> {
             }
         }
     })
+}
+
+/// Describes the struct's layout, through all of its fields.
+fn passable(name: &Ident, mut generics: Generics, fields: &FieldsNamed) -> TokenStream {
+    let simt = quote!(::warpwire_device::__private::simt);
+    let names = fields.named.iter().map(|field| &field.ident);
+    let types: Vec<_> = fields.named.iter().map(|field| &field.ty).collect();
+    let is_pod = generics.params.is_empty().then(|| {
+        quote!({
+            #[allow(unused_imports)]
+            use #simt::form::Otherwise as _;
+            #simt::form::Probe::<#name>::IS_POD
+        })
+    });
+    let bounds = &mut generics.make_where_clause().predicates;
+    // The compiler accepts a bound that never holds only if it has a `for`.
+    for ty in &types {
+        bounds.push(syn::parse_quote!(for<'__any> #ty: #simt::form::Passable));
+    }
+    let (declared, own, bounds) = generics.split_for_impl();
+    quote! {
+        impl #declared #simt::form::Passable<#is_pod> for #name #own #bounds {
+            const FORM: #simt::form::Form =
+                #simt::form::Form::with_fields::<Self>(#simt::fingerprint!(Self { #(#names: #types),* }));
+        }
+    }
 }
 
 fn is_repr_c(attr: &Attribute) -> bool {

@@ -1,7 +1,9 @@
-//! What a kernel's parameters are, for a host that was not compiled with it.
+//! What a kernel's parameters are, for a host that was not compiled with it and for comparing two builds.
 
 use core::any::type_name;
 use core::marker::PhantomData;
+
+use crate::layout::Fingerprint;
 
 /// What a host must pass for a parameter.
 #[repr(u32)]
@@ -30,17 +32,32 @@ pub struct Form {
     pub size: usize,
     /// Its alignment.
     pub align: usize,
+    /// Its layout.
+    pub layout: Fingerprint,
 }
 
 impl Form {
     /// A parameter of `kind` that is, or holds, `T`.
     pub const fn of<T>(kind: Kind) -> Self {
-        Self { kind, name: type_name::<T>, size: size_of::<T>(), align: align_of::<T>() }
+        Self {
+            kind,
+            name: type_name::<T>,
+            size: size_of::<T>(),
+            align: align_of::<T>(),
+            layout: Fingerprint::of::<T>(),
+        }
+    }
+
+    /// A struct `T` with `#[derive(Param)]`.
+    pub const fn with_fields<T>(layout: Fingerprint) -> Self {
+        Self { layout, ..Self::of::<T>(Kind::Opaque) }
     }
 }
 
-/// A type that any host can pass.
-pub trait Passable {
+/// A type that knows how it is passed.
+///
+/// A struct that is `Pod` has this already, so `#[derive(Param)]` gives it the `UNUSED` one.
+pub trait Passable<const UNUSED: bool = false> {
     /// How.
     const FORM: Form;
 }
@@ -57,8 +74,15 @@ impl<T: Passable> Probe<T> {
     pub const FORM: Form = T::FORM;
 }
 
+impl<T: bytemuck::Pod> Probe<T> {
+    /// The type is plain data.
+    pub const IS_POD: bool = true;
+}
+
 /// See [`Probe`].
 pub trait Otherwise {
+    /// The type is not plain data.
+    const IS_POD: bool = false;
     /// An opaque form.
     const FORM: Form;
 }

@@ -23,6 +23,7 @@ pub use nvptx::*;
 mod e4m3;
 pub mod form;
 mod host_only;
+pub mod layout;
 
 use core::sync::atomic::Ordering;
 

@@ -5,13 +5,14 @@
 #[macro_export]
 macro_rules! kernel {
     (
-        $(#[$attr:meta])* $vis:vis fn $name:ident($($arg:ident: $ty:ty),*);
-        symbols: [$direct:literal, $proxy:literal, $gdaki:literal], limits: $limits:expr, header: $header:ty, enter: $enter:path,
+        $(#[$attr:meta])* $vis:vis [$($unsafe:tt)?] fn $name:ident($($arg:ident: $ty:ty),*);
+        symbols: [$direct:literal, $proxy:literal, $gdaki:literal], layout: $layout:literal,
+        limits: $limits:expr, header: $header:ty, enter: $enter:path,
         $body:item
     ) => {
         $(#[$attr])*
         #[allow(clippy::too_many_arguments)]
-        $vis fn $name($($arg: impl $crate::launcher::Arg<$ty>),*) -> $crate::launcher::Call {
+        $vis $($unsafe)? fn $name($($arg: impl $crate::launcher::Arg<$ty>),*) -> $crate::launcher::Call {
             $body
 
             #[repr(C)]
@@ -21,8 +22,18 @@ macro_rules! kernel {
                 $($arg: $ty),*
             }
 
+            const _: () = ::core::assert!(
+                $crate::fingerprint!(__Params { $($arg: $ty),* }).agrees_with(::core::option_env!($layout)),
+                ::core::concat!(
+                    "the parameters of kernel `", ::core::stringify!($name), "` are laid out differently ",
+                    "for the host and for the GPU. Look for a `cfg` on one of their types or fields: ",
+                    "the GPU's build has another target, and never has `debug_assertions` or `test`"
+                )
+            );
+
             unsafe fn __entry(params: *const u8, routes: $crate::Routes) {
                 // SAFETY: the host passes the block made below, with the header of a live devcomm.
+                // If the kernel is unsafe, so is the launcher, whose caller has vouched for it.
                 unsafe {
                     let params = params.cast::<__Params>().read_unaligned();
                     $enter(params.__header.assume_init(), routes, |block, comm| __body(block, comm, $(params.$arg),*))

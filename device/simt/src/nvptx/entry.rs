@@ -20,13 +20,14 @@ macro_rules! entry_point {
 #[macro_export]
 macro_rules! kernel {
     (
-        $(#[$attr:meta])* $vis:vis fn $name:ident($($arg:ident: $ty:ty),*);
-        symbols: [$direct:literal, $proxy:literal, $gdaki:literal], limits: $limits:expr, header: $header:ty, enter: $enter:path,
+        $(#[$attr:meta])* $vis:vis [$($unsafe:tt)?] fn $name:ident($($arg:ident: $ty:ty),*);
+        symbols: [$direct:literal, $proxy:literal, $gdaki:literal], layout: $layout:literal,
+        limits: $limits:expr, header: $header:ty, enter: $enter:path,
         $body:item
     ) => {
         $(#[$attr])*
         #[allow(dead_code, clippy::too_many_arguments)]
-        $vis fn $name() {
+        $vis $($unsafe)? fn $name() {
             $body
 
             #[repr(C)]
@@ -34,6 +35,10 @@ macro_rules! kernel {
                 __header: $header,
                 $($arg: $ty),*
             }
+
+            // warpwire-build takes this out of the module, for the host's build to compare.
+            #[unsafe(export_name = $layout)]
+            static __LAYOUT: u64 = $crate::fingerprint!(__Params { $($arg: $ty),* }).0;
 
             #[inline(always)]
             unsafe fn __run(params: __Params, routes: $crate::Routes) {
