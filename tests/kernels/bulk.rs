@@ -63,8 +63,8 @@ pub fn peek(
 ) -> Result<()> {
     let memory = match mistake {
         1 => words.cast().unwrap(),
-        2 => block.shared_memory().take(255),
-        _ => block.shared_memory().take(256),
+        2 => block.shared_memory().take(127),
+        _ => block.shared_memory().take(128),
     };
     let mut buffer = BulkBuffer::new(block, memory);
     let held = buffer.data().cast::<u32>().unwrap();

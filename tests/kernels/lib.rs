@@ -30,6 +30,7 @@ pub mod reduce;
 pub mod script;
 pub mod signals;
 pub mod simt;
+pub mod soundness;
 pub mod support;
 pub mod teams;
 pub mod transfers;

@@ -34,8 +34,10 @@ pub fn storm(
     let (me, rounds) = (block.index() * block.size() + block.thread_rank(), inbox.len() / threads);
     let gin = match sharing {
         BY_ALL => comm.gin(me % contexts)?,
-        BY_BLOCK => comm.gin(block.index())?.shared_by(Sharing::Block),
-        _ => comm.gin(me)?.shared_by(Sharing::Thread),
+        // SAFETY: no two blocks have one index, and the tests launch one kernel at a time.
+        BY_BLOCK => unsafe { comm.gin(block.index())?.shared_by(Sharing::Block) },
+        // SAFETY: the same for threads.
+        _ => unsafe { comm.gin(me)?.shared_by(Sharing::Thread) },
     };
     for round in 0..rounds {
         if me / 32 == failing && round == rounds / 2 {

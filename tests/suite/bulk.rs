@@ -1,7 +1,6 @@
 //! Copies by the copy engine, and by the threads where it cannot.
 
 use warpwire::{ErrorKind, Grid, Requirements, Result};
-use warpwire_device::BULK_OVERHEAD;
 use warpwire_suite::bulk::{copy_ranges, pass_on, peek};
 
 use crate::common::{Rank, Setup, assert_error, assert_same, job, patterned, random_bytes};
@@ -29,8 +28,7 @@ fn any_range_is_copied_exactly() {
             }
             expected.push(0);
             let (ranges, source) = (rank.buffer_from(&ranges)?, rank.buffer_from(&source)?);
-            let (target, each) =
-                (rank.buffer(expected.len())?, room.next_multiple_of(16) + BULK_OVERHEAD);
+            let (target, each) = (rank.buffer(expected.len())?, room.next_multiple_of(16));
             let grid = Grid::new(1, 64).shared_bytes(2 * each);
             rank.compute(grid, copy_ranges(&ranges, &source, &target, each))?;
             assert_same(&rank.read(&target)?, &expected, room);
@@ -70,7 +68,7 @@ fn mistakes_stop_the_thread_and_nothing_more() {
     Setup::mapped().run(1, |rank| {
         for (mistake, words) in [
             (1, "a bulk buffer needs shared memory"),
-            (2, "a bulk buffer needs at least 256 bytes, not 255"),
+            (2, "a bulk buffer needs at least 128 bytes, not 127"),
             (3, "132 bytes do not fit a bulk buffer of 128"),
             // With a load under way.
             (4, "index 4 is out of bounds"),

@@ -26,4 +26,5 @@ mod reduce;
 mod routes;
 mod script;
 mod simt;
+mod soundness;
 mod verbs;

@@ -124,7 +124,8 @@ impl<C: Coop> BarrierSession<C> {
             let contexts = if first == end { 0..1 } else { first..end };
             messages = contexts.len() as u64;
             for context in contexts {
-                let gin = Gin::new(self.comm, context).released();
+                // SAFETY: `arrive` has synchronised the group, and fenced on this thread.
+                let gin = unsafe { Gin::new(self.comm, context).released() };
                 match self.comm.gdaki {
                     true => gdaki::arrive(gin, peer, arrived(bank)),
                     false => ring::submit(gin, Descriptor { signal, ..Descriptor::empty(peer.0) }),

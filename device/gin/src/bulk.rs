@@ -2,19 +2,25 @@
 
 use bytemuck::Pod;
 use warpwire_abi::Act;
-use warpwire_simt::{BULK_ALIGN, bulk, mem, thread};
+use warpwire_simt::{BULK_ALIGN, BULK_BARRIERS, BULK_BUFFERS, WARP_SIZE, bulk, mem, thread};
 
 use crate::fault::stop;
 use crate::inspect::Sighting;
 use crate::route::direct;
 use crate::wait::Interrupt;
-use crate::{Coop, DevComm, Gin, LocalMemory, Notify, Peer, RemoteMemory, Result, Span};
+use crate::{
+    Atomic, Coop, DevComm, Gin, LocalMemory, Notify, Ordering, Peer, RemoteMemory, Result, Scope,
+    Span,
+};
 
-/// The bytes of its memory that a [`BulkBuffer`] keeps for itself.
-pub const BULK_OVERHEAD: usize = 128;
+/// The bytes of its memory that a [`BulkBuffer`] keeps for itself: none.
+pub const BULK_OVERHEAD: usize = 0;
+
+/// The smallest buffer.
+const LEAST_BYTES: usize = 128;
 
 /// The parts of the buffer that a long copy keeps in flight. Each has a barrier.
-const STAGES: usize = 4;
+const STAGES: usize = BULK_BARRIERS;
 
 /// Shared memory that the SM's copy engine (TMA) fills and empties while the threads do other work.
 ///
@@ -25,12 +31,15 @@ const STAGES: usize = 4;
 /// The emulator finishes each copy as late as it may, so that a missing [`wait`](Self::wait) or
 /// [`flush`](Self::flush) gives wrong data. A load that outlasts the devcomm's deadline stops the thread.
 ///
+/// A block can have 64 at once. The barriers on which they wait lie where no [`Span`] reaches, in 2 KiB
+/// of shared memory that a kernel with bulk buffers has besides what its launch asks for.
+///
 /// ```
-/// use warpwire_device::{BULK_OVERHEAD, BulkBuffer, prelude::*};
+/// use warpwire_device::{BulkBuffer, prelude::*};
 ///
 /// // Reads a row once, and writes it twice.
 /// fn duplicate(block: Block, row: Span<f32>, first: Span<f32>, second: Span<f32>) {
-///     let memory = block.shared_memory().take(4 * row.len() + BULK_OVERHEAD);
+///     let memory = block.shared_memory().take(4 * row.len());
 ///     let mut buffer = BulkBuffer::new(block, memory);
 ///     buffer.load(row);
 ///     buffer.store(first);
@@ -42,9 +51,9 @@ const STAGES: usize = 4;
 pub struct BulkBuffer<C: Coop> {
     coop: C,
     data: Span<u8>,
-    barriers: *mut u64,
-    /// Bit `i` is the parity of barrier `i`'s current phase. Only the leader's counts.
-    parities: u32,
+    /// Bit `i` is the parity of barrier `i`'s current phase. Above those is the number of the buffer's
+    /// barriers among the block's, which saves a register. Only the leader's counts.
+    barriers: u32,
     /// The engine has a load that nobody has waited for.
     in_engine: bool,
     /// The engine has been ordered after the group's own accesses since the last wait.
@@ -53,7 +62,8 @@ pub struct BulkBuffer<C: Coop> {
 
 impl<C: Coop> BulkBuffer<C> {
     /// Gives `coop` a buffer in `memory`, which is fastest if aligned to 128 bytes. Stops the thread
-    /// unless that is shared memory, aligned to 16 bytes, and at least twice [`BULK_OVERHEAD`].
+    /// unless that is shared memory, aligned to 16 bytes, and at least 128 bytes long, or if the
+    /// block has too many buffers.
     #[inline(always)]
     #[track_caller]
     pub fn new(coop: C, memory: Span<u8>) -> Self {
@@ -61,23 +71,16 @@ impl<C: Coop> BulkBuffer<C> {
         if !bulk::is_shared(start) || !start.addr().is_multiple_of(BULK_ALIGN) {
             stop!("a bulk buffer needs shared memory that is aligned to {} bytes", BULK_ALIGN);
         }
-        if memory.len() < 2 * BULK_OVERHEAD {
-            stop!("a bulk buffer needs at least {} bytes, not {}", 2 * BULK_OVERHEAD, memory.len());
+        if memory.len() < LEAST_BYTES {
+            stop!("a bulk buffer needs at least {} bytes, not {}", LEAST_BYTES, memory.len());
         }
-        let barriers = start.cast::<u64>();
         coop.sync();
-        if coop.is_leader() {
-            for stage in 0..STAGES {
-                // SAFETY: the barriers lie in the overhead.
-                unsafe { bulk::open(barriers.add(stage)) };
-            }
-        }
-        let data = memory.slice(BULK_OVERHEAD..);
-        Self { coop, data, barriers, parities: 0, in_engine: false, ordered: false }
+        let barriers = if coop.is_leader() { open_barriers() << STAGES } else { 0 };
+        Self { coop, data: memory, barriers, in_engine: false, ordered: false }
     }
 
-    /// The buffer's bytes: its memory, less the overhead. Touch them only after a
-    /// [`wait`](Self::wait), and before the next load or store.
+    /// The buffer's bytes. Touch them only after a [`wait`](Self::wait), and before the next load or
+    /// store.
     #[inline(always)]
     pub fn data(&self) -> Span<u8> {
         self.data
@@ -207,11 +210,16 @@ impl<C: Coop> BulkBuffer<C> {
     }
 
     #[inline(always)]
+    fn barrier(&self, stage: usize) -> bulk::Barrier {
+        bulk::barrier(self.barriers >> STAGES, stage)
+    }
+
+    #[inline(always)]
     fn start_load(&self, stage: usize, to: Span<u8>, from: Span<u8>) {
         let bytes = from.len() as u32;
         // SAFETY: the callers have checked that `from` suits the engine and fits `to`, and have
         // awaited the stage's last load.
-        unsafe { bulk::load(to.as_ptr(), from.as_ptr(), bytes, self.barriers.add(stage)) };
+        unsafe { bulk::load(to.as_ptr(), from.as_ptr(), bytes, self.barrier(stage)) };
     }
 
     #[inline(always)]
@@ -219,10 +227,10 @@ impl<C: Coop> BulkBuffer<C> {
     fn await_load(&mut self, stage: usize) {
         let mut started = 0;
         // SAFETY: the barriers are open until the buffer is dropped.
-        while !unsafe { bulk::has_landed(self.barriers.add(stage), self.parities >> stage & 1) } {
+        while !unsafe { bulk::has_landed(self.barrier(stage), self.barriers >> stage & 1) } {
             started = keep_waiting(started);
         }
-        self.parities ^= 1 << stage;
+        self.barriers ^= 1 << stage;
     }
 
     #[inline(always)]
@@ -251,8 +259,10 @@ impl<C: Coop> Drop for BulkBuffer<C> {
         if self.coop.is_leader() {
             for stage in 0..STAGES {
                 // SAFETY: `new` opened it, and no load is under way.
-                unsafe { bulk::close(self.barriers.add(stage)) };
+                unsafe { bulk::close(self.barrier(stage)) };
             }
+            // Released to `open_barriers`.
+            taken().fetch_and(!(1 << (self.barriers >> STAGES)), Ordering::Release);
         }
     }
 }
@@ -277,7 +287,7 @@ impl Gin {
         };
         let sighting = Sighting::transfer(self, Act::Put, peer, source.bytes().len(), then);
         let outcome = direct::send(
-            self.comm,
+            self,
             coop,
             peer,
             then,
@@ -286,6 +296,37 @@ impl Gin {
         );
         sighting.end(coop, outcome)
     }
+}
+
+#[inline(always)]
+fn taken() -> Atomic<u64> {
+    // SAFETY: the word is the block's.
+    unsafe { Atomic::new(bulk::taken(), Scope::Block) }
+}
+
+/// Opens barriers that no other buffer of the block has, and gives their number.
+#[inline(always)]
+#[track_caller]
+fn open_barriers() -> u32 {
+    // Warps that have a buffer each all succeed at once.
+    let mut number = thread::thread_idx() / WARP_SIZE;
+    loop {
+        thread::keep_rolled();
+        // This acquires the drop of the buffer that had them last.
+        let others = taken().fetch_or(1 << number, Ordering::Acquire);
+        if others >> number & 1 == 0 {
+            break;
+        }
+        number = others.trailing_ones();
+        if number == BULK_BUFFERS {
+            stop!("a block can have {} bulk buffers at once", BULK_BUFFERS);
+        }
+    }
+    for stage in 0..STAGES {
+        // SAFETY: the bit has made them this thread's.
+        unsafe { bulk::open(bulk::barrier(number, stage)) };
+    }
+    number
 }
 
 #[inline(always)]

@@ -22,8 +22,20 @@
 //! A method that takes a [`Coop`] is collective: every thread of that group calls it, with the same
 //! arguments, and all get the same result.
 //!
-//! Nothing here can hang or write out of bounds. A failed call records a [`Fault`] for the host and
-//! returns it. A bad index, like a panic, records one and *stops the thread*.
+//! Safe code cannot write out of bounds, and every wait for a signal, a peer or a queue has a deadline.
+//! A failed call records a [`Fault`] for the host and returns it. A bad index, like a panic, records one
+//! and *stops the thread*.
+//!
+//! Two mistakes can still hang a kernel with no report. One is a loop of your own that never ends, such
+//! as a spin on a load: use [`DevComm::wait_until`]. The other, on a GPU, is threads of one group at
+//! different [`Coop::sync`]s or collective calls; the emulator reports that.
+//!
+//! Spans, views, peers, signals and all other handles are good for one launch. None is `Send` or `Sync`,
+//! so none can be kept in a static:
+//!
+//! ```compile_fail,E0277
+//! static KEPT: std::sync::Mutex<Option<warpwire_device::Signal>> = std::sync::Mutex::new(None);
+//! ```
 #![no_std]
 
 mod barrier;
@@ -73,7 +85,12 @@ pub use warpwire_simt::Scope;
 /// | `max_threads = N` | The largest block; 1,024 by default. A smaller one leaves each thread more registers. |
 /// | `barriers_per_block = N` | Refuse a launch unless the devcomm has `N` barriers for each block. |
 /// | `signals_per_block = N` | The same for signals. |
-/// | `never_waits` | No block waits for another block or rank, so the grid may exceed what can be resident. |
+/// | `never_waits` | No block waits for another block or rank, so the grid may exceed what can be resident. A block that does wait for one that has yet to start times out. |
+///
+/// The launcher of an `unsafe fn` is unsafe too, and its caller answers for every launch of the call.
+///
+/// The crate does not compile if a `cfg` lays a kernel's parameters out differently for the host and
+/// for the GPU, whose build never has `debug_assertions`.
 pub use warpwire_macros::kernel;
 
 /// Lets a kernel take a struct, whose fields are any types that a kernel can take.
@@ -119,6 +136,9 @@ pub mod __private {
     pub use warpwire_simt as simt;
     pub use warpwire_simt::{Limits, kernel};
 }
+
+/// Keeps a handle on the thread that it was made for, and so within its launch.
+type NotSend = core::marker::PhantomData<*const ()>;
 
 mod sealed {
     pub trait Sealed {}

@@ -1,5 +1,6 @@
 //! Signals and counters, and what a put does to them.
 
+use core::marker::PhantomData;
 use core::mem::offset_of;
 
 use bytemuck::{Pod, Zeroable};
@@ -8,7 +9,7 @@ use warpwire_simt::{atomic, thread};
 
 use crate::memory::Table;
 use crate::sealed::Sealed;
-use crate::{Atomic, DevComm, Ordering, Peer, Scope, View, wait};
+use crate::{Atomic, DevComm, NotSend, Ordering, Peer, Scope, View, wait};
 
 /// A 64-bit count on each rank that peers add to. It starts at zero and wraps around.
 ///
@@ -56,9 +57,14 @@ pub struct CounterTick(pub(crate) Counter);
 
 /// The address of some [`SignalWords`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Words(u64);
+pub struct Words(u64, NotSend);
 
 impl Words {
+    #[inline(always)]
+    fn new(address: u64) -> Self {
+        Self(address, PhantomData)
+    }
+
     #[inline(always)]
     fn at(self, offset: usize) -> Atomic<u64> {
         // SAFETY: the words lie in a resource block or a window, which outlives the launch.
@@ -128,7 +134,7 @@ impl Signal {
     #[inline(always)]
     pub(crate) fn indexed(comm: DevComm, index: u32) -> Self {
         let offset = comm.header.layout.signal(index);
-        let local = Words(comm.header.resources + u64::from(offset));
+        let local = Words::new(comm.header.resources + u64::from(offset));
         Self { table: comm.table(), offset: offset as usize, local, index: Some(index) }
     }
 
@@ -150,7 +156,7 @@ impl View<SignalCell> {
         Signal {
             table: cell.table,
             offset: cell.offset,
-            local: Words(cell.local().as_ptr() as u64),
+            local: Words::new(cell.local().as_ptr() as u64),
             index: None,
         }
     }
@@ -168,7 +174,7 @@ impl SignalAdd {
     #[inline(always)]
     pub(crate) fn direct(self, comm: DevComm, peer: Peer) -> Option<(Atomic<u64>, u64)> {
         let base = self.signal.table.direct(comm, peer)?;
-        Some((Words(base + self.signal.offset as u64).direct(), self.value))
+        Some((Words::new(base + self.signal.offset as u64).direct(), self.value))
     }
 
     /// The memory that holds the word, its offset there, and the value.
@@ -195,7 +201,7 @@ impl Counter {
     pub(crate) fn new(comm: DevComm, index: u32) -> Self {
         Self {
             index,
-            local: Words(comm.header.resources + u64::from(comm.header.layout.counter(index))),
+            local: Words::new(comm.header.resources + u64::from(comm.header.layout.counter(index))),
         }
     }
 

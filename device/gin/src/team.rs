@@ -1,14 +1,23 @@
 //! Teams and peers.
 
+use core::fmt;
+use core::marker::PhantomData;
+
 use warpwire_abi::{BarrierKind, Members};
 use warpwire_simt::mem;
 
-use crate::{Result, fault};
+use crate::{NotSend, Result, fault};
 
 /// A rank to communicate with, which may be this one. Only a [`Team`] makes one, so it is always in
 /// range.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Peer(pub(crate) u32);
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Peer(pub(crate) u32, NotSend);
+
+impl fmt::Debug for Peer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Peer").field(&self.0).finish()
+    }
+}
 
 impl Peer {
     /// Its rank in the world.
@@ -48,7 +57,7 @@ impl Team {
             stride: 1,
             size: members.size,
             position: Some(members.me),
-            me: Peer(rank),
+            me: Peer(rank, PhantomData),
             kind,
         }
     }
@@ -140,10 +149,10 @@ impl Team {
     pub(crate) fn member(self, index: u32) -> Peer {
         let entry = self.first + index * self.stride;
         if self.list == 0 {
-            return Peer(entry);
+            return Peer(entry, PhantomData);
         }
         // SAFETY: `strided` keeps every entry within the list, which outlives the launch.
-        Peer(unsafe { mem::load((self.list as *const u32).add(entry as usize)) })
+        Peer(unsafe { mem::load((self.list as *const u32).add(entry as usize)) }, PhantomData)
     }
 }
 

@@ -1,8 +1,8 @@
 //! The SIMT machine, twice: as PTX for NVIDIA GPUs, and as an emulator for any CPU.
 //!
 //! This crate is internal: `warpwire-device` wraps it in safe types. Both machines export the same
-//! functions from `thread`, `sync`, `warp`, `mem`, `bulk`, `atomic` and `float`. No other crate holds
-//! inline PTX or asks what it is compiled for.
+//! functions from `thread`, `sync`, `warp`, `mem`, `bulk`, `atomic`, `float` and `promise`. No other
+//! crate holds inline PTX or asks what it is compiled for.
 #![cfg_attr(target_arch = "nvptx64", no_std, allow(internal_features))]
 #![cfg_attr(
     target_arch = "nvptx64",
@@ -36,6 +36,12 @@ pub const NAMED_BARRIERS: u32 = 16;
 /// The addresses and sizes of bulk copies are multiples of this.
 pub const BULK_ALIGN: usize = 16;
 
+/// The bulk buffers that a block can have at once: one for each bit of a word.
+pub const BULK_BUFFERS: u32 = u64::BITS;
+
+/// The barriers of each.
+pub const BULK_BARRIERS: usize = 4;
+
 /// The threads for which an atomic operation or a fence holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -56,6 +62,15 @@ pub struct Reach {
     /// The word is known not to be in shared memory. Otherwise a GPU has to wait for the answer, and
     /// to carry a slow path.
     pub global: bool,
+}
+
+/// Who a thread has promised are the only users of a context's queue.
+#[derive(Clone, Copy, Debug)]
+pub struct Sharers {
+    /// The threads of its block.
+    pub in_block: bool,
+    /// The thread itself.
+    pub alone: bool,
 }
 
 /// An atomic read-modify-write.

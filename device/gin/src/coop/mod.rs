@@ -4,8 +4,6 @@ mod block;
 mod tile;
 mod warp_group;
 
-use core::marker::PhantomData;
-
 use bytemuck::Pod;
 use warpwire_simt::{WARP_SIZE, mem, thread};
 
@@ -13,6 +11,7 @@ pub use block::{Block, Thread};
 pub use tile::{Tile, Warp};
 pub use warp_group::WarpGroup;
 
+use crate::NotSend;
 use crate::sealed::Sealed;
 
 /// A group of threads within a block.
@@ -110,6 +109,3 @@ impl Iterator for Dealt {
         })
     }
 }
-
-/// Keeps a group on the thread that it was made for.
-type NotSend = PhantomData<*const ()>;

@@ -1,5 +1,7 @@
 //! Waiting for a context's operations to complete on this rank.
 
+use core::marker::PhantomData;
+
 use warpwire_abi::Act;
 use warpwire_simt::thread::block_faulted;
 
@@ -7,7 +9,7 @@ use crate::fault::{Number, verdict};
 use crate::inspect::Sighting;
 use crate::route::{gdaki, inbox, ring};
 use crate::wait::{self, Watch};
-use crate::{Coop, Gin, Result};
+use crate::{Coop, Gin, NotSend, Result};
 
 /// Stands for the operations that a group had begun when it called [`Gin::flush_async`].
 #[derive(Clone, Copy, Debug)]
@@ -16,6 +18,7 @@ pub struct Ticket {
     context: u32,
     /// A slot of the proxy's ring, where only the leader's counts; or the number of a GDAKI flush.
     mark: u64,
+    _here: NotSend,
 }
 
 impl Gin {
@@ -27,7 +30,8 @@ impl Gin {
         if self.comm.gdaki {
             coop.sync();
             let mark = gdaki::flush::begin(self, coop);
-            return self.wait_flushed(coop, Ticket { context: self.context, mark });
+            return self
+                .wait_flushed(coop, Ticket { context: self.context, mark, _here: PhantomData });
         }
         let ticket = self.flush_async(coop);
         if self.comm.network && coop.is_leader() {
@@ -48,7 +52,7 @@ impl Gin {
         } else if self.comm.network && coop.is_leader() {
             mark = ring::producer(self).ticket().into();
         }
-        Ticket { context: self.context, mark }
+        Ticket { context: self.context, mark, _here: PhantomData }
     }
 
     /// Whether the flush of `ticket` is over. It never waits, but it does help transfers along.
@@ -86,7 +90,7 @@ impl Gin {
     }
 
     #[inline(always)]
-    fn completed(self, Ticket { context, mark }: Ticket) -> bool {
+    fn completed(self, Ticket { context, mark, .. }: Ticket) -> bool {
         !self.comm.network || ring::producer(Self { context, ..self }).completed(mark as u32)
     }
 }

@@ -1,12 +1,15 @@
 //! A context: put, get and signal.
 
 mod flush;
+mod promises;
 mod signals;
 
 use bytemuck::Pod;
 use warpwire_abi::Act;
 
 pub use self::flush::Ticket;
+pub use self::promises::Sharing;
+pub(crate) use self::promises::check_sharers;
 use crate::inspect::Sighting;
 use crate::route::{direct, gdaki, proxy};
 use crate::{Coop, DevComm, LocalMemory, Notify, Peer, RemoteMemory, Result, SignalAdd, fault};
@@ -27,18 +30,6 @@ pub struct Gin {
 pub(crate) const DEFERRED: u32 = 1;
 pub(crate) const RELEASED: u32 = 2;
 
-/// Who uses a context at the same time.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Sharing {
-    /// Any threads of the rank. The default.
-    Gpu,
-    /// The threads of one block.
-    Block,
-    /// One thread, or the leader of one group.
-    Thread,
-}
-
 impl Gin {
     #[inline(always)]
     pub(crate) fn new(comm: DevComm, context: u32) -> Self {
@@ -50,14 +41,6 @@ impl Gin {
         self.options & option != 0
     }
 
-    /// Promises that only these threads use the context until they next synchronise with others,
-    /// which makes its queue cheaper. A broken promise loses operations.
-    #[inline(always)]
-    #[must_use]
-    pub fn shared_by(self, sharing: Sharing) -> Self {
-        Self { sharing, ..self }
-    }
-
     /// Holds the doorbell back: more operations follow soon, and the route may send them together.
     /// The next operation that is not deferred rings it. If none comes, the proxy's short timer does;
     /// with GDAKI, the block's next wait or its end.
@@ -65,15 +48,6 @@ impl Gin {
     #[must_use]
     pub fn deferred(self) -> Self {
         Self { options: self.options | DEFERRED, ..self }
-    }
-
-    /// Promises that each calling group's leader has made a release [`fence`](crate::fence) at
-    /// system scope since the stores that its operations send or vouch for. One fence can then serve
-    /// many operations.
-    #[inline(always)]
-    #[must_use]
-    pub fn released(self) -> Self {
-        Self { options: self.options | RELEASED, ..self }
     }
 
     /// Copies `from`, on this rank, into `to` on `peer`, and then does what `then` asks. The two
@@ -99,11 +73,12 @@ impl Gin {
                 to.len()
             ));
         }
+        self.check_released(coop, source.bytes());
         let sighting =
             Sighting::transfer(self, Act::Put, peer, source.len() * size_of::<T>(), then);
         let outcome = match to.table.is_direct(self.comm, peer) {
             true => direct::send(
-                self.comm,
+                self,
                 coop,
                 peer,
                 then,
@@ -136,7 +111,7 @@ impl Gin {
         let sighting = Sighting::transfer(self, Act::Put, peer, size_of::<T>(), then);
         let outcome = match to.direct(self.comm, peer) {
             Some(to) => direct::send(
-                self.comm,
+                self,
                 coop,
                 peer,
                 then,
@@ -174,7 +149,7 @@ impl Gin {
         let sighting = Sighting::transfer(self, Act::Get, peer, target.len() * size_of::<T>(), ());
         let outcome = match from.direct(self.comm, peer) {
             Some(from) => direct::send(
-                self.comm,
+                self,
                 coop,
                 peer,
                 (),
@@ -193,7 +168,7 @@ impl Gin {
     pub fn signal(self, coop: impl Coop, peer: Peer, add: SignalAdd) -> Result<()> {
         let sighting = Sighting::transfer(self, Act::Signal, peer, 0, ());
         let outcome = match add.direct(self.comm, peer) {
-            Some(_) => direct::send(self.comm, coop, peer, add, || ()),
+            Some(_) => direct::send(self, coop, peer, add, || ()),
             None if self.comm.gdaki => gdaki::signal(self, coop, peer, add),
             None => proxy::signal(self, coop, peer, add),
         };

@@ -89,8 +89,9 @@ impl Gin {
         // The leader may just have ended an epoch.
         coop.sync();
         let epoch = slots.local().load(0) as u32;
-        // A word vouches for nothing but itself, so there is nothing to release.
-        Ok(LowLatency { gin: self.released(), coop, team, slots, epoch, _values: PhantomData })
+        // SAFETY: a word vouches for nothing but itself, so there is nothing to release.
+        let gin = unsafe { self.released() };
+        Ok(LowLatency { gin, coop, team, slots, epoch, _values: PhantomData })
     }
 }
 

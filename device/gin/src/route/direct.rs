@@ -5,7 +5,7 @@ use warpwire_simt::mem;
 use warpwire_simt::thread::block_faulted;
 
 use crate::fault::verdict;
-use crate::{Coop, DevComm, Notify, Ordering, Peer, Result, Scope, Span, View};
+use crate::{Coop, Gin, Notify, Ordering, Peer, Result, Scope, Span, View};
 
 /// Lets each thread do its share of a transfer, and then notifies.
 ///
@@ -14,15 +14,19 @@ use crate::{Coop, DevComm, Notify, Ordering, Peer, Result, Scope, Span, View};
 #[inline(always)]
 #[track_caller]
 pub(crate) fn send(
-    comm: DevComm,
+    gin: Gin,
     coop: impl Coop,
     peer: Peer,
     then: impl Notify,
     share: impl FnOnce(),
 ) -> Result<()> {
     let (add, tick) = then.split();
-    let add = add.and_then(|add| add.direct(comm, peer));
+    let add = add.and_then(|add| add.direct(gin.comm, peer));
     coop.sync();
+    if coop.is_leader() {
+        // This route has no queue, but a kernel that is tried on it should be right on the others.
+        gin.check_sharing();
+    }
     let sound = !block_faulted();
     share();
     // The assembler then overlaps this lookup with the loads of the copy.

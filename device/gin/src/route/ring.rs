@@ -105,6 +105,7 @@ pub(crate) fn let_proxy_look() {
 #[inline(always)]
 #[track_caller]
 pub(crate) fn submit(gin: Gin, descriptor: Descriptor) {
+    gin.check_sharing();
     let ring = producer(gin);
     let slots = Descriptor { deferred: gin.has(DEFERRED), ..descriptor }.encode();
     let size = Position { slot: 1 + u32::from(slots.1.is_some()), unit: 0 };

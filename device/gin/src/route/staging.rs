@@ -50,6 +50,9 @@ impl Piece {
         // A lane that has stopped would leave its share out, and a stopped leader would reserve nothing.
         coop.sync();
         verdict(coop.all(!block_faulted()))?;
+        if coop.is_leader() {
+            gin.check_sharing();
+        }
         let first =
             coop.broadcast(if coop.is_leader() { ring.reserve(size).start.pack() } else { 0 });
         let room = Reservation { start: Position::unpack(first), size };

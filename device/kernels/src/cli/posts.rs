@@ -21,7 +21,8 @@ pub fn post_flood(
 ) -> Result<()> {
     let gin = match own_contexts {
         0 => comm.gin(0)?,
-        _ => comm.gin(block.index())?.shared_by(Sharing::Block),
+        // SAFETY: no two blocks have one index, and the benchmark launches one kernel at a time.
+        _ => unsafe { comm.gin(block.index())?.shared_by(Sharing::Block) },
     };
     let (peer, signal) = (comm.world().neighbour(-1), comm.signal(0)?);
     if block.thread_rank() < producers {

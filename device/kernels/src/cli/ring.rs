@@ -38,8 +38,8 @@ pub fn ring_flood(
     let (gin, me, to) = (comm.gin(0)?, comm.world().me(), to.at(0));
     if block.warp().thread_rank() < lanes as usize {
         match fence {
-            // A value needs no fence, since it travels inside its descriptor.
-            0 => flood(block, gin.released(), me, to, rounds)?,
+            // SAFETY: a value needs no fence, since it travels inside its descriptor.
+            0 => flood(block, unsafe { gin.released() }, me, to, rounds)?,
             _ => flood(block, gin, me, to, rounds)?,
         }
     }

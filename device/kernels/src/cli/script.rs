@@ -98,14 +98,17 @@ impl Instruction {
         if self.has(flag::DEFERRED) {
             gin = gin.deferred();
         }
-        if self.has(flag::RELEASED) {
-            gin = gin.released();
-        }
-        if self.has(flag::BLOCK_SHARED) {
-            gin = gin.shared_by(Sharing::Block);
-        }
-        if self.has(flag::UNSHARED) {
-            gin = gin.shared_by(Sharing::Thread);
+        // SAFETY: the models that write scripts set these flags only where their promises hold.
+        unsafe {
+            if self.has(flag::RELEASED) {
+                gin = gin.released();
+            }
+            if self.has(flag::BLOCK_SHARED) {
+                gin = gin.shared_by(Sharing::Block);
+            }
+            if self.has(flag::UNSHARED) {
+                gin = gin.shared_by(Sharing::Thread);
+            }
         }
         Ok(gin)
     }

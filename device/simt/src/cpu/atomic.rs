@@ -4,22 +4,31 @@ use std::sync::atomic::Ordering::{self, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use super::emulator::lane;
+use super::promise;
 use crate::{Reach, Scope, Update, Word};
 
 /// Orders this thread's accesses as `core::sync::atomic::fence` does, within `scope`.
 #[inline]
-pub fn fence(_: Ordering, _: Scope) {
+pub fn fence(order: Ordering, scope: Scope) {
     std::sync::atomic::fence(SeqCst);
+    promise::fenced(order, scope);
+}
+
+/// Makes an access that gives an answer. It yields first, so that no loop around one starves other lanes.
+#[inline(always)]
+fn read<T>(order: Ordering, access: impl FnOnce() -> T) -> T {
+    lane::yield_now();
+    let answer = access();
+    promise::read(order);
+    answer
 }
 
 macro_rules! word {
     ($word:ty, $atomic:ty) => {
-        // Loads and answered updates yield first, so that no loop around one starves other lanes.
         impl Word for $word {
-            unsafe fn load(at: *mut Self, _: Ordering, _: Reach) -> Self {
-                lane::yield_now();
+            unsafe fn load(at: *mut Self, order: Ordering, _: Reach) -> Self {
                 // SAFETY: the caller vouches for `at`.
-                unsafe { <$atomic>::from_ptr(at) }.load(SeqCst)
+                read(order, || unsafe { <$atomic>::from_ptr(at) }.load(SeqCst))
             }
 
             unsafe fn store(at: *mut Self, value: Self, _: Ordering, _: Scope) {
@@ -27,18 +36,23 @@ macro_rules! word {
                 unsafe { <$atomic>::from_ptr(at) }.store(value, SeqCst);
             }
 
-            unsafe fn update(at: *mut Self, how: Update, by: Self, _: Ordering, _: Reach) -> Self {
-                lane::yield_now();
+            unsafe fn update(
+                at: *mut Self,
+                how: Update,
+                by: Self,
+                order: Ordering,
+                _: Reach,
+            ) -> Self {
                 // SAFETY: the caller vouches for `at`.
                 let word = unsafe { <$atomic>::from_ptr(at) };
-                match how {
+                read(order, || match how {
                     Update::Add => word.fetch_add(by, SeqCst),
                     Update::Min => word.fetch_min(by, SeqCst),
                     Update::Max => word.fetch_max(by, SeqCst),
                     Update::And => word.fetch_and(by, SeqCst),
                     Update::Or => word.fetch_or(by, SeqCst),
                     Update::Swap => word.swap(by, SeqCst),
-                }
+                })
             }
 
             unsafe fn add(at: *mut Self, value: Self, _: Ordering, _: Reach) {
@@ -46,11 +60,17 @@ macro_rules! word {
                 unsafe { <$atomic>::from_ptr(at) }.fetch_add(value, SeqCst);
             }
 
-            unsafe fn swap_if(at: *mut Self, old: Self, new: Self, _: Ordering, _: Scope) -> Self {
-                lane::yield_now();
+            unsafe fn swap_if(
+                at: *mut Self,
+                old: Self,
+                new: Self,
+                order: Ordering,
+                _: Scope,
+            ) -> Self {
                 // SAFETY: the caller vouches for `at`.
                 let word = unsafe { <$atomic>::from_ptr(at) };
-                word.compare_exchange(old, new, SeqCst, SeqCst).unwrap_or_else(|seen| seen)
+                read(order, || word.compare_exchange(old, new, SeqCst, SeqCst))
+                    .unwrap_or_else(|seen| seen)
             }
         }
     };
@@ -63,10 +83,9 @@ word!(u64, AtomicU64);
 ///
 /// # Safety
 /// `at` is aligned to 16 bytes and valid for reads.
-pub unsafe fn load_pair(at: *mut u64, _: Ordering) -> [u64; 2] {
-    lane::yield_now();
+pub unsafe fn load_pair(at: *mut u64, order: Ordering) -> [u64; 2] {
     // SAFETY: the caller vouches for `at`.
-    [0, 1].map(|i| unsafe { AtomicU64::from_ptr(at.add(i)) }.load(SeqCst))
+    read(order, || [0, 1].map(|i| unsafe { AtomicU64::from_ptr(at.add(i)) }.load(SeqCst)))
 }
 
 /// Writes two words, each atomically.

@@ -4,24 +4,39 @@
 //! only when that is awaited, and writes its target only when that is. A thread that has waited for
 //! all of its stores must fence before its next copy.
 
-use std::cell::RefMut;
+use std::cell::{Cell, RefMut};
 use std::collections::HashSet;
 
 use super::emulator::lane::{self, BlockState};
-use super::{mem, thread};
-use crate::BULK_ALIGN;
+use super::{mem, racy, thread};
+use crate::{BULK_ALIGN, BULK_BARRIERS, BULK_BUFFERS};
 
 /// Whether there is an engine.
 pub const AVAILABLE: bool = true;
+
+/// A barrier's address.
+pub type Barrier = *mut u64;
 
 /// A block's copies that are under way.
 #[derive(Default)]
 pub(crate) struct Engine {
     /// Each with its barrier.
-    loads: Vec<(*mut u64, Transfer)>,
+    loads: Vec<(Barrier, Transfer)>,
     stores: Vec<Store>,
     /// The threads that have fenced since they last waited.
     fenced: HashSet<u32>,
+}
+
+/// A block's barriers, and which buffers' are taken.
+pub(crate) struct Barriers {
+    taken: Cell<u64>,
+    all: [[Cell<u64>; BULK_BARRIERS]; BULK_BUFFERS as usize],
+}
+
+impl Default for Barriers {
+    fn default() -> Self {
+        Self { taken: Cell::new(0), all: std::array::from_fn(|_| Default::default()) }
+    }
 }
 
 struct Transfer {
@@ -62,11 +77,21 @@ pub fn is_global(at: *const u8) -> bool {
     !is_shared(at)
 }
 
+/// A word of shared memory that starts at zero, with a bit for each buffer whose barriers are taken.
+pub fn taken() -> *mut u64 {
+    lane::with(|lane| lane.block.barriers.taken.as_ptr())
+}
+
+/// Barrier `index` of `buffer`, in shared memory that the kernel itself cannot reach.
+pub fn barrier(buffer: u32, index: usize) -> Barrier {
+    lane::with(|lane| lane.block.barriers.all[buffer as usize][index].as_ptr())
+}
+
 /// Makes a barrier, whose first phase has parity 0.
 ///
 /// # Safety
-/// `barrier` is an aligned word of shared memory.
-pub unsafe fn open(barrier: *mut u64) {
+/// `barrier` is the caller's, and is not open.
+pub unsafe fn open(barrier: Barrier) {
     // SAFETY: the caller vouches for the word.
     unsafe { barrier.write(0) }
 }
@@ -75,7 +100,7 @@ pub unsafe fn open(barrier: *mut u64) {
 ///
 /// # Safety
 /// `barrier` is open, and no load is under way on it.
-pub unsafe fn close(barrier: *mut u64) {
+pub unsafe fn close(barrier: Barrier) {
     // SAFETY: the caller vouches for the word.
     unsafe { barrier.write_bytes(BlockState::POISON, 1) }
 }
@@ -93,7 +118,7 @@ pub fn fence_shared() {}
 ///
 /// # Safety
 /// Both ranges are valid and aligned, and `barrier` is open, with no load under way.
-pub unsafe fn load(to: *mut u8, from: *const u8, bytes: u32, barrier: *mut u64) {
+pub unsafe fn load(to: *mut u8, from: *const u8, bytes: u32, barrier: Barrier) {
     check(to, from, bytes);
     let bytes = bytes as usize;
     // SAFETY: the caller vouches for the range.
@@ -105,7 +130,7 @@ pub unsafe fn load(to: *mut u8, from: *const u8, bytes: u32, barrier: *mut u64) 
 ///
 /// # Safety
 /// `barrier` is open.
-pub unsafe fn has_landed(barrier: *mut u64, parity: u32) -> bool {
+pub unsafe fn has_landed(barrier: Barrier, parity: u32) -> bool {
     let load = with_engine(|mut engine| {
         let index = engine.loads.iter().position(|load| load.0 == barrier)?;
         Some(engine.loads.swap_remove(index).1)
@@ -113,7 +138,7 @@ pub unsafe fn has_landed(barrier: *mut u64, parity: u32) -> bool {
     // SAFETY: `load`'s caller vouched for the ranges, and this one for the barrier.
     unsafe {
         if let Some(Transfer { to, from, bytes }) = load {
-            to.copy_from(from, bytes);
+            racy::copy(to, from, bytes);
             *barrier ^= 1;
         }
         *barrier & 1 != u64::from(parity)
@@ -155,7 +180,7 @@ pub fn await_writes() {
         {
             let from = data.as_ref().map_or(transfer.from, |data| data.as_ptr());
             // SAFETY: `store`'s caller vouched for the ranges.
-            unsafe { transfer.to.copy_from(from, transfer.bytes) };
+            unsafe { racy::copy(transfer.to, from, transfer.bytes) };
         }
     });
 }

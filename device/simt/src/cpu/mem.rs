@@ -3,20 +3,12 @@
 use bytemuck::Pod;
 
 use super::emulator::lane;
+pub use super::racy::load;
+use super::{promise, racy};
 
 /// The block's dynamic shared memory, aligned to 128 bytes, and its size.
 pub fn shared() -> (*mut u8, usize) {
     lane::with(|lane| lane.block.shared())
-}
-
-/// Reads `at`. The read is volatile, so that a value that was checked is not fetched again.
-///
-/// # Safety
-/// `at` is aligned and valid for reads.
-#[inline]
-pub unsafe fn load<T: Pod>(at: *const T) -> T {
-    // SAFETY: the caller vouches for `at`.
-    unsafe { at.read_volatile() }
 }
 
 /// Writes `at`.
@@ -25,8 +17,9 @@ pub unsafe fn load<T: Pod>(at: *const T) -> T {
 /// `at` is aligned and valid for writes.
 #[inline]
 pub unsafe fn store<T: Pod>(at: *mut T, value: T) {
+    promise::stored(at.cast(), size_of::<T>());
     // SAFETY: the caller vouches for `at`.
-    unsafe { at.write_volatile(value) }
+    unsafe { racy::store(at, value) }
 }
 
 /// Reads a table entry that cannot change during the launch.
@@ -40,15 +33,16 @@ pub unsafe fn load_constant(at: *const u64) -> u64 {
 }
 
 /// Does the part of a copy that falls to thread `rank` of `threads`. It does not synchronise.
-/// Here the last thread does it all, at `memcpy` speed; the first is the one that signals.
+/// Here the last thread does it all; the first is the one that signals.
 ///
 /// # Safety
 /// `from` is valid for reads and `to` for writes of `bytes` bytes.
 #[inline]
 pub unsafe fn copy(to: *mut u8, from: *const u8, bytes: usize, rank: usize, threads: usize) {
     if rank + 1 == threads {
+        promise::stored(to, bytes);
         // SAFETY: the caller vouches for both ranges, which may overlap.
-        unsafe { to.copy_from(from, bytes) };
+        unsafe { racy::copy(to, from, bytes) };
     }
 }
 

@@ -9,6 +9,8 @@ pub mod launcher;
 pub mod library;
 pub mod mem;
 pub mod mmio;
+pub mod promise;
+pub mod racy;
 pub mod sync;
 pub mod thread;
 pub mod warp;

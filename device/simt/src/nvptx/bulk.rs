@@ -3,10 +3,21 @@
 //! Addresses and sizes are multiples of [`BULK_ALIGN`](crate::BULK_ALIGN). A load reports to a barrier in
 //! shared memory; stores are counted by the thread that started them.
 
-use core::arch::asm;
+use core::arch::{asm, global_asm};
+
+use crate::{BULK_BARRIERS, BULK_BUFFERS};
+
+// Only the kernels that use it have it.
+global_asm!(
+    ".shared .align 8 .b64 warpwire_bulk_barriers[{}];",
+    const BULK_BUFFERS as usize * BULK_BARRIERS
+);
 
 /// Whether there is an engine. Without one, only [`is_shared`] and [`is_global`] mean anything.
 pub const AVAILABLE: bool = cfg!(target_feature = "sm_90");
+
+/// A barrier's address in the shared space.
+pub type Barrier = u32;
 
 /// `asm!` that older GPUs never see.
 macro_rules! engine {
@@ -51,14 +62,31 @@ fn in_shared<T>(at: *const T) -> u32 {
     offset as u32
 }
 
+/// A word of shared memory that starts at zero, with a bit for each buffer whose barriers are taken.
+#[inline(always)]
+pub fn taken() -> *mut u64 {
+    super::thread::block_words().wrapping_add(3)
+}
+
+/// Barrier `index` of `buffer`, in shared memory that the kernel itself cannot reach.
+#[inline(always)]
+pub fn barrier(buffer: u32, index: usize) -> Barrier {
+    let first: u32;
+    // SAFETY: takes an address.
+    unsafe {
+        asm!("mov.u32 {}, warpwire_bulk_barriers;", out(reg32) first, options(pure, nomem, nostack));
+    }
+    first + 8 * (buffer * BULK_BARRIERS as u32 + index as u32)
+}
+
 /// Makes a barrier, whose first phase has parity 0.
 ///
 /// # Safety
-/// `barrier` is an aligned word of shared memory.
+/// `barrier` is the caller's, and is not open.
 #[inline(always)]
-pub unsafe fn open(barrier: *mut u64) {
+pub unsafe fn open(barrier: Barrier) {
     // SAFETY: the caller vouches for the word.
-    unsafe { engine!("mbarrier.init.shared::cta.b64 [{}], 1;", in(reg32) in_shared(barrier)) }
+    unsafe { engine!("mbarrier.init.shared::cta.b64 [{}], 1;", in(reg32) barrier) }
 }
 
 /// Makes a barrier ordinary memory again.
@@ -66,9 +94,9 @@ pub unsafe fn open(barrier: *mut u64) {
 /// # Safety
 /// `barrier` is open, and no load is under way on it.
 #[inline(always)]
-pub unsafe fn close(barrier: *mut u64) {
+pub unsafe fn close(barrier: Barrier) {
     // SAFETY: the caller vouches for the word.
-    unsafe { engine!("mbarrier.inval.shared::cta.b64 [{}];", in(reg32) in_shared(barrier)) }
+    unsafe { engine!("mbarrier.inval.shared::cta.b64 [{}];", in(reg32) barrier) }
 }
 
 /// Orders the accesses that the calling thread has made or acquired with those of the engine.
@@ -91,7 +119,7 @@ pub fn fence_shared() {
 /// # Safety
 /// Both ranges are valid and aligned, and `barrier` is open, with no load under way.
 #[inline(always)]
-pub unsafe fn load(to: *mut u8, from: *const u8, bytes: u32, barrier: *mut u64) {
+pub unsafe fn load(to: *mut u8, from: *const u8, bytes: u32, barrier: Barrier) {
     // SAFETY: the caller vouches for all three.
     unsafe {
         engine!(
@@ -100,7 +128,7 @@ pub unsafe fn load(to: *mut u8, from: *const u8, bytes: u32, barrier: *mut u64) 
             to = in(reg32) in_shared(to),
             from = in(reg64) from,
             bytes = in(reg32) bytes,
-            barrier = in(reg32) in_shared(barrier)
+            barrier = in(reg32) barrier
         )
     }
 }
@@ -110,13 +138,13 @@ pub unsafe fn load(to: *mut u8, from: *const u8, bytes: u32, barrier: *mut u64) 
 /// # Safety
 /// `barrier` is open.
 #[inline(always)]
-pub unsafe fn has_landed(barrier: *mut u64, parity: u32) -> bool {
+pub unsafe fn has_landed(barrier: Barrier, parity: u32) -> bool {
     let mut landed = 1_u32;
     // SAFETY: the caller vouches for the barrier.
     unsafe {
         engine!(
             "{{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [{}], {}; selp.u32 {}, 1, 0, p; }}",
-            in(reg32) in_shared(barrier), in(reg32) parity, out(reg32) landed
+            in(reg32) barrier, in(reg32) parity, out(reg32) landed
         )
     }
     landed != 0

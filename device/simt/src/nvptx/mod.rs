@@ -6,6 +6,7 @@ mod copy;
 mod entry;
 pub mod float;
 pub mod mem;
+pub mod promise;
 pub mod sync;
 pub mod thread;
 pub mod warp;

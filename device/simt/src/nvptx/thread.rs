@@ -3,7 +3,7 @@
 use core::arch::{asm, global_asm};
 
 // Bytes 0..8: the launch's context. 8..12: whether the block has faulted. 16..24: its own word.
-// 64..128: named barriers.
+// 24..32: which bulk buffers' barriers are taken. 64..128: named barriers.
 // 128..384: a word for each warp, through which groups broadcast. 384..512: for each warp, how
 // many of its lanes have ended after a fault.
 global_asm!(".shared .align 16 .b8 warpwire_block[512];");
@@ -83,7 +83,7 @@ pub fn enter(context: u64) {
             asm!(
                 "st.shared.u64 [warpwire_block], {context};",
                 "st.shared.u32 [warpwire_block+8], 0;",
-                "st.shared.u64 [warpwire_block+16], 0;",
+                "st.shared.v2.u64 [warpwire_block+16], {{0, 0}};",
                 "st.shared.u32 [{barrier}], 0;",
                 "st.shared.u32 [{ended}], 0;",
                 context = in(reg64) context,
@@ -160,7 +160,7 @@ pub fn peek_block_word() -> u64 {
 }
 
 #[inline(always)]
-fn block_words() -> *mut u64 {
+pub(super) fn block_words() -> *mut u64 {
     let base: *mut u64;
     // SAFETY: takes an address.
     unsafe {

@@ -2,10 +2,11 @@
 
 use warpwire_abi::gdaki::{Segment, Tick};
 use warpwire_abi::mlx5::{Keyed, MAX_MESSAGE_BYTES, Request};
-use warpwire_simt::{mem, thread};
+use warpwire_simt::{Sharers, mem, thread};
 
-use super::batch::{Batch, FAILED, write};
+use super::batch::{ALONE, Batch, FAILED, IN_BLOCK, write};
 use super::queue::Queue;
+use crate::gin::check_sharers;
 use crate::{Ordering, Scope, fence};
 
 /// Nothing moves.
@@ -76,6 +77,8 @@ impl Operation {
             value,
             counter,
         } = self;
+        let sharers = Sharers { in_block: how & IN_BLOCK != 0, alone: how & ALONE != 0 };
+        check_sharers(queue.context() as u32, sharers);
         loop {
             thread::keep_rolled();
             let (end, moved) =

@@ -37,7 +37,5 @@ pub const MOVING_THREADS: usize = 256;
 const PIECE_BYTES: usize = 14 << 10;
 
 /// Shared memory for each warp of [`dispatch()`] and [`combine()`].
-pub const WARP_SHARED_BYTES: usize = PIECE_BYTES
-    + warpwire_device::BULK_OVERHEAD
-    + size_of::<Shape>()
-    + super::MAX_TOPK * size_of::<u64>();
+pub const WARP_SHARED_BYTES: usize =
+    PIECE_BYTES + size_of::<Shape>() + super::MAX_TOPK * size_of::<u64>();

@@ -4,8 +4,8 @@
 //! overlap in *phases*: while a gateway fans one out, the ranks of its host take the previous one from
 //! their slots, and a later one crosses the network. Neighbours meet after each phase.
 
+use warpwire_device::BulkBuffer;
 use warpwire_device::prelude::*;
-use warpwire_device::{BULK_OVERHEAD, BulkBuffer};
 
 use super::neighbours::Neighbours;
 use super::phase::{Pass, Worker};
@@ -50,8 +50,8 @@ pub(super) fn run<D: Direction>(
         return Err(fault!("this rank receives {} rows, and its buffer has {}", rows, room));
     }
     let (warp, longest) = (block.warp(), routes.longest.load(block.index()));
-    let (mut shared, each) = (block.shared_memory(), PIECE_BYTES + BULK_OVERHEAD);
-    let buffer = shared.take(warp.count() * each).row(warp.index(), each);
+    let mut shared = block.shared_memory();
+    let buffer = shared.take(warp.count() * PIECE_BYTES).row(warp.index(), PIECE_BYTES);
     let sizes = shared.take(warp.count()).at(warp.index());
     if warp.is_leader() {
         sizes.store(0, exchange.shape);

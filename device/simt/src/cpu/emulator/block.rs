@@ -7,7 +7,7 @@ use corosensei::{Coroutine, CoroutineResult};
 
 use super::lane::{self, BlockState, Request};
 use super::meeting::{Arrival, Meeting};
-use super::{Failure, FailureKind, Grid, panics, stacks};
+use super::{Failure, FailureKind, Grid, Worker, panics, stacks};
 use crate::WARP_SIZE;
 
 /// What a block did in a round, from least to most.
@@ -52,6 +52,7 @@ impl<'a> Block<'a> {
     pub(super) fn start(
         grid: Grid,
         index: u32,
+        worker: &Rc<Worker>,
         body: &'a (dyn Fn() + Sync),
         report: &'a (dyn Fn(Failure) + Sync),
     ) -> Option<Self> {
@@ -66,7 +67,7 @@ impl<'a> Block<'a> {
                 message,
             });
         });
-        let state = Rc::new(BlockState::new(grid, index));
+        let state = Rc::new(BlockState::new(grid, index, worker.clone()));
         let shared = Rc::as_ptr(&state);
         let slots = (0..).zip(stacks.ok()?).map(|(thread, stack)| {
             // SAFETY: the block ends every coroutine before it is dropped, so none outlives
@@ -128,6 +129,7 @@ impl<'a> Block<'a> {
         let Some(coroutine) = &mut slot.coroutine else { return Activity::Working };
         let outcome = catch_unwind(AssertUnwindSafe(|| coroutine.resume(slot.answer)));
         lane::leave();
+        self.state.history.catch_up(thread);
         slot.polling = slot.polling.saturating_sub(1);
         let unless_polling = |activity| if slot.polling > 0 { Activity::Polling } else { activity };
         match outcome {
@@ -195,6 +197,7 @@ impl<'a> Block<'a> {
 
     fn conclude(&mut self, meeting: usize) {
         self.meetings.swap_remove(meeting).conclude(|thread, answer| {
+            self.state.history.synchronise(thread);
             self.slots[thread as usize].answer = answer;
             self.ready.push(thread);
         });

@@ -1,14 +1,16 @@
 //! The inside of a lane: what it knows, and how it hands control to its scheduler.
 
-use std::cell::{Cell, RefCell, UnsafeCell};
+use std::cell::{Cell, RefCell};
 use std::panic::Location;
 use std::ptr;
+use std::rc::Rc;
 
 use corosensei::Yielder;
 
-use super::Grid;
 use super::meeting::Arrival;
-use crate::bulk::Engine;
+use super::{Grid, Worker};
+use crate::bulk::{Barriers, Engine};
+use crate::promise::History;
 
 /// Why a lane stopped running.
 pub(crate) enum Request {
@@ -24,9 +26,6 @@ pub(crate) enum Request {
     Exit,
 }
 
-#[repr(align(128))]
-struct SharedLine(#[expect(dead_code, reason = "reached through pointers")] UnsafeCell<[u8; 128]>);
-
 /// What the lanes of a block have in common.
 pub(crate) struct BlockState {
     pub(crate) index: u32,
@@ -37,7 +36,10 @@ pub(crate) struct BlockState {
     pub(crate) word: Cell<u64>,
     pub(crate) warp_words: [Cell<u64>; 32],
     pub(crate) engine: RefCell<Engine>,
-    shared: Box<[SharedLine]>,
+    pub(crate) barriers: Barriers,
+    pub(crate) history: History,
+    worker: Rc<Worker>,
+    shared: *mut u8,
     shared_bytes: usize,
 }
 
@@ -46,8 +48,10 @@ impl BlockState {
     /// NaNs, and as indices they are out of range.
     pub(crate) const POISON: u8 = 0xff;
 
-    pub(super) fn new(grid: Grid, index: u32) -> Self {
-        let line = |_| SharedLine(UnsafeCell::new([Self::POISON; 128]));
+    pub(super) fn new(grid: Grid, index: u32, worker: Rc<Worker>) -> Self {
+        let shared = worker.spare.borrow_mut().pop().expect("a worker keeps within its room");
+        // SAFETY: each spare part has that many bytes, and no other thread touches it.
+        unsafe { shared.write_bytes(Self::POISON, grid.shared_bytes) };
         Self {
             index,
             blocks: grid.blocks,
@@ -57,13 +61,22 @@ impl BlockState {
             word: Cell::new(0),
             warp_words: Default::default(),
             engine: RefCell::default(),
-            shared: (0..grid.shared_bytes.div_ceil(128)).map(line).collect(),
+            barriers: Barriers::default(),
+            history: History::new(worker.queues.clone(), grid.threads),
+            worker,
+            shared,
             shared_bytes: grid.shared_bytes,
         }
     }
 
     pub(crate) fn shared(&self) -> (*mut u8, usize) {
-        (self.shared.as_ptr().cast_mut().cast(), self.shared_bytes)
+        (self.shared, self.shared_bytes)
+    }
+}
+
+impl Drop for BlockState {
+    fn drop(&mut self) {
+        self.worker.spare.borrow_mut().push(self.shared);
     }
 }
 
@@ -96,7 +109,8 @@ pub(super) fn leave() {
     CURRENT.set(ptr::null());
 }
 
-pub(super) fn running() -> bool {
+#[inline]
+pub(crate) fn running() -> bool {
     !CURRENT.get().is_null()
 }
 

@@ -8,12 +8,15 @@ pub(super) mod lane;
 pub(super) mod meeting;
 mod panics;
 mod stacks;
+mod worker;
 
+use std::rc::Rc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use block::{Activity, Block};
 pub use stacks::MAX_LANES;
+use worker::Worker;
 
 /// The shape of a launch.
 #[repr(C)]
@@ -27,7 +30,7 @@ pub struct Grid {
     pub shared_bytes: usize,
     /// How many blocks run at once.
     pub resident: u32,
-    /// The most CPU threads to use, the caller's included.
+    /// The most CPU threads to use.
     pub workers: u32,
     /// Chooses the schedule.
     pub seed: u64,
@@ -41,7 +44,7 @@ pub enum FailureKind {
     Panic,
     /// Lanes disagreed about a barrier or shuffle.
     Divergence,
-    /// There was no stack for a lane.
+    /// There was no stack for a lane, or no thread to run it.
     OutOfStacks,
 }
 
@@ -66,25 +69,14 @@ pub struct Failure {
 /// while the other blocks still run.
 pub fn run(grid: Grid, lane: &(dyn Fn() + Sync), report: &(dyn Fn(Failure) + Sync)) {
     panics::install_hook();
-    let resident = grid.resident.min(grid.blocks).max(1);
-    let workers = grid.workers.clamp(1, resident);
     let next = AtomicU64::new(0);
-    let work = |worker: u32| {
-        let room = resident / workers + u32::from(worker < resident % workers);
-        run_blocks(grid, room as usize, &next, lane, report);
-    };
-    std::thread::scope(|scope| {
-        for worker in 1..workers {
-            scope.spawn(move || work(worker));
-        }
-        work(0);
-    });
+    worker::run_all(grid, &|worker| run_blocks(grid, worker, &next, lane, report), report);
 }
 
-/// One worker: keeps `room` blocks going until none is left.
+/// One worker: keeps its room full of blocks until none is left.
 fn run_blocks(
     grid: Grid,
-    room: usize,
+    worker: &Rc<Worker>,
     next: &AtomicU64,
     lane: &(dyn Fn() + Sync),
     report: &(dyn Fn(Failure) + Sync),
@@ -94,11 +86,11 @@ fn run_blocks(
     let (mut idle_rounds, mut reading_rounds) = (0_u32, 0_u32);
     let mut more = true;
     loop {
-        while more && blocks.len() < room {
+        while more && blocks.len() < worker.room {
             let index = next.fetch_add(1, Ordering::Relaxed);
             more = index < grid.blocks.into();
             if more {
-                blocks.extend(Block::start(grid, index as u32, lane, report));
+                blocks.extend(Block::start(grid, index as u32, worker, lane, report));
             }
         }
         if blocks.is_empty() {
