@@ -1,9 +1,10 @@
 //! The devcomm, as a kernel sees it.
 
+use core::marker::PhantomData;
 use core::time::Duration;
 
 use warpwire_abi::{Act, BarrierKind, CommHeader};
-use warpwire_simt::thread;
+use warpwire_simt::{Routes, thread};
 
 use crate::fault::{Number, raise};
 use crate::inspect::Sighting;
@@ -11,8 +12,8 @@ use crate::memory::Table;
 use crate::route::{gdaki, inbox};
 use crate::wait::{self, Watch};
 use crate::{
-    Atomic, AtomicWord, BarrierSession, Coop, Counter, Gin, HybridBarrier, Peer, Result, Scope,
-    Signal, Team, Thread, fault,
+    Atomic, AtomicWord, BarrierSession, Coop, Counter, Gin, HybridBarrier, NotSend, Peer, Result,
+    Scope, Signal, Team, Thread, fault,
 };
 
 /// The launch's device communicator: its teams, contexts, signals, counters and barriers.
@@ -23,6 +24,7 @@ pub struct DevComm {
     /// GPU these are constants, so the other routes fold away.
     pub(crate) network: bool,
     pub(crate) gdaki: bool,
+    pub(crate) _here: NotSend,
 }
 
 /// The resource block of a direct peer.
@@ -39,13 +41,19 @@ impl Resources {
 }
 
 impl DevComm {
+    #[inline(always)]
+    pub(crate) fn new(header: CommHeader, routes: Routes) -> Self {
+        let (network, gdaki) = (routes != Routes::Direct, routes == Routes::Gdaki);
+        Self { header, network, gdaki, _here: PhantomData }
+    }
+
     /// The launch's devcomm, for functions that are not inlined. They belong to the proxy route,
     /// or do not care.
     #[inline(always)]
     pub(crate) fn current() -> Self {
         // SAFETY: `enter` made the resource block the context, and that starts with the header.
         let header = unsafe { *(thread::context() as *const CommHeader) };
-        Self { header, network: true, gdaki: false }
+        Self::new(header, Routes::Proxy)
     }
 
     /// The same devcomm with another deadline, for the waits of every context and barrier that is

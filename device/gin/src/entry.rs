@@ -19,8 +19,7 @@ pub unsafe fn enter(
     routes: Routes,
     body: impl FnOnce(Block, DevComm) -> Result<()>,
 ) {
-    let comm =
-        DevComm { header, network: routes != Routes::Direct, gdaki: routes == Routes::Gdaki };
+    let comm = DevComm::new(header, routes);
     let poisoned = comm.word::<u32>(Layout::POISON, Scope::Gpu).load(Ordering::Relaxed) != 0;
     thread::enter(header.resources);
     if poisoned {

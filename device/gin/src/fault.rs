@@ -156,7 +156,7 @@ pub unsafe fn record(
 ) {
     // SAFETY: the block starts with its header, which never changes.
     let header = unsafe { *(resources as *const CommHeader) };
-    let comm = DevComm { header, network: false, gdaki: false };
+    let comm = DevComm::new(header, warpwire_simt::Routes::Direct);
     if comm.word::<u32>(Layout::POISON, Scope::Gpu).swap(1, Ordering::Relaxed) != 0 {
         return;
     }
