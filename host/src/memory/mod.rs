@@ -140,7 +140,7 @@ impl Memory {
         // SAFETY: the caller vouches for the ranges, and `serve` waits for the copy.
         unsafe {
             match self.device {
-                Device::Cpu => (to as *mut u8).copy_from_nonoverlapping(from as *const u8, bytes),
+                Device::Cpu => warpwire_simt::racy::copy(to as *mut u8, from as *const u8, bytes),
                 Device::Cuda(gpu) => gpu.serve(|on| cu!(cuMemcpyAsync(to, from, bytes, on)))?,
             }
         }

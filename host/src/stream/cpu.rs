@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use warpwire_abi::{Details, FaultKind, NO_PEER};
 use warpwire_device::__private::{Origin, record};
 use warpwire_simt::emulator::{self, Failure, FailureKind};
+use warpwire_simt::racy;
 
 use crate::devcomm::{Emulation, Resources};
 use crate::error::{Context, ensure};
@@ -84,7 +85,7 @@ impl Queue {
 
     pub(super) fn copy(&self, to: Buffer<u8>, from: Buffer<u8>) -> Result<()> {
         // SAFETY: the task holds both buffers, which have one length.
-        self.push(Arc::new(move || unsafe { to.as_ptr().copy_from(from.as_ptr(), to.len()) }))
+        self.push(Arc::new(move || unsafe { racy::copy(to.as_ptr(), from.as_ptr(), to.len()) }))
     }
 
     /// Drops `held` when the stream gets this far.

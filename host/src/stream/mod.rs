@@ -182,7 +182,7 @@ impl Stream {
                 _ if bytes.is_empty() => {}
                 // SAFETY: the caller vouches for both ranges.
                 Queue::Cpu(_) => unsafe {
-                    (to as *mut u8).copy_from(from as *const u8, bytes.len())
+                    warpwire_simt::racy::copy(to as *mut u8, from as *const u8, bytes.len())
                 },
                 // SAFETY: as above.
                 Queue::Cuda(queue) => unsafe { queue.copy_now(to, from, bytes.len()) }?,
