@@ -15,7 +15,7 @@ const MAY_IMPORT: &[(&str, &[&str])] = &[
     ("device/build", &[]),
     ("device/gin", &["device/abi", "device/simt", "device/macros"]),
     ("device/kernels", &["device/gin"]),
-    ("gin-proxy", &["device/abi"]),
+    ("gin-proxy", &["device/abi", "device/simt"]),
     ("host", &["device/abi", "device/simt", "device/gin", "device/kernels", "gin-proxy"]),
     ("host/cli", &["host", "device/kernels"]),
     ("python", &["host", "host/cli"]),

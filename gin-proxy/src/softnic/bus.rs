@@ -66,7 +66,14 @@ impl Bus {
                 if let Some(word) = Word::at(from) {
                     return self.stage(&word.load()[..bytes]);
                 }
-                return self.stage(std::slice::from_raw_parts(from.address as *const u8, bytes));
+                self.staged.reserve(bytes);
+                warpwire_simt::racy::copy(
+                    self.staged.as_mut_ptr().add(start),
+                    from.address as *const u8,
+                    bytes,
+                );
+                self.staged.set_len(start + bytes);
+                return start..start + bytes;
             }
         };
         self.staged.resize(start + bytes, 0);
@@ -102,7 +109,9 @@ impl Bus {
             unsafe {
                 match Word::at(to) {
                     Some(word) => word.store(data),
-                    None => (to.address as *mut u8).copy_from(data.as_ptr(), data.len()),
+                    None => {
+                        warpwire_simt::racy::copy(to.address as *mut u8, data.as_ptr(), data.len())
+                    }
                 }
             }
             return;

@@ -92,7 +92,9 @@ unsafe fn translate(request: &ibv_send_wr, limits: &ibv_qp_init_attr) -> Result<
     if flags & IBV_SEND_INLINE != 0 && bytes > 0 {
         require!(work.opcode == Opcode::Write, "only a write can be inline");
         require!(ENOMEM: bytes <= limits.cap.max_inline_data, "{bytes} bytes cannot be inline");
-        work.inline = Some(std::slice::from_raw_parts(address as *const u8, bytes as usize).into());
+        let mut data = vec![0; bytes as usize];
+        warpwire_simt::racy::copy(data.as_mut_ptr(), address as *const u8, data.len());
+        work.inline = Some(data);
     }
     Ok(work)
 }

@@ -122,11 +122,8 @@ impl Connection {
                 // SAFETY: the source is valid, and the room was reserved. A kernel may be writing the
                 // source, so no reference to it is made.
                 unsafe {
-                    piece
-                        .bytes
-                        .as_mut_ptr()
-                        .add(piece.bytes.len())
-                        .copy_from_nonoverlapping(from as *const u8, bytes);
+                    let end = piece.bytes.as_mut_ptr().add(piece.bytes.len());
+                    warpwire_simt::racy::copy(end, from as *const u8, bytes);
                     piece.bytes.set_len(piece.bytes.len() + bytes);
                 }
             }

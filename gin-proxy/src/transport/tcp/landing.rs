@@ -193,8 +193,11 @@ unsafe fn apply(Delivery { to, from, bytes, add_at, add, .. }: Delivery) {
                 AtomicU32::from_ptr(to as *mut u32).store(from as u32, Ordering::Relaxed)
             }
             0 => {}
-            _ => (to as *mut u8)
-                .copy_from_nonoverlapping(from.to_le_bytes().as_ptr(), bytes.min(8) as usize),
+            _ => warpwire_simt::racy::copy(
+                to as *mut u8,
+                from.to_le_bytes().as_ptr(),
+                bytes.min(8) as usize,
+            ),
         }
         if add_at != 0 {
             // Released to the kernel that waits on the signal.

@@ -114,7 +114,7 @@ impl Receiving<'_> {
                     if address != 0 {
                         // SAFETY: `begin` checked the range, and `end` holds its memory.
                         unsafe {
-                            (address as *mut u8).copy_from_nonoverlapping(unread.as_ptr(), count)
+                            warpwire_simt::racy::copy(address as *mut u8, unread.as_ptr(), count)
                         };
                     }
                     true

@@ -155,7 +155,7 @@ impl Mailbox {
                 } else {
                     // SAFETY: the payload was checked above, and the read's batch keeps its target.
                     unsafe {
-                        (read.to as *mut u8).copy_from_nonoverlapping(payload as _, bytes as usize)
+                        warpwire_simt::racy::copy(read.to as *mut u8, payload as _, bytes as usize)
                     };
                 }
                 self.reads.pop_front();
