@@ -187,7 +187,7 @@ fn check(watch: Watch, waited_ns: u64, limit_ns: u64) -> Option<Interrupt> {
             comm.word::<u32>(Layout::NEWS, Scope::Gpu).store(1, Ordering::Relaxed);
         }
     }
-    if waited_ns >= LONG_NS {
+    if warpwire_simt::ON_GPU && waited_ns >= LONG_NS {
         note_long_wait(comm);
     }
     let ask = waited_ns >= QUIET_NS && (waited_ns >= limit_ns || device(Layout::NEWS) != 0);

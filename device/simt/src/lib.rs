@@ -27,6 +27,9 @@ pub mod layout;
 
 use core::sync::atomic::Ordering;
 
+/// Whether this is the GPU's build, and not the emulator's.
+pub const ON_GPU: bool = cfg!(target_arch = "nvptx64");
+
 /// Lanes in a warp.
 pub const WARP_SIZE: u32 = 32;
 
