@@ -28,6 +28,7 @@ mod devcomm;
 mod device;
 mod error;
 mod gdaki;
+mod identity;
 mod inspector;
 mod launch;
 mod library;

@@ -12,8 +12,8 @@ use crate::waiting::{Owned, collective};
 #[pyclass(frozen)]
 pub(crate) struct Collectives(Owned<(Communicator, warpwire::Collectives)>);
 
-fn dtype(name: &str) -> PyResult<DType> {
-    Ok(match name {
+fn number(name: &str) -> Option<DType> {
+    Some(match name {
         "float64" => DType::F64,
         "float32" => DType::F32,
         "float16" => DType::F16,
@@ -26,10 +26,20 @@ fn dtype(name: &str) -> PyResult<DType> {
         "uint32" => DType::U32,
         "uint16" => DType::U16,
         "uint8" => DType::U8,
-        _ => {
-            return Err(InvalidError::new_err(format!("input is {name}, which cannot be reduced")));
-        }
+        _ => return None,
     })
+}
+
+/// The number that the kernels take an array's elements for, and the name of their own type.
+#[derive(FromPyObject)]
+struct Elements(String, String);
+
+impl Elements {
+    fn number(&self) -> PyResult<DType> {
+        let refuse =
+            || InvalidError::new_err(format!("input is {}, which cannot be reduced", self.1));
+        number(&self.0).ok_or_else(refuse)
+    }
 }
 
 fn reduction(name: &str) -> PyResult<ReduceOp> {
@@ -47,12 +57,18 @@ fn reduction(name: &str) -> PyResult<ReduceOp> {
 }
 
 impl Collectives {
-    fn operand(&self, place: &Place, dtype: DType) -> warpwire::Result<Operand> {
+    fn operand(
+        &self,
+        place: &Place,
+        dtype: DType,
+        elements: &Elements,
+    ) -> warpwire::Result<Operand> {
         let operand = match place.window() {
             Some(window) => Operand::from(window),
             None => Operand::from(&place.local(&self.0.0)?),
         };
-        Ok(operand.with_dtype(dtype))
+        let (operand, Elements(taken_for, name)) = (operand.with_dtype(dtype), elements);
+        Ok(if name == taken_for { operand } else { operand.__standing_for(name) })
     }
 }
 
@@ -78,12 +94,14 @@ impl Collectives {
         stream: &Stream,
         name: &str,
         places: (Place, Place),
-        options: (String, String, usize),
+        options: (Elements, String, usize),
     ) -> PyResult<()> {
-        let (dtype, op, root) = (dtype(&options.0)?, reduction(&options.1)?, options.2);
+        let (dtype, op, root) = (options.0.number()?, reduction(&options.1)?, options.2);
         stream.enqueue(py, |stream| {
-            let (output, input) =
-                (self.operand(&places.0, dtype)?, self.operand(&places.1, dtype)?);
+            let (output, input) = (
+                self.operand(&places.0, dtype, &options.0)?,
+                self.operand(&places.1, dtype, &options.0)?,
+            );
             let all = &self.0.1;
             match name {
                 "all_reduce" => all.all_reduce(stream, output, input, op),
@@ -105,30 +123,33 @@ impl Collectives {
         py: Python<'_>,
         stream: &Stream,
         places: (Place, Place),
-        dtype: &str,
+        elements: Elements,
         splits: [Vec<usize>; 2],
     ) -> PyResult<()> {
-        let dtype = self::dtype(dtype)?;
+        let dtype = elements.number()?;
         stream.enqueue(py, |stream| {
-            let (output, input) =
-                (self.operand(&places.0, dtype)?, self.operand(&places.1, dtype)?);
+            let (output, input) = (
+                self.operand(&places.0, dtype, &elements)?,
+                self.operand(&places.1, dtype, &elements)?,
+            );
             self.0.1.all_to_all_uneven(stream, output, input, &splits[0], &splits[1])
         })
     }
 
-    /// Each transfer is whether it sends, its memory, type, peer and tag.
+    /// Each transfer is whether it sends, its memory, type, peer, and tag in decimal.
     fn batch(
         &self,
         py: Python<'_>,
         stream: &Stream,
-        transfers: Vec<(bool, Place, String, usize, usize)>,
+        transfers: Vec<(bool, Place, Elements, usize, String)>,
     ) -> PyResult<()> {
-        let dtypes: Vec<_> = transfers.iter().map(|one| dtype(&one.2)).collect::<PyResult<_>>()?;
+        let dtypes: Vec<_> = transfers.iter().map(|one| one.2.number()).collect::<PyResult<_>>()?;
         stream.enqueue(py, |stream| {
-            let all = transfers.iter().zip(dtypes).map(|((sends, place, _, peer, tag), dtype)| {
-                let make = if *sends { Transfer::send } else { Transfer::recv };
-                Ok(make(self.operand(place, dtype)?, *peer).tag(*tag))
-            });
+            let all =
+                transfers.iter().zip(dtypes).map(|((sends, place, elements, peer, tag), dtype)| {
+                    let make = if *sends { Transfer::send } else { Transfer::recv };
+                    Ok(make(self.operand(place, dtype, elements)?, *peer).__any_tag(tag))
+                });
             self.0.1.batch(stream, &all.collect::<warpwire::Result<Vec<_>>>()?)
         })
     }

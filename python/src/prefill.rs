@@ -65,18 +65,24 @@ impl Prefill {
         })
     }
 
-    /// `width` and the lengths count bytes.
+    /// `row` is the name of the elements' type, and the width. That and the lengths count bytes.
     fn dispatch(
         &self,
         py: Python<'_>,
         stream: &Stream,
         routing: &Routing,
-        width: usize,
+        row: (String, usize),
         x: Array,
         rows: Array,
     ) -> PyResult<()> {
         stream.enqueue(py, |stream| {
-            self.0.1.dispatch::<u8>(stream, &routing.0, width, &self.wrap(x)?, &self.wrap(rows)?)
+            self.0.1.__dispatch_as::<u8>(
+                stream,
+                &routing.0,
+                (&row.0, row.1),
+                &self.wrap(x)?,
+                &self.wrap(rows)?,
+            )
         })
     }
 

@@ -1,5 +1,6 @@
 """All-reduce and its kin, and sends and receives."""
 
+import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, TypeAlias
 
@@ -14,11 +15,12 @@ Op: TypeAlias = Literal["sum", "avg", "min", "max", "product"]
 
 NUMBERS = {name for name, dtype in DTYPES.items() if dtype.rust and dtype.rust != "E4m3"}
 NOTHING = (0, 0)
+BYTES = ("uint8", "uint8")
 
 
-def moved_as(operand: Operand) -> str:
-    """Ranks compare the types that can be reduced. Any other travels as bytes."""
-    return operand.dtype if operand.dtype in NUMBERS else "uint8"
+def moved_as(operand: Operand) -> tuple[str, str]:
+    """What the kernels take its elements for, and the type that ranks compare."""
+    return operand.dtype if operand.dtype in NUMBERS else "uint8", operand.dtype
 
 
 class Collectives(Exchange[_native.Collectives]):
@@ -93,7 +95,7 @@ class Collectives(Exchange[_native.Collectives]):
     def barrier(self, *, stream: object = None) -> None:
         """Holds the stream until every rank's has come this far."""
         with Call(self._comm, stream, self.abort) as call:
-            self._raw.run(call.stream(), "barrier", (NOTHING, NOTHING), ("uint8", "sum", 0))
+            self._raw.run(call.stream(), "barrier", (NOTHING, NOTHING), (BYTES, "sum", 0))
 
     def send(self, data: Any, peer: int, *, tag: int = 0, stream: object = None) -> None:
         """Sends `data` to `peer`, in order. A long message waits until it is received."""
@@ -128,7 +130,7 @@ class Collectives(Exchange[_native.Collectives]):
             ]
             ready = call.stream()
             listed = [
-                (sends, one.place, moved_as(one), peer, tag % (1 << 32))
+                (sends, one.place, moved_as(one), peer, str(operator.index(tag)))
                 for (sends, _, peer, tag), one in zip(transfers, operands, strict=True)
             ]
             self._raw.batch(ready, listed)
@@ -141,7 +143,9 @@ class Collectives(Exchange[_native.Collectives]):
         stream: object,
         op: str | None = None,
         root: int = 0,
+        reduced_as: str | None = None,
     ) -> None:
+        """`reduced_as` is a type that the kernels reduce, of which the elements are made."""
         with Call(self._comm, stream, self.abort) as call:
             away = root != self._comm.rank
             spared = {"reduce": "output", "gather": "output", "scatter": "input"}.get(name)
@@ -153,7 +157,7 @@ class Collectives(Exchange[_native.Collectives]):
                 to.expect(source.dtype)
             ready = call.stream()
             places = (to.place if to else NOTHING, source.place if source else NOTHING)
-            dtype = moved_as(either) if op is None else either.dtype
+            dtype = moved_as(either) if op is None else (reduced_as or either.dtype, either.dtype)
             self._raw.run(ready, name, places, (dtype, op or "sum", root))
 
     def _splits(self, name: str, given: Sequence[int] | None, operand: Operand) -> list[int]:

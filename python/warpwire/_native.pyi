@@ -99,17 +99,17 @@ class Collectives:
         stream: Stream,
         name: str,
         places: tuple[_Place, _Place],
-        options: tuple[str, str, int],
+        options: tuple[tuple[str, str], str, int],
     ) -> None: ...
     def all_to_all_uneven(
         self,
         stream: Stream,
         places: tuple[_Place, _Place],
-        dtype: str,
+        elements: tuple[str, str],
         splits: Sequence[Sequence[int]],
     ) -> None: ...
     def batch(
-        self, stream: Stream, transfers: Sequence[tuple[bool, _Place, str, int, int]]
+        self, stream: Stream, transfers: Sequence[tuple[bool, _Place, tuple[str, str], int, str]]
     ) -> None: ...
     def check(self) -> None: ...
     def abort(self, reason: str) -> None: ...
@@ -166,7 +166,7 @@ class Prefill:
         alignment: int,
     ) -> tuple[Routing, int]: ...
     def dispatch(
-        self, stream: Stream, routing: Routing, width: int, x: _Array, rows: _Array
+        self, stream: Stream, routing: Routing, row: tuple[str, int], x: _Array, rows: _Array
     ) -> None: ...
     def combine(
         self, stream: Stream, routing: Routing, width: int | None, rows: _Array, y: _Array

@@ -136,7 +136,7 @@ impl CollectivesBuilder {
             2 * blocks * bank_bytes,
             ranks * lanes * SLOTS * lane_piece_bytes,
             blocks * block_slots * size_of::<LowLatencySlot>(),
-            ranks * SLOTS * size_of::<u64>(),
+            ranks * SLOTS * size_of::<[u64; 2]>(),
         ];
         let window = comm.window::<u8>("collectives", sizes.iter().sum())?;
         let part = |index: usize| {

@@ -1,9 +1,10 @@
 //! The code in which ranks tell each other of a call, and the words for when they disagree.
 
 use warpwire_abi::FaultRecord;
-use warpwire_kernels::collectives::Disagreement;
+use warpwire_kernels::collectives::{Disagreement, ROOT_SHIFT};
 
 use super::{DType, ReduceOp};
+use crate::identity::digest;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Operation {
@@ -20,7 +21,7 @@ pub(super) enum Operation {
     Transfer,
 }
 
-/// These three are in the order of their enums.
+/// These three start in the order of their enums.
 const OPERATIONS: [&str; 11] = [
     "all_reduce",
     "reduce",
@@ -34,25 +35,109 @@ const OPERATIONS: [&str; 11] = [
     "barrier",
     "send or recv",
 ];
-const DTYPES: [&str; 12] =
-    ["F64", "F32", "F16", "Bf16", "I64", "I32", "I16", "I8", "U64", "U32", "U16", "U8"];
+/// Those after [`DType`]'s are moved as another type.
+const TYPES: [&str; 23] = [
+    "F64",
+    "F32",
+    "F16",
+    "Bf16",
+    "I64",
+    "I32",
+    "I16",
+    "I8",
+    "U64",
+    "U32",
+    "U16",
+    "U8",
+    "bool",
+    "complex32",
+    "complex64",
+    "complex128",
+    "float8_e4m3fn",
+    "float8_e4m3fnuz",
+    "float8_e5m2",
+    "float8_e5m2fnuz",
+    "float8_e8m0fnu",
+    "float4_e2m1fn_x2",
+    "a type of another kind",
+];
 const REDUCTIONS: [&str; 5] = ["Sum", "Avg", "Min", "Max", "Product"];
 
 /// The fields of a code from its lowest bit: what each is, its width, and the names of its values.
 const FIELDS: [(&str, u32, &[&str]); 4] = [
     ("which collective comes next", 4, &OPERATIONS),
-    ("the element type", 4, &DTYPES),
-    ("the reduction", 4, &REDUCTIONS),
-    ("the root, or a message's tag", crate::MAX_RANKS.ilog2(), &[]),
+    ("the element type", 5, &TYPES),
+    ("the reduction", 3, &REDUCTIONS),
+    ("the root", crate::MAX_RANKS.ilog2(), &[]),
 ];
+
+const _: () = assert!(FIELDS[0].1 + FIELDS[1].1 + FIELDS[2].1 == ROOT_SHIFT);
+
+/// The elements of a call, as ranks compare them.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Elements {
+    /// One of [`TYPES`].
+    Listed(u32),
+    /// The digest of any other type's name. A label's code has no room for it, so it travels as a note.
+    Unlisted(u64),
+}
+
+/// In a collective's note: it is the digest of a type, and not of a window.
+pub(super) const TYPE_NOTE: u64 = 1 << 63;
+
+impl Elements {
+    pub(super) fn of(dtype: DType) -> Self {
+        Self::Listed(dtype as u32)
+    }
+
+    pub(super) fn named(name: &str) -> Self {
+        let listed = TYPES.iter().position(|listed| *listed == name);
+        listed.map_or_else(|| Self::Unlisted(digest(name)), |index| Self::Listed(index as u32))
+    }
+
+    /// What the kernels do for `op`. As in NCCL, the sum of booleans is "any". So is their maximum.
+    pub(super) fn reduction(self, op: ReduceOp) -> ReduceOp {
+        match (self, op) {
+            (Self::Listed(index), ReduceOp::Sum) if TYPES[index as usize] == "bool" => {
+                ReduceOp::Max
+            }
+            _ => op,
+        }
+    }
+}
+
+/// How to read the word that carries a message's tag.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum TagForm {
+    /// There is no word.
+    Zero,
+    Positive,
+    Negative,
+    /// The digest of a tag that has more than 64 bits.
+    Huge,
+    /// The digest of the tag and of an [unlisted](Elements::Unlisted) type.
+    WithType,
+}
+
+fn describe_tag(form: u8, word: u64) -> String {
+    match form {
+        _ if form == TagForm::Negative as u8 => word.cast_signed().to_string(),
+        _ if form == TagForm::Huge as u8 => "a number of more than 64 bits".into(),
+        _ => word.to_string(),
+    }
+}
 
 impl Operation {
     pub(super) fn name(self) -> &'static str {
         OPERATIONS[self as usize]
     }
 
-    pub(super) fn code(self, dtype: DType, op: ReduceOp, root: usize) -> u32 {
-        let fields = [self as u32, dtype as u32, op as u32, root as u32].into_iter().zip(FIELDS);
+    pub(super) fn code(self, elements: Elements, op: ReduceOp, root: usize) -> u32 {
+        let listed = match elements {
+            Elements::Listed(index) => index,
+            Elements::Unlisted(_) => TYPES.len() as u32 - 1,
+        };
+        let fields = [self as u32, listed, op as u32, root as u32].into_iter().zip(FIELDS);
         fields.rfold(0, |code, (value, (_, bits, _))| code << bits | value)
     }
 }
@@ -70,6 +155,20 @@ pub(crate) fn explain_disagreement(record: &FaultRecord) -> Option<String> {
         format!("the size: rank {peer} gave {theirs} elements, and this rank expects {mine}")
     } else if field == Disagreement::Outgoing as u64 {
         format!("the size: rank {peer} expects {theirs} elements, and this rank gave {mine}")
+    } else if let [kind, their_form, own_form, ..] = field.to_le_bytes()
+        && kind == Disagreement::Tag as u8
+    {
+        match [their_form, own_form].map(|form| form == TagForm::WithType as u8) {
+            [true, true] => format!("the element type or the tag: rank {peer} gave another"),
+            [false, false] => {
+                let (theirs, mine) =
+                    (describe_tag(their_form, theirs), describe_tag(own_form, mine));
+                format!("the tag: rank {peer} gave {theirs}, and this rank {mine}")
+            }
+            _ => format!("the element type: rank {peer} gave another"),
+        }
+    } else if mine & TYPE_NOTE != 0 {
+        format!("the element type: rank {peer} gave another")
     } else {
         let name = |note| if note == 0 { "a buffer" } else { "a window" };
         match (name(theirs), name(mine)) {

@@ -1,16 +1,15 @@
 //! Turns a collective call into a plan, and launches the kernel for it.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
-
 use warpwire_kernels::collectives::{
-    self as kernels, Arithmetic, Label, MAX_COUNT, MAX_NOTE, Plan, Ranks, SPLITS_AT_ONCE,
+    self as kernels, Arithmetic, Label, MAX_COUNT, MAX_PIECES, Plan, Ranks, SPLITS_AT_ONCE,
 };
 
 use super::builder::LINE;
-use super::call::Operation;
+use super::call::{Elements, Operation, TYPE_NOTE};
 use super::choice::Division;
 use super::{Algorithm, Collectives, Operand, ReduceOp};
 use crate::error::ensure;
+use crate::identity::digest;
 use crate::{Arg, Grid, Holds, Result, Stream};
 
 /// A collective call, as the caller made it.
@@ -38,6 +37,15 @@ impl Request {
         input: impl Into<Operand>,
     ) -> Self {
         Self { operation, output: output.into(), input: input.into(), op: ReduceOp::Sum, root: 0 }
+    }
+
+    /// Those of the operand that every rank has.
+    fn elements(&self) -> Elements {
+        if self.operation == Operation::Scatter {
+            self.output.elements
+        } else {
+            self.input.elements
+        }
     }
 
     /// Checks the operands, and returns the plan of one hop, but for its division into pieces.
@@ -96,7 +104,8 @@ impl Request {
                     == start(&self.output, output_parts, input_parts),
             "the output overlaps the input, and neither is exactly the other or this rank's part of it"
         );
-        let (call, count) = (operation.code(dtype, op, root), count as u64);
+        let elements = self.elements();
+        let (call, count) = (operation.code(elements, op, root), count as u64);
         let stride = |divided| if divided { part_bytes } else { 0 };
         Ok(Plan {
             senders,
@@ -109,7 +118,7 @@ impl Request {
             pieces: 0,
             element_shift: dtype.size().ilog2(),
             label: Label { sends: count, expects: count, call, note: 0 },
-            arithmetic: Arithmetic::new(dtype, op),
+            arithmetic: Arithmetic::new(dtype, elements.reduction(op)),
             reduces: matches!(operation, AllReduce | Reduce | ReduceScatter),
             uneven: operation == AllToAllUneven,
             zero_copy: false,
@@ -120,7 +129,7 @@ impl Request {
 
     /// A note that is the same on ranks whose outputs can be written to straight from their peers, or
     /// zero. It also says whether they are.
-    fn window_note(&self, plan: &Plan) -> (u32, bool) {
+    fn window_note(&self, plan: &Plan) -> (u64, bool) {
         use Operation::*;
         let for_all = matches!(self.operation, AllReduce | AllGather | AllToAll | Broadcast);
         let Some(window) = self.output.window.as_ref().filter(|_| for_all) else {
@@ -128,9 +137,14 @@ impl Request {
         };
         // There a peer would overwrite what this rank has yet to send.
         let writable = !(self.operation == AllToAll && plan.in_place);
-        let mut hasher = DefaultHasher::new();
-        (window.identity(), writable).hash(&mut hasher);
-        ((hasher.finish() % u64::from(MAX_NOTE)) as u32 + 1, writable)
+        // The three fit a note as they are, until a job has made millions of collective calls.
+        let note = match window.identity() {
+            Some((number @ ..0x20_0000, offset @ ..0x100_0000_0000)) => {
+                number << 41 | (offset as u64) << 1 | u64::from(writable)
+            }
+            identity => digest((identity, writable)) >> 2 | 1 << 62,
+        };
+        (note, writable)
     }
 }
 
@@ -139,6 +153,7 @@ impl Collectives {
         self.or_abort(request.operation, || {
             let (geometry, operation) = (&self.geometry, request.operation);
             let mut plan = request.outline(self.devcomm.comm.rank(), geometry.ranks)?;
+            self.compare_unlisted_type(stream, &request, &plan)?;
             (plan.label.note, plan.zero_copy) = request.window_note(&plan);
             let algorithm = self.algorithm(plan.part_bytes);
             if algorithm == Algorithm::LowLatency {
@@ -207,6 +222,7 @@ impl Collectives {
             );
             let longest = input_splits.iter().chain(output_splits).max().copied().unwrap_or(0);
             plan.part_bytes = longest * dtype.size();
+            self.compare_unlisted_type(stream, &request, &plan)?;
 
             for (index, some) in offsets.chunks(SPLITS_AT_ONCE).enumerate() {
                 let values = std::array::from_fn(|at| some.get(at).copied().unwrap_or(0));
@@ -219,6 +235,16 @@ impl Collectives {
             let division = Division { blocks: geometry.blocks, piece_bytes: geometry.piece_bytes };
             self.launch_staged(stream, plan, division, &request)
         })
+    }
+
+    /// If the type has no code, an empty call goes ahead of the real one, with the type as its note.
+    fn compare_unlisted_type(&self, stream: &Stream, request: &Request, real: &Plan) -> Result<()> {
+        let Elements::Unlisted(name) = request.elements() else { return Ok(()) };
+        let nothing = self.workspace.splits.slice(..0)?;
+        let mut empty = Request::new(Operation::Barrier, &nothing, &nothing);
+        let mut plan = empty.outline(self.devcomm.comm.rank(), self.geometry.ranks)?;
+        (plan.label.call, plan.label.note) = (real.label.call, name | TYPE_NOTE);
+        self.launch_staged(stream, plan, self.geometry.divide_staged(0), &empty)
     }
 
     fn launch_flagged(&self, stream: &Stream, plan: Plan, request: &Request) -> Result<()> {
@@ -238,11 +264,11 @@ impl Collectives {
         Division { blocks, piece_bytes }: Division,
         Request { output, input, .. }: &Request,
     ) -> Result<()> {
-        let (bytes, most) = (plan.part_bytes, MAX_NOTE as usize * blocks * piece_bytes);
+        let (bytes, most) = (plan.part_bytes, MAX_PIECES as usize * blocks * piece_bytes);
         ensure!(bytes <= most, "a part has {bytes} bytes; with this staging the limit is {most}");
         let pieces = bytes.div_ceil(blocks * piece_bytes) as u32;
         if plan.uneven {
-            plan.label.note = pieces;
+            plan.label.note = pieces.into();
         }
         let none = self.workspace.staging.slice(..0)?;
         let call = kernels::staged(

@@ -1,6 +1,7 @@
 //! The inputs and outputs of collectives, with their type known at run time.
 
 use super::DType;
+use super::call::Elements;
 use crate::error::ensure;
 use crate::{Bf16, Buffer, F16, Pod, Result, Window};
 
@@ -32,12 +33,15 @@ elements!(u64: U64, u32: U32, u16: U16, u8: U8);
 pub struct Operand {
     pub(super) bytes: Buffer<u8>,
     pub(super) window: Option<Window<u8>>,
+    /// What the kernels move and reduce.
     pub(super) dtype: DType,
+    pub(super) elements: Elements,
 }
 
 impl<T: Element> From<&Buffer<T>> for Operand {
     fn from(buffer: &Buffer<T>) -> Self {
-        Self { bytes: buffer.cast().expect("any memory is bytes"), window: None, dtype: T::DTYPE }
+        let bytes = buffer.cast().expect("any memory is bytes");
+        Self { bytes, window: None, dtype: T::DTYPE, elements: Elements::of(T::DTYPE) }
     }
 }
 
@@ -58,7 +62,15 @@ impl Operand {
     /// The same bytes as elements of `dtype`, for a type that is known only at run time.
     #[must_use]
     pub fn with_dtype(self, dtype: DType) -> Self {
-        Self { dtype, ..self }
+        Self { dtype, elements: Elements::of(dtype), ..self }
+    }
+
+    /// Has ranks compare `name`, that of a type which is no [`DType`] and travels as one. Not part of
+    /// the API.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn __standing_for(self, name: &str) -> Self {
+        Self { elements: Elements::named(name), ..self }
     }
 
     /// How many elements the operand called `name` has.

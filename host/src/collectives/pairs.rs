@@ -4,9 +4,10 @@ use std::collections::HashMap;
 
 use warpwire_kernels::collectives::{self as kernels, BATCH, MAX_COUNT};
 
-use super::call::Operation;
+use super::call::{Elements, Operation, TagForm};
 use super::{Collectives, Operand, ReduceOp};
 use crate::error::ensure;
+use crate::identity::digest;
 use crate::{Arg, Grid, Holds, Result, Stream};
 
 /// A send or a receive, for [`Collectives::batch`].
@@ -16,24 +17,46 @@ pub struct Transfer {
     data: Operand,
     peer: usize,
     sends: bool,
-    tag: usize,
+    tag: (TagForm, u64),
 }
 
 impl Transfer {
     /// Sends `data` to `peer`.
     pub fn send(data: impl Into<Operand>, peer: usize) -> Self {
-        Self { data: data.into(), peer, sends: true, tag: 0 }
+        Self { data: data.into(), peer, sends: true, tag: (TagForm::Zero, 0) }
     }
 
     /// Fills `data` with the next message from `peer`, which has the same type and length.
     pub fn recv(data: impl Into<Operand>, peer: usize) -> Self {
-        Self { data: data.into(), peer, sends: false, tag: 0 }
+        Self { data: data.into(), peer, sends: false, tag: (TagForm::Zero, 0) }
     }
 
-    /// Has the receiver compare `tag`, modulo 4,096. Messages still arrive in the order of their
+    /// Has the receiver compare `tag`. Messages still arrive in the order of their
     /// sends, so a receive with another tag is a mismatch. The default is 0.
     pub fn tag(self, tag: usize) -> Self {
-        Self { tag: tag % crate::MAX_RANKS, ..self }
+        Self { tag: (if tag == 0 { TagForm::Zero } else { TagForm::Positive }, tag as u64), ..self }
+    }
+
+    /// Like [`tag`](Self::tag), for any integer, in decimal. Not part of the API.
+    #[doc(hidden)]
+    pub fn __any_tag(self, tag: &str) -> Self {
+        match (tag.parse(), tag.parse::<i64>()) {
+            (Ok(natural), _) => self.tag(natural),
+            (_, Ok(negative)) => {
+                Self { tag: (TagForm::Negative, negative.cast_unsigned()), ..self }
+            }
+            _ => Self { tag: (TagForm::Huge, digest(tag)), ..self },
+        }
+    }
+
+    /// The code and the note of its label.
+    fn label(&self) -> (u32, u64) {
+        let ((form, tag), elements) = (self.tag, self.data.elements);
+        let (form, note) = match elements {
+            Elements::Listed(_) => (form, tag),
+            Elements::Unlisted(name) => (TagForm::WithType, digest((name, form as u8, tag))),
+        };
+        (Operation::Transfer.code(elements, ReduceOp::Sum, form as usize), note)
     }
 }
 
@@ -45,11 +68,12 @@ unsafe impl Arg<kernels::Transfers> for Launch<'_> {
     unsafe fn bind(self, holds: &mut Holds) -> kernels::Transfers {
         let mut next_block = 0;
         let mut all: Vec<_> = (self.0.iter())
-            .map(|&(Transfer { data, peer, sends, tag }, blocks)| kernels::Transfer {
+            .map(|&(transfer @ Transfer { data, peer, sends, .. }, blocks)| kernels::Transfer {
                 // SAFETY: the caller's promise covers it.
                 data: unsafe { data.bytes.bind(holds) },
                 count: (data.bytes.len() / data.dtype.size()) as u64,
-                call: Operation::Transfer.code(data.dtype, ReduceOp::Sum, *tag),
+                tag: transfer.label().1,
+                call: transfer.label().0,
                 peer: *peer as u32,
                 first_block: {
                     next_block += blocks;

@@ -23,6 +23,7 @@ use crate::bootstrap::{Mailbox, Token};
 use crate::devcomm::Resources;
 use crate::device::Device;
 use crate::error::ensure;
+use crate::identity::element_name;
 use crate::memory::{self, Memory};
 use crate::network::Network;
 use crate::{Buffer, DevComm, DeviceKind, Requirements, Result, Route, Settings, Stream, Window};
@@ -181,7 +182,7 @@ impl Communicator {
     /// through rank 0, so this suits results and settings, up to 128 MiB in all.
     pub fn all_gather<T: Pod>(&self, part: &[T]) -> Result<Vec<Vec<T>>> {
         let mut call = self.0.control.begin("all_gather");
-        call.expect("element size", size_of::<T>());
+        call.expect("element size", size_of::<T>()).expect("element type", element_name::<T>());
         let total: usize = call.gather(Ok(size_of_val(part)))?.into_iter().sum();
         ensure!(total <= 128 << 20, "all_gather takes up to 128 MiB in all, not {total} bytes");
         let parts = call.gather(Ok(bytemuck::cast_slice::<T, u8>(part).to_vec()))?;

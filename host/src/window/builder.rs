@@ -7,6 +7,7 @@ use bytemuck::Pod;
 
 use super::Registration;
 use crate::error::ensure;
+use crate::identity::element_name;
 use crate::memory::{self, Source};
 use crate::{Communicator, Location, Result, Window};
 
@@ -90,6 +91,7 @@ impl<T: Pod> WindowBuilder<T> {
         let length: &dyn fmt::Display = if self.uneven { &"uneven lengths" } else { &len };
         call.expect("name", format_args!("{:?}", self.name))
             .expect("element size", size_of::<T>())
+            .expect("element type", element_name::<T>())
             .expect("length", length);
         let sizes = call.gather(memory::bytes_of::<T>(len))?;
         let source = source(sizes[comm.rank()]);

@@ -119,7 +119,12 @@ impl<T: Pod> Window<T> {
     /// What tells this slice from others, on every rank alike, if every rank has all of it.
     pub(crate) fn identity(&self) -> Option<(u64, usize)> {
         let whole = (0..self.comm.size()).all(|rank| self.check_on(rank).is_ok());
-        whole.then_some((self.registration.number, self.places.offset))
+        whole.then(|| self.place())
+    }
+
+    /// Which window it is part of, and where it starts there.
+    pub(crate) fn place(&self) -> (u64, usize) {
+        (self.registration.number, self.places.offset)
     }
 
     fn with<U>(&self, places: Buffer<U>) -> Window<U> {

@@ -184,7 +184,7 @@ class Prefill:
         rows, width = x.new_empty(handle.rows, x.shape[1]), x.shape[1] * x.element_size()
         ends = (x.data_ptr(), x.nbytes), (rows.data_ptr(), rows.nbytes)
         stream = self.queue.stream()
-        handle.exchange.dispatch(stream, handle.routing, width, *ends)
+        handle.exchange.dispatch(stream, handle.routing, (str(x.dtype), width), *ends)
         self.queue.finish(stream, x, rows, handle.memory)
         return rows
 

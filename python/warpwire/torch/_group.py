@@ -98,7 +98,8 @@ class ProcessGroup(Base):  # type: ignore[misc]
     @call
     def broadcast(self, tensors: Tensors, opts: Any = None) -> Work:
         tensor, root = self._only(tensors), 0 if opts is None else opts.rootRank
-        return self._engine.submit(lambda run: run.broadcast(tensor, root), [tensor])
+        typed = operations.as_given(tensor)
+        return self._engine.submit(lambda run: run.broadcast(typed, root), [tensor])
 
     @call
     def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Work:

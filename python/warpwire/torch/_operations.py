@@ -1,17 +1,21 @@
 """torch's forms of the collectives, which take lists of tensors, in terms of ours."""
 
+import sys
 from collections.abc import Sequence
+from types import FrameType
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from .._collectives import Collectives, Op
 from .._errors import InvalidError
+from ._batches import DEPTH
 
 OPS: dict[str, Op] = {"SUM": "sum", "AVG": "avg", "MIN": "min", "MAX": "max", "PRODUCT": "product"}
-#: As in gloo and NCCL, the sum of booleans is "any" and their product "all".
-BOOLEAN: dict[Op, Op] = {"sum": "max", "max": "max", "product": "min", "min": "min"}
+#: What complex numbers are made of.
+PARTS = {torch.complex32: "float16", torch.complex64: "float32", torch.complex128: "float64"}
 
 
 def lacking(what: str) -> NotImplementedError:
@@ -25,17 +29,27 @@ def op_of(options: Any) -> Op:
     return OPS[name]
 
 
-def reducible(op: Op, output: Tensor, input: Tensor) -> tuple[Tensor, Tensor, Op]:
-    """Both as a type that the kernels reduce, and still one tensor if they were."""
-    if input.dtype != output.dtype:
-        return output, input, op
-    if input.dtype == torch.bool and op in BOOLEAN:
-        views, op = [tensor.view(torch.uint8) for tensor in (output, input)], BOOLEAN[op]
-    elif input.is_complex() and op in ("sum", "avg"):
-        views = [torch.view_as_real(tensor) for tensor in (output, input)]
-    else:
-        return output, input, op
-    return views[0], views[0] if output is input else views[1], op
+def reduced_as(op: Op, tensor: Tensor) -> str | None:
+    """For booleans and complex numbers, the type in which the kernels can apply `op`."""
+    if tensor.dtype == torch.bool and op != "avg":
+        return "uint8"
+    return PARTS.get(tensor.dtype) if op in ("sum", "avg") else None
+
+
+def as_given(tensor: Tensor) -> Tensor:
+    """`dist.broadcast` passes FP8 on as bytes. Its wrapper, up the stack, still has the type."""
+    frame: FrameType | None = sys._getframe(1)
+    for _ in range(DEPTH if tensor.dtype == torch.uint8 else 0):
+        if frame is None:
+            break
+        if frame.f_code is dist.broadcast.__code__:
+            given = (*frame.f_locals.get("args", ()), *frame.f_locals.get("kwargs", {}).values())
+            for one in given:
+                if type(one) in (Tensor, torch.nn.Parameter) and one.is_set_to(tensor):
+                    return tensor.view(one.dtype)
+            break
+        frame = frame.f_back
+    return tensor
 
 
 def check_list(name: str, tensors: Sequence[Tensor], like: Tensor, ranks: int) -> list[int]:
@@ -66,16 +80,15 @@ def deal(flat: Tensor, tensors: Sequence[Tensor]) -> None:
 
 
 def all_reduce(run: Collectives, tensor: Tensor, op: Op) -> None:
-    run.all_reduce(*reducible(op, tensor, tensor))
+    run._run("all_reduce", tensor, tensor, None, op, 0, reduced_as(op, tensor))
 
 
 def reduce(run: Collectives, output: Tensor, input: Tensor, op: Op, root: int) -> None:
-    output, input, op = reducible(op, output, input)
-    run.reduce(output, input, root, op)
+    run._run("reduce", output, input, None, op, root, reduced_as(op, input))
 
 
 def reduce_scatter_tensor(run: Collectives, output: Tensor, input: Tensor, op: Op) -> None:
-    run.reduce_scatter(*reducible(op, output, input))
+    run._run("reduce_scatter", output, input, None, op, 0, reduced_as(op, input))
 
 
 def all_gather(run: Collectives, outputs: Sequence[Tensor], tensor: Tensor) -> None:

@@ -53,7 +53,7 @@ pub fn flagged(
         let Some(Item { peer, vector }) = item(index) else { continue };
         let wanted = sends && plan.owners.contains(peer, world);
         let value = match vector {
-            None => plan.label.encode(),
+            None => plan.label.encode(false),
             Some(vector) if wanted => {
                 let piece = plan.piece(block, 0, plan.input_part(peer, world));
                 vectors::load(clip(input, piece), vector)

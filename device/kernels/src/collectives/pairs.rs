@@ -21,7 +21,7 @@ pub const SLOTS: usize = 4;
 pub struct Channels {
     /// `[ranks, lanes, SLOTS, piece_bytes]`.
     pub slots: View<u8>,
-    /// `[ranks, SLOTS]`: the labels of the messages that start in the slots of lane 0.
+    /// `[ranks, SLOTS, 2]`: the labels of the messages that start in the slots of lane 0.
     pub labels: View<u64>,
     /// A power of two.
     pub lanes: usize,
@@ -39,6 +39,8 @@ pub struct Transfer {
     pub data: Span<u8>,
     /// Its elements.
     pub count: u64,
+    /// Its [`Label::note`].
+    pub tag: u64,
     /// As in [`Label`].
     pub call: u32,
     /// The other end.
@@ -74,7 +76,7 @@ pub fn transfer(
     let (world, gin) = (comm.world(), comm.gin(0)?);
     let (me, peer, sends) = (world.me(), world.peer(mine.peer as usize)?, mine.sends != 0);
     let (sender, receiver) = if sends { (me, peer) } else { (peer, me) };
-    let label = Label { sends: mine.count, expects: mine.count, call: mine.call, note: 0 };
+    let label = Label { sends: mine.count, expects: mine.count, call: mine.call, note: mine.tag };
     let Channels { lanes, piece_bytes, .. } = channels;
 
     let mut index = block.index() - mine.first_block as usize;
@@ -96,17 +98,22 @@ pub fn transfer(
         let turn = done as usize % SLOTS;
         let slot =
             channels.slots.row(lane(sender) * SLOTS + turn, piece_bytes).slice(..piece.len());
-        let label_slot = channels.labels.at(sender.rank() * SLOTS + turn);
+        let label_word = |word| channels.labels.at(2 * (sender.rank() * SLOTS + turn) + word);
         if sends {
             if index == 0 {
-                gin.deferred().put_value(block, peer, label_slot, label.first_word(), ())?;
+                gin.deferred().put_value(block, peer, label_word(0), label.first_word(), ())?;
+                if Label::has_tag(label.first_word()) {
+                    gin.deferred().put_value(block, peer, label_word(1), label.note, ())?;
+                }
             }
             gin.put(block, peer, slot, piece, filled.add(1))?;
             let crossed = if block.is_leader() && peer != me { piece.len() } else { 0 };
             count_sent(channels.states, block, crossed);
         } else {
             if index == 0 {
-                label.check_first_word(peer, label_slot.local().load(0))?;
+                let first = label_word(0).local().load(0);
+                let tag = if Label::has_tag(first) { label_word(1).local().load(0) } else { 0 };
+                label.check_message(peer, first, tag)?;
             }
             piece.copy_from(block, slot.local());
             gin.signal(block, peer, emptied.add(1))?;

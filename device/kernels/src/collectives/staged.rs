@@ -43,7 +43,7 @@ pub fn staged(
     let steps = Steps { job, block, world, far };
     for rank in block.each(world.size()) {
         let peer = world.peer(rank)?;
-        exchange.send(peer, world.me().rank(), steps.label(peer).encode())?;
+        exchange.send(peer, world.me().rank(), steps.label(peer).encode(plan.uneven))?;
     }
 
     // No window is written to before its rank is known to be in this call, and to agree on it.
@@ -94,8 +94,7 @@ pub fn staged(
             for rank in block.each(world.size()) {
                 let peer = world.peer(rank)?;
                 let theirs = exchange.receive_from(peer, rank)?;
-                let note = steps.label(peer).check(peer, theirs, plan.uneven)?;
-                pieces = pieces.max(if plan.uneven { note } else { 0 });
+                pieces = pieces.max(steps.label(peer).check(peer, theirs, plan.uneven)?);
             }
             exchange.end_epoch()?;
             checked = true;

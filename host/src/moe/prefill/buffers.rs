@@ -35,7 +35,7 @@ pub(super) struct Exchange {
     pub(super) shape: Shape,
     flows: Buffer<Flow>,
     host_of: Buffer<u32>,
-    tags: Window<u32>,
+    tags: Window<u64>,
     choices: Window<Choice>,
     first_rows: Window<u32>,
     pub(super) staging: Window<u8>,
@@ -69,7 +69,7 @@ impl Parts {
             start..end
         };
         Self {
-            tags: part(shape.block_tags() * size_of::<u32>()),
+            tags: part(shape.block_tags() * size_of::<u64>()),
             choices: part(shape.ranks as usize * shape.mailbox() * size_of::<Choice>()),
             first_rows: part(shape.direct_slots as usize * size_of::<u32>()),
             staging: part(shape.block_slots() * shape.slot_bytes as usize),

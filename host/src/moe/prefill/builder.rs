@@ -1,6 +1,6 @@
 //! Sizing and setting up an exchange.
 
-use std::sync::atomic::AtomicU32;
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use warpwire_kernels::moe::prefill::Shape;
@@ -79,7 +79,7 @@ impl PrefillBuilder {
         )?;
         let exchange = Exchange::new(comm, shape, &hosts);
         let exchange = comm.0.control.begin("Prefill::new").all_ok(exchange)?;
-        Ok(Prefill { devcomm, exchange, hosts, shape: self.shape, routed: AtomicU32::new(0) })
+        Ok(Prefill { devcomm, exchange, hosts, shape: self.shape, routed: AtomicU64::new(0) })
     }
 
     fn check(&self, ranks: usize) -> Result<()> {

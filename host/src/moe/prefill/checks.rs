@@ -5,17 +5,27 @@ use warpwire_kernels::moe::prefill::Transfer;
 use super::builder::max_row_bytes;
 use super::{Prefill, Routing};
 use crate::error::{ensure, error};
+use crate::identity::digest;
 use crate::moe::check_len;
 use crate::{Buffer, Pod, Result};
 
-/// The kinds of collective call, as their tags name them.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Kind {
-    Route = 1,
-    Dispatch,
-    DispatchToWindow,
+/// A kind of collective call, with what only that kind has for ranks to agree on.
+#[derive(Clone, Copy, Hash)]
+pub(super) enum Kind<'a> {
+    Route,
+    /// The type of its elements.
+    Dispatch(&'a str),
+    /// That, and which part of which window.
+    DispatchToWindow(&'a str, (u64, usize)),
     Combine,
     CombineWeights,
+}
+
+impl Kind<'_> {
+    /// A digest of all that ranks must agree on in a call along routing `serial`.
+    pub(super) fn tag(self, serial: u64, row_bytes: usize) -> u64 {
+        digest((self, serial, row_bytes))
+    }
 }
 
 impl Prefill {
@@ -34,7 +44,7 @@ impl Prefill {
     /// Checks the two ends of a dispatch or combine, which are given with their names.
     pub(super) fn transfer<T: Pod>(
         &self,
-        kind: Kind,
+        kind: Kind<'_>,
         routing: &Routing,
         width: usize,
         (tokens_name, tokens): (&str, &Buffer<T>),
@@ -59,23 +69,17 @@ impl Prefill {
             "{tokens_name} and {rows_name} overlap"
         );
 
-        let staged = shape.hosts > 1 || (shape.ranks > 1 && kind != Kind::DispatchToWindow);
+        let staged =
+            shape.hosts > 1 || (shape.ranks > 1 && !matches!(kind, Kind::DispatchToWindow(..)));
         let fitting = if staged { shape.slot_bytes as usize / row_bytes } else { usize::MAX };
-        let place = if kind == Kind::DispatchToWindow { rows.offset } else { 0 };
         Ok(Transfer {
-            tag: tag(kind, [serial as usize, row_bytes, place]),
+            tag: kind.tag(serial, row_bytes),
             row_bytes: row_bytes as u32,
             step_tokens: fitting.min(shape.block_tokens as usize) as u32,
             tokens: count as u32,
+            spare: 0,
         })
     }
-}
-
-/// A digest of what all ranks must agree on in a call.
-pub(super) fn tag<const N: usize>(kind: Kind, numbers: [usize; N]) -> u32 {
-    let mix = |tag: u64, number: u64| (tag ^ number).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    (numbers.into_iter().fold(mix(0, kind as u64), |tag, number| mix(tag, number as u64)) >> 32)
-        as u32
 }
 
 pub(super) fn count_rows<T: Pod>(name: &str, buffer: &Buffer<T>, width: usize) -> Result<usize> {

@@ -7,7 +7,7 @@ mod flows;
 mod routing;
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use warpwire_kernels::moe::prefill as kernels;
 
@@ -20,6 +20,7 @@ use self::checks::{Kind, count_rows};
 use self::flows::Hosts;
 use super::check_len;
 use crate::error::ensure;
+use crate::identity::element_name;
 use crate::{
     Bf16, Buffer, Call, Communicator, DevComm, Grid, MoeShape, Pod, Result, Stream, Window,
 };
@@ -42,7 +43,7 @@ pub struct Prefill {
     hosts: Hosts,
     shape: MoeShape,
     /// How many routings have been made.
-    routed: AtomicU32,
+    routed: AtomicU64,
 }
 
 /// The bytes of rows that a rank's kernels have sent to other ranks, as they counted them.
@@ -176,8 +177,7 @@ impl Prefill {
             );
             let serial = self.routed.fetch_add(1, Ordering::Relaxed);
             routing.routed = Some((serial, tokens));
-            let (alignment, tag) =
-                (expert_alignment as u32, checks::tag(Kind::Route, [serial as usize]));
+            let (alignment, tag) = (expert_alignment as u32, Kind::Route.tag(serial, 0));
             Ok(kernels::route(&self.exchange, &routing.routes, sent, received, alignment, tag))
         })
     }
@@ -185,7 +185,7 @@ impl Prefill {
     /// Collective: sends the rows of `x` (`[tokens, width]`) along `routing`, and puts those that come
     /// at the start of `rows` (`[at least that many, width]`). The rest of `rows` is left alone.
     ///
-    /// Rows are any plain data. For FP8, dispatch the values and then their scales.
+    /// Rows are any plain data, of one type on all ranks. For FP8, dispatch the values and then their scales.
     pub fn dispatch<T: Pod>(
         &self,
         stream: &Stream,
@@ -194,9 +194,23 @@ impl Prefill {
         x: &Buffer<T>,
         rows: &Buffer<T>,
     ) -> Result<()> {
+        self.__dispatch_as(stream, routing, (&element_name::<T>(), width), x, rows)
+    }
+
+    /// Like [`dispatch`](Self::dispatch), for elements that stand for the type called `element`. Not
+    /// part of the API.
+    #[doc(hidden)]
+    pub fn __dispatch_as<T: Pod>(
+        &self,
+        stream: &Stream,
+        routing: &Routing,
+        (element, width): (&str, usize),
+        x: &Buffer<T>,
+        rows: &Buffer<T>,
+    ) -> Result<()> {
         self.launch(stream, MOVING, || {
             let transfer =
-                self.transfer(Kind::Dispatch, routing, width, ("x", x), ("rows", rows))?;
+                self.transfer(Kind::Dispatch(element), routing, width, ("x", x), ("rows", rows))?;
             let (x, rows, none) = (x.cast()?, rows.cast()?, self.exchange.staging.slice(..0)?);
             Ok(kernels::dispatch(&self.exchange, &routing.routes, transfer, &x, &rows, &none))
         })
@@ -213,7 +227,8 @@ impl Prefill {
         rows: &Window<T>,
     ) -> Result<()> {
         self.launch(stream, MOVING, || {
-            let (kind, local) = (Kind::DispatchToWindow, rows.local());
+            let (element, local) = (element_name::<T>(), rows.local());
+            let kind = Kind::DispatchToWindow(&element, rows.place());
             let transfer = self.transfer(kind, routing, width, ("x", x), ("rows", &local))?;
             let (x, local, window) = (x.cast()?, local.cast()?, rows.cast()?);
             Ok(kernels::dispatch(&self.exchange, &routing.routes, transfer, &x, &local, &window))
@@ -251,7 +266,7 @@ impl Prefill {
     fn sum<T: Pod>(
         &self,
         stream: &Stream,
-        kind: Kind,
+        kind: Kind<'_>,
         routing: &Routing,
         width: usize,
         rows: &Buffer<T>,

@@ -14,7 +14,7 @@ pub struct Routing {
     /// The number of the exchange's devcomm, and its rank.
     pub(super) owner: (u64, Token),
     /// Which of the exchange's routings it holds, and of how many tokens.
-    pub(super) routed: Option<(u32, usize)>,
+    pub(super) routed: Option<(u64, usize)>,
 }
 
 /// What a [`Routing`] brings to this rank.

@@ -21,7 +21,7 @@ impl Neighbours {
     /// Waits until all neighbours have begun this call, so that their memory is free for it. The call
     /// must meet them all once more, since its successor overwrites the tags.
     #[inline(always)]
-    pub(super) fn greet(block: Block, comm: DevComm, exchange: Exchange, tag: u32) -> Result<Self> {
+    pub(super) fn greet(block: Block, comm: DevComm, exchange: Exchange, tag: u64) -> Result<Self> {
         let this = Self { block, comm, gin: comm.gin(0)?, exchange };
         let (shape, me) = (exchange.shape, comm.world().me().rank());
         let tags = exchange.tags.row(block.index(), shape.block_tags());
@@ -54,7 +54,7 @@ impl Neighbours {
         match stranger {
             None => Ok(this),
             Some(flow) => Err(fault!(
-                "rank {} is in a different prefill call, or has another routing, width or target",
+                "rank {} is in a different prefill call, or has another routing, width, element type or target",
                 exchange.flows.load(flow).peer
             )),
         }

@@ -19,7 +19,7 @@ pub fn route(
     sent: TopK,
     received: TopK,
     alignment: u32,
-    tag: u32,
+    tag: u64,
 ) -> Result<()> {
     let exchange = exchange.specialised(comm);
     let near = Neighbours::greet(block, comm, exchange, tag)?;

@@ -69,13 +69,15 @@ pub struct Choice {
 #[derive(Clone, Copy, Debug)]
 pub struct Transfer {
     /// Tells this call from any other. Neighbours compare it.
-    pub tag: u32,
+    pub tag: u64,
     /// The size of a row.
     pub row_bytes: u32,
     /// A block moves this many tokens of each source before it meets its neighbours.
     pub step_tokens: u32,
     /// This rank's tokens.
     pub tokens: u32,
+    /// Takes the place of padding.
+    pub spare: u32,
 }
 
 macro_rules! plain_data {
@@ -99,7 +101,7 @@ pub struct Exchange {
     /// `[ranks]`
     pub host_of: Span<u32>,
     /// `[blocks, direct_slots + network_slots]`: which call each neighbour is in.
-    pub tags: View<u32>,
+    pub tags: View<u64>,
     /// `[blocks, ranks, mailbox]`: a count of tokens, and then their choices.
     pub choices: View<Choice>,
     /// `[blocks, direct_slots]`: the first rows of a gateway's flows, as their ends report them.
