@@ -1,6 +1,7 @@
 //! The host's side: connecting, collective calls, launches, streams and the life of memory.
 
 mod arguments;
+mod blame;
 mod borrowed;
 mod children;
 mod connecting;
@@ -21,7 +22,9 @@ mod scale;
 mod segments;
 mod streams;
 mod suspend;
+mod suspension;
 mod tap;
+mod twins;
 mod uneven;
 mod windows;
 
