@@ -43,7 +43,7 @@ pub fn staged(
     let steps = Steps { job, block, world, far };
     for rank in block.each(world.size()) {
         let peer = world.peer(rank)?;
-        exchange.send(peer, world.me().rank(), steps.label(peer).encode(plan.uneven))?;
+        exchange.send(peer, world.me().rank(), steps.label(peer).encode(job.plan.uneven))?;
     }
 
     // No window is written to before its rank is known to be in this call, and to agree on it.
@@ -94,7 +94,8 @@ pub fn staged(
             for rank in block.each(world.size()) {
                 let peer = world.peer(rank)?;
                 let theirs = exchange.receive_from(peer, rank)?;
-                pieces = pieces.max(steps.label(peer).check(peer, theirs, plan.uneven)?);
+                // From the parameter, `uneven` would hold a register through every step.
+                pieces = pieces.max(steps.label(peer).check(peer, theirs, job.plan.uneven)?);
             }
             exchange.end_epoch()?;
             checked = true;
