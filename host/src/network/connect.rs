@@ -68,7 +68,13 @@ pub(super) fn all_peers<A: Serialize + DeserializeOwned, S: Send>(
         // Nearest first, so that the ranks do not all start with rank 0.
         for &peer in peers.iter().rev().filter(|&&peer| peer <= me) {
             for greeting in greetings(me, peer) {
-                let socket = dial(peer, &mut offers[peer].0, greeting, &key);
+                let due = warpwire_proxy::clock::Instant::now() + control.deadline.span;
+                let socket = dial(peer, &mut offers[peer].0, greeting, &key).map_err(|cause| {
+                    match due.remaining().is_zero() {
+                        true => format!("{cause}; {}", control.deadline.advice()),
+                        false => cause.to_string(),
+                    }
+                });
                 let socket = socket.cannot(format_args!("connect rank {me} to rank {peer}"))?;
                 dialled.push((peer, greeting, socket));
             }
