@@ -29,6 +29,7 @@ mod device;
 mod error;
 mod gdaki;
 mod hold;
+mod identity;
 mod inspector;
 mod launch;
 mod library;

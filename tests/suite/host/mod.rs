@@ -1,6 +1,7 @@
 //! The host's side: connecting, collective calls, launches, streams and the life of memory.
 
 mod arguments;
+mod blame;
 mod borrowed;
 mod children;
 mod connecting;
@@ -25,7 +26,9 @@ mod sequences;
 mod stalls;
 mod streams;
 mod suspend;
+mod suspension;
 mod tap;
+mod twins;
 mod uneven;
 mod windows;
 

@@ -7,7 +7,7 @@ mod flows;
 mod routing;
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use warpwire_kernels::moe::prefill as kernels;
 
@@ -21,6 +21,7 @@ use self::flows::Hosts;
 use super::check_len;
 use crate::error::ensure;
 use crate::stream::Sequence;
+use crate::identity::element_name;
 use crate::{
     Bf16, Buffer, Call, Communicator, DevComm, Grid, MoeShape, Pod, Result, Stream, Window,
 };
@@ -45,7 +46,7 @@ pub struct Prefill {
     hosts: Hosts,
     shape: MoeShape,
     /// How many routings have been made.
-    routed: AtomicU32,
+    routed: AtomicU64,
 }
 
 /// The bytes of rows that a rank's kernels have sent to other ranks, as they counted them.
@@ -179,8 +180,7 @@ impl Prefill {
             );
             let serial = self.routed.fetch_add(1, Ordering::Relaxed);
             routing.routed = Some((serial, tokens));
-            let (alignment, tag) =
-                (expert_alignment as u32, checks::tag(Kind::Route, [serial as usize]));
+            let (alignment, tag) = (expert_alignment as u32, Kind::Route.tag(serial, 0));
             Ok(kernels::route(&self.exchange, &routing.routes, sent, received, alignment, tag))
         })
     }
@@ -188,7 +188,7 @@ impl Prefill {
     /// Collective: sends the rows of `x` (`[tokens, width]`) along `routing`, and puts those that come
     /// at the start of `rows` (`[at least that many, width]`). The rest of `rows` is left alone.
     ///
-    /// Rows are any plain data. For FP8, dispatch the values and then their scales.
+    /// Rows are any plain data, of one type on all ranks. For FP8, dispatch the values and then their scales.
     pub fn dispatch<T: Pod>(
         &self,
         stream: &Stream,
@@ -197,9 +197,23 @@ impl Prefill {
         x: &Buffer<T>,
         rows: &Buffer<T>,
     ) -> Result<()> {
+        self.__dispatch_as(stream, routing, (&element_name::<T>(), width), x, rows)
+    }
+
+    /// Like [`dispatch`](Self::dispatch), for elements that stand for the type called `element`. Not
+    /// part of the API.
+    #[doc(hidden)]
+    pub fn __dispatch_as<T: Pod>(
+        &self,
+        stream: &Stream,
+        routing: &Routing,
+        (element, width): (&str, usize),
+        x: &Buffer<T>,
+        rows: &Buffer<T>,
+    ) -> Result<()> {
         self.launch(stream, MOVING, || {
             let transfer =
-                self.transfer(Kind::Dispatch, routing, width, ("x", x), ("rows", rows))?;
+                self.transfer(Kind::Dispatch(element), routing, width, ("x", x), ("rows", rows))?;
             let (x, rows, none) = (x.cast()?, rows.cast()?, self.exchange.staging.slice(..0)?);
             Ok(kernels::dispatch(&self.exchange, &routing.routes, transfer, &x, &rows, &none))
         })
@@ -216,7 +230,8 @@ impl Prefill {
         rows: &Window<T>,
     ) -> Result<()> {
         self.launch(stream, MOVING, || {
-            let (kind, local) = (Kind::DispatchToWindow, rows.local());
+            let (element, local) = (element_name::<T>(), rows.local());
+            let kind = Kind::DispatchToWindow(&element, rows.place());
             let transfer = self.transfer(kind, routing, width, ("x", x), ("rows", &local))?;
             let (x, local, window) = (x.cast()?, local.cast()?, rows.cast()?);
             Ok(kernels::dispatch(&self.exchange, &routing.routes, transfer, &x, &local, &window))
@@ -254,7 +269,7 @@ impl Prefill {
     fn sum<T: Pod>(
         &self,
         stream: &Stream,
-        kind: Kind,
+        kind: Kind<'_>,
         routing: &Routing,
         width: usize,
         rows: &Buffer<T>,
