@@ -6,6 +6,7 @@
 
 mod engine;
 mod filter;
+pub mod fork;
 #[doc(hidden)]
 pub mod fuzz;
 mod idle;

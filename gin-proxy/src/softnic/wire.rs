@@ -164,6 +164,7 @@ impl Wire {
             }
         };
         net::listen(&listener, 4096)?;
+        crate::fork::close_in_children(&listener);
         let events = Arc::new(epoll::create(epoll::CreateFlags::CLOEXEC)?);
         epoll::add(&events, &listener, epoll::EventData::new_u64(LISTENER), epoll::EventFlags::IN)?;
         Ok(Self { lid, fabric, listener, events, links: BTreeMap::new(), last_inbound: LISTENER })
@@ -174,6 +175,7 @@ impl Wire {
         if net::sockopt::socket_peercred(&socket)?.uid != geteuid() {
             return Err(io::Error::other("it belongs to another user"));
         }
+        crate::fork::close_in_children(&socket);
         net::sockopt::set_socket_send_buffer_size(&socket, BUFFER_BYTES)?;
         let interest = epoll::EventFlags::IN;
         epoll::add(&self.events, &socket, epoll::EventData::new_u64(id), interest)?;

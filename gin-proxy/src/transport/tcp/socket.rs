@@ -5,6 +5,7 @@ use std::net::{Shutdown, TcpStream};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::ptr::{slice_from_raw_parts, slice_from_raw_parts_mut};
 
+use crate::fork::close_in_children;
 use crate::transport::plugin::Channel;
 
 /// A connected stream of bytes.
@@ -36,10 +37,11 @@ impl Socket {
     pub(super) fn prepare(&self) -> io::Result<Option<BorrowedFd<'_>>> {
         match &self.0 {
             Kind::Tcp(stream) => {
+                close_in_children(stream);
                 stream.set_nonblocking(true)?;
                 stream.set_nodelay(true).map(|()| Some(stream.as_fd()))
             }
-            Kind::Plugin { channel, .. } => Ok(channel.descriptor()),
+            Kind::Plugin { channel, .. } => Ok(channel.descriptor().inspect(close_in_children)),
         }
     }
 
