@@ -77,4 +77,13 @@ impl Watcher for StatusPage {
             first.store(rank as u32 + 1, Ordering::Release);
         }
     }
+
+    fn gone(&self, rank: usize) {
+        if rank == self.rank || rank >= self.size {
+            return;
+        }
+        self.word(Status::gone(rank as u32)).store(1, Ordering::Release);
+        let left = self.word(offset_of!(Status, left));
+        left.store(left.load(Ordering::Relaxed) + 1, Ordering::Release);
+    }
 }

@@ -101,6 +101,11 @@ impl Doors {
         Ok((listener, port))
     }
 
+    /// Whether the ranks can call each other, as far as this one has tried.
+    pub(crate) fn are_reachable(&self) -> bool {
+        self.reachable.is_ok()
+    }
+
     /// Where this rank reaches such a listener of `seat`.
     pub(crate) fn beside(&self, seat: usize, port: u16) -> SocketAddr {
         SocketAddr::new(self.addresses[seat].ip(), port)

@@ -6,6 +6,7 @@ use std::net::{SocketAddr, TcpStream};
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use warpwire_proxy::fork::close_in_children;
 
 use super::wire::{self, Key};
 
@@ -24,6 +25,7 @@ pub(super) struct Line {
 
 impl Line {
     pub(super) fn accepted(socket: TcpStream, key: Key) -> io::Result<Self> {
+        close_in_children(&socket);
         socket.set_nonblocking(true)?;
         socket.set_nodelay(true)?;
         let (outgoing, incoming) = Default::default();
@@ -31,14 +33,7 @@ impl Line {
     }
 
     pub(super) fn dial(seat: usize, address: SocketAddr, key: Key) -> io::Result<Self> {
-        let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
-        let socket =
-            rustix::net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
-        let line = Self::accepted(socket.into(), key)?;
-        match rustix::net::connect(&line.socket, &address) {
-            Ok(()) | Err(rustix::io::Errno::INPROGRESS) => Ok(Self { seat: Some(seat), ..line }),
-            Err(cause) => Err(cause.into()),
-        }
+        Ok(Self { seat: Some(seat), ..Self::accepted(start_connecting(address)?, key)? })
     }
 
     /// Queues `letter`, under a seal that takes the key.
@@ -78,6 +73,17 @@ impl Line {
             }
         }
         Ok(())
+    }
+}
+
+/// A socket that does not block, and that may not be connected yet.
+pub(super) fn start_connecting(address: SocketAddr) -> io::Result<TcpStream> {
+    let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    let socket = rustix::net::socket_with(family, SocketType::STREAM, flags, None)?;
+    match rustix::net::connect(&socket, &address) {
+        Ok(()) | Err(rustix::io::Errno::INPROGRESS) => Ok(socket.into()),
+        Err(cause) => Err(cause.into()),
     }
 }
 

@@ -26,6 +26,7 @@ impl Mailbox {
         let name = super::random_token()?;
         let listener = address(name).and_then(|address| UnixListener::bind_addr(&address));
         let listener = listener.cannot("open a socket for sharing memory")?;
+        warpwire_proxy::fork::close_in_children(&listener);
         listener.set_nonblocking(true).cannot("set up the socket for sharing memory")?;
         Ok(Self { listener, name })
     }

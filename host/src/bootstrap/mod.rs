@@ -2,6 +2,7 @@
 //!
 //! Rank 0 runs a hub, and every rank, 0 too, has one TCP link to it. Collective calls are
 //! rounds through the hub, which also tells everyone when a rank leaves, aborts or dies.
+//! If rank 0's process ends, the lowest rank that is left takes the news over.
 //! Every rank also has a door, at which the survivors muster to start a new hub.
 
 mod doors;
@@ -12,6 +13,7 @@ mod line;
 mod link;
 mod mailbox;
 mod muster;
+mod reactor;
 mod rendezvous;
 mod round;
 mod wire;
@@ -19,6 +21,7 @@ mod wire;
 pub(crate) use doors::{Door, Doors};
 pub use job::Job;
 pub(crate) use job::launcher_settings;
+pub use link::exiting;
 pub(crate) use link::{Broken, Departure, Link, Watcher};
 pub(crate) use mailbox::Mailbox;
 pub(crate) use muster::Outcome;
@@ -41,6 +44,7 @@ pub(crate) fn machine_id() -> crate::Result<String> {
 /// would try again only after seconds.
 fn bind(address: impl std::net::ToSocketAddrs) -> std::io::Result<std::net::TcpListener> {
     let listener = std::net::TcpListener::bind(address)?;
+    warpwire_proxy::fork::close_in_children(&listener);
     rustix::net::listen(&listener, i32::MAX)?;
     Ok(listener)
 }

@@ -2,9 +2,13 @@
 //!
 //! The key proves that both ends belong to the job. Nothing is encrypted.
 
+use std::collections::BTreeMap;
 use std::io::{self, Read, Write};
+use std::net::TcpStream;
 use std::time::Duration;
 
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, recv};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -46,6 +50,15 @@ pub(super) enum ToHub {
     Retire {
         id: u32,
     },
+    /// The rank will send nothing more, on any route. To close the link says the same.
+    End,
+    /// The rank makes no more calls than these.
+    LastCalls(Calls),
+    /// Another rank counts as failed.
+    Expel {
+        rank: usize,
+        reason: String,
+    },
 }
 
 /// The same goes for these, up to `Fatal`.
@@ -76,12 +89,34 @@ pub(super) enum FromHub {
     Retired {
         id: u32,
     },
+    /// A rank that has departed will send nothing more, on any route.
+    Ended {
+        rank: usize,
+    },
+    LastCalls {
+        rank: usize,
+        calls: Calls,
+    },
+}
+
+/// How many calls a rank has made.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(super) struct Calls {
+    pub(super) collectives: u64,
+    /// By peer, its sends and its receives.
+    pub(super) transfers: BTreeMap<usize, [u64; 2]>,
+}
+
+impl Calls {
+    pub(super) fn with(&self, peer: usize) -> [u64; 2] {
+        self.transfers.get(&peer).copied().unwrap_or_default()
+    }
 }
 
 /// How a rank stopped taking part in a communicator, or in one of its devcomms.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Farewell {
-    /// It dropped its communicator. Others may still be finishing, so their waits go on.
+    /// It dropped its communicator. Others may still be finishing, so only the waits that need it end.
     Left {
         /// A rank that it knew to have failed. Others can hear of this before they hear of that.
         after: Option<usize>,
@@ -89,6 +124,13 @@ pub(crate) enum Farewell {
     /// Its connection ended without a word.
     Lost,
     Failed(String),
+}
+
+impl Farewell {
+    /// A rank that has left can yet exit with a status that says otherwise.
+    pub(super) fn supersedes(&self, earlier: &Self) -> bool {
+        matches!((earlier, self), (Self::Left { .. }, Self::Failed(_)))
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -149,6 +191,18 @@ pub(super) fn receive<T: DeserializeOwned>(mut from: impl Read, limit: usize) ->
     decode(&body)
 }
 
+/// Adds some of what has come to `pending`, without waiting. The end of the stream is an error.
+pub(super) fn read_some(from: &TcpStream, pending: &mut Vec<u8>) -> io::Result<()> {
+    let mut bytes = [std::mem::MaybeUninit::uninit(); 64 << 10];
+    match recv(from, &mut bytes, RecvFlags::DONTWAIT) {
+        Ok((_, 0)) => return Err(io::ErrorKind::UnexpectedEof.into()),
+        Ok(((come, _), _)) => pending.extend_from_slice(come),
+        Err(Errno::AGAIN | Errno::INTR) => {}
+        Err(cause) => return Err(cause.into()),
+    }
+    Ok(())
+}
+
 /// Removes the first message from `pending`, if it is all there.
 pub(super) fn take<T: DeserializeOwned>(
     pending: &mut Vec<u8>,
@@ -158,5 +212,8 @@ pub(super) fn take<T: DeserializeOwned>(
     let Some(body) = rest.get(..length(*prefix, limit)?) else { return Ok(None) };
     let (message, used) = (decode(body)?, prefix.len() + body.len());
     pending.drain(..used);
+    if pending.is_empty() {
+        pending.shrink_to(HANDSHAKE_LIMIT);
+    }
     Ok(Some(message))
 }

@@ -37,7 +37,8 @@ pub(crate) struct Collective<'a> {
     fields: Vec<(String, String)>,
     /// The deadline of the next all-gather, if not the usual one.
     patience: Option<Duration>,
-    number: MutexGuard<'a, u64>,
+    /// A forked child has none, and its first all-gather is refused.
+    number: Option<MutexGuard<'a, u64>>,
 }
 
 impl Control {
@@ -63,8 +64,8 @@ impl Control {
     }
 
     pub(crate) fn begin(&self, name: &'static str) -> Collective<'_> {
-        let mut number = self.calls.lock();
-        *number += 1;
+        let mut number = (!self.link.is_inherited()).then(|| self.calls.lock());
+        number.iter_mut().for_each(|number| **number += 1);
         Collective {
             control: self,
             name,
@@ -104,7 +105,7 @@ impl Control {
 impl Collective<'_> {
     /// The same on every rank, and different for every call.
     pub(crate) fn number(&self) -> u64 {
-        *self.number
+        self.number.as_deref().copied().unwrap_or(0)
     }
 
     pub(crate) fn rank(&self) -> usize {
@@ -146,6 +147,7 @@ impl Collective<'_> {
     }
 
     fn round(&mut self, outcome: Result<Gift>) -> Result<Vec<(usize, Vec<u8>)>> {
+        self.control.link.refuse_child()?;
         let (link, timeout) =
             (&self.control.link, self.patience.take().unwrap_or(self.control.timeout));
         let own = outcome.as_ref().err().cloned();

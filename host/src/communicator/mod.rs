@@ -38,9 +38,11 @@ pub(crate) fn check_place(rank: usize, size: usize) -> Result<()> {
 
 /// One rank's handle to its group. Clones are the same rank.
 ///
-/// The rank leaves the group when its last handle, window, devcomm and stream are dropped. That
-/// disturbs no peer's kernels, and waits only until its last puts have left: for at most two seconds
-/// if a peer takes none. Peers across a network cannot get from it afterwards.
+/// The rank leaves the group when its last handle, window, devcomm and stream are dropped. That waits
+/// only until its last puts have left: for at most two seconds if a peer takes none. Peers go on, but
+/// their waits for what it never sent end with an error, and across a network they cannot get from it.
+///
+/// A forked child is not the rank. Its calls on what it has inherited are refused, and it can drop that.
 #[derive(Clone)]
 pub struct Communicator(pub(crate) Arc<Rank>);
 
@@ -137,17 +139,20 @@ impl Communicator {
 
     /// A new stream on this rank's device.
     pub fn stream(&self) -> Result<Stream> {
+        self.0.control.link.refuse_child()?;
         Ok(Stream::on(self.0.device)?.listed(&self.0))
     }
 
     /// `len` zeroed elements of this rank's own.
     pub fn buffer<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
+        self.0.control.link.refuse_child()?;
         Buffer::new(self.0.device, len)
     }
 
     /// Like [`buffer`](Self::buffer), in pinned host memory: the CPU and this rank's kernels both reach
     /// it at [`Buffer::as_ptr`]. They must never both make atomic updates to one word.
     pub fn host_buffer<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
+        self.0.control.link.refuse_child()?;
         Ok(Buffer::whole(
             Arc::new(Memory::pinned(self.0.device, memory::bytes_of::<T>(len)?.max(1))?),
             len,

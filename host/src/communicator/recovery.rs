@@ -26,6 +26,7 @@ impl Communicator {
     /// rank that died, or a collective call that timed out. It waits for no kernel and no collective
     /// call, so a watchdog thread can poll it. A rank that has merely left is no error.
     pub fn check(&self) -> Result<()> {
+        self.0.control.link.refuse_child()?;
         let live: Vec<_> = self.0.devcomms.lock().iter().filter_map(Weak::upgrade).collect();
         let devcomms = live.into_iter().map(|resources| DevComm { comm: self.clone(), resources });
         let devcomms: Vec<_> = devcomms.collect();
@@ -47,6 +48,30 @@ impl Communicator {
     pub fn failed_ranks(&self) -> Vec<usize> {
         let whole = self.failures().into_iter().filter(|who| who.devcomm.is_none());
         Vec::from_iter(whole.map(|who| who.rank).collect::<BTreeSet<_>>())
+    }
+
+    /// Fails if one of `ranks` has died or left. An abort alone does not count. Not part of the API.
+    #[doc(hidden)]
+    pub fn __check_present(&self, ranks: &[usize]) -> Result<()> {
+        let control = &self.0.control;
+        control.link.refuse_child()?;
+        let gone = control.link.first_gone(ranks);
+        gone.map_or(Ok(()), |who| Err(error!(PeerFailed, "{}", control.describe(&who))))
+    }
+
+    /// Counts a collective, or else these transfers: whether each sends, and its peer. Not part of the API.
+    #[doc(hidden)]
+    pub fn __count(&self, transfers: &[(bool, usize)]) -> Result<()> {
+        let link = &self.0.control.link;
+        link.refuse_child().map(|()| link.count(transfers))
+    }
+
+    /// Says that this rank makes no more calls than it has counted. It fails as soon as a peer needs
+    /// more. Not part of the API.
+    #[doc(hidden)]
+    pub fn __close_ledger(&self) -> Result<()> {
+        let link = &self.0.control.link;
+        link.refuse_child().map(|()| link.close_ledger())
     }
 
     fn failures(&self) -> Vec<Departure> {
@@ -73,6 +98,7 @@ impl Communicator {
     /// # Ok::<(), warpwire::Error>(())
     /// ```
     pub fn shrink(&self, without: &[usize]) -> Result<Self> {
+        self.0.control.link.refuse_child()?;
         let (me, size, lineage) = (self.rank(), self.size(), &self.0.lineage);
         let Seating { doors, seats } = &lineage.seating;
         for &rank in without {

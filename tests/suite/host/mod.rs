@@ -4,6 +4,8 @@ mod arguments;
 mod borrowed;
 mod children;
 mod connecting;
+mod departures;
+mod forks;
 mod in_flight;
 mod inspector;
 mod launches;

@@ -1,12 +1,17 @@
 //! A rank's connection to the hub.
 
+mod exit;
 mod join;
+mod ledger;
+mod listen;
 mod news;
+mod succession;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+pub use self::exit::exiting;
 pub(crate) use self::news::{Departure, Watcher};
 use self::news::{Forward, Shared, State};
 use super::wire::{self, Farewell, Key, ToHub};
@@ -24,7 +29,11 @@ pub(crate) struct Link {
     pub(super) ends: (SocketAddr, SocketAddr),
     key: Key,
     shared: Arc<Shared>,
+    lease: Arc<Lease>,
 }
+
+/// While one lives, the rank's kernels may still send, also if it has left.
+pub(crate) struct Lease(Arc<Shared>);
 
 /// Why a round failed.
 pub(crate) enum Broken {
@@ -72,6 +81,34 @@ impl Link {
         }
     }
 
+    /// Whether the caller is a forked child of the rank. It must then take none of the link's locks.
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.shared.process.is_ancestor()
+    }
+
+    /// Refuses such a caller.
+    #[inline]
+    pub(crate) fn refuse_child(&self) -> Result<()> {
+        crate::fork::refuse_child(self.shared.process)
+    }
+
+    /// A forked child gets none.
+    pub(crate) fn lease(&self) -> Option<Arc<Lease>> {
+        (!self.is_inherited()).then(|| self.lease.clone())
+    }
+
+    /// A rank that has ended counts as gone only once its puts have passed through `inbox`.
+    pub(crate) fn deliver_through(&self, inbox: &Arc<warpwire_proxy::Inbox>) {
+        *self.shared.inbox.lock() = Arc::downgrade(inbox);
+    }
+
+    /// How the first of `ranks` departed from which nothing more will come.
+    pub(crate) fn first_gone(&self, ranks: &[usize]) -> Option<Departure> {
+        let state = self.shared.state.lock();
+        let rank = *state.ended[..state.gone].iter().find(|rank| ranks.contains(rank))?;
+        state.departures.iter().find(|who| who.rank == rank && who.devcomm.is_none()).cloned()
+    }
+
     /// What has ended collective calls for good, other than a departure.
     pub(crate) fn check(&self) -> Result<()> {
         let state = self.shared.state.lock();
@@ -90,9 +127,12 @@ impl Link {
 
     /// Tells every rank that this one has failed, in one devcomm or altogether.
     pub(crate) fn fail(&self, devcomm: Option<u64>, reason: &str) {
+        if self.is_inherited() {
+            return;
+        }
         let how = Farewell::Failed(reason.chars().take(1000).collect());
         self.shared.note(self.rank, devcomm, how.clone());
-        self.shared.send(&ToHub::Depart { devcomm, how });
+        self.shared.tell(devcomm, how);
     }
 
     /// Notes that the network connection to `peer` has closed, or broken for `cause`.
@@ -108,7 +148,7 @@ impl Link {
         self.shared.send(&ToHub::Retire { id });
     }
 
-    /// Has the link's thread call `free` when all ranks are done with one.
+    /// Has the links' thread call `free` when all ranks are done with one.
     pub(crate) fn on_retired(&self, free: impl Fn(u32) + Send + Sync + 'static) {
         self.shared.retired.get_or_init(|| Box::new(free));
     }
@@ -121,7 +161,7 @@ impl Link {
     /// The ranks whose process is still connected but does not answer: it is stopped, or its host is.
     pub(crate) fn silent(&self) -> Vec<usize> {
         let hub_left = |state: &State| {
-            state.departures.iter().any(|who| who.rank == 0 && who.devcomm.is_none())
+            state.departures.iter().any(|who| who.rank == state.hub && who.devcomm.is_none())
         };
         self.shared.state.lock().silent = None;
         self.shared.send(&ToHub::CallRoll);
@@ -131,7 +171,10 @@ impl Link {
             |state| state.silent.is_none() && !hub_left(state),
             GRACE,
         );
-        state.silent.clone().unwrap_or_else(|| if hub_left(&state) { Vec::new() } else { vec![0] })
+        state
+            .silent
+            .clone()
+            .unwrap_or_else(|| if hub_left(&state) { Vec::new() } else { vec![state.hub] })
     }
 
     /// Tells `watcher` of all departures, past and future.
@@ -148,6 +191,9 @@ impl Link {
         patience: Duration,
         expected: impl Fn(&Departure) -> bool,
     ) -> Vec<Departure> {
+        if self.is_inherited() {
+            return Vec::new();
+        }
         let mut state = self.shared.state.lock();
         self.shared.changed.wait_while_for(
             &mut state,
@@ -160,6 +206,9 @@ impl Link {
 
 impl Drop for Link {
     fn drop(&mut self) {
+        if self.is_inherited() {
+            return;
+        }
         let how = if std::thread::panicking() {
             Farewell::Failed("it panicked".into())
         } else {
@@ -170,12 +219,16 @@ impl Drop for Link {
             };
             Farewell::Left { after: state.departures.iter().find_map(cause) }
         };
-        self.shared.send(&ToHub::Depart { devcomm: None, how });
-        if self.rank == 0 {
-            // The hub ends with this process. Let it pass the word on first, or it would look like a crash.
-            let mut state = self.shared.state.lock();
-            self.shared.changed.wait_while_for(&mut state, |state| !state.root_announced, GRACE);
+        self.shared.say_farewell(how);
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        match &self.0 {
+            shared if shared.process.is_ancestor() => {}
+            shared if exit::keeps(shared) => shared.send(&ToHub::End),
+            shared => shared.close(),
         }
-        self.shared.close();
     }
 }

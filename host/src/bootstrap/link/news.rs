@@ -1,15 +1,25 @@
-//! What a link's thread hears from the hub, and whom it tells.
+//! What a link hears from the hub, and whom it tells.
 
-use std::io::BufReader;
+use std::io;
 use std::net::{Shutdown, TcpStream};
 use std::sync::{Arc, OnceLock, Weak};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
+use warpwire_proxy::Inbox;
+use warpwire_proxy::fork::{self, Process};
 
-use crate::Error;
+use super::GRACE;
+use super::ledger::Ledger;
+use super::listen::{Listener, Settling};
+use super::succession::Heirs;
 use crate::bootstrap::Answer;
+use crate::bootstrap::reactor::LINKS;
 use crate::bootstrap::wire::{self, Farewell, FromHub, ToHub};
+use crate::{Error, Result};
+
+/// How long the answer to a roll call waits for another thread's message. That counts as an answer too.
+const ANSWER_PATIENCE: Duration = Duration::from_millis(50);
 
 /// News that a rank has stopped taking part.
 #[derive(Clone)]
@@ -21,9 +31,12 @@ pub(crate) struct Departure {
     pub(crate) at: Instant,
 }
 
-/// Hears of departures on the link's thread.
+/// Hears of departures, one at a time, mostly on the links' thread.
 pub(crate) trait Watcher: Send + Sync {
     fn departed(&self, departure: &Departure);
+
+    /// Nothing more will come from `rank`, which has departed before.
+    fn gone(&self, _rank: usize) {}
 }
 
 #[derive(Default)]
@@ -35,19 +48,31 @@ pub(super) struct State {
     /// The result of the last roll call.
     pub(super) silent: Option<Vec<usize>>,
     pub(super) departures: Vec<Departure>,
+    /// The ranks that will send nothing more. All that the first `gone` of them sent has landed.
+    pub(super) ended: Vec<usize>,
+    pub(super) gone: usize,
     pub(super) watchers: Vec<Weak<dyn Watcher>>,
-    /// The hub has passed rank 0's departure on. `departures` can have it sooner, from `fail`.
-    pub(super) root_announced: bool,
+    /// The rank that runs the hub, and those that can take over.
+    pub(super) hub: usize,
+    pub(super) heirs: Option<Heirs>,
+    /// What this rank has said of its own departure, for a hub that takes over.
+    pub(super) told: Vec<(Option<u64>, Farewell)>,
+    /// How the hub has passed that on. `departures` can have it sooner, from `fail`.
+    announced: Option<Farewell>,
+    pub(super) ledger: Ledger,
     closing: bool,
 }
 
 pub(super) struct Shared {
-    socket: TcpStream,
-    /// Keeps the frames of different threads apart.
-    sending: Mutex<()>,
+    pub(super) rank: usize,
+    pub(super) process: Process,
+    /// The lock keeps the frames of different threads apart.
+    socket: Mutex<Option<Arc<TcpStream>>>,
     pub(super) state: Mutex<State>,
     pub(super) changed: Condvar,
     pub(super) retired: OnceLock<Box<dyn Fn(u32) + Send + Sync>>,
+    /// Where puts from the network wait until the GPU takes them, if they have to.
+    pub(super) inbox: Mutex<Weak<Inbox>>,
 }
 
 /// Passes a parent's news on to a child, whose first ranks are these `members`.
@@ -66,58 +91,139 @@ impl Watcher for Forward {
 }
 
 impl Shared {
-    pub(super) fn new(socket: TcpStream) -> Self {
-        let (sending, state, changed, retired) = Default::default();
-        Self { socket, sending, state, changed, retired }
+    pub(super) fn new(rank: usize) -> Arc<Self> {
+        let (socket, state, changed, retired, inbox) = Default::default();
+        Arc::new(Self { rank, process: Process::current(), socket, state, changed, retired, inbox })
     }
 
-    /// If the hub is gone, the link's thread says so.
+    /// Talks to the hub at the other end of `socket` from now on.
+    pub(super) fn connect(self: &Arc<Self>, socket: TcpStream) -> Result<()> {
+        fork::close_in_children(&socket);
+        let (socket, mut current) = (Arc::new(socket), self.socket.lock());
+        if !self.stays_open(Duration::ZERO) {
+            return Ok(());
+        }
+        *current = Some(socket.clone());
+        LINKS.spawn(Listener { shared: self.clone(), socket, pending: Vec::new() })
+    }
+
+    /// If the hub is gone, the links' thread says so.
     pub(super) fn send(&self, message: &ToHub) {
-        let _alone = self.sending.lock();
-        let _ = wire::send(&self.socket, message);
+        if !self.process.is_ancestor() {
+            self.socket.lock().iter().for_each(|socket| _ = wire::send(&**socket, message));
+        }
     }
 
-    /// Ends the link's thread.
+    /// Tells all ranks that this one departs.
+    pub(super) fn tell(&self, devcomm: Option<u64>, how: Farewell) {
+        let mut state = self.state.lock();
+        if !state.told.iter().any(|(old, was)| *old == devcomm && !how.supersedes(was)) {
+            state.told.push((devcomm, how.clone()));
+        }
+        drop(state);
+        self.send(&ToHub::Depart { devcomm, how });
+    }
+
+    /// The same, as the process may be about to end.
+    pub(super) fn say_farewell(&self, how: Farewell) {
+        self.tell(None, how.clone());
+        let mut state = self.state.lock();
+        // The hub ends with its process. Let it pass the word on first, or it would look like a crash.
+        if state.hub == self.rank && !state.ended.contains(&self.rank) {
+            let untold = |state: &mut State| {
+                state.announced.as_ref().is_none_or(|announced| how.supersedes(announced))
+            };
+            self.changed.wait_while_for(&mut state, untold, GRACE);
+        }
+    }
+
+    /// Ends the link's tasks.
     pub(super) fn close(&self) {
-        self.state.lock().closing = true;
-        let _alone = self.sending.lock();
-        let _ = self.socket.shutdown(Shutdown::Both);
+        let mut state = self.state.lock();
+        (state.closing, state.heirs) = (true, None);
+        drop(state);
+        self.changed.notify_all();
+        self.socket.lock().take().inspect(|socket| _ = socket.shutdown(Shutdown::Both));
     }
 
-    pub(super) fn listen(&self) {
-        let mut incoming = BufReader::new(&self.socket);
-        while let Ok(message) = wire::receive(&mut incoming, wire::FRAME_LIMIT) {
-            match message {
-                FromHub::Answer(answer) => self.state.lock().answer = Some(answer),
-                FromHub::TimedOut { missing } => self.state.lock().missing = Some(missing),
-                FromHub::Fatal(error) => self.state.lock().fatal = Some(error),
-                FromHub::Departed { rank, devcomm, how } => {
-                    self.state.lock().root_announced |= rank == 0 && devcomm.is_none();
-                    self.note(rank, devcomm, how);
+    /// Whether the link is still open after `time`.
+    pub(super) fn stays_open(&self, time: Duration) -> bool {
+        let mut state = self.state.lock();
+        if !time.is_zero() {
+            self.changed.wait_while_for(&mut state, |state| !state.closing, time);
+        }
+        !state.closing
+    }
+
+    pub(super) fn hear(self: &Arc<Self>, message: FromHub) -> io::Result<()> {
+        match message {
+            FromHub::Answer(answer) => self.state.lock().answer = Some(answer),
+            FromHub::TimedOut { missing } => self.state.lock().missing = Some(missing),
+            FromHub::Fatal(error) => self.state.lock().fatal = Some(error),
+            FromHub::Departed { rank, devcomm, how } => {
+                let mut state = self.state.lock();
+                if devcomm.is_none() {
+                    state.departures.retain(|old| old.rank != rank || !how.supersedes(&old.how));
+                    if rank == self.rank {
+                        state.announced = Some(how.clone());
+                    }
                 }
-                FromHub::Retired { id } => self.retired.get().iter().for_each(|free| free(id)),
-                FromHub::RollCall => self.send(&ToHub::Present),
-                FromHub::Silent(ranks) => self.state.lock().silent = Some(ranks),
-                FromHub::Challenge { .. } | FromHub::Welcome { .. } | FromHub::WrongKey => break,
+                self.record(&mut state, Departure { rank, devcomm, how, at: Instant::now() });
             }
-            self.changed.notify_all();
+            FromHub::Ended { rank } if rank == self.rank => {}
+            FromHub::Ended { rank } => self.note_end(rank),
+            FromHub::LastCalls { rank, .. } if rank == self.rank => {}
+            FromHub::LastCalls { rank, calls } => self.note_last_calls(rank, &calls),
+            FromHub::Retired { id } => self.retired.get().iter().for_each(|free| free(id)),
+            FromHub::RollCall => {
+                if let Some(Some(socket)) = self.socket.try_lock_for(ANSWER_PATIENCE).as_deref() {
+                    let _ = wire::send(&**socket, &ToHub::Present);
+                }
+            }
+            FromHub::Silent(ranks) => self.state.lock().silent = Some(ranks),
+            FromHub::Challenge { .. } | FromHub::Welcome { .. } | FromHub::WrongKey => {
+                return Err(io::Error::other("a message out of turn"));
+            }
         }
-        if !self.state.lock().closing {
-            self.note(0, None, Farewell::Lost);
-        }
+        self.changed.notify_all();
+        Ok(())
     }
 
     pub(super) fn note(&self, rank: usize, devcomm: Option<u64>, how: Farewell) {
+        self.record(&mut self.state.lock(), Departure { rank, devcomm, how, at: Instant::now() });
+        self.changed.notify_all();
+    }
+
+    fn record(&self, state: &mut State, departure: Departure) {
+        let mut known = state.departures.iter().filter(|old| old.rank == departure.rank);
+        if !known.any(|old| old.devcomm.is_none() || old.devcomm == departure.devcomm) {
+            let watchers = state.watchers.iter().filter_map(Weak::upgrade);
+            watchers.for_each(|watcher| watcher.departed(&departure));
+            state.departures.push(departure);
+        }
+    }
+
+    /// Notes that `rank`, which has departed, will send nothing more.
+    pub(super) fn note_end(self: &Arc<Self>, rank: usize) {
         let mut state = self.state.lock();
-        let mut known = state.departures.iter().filter(|old| old.rank == rank);
-        if known.any(|old| old.devcomm.is_none() || old.devcomm == devcomm) {
+        if state.ended.contains(&rank) {
             return;
         }
-        let departure = Departure { rank, devcomm, how, at: Instant::now() };
-        let watchers: Vec<_> = state.watchers.iter().filter_map(Weak::upgrade).collect();
-        watchers.iter().for_each(|watcher| watcher.departed(&departure));
-        state.departures.push(departure);
-        drop(state);
-        self.changed.notify_all();
+        state.ended.push(rank);
+        if state.ended.len() == state.gone + 1
+            && let Err(cause) = LINKS.spawn(Settling::new(self.clone()))
+        {
+            tracing::warn!(%cause, "waits for rank {rank} will last until their deadline");
+        }
+    }
+
+    /// Tells the watchers of the first `count` ranks that have ended, and says whether there are more.
+    pub(super) fn declare_gone(&self, count: usize) -> bool {
+        let mut state = self.state.lock();
+        for watcher in state.watchers.iter().filter_map(Weak::upgrade) {
+            state.ended[state.gone..count].iter().for_each(|&rank| watcher.gone(rank));
+        }
+        state.gone = count;
+        state.ended.len() > count
     }
 }
