@@ -121,6 +121,7 @@ impl DevComm {
 
     /// The fault or abort that poisoned it, if any so far. It waits for no kernel.
     pub fn check(&self) -> Result<()> {
+        self.comm.0.control.link.refuse_child()?;
         let status = &self.resources.status;
         match status.fault() {
             Some(record) => Err(report::fault(self, &record)),

@@ -26,6 +26,7 @@ mod cuda;
 mod devcomm;
 mod device;
 mod error;
+mod fork;
 mod gdaki;
 mod inspector;
 mod launch;
@@ -75,6 +76,7 @@ pub mod __private {
     pub use warpwire_kernels::HAS_PTX;
     pub use warpwire_simt::form::Kind;
 
+    pub use crate::bootstrap::exiting;
     pub use crate::library::{Argument, LoadedKernel, load};
     pub use crate::moe::raw::RawPlan;
     pub use crate::stream::mark::{Mark, keep, mark, release};

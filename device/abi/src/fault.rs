@@ -38,7 +38,8 @@ impl FaultKind {
 /// Host memory that a devcomm's kernels can reach. The host reads and writes it without calling
 /// CUDA. Each word has one writer, since a GPU's atomics are not atomic with a CPU's.
 ///
-/// A `u32` per rank follows it, which the host sets once that rank has aborted or died.
+/// A `u32` per rank follows it, which the host sets once that rank has aborted or died, or has left and
+/// its last puts have landed.
 #[repr(C)]
 pub struct Status {
     /// Set by the kernel, with release order, once `record` is complete.
@@ -47,6 +48,8 @@ pub struct Status {
     pub aborted: u32,
     /// Set by the host: one more than the first rank that aborted or died.
     pub first_gone: u32,
+    /// Set by the host: how many ranks have left or died, and will send nothing more.
+    pub left: u32,
     /// Set by the host: one more than a rank that failed to answer a get.
     pub get_failed: u32,
     /// Set by the kernel: an access error that it put down to the peer's being gone. The

@@ -15,7 +15,10 @@ const QUIET_NS: u64 = 200_000;
 /// take turns, so a thousand waiters of their own would hold up all that crosses PCIe.
 const LOOK_EVERY_NS: u64 = 1 << 15;
 
-/// Whose failure ends a wait.
+/// When all other ranks have left, a wait that knows no peer gives this rank's own threads this long.
+const ALONE_NS: u64 = 1_000_000_000;
+
+/// Whose failure or leaving ends a wait.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Watch(pub(crate) u32);
 
@@ -170,6 +173,7 @@ fn check(watch: Watch, waited_ns: u64, limit_ns: u64) -> Option<Interrupt> {
             && looked.fetch_max(now, Ordering::Relaxed) < now
             && (status(aborted) != 0
                 || status(offset_of!(Status, first_gone)) != 0
+                || status(offset_of!(Status, left)) != 0
                 || status(offset_of!(Status, get_failed)) != 0)
         {
             comm.word::<u32>(Layout::NEWS, Scope::Gpu).store(1, Ordering::Relaxed);
@@ -184,7 +188,11 @@ fn check(watch: Watch, waited_ns: u64, limit_ns: u64) -> Option<Interrupt> {
     let failed = match watch {
         Watch::NO_PEER => host(offset_of!(Status, get_failed)).checked_sub(1),
         Watch::ANY_PEER => match host(offset_of!(Status, first_gone)) {
-            0 => device(Layout::FIRST_FAULTED).checked_sub(1),
+            0 => device(Layout::FIRST_FAULTED).checked_sub(1).or_else(|| {
+                let left = host(offset_of!(Status, left));
+                let alone = waited_ns >= ALONE_NS && left != 0 && left + 1 == comm.header.size;
+                alone.then_some(u32::from(comm.header.rank == 0))
+            }),
             gone => Some(gone - 1),
         },
         Watch(peer) => {

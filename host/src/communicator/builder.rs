@@ -14,8 +14,8 @@ use crate::{
     Communicator, DeviceKind, Error, Job, Rendezvous, Result, Settings, limits, network, settings,
 };
 
-/// Both ends of a rank's link, its mailbox, its door, and memory that it is about to share.
-const DESCRIPTORS_PER_THREAD: usize = 5;
+/// Both ends of a rank's link, its mailbox, its two listeners, and memory that it is about to share.
+const DESCRIPTORS_PER_THREAD: usize = 6;
 
 /// Options for a [`Communicator`], and the ways to connect one. Connecting is collective.
 #[derive(Clone, Debug, Default)]

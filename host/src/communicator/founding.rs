@@ -110,6 +110,7 @@ impl Recipe {
             Some(Survivors { seating, parent_ranks }) => (seating, parent_ranks),
             None => (open_doors(&mut call, &control.link, &places)?, parent_ranks),
         };
+        name_heirs(&mut call, &control.link, &seating)?;
         let ordinal = kept.map(|gpu| gpu.ordinal).or(self.gpu);
         let wishes = Wishes { kind, ordinal, share: self.share };
         let (device, topology) = topology::discover(&mut call, me, places, wishes, &plan)?;
@@ -156,6 +157,23 @@ fn open_doors(call: &mut Collective<'_>, link: &Link, places: &[Place]) -> Resul
     let (addresses, nonces): (Vec<_>, Vec<_>) = call.gather(offer)?.into_iter().unzip();
     let doors = Arc::new(door?.among(link, addresses, &remote, nonces[0]));
     Ok(Seating { doors, seats: (0..link.size).collect() })
+}
+
+/// Collective: lets another rank take over the news if rank 0's process ends. That takes two others.
+fn name_heirs(call: &mut Collective<'_>, link: &Link, seating: &Seating) -> Result<()> {
+    let Seating { doors, seats } = seating;
+    if link.size < 3 {
+        return Ok(());
+    }
+    let opened = doors.listen_beside();
+    let port = opened.as_ref().map(|(_, port)| doors.are_reachable().then_some(*port));
+    let ports = call.gather(port.map_err(Clone::clone))?;
+    // Behind a firewall, every heir would look gone.
+    let address = |(&seat, port): (_, Option<u16>)| Some(doors.beside(seat, port?));
+    if let Some(addresses) = seats.iter().zip(ports).map(address).collect() {
+        link.name_heirs(opened?.0, addresses);
+    }
+    Ok(())
 }
 
 pub(super) fn device_kind(settings: &Settings) -> Result<DeviceKind> {

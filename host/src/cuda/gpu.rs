@@ -93,6 +93,7 @@ fn list() -> Result<Vec<GpuInfo>> {
 pub(crate) struct Gpu {
     pub(crate) info: GpuInfo,
     context: Handle<sys::CUctx_st>,
+    process: warpwire_proxy::fork::Process,
     /// For each of the [`Routes`].
     modules: [OnceLock<Modules>; 3],
     /// By the address of a library's exports, and the routes.
@@ -129,6 +130,7 @@ impl Gpu {
         let gpu = Self {
             info,
             context,
+            process: warpwire_proxy::fork::Process::current(),
             modules: Default::default(),
             libraries: Mutex::default(),
             service: OnceLock::new(),
@@ -152,6 +154,10 @@ impl Gpu {
 
     /// Cheaper, and enough for the calls that any capture allows.
     pub(crate) fn enter_to_enqueue(&self) -> Result<Current> {
+        ensure!(
+            !self.process.is_ancestor(),
+            "this process is a forked child, and CUDA cannot be used here once its parent has"
+        );
         // SAFETY: the context is retained for good.
         unsafe { Current::new(self.context) }
     }

@@ -78,10 +78,10 @@ fn attempt(
         Ok(network) => rank.network = Some(network),
         Err(cause) => return Err(failed(rank, cause)),
     }
-    let comm = Communicator(Arc::new(rank));
+    let rank = Arc::new(rank);
     // A transport that sends nothing cannot pass.
-    let outcome = if plan.discard.is_some() { Ok(()) } else { trial(&comm) };
-    let mut rank = Arc::into_inner(comm.0).expect("the trial keeps no handle");
+    let outcome = if plan.discard.is_some() { Ok(()) } else { trial(&Communicator(rank.clone())) };
+    let mut rank = Arc::into_inner(rank).expect("the trial keeps no handle");
     if let Err(cause) = outcome {
         rank.network = None;
         return Err(failed(rank, cause));

@@ -163,6 +163,7 @@ impl Network {
         let inbox = Arc::new(unsafe {
             Inbox::new(ring.address, bytes, Arc::new(Quiet::new(ring.clone())))
         });
+        self.control.upgrade().inspect(|control| control.link.deliver_through(&inbox));
         self.inbox_memory = vec![ring, state];
         self._relay = Some(Relay::start(self, inbox.clone())?);
         Ok(Some(inbox))

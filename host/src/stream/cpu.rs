@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use warpwire_abi::{Details, FaultKind, NO_PEER};
 use warpwire_device::__private::{Origin, record};
+use warpwire_proxy::fork::Process;
 use warpwire_simt::emulator::{self, Failure, FailureKind};
 
 use crate::devcomm::{Emulation, Resources};
@@ -17,6 +18,7 @@ pub(super) type Task = Arc<dyn Fn() + Send + Sync>;
 
 pub(super) struct Queue {
     tasks: Sender<Task>,
+    process: Process,
     captured: RefCell<Option<Vec<Task>>>,
     /// Gives each launch its own schedule.
     launches: Cell<u64>,
@@ -29,10 +31,16 @@ impl Queue {
         thread
             .spawn(move || queued.into_iter().for_each(|task| task()))
             .cannot("start a stream's thread")?;
-        Ok(Self { tasks, captured: RefCell::new(None), launches: Cell::new(0) })
+        Ok(Self {
+            tasks,
+            process: Process::current(),
+            captured: RefCell::new(None),
+            launches: Cell::new(0),
+        })
     }
 
     fn push(&self, task: Task) -> Result<()> {
+        crate::fork::refuse_child(self.process)?;
         match &mut *self.captured.borrow_mut() {
             Some(tasks) => tasks.push(task),
             None => self.tasks.send(task).cannot("reach the stream's thread")?,

@@ -63,7 +63,7 @@ pub fn release(stream: &Stream) -> Result<()> {
 
 impl End {
     /// There is none during a capture.
-    fn of(queue: &super::cuda::Queue) -> Result<Option<Self>> {
+    pub(super) fn of(queue: &super::cuda::Queue) -> Result<Option<Self>> {
         let _current = queue.gpu.enter()?;
         if retire::is_capturing(queue.handle) {
             return Ok(None);
@@ -76,7 +76,7 @@ impl End {
         }
     }
 
-    fn is_reached(&self) -> Result<bool> {
+    pub(super) fn is_reached(&self) -> Result<bool> {
         let _current = self.0.enter()?;
         // SAFETY: the event is ours.
         match unsafe { sys::cuEventQuery(self.1.0) } {

@@ -3,6 +3,7 @@
 mod cpu;
 mod cuda;
 pub(crate) mod mark;
+mod parting;
 mod windows;
 
 use std::cell::RefCell;

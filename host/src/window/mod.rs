@@ -28,8 +28,8 @@ use crate::{Arg, Buffer, Communicator, Holds, Location, Result};
 /// ranks that can reach it have dropped theirs too, or died.
 #[derive(Clone)]
 pub struct Window<T> {
-    comm: Communicator,
-    registration: Arc<Registration>,
+    pub(crate) comm: Communicator,
+    pub(crate) registration: Arc<Registration>,
     /// It can reach past the end of this rank's memory, so it is never handed out as it is.
     places: Buffer<T>,
 }
@@ -147,14 +147,14 @@ impl<T: Pod> Window<T> {
     /// For the caller's own memory, it first waits as [`WindowSet::suspend`] does, so that nothing
     /// enqueued so far can write that memory later.
     pub fn close(self) -> Result<()> {
-        let Self { comm, registration, places } = self;
+        let (comm, registration) = (self.comm.clone(), &self.registration);
         let which = registration.describe();
         let meet = || comm.0.control.begin("close").expect("window", &which).all_ok(Ok(()));
         if registration.borrowed {
             meet()?;
-            settle::settle(&comm, "close", &[&registration])?;
+            settle::settle(&comm, "close", &[registration])?;
         }
-        drop((registration, places));
+        drop(self);
         meet()
     }
 

@@ -33,7 +33,7 @@ fn too_many_descriptors_are_refused_before_they_are_opened() {
         builder.run_threads(ranks, Communicator::barrier)
     };
     for (ranks, route, words) in [
-        (64, Route::Tcp, "320 of them for its 64 ranks"),
+        (64, Route::Tcp, "384 of them for its 64 ranks"),
         (
             8,
             Route::Tcp,

@@ -92,8 +92,8 @@ fn work(rank: &Rank) -> Result<()> {
 #[test]
 fn sixty_four_ranks_work_as_eight_hosts() {
     const SOCKETS: usize = 2;
-    /// A rank's sockets; two for each polling thread; and both ends of its link, its door and its mailbox.
-    const DESCRIPTORS: usize = (MANY - 8) * SOCKETS + 2 * SOCKETS + 4;
+    /// A rank's sockets; two for each polling thread; and both ends of its link, two listeners and a mailbox.
+    const DESCRIPTORS: usize = (MANY - 8) * SOCKETS + 2 * SOCKETS + 5;
     let limit = getrlimit(Resource::Nofile);
     if limit.maximum.is_some_and(|most| most < 8192) {
         return say_skipped("a hard limit of 8,192 descriptors");
@@ -110,8 +110,8 @@ fn sixty_four_ranks_work_as_eight_hosts() {
     setup.run(MANY, |rank| {
         if rank.rank() == 0 {
             assert_eq!(entries("/proc/self/fd"), DESCRIPTORS);
-            // Its own thread, its link's, and at most two for its stream.
-            assert!(entries("/proc/self/task") <= SOCKETS + 4);
+            // Its own thread, and at most two for its stream.
+            assert!(entries("/proc/self/task") <= SOCKETS + 3);
         }
         work(rank)
     });

@@ -4,13 +4,12 @@ use std::io;
 use std::net::{TcpListener, TcpStream};
 use std::time::{Duration, Instant};
 
+use super::connection::WRITE_PATIENCE;
 use super::{Connection, Hub, Role};
 use crate::Error;
 use crate::bootstrap::wire::{self, FromHub, Key, ToHub, Token};
 use crate::error::{Context, error};
 
-/// A member's link always reads, so one that takes no bytes for this long is stopped or gone.
-const WRITE_PATIENCE: Duration = Duration::from_secs(5);
 /// Connections that may be waiting to say hello, beyond one for each rank. The oldest makes room.
 const SPARE_STRANGERS: usize = 64;
 /// How long a rank 0 that can run no hub stays, to tell the others why.
@@ -69,7 +68,7 @@ impl Hub {
         match listener.accept().and_then(|(socket, _)| Ok((challenge(&socket)?, socket))) {
             Ok((challenge, socket)) => {
                 let role = Role::Stranger { challenge };
-                self.connections.push(Connection { socket, pending: Vec::new(), role, open: true });
+                self.connections.push(Connection::new(socket, role));
             }
             Err(cause) if cause.raw_os_error() == Some(libc::EMFILE) => {
                 self.listener = None;

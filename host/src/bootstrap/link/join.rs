@@ -5,8 +5,8 @@ use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::Link;
 use super::news::Shared;
+use super::{Lease, Link};
 use crate::bootstrap::hub;
 use crate::bootstrap::wire::{self, FromHub, Key, ToHub};
 use crate::error::{Context, error};
@@ -76,28 +76,10 @@ impl Link {
         key: &[u8],
         timeout: Duration,
     ) -> Result<Self> {
-        let (key, nonce) = (Key::new(key), wire::random_token()?);
+        let key = Key::new(key);
         let root = socket.peer_addr().cannot("read rank 0's address")?;
         let ends = (socket.local_addr().cannot("read this rank's address")?, root);
-        let handshake = || {
-            socket.set_nodelay(true)?;
-            socket.set_read_timeout(Some(timeout))?;
-            socket.set_write_timeout(Some(timeout))?;
-            let FromHub::Challenge { nonce: challenge } =
-                wire::receive(&socket, wire::HANDSHAKE_LIMIT)?
-            else {
-                return Err(io::Error::other("it does not speak warpwire's protocol"));
-            };
-            let (version, proof) =
-                (warpwire_abi::VERSION, key.proof("member", challenge, nonce).into());
-            wire::send(&socket, &ToHub::Hello { version, rank, size, nonce, proof })?;
-            let answer = wire::receive(&socket, wire::HANDSHAKE_LIMIT)?;
-            socket.set_read_timeout(None)?;
-            Ok(
-                matches!(answer, FromHub::Welcome { proof } if key.proof("hub", challenge, nonce) == proof),
-            )
-        };
-        match handshake() {
+        match handshake(&socket, (rank, size), key, timeout) {
             Ok(true) => {}
             Ok(false) => {
                 return Err(error!(
@@ -114,12 +96,32 @@ impl Link {
             Err(cause) => return Err(cause).cannot(format_args!("greet rank 0 at {root}")),
         }
 
-        let shared = Arc::new(Shared::new(socket));
-        let (thread, listener) =
-            (std::thread::Builder::new().name("warpwire-link".into()), shared.clone());
-        thread.spawn(move || listener.listen()).cannot("start the link's thread")?;
-        Ok(Self { rank, size, ends, key, shared })
+        let shared = Shared::new(rank);
+        shared.connect(socket)?;
+        Ok(Self { rank, size, ends, key, lease: Arc::new(Lease(shared.clone())), shared })
     }
+}
+
+/// Says whether both ends have the key.
+pub(super) fn handshake(
+    socket: &TcpStream,
+    (rank, size): (usize, usize),
+    key: Key,
+    timeout: Duration,
+) -> io::Result<bool> {
+    let nonce = wire::random_token().map_err(io::Error::other)?;
+    socket.set_nodelay(true)?;
+    socket.set_read_timeout(Some(timeout))?;
+    socket.set_write_timeout(Some(timeout))?;
+    let FromHub::Challenge { nonce: challenge } = wire::receive(socket, wire::HANDSHAKE_LIMIT)?
+    else {
+        return Err(io::Error::other("it does not speak warpwire's protocol"));
+    };
+    let (version, proof) = (warpwire_abi::VERSION, key.proof("member", challenge, nonce).into());
+    wire::send(socket, &ToHub::Hello { version, rank, size, nonce, proof })?;
+    let answer = wire::receive(socket, wire::HANDSHAKE_LIMIT)?;
+    socket.set_read_timeout(None)?;
+    Ok(matches!(answer, FromHub::Welcome { proof } if key.proof("hub", challenge, nonce) == proof))
 }
 
 fn dial(root: &[SocketAddr], timeout: Duration, failures: &mut Vec<String>) -> Option<TcpStream> {
