@@ -38,7 +38,7 @@ mod _native {
     #[pymodule_export]
     use super::{
         collectives::Collectives,
-        comm::{Comm, settings},
+        comm::{Comm, exiting, settings},
         connect::{connect, join},
         kernels::{DevComm, Kernel},
         main,

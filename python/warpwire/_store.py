@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from . import _watch
 from ._errors import DeadlineError
 
 LONGEST_NAP = 0.05
@@ -63,6 +64,7 @@ class StoreGather:
         """Polls, since a store's own wait is deaf to Ctrl-C."""
         began = time.monotonic()
         while not done():
+            _watch.poll()
             waited = time.monotonic() - began
             if waited > timeout:
                 raise DeadlineError(

@@ -46,7 +46,8 @@ class Streams:
     """The streams that a communicator's calls have been given, or have taken by default."""
 
     def __init__(self, comm: _native.Comm, gpu: int | None) -> None:
-        self._comm, self._gpu = comm, gpu
+        self._comm: _native.Comm | None = comm
+        self._gpu = gpu
         self._lock = threading.Lock()
         #: By handle, or on the emulator by thread. Each keeps its owner, which could destroy it.
         self._wrapped: dict[int, tuple[_native.Stream, object]] = {}
@@ -97,7 +98,9 @@ class Streams:
             return known[0]
         if key == PER_THREAD:
             raise InvalidError("CUDA's per-thread default stream cannot be used; pass a stream")
-        stream = _native.Stream(self._comm, None if self._gpu is None else key)
+        if (comm := self._comm) is None:
+            raise InvalidError("the Communicator is closed")
+        stream = _native.Stream(comm, None if self._gpu is None else key)
         with self._lock:
             if len(self._wrapped) >= MOST_WRAPPED:
                 self._forget(next(iter(self._wrapped)))
@@ -108,14 +111,22 @@ class Streams:
         stream, owner = self._wrapped.pop(key)
         del stream, owner
 
+    def forget_own(self) -> None:
+        """On the emulator, ends the calling thread's stream, which is a thread too."""
+        with self._lock:
+            if self._gpu is None and threading.get_ident() in self._wrapped:
+                self._forget(threading.get_ident())
+
     def all(self) -> list[_native.Stream]:
         with self._lock:
             return [stream for stream, _ in self._wrapped.values()]
 
     def clear(self) -> None:
+        """Lets go of the communicator too, since a traceback may keep this object."""
         with self._lock:
             for key in list(self._wrapped):
                 self._forget(key)
+        self._comm = None
 
     def __del__(self) -> None:
         self.clear()
