@@ -54,6 +54,24 @@ impl Comm {
     fn failed_ranks(&self) -> Vec<usize> {
         self.0.failed_ranks()
     }
+
+    fn check_present(&self, ranks: Vec<usize>) -> PyResult<()> {
+        self.0.__check_present(&ranks).or_raise()
+    }
+
+    fn count(&self, transfers: Vec<(bool, usize)>) -> PyResult<()> {
+        self.0.__count(&transfers).or_raise()
+    }
+
+    fn close_ledger(&self, py: Python<'_>) -> PyResult<()> {
+        py.detach(|| self.0.__close_ledger()).or_raise()
+    }
+}
+
+/// Says that the process is exiting. With `failed`, its status will not be 0.
+#[pyfunction]
+pub(crate) fn exiting(failed: bool) {
+    warpwire::__private::exiting(failed);
 }
 
 /// A setting's name, value, source and help.

@@ -18,12 +18,18 @@ pub(crate) fn check_signals() -> PyResult<()> {
     Python::try_attach(|py| py.check_signals()).unwrap_or(Ok(()))
 }
 
-/// The next message, unless a signal's handler raises first. The thread is detached.
+/// Runs the check that the package may have set for this thread, which is detached.
+fn check_watch() -> PyResult<()> {
+    let poll = |py: Python<'_>| py.import("warpwire._watch")?.call_method0("poll").map(drop);
+    Python::try_attach(poll).unwrap_or(Ok(()))
+}
+
+/// The next message, unless a signal's handler or that check raises first. The thread is detached.
 pub(crate) fn receive<T>(messages: &Receiver<T>) -> PyResult<T> {
     loop {
         match messages.recv_timeout(POLL) {
             Ok(message) => return Ok(message),
-            Err(RecvTimeoutError::Timeout) => check_signals()?,
+            Err(RecvTimeoutError::Timeout) => check_signals().and_then(|()| check_watch())?,
             Err(RecvTimeoutError::Disconnected) => return Err(Error::new_err("a call panicked")),
         }
     }

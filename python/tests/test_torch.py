@@ -249,6 +249,23 @@ def test_fsdp():
     processes(2, on_group(sharded))
 
 
+def beside_gloo(rank, size):
+    # Only gloo has this reduction.
+    dist.all_reduce(bits := torch.tensor([1 + 2 * rank]), ReduceOp.BXOR)
+    dist.all_gather_into_tensor(both := torch.zeros(2), torch.tensor([rank + 1.0]))
+    dist.all_gather_object(ranks := [None] * size, rank)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1, bias=False))
+    model(torch.tensor([2.0 * rank])).backward()
+    dist.all_reduce(ours := ones(1))
+    dist.barrier()
+    return bits.item(), both.tolist(), ranks, model.module.weight.grad.item(), ours.item()
+
+
+@pytest.mark.parametrize("backend", ["cpu:gloo,cuda:warpwire", "cuda:warpwire,cpu:gloo"])
+def test_another_backend_keeps_the_device_that_it_is_named_for(backend):
+    assert processes(2, on_group(beside_gloo, backend)) == [(2, [1, 2], [0, 1], 1, 2)] * 2
+
+
 def subgroups(rank, size):
     pair, alone = dist.new_group([0, 2]), dist.new_group([1])
     group = alone if rank == 1 else pair
@@ -361,7 +378,7 @@ def leaves_early(rank, size):
     else:
         dist.send(tensor, 2)
         tensor.item()
-    with pytest.raises(PeerFailedError, match="rank 0 left the group after 1 collectives"):
+    with pytest.raises(PeerFailedError, match=r"rank 0 \(pid .* left the job"):
         dist.barrier()
 
 

@@ -10,11 +10,11 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from . import _dtypes, _native
+from . import _dtypes, _fork, _native
 from ._call import Call
 from ._collectives import Collectives
 from ._errors import Error, InvalidError, MismatchError, describe
-from ._exit import leave_at_exit
+from ._exit import leave_at_exit, notice_exit
 from ._kernels import DevComm, Kernel
 from ._memory import Buffer, Window, extents, size_in_bytes
 from ._moe import Moe, Shape
@@ -23,6 +23,7 @@ from ._rma import Rma
 from ._settings import Options, Setting, resolve, settings_of
 from ._store import StoreGather, address_towards_master
 from ._stream import Stream, Streams
+from ._watch import watching
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -32,7 +33,8 @@ class Communicator:
     """One rank's handle to its group. Make one with a `from_` method, or with `connect`.
 
     All ranks make a *collective* call, in the same order and with the same arguments. Ctrl-C during
-    one aborts the communicator, and so does an exception that leaves its `with` block.
+    one aborts the communicator, and so does an exception that leaves its `with` block. In a forked
+    child its calls are refused, and closing or aborting it does nothing.
     """
 
     rank: int
@@ -50,8 +52,9 @@ class Communicator:
         self._held: tuple[_native.Comm, Streams] | None = native, Streams(native, self._gpu)
         self._resources: weakref.WeakSet[Resource[Any]] = weakref.WeakSet()
         self._lock = threading.Lock()
-        self._aborted = False
+        self._aborted = self._inherited = False
         leave_at_exit(self)
+        _fork.disown_in_children(self)
 
     @classmethod
     def from_env(cls, **options: Unpack[Options]) -> Communicator:
@@ -81,7 +84,8 @@ class Communicator:
             return parts
 
         address = address_towards_master()
-        return cls.connect(gather, group.rank(), group.size(), address=address, **options)
+        with watching(getattr(group, "_check_members", None)):
+            return cls.connect(gather, group.rank(), group.size(), address=address, **options)
 
     @classmethod
     def connect(
@@ -262,6 +266,23 @@ class Communicator:
     def __repr__(self) -> str:
         return f"<Communicator: rank {self.rank} of {self.size} on {self.device}>"
 
+    def __del__(self, notice: Callable[[], None] = notice_exit) -> None:
+        if getattr(self, "_held", None):
+            notice()
+
+    def _disown(self) -> object:
+        resources = list(self._resources)
+        held = [self._held, *(resource._held for resource in resources)]
+        self._held, self._inherited, self._lock = None, True, threading.Lock()
+        for resource in resources:
+            resource._held = None
+        return held
+
+    def _refusal(self, closed: object) -> InvalidError:
+        if self._inherited:
+            return _fork.refusal()
+        return InvalidError(f"the {type(closed).__name__} is closed")
+
     def _leave(self, failure: str | None) -> None:
         if failure is not None:
             self.abort(failure)
@@ -270,7 +291,7 @@ class Communicator:
     def _open(self) -> tuple[_native.Comm, Streams]:
         held = self._held
         if held is None:
-            raise InvalidError("the Communicator is closed")
+            raise self._refusal(self)
         return held
 
     @property

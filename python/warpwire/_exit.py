@@ -1,13 +1,15 @@
 """Leaving in good order when the interpreter exits."""
 
 import atexit
-import logging
+import contextlib
 import os
 import sys
+import threading
 import weakref
 from typing import Protocol
 
-from ._errors import Error, describe
+from . import _native
+from ._errors import describe
 
 
 class Member(Protocol):
@@ -26,11 +28,33 @@ def leave_at_exit(member: Member) -> None:
     atexit.register(_leave_all)
 
 
+def notice_exit() -> None:
+    """For a `__del__`. `SystemExit` frees the locals that it passed before the handlers run, when
+    the main thread has no frame left."""
+    if not sys._getframe(1).f_back and threading.current_thread() is threading.main_thread():
+        _native.exiting(False)
+
+
 def _leave_all() -> None:
-    uncaught = getattr(sys, "last_value", None)
+    _native.exiting(False)
+    uncaught, failed = getattr(sys, "last_value", None), False
     for member, process in reversed(list(_members.items())):
         if process == os.getpid():
             try:
                 member._leave(uncaught and describe(uncaught))
-            except Error as error:
-                logging.getLogger("warpwire").error("warpwire: work left at exit failed: %s", error)
+            except Exception as error:
+                failed = True
+                _native.exiting(True)
+                with contextlib.suppress(OSError, ValueError):
+                    print("warpwire: work left at exit failed:", describe(error), file=sys.stderr)
+    if failed and _skips_c_exit():
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            sys.stderr.flush()
+            sys.stdout.flush()
+        os._exit(1)
+
+
+def _skips_c_exit() -> bool:
+    """The children that multiprocessing forks end with `os._exit`."""
+    module = sys.modules.get("multiprocessing")
+    return bool(module and module.parent_process() and module.get_start_method() != "spawn")

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 from . import _native
-from ._errors import InvalidError
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -26,7 +25,7 @@ class Resource(Generic[Native]):
     def _raw(self) -> Native:
         native = self._held
         if native is None:
-            raise InvalidError(f"the {type(self).__name__} is closed")
+            raise self._comm._refusal(self)
         return native
 
     def close(self) -> None:

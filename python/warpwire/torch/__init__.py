@@ -15,7 +15,8 @@ if torch.__version__ < "2.7":
 
 
 def _create(given: Any, options: Any) -> ProcessGroup:
-    return ProcessGroup(given.store, given.group_rank, given.group_size, given.timeout, options)
+    place = given.store, given.group_rank, given.group_size
+    return ProcessGroup(*place, given.timeout, options, given.global_ranks_in_group)
 
 
 dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])

@@ -2,23 +2,36 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import logging
 import threading
+import time
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
 
 import torch
 
+from .. import _fork
 from .._collectives import Collectives
 from .._communicator import Communicator
 from .._errors import AbortedError, Error, InvalidError, describe
 from .._exit import leave_at_exit
 from .._settings import Options
 from .._store import address_towards_master
-from ._ledger import Ledger
+from .._watch import watching
+from ._callbacks import turns
 from ._work import CpuLane, CudaLane, Work
+from ._workers import workers
 
 #: The lanes of collectives, and of batches. Each direction between two ranks has its own.
 ALL, BATCHES = "all", "batches"
+
+#: A rank that leaves waits this long for its calls before it asks whether they can end at all.
+LEDGER_SECONDS = 0.2
+#: An abort waits this long for the group to be freed, which the work of another can hold up.
+ABORT_SECONDS = 2.0
+LONGEST_NAP = 0.05
 
 #: Whether it sends, and the peer.
 Direction: TypeAlias = tuple[bool, int]
@@ -44,13 +57,16 @@ class Engine:
 
     def __init__(self, store: Any, rank: int, size: int, options: Options) -> None:
         self._options = options
+        leave_at_exit(workers)
         self._cpu = Side(Communicator.from_store(store, rank, size, **options | {"device": "cpu"}))
         self._cuda: Side | None = None
         self._lock = threading.RLock()
         self._failure: Exception | None = None
+        #: Whether the program has been given that error.
+        self._reported = False
         self._closed = False
-        self._ledger = Ledger(self._cpu.comm, self.fail)
         leave_at_exit(self)
+        _fork.disown_in_children(self)
 
     def side(self, device: torch.device) -> Side:
         """The first call for a GPU is collective."""
@@ -60,13 +76,14 @@ class Engine:
             raise InvalidError(f"the tensor is on {device}; warpwire serves cpu and cuda")
         if self._cuda is None:
             cpu = self._cpu.comm
-            comm = Communicator.connect(
-                lambda part, _: cpu.all_gather(part),
-                cpu.rank,
-                cpu.size,
-                address=address_towards_master(),
-                **self._options | {"device": device},
-            )
+            with watching(functools.partial(self.check_present, range(cpu.size))):
+                comm = Communicator.connect(
+                    lambda part, _: cpu.all_gather(part),
+                    cpu.rank,
+                    cpu.size,
+                    address=address_towards_master(),
+                    **self._options | {"device": device},
+                )
             self._cuda = Side(comm)
             leave_at_exit(self)
         if device != self._cuda.device:
@@ -85,9 +102,16 @@ class Engine:
 
         def guarded() -> None:
             # In this mode, tensors of every kind can be written in place.
-            with self.guard(), torch.inference_mode():
-                task(side.collectives)
+            with Guard(self, reports=False), torch.inference_mode():
+                streams = side.comm._streams
+                try:
+                    task(side.collectives)
+                finally:
+                    streams.forget_own()
 
+        if not directions:
+            own = self._cpu.lanes.get(ALL)
+            turns.await_earlier(own.order if isinstance(own, CpuLane) else None)
         with self._lock, self.guard():
             if self._failure:
                 raise self._failure
@@ -98,7 +122,9 @@ class Engine:
             key = BATCHES if len(directions) > 1 else directions[0] if directions else ALL
             if key not in side.lanes:
                 on_gpu = side is self._cuda
-                side.lanes[key] = CudaLane(side.comm, self.check) if on_gpu else CpuLane()
+                side.lanes[key] = (
+                    CudaLane(side.comm, self.check) if on_gpu else CpuLane(self._note_report)
+                )
             if isinstance(lane := side.lanes[key], CudaLane):
                 side.follow(lane, directions)
             return lane.submit(guarded, results, used)
@@ -121,12 +147,16 @@ class Engine:
         return self.submit(task, [])
 
     def _count(self, directions: Sequence[Direction]) -> None:
-        ledger, ranks = self._ledger, self._cpu.comm.size
-        ledger.collectives += not directions
-        for sends, peer in directions:
-            if not 0 <= peer < ranks:
-                raise InvalidError(f"the peer is {peer}, and the group has {ranks} ranks")
-            (ledger.sends if sends else ledger.receives)[peer] += 1
+        comm = self._cpu.comm
+        for _, peer in directions:
+            if not 0 <= peer < comm.size:
+                raise InvalidError(f"the peer is {peer}, and the group has {comm.size} ranks")
+        comm._raw.count(directions)
+
+    def check_present(self, ranks: Sequence[int]) -> None:
+        """Raises if one of `ranks` has died or left. The group itself may have failed."""
+        if held := self._cpu.comm._held:
+            held[0].check_present(ranks)
 
     def check(self) -> None:
         """Raises the fault of a kernel on the GPU, if any so far."""
@@ -135,40 +165,96 @@ class Engine:
                 self._cuda.collectives.check()
 
     def guard(self) -> Guard:
-        return Guard(self)
+        return Guard(self, reports=True)
 
     def fail(self, error: Exception) -> None:
         self._failure = self._failure or error
         for side in filter(None, (self._cpu, self._cuda)):
             side.comm.abort(describe(error))
 
-    def _leave(self, failure: str | None) -> None:
+    def _note_report(self) -> None:
+        self._reported |= not self._closed
+
+    def abort(self) -> None:
+        """Ends the calls in flight, and frees what `destroy` does."""
+        self._reported = True
+        self.fail(AbortedError("the process group was aborted"))
+        self._close_elsewhere().wait(ABORT_SECONDS)
+
+    def destroy(self) -> None:
         """Lets the calls in flight end, and raises a fault of the GPU's that no call has raised."""
+        if turns.current():
+            # The calls in flight include the rest of this callback.
+            self._close_elsewhere()
+        elif lost := self._close():
+            logging.getLogger("warpwire").warning(
+                "warpwire: a call that nobody waited for failed: %s", describe(lost)
+            )
+
+    def _leave(self, failure: str | None) -> None:
+        """At the interpreter's exit, also raises the error of a call that nobody waited for."""
+        if failure is not None:
+            self._reported = True
+            self.fail(AbortedError(failure))
+        if lost := self._close():
+            raise lost
+
+    def _close_elsewhere(self) -> threading.Event:
+        done = threading.Event()
+
+        def close() -> None:
+            with contextlib.suppress(Exception):
+                self._close()
+            done.set()
+
+        workers.run(close)
+        return done
+
+    def _close(self) -> Exception | None:
+        """Returns the group's failure, unless the program has been given it."""
         with self._lock:
             if self._closed:
-                return
+                return None
             self._closed = True
-        sides = [side for side in (self._cuda, self._cpu) if side]
-        if failure is not None:
-            self.fail(AbortedError(failure))
         try:
             with self.guard():
-                self._ledger.publish()
-                for side in sides:
-                    for lane in side.lanes.values():
-                        lane.drain()
+                self._drain()
                 if self._cuda:
                     self._cuda.comm.close()
         finally:
-            self._ledger.stop()
             self._cpu.comm.close()
+        return None if self._reported else self._failure
+
+    def _drain(self) -> None:
+        """A peer may be waiting for a call that this rank never made, while this one waits for the
+        peer. So the peers get this rank's count of calls, and fail it if they need more."""
+        lanes = [lane for side in (self._cpu, self._cuda) if side for lane in side.lanes.values()]
+        comm, began, asked = self._cpu.comm, time.monotonic(), False
+        while any(lane.busy() for lane in lanes):
+            waited = time.monotonic() - began
+            if waited > LEDGER_SECONDS and not asked:
+                comm._raw.close_ledger()
+                asked = True
+            if asked and not self._failure and comm.rank in comm.failed_ranks():
+                try:
+                    comm.check()
+                except Error as error:
+                    self.fail(error)
+            time.sleep(min(0.0002 + waited / 8, LONGEST_NAP))
+
+    def _disown(self) -> None:
+        self._lock, self._failure = threading.RLock(), _fork.refusal()
+        self._closed = self._reported = True
 
 
 class Guard:
-    """Tells the peers of an exception, and replaces the echo of an abort with its cause."""
+    """Tells the peers of an exception, and replaces the echo of an abort with its cause.
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    It `reports` if the exception goes on to the program.
+    """
+
+    def __init__(self, engine: Engine, reports: bool) -> None:
+        self._engine, self._reports = engine, reports
 
     def __enter__(self) -> None:
         pass
@@ -176,6 +262,8 @@ class Guard:
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         if error is None:
             return
+        if self._reports:
+            self._engine._note_report()
         cause = self._engine._failure
         self._engine.fail(error if isinstance(error, Exception) else Error(describe(error)))
         if cause and cause is not error and isinstance(error, AbortedError):

@@ -10,13 +10,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._collectives import Collectives
-from .._errors import AbortedError, InvalidError
+from .._errors import InvalidError
 from .._operands import with_memory
 from .._settings import Options
 from . import _operations as operations
 from ._batches import Batches, Transfer
 from ._engine import Engine
+from ._founding import found
 from ._operations import lacking, op_of
+from ._others import device_of, other_backends
 from ._work import Work
 
 NAME = "warpwire"
@@ -34,10 +36,17 @@ def unwrapped(value: Any) -> Any:
 
 
 def call(method: Callable[..., Work]) -> Callable[..., Work]:
-    """The peers would wait for a call that is refused, so that ends the group."""
+    """Passes a call on if its device has another backend.
+
+    Otherwise the peers would wait for a call that is refused, so that ends the group.
+    """
 
     @functools.wraps(method)
     def guarded(self: "ProcessGroup", *args: object, **kwargs: object) -> Work:
+        if self._others and (other := self._others.get(device_of(args) or "")):
+            given = [one for one in unwrapped(args) if one is not None]
+            work: Work = getattr(other, method.__name__)(*given, **kwargs)
+            return work
         with self._engine.guard():
             return method(self, *unwrapped(args), **kwargs)
 
@@ -55,14 +64,21 @@ class ProcessGroup(Base):  # type: ignore[misc]
     _bound: ClassVar[tuple["ProcessGroup", torch.device] | None] = None
 
     def __init__(
-        self, store: dist.Store, rank: int, size: int, timeout: timedelta, options: Options | None
+        self,
+        store: dist.Store,
+        rank: int,
+        size: int,
+        timeout: timedelta,
+        options: Options | None,
+        members: Sequence[int],
     ) -> None:
+        """`members` are its ranks in the default group, unless it is that."""
         super().__init__(rank, size)
-        if options is not None and not isinstance(options, dict):
-            raise InvalidError(f"pg_options is a {type(options).__name__}, and should be a dict")
-        deadline: Options = {"timeout": timeout.total_seconds()}
         self._store, self._name, self._description = store, "", ""
-        self._engine = Engine(store, rank, size, deadline | (options or Options()))
+        self._others = other_backends(NAME, rank, size, timeout)
+        world: Any = dist.group.WORLD
+        check = world._engine.check_present if isinstance(world, ProcessGroup) else lambda _: None
+        self._engine: Engine = found(store, rank, size, timeout, options, lambda: check(members))
         self._batches = Batches()
         if ProcessGroup._bound:
             self.eager_connect_single_device(ProcessGroup._bound[1])
@@ -184,7 +200,9 @@ class ProcessGroup(Base):  # type: ignore[misc]
     def barrier(self, opts: Any = None) -> Work:
         return self._engine.barrier()
 
-    def recv_anysource(self, *_: object) -> NoReturn:
+    def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Any:
+        if other := self._others.get(device_of(tensors) or ""):
+            return other.recv_anysource(tensors, tag)
         raise lacking("recv from any source; give src")
 
     def allgather_coalesced(self, *_: object) -> NoReturn:
@@ -209,17 +227,23 @@ class ProcessGroup(Base):  # type: ignore[misc]
         raise lacking("coalescing on a device; give _coalescing_manager none")
 
     def eager_connect_single_device(self, device: torch.device) -> None:
+        if device.type in self._others:
+            return
         with self._engine.guard():
             self._engine.side(device)
         ProcessGroup._bound = ProcessGroup._bound or (self, device)
 
     def shutdown(self) -> None:
         self._unbind()
-        self._engine._leave(None)
+        self._engine.destroy()
+        while self._others:
+            self._others.popitem()[1].shutdown()
 
     def abort(self) -> None:
         self._unbind()
-        self._engine.fail(AbortedError("the process group was aborted"))
+        self._engine.abort()
+        while self._others:
+            self._others.popitem()[1].abort()
 
     def _get_backend(self, device: torch.device) -> "ProcessGroup":
         return self
@@ -249,6 +273,9 @@ class ProcessGroup(Base):  # type: ignore[misc]
     reduce_scatter_single_coalesced = reduce_scatter_tensor_coalesced
     all_to_all_single = alltoall_base
     get_backend = _get_backend
+
+    def _check_members(self) -> None:
+        self._engine.check_present(range(self.size()))
 
     def _unbind(self) -> None:
         if ProcessGroup._bound and ProcessGroup._bound[0] is self:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-import queue
+import functools
+import os
 import threading
 import time
+import traceback
 import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -13,9 +15,12 @@ from typing import Any, TypeAlias
 import torch
 import torch.distributed as dist
 
+from .. import _fork
 from .._communicator import Communicator
 from .._errors import DeadlineError
 from .._stream import TorchStream
+from ._callbacks import Order, plain_then
+from ._workers import workers
 
 Task: TypeAlias = Callable[[], None]
 
@@ -38,8 +43,9 @@ class Work(dist.Work):
 
 
 class CpuWork(Work):
-    def __init__(self, results: Sequence[torch.Tensor]) -> None:
+    def __init__(self, results: Sequence[torch.Tensor], lane: CpuLane) -> None:
         super().__init__(results)
+        self._lane = lane
         self._done = threading.Event()
         self._error: Exception | None = None
         self._futures: list[torch.futures.Future[Any]] = []
@@ -49,35 +55,37 @@ class CpuWork(Work):
         try:
             task()
         except Exception as error:
+            # The group keeps its error, which must not keep the call's stream and memory.
+            traceback.clear_frames(error.__traceback__)
             self._error = error
         with self._lock:
             self._done.set()
-        # A future's callbacks may make more calls and wait for them, so they need a thread.
+        # Callbacks that have no turn, as of `collect_all`, may make calls and wait for them too.
         if self._futures:
-            try:
-                threading.Thread(target=self._settle, args=self._futures, daemon=False).start()
-            except RuntimeError:
-                # The interpreter is exiting.
-                self._settle(*self._futures)
+            workers.run(functools.partial(self._settle, *self._futures))
 
     def _settle(self, *futures: torch.futures.Future[Any]) -> None:
         for future in futures:
-            if self._error:
-                future.set_exception(self._error)
+            if error := self.exception():
+                future.set_exception(error)
             else:
                 future.set_result(self._results)
 
     def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:
+        if not self._done.is_set() and self._lane.process != os.getpid():
+            raise _fork.refusal()
         if not self._done.wait(timeout.total_seconds() or None):
             raise DeadlineError(f"the call is still in flight after {timeout}")
-        if self._error:
-            raise self._error
+        if error := self.exception():
+            raise error
         return True
 
     def is_completed(self) -> bool:
         return self._done.is_set()
 
     def exception(self) -> Exception | None:
+        if self._error:
+            self._lane.reported()
         return self._error
 
     def get_future(self) -> torch.futures.Future[Any]:
@@ -89,30 +97,24 @@ class CpuWork(Work):
                 self._futures.append(future)
         # C++ callers, such as DDP, take the exception of a Python future for its value. One that
         # is raised in a callback is an error for them too.
-        return future.then(lambda done: done.value())
+        checked: torch.futures.Future[Any] = plain_then(future, lambda done: done.value())
+        self._lane.order.adopt(checked)
+        return checked
 
 
 class CpuLane:
-    """A thread that runs tasks in order."""
+    """Runs tasks in order, and calls `reported` when the program is given the error of one."""
 
-    def __init__(self) -> None:
-        self._tasks: queue.SimpleQueue[tuple[CpuWork, Task] | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._serve, name="warpwire-lane", daemon=True)
-        self._thread.start()
-
-    def _serve(self) -> None:
-        while item := self._tasks.get():
-            item[0].run(item[1])
-            del item
+    def __init__(self, reported: Callable[[], None]) -> None:
+        self.order, self.reported, self.process = Order(), reported, os.getpid()
 
     def submit(self, task: Task, results: Sequence[torch.Tensor], _: object = ()) -> Work:
-        work = CpuWork(results)
-        self._tasks.put((work, task))
+        work = CpuWork(results, self)
+        self.order.put(functools.partial(work.run, task))
         return work
 
-    def drain(self) -> None:
-        self._tasks.put(None)
-        self._thread.join()
+    def busy(self) -> bool:
+        return self.order.calls.busy()
 
 
 class CudaWork(Work):
@@ -184,5 +186,5 @@ class CudaLane:
             self._last = weakref.ref(work)
         return work
 
-    def drain(self) -> None:
-        """The communicator waits for its streams as it closes."""
+    def busy(self) -> bool:
+        return not self.stream.query()

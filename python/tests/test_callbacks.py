@@ -1,0 +1,89 @@
+"""The callbacks of the torch backend's CPU futures, and the calls that they make."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import on_group, processes, same
+from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
+
+from warpwire import MismatchError, PeerFailedError
+
+
+def total(value, group=None):
+    return dist.all_reduce(torch.tensor([value]), group=group, async_op=True).get_future()
+
+
+def chains(rank, size):
+    store, other, ran = dist.group.WORLD.get_group_store(), dist.new_group(), []
+
+    def again(future):
+        ran.append(value := future.value()[0].item())
+        return total(value).then(lambda inner: total(inner.value()[0].item()).wait()).wait()
+
+    # All of rank 0's callbacks are added before any future is complete, and rank 1's afterwards.
+    if rank == 1:
+        store.wait(["added"])
+    futures, elsewhere = [], []
+    for value in range(1, 5):
+        first = total(value)
+        if rank == 1:
+            first.wait()
+        futures += [first.then(again), total(100 * value)]
+        futures[-2] = futures[-2].then(again)
+        first.add_done_callback(lambda _, value=value: elsewhere.append(total(-value, other)))
+    store.set("added", "")
+    total(0).then(lambda _: None).wait()
+    assert ran == [2, 8, 4, 16, 6, 24, 8, 32]
+    found = sorted(future.wait()[0].item() for future in futures + elsewhere)
+    assert found == [-8, -6, -4, -2, 32, 64, 96, 128, 200, 400, 600, 800]
+
+
+def test_calls_from_callbacks_take_the_place_where_those_were_added():
+    processes(2, on_group(chains))
+
+
+def answers(rank, size):
+    if rank == 1:
+        for value in 1, 2:
+            dist.send(tensor := torch.tensor([value]), 0)
+            dist.recv(tensor, 0)
+            assert tensor.item() == 10 * value
+        return
+    futures = [dist.irecv(torch.tensor([0]), 1).get_future() for _ in range(2)]
+    torch.futures.wait_all(
+        [one.then(lambda done: dist.send(10 * done.value()[0], 1)) for one in futures]
+    )
+
+
+def test_a_callback_does_not_wait_for_later_calls():
+    processes(2, on_group(answers))
+
+
+def fails(rank, size):
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        total(1).then(lambda _: 1 / 0).wait()
+    future = dist.all_reduce(torch.ones(1 + rank), async_op=True).get_future()
+    with pytest.raises(RuntimeError, match=f"{MismatchError.__name__}|{PeerFailedError.__name__}"):
+        torch.futures.wait_all([future.then(lambda done: done.value())])
+
+
+def test_errors_pass_through_callbacks():
+    processes(2, on_group(fails))
+
+
+def power_sgd(rank, size):
+    torch.manual_seed(0)
+    layers = torch.nn.Sequential(*[torch.nn.Linear(32, 32, bias=False) for _ in range(4)])
+    model = torch.nn.parallel.DistributedDataParallel(layers, bucket_cap_mb=0.001)
+    state = powerSGD_hook.PowerSGDState(None, 2, start_powerSGD_iter=2)
+    model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+    torch.manual_seed(rank)
+    for _ in range(5):
+        model(torch.randn(8, 32)).square().mean().backward()
+    mine = torch.cat([one.grad.flatten() for one in layers.parameters()])
+    dist.all_gather(both := [mine.clone(), mine.clone()], mine)
+    same(*both)
+
+
+def test_ddp_with_a_hook_that_chains_calls():
+    processes(2, on_group(power_sgd))

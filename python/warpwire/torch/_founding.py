@@ -1,0 +1,60 @@
+"""Making a group's engine, so that no rank waits for one that has failed or is gone."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, cast
+
+from .._communicator import Communicator
+from .._errors import Error, InvalidError, PeerFailedError, describe
+from .._settings import Options, resolve
+from .._watch import watching
+from ._engine import Engine
+
+#: A store can die with the rank that serves it. The news of that rank gets this long to come.
+NEWS_SECONDS = 1.0
+
+
+def found(
+    store: Any, rank: int, size: int, timeout: timedelta, given: object, check: Callable[[], None]
+) -> Engine:
+    """`check` raises if a member is known to be gone."""
+
+    def watch() -> None:
+        try:
+            check()
+        except PeerFailedError as error:
+            raise PeerFailedError(f"the process group cannot be made: {error}") from None
+
+    seconds = timeout.total_seconds()
+    with watching(watch):
+        try:
+            options = options_of(given, seconds)
+        except Exception as mistake:
+            # The others have no other way to hear of it.
+            with (
+                contextlib.suppress(Exception),
+                Communicator.from_store(store, rank, size, device="cpu", timeout=seconds) as comm,
+            ):
+                comm.abort(describe(mistake))
+            raise
+        try:
+            return Engine(store, rank, size, options)
+        except Error:
+            raise
+        except Exception:
+            deadline = time.monotonic() + NEWS_SECONDS
+            while time.monotonic() < deadline:
+                watch()
+                time.sleep(NEWS_SECONDS / 20)
+            raise
+
+
+def options_of(given: object, timeout: float) -> Options:
+    if given is not None and not isinstance(given, dict):
+        raise InvalidError(f"pg_options is a {type(given).__name__}, and should be a dict")
+    deadline: Options = {"timeout": timeout}
+    options = deadline | cast(Options, given or {})
+    resolve(options | {"device": "cpu"})
+    return options
