@@ -7,6 +7,7 @@
 pub mod clock;
 mod engine;
 mod filter;
+pub mod fork;
 #[doc(hidden)]
 pub mod fuzz;
 mod inbox;

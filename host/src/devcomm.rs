@@ -153,6 +153,7 @@ impl DevComm {
 
     /// The fault or abort that poisoned it, if any so far. It waits for no kernel.
     pub fn check(&self) -> Result<()> {
+        self.comm.0.control.link.refuse_child()?;
         report::check(&self.comm.0.control, &self.resources.status)
     }
 

@@ -27,6 +27,7 @@ mod deadline;
 mod devcomm;
 mod device;
 mod error;
+mod fork;
 mod gdaki;
 mod hold;
 mod identity;
@@ -83,6 +84,7 @@ pub mod __private {
 
     pub use warpwire_proxy::clock::Instant;
 
+    pub use crate::bootstrap::exiting;
     pub use crate::library::{Argument, LoadedKernel, load};
     pub use crate::moe::raw::RawPlan;
     pub use crate::stream::mark::{Mark, check, keep, mark, point, release};

@@ -44,7 +44,7 @@ mod _native {
     #[pymodule_export]
     use super::{
         collectives::Collectives,
-        comm::{Comm, settings},
+        comm::{Comm, exiting, settings},
         connect::{connect, has_gpu, join},
         kernels::{DevComm, Kernel},
         main,

@@ -123,7 +123,10 @@ def test_a_replay_and_an_asynchronous_call_keep_their_order():
 def decode_in_graphs(rank, size):
     hint = deep_ep.Buffer.get_low_latency_rdma_size_hint(1, 128, size, size)
     buffer = deep_ep.Buffer(dist.group.WORLD, 0, hint, True)
-    ids, x = full(1 - rank, (1, 1), torch.int64), [full(v, (1, 128), torch.bfloat16) for v in (1, 2, 3)]
+    ids, x = (
+        full(1 - rank, (1, 1), torch.int64),
+        [full(v, (1, 128), torch.bfloat16) for v in (1, 2, 3)],
+    )
 
     def dispatch(which):
         return buffer.low_latency_dispatch(x[which], ids, 1, size, use_fp8=False)[0]

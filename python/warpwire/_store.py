@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from . import _watch
 from ._deadlines import running_time
 from ._errors import DeadlineError
 
@@ -69,6 +70,7 @@ class StoreGather:
         """Polls, since a store's own wait is deaf to Ctrl-C."""
         began = running_time()
         while not done():
+            _watch.poll()
             waited = running_time() - began
             if waited > timeout:
                 raise DeadlineError(

@@ -20,6 +20,12 @@ impl fmt::Debug for Peer {
 }
 
 impl Peer {
+    /// `rank` is in the world.
+    #[inline(always)]
+    pub(crate) fn new(rank: u32) -> Self {
+        Self(rank, PhantomData)
+    }
+
     /// Its rank in the world.
     #[inline(always)]
     pub fn rank(self) -> usize {
@@ -57,7 +63,7 @@ impl Team {
             stride: 1,
             size: members.size,
             position: Some(members.me),
-            me: Peer(rank, PhantomData),
+            me: Peer::new(rank),
             kind,
         }
     }
@@ -149,10 +155,10 @@ impl Team {
     pub(crate) fn member(self, index: u32) -> Peer {
         let entry = self.first + index * self.stride;
         if self.list == 0 {
-            return Peer(entry, PhantomData);
+            return Peer::new(entry);
         }
         // SAFETY: `strided` keeps every entry within the list, which outlives the launch.
-        Peer(unsafe { mem::load((self.list as *const u32).add(entry as usize)) }, PhantomData)
+        Peer::new(unsafe { mem::load((self.list as *const u32).add(entry as usize)) })
     }
 }
 

@@ -165,6 +165,7 @@ impl Wire {
             }
         };
         net::listen(&listener, 4096)?;
+        crate::fork::close_in_children(&listener);
         let events = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         epoll::add(&events, &listener, epoll::EventData::new_u64(LISTENER), epoll::EventFlags::IN)?;
         Ok(Self { lid, fabric, listener, events, links: BTreeMap::new(), last_inbound: LISTENER })
@@ -175,6 +176,7 @@ impl Wire {
         if net::sockopt::socket_peercred(&socket)?.uid != geteuid() {
             return Err(io::Error::other("it belongs to another user"));
         }
+        crate::fork::close_in_children(&socket);
         net::sockopt::set_socket_send_buffer_size(&socket, BUFFER_BYTES)?;
         let interest = epoll::EventFlags::IN;
         epoll::add(&self.events, &socket, epoll::EventData::new_u64(id), interest)?;

@@ -7,8 +7,8 @@ use warpwire_kernels::collectives::{self as kernels, BATCH, MAX_COUNT};
 use super::call::{Elements, Operation, TagForm};
 use super::{Collectives, Operand, ReduceOp};
 use crate::error::ensure;
-use crate::stream::Sequence;
 use crate::identity::digest;
+use crate::stream::Sequence;
 use crate::{Arg, Grid, Holds, Result, Stream};
 
 /// A send or a receive, for [`Collectives::batch`].

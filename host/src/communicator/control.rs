@@ -40,7 +40,8 @@ pub(crate) struct Collective<'a> {
     fields: Vec<(String, String)>,
     /// The deadline of the next all-gather, if not the usual one.
     patience: Option<Deadline>,
-    number: MutexGuard<'a, u64>,
+    /// A forked child has none, and its first all-gather is refused.
+    number: Option<MutexGuard<'a, u64>>,
 }
 
 impl Control {
@@ -68,8 +69,8 @@ impl Control {
     }
 
     pub(crate) fn begin(&self, name: &'static str) -> Collective<'_> {
-        let mut number = self.calls.lock();
-        *number += 1;
+        let mut number = (!self.link.is_inherited()).then(|| self.calls.lock());
+        number.iter_mut().for_each(|number| **number += 1);
         Collective {
             control: self,
             name,
@@ -109,7 +110,7 @@ impl Control {
 impl Collective<'_> {
     /// The same on every rank, and different for every call.
     pub(crate) fn number(&self) -> u64 {
-        *self.number
+        self.number.as_deref().copied().unwrap_or(0)
     }
 
     pub(crate) fn rank(&self) -> usize {
@@ -151,6 +152,7 @@ impl Collective<'_> {
     }
 
     fn round(&mut self, outcome: Result<Gift>) -> Result<Vec<(usize, Vec<u8>)>> {
+        self.control.link.refuse_child()?;
         let (link, patience) = (&self.control.link, self.patience.take());
         let deadline = patience.as_ref().unwrap_or(&self.control.deadline);
         let outcome = outcome.map_err(|cause| deadline.advise(cause));

@@ -83,7 +83,7 @@ pub fn release(stream: &Stream) -> Result<()> {
 
 impl End {
     /// There is none during a capture.
-    fn of(queue: &super::cuda::Queue) -> Result<Option<Self>> {
+    pub(super) fn of(queue: &super::cuda::Queue) -> Result<Option<Self>> {
         let _current = queue.gpu.enter()?;
         if retire::is_capturing(queue.handle) {
             return Ok(None);
@@ -92,7 +92,7 @@ impl End {
         event.record(queue.handle).map(|()| Some(Self(queue.gpu, event)))
     }
 
-    fn is_reached(&self) -> Result<bool> {
+    pub(super) fn is_reached(&self) -> Result<bool> {
         let _current = self.0.enter()?;
         self.1.has_happened()
     }

@@ -5,6 +5,7 @@ mod cuda;
 mod event;
 pub(crate) mod mark;
 mod nodes;
+mod parting;
 mod sequence;
 mod waiter;
 mod windows;

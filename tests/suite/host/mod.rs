@@ -5,6 +5,8 @@ mod blame;
 mod borrowed;
 mod children;
 mod connecting;
+mod departures;
+mod forks;
 mod holds;
 mod idle;
 mod in_flight;

@@ -87,7 +87,7 @@ impl Gin {
             });
             // The rank may have done its part, and gone, since it was chosen.
             let excused = matches!(outcome, Err(Interrupt { kind: FaultKind::PeerFailed, cause })
-                if retries > 0 && !lacks(Peer(cause)));
+                if retries > 0 && !lacks(Peer::new(cause)));
             if !coop.any(excused) {
                 break outcome;
             }
@@ -96,7 +96,7 @@ impl Gin {
         if let Err(why) = outcome {
             let lacking = (0..ranks).fold(RankList::default(), |list, rank| {
                 keep_rolled();
-                if lacks(Peer(rank)) { list.and(rank) } else { list }
+                if lacks(Peer::new(rank)) { list.and(rank) } else { list }
             });
             why.raise("waiting for a signal from {ranks}", [lacking.0.encode()]);
         }
@@ -263,7 +263,7 @@ fn next_lacking(Watch(mut rank): Watch, ranks: u32, lacks: impl Fn(Peer) -> bool
     for _ in 0..ranks {
         keep_rolled();
         rank = if rank < ranks - 1 { rank + 1 } else { 0 };
-        if lacks(Peer(rank)) {
+        if lacks(Peer::new(rank)) {
             return Watch(rank);
         }
     }

@@ -20,8 +20,8 @@ use self::checks::{Kind, count_rows};
 use self::flows::Hosts;
 use super::check_len;
 use crate::error::ensure;
-use crate::stream::Sequence;
 use crate::identity::element_name;
+use crate::stream::Sequence;
 use crate::{
     Bf16, Buffer, Call, Communicator, DevComm, Grid, MoeShape, Pod, Result, Stream, Window,
 };
