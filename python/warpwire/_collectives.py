@@ -95,6 +95,7 @@ class Collectives(Exchange[_native.Collectives]):
     def barrier(self, *, stream: object = None) -> None:
         """Holds the stream until every rank's has come this far."""
         with Call(self._comm, stream, self.abort) as call:
+            call.awaits_peers()
             self._raw.run(call.stream(), "barrier", (NOTHING, NOTHING), (BYTES, "sum", 0))
 
     def send(self, data: Any, peer: int, *, tag: int = 0, stream: object = None) -> None:

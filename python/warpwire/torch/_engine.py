@@ -42,14 +42,6 @@ class Side:
         self.comm, self.collectives = comm, comm.collectives()
         self.device = torch.device(comm.device)
         self.lanes: dict[Hashable, CpuLane | CudaLane] = {}
-        #: On a GPU, the lane of each direction's last transfer.
-        self.latest: dict[Direction, CudaLane] = {}
-
-    def follow(self, lane: CudaLane, directions: Sequence[Direction]) -> None:
-        """Keeps each direction's order as it passes between its own lane and that of batches."""
-        for other in {self.latest.get(direction, lane) for direction in directions} - {lane}:
-            lane.stream.wait_stream(other.stream)
-        self.latest.update(dict.fromkeys(directions, lane))
 
 
 class Engine:
@@ -64,6 +56,8 @@ class Engine:
         self._failure: Exception | None = None
         #: Whether the program has been given that error.
         self._reported = False
+        #: Whether it struck calls on the GPU, whose results the program takes for good ones.
+        self._spoilt = False
         self._closed = False
         leave_at_exit(self)
         _fork.disown_in_children(self)
@@ -125,22 +119,20 @@ class Engine:
                 side.lanes[key] = (
                     CudaLane(side.comm, self.check) if on_gpu else CpuLane(self._note_report)
                 )
-            if isinstance(lane := side.lanes[key], CudaLane):
-                side.follow(lane, directions)
-            return lane.submit(guarded, results, used)
+            return side.lanes[key].submit(guarded, results, used)
 
     def barrier(self) -> Work:
         """Also waits for the current CUDA stream and earlier collectives, if it has used a GPU."""
-        events = []
+        ends = []
         if cuda := self._cuda:
             lane = cuda.lanes.get(ALL)
             streams = [lane.stream] if isinstance(lane, CudaLane) else []
             streams.append(torch.cuda.current_stream(cuda.device))
-            events = [stream.record_event() for stream in streams]
+            ends = [cuda.comm._streams.given(cuda.comm, one).point() for one in streams]
 
         def task(collectives: Collectives) -> None:
-            for event in events:
-                event.synchronize()
+            for end in filter(None, ends):
+                end.wait(None)
             self.check()
             collectives.barrier()
 
@@ -187,6 +179,8 @@ class Engine:
             # The calls in flight include the rest of this callback.
             self._close_elsewhere()
         elif lost := self._close():
+            if self._spoilt:
+                raise lost
             logging.getLogger("warpwire").warning(
                 "warpwire: a call that nobody waited for failed: %s", describe(lost)
             )
@@ -230,7 +224,10 @@ class Engine:
         peer. So the peers get this rank's count of calls, and fail it if they need more."""
         lanes = [lane for side in (self._cpu, self._cuda) if side for lane in side.lanes.values()]
         comm, began, asked = self._cpu.comm, time.monotonic(), False
-        while any(lane.busy() for lane in lanes):
+        while busy := [lane for lane in lanes if lane.busy()]:
+            if any(isinstance(lane, CudaLane) for lane in busy) and self._gpu_has_failed():
+                # Those hold their streams until the communicator waits for them, as it closes.
+                lanes, self._spoilt = [lane for lane in busy if isinstance(lane, CpuLane)], True
             waited = time.monotonic() - began
             if waited > LEDGER_SECONDS and not asked:
                 comm._raw.close_ledger()
@@ -241,6 +238,15 @@ class Engine:
                 except Error as error:
                     self.fail(error)
             time.sleep(min(0.0002 + waited / 8, LONGEST_NAP))
+
+    def _gpu_has_failed(self) -> bool:
+        assert self._cuda
+        try:
+            self._cuda.collectives.check()
+        except Error as error:
+            self.fail(error)
+            return True
+        return False
 
     def _disown(self) -> None:
         self._lock, self._failure = threading.RLock(), _fork.refusal()

@@ -7,7 +7,6 @@ import os
 import threading
 import time
 import traceback
-import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, TypeAlias
@@ -131,28 +130,21 @@ class CudaWork(Work):
     def __init__(self, results: Sequence[torch.Tensor], lane: CudaLane) -> None:
         super().__init__(results)
         self._lane = lane
-        self._event: torch.cuda.Event | None = None
-
-    def end(self) -> torch.cuda.Event:
-        """Recorded as late as can be. Behind a receive that waits, it would block the hardware
-        queue, which may also have the stream of the send that the peer needs first."""
-        with self._lane.lock:
-            if self._event is None:
-                self._event = self._lane.stream.record_event()
-            return self._event
+        self._end = lane.stream.record_event()
 
     def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:
         deadline = running_time() + timeout.total_seconds()
         while timeout and not self.is_completed():
+            self._lane.check()
             if running_time() > deadline:
                 raise still_in_flight(timeout)
             time.sleep(0.0005)
-        self.end().wait(torch.cuda.current_stream(self._lane.stream.device))
+        self._end.wait(torch.cuda.current_stream(self._lane.stream.device))
         self._lane.check()
         return True
 
     def is_completed(self) -> bool:
-        return bool(self.end().query())
+        return bool(self._end.query())
 
     def exception(self) -> Exception | None:
         try:
@@ -175,24 +167,16 @@ class CudaLane:
     def __init__(self, comm: Communicator, check: Callable[[], None]) -> None:
         self._owner = TorchStream(comm)
         self.stream, self.check = self._owner.stream, check
-        self.lock = threading.RLock()
-        #: Weak, since it holds its results.
-        self._last: Callable[[], CudaWork | None] = lambda: None
 
     def submit(
         self, task: Task, results: Sequence[torch.Tensor], used: Sequence[torch.Tensor] = ()
     ) -> Work:
-        with self.lock:
-            if last := self._last():
-                last.end()
-            self.stream.wait_stream(torch.cuda.current_stream(self.stream.device))
-            with torch.cuda.stream(self.stream):
-                task()
-            for tensor in used:
-                tensor.record_stream(self.stream)
-            work = CudaWork(results, self)
-            self._last = weakref.ref(work)
-        return work
+        self.stream.wait_stream(torch.cuda.current_stream(self.stream.device))
+        with torch.cuda.stream(self.stream):
+            task()
+        for tensor in used:
+            tensor.record_stream(self.stream)
+        return CudaWork(results, self)
 
     def busy(self) -> bool:
         return not self.stream.query()
