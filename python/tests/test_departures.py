@@ -3,6 +3,7 @@
 import functools
 import gc
 import os
+import re
 import signal
 import socket
 import threading
@@ -16,6 +17,7 @@ from test_deep_ep import buffer_of, decode, dispatch, tokens
 
 import warpwire
 from warpwire import InvalidError, PeerFailedError
+from warpwire._store import StoreGather
 
 HOUR = 3600
 
@@ -186,6 +188,32 @@ def second_death(comm):
 
 def test_a_death_after_rank_0s_is_named():
     processes(3, on_comm(second_death, device="cpu", timeout=HOUR), dying=[0, 1])
+
+
+def dies_after_meeting(store, rank, size):
+    meet = StoreGather(store, rank, size)
+
+    def gather(part, timeout):
+        parts = meet(part, timeout)
+        # By then rank 0 has given its address.
+        if any(b"127.0.0.1:" in one for one in parts):
+            kill(0)
+            address = re.search(rb"127\.0\.0\.1:(\d+)", parts[0])
+            while is_listening(int(address[1])):
+                time.sleep(0.01)
+        return parts
+
+    with pytest.raises(warpwire.Error, match="rank 0, which may have ended"):
+        warpwire.Communicator.connect(gather, rank, size, device="cpu", timeout=HOUR)
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def test_a_rank_0_that_dies_while_connecting_is_named():
+    processes(2, dies_after_meeting, dying=[0])
 
 
 def leaves_a_buffer(call, hosts, rank, size):

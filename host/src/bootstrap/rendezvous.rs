@@ -77,7 +77,7 @@ pub(crate) fn connect_through(rendezvous: &mut dyn Rendezvous, timeout: Duration
     let root = agree(offers)?;
     match opened {
         Some((listener, _)) => Link::host(listener, size, key.as_bytes(), timeout),
-        None => Link::join(&job::resolve(&root)?, (rank, size), key.as_bytes(), timeout),
+        None => Link::join_now(&job::resolve(&root)?, (rank, size), key.as_bytes(), timeout),
     }
 }
 

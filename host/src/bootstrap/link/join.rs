@@ -68,7 +68,7 @@ impl Link {
         let mut failures = Vec::new();
         match dial(root, timeout, &mut failures) {
             Some(socket) => Self::greet(socket, place, key, timeout),
-            None => Err(failures.join("; ")).cannot("reach the new rank 0"),
+            None => Err(failures.join("; ")).cannot("reach rank 0, which may have ended"),
         }
     }
 
