@@ -17,6 +17,7 @@ use crate::{Error, ErrorKind, Result, watchdog};
 /// A peer's kernel tells ours of its fault at once, but the reason comes through its host.
 const PATIENCE_FOR_REASON: Duration = Duration::from_millis(250);
 const MOST_NOTES: usize = 4;
+const GAVE_UP: &str = "gave up on rank";
 
 /// A fault record in words.
 struct Account {
@@ -34,9 +35,7 @@ impl Account {
                 (ErrorKind::Timeout, format!("timed out after {} s", f64::from(cause) / 1e3))
             }
             Some(FaultKind::Aborted) => (ErrorKind::Aborted, "was aborted".into()),
-            Some(FaultKind::PeerFailed) => {
-                (ErrorKind::PeerFailed, format!("gave up on rank {cause}"))
-            }
+            Some(FaultKind::PeerFailed) => (ErrorKind::PeerFailed, format!("{GAVE_UP} {cause}")),
             Some(FaultKind::Nic) => {
                 (ErrorKind::System, format!("was told by its NIC of {}", Syndrome(cause as u16)))
             }
@@ -142,13 +141,22 @@ pub(crate) fn root_cause(control: &Control, symptom: Error) -> Error {
     let own = faulted.filter_map(|status| check(control, status).err()).next();
     let cause = own.or_else(|| {
         // A rank that has died or aborted altogether is a cause in itself.
-        let all = control.link.departures(Duration::ZERO, |_| true);
-        let first = all.iter().find(|who| match who.devcomm {
+        let matters = |who: &Departure| match who.devcomm {
             Some(devcomm) => unnoticed.iter().any(|status| status.devcomm == devcomm),
             None => !matches!(who.how, Farewell::Left { .. }),
-        });
-        let peer = first.filter(|who| who.devcomm.is_some() && who.rank != control.link.rank)?;
-        Some(control.blame_a_peer(control.describe(peer)))
+        };
+        // One that only gave up on another can be heard of before that other.
+        let is_cause = |who: &Departure| {
+            let knock_on =
+                |why: &str| why.strip_prefix("it ").is_some_and(|why| why.starts_with(GAVE_UP));
+            matters(who) && !matches!(&who.how, Farewell::Failed(why) if knock_on(why))
+        };
+        let earliest =
+            control.link.departures(Duration::ZERO, matters).into_iter().find(matters)?;
+        let all = control.link.departures(PATIENCE_FOR_REASON, is_cause);
+        let who = all.into_iter().find(is_cause).unwrap_or(earliest);
+        (who.devcomm.is_some() && who.rank != control.link.rank)
+            .then(|| control.blame_a_peer(control.describe(&who)))
     });
     match cause {
         Some(cause) => Error::new(cause.kind(), format!("{cause}\n  after that, {symptom}")),

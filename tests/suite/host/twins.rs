@@ -15,10 +15,10 @@ fn small(rank: &Rank) -> Result<Collectives> {
     Collectives::builder().sms(2).staging_bytes(1 << 16).build(rank)
 }
 
-/// A rank can hear of the other's fault before it finds its own.
+/// A rank can hear of the other's fault before it finds its own, or before its call has returned.
 #[track_caller]
-fn assert_told(rank: &Rank, words: &str) -> Result<()> {
-    let error = rank.stream.synchronize().expect_err(words);
+fn assert_told(rank: &Rank, call: Result<()>, words: &str) -> Result<()> {
+    let error = call.and(rank.stream.synchronize()).expect_err(words);
     assert!(error.to_string().contains(words), "{words:?} is not in: {error}");
     rank.barrier()
 }
@@ -77,8 +77,8 @@ fn types_that_travel_as_bytes() {
         {
             let (all, data) =
                 (small(rank)?, Operand::from(&data).__standing_for(names[rank.rank()]));
-            all.all_to_all_uneven(&rank.stream, &data, &data, &[1, 1], &[1, 1])?;
-            assert_told(rank, "ranks disagree on the element type")?;
+            let call = all.all_to_all_uneven(&rank.stream, &data, &data, &[1, 1], &[1, 1]);
+            assert_told(rank, call, "ranks disagree on the element type")?;
         }
         Ok(())
     });
@@ -98,15 +98,15 @@ fn prefills_types_and_windows() {
     routes().run(2, |rank| {
         let (stream, x, rows) = (&rank.stream, rank.buffer::<Bf16>(8)?, rank.buffer::<Bf16>(16)?);
         let (prefill, routing) = routed(rank)?;
-        match rank.rank() {
-            0 => prefill.dispatch(stream, &routing, 8, &x, &rows)?,
-            _ => prefill.dispatch::<F16>(stream, &routing, 8, &x.cast()?, &rows.cast()?)?,
-        }
-        assert_told(rank, "is in a different prefill call")?;
+        let call = match rank.rank() {
+            0 => prefill.dispatch(stream, &routing, 8, &x, &rows),
+            _ => prefill.dispatch::<F16>(stream, &routing, 8, &x.cast()?, &rows.cast()?),
+        };
+        assert_told(rank, call, "is in a different prefill call")?;
 
         let (prefill, routing) = routed(rank)?;
         let windows = [rank.window("one", 16)?, rank.window("other", 16)?];
-        prefill.dispatch_to_window(stream, &routing, 8, &x, &windows[rank.rank()])?;
-        assert_told(rank, "is in a different prefill call")
+        let call = prefill.dispatch_to_window(stream, &routing, 8, &x, &windows[rank.rank()]);
+        assert_told(rank, call, "is in a different prefill call")
     });
 }
