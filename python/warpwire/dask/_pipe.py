@@ -65,9 +65,9 @@ class Pipe:
         self._line, self._slot_bytes = line, window_bytes // SLOTS // 256 * 256
         self._next = 0
         address = line.socket.getsockname()[0]
-        # No frame is handed on before its stream has been waited for, and the worker outlives a link.
-        settings = {**options.get("settings", {}), "WARPWIRE_ON_FAULT": "continue"}
-        options = options | {"settings": settings}
+        # A frame is handed on only after its stream's wait, and a worker outlives its links.
+        settings = {**(options.get("settings") or {}), "WARPWIRE_ON_FAULT": "continue"}
+        options = options | Options(settings=settings)
         self.comm = comm = Communicator.connect(gather, rank, 2, address=address, **options)
         try:
             size = SLOTS * self._slot_bytes if rank == RECEIVER else 0
