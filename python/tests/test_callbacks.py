@@ -87,3 +87,24 @@ def power_sgd(rank, size):
 
 def test_ddp_with_a_hook_that_chains_calls():
     processes(2, on_group(power_sgd))
+
+
+def beside_the_program(rank, size):
+    """Rank 0 adds each callback before its future is complete, and rank 1 afterwards."""
+    store, other = dist.group.WORLD.get_group_store(), dist.new_group()
+    ways = [(other, lambda one: one), (None, lambda one: torch.futures.collect_all([one]))]
+    for turn, (group, wrap) in enumerate(ways):
+        if rank == 1:
+            store.wait([f"added/{turn}"])
+        first = wrap(total(1))
+        if rank == 1:
+            first.wait()
+        second = first.then(lambda _, group=group: total(10, group).wait())
+        if rank == 0:
+            store.set(f"added/{turn}", "")
+        assert total(100, group).wait()[0].item() == 200
+        assert second.wait()[0].item() == 20
+
+
+def test_callbacks_come_before_later_calls_on_any_group():
+    processes(2, on_group(beside_the_program))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import queue
 import secrets
 import threading
@@ -18,6 +19,7 @@ from distributed.comm.addressing import get_address_host, resolve_address
 from distributed.comm.core import CommClosedError
 
 from .._communicator import Communicator
+from .._deadlines import within
 from .._errors import AbortedError, DeadlineError, InvalidError, PeerFailedError, describe
 from .._settings import Options
 
@@ -44,11 +46,16 @@ class Seat:
     def connect(self, rank: int, size: int, address: str, options: Options) -> None:
         def gather(part: bytes, timeout: float) -> list[bytes]:
             self.mine.put(part)
-            try:
-                parts = self.theirs.get(timeout=timeout)
-            except queue.Empty:
-                raise DeadlineError(f"rank {rank} waited {timeout:g} s for the others") from None
-            if parts is None:
+            got: list[list[bytes] | None] = []
+
+            def came(left: float) -> bool:
+                with contextlib.suppress(queue.Empty):
+                    got.append(self.theirs.get(timeout=left))
+                return bool(got)
+
+            if not within(timeout, came):
+                raise DeadlineError(f"rank {rank} waited {timeout:g} s for the others")
+            if (parts := got[0]) is None:
                 raise AbortedError("the group was closed")
             return parts
 

@@ -20,12 +20,13 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
+from .._deadlines import Timeout
 from .._errors import MismatchError, describe
 from .._exit import leave_at_exit
 from . import _frames
 from ._config import Config
 from ._doors import Door, Lease, Listener, private
-from ._pipe import RECEIVER, SENDER, Line, Pipe
+from ._pipe import RECEIVER, SENDER, TIMEOUT, Line, Pipe
 
 logger = logging.getLogger("distributed.comm.warpwire")
 
@@ -255,7 +256,7 @@ class Links:
     ) -> bool:
         # The sender closes an idle link. This deadline is for one whose host has vanished.
         line.socket.settimeout(config.idle_seconds + config.timeout)
-        if not line.socket.recv(1, socket.MSG_PEEK):
+        if not line.receive(1, socket.MSG_PEEK):
             return False
         line.socket.settimeout(config.timeout)
         name, number, sizes = line.hear()
@@ -268,7 +269,10 @@ class Links:
 
     @contextlib.contextmanager
     def _pipe(self, line: Line, rank: int, size: int, device: str, config: Config) -> Any:
-        options = config.options | {"device": device, "timeout": config.timeout}
+        options = config.options | {
+            "device": device,
+            "timeout": Timeout.set_by(TIMEOUT, config.timeout),
+        }
         pipe = Pipe(line, rank, size, options)
         with pipe.comm:
             leave_at_exit(self)

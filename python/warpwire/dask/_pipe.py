@@ -6,6 +6,7 @@ pipe that is idle only has a thread asleep on its socket.
 """
 
 import json
+import select
 import socket
 import struct
 from collections import deque
@@ -13,6 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._communicator import Communicator
+from .._deadlines import within
 from .._memory import Window
 from .._settings import Options
 from .._stream import Stream
@@ -24,6 +26,7 @@ IN_FLIGHT = 2
 LENGTH = struct.Struct("!I")
 LONGEST_LETTER = 1 << 24
 TOKEN = b"."
+TIMEOUT = "`warpwire.timeout` in Dask's configuration"
 
 
 class Line:
@@ -32,11 +35,20 @@ class Line:
     def __init__(self, sock: socket.socket) -> None:
         self.socket = sock
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._poll = select.poll()
+        self._poll.register(sock, select.POLLIN)
+
+    def receive(self, count: int, flags: int = 0) -> bytes:
+        """As the socket's `recv`, whose own timeout would count a suspension."""
+        patience = self.socket.gettimeout()
+        if patience and not within(patience, lambda left: bool(self._poll.poll(left * 1000))):
+            raise TimeoutError(f"the peer said nothing for {patience:g} s; see {TIMEOUT}")
+        return self.socket.recv(count, flags)
 
     def read(self, count: int) -> bytes:
         data = b""
         while len(data) < count:
-            more = self.socket.recv(count - len(data))
+            more = self.receive(count - len(data))
             if not more:
                 raise ConnectionResetError("the peer closed the link")
             data += more

@@ -5,7 +5,8 @@ the same place on every rank. Here it runs later, on another thread, and so addi
 place: a *turn* in the lane of its future, which later calls queue behind.
 
 Only torch's own class of futures can carry an error to C++ callers such as DDP, and it has no hook.
-So its two methods that add callbacks are wrapped. They leave other backends' futures as they are.
+So its two methods that add callbacks are wrapped, and so is `collect_all`. They leave other backends'
+futures as they are.
 """
 
 from __future__ import annotations
@@ -47,16 +48,17 @@ class Turns:
 
     def _reset(self) -> None:
         self._numbers, self._changed = itertools.count(), threading.Condition()
-        self.open: dict[int, None] = {}
+        #: Each has its lane, and the thread that added its callback.
+        self.open: dict[int, tuple[Order, int]] = {}
         self.thread = threading.local()
 
     def current(self) -> Turn | None:
         """That of the callback which this thread is in."""
         return getattr(self.thread, "turn", None)
 
-    def begin(self) -> int:
+    def begin(self, order: Order) -> int:
         with self._changed:
-            self.open[number := next(self._numbers)] = None
+            self.open[number := next(self._numbers)] = order, threading.get_ident()
             return number
 
     def end(self, number: int) -> None:
@@ -65,10 +67,23 @@ class Turns:
             self._changed.notify_all()
 
     def await_earlier(self, order: Order | None) -> None:
-        """Before a collective in `order`. A callback that has no turn there follows all earlier."""
-        if (turn := self.current()) and turn.order is not order:
+        """Before a collective in `order`, which callbacks with no turn there may yet make calls in.
+
+        Such a callback follows all earlier ones. The program follows those that this thread has added
+        to other lanes' collectives; not to transfers, which may be waiting for its next call.
+        """
+        turn, thread = self.current(), threading.get_ident()
+
+        def is_earlier(number: int, lane: Order, adder: int) -> bool:
+            if turn:
+                return number < turn.number
+            return lane.of_collectives and lane is not order and adder == thread
+
+        if self.open and not (turn and turn.order is order):
             with self._changed:
-                self._changed.wait_for(lambda: next(iter(self.open), turn.number) >= turn.number)
+                self._changed.wait_for(
+                    lambda: not any(is_earlier(number, *rest) for number, rest in self.open.items())
+                )
 
 
 turns = Turns()
@@ -77,7 +92,8 @@ turns = Turns()
 class Order:
     """Runs calls in the order in which they were made, or their callbacks added."""
 
-    def __init__(self) -> None:
+    def __init__(self, of_collectives: bool) -> None:
+        self.of_collectives = of_collectives
         self.calls, self.callbacks = Series(), Series()
 
     def put(self, call: Task) -> None:
@@ -97,7 +113,7 @@ class Order:
         if future.done() and not place.callbacks.busy() and (outer or not turns.open):
             callback()
             return
-        turn = Turn(self, outer.number if outer else turns.begin())
+        turn = Turn(self, outer.number if outer else turns.begin(self))
 
         def serve() -> None:
             for call in iter(turn.calls.get, None):
@@ -121,6 +137,7 @@ class Order:
 
 _orders: weakref.WeakKeyDictionary[Any, Order] = weakref.WeakKeyDictionary()
 plain_then, plain_add = Future.then, Future.add_done_callback
+plain_collect = torch._C._collect_all
 
 
 @functools.wraps(plain_then)
@@ -147,4 +164,13 @@ def add_done_callback(self: Any, callback: Callable[[Any], object]) -> None:
         plain_add(self, callback)
 
 
+@functools.wraps(plain_collect)
+def collect_all(futures: list[Any]) -> Any:
+    result = plain_collect(futures)
+    orders = [order for future in futures if future is not None and (order := _orders.get(future))]
+    # A lane of transfers holds up no collective, and so is taken if there is one.
+    return min(orders, key=lambda order: order.of_collectives).adopt(result) if orders else result
+
+
 Future.then, Future.add_done_callback = then, add_done_callback
+torch._C._collect_all = collect_all

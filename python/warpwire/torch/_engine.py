@@ -104,7 +104,7 @@ class Engine:
                     streams.forget_own()
 
         if not directions:
-            own = self._cpu.lanes.get(ALL)
+            own = None if used and used[0].is_cuda else self._cpu.lanes.get(ALL)
             turns.await_earlier(own.order if isinstance(own, CpuLane) else None)
         with self._lock, self.guard():
             if self._failure:
@@ -117,7 +117,9 @@ class Engine:
             if key not in side.lanes:
                 on_gpu = side is self._cuda
                 side.lanes[key] = (
-                    CudaLane(side.comm, self.check) if on_gpu else CpuLane(self._note_report)
+                    CudaLane(side.comm, self.check)
+                    if on_gpu
+                    else CpuLane(key == ALL, self._note_report)
                 )
             return side.lanes[key].submit(guarded, results, used)
 

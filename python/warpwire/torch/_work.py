@@ -67,7 +67,7 @@ class CpuWork(Work):
             self._error = error
         with self._lock:
             self._done.set()
-        # Callbacks that have no turn, as of `collect_all`, may make calls and wait for them too.
+        # Callbacks that have no turn, as of C++, may make calls and wait for them too.
         if self._futures:
             workers.run(functools.partial(self._settle, *self._futures))
 
@@ -112,8 +112,8 @@ class CpuWork(Work):
 class CpuLane:
     """Runs tasks in order, and calls `reported` when the program is given the error of one."""
 
-    def __init__(self, reported: Callable[[], None]) -> None:
-        self.order, self.reported, self.process = Order(), reported, os.getpid()
+    def __init__(self, of_collectives: bool, reported: Callable[[], None]) -> None:
+        self.order, self.reported, self.process = Order(of_collectives), reported, os.getpid()
 
     def submit(self, task: Task, results: Sequence[torch.Tensor], _: object = ()) -> Work:
         work = CpuWork(results, self)
