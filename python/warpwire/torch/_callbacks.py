@@ -5,8 +5,8 @@ the same place on every rank. Here it runs later, on another thread, and so addi
 place: a *turn* in the lane of its future, which later calls queue behind.
 
 Only torch's own class of futures can carry an error to C++ callers such as DDP, and it has no hook.
-So its two methods that add callbacks are wrapped, and so is `collect_all`. They leave other backends'
-futures as they are.
+So its two methods that add callbacks are wrapped, and so is `collect_all`. They leave other
+backends' futures as they are.
 """
 
 from __future__ import annotations
@@ -69,8 +69,8 @@ class Turns:
     def await_earlier(self, order: Order | None) -> None:
         """Before a collective in `order`, which callbacks with no turn there may yet make calls in.
 
-        Such a callback follows all earlier ones. The program follows those that this thread has added
-        to other lanes' collectives; not to transfers, which may be waiting for its next call.
+        Such a callback follows all earlier ones. The program follows those that this thread has
+        added to other lanes' collectives; not to transfers, which may be waiting for its next call.
         """
         turn, thread = self.current(), threading.get_ident()
 
