@@ -7,12 +7,14 @@
 use core::mem::offset_of;
 
 use warpwire_abi::{Clock, LONGEST_GAP_NS, Layout, Status};
-use warpwire_simt::thread;
+use warpwire_simt::{ON_GPU, thread};
 
 use crate::{Atomic, DevComm, Ordering, Scope};
 
 /// Of all the threads that read the clock, one looks at host memory in this time.
 const LOOK_EVERY_NS: u64 = 1 << 22;
+/// The emulator orders every access. It would take a release for progress, and so not sleep in a long wait.
+const RELEASE: Ordering = if ON_GPU { Ordering::Release } else { Ordering::Relaxed };
 
 /// How long a wait has lasted. `started` is zero at first, and belongs to this function.
 #[inline(always)]
@@ -44,7 +46,7 @@ fn running_ns() -> u64 {
             let real = thread::now_ns();
             let now = real.saturating_sub(skipped.load(Ordering::Relaxed)).min(most);
             skipped.fetch_max(real - now, Ordering::Relaxed);
-            ceiling.fetch_max(now + LONGEST_GAP_NS, Ordering::Release);
+            ceiling.fetch_max(now + LONGEST_GAP_NS, RELEASE);
         }
     }
     // This acquires the update above, so that a new ceiling never meets an old `skipped`.

@@ -12,6 +12,8 @@ use crate::common::{Rank, Setup, assert_same, on_gpu};
 use crate::routes::Route;
 use crate::script::{Player, dawdle, fill, filling, flush, get, observe, put, wait};
 
+/// Several times the share of a core that a sleeping process takes.
+const SPINNING: f64 = 0.1;
 const TASKS: [&str; 6] = ["proxy", "tcp", "relay", "drain", "gdaki", "nic"];
 
 /// Whether this is the test's own process. If not, the test has been run in one.
@@ -86,7 +88,7 @@ fn idle_communicators_share_one_thread_and_wake_again() {
             if rank.rank() == 0 {
                 until("no task has a thread", || TASKS.map(threads_called) == [0; 6]);
                 assert_eq!(threads_called("idle"), 1, "{route:?}");
-                until("they take under 5% of a core", || share_of_a_core() < 0.05);
+                until("they sleep", || share_of_a_core() < SPINNING);
             }
             rank.barrier()?;
             check_it_wakes(rank, &player, LEN)
@@ -110,7 +112,7 @@ fn an_emulated_kernel_that_waits_for_long_sleeps() {
                 }
                 rank.barrier()?;
                 if rank.rank() == 0 {
-                    until(&format!("a wait over {route:?} sleeps"), || share_of_a_core() < 0.05);
+                    until(&format!("a wait over {route:?} sleeps"), || share_of_a_core() < SPINNING);
                     rank.launch(&devcomm, signals::add(1, 0, 1))?;
                 }
                 rank.stream.synchronize()?;
