@@ -125,13 +125,6 @@ impl<'a> Rank<'a> {
         Ok(self.job.stream.read(self.routing.expert_rows())?)
     }
 
-    /// Collective: lets the device go idle. With eight ranks as threads on one GPU, a late rank's kernel
-    /// has been seen not to start while its peers had the whole layer queued.
-    fn meet(&self) -> warpwire::Result<()> {
-        self.job.stream.synchronize()?;
-        self.job.comm.barrier()
-    }
-
     fn route(&mut self) -> warpwire::Result<()> {
         let [sent, received] =
             [0, 1].map(|i| TopK { ids: &self.ids[i], weights: &self.weights[i] });
@@ -203,13 +196,9 @@ impl<'a> Rank<'a> {
         job.poison(&self.y, POISON)?;
         let (before, rows) =
             (self.prefill.traffic(&job.stream)?, arrivals(&self.prefill, tokens).len());
-        self.meet()?;
         self.route()?;
-        self.meet()?;
         self.dispatch(form)?;
-        self.meet()?;
         self.run_experts(form, rows)?;
-        self.meet()?;
         self.combine(form)?;
 
         let (job, local) = (&self.job, self.prefill.local_experts());
