@@ -31,11 +31,13 @@ def two_streams(comm):
     settle()
     if comm.rank == 0:
         gate.wait_signal([1], 0, stream=streams[0])
-    for tensor, stream in zip(tensors, streams, strict=True):
-        calls.all_reduce(tensor, tensor, stream=stream)
+        for tensor, stream in zip(tensors, streams, strict=True):
+            calls.all_reduce(tensor, tensor, stream=stream)
     comm.barrier()
     if comm.rank == 1:
+        calls.all_reduce(tensors[0], tensors[0], stream=streams[0])
         gate.signal(0, 0)
+        calls.all_reduce(tensors[1], tensors[1], stream=streams[1])
     streams[1].synchronize()
     same(torch.stack(tensors), torch.stack([full(2), full(200)]))
 
@@ -71,8 +73,9 @@ def test_an_export_follows_the_calls_on_its_memory():
 
 def unrelated_exports(comm):
     rma, stream, inbox = comm.rma(), comm.stream(), comm.window("inbox", 4, "float32")
+    other = comm.buffer(4, "float32")
     rma.wait_signal([0], 0, stream=stream)
-    torch.from_dlpack(comm.buffer(4, "float32")).fill_(1)
+    other.__dlpack__()
     inbox.__dlpack__(stream=-1)
     rma.signal(0, 0)
     stream.synchronize()
