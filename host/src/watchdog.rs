@@ -5,12 +5,12 @@
 //! kernel [holds](crate::hold) a stream, and looks for [stalls](crate::stall). A tick never blocks: while
 //! one is late, no deadline passes.
 
-use std::sync::atomic::{AtomicPtr, Ordering};
 use std::sync::{Arc, Once, Weak};
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 use warpwire_proxy::clock::{self, Instant};
+use warpwire_proxy::fork::PerProcess;
 
 use crate::communicator::Control;
 use crate::error::Context;
@@ -21,9 +21,7 @@ use crate::{Result, hold, report};
 /// Half of the longest gap that the clock bears, so that a late tick costs no time.
 const PERIOD: Duration = Duration::from_nanos(warpwire_abi::LONGEST_GAP_NS / 2);
 
-/// This process's watchdog. Each is leaked: a forked child makes its own, and leaves its parent's
-/// alone, since that may be locked for ever.
-static CURRENT: AtomicPtr<Watchdog> = AtomicPtr::new(std::ptr::null_mut());
+static WATCHDOG: PerProcess<Watchdog> = PerProcess::new();
 
 #[derive(Default)]
 struct Watchdog {
@@ -67,7 +65,7 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        if std::ptr::eq(self.0, CURRENT.load(Ordering::Acquire)) {
+        if std::ptr::eq(self.0, WATCHDOG.get()) {
             let mut state = self.0.state.lock();
             state.leases -= 1;
             if state.leases == 0 {
@@ -98,18 +96,12 @@ pub(crate) fn watched_for(control: &Control) -> Vec<Arc<StatusPage>> {
 impl Watchdog {
     fn current() -> &'static Self {
         extern "C" fn forked() {
-            CURRENT.store(std::ptr::null_mut(), Ordering::Release);
             clock::stop_ticking();
         }
         static HOOKED: Once = Once::new();
         // SAFETY: the handler only reads the system's clock and stores to atomics.
         HOOKED.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(forked)) });
-        if CURRENT.load(Ordering::Acquire).is_null() {
-            let (none, new) = (std::ptr::null_mut(), Box::into_raw(Box::default()));
-            let _ = CURRENT.compare_exchange(none, new, Ordering::AcqRel, Ordering::Acquire);
-        }
-        // SAFETY: it was set above or by another thread, and is never freed.
-        unsafe { &*CURRENT.load(Ordering::Acquire) }
+        WATCHDOG.get()
     }
 
     fn run(&self) {

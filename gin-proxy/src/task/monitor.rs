@@ -9,7 +9,6 @@ use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicPtr, Ordering};
 use std::time::Instant;
 
 use parking_lot::Mutex;
@@ -18,12 +17,15 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 
 use super::idle::LONGEST_NAP;
 use super::{Running, Step};
+use crate::fork::PerProcess;
 
 /// An event's number is twice its task's, plus this if it is of the task's readiness and not its bell.
 const READINESS: u64 = 1;
 
+static MONITOR: PerProcess<Monitor> = PerProcess::new();
+
+#[derive(Default)]
 struct Monitor {
-    process: u32,
     /// `None` while there is no thread.
     tasks: Mutex<Option<Tasks>>,
 }
@@ -41,7 +43,7 @@ struct Dormant {
 
 /// Takes a task over from its thread, or gives it back if the system is out of something.
 pub(super) fn adopt(running: Running, watching: bool) -> Result<(), Running> {
-    let monitor = Monitor::of_this_process();
+    let monitor = MONITOR.get();
     let mut tasks = monitor.tasks.lock();
     if tasks.is_none() {
         *tasks = monitor.start().ok();
@@ -72,22 +74,6 @@ fn deregister(epoll: &OwnedFd, running: &Running) {
 }
 
 impl Monitor {
-    /// A forked child makes its own, and never touches its parent's, whose lock may be held.
-    fn of_this_process() -> &'static Self {
-        static CURRENT: AtomicPtr<Monitor> = AtomicPtr::new(std::ptr::null_mut());
-        let process = std::process::id();
-        loop {
-            // This acquires the exchange below.
-            let known = CURRENT.load(Ordering::Acquire);
-            // SAFETY: it is null or a leaked box, which is never written again.
-            if let Some(ours) = unsafe { known.as_ref() }.filter(|one| one.process == process) {
-                return ours;
-            }
-            let new = Box::into_raw(Box::new(Self { process, tasks: Mutex::new(None) }));
-            let _ = CURRENT.compare_exchange(known, new, Ordering::Release, Ordering::Relaxed);
-        }
-    }
-
     fn start(&'static self) -> io::Result<Tasks> {
         let epoll = Arc::new(epoll::create(epoll::CreateFlags::CLOEXEC)?);
         let (thread, polled) =

@@ -112,6 +112,7 @@ impl Rma {
         signal: usize,
         count: u64,
     ) -> Result<()> {
+        self.check()?;
         self.check_signal(signal)?;
         ensure!(count < 1 << 62, "a wait takes fewer than 2^62 signals, not {count}");
         let mut listed = vec![false; self.devcomm.comm.size()];

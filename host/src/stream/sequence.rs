@@ -9,13 +9,14 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver};
 
 use parking_lot::Mutex;
+use warpwire_proxy::fork::Process;
 
 use super::event::Event;
 use super::nodes::{Capture, Node};
 use super::{Queue, Stream, cpu, cuda};
-use crate::Result;
 use crate::device::Device;
 use crate::error::ensure;
+use crate::{Result, fork};
 
 /// How many of the caller's captures can take calls of one sequence at the same time.
 const CAPTURES: usize = 16;
@@ -24,6 +25,7 @@ const CAPTURES: usize = 16;
 #[derive(Clone)]
 pub(crate) struct Sequence {
     device: Device,
+    process: Process,
     last: Arc<Mutex<Last>>,
 }
 
@@ -51,7 +53,7 @@ struct Captured {
 
 impl Sequence {
     pub(crate) fn new(device: Device) -> Self {
-        Self { device, last: Arc::default() }
+        Self { device, process: Process::current(), last: Arc::default() }
     }
 
     /// Runs `enqueue`, whose work on `stream` starts when the last call is over.
@@ -66,7 +68,9 @@ impl Sequence {
         enqueue: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
         let theirs = stream.device();
-        for &Self { device: ours, .. } in sequences.iter().copied() {
+        for &Self { device: ours, process, .. } in sequences.iter().copied() {
+            // A forked child could find the lock held for ever.
+            fork::refuse_child(process)?;
             ensure!(ours == theirs, "the call runs on {ours}, but its stream is on {theirs}");
         }
         if stream.note_sequences(sequences) {

@@ -112,7 +112,9 @@ fn an_emulated_kernel_that_waits_for_long_sleeps() {
                 }
                 rank.barrier()?;
                 if rank.rank() == 0 {
-                    until(&format!("a wait over {route:?} sleeps"), || share_of_a_core() < SPINNING);
+                    until(&format!("a wait over {route:?} sleeps"), || {
+                        share_of_a_core() < SPINNING
+                    });
                     rank.launch(&devcomm, signals::add(1, 0, 1))?;
                 }
                 rank.stream.synchronize()?;
