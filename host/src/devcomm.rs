@@ -9,7 +9,7 @@ use warpwire_abi::{CommHeader, Layout, Members, Proxy};
 use warpwire_simt::Routes;
 
 use crate::communicator::Topology;
-use crate::cuda::{Gpu, retire};
+use crate::cuda::retire;
 use crate::deadline::Deadline;
 use crate::device::Device;
 use crate::error::{ensure, error};
@@ -39,8 +39,8 @@ pub(crate) struct Resources {
     /// Which variant of a kernel runs.
     pub(crate) routes: Routes,
     pub(crate) emulation: Emulation,
-    /// The GPU, if its kernels that fail are to hold a stream that another library can reach.
-    pub(crate) holds_on: Option<&'static Gpu>,
+    /// Whether its kernels that fail are to hold a stream that another library can reach.
+    pub(crate) holds: bool,
     version: u32,
     /// All that the header points to.
     _memory: Box<dyn Any + Send + Sync>,
@@ -72,7 +72,7 @@ impl Resources {
             status,
             routes: Routes::Proxy,
             emulation,
-            holds_on: None,
+            holds: false,
             version: wanted.version,
             _memory: Box::new((memory, inbox)),
         })
@@ -80,9 +80,9 @@ impl Resources {
 }
 
 impl Drop for Resources {
-    /// The watchdog must see a kernel that holds its stream, even if that is all that is left.
+    /// The watchdog must look after the kernels in flight, which outlast their handles.
     fn drop(&mut self) {
-        if let Some(gpu) = self.holds_on.filter(|_| self.status.is_armed()) {
+        if let Some(gpu) = self.status.device().gpu() {
             let status = self.status.clone();
             retire::later(gpu, move || {
                 drop(status);
@@ -139,7 +139,7 @@ impl DevComm {
             status,
             routes: rank.network.as_ref().map_or(Routes::Direct, |network| network.plan.routes()),
             emulation: Emulation { workers, lanes, seed: rank.seed },
-            holds_on: rank.device.gpu().filter(|_| on_fault == OnFault::Exit),
+            holds: on_fault == OnFault::Exit,
             version,
             _memory: Box::new((memory, queues, registered, probe)),
         };

@@ -7,16 +7,15 @@
 use std::io::Write;
 use std::mem::offset_of;
 use std::str::FromStr;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
-use std::sync::{Arc, OnceLock, Weak, mpsc};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
+use std::sync::{Arc, Weak, mpsc};
 use std::time::Duration;
 
 use warpwire_abi::Status;
 
 use crate::communicator::Control;
 use crate::status::StatusPage;
-use crate::watchdog::{self, Lease};
-use crate::{Result, report};
+use crate::{Result, report, watchdog};
 
 /// How many of the watchdog's ticks a program has to wait for a stream that is held: a second.
 const GRACE_TICKS: u32 = 10;
@@ -47,8 +46,9 @@ impl FromStr for OnFault {
 /// The host's side of a devcomm's hold.
 #[derive(Default)]
 pub(crate) struct Hold {
-    /// There is one once the hold is armed.
-    watchdog: OnceLock<Lease>,
+    armed: AtomicBool,
+    /// The thread that made the last launch on such a stream.
+    launcher: AtomicU64,
     /// A graph of the caller's can launch its kernels, and cannot be refused.
     replayable: AtomicBool,
     /// What the watchdog last saw of [`Status::held`], and how often that has changed.
@@ -56,17 +56,24 @@ pub(crate) struct Hold {
     ticks: AtomicU32,
 }
 
+fn this_thread() -> u64 {
+    // SAFETY: it has no conditions.
+    unsafe { libc::pthread_self() }
+}
+
 impl StatusPage {
-    /// From now on, kernels that fail hold their streams.
+    /// Goes before a launch. From now on, kernels that fail hold their streams.
     pub(crate) fn arm_hold(&self) {
-        self.hold.watchdog.get_or_init(|| {
+        self.hold.launcher.store(this_thread(), Ordering::Relaxed);
+        if !self.is_armed() {
             self.set_hold(true);
-            Lease::new().expect("the communicator has started the watchdog")
-        });
+            self.hold.armed.store(true, Ordering::Release);
+        }
     }
 
-    pub(crate) fn is_armed(&self) -> bool {
-        self.hold.watchdog.get().is_some()
+    fn is_armed(&self) -> bool {
+        // This acquires the store above.
+        self.hold.armed.load(Ordering::Acquire)
     }
 
     pub(crate) fn note_callers_capture(&self) {
@@ -99,10 +106,13 @@ impl Released {
         Self { devcomms, known: true }
     }
 
-    /// Adds those of a rank that hold a stream now.
-    pub(crate) fn add_holding(&mut self, control: &Control) {
+    /// Adds those of a rank that hold a stream now, if this thread launched them or their numbers are
+    /// `awaited`. Any other's result may be for another thread, which would not get the error.
+    pub(crate) fn add_holding(&mut self, control: &Control, awaited: &[u64]) {
         for status in watchdog::watched_for(control) {
-            if status.held().load(Ordering::Relaxed) != 0 && status.fault().is_some() {
+            let ours = awaited.contains(&status.devcomm)
+                || status.hold.launcher.load(Ordering::Relaxed) == this_thread();
+            if ours && status.held().load(Ordering::Relaxed) != 0 && status.fault().is_some() {
                 status.set_hold(false);
                 if !self.devcomms.iter().any(|other| Arc::ptr_eq(other, &status)) {
                     self.devcomms.push(status);

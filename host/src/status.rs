@@ -13,6 +13,7 @@ use crate::deadline::Deadline;
 use crate::device::Device;
 use crate::hold::Hold;
 use crate::memory::Memory;
+use crate::watchdog::Lease;
 
 pub(crate) struct StatusPage {
     memory: Memory,
@@ -24,6 +25,8 @@ pub(crate) struct StatusPage {
     /// The program has been given an error for this devcomm's failure.
     pub(crate) noticed: AtomicBool,
     pub(crate) hold: Hold,
+    /// Its kernels' deadlines pass only while the watchdog runs.
+    _watchdog: Lease,
 }
 
 impl StatusPage {
@@ -36,7 +39,11 @@ impl StatusPage {
     ) -> Result<Self> {
         let memory = Memory::pinned(device, Status::bytes(size as u32))?;
         let (noticed, hold) = Default::default();
-        Ok(Self { memory, devcomm, rank, size, deadline, noticed, hold })
+        Ok(Self { memory, devcomm, rank, size, deadline, noticed, hold, _watchdog: Lease::new()? })
+    }
+
+    pub(crate) fn device(&self) -> Device {
+        self.memory.device
     }
 
     pub(crate) fn address(&self) -> u64 {

@@ -13,6 +13,7 @@ use warpwire_proxy::clock::{self, Instant};
 use warpwire_proxy::fork::PerProcess;
 
 use crate::communicator::Control;
+use crate::cuda::retire::Quiet;
 use crate::error::Context;
 use crate::stall::Detector;
 use crate::status::StatusPage;
@@ -124,7 +125,8 @@ impl Watchdog {
 
 impl Watched {
     fn tick(&self, now: Instant) {
-        let Some(status) = self.status.upgrade() else { return };
+        // Freeing GPU memory here could wait for a kernel, whose deadline depends on this thread.
+        let Some(status) = self.status.upgrade().map(Quiet::new) else { return };
         status.publish_time(now);
         if let (Some(record), false) = (status.fault(), status.aborted()) {
             self.told

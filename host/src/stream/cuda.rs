@@ -5,7 +5,7 @@ use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::ffi::c_void;
 use std::ptr::null_mut;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use super::event::Event;
 use super::mark::End;
 use super::nodes::Capture;
-use super::waiter::Waiter;
+use super::waiter::{Awaited, Waiter};
 use crate::cuda::{Gpu, Handle, cu, cu_get, retire, sys};
 use crate::devcomm::Resources;
 use crate::error::ensure;
@@ -126,7 +126,7 @@ impl Queue {
         let _current = self.gpu.enter()?;
         // SAFETY: the caller vouches for the ranges, and we wait for the copy.
         self.enqueue(|| (), |_| unsafe { cu!(cuMemcpyAsync(to, from, bytes, self.handle.0)) })?;
-        self.synchronize(&mut Waiter::new(Weak::new()))
+        self.synchronize(&mut Waiter::new(Awaited::default()))
     }
 
     fn refuse_capture(&self) -> Result<()> {

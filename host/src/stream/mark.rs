@@ -1,14 +1,12 @@
 //! Waiting for a point in a stream, a little at a time and without holding the stream.
 
 use std::ffi::c_void;
-use std::sync::Weak;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, TryRecvError};
 use std::time::{Duration, Instant};
 
 use super::event::Event;
-use super::waiter::Waiter;
+use super::waiter::{Awaited, Waiter};
 use super::{Queue, Stream};
-use crate::communicator::Control;
 use crate::cuda::{Gpu, Handle, retire};
 use crate::error::error;
 use crate::{DevComm, Result};
@@ -17,7 +15,7 @@ use crate::{DevComm, Result};
 pub struct Mark {
     point: Point,
     used: Vec<DevComm>,
-    owner: Weak<Control>,
+    awaited: Awaited,
     /// From the first wait on.
     waiter: Option<Waiter>,
 }
@@ -44,12 +42,7 @@ pub fn point(stream: &Stream) -> Result<Option<Mark>> {
         Queue::Cpu(queue) => Some(Point::Cpu(queue.mark()?)),
         Queue::Cuda(queue) => End::of(queue)?.map(Point::Cuda),
     };
-    Ok(point.map(|point| Mark {
-        point,
-        used: Vec::new(),
-        waiter: None,
-        owner: stream.owner.clone(),
-    }))
+    Ok(point.map(|point| Mark { point, used: Vec::new(), waiter: None, awaited: stream.awaited() }))
 }
 
 /// The first fault so far among the launches of `stream` since it was last synchronised.
@@ -109,7 +102,7 @@ impl Mark {
 
     /// Whether the stream gets this far within `patience`.
     pub fn wait(&mut self, patience: Duration) -> Result<bool> {
-        let waiter = self.waiter.get_or_insert_with(|| Waiter::new(self.owner.clone()));
+        let waiter = self.waiter.get_or_insert_with(|| Waiter::new(self.awaited.clone()));
         match &self.point {
             Point::Cpu(passed) => {
                 if passed.recv_timeout(patience) == Err(RecvTimeoutError::Timeout) {

@@ -22,7 +22,7 @@ use bytemuck::Pod;
 pub(crate) use sequence::Sequence;
 pub(crate) use windows::{has_work, refuse_capture};
 
-use self::waiter::Waiter;
+use self::waiter::{Awaited, Waiter};
 use crate::communicator::Control;
 use crate::devcomm::Resources;
 use crate::device::Device;
@@ -177,14 +177,19 @@ impl Stream {
     }
 
     fn arm(&self, devcomm: &DevComm) {
-        if self.shared.get() && devcomm.resources.holds_on.is_some() {
+        if self.shared.get() && devcomm.resources.holds && self.device() != Device::Cpu {
             devcomm.resources.status.arm_hold();
         }
     }
 
+    fn awaited(&self) -> Awaited {
+        let devcomms = self.used.borrow().iter().map(|one| one.resources.status.devcomm).collect();
+        Awaited { owner: self.owner.clone(), devcomms }
+    }
+
     /// Waits for all that was enqueued, and reports the first fault among its launches.
     pub fn synchronize(&self) -> Result<()> {
-        let mut waiter = Waiter::new(self.owner.clone());
+        let mut waiter = Waiter::new(self.awaited());
         match &self.queue {
             Queue::Cpu(queue) => queue.synchronize(),
             Queue::Cuda(queue) => queue.synchronize(&mut waiter),

@@ -12,18 +12,24 @@ const SPIN: Duration = Duration::from_millis(1);
 /// How often it looks for failed kernels that hold their streams.
 const LOOK_EVERY: Duration = Duration::from_millis(10);
 
+/// The rank whose stream is waited for, and the numbers of the devcomms that have run on it.
+#[derive(Clone, Default)]
+pub(super) struct Awaited {
+    pub(super) owner: Weak<Control>,
+    pub(super) devcomms: Vec<u64>,
+}
+
 pub(super) struct Waiter {
-    /// The rank whose stream it waits for.
-    owner: Weak<Control>,
+    awaited: Awaited,
     began: Instant,
     looked: Instant,
     released: Released,
 }
 
 impl Waiter {
-    pub(super) fn new(owner: Weak<Control>) -> Self {
+    pub(super) fn new(awaited: Awaited) -> Self {
         let began = Instant::now();
-        Self { owner, began, looked: began, released: Released::default() }
+        Self { awaited, began, looked: began, released: Released::default() }
     }
 
     /// Passes the time between two polls.
@@ -34,13 +40,14 @@ impl Waiter {
         }
         if self.looked.elapsed() > LOOK_EVERY {
             self.looked = Instant::now();
-            self.owner.upgrade().inspect(|control| self.released.add_holding(control));
+            let Awaited { owner, devcomms } = &self.awaited;
+            owner.upgrade().inspect(|control| self.released.add_holding(control, devcomms));
         }
     }
 
     /// Ends the wait, with the error of any kernel that it has let go.
     pub(super) fn finish(&mut self) -> Result<()> {
         let released = std::mem::take(&mut self.released);
-        self.owner.upgrade().map_or(Ok(()), |control| released.report(&control))
+        self.awaited.owner.upgrade().map_or(Ok(()), |control| released.report(&control))
     }
 }

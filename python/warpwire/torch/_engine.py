@@ -130,15 +130,26 @@ class Engine:
             lane = cuda.lanes.get(ALL)
             streams = [lane.stream] if isinstance(lane, CudaLane) else []
             streams.append(torch.cuda.current_stream(cuda.device))
-            ends = [cuda.comm._streams.given(cuda.comm, one).point() for one in streams]
+            points = (cuda.comm._streams.given(cuda.comm, one).point() for one in streams)
+            ends = [point for point in points if point]
 
         def task(collectives: Collectives) -> None:
-            for end in filter(None, ends):
-                end.wait(None)
+            began = time.monotonic()
+            while not all(end.is_reached() for end in ends):
+                self.check()
+                time.sleep(min((time.monotonic() - began) / 16, LONGEST_NAP))
             self.check()
             collectives.barrier()
 
-        return self.submit(task, [])
+        def release() -> None:
+            """A failed kernel holds its stream until the program is about to get the error."""
+            for end in ends:
+                with contextlib.suppress(Error):
+                    end.wait(None)
+
+        work = self.submit(task, [])
+        work.before_raising = release
+        return work
 
     def _count(self, directions: Sequence[Direction]) -> None:
         comm = self._cpu.comm

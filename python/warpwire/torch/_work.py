@@ -38,6 +38,7 @@ class Work(dist.Work):
     def __init__(self, results: Sequence[torch.Tensor]) -> None:
         super().__init__()
         self._results = list(results)
+        self.before_raising: Callable[[], None] = lambda: None
 
     def result(self) -> list[torch.Tensor]:
         return self._results
@@ -84,6 +85,7 @@ class CpuWork(Work):
         if not (within(timeout.total_seconds(), self._done.wait) if timeout else self._done.wait()):
             raise still_in_flight(timeout)
         if error := self.exception():
+            self.before_raising()
             raise error
         return True
 
