@@ -59,6 +59,8 @@ pub(super) enum ToHub {
         rank: usize,
         reason: String,
     },
+    /// To a hub that has taken over: the rank has repeated all that it told the old one.
+    Resumed,
 }
 
 /// The same goes for these, up to `Fatal`.
@@ -97,6 +99,8 @@ pub(super) enum FromHub {
         rank: usize,
         calls: Calls,
     },
+    /// The rank that runs this hub, which has taken over, has joined it and said all that it had to.
+    HostResumed,
 }
 
 /// How many calls a rank has made.

@@ -134,11 +134,13 @@ impl Hub {
                 "ranks disagree on the {what}: rank 0 has {ours}; rank {rank} has {theirs}"
             )
         };
+        // One that is exiting still has its status to tell.
+        let exiting = self.host != 0 && self.ended.get(rank) == Some(&true);
         let objection = if version != warpwire_abi::VERSION {
             Some(differ("protocol version", warpwire_abi::VERSION as usize, version as usize))
         } else if size != self.joined.len() {
             Some(differ("world size", self.joined.len(), size))
-        } else if self.joined.get(rank) != Some(&false) {
+        } else if self.joined.get(rank) != Some(&false) && !exiting {
             Some(error!(Mismatch, "two processes claim to be rank {rank}"))
         } else {
             None

@@ -41,6 +41,8 @@ struct Hub {
     departed: Vec<Option<Farewell>>,
     /// Those of them that will send nothing more.
     ended: Vec<bool>,
+    /// Ranks whose goodbye to an earlier hub may not have been repeated yet.
+    resuming: Vec<bool>,
     probes: Probes,
     /// The round under way, by rank, and when its most impatient member gives up.
     parts: BTreeMap<usize, Part>,
@@ -133,6 +135,7 @@ impl Hub {
             refused: BTreeSet::new(),
             departed: vec![None; size],
             ended: vec![false; size],
+            resuming: vec![host != 0; size],
             probes: Probes::default(),
             parts: BTreeMap::new(),
             deadline: None,
@@ -152,8 +155,10 @@ impl Hub {
                 return;
             }
             for connection in closed {
-                if let Role::Member { rank } = connection.role {
-                    self.end(rank, Farewell::Lost);
+                match connection.role {
+                    Role::Member { rank } if self.resuming[rank] => self.write_off(rank),
+                    Role::Member { rank } => self.end(rank, Farewell::Lost),
+                    Role::Stranger { .. } => {}
                 }
             }
         }
@@ -210,6 +215,15 @@ impl Hub {
                         self.retiring.insert(id, self.present().collect());
                     }
                     self.release(rank, Some(id));
+                }
+                (&Role::Member { rank }, Some(ToHub::Resumed)) => {
+                    self.resuming[rank] = false;
+                    if rank == self.host {
+                        self.announce(&FromHub::HostResumed);
+                    }
+                }
+                (&Role::Member { rank }, Some(ToHub::End)) if self.resuming[rank] => {
+                    self.write_off(rank)
                 }
                 (&Role::Member { rank }, Some(ToHub::End)) => self.end(rank, Farewell::Lost),
                 (&Role::Member { rank }, Some(ToHub::LastCalls(calls))) => {

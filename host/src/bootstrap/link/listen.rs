@@ -17,6 +17,8 @@ use crate::bootstrap::wire::{self, Farewell};
 /// route, and news of a failure that made it leave gets this long to come first.
 const SETTLING: Duration = Duration::from_millis(250);
 const INBOX_NAP: Duration = Duration::from_millis(10);
+/// An inbox that took this long may have held more back in the sockets, so the wait then starts again.
+const STALLED: Duration = Duration::from_millis(200);
 
 /// Reads what the hub sends.
 pub(super) struct Listener {
@@ -44,8 +46,14 @@ impl Task for Listener {
     fn turn(&mut self, _: &[PollFlags]) -> bool {
         let connected = self.read().is_ok();
         if !connected && self.shared.stays_open(Duration::ZERO) {
-            let hub = self.shared.state.lock().hub;
-            self.shared.note(hub, None, Farewell::Lost);
+            let state = self.shared.state.lock();
+            let (hub, is_new) = (state.hub, state.hub_is_new);
+            drop(state);
+            self.shared.note(
+                hub,
+                None,
+                if is_new { Farewell::Left { after: None } } else { Farewell::Lost },
+            );
             self.shared.note_end(hub);
             succession::begin(self.shared.clone());
         }
@@ -94,6 +102,9 @@ impl Task for Settling {
             return true;
         }
         self.ranks = None;
+        if self.position.is_some() && self.due.elapsed() > STALLED {
+            return true;
+        }
         shared.declare_gone(ranks)
     }
 }

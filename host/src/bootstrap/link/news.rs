@@ -55,6 +55,8 @@ pub(super) struct State {
     /// The rank that runs the hub, and those that can take over.
     pub(super) hub: usize,
     pub(super) heirs: Option<Heirs>,
+    /// That rank has just taken over, and may have said its goodbye to the old hub.
+    pub(super) hub_is_new: bool,
     /// What this rank has said of its own departure, for a hub that takes over.
     pub(super) told: Vec<(Option<u64>, Farewell)>,
     /// How the hub has passed that on. `departures` can have it sooner, from `fail`.
@@ -180,6 +182,7 @@ impl Shared {
                     let _ = wire::send(&**socket, &ToHub::Present);
                 }
             }
+            FromHub::HostResumed => self.state.lock().hub_is_new = false,
             FromHub::Silent(ranks) => self.state.lock().silent = Some(ranks),
             FromHub::Challenge { .. } | FromHub::Welcome { .. } | FromHub::WrongKey => {
                 return Err(io::Error::other("a message out of turn"));

@@ -105,12 +105,13 @@ impl Heirs {
     /// Tells the new hub what this rank may have told the old one in vain.
     fn resume(self, heir: usize, socket: TcpStream, shared: &Arc<Shared>) {
         let mut state = shared.state.lock();
-        (state.hub, state.heirs) = (heir, Some(self));
+        (state.hub, state.hub_is_new, state.heirs) = (heir, true, Some(self));
         drop(state);
         if let Err(cause) = shared.connect(socket) {
             return tracing::warn!(%cause, "this rank will not hear of further ranks that end");
         }
         let told = shared.state.lock().told.clone();
         told.into_iter().for_each(|(devcomm, how)| shared.send(&ToHub::Depart { devcomm, how }));
+        shared.send(&ToHub::Resumed);
     }
 }
