@@ -18,10 +18,9 @@ use crate::{network, stream};
 
 /// The watchdog's ticks between two looks.
 const TICKS: u32 = 5;
-/// How many looks in a row must find a stall. The last could also be a peer's long kernel.
+/// How many looks in a row must find a stall.
 const LOOKS_FOR_NIC: u32 = 2;
-const LOOKS_FOR_SMS: u32 = 4;
-const LOOKS_FOR_QUEUES: u32 = 10;
+const LOOKS: u32 = 4;
 
 /// Under MPS, each kernel that has waited long has an empty file here, whose name says whose it is and
 /// how many blocks it has. Its owner touches it at each look.
@@ -38,6 +37,7 @@ pub(crate) struct Detector {
     me: Sharer,
     /// The other ranks on the GPU.
     sharers: Vec<Sharer>,
+    has_all_ranks: bool,
     soft_nic: bool,
     /// [`StatusPage::long_wait`] at the last tick, and for how many ticks that has been changing.
     seen: Mutex<(u64, u32)>,
@@ -78,9 +78,11 @@ impl Detector {
         let sharers = topology.sharers.iter().copied().filter(|&rank| rank != me).map(sharer);
         let sharers: Vec<_> = sharers.collect();
         let soft_nic = rank.network.as_ref().is_some_and(|network| network.route.is_soft());
+        let has_all_ranks = sharers.len() + 1 == topology.places.len();
         let (seen, wait) = Default::default();
-        (soft_nic || gpu.info.mps || !sharers.is_empty())
-            .then(|| Arc::new(Self { gpu, me: sharer(me), sharers, soft_nic, seen, wait }))
+        (soft_nic || gpu.info.mps || !sharers.is_empty()).then(|| {
+            Arc::new(Self { gpu, me: sharer(me), sharers, has_all_ranks, soft_nic, seen, wait })
+        })
     }
 
     /// The watchdog's part. A look calls CUDA, which can block, and so has a thread of its own.
@@ -115,8 +117,8 @@ impl Detector {
         }
         let causes = [
             (self.blocked_nic(), LOOKS_FOR_NIC),
-            (self.full_gpu(blocks), LOOKS_FOR_SMS),
-            (self.shared_queue(), LOOKS_FOR_QUEUES),
+            (self.full_gpu(blocks), LOOKS),
+            (self.shared_queue(), LOOKS),
         ];
         causes.into_iter().zip(&mut wait.found).find_map(|((cause, looks), found)| {
             *found = if cause.is_some() { *found + 1 } else { 0 };
@@ -145,20 +147,16 @@ impl Detector {
         ))
     }
 
+    /// Only if no rank is merely late, whose coming would end the waits.
     fn shared_queue(&self) -> Option<String> {
-        let mut threads =
-            self.sharers.iter().filter(|one| one.process == self.me.process).peekable();
-        threads.peek()?;
-        let (streams, queues) = (retire::streams_on(self.gpu), self.gpu.hardware_queues().ok()?);
         let waiting = WAITING.lock().clone();
-        let is_stuck = |one: &&Sharer| {
-            streams > queues
-                && !waiting.contains(&one.mailbox)
-                && stream::has_work(self.gpu, one.mailbox)
-        };
-        let rank = threads.find(is_stuck)?.rank;
+        let others = self.sharers.iter().filter(|one| !waiting.contains(&one.mailbox));
+        let (blocked, late): (Vec<&Sharer>, Vec<_>) =
+            others.partition(|one| stream::is_blocked(one.mailbox));
+        let rank = blocked.first().filter(|_| late.is_empty() && self.has_all_ranks)?.rank;
+        let (streams, queues) = (retire::streams_on(self.gpu), self.gpu.hardware_queues().ok()?);
         Some(format!(
-            "its kernel waits, and rank {rank}'s work does not get on. The process has {streams} streams on \
+            "its kernel waits, and rank {rank}'s work cannot start. The process has {streams} streams on \
              {queues} hardware queues, and work behind a waiting kernel holds up all streams of its queue. \
              Use fewer, or set CUDA_DEVICE_MAX_CONNECTIONS, up to 32, before the process starts"
         ))

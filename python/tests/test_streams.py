@@ -174,6 +174,13 @@ READERS = {
         except warpwire.Error:
             pass
     """,
+    "a barrier that nobody waits for": """
+        dist.all_reduce(x)
+        die()
+        dist.all_reduce(x, async_op=True)
+        dist.barrier(async_op=True)
+        torch.cuda.synchronize()
+    """,
     "the core": """
         comm = warpwire.Communicator.from_group()
         calls, stream = comm.collectives(), comm.stream()
@@ -255,3 +262,20 @@ def test_jobs_that_leave_each_other_no_sms_are_told_so():
     outcomes = processes(4, two_jobs)
     assert any("leave rank 1 no SMs" in outcome for outcome in outcomes), outcomes
     assert not any("timed out" in outcome for outcome in outcomes), outcomes
+
+
+def leaving_with_replays_queued(rank, size):
+    tensor, graph = full(1), torch.cuda.CUDAGraph()
+    dist.all_reduce(tensor)
+    with torch.cuda.graph(graph):
+        dist.all_reduce(tensor)
+    torch.cuda._sleep(2_000_000_000 * rank)
+    graph.replay()
+    if rank == 1:
+        dist.destroy_process_group()
+    same(tensor, full(4))
+
+
+@ON_A_GPU
+def test_a_rank_that_leaves_is_awaited_for_its_replays():
+    processes(2, on_group(leaving_with_replays_queued))

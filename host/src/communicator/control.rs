@@ -13,6 +13,7 @@ use crate::bootstrap::{self, Answer, Broken, Departure, Farewell, Gift, Link, Pa
 use crate::deadline::Deadline;
 use crate::error::{Context, error};
 use crate::inspector::Inspector;
+use crate::stream::CallersGraphs;
 use crate::{Error, ErrorKind, Result, report, watchdog};
 
 /// The most of a field, or of an error, that other ranks get to see.
@@ -20,6 +21,7 @@ const LONGEST_TEXT: usize = 8 << 10;
 
 pub(crate) struct Control {
     pub(crate) link: Link,
+    pub(crate) graphs: CallersGraphs,
     pub(crate) deadline: Deadline,
     /// "pid 4121 on node-b" for each rank, once known.
     pub(super) addresses: OnceLock<Vec<String>>,
@@ -48,6 +50,7 @@ impl Control {
     pub(super) fn new(link: Link, deadline: Deadline) -> Result<Self> {
         Ok(Self {
             link,
+            graphs: CallersGraphs::default(),
             deadline,
             addresses: OnceLock::new(),
             far_ranks: OnceLock::new(),

@@ -36,6 +36,11 @@ impl Event {
         unsafe { cu!(cuStreamWaitEvent(stream.0, self.handle.0, 0)) }
     }
 
+    /// This makes the context current by itself.
+    pub(super) fn is_ahead(&self) -> bool {
+        self.gpu.enter().is_ok_and(|_current| self.has_happened().is_ok_and(|happened| !happened))
+    }
+
     pub(super) fn has_happened(&self) -> Result<bool> {
         // SAFETY: the event is ours.
         cuda::is_done("cuEventQuery", unsafe { sys::cuEventQuery(self.handle.0) })

@@ -3,6 +3,7 @@
 mod cpu;
 mod cuda;
 mod event;
+mod listing;
 pub(crate) mod mark;
 mod nodes;
 mod parting;
@@ -19,8 +20,9 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use bytemuck::Pod;
+pub(crate) use listing::{is_blocked, refuse_capture};
+pub(crate) use parting::CallersGraphs;
 pub(crate) use sequence::Sequence;
-pub(crate) use windows::{has_work, refuse_capture};
 
 use self::waiter::{Awaited, Waiter};
 use crate::communicator::Control;
@@ -35,7 +37,7 @@ use crate::{Buffer, Call, Communicator, DevComm, Grid, Result};
 /// Dropping it does not wait: the work goes on, and keeps its memory alive.
 pub struct Stream {
     /// Dropped before the queue, which gives its stream away.
-    listing: Option<windows::Listing>,
+    listing: Option<listing::Listing>,
     queue: Queue,
     /// The devcomms used since the last synchronisation, or in the capture under way.
     used: RefCell<Vec<DevComm>>,
@@ -47,6 +49,8 @@ pub struct Stream {
     owner: Weak<Control>,
     /// Other libraries can reach it, and know nothing of our faults.
     shared: Cell<bool>,
+    /// The launches that the caller is capturing just now belong to a [`Sequence`].
+    sequenced: Cell<bool>,
 }
 
 /// What each replay of a graph needs.
@@ -96,9 +100,9 @@ impl Stream {
 
     fn of(queue: Queue) -> Self {
         static MADE: AtomicU64 = AtomicU64::new(0);
-        let (id, (listing, used, captured, owner, shared)) =
+        let (id, (listing, used, captured, owner, shared, sequenced)) =
             (MADE.fetch_add(1, Ordering::Relaxed), Default::default());
-        Self { listing, queue, used, captured, id, owner, shared }
+        Self { listing, queue, used, captured, id, owner, shared, sequenced }
     }
 
     /// Wraps the caller's `CUstream` or `cudaStream_t`, such as PyTorch's current stream. Launches on
@@ -141,6 +145,7 @@ impl Stream {
 
     pub(crate) fn launch(&self, devcomm: &DevComm, grid: Grid, call: &Call) -> Result<()> {
         let windows = windows::of(call);
+        self.probe()?;
         self.using(&windows, || {
             self.note(devcomm);
             match &self.queue {
@@ -291,9 +296,9 @@ impl Stream {
         let mut needs = Needs::default();
         let work = || {
             self.captured.replace(Some(Needs::default()));
-            windows::CAPTURES.set(windows::CAPTURES.get() + 1);
+            listing::CAPTURES.set(listing::CAPTURES.get() + 1);
             let ended = catch_unwind(AssertUnwindSafe(work));
-            windows::CAPTURES.set(windows::CAPTURES.get() - 1);
+            listing::CAPTURES.set(listing::CAPTURES.get() - 1);
             needs = self.captured.take().unwrap_or_default();
             ended.unwrap_or_else(|panic| {
                 outcome = Err(panic);
@@ -315,6 +320,7 @@ impl Stream {
         ensure!(ours == theirs, "the stream is on {ours}, but the graph is on {theirs}");
         graph.used.iter().try_for_each(DevComm::check)?;
         graph.used.iter().for_each(|devcomm| self.note(devcomm));
+        self.probe()?;
         let replay = || match (&self.queue, &graph.recording) {
             (Queue::Cpu(queue), Recording::Cpu(tasks)) => queue.replay(tasks),
             (Queue::Cuda(queue), Recording::Cuda(executable)) => queue.replay(executable),

@@ -5,8 +5,8 @@
 //! node to the event's latest record when the graph is launched, which is the order of the host's calls.
 
 use std::ops::DerefMut;
-use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver};
+use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use warpwire_proxy::fork::Process;
@@ -85,10 +85,32 @@ impl Sequence {
                 let holds = || Vec::from_iter(sequences.iter().copied().cloned());
                 queue.enqueue(holds, |capture| match capture {
                     None => launch(&mut lasts, (stream.id, queue), enqueue),
-                    Some(capture) => add_nodes(&mut lasts, (stream.id, queue), capture, enqueue),
+                    Some(capture) => stream.in_callers_graph(sequences, || {
+                        add_nodes(&mut lasts, (stream.id, queue), capture, enqueue)
+                    }),
                 })
             }
         }
+    }
+}
+
+/// The replays of a sequence's calls.
+pub(super) struct Replays(Weak<Mutex<Last>>);
+
+impl Replays {
+    pub(super) fn is_alive(&self) -> bool {
+        self.0.strong_count() > 0
+    }
+
+    /// Whether one has been launched, and is not over.
+    pub(super) fn are_ahead(&self) -> bool {
+        self.0.upgrade().is_some_and(|last| last.lock().event.as_ref().is_some_and(Event::is_ahead))
+    }
+}
+
+impl PartialEq for Replays {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.ptr_eq(&other.0)
     }
 }
 
@@ -109,6 +131,23 @@ impl Stream {
             }
         }
         true
+    }
+
+    /// Runs `capture`, and has the rank stay for the replays that `sequences` will show.
+    fn in_callers_graph(
+        &self,
+        sequences: &[&Sequence],
+        capture: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        if let Some(control) = self.owner.upgrade() {
+            for sequence in sequences {
+                control.graphs.add(Replays(Arc::downgrade(&sequence.last)), &control.link);
+            }
+        }
+        self.sequenced.set(true);
+        let outcome = capture();
+        self.sequenced.set(false);
+        outcome
     }
 }
 

@@ -58,6 +58,8 @@ class Engine:
         self._reported = False
         #: Whether it struck calls on the GPU, whose results the program takes for good ones.
         self._spoilt = False
+        #: Not once a call has been captured, since its replays are unseen.
+        self._counts_all = True
         self._closed = False
         leave_at_exit(self)
         _fork.disown_in_children(self)
@@ -112,7 +114,7 @@ class Engine:
             if self._closed:
                 raise InvalidError("the process group has been destroyed")
             side = self.side(used[0].device) if used else self._cpu
-            self._count(directions)
+            self._count(directions, side)
             key = BATCHES if len(directions) > 1 else directions[0] if directions else ALL
             if key not in side.lanes:
                 on_gpu = side is self._cuda
@@ -151,12 +153,15 @@ class Engine:
         work.before_raising = release
         return work
 
-    def _count(self, directions: Sequence[Direction]) -> None:
+    def _count(self, directions: Sequence[Direction], side: Side) -> None:
         comm = self._cpu.comm
         for _, peer in directions:
             if not 0 <= peer < comm.size:
                 raise InvalidError(f"the peer is {peer}, and the group has {comm.size} ranks")
-        comm._raw.count(directions)
+        if side is self._cuda and torch.cuda.is_current_stream_capturing():
+            self._counts_all = False
+        else:
+            comm._raw.count(directions)
 
     def check_present(self, ranks: Sequence[int]) -> None:
         """Raises if one of `ranks` has died or left. The group itself may have failed."""
@@ -242,7 +247,7 @@ class Engine:
                 # Those hold their streams until the communicator waits for them, as it closes.
                 lanes, self._spoilt = [lane for lane in busy if isinstance(lane, CpuLane)], True
             waited = time.monotonic() - began
-            if waited > LEDGER_SECONDS and not asked:
+            if waited > LEDGER_SECONDS and self._counts_all and not asked:
                 comm._raw.close_ledger()
                 asked = True
             if asked and not self._failure and comm.rank in comm.failed_ranks():

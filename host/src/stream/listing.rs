@@ -1,0 +1,104 @@
+//! The list of each rank's CUDA streams. It keeps set-up out of captures, and finds blocked queues.
+
+use std::cell::Cell;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::event::Event;
+use super::{Queue, Stream};
+use crate::Result;
+use crate::bootstrap::Token;
+use crate::communicator::Rank;
+use crate::cuda::{Handle, retire, sys};
+use crate::error::ensure;
+
+thread_local! {
+    /// How many calls of `Stream::capture` this thread is in.
+    pub(super) static CAPTURES: Cell<usize> = const { Cell::new(0) };
+}
+
+/// Each rank's CUDA streams. Its caller can capture them without telling us.
+static STREAMS: Mutex<Vec<Entry>> = Mutex::new(Vec::new());
+
+struct Entry {
+    id: u64,
+    /// Its rank's.
+    mailbox: Token,
+    handle: Handle<sys::CUstream_st>,
+    /// Recorded while the stream was idle, so only a blocked hardware queue can keep it from happening.
+    probe: Option<Event>,
+}
+
+/// An entry in [`STREAMS`].
+pub(super) struct Listing {
+    id: u64,
+    /// The GPU's hardware queues, if its rank shares them with other threads.
+    queues: Option<usize>,
+}
+
+impl Drop for Listing {
+    fn drop(&mut self) {
+        STREAMS.lock().retain(|entry| entry.id != self.id);
+    }
+}
+
+/// What a graph cannot record must not seem to be part of one.
+pub(crate) fn refuse_capture(rank: &Rank) -> Result<()> {
+    let _current = rank.device.gpu().map(|gpu| gpu.enter()).transpose()?;
+    let captured =
+        |one: &Entry| one.mailbox == rank.mailbox.name && retire::is_capturing(one.handle);
+    ensure!(
+        CAPTURES.get() == 0 && !STREAMS.lock().iter().any(captured),
+        "windows and devcomms cannot be made, suspended or resumed during a graph capture; \
+         do that before the capture begins"
+    );
+    Ok(())
+}
+
+/// Whether a launch of the rank with this `mailbox` is stuck behind another stream's work.
+pub(crate) fn is_blocked(mailbox: Token) -> bool {
+    let streams = STREAMS.lock();
+    let mut probes = streams.iter().filter(|one| one.mailbox == mailbox).flat_map(|one| &one.probe);
+    probes.any(Event::is_ahead)
+}
+
+impl Stream {
+    /// Makes it one of `rank`'s, for [`refuse_capture`].
+    pub(crate) fn listed(mut self, rank: &Rank) -> Self {
+        self.owner = Arc::downgrade(&rank.control);
+        if let Queue::Cuda(queue) = &self.queue {
+            let (id, mailbox, places) = (self.id, rank.mailbox.name, &rank.topology.places);
+            STREAMS.lock().push(Entry { id, mailbox, handle: queue.handle, probe: None });
+            let process = places[rank.control.link.rank].process;
+            let threads =
+                rank.topology.sharers.iter().filter(|&&one| places[one].process == process);
+            let queues = queue.gpu.hardware_queues().ok().filter(|_| threads.count() > 1);
+            self.listing = Some(Listing { id, queues });
+        }
+        self
+    }
+
+    /// Goes before a launch or a replay, for [`is_blocked`].
+    pub(super) fn probe(&self) -> Result<()> {
+        let (Queue::Cuda(queue), Some(Listing { queues: Some(queues), .. })) =
+            (&self.queue, &self.listing)
+        else {
+            return Ok(());
+        };
+        if retire::streams_on(queue.gpu) > *queues {
+            let _current = queue.gpu.enter()?;
+            if retire::is_idle(queue.handle) {
+                // One without a time would be complete at once, and never pass through the queue.
+                let probe = Event::timed(queue.gpu)?;
+                probe.record(queue.handle)?;
+                let mut streams = STREAMS.lock();
+                streams
+                    .iter_mut()
+                    .find(|one| one.id == self.id)
+                    .map(|one| one.probe.replace(probe));
+            }
+        }
+        Ok(())
+    }
+}
