@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use rustix::process::Signal;
-use warpwire::{Builder, Communicator, ErrorKind, Result, Rma};
+use warpwire::{Builder, Communicator, ErrorKind, Requirements, Result, Rma};
 use warpwire_suite::signals::{self, REACHED};
 use warpwire_suite::support::THREADS;
 
 use super::children::{Process, child_case, idle};
 use super::{Root, on_threads};
-use crate::common::{Rank, Setup, assert_error, layer_job};
+use crate::common::{Rank, SHORT, Setup, assert_error, layer_job};
 use crate::script::{Player, dawdle, signal, wait};
 
 fn builder() -> Builder {
@@ -76,6 +76,35 @@ fn a_kernel_that_outlasts_its_rank_is_still_awaited() {
         assert_eq!(rank.read(&outcomes)?, [REACHED; THREADS]);
         Ok(())
     });
+}
+
+#[test]
+fn a_kernel_that_outlasts_its_devcomm_keeps_its_deadline() {
+    Setup::mapped().run(1, |rank| {
+        let devcomm = rank.devcomm(Requirements::new().signals(1).timeout(5 * SHORT))?;
+        rank.launch(&devcomm, signals::wait(0, 1))?;
+        drop(devcomm);
+        assert_error(rank.stream.synchronize(), ErrorKind::Timeout, &["signal 0"]);
+        Ok(())
+    });
+}
+
+/// The hub goes from rank to rank while they say their goodbyes.
+#[test]
+fn ranks_that_leave_together_with_rank_0_are_not_taken_for_lost() -> Result<()> {
+    const LAST: usize = 5;
+    let _admission = Setup::emulated().admit();
+    for _ in 0..3 {
+        builder().run_threads(LAST + 1, |comm| {
+            comm.barrier()?;
+            if comm.rank() == LAST {
+                (0..LAST).for_each(|rank| await_gone(comm, rank));
+                comm.check()?;
+            }
+            Result::<()>::Ok(())
+        })?;
+    }
+    Ok(())
 }
 
 /// Ranks 0, 1 and 2 are processes, and end one after another. Ranks 3 and 4 are threads of the test.
