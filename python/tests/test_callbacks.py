@@ -1,12 +1,15 @@
 """The callbacks of the torch backend's CPU futures, and the calls that they make."""
 
+import functools
+
 import pytest
 import torch
 import torch.distributed as dist
-from support import on_group, processes, same
+from support import PATIENCE, on_group, processes, same
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 
 from warpwire import MismatchError, PeerFailedError
+from warpwire.torch import _callbacks
 
 
 def total(value, group=None):
@@ -108,3 +111,76 @@ def beside_the_program(rank, size):
 
 def test_callbacks_come_before_later_calls_on_any_group():
     processes(2, on_group(beside_the_program))
+
+
+def with_transfers(rank, size):
+    """Rank 0's callbacks are added before their futures are complete."""
+    _callbacks.GRACE_SECONDS = PATIENCE
+    store, first, second = dist.group.WORLD.get_group_store(), torch.tensor([1]), torch.tensor([2])
+    if rank == 0:
+        total(0).then(lambda _: dist.send(first, 1))
+        store.set("sending", "")
+        dist.send(second, 1)
+        dist.irecv(torch.zeros(1), 1).get_future().then(lambda _: dist.all_reduce(first))
+        store.set("reducing", "")
+    else:
+        store.wait(["sending"])
+        total(0)
+        for tensor in first, second:
+            dist.recv(tensor, 0)
+        store.wait(["reducing"])
+        dist.send(torch.zeros(1), 0)
+        dist.all_reduce(first)
+    dist.all_reduce(second)
+    return first.item(), second.item()
+
+
+def test_callbacks_come_before_later_calls_where_either_is_a_transfer():
+    assert processes(2, on_group(with_transfers)) == [(2, 4)] * 2
+
+
+def passed(calls, rank, size):
+    """The callback's future needs the later call."""
+    _callbacks.GRACE_SECONDS, tensor = 0.01, torch.zeros(1)
+    store = dist.group.WORLD.get_group_store()
+    if rank == 1:
+        dist.recv(tensor, 0)
+        store.wait(["sent"])
+        dist.isend(tensor, 0)
+        store.wait(["over"])
+        return
+    future = dist.irecv(tensor, 1).get_future().then(lambda _: calls and dist.send(tensor, 1))
+    dist.send(torch.zeros(1), 1)
+    store.set("sent", "")
+    if calls:
+        with pytest.raises(RuntimeError, match="has been passed"):
+            future.wait()
+    else:
+        future.wait()
+    store.set("over", "")
+
+
+@pytest.mark.parametrize("calls", [False, True])
+def test_a_callback_that_had_to_be_passed_makes_no_call_out_of_order(calls):
+    processes(2, on_group(functools.partial(passed, calls)))
+
+
+def through_another_group(rank, size):
+    store, other = dist.group.WORLD.get_group_store(), dist.new_group()
+
+    def there_and_back(_):
+        if rank == 1:
+            store.wait(["inner"])
+        future = total(2, other).then(lambda _: total(3).wait())
+        store.set("inner", "")
+        return future.wait()
+
+    if rank == 1:
+        store.wait(["outer"])
+    future, later = total(1).then(there_and_back), total(100)
+    store.set("outer", "")
+    return future.wait()[0].item(), later.wait()[0].item()
+
+
+def test_an_inner_callback_keeps_the_outer_ones_place():
+    assert processes(2, on_group(through_another_group)) == [(6, 200)] * 2

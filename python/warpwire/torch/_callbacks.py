@@ -19,24 +19,59 @@ import os
 import queue
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Hashable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from .._deadlines import within
+from .._errors import InvalidError
 from ._workers import Series, Task
 
 Future: Any = torch._C.Future
+
+#: How long a call waits for a callback whose future may in turn be waiting for that call.
+GRACE_SECONDS = 2.0
+
+
+@dataclass
+class Claim:
+    """A callback's place before all later calls of the thread that added it."""
+
+    number: int
+    order: Order
+    adder: int
+    code: object
+    #: The lanes in which later calls have gone first.
+    lost: set[Hashable] = field(default_factory=set)
+    refused: bool = False
 
 
 class Turn:
     """The calls of one callback, and the callbacks that it adds."""
 
-    def __init__(self, order: Order, number: int) -> None:
-        #: It has the number of the turn that it lies in, if any.
-        self.order, self.number = order, number
+    def __init__(self, order: Order, claim: Claim, outer: Turn | None) -> None:
+        #: It has the claim of the turn that it lies in, if any.
+        self.order, self.claim = order, claim
         self.calls: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
         self.callbacks = Series()
+        #: That turn, which stays open for this one's calls unless a transfer could hold it up.
+        self.outer = outer if order.of_collectives else None
+        self._holds, self._lock, self._outermost = 1, threading.Lock(), outer is None
+        if self.outer:
+            self.outer.hold(1)
+
+    def hold(self, change: int) -> None:
+        with self._lock:
+            self._holds += change
+            over = not self._holds
+        if over:
+            self.calls.put(None)
+            if self.outer:
+                self.outer.hold(-1)
+            elif self._outermost:
+                turns.end(self.claim)
 
 
 class Turns:
@@ -48,42 +83,76 @@ class Turns:
 
     def _reset(self) -> None:
         self._numbers, self._changed = itertools.count(), threading.Condition()
-        #: Each has its lane, and the thread that added its callback.
-        self.open: dict[int, tuple[Order, int]] = {}
+        self.open: dict[int, Claim] = {}
+        #: The code of callbacks that later calls have passed with no harm.
+        self._harmless: set[object] = set()
         self.thread = threading.local()
 
     def current(self) -> Turn | None:
         """That of the callback which this thread is in."""
         return getattr(self.thread, "turn", None)
 
-    def begin(self, order: Order) -> int:
-        with self._changed:
-            self.open[number := next(self._numbers)] = order, threading.get_ident()
-            return number
+    def within(self, order: Order | None) -> Turn | None:
+        """The turn that this thread's calls have in `order`."""
+        turn = self.current()
+        while turn and turn.order is not order:
+            turn = turn.outer
+        return turn
 
-    def end(self, number: int) -> None:
+    def begin(self, order: Order, code: object) -> Claim:
         with self._changed:
-            del self.open[number]
+            claim = Claim(next(self._numbers), order, threading.get_ident(), code)
+            self.open[claim.number] = claim
+            return claim
+
+    def end(self, claim: Claim) -> None:
+        with self._changed:
+            if claim.lost and not claim.refused:
+                self._harmless.add(claim.code)
+            del self.open[claim.number]
             self._changed.notify_all()
 
-    def await_earlier(self, order: Order | None) -> None:
-        """Before a collective in `order`, which callbacks with no turn there may yet make calls in.
-
-        Such a callback follows all earlier ones. The program follows those that this thread has
-        added to other lanes' collectives; not to transfers, which may be waiting for its next call.
-        """
+    def _earlier(self, order: Order | None) -> list[Claim]:
+        """Those that come before this thread's call in `order`, and have no turn there."""
         turn, thread = self.current(), threading.get_ident()
+        if turn:
+            return [one for one in self.open.values() if one.number < turn.claim.number]
+        return [one for one in self.open.values() if one.order is not order and one.adder == thread]
 
-        def is_earlier(number: int, lane: Order, adder: int) -> bool:
-            if turn:
-                return number < turn.number
-            return lane.of_collectives and lane is not order and adder == thread
+    def await_earlier(self, order: Order | None, collective: bool) -> None:
+        """Before a call in `order`, which callbacks with no turn there may yet make calls in.
 
-        if self.open and not (turn and turn.order is order):
-            with self._changed:
-                self._changed.wait_for(
-                    lambda: not any(is_earlier(number, *rest) for number, rest in self.open.items())
+        A collective follows the callbacks of collectives. Where either is a transfer, the
+        callback's future may be waiting for this very call, so that goes first after a while.
+        """
+        if not self.open or self.within(order):
+            return
+
+        def followed() -> bool:
+            return not any(collective and one.order.of_collectives for one in self._earlier(order))
+
+        def clear() -> bool:
+            return all(one.lost or one.code in self._harmless for one in self._earlier(order))
+
+        with self._changed:
+            self._changed.wait_for(followed)
+            within(GRACE_SECONDS, lambda left: self._changed.wait_for(clear, left))
+
+    def admit(self, order: Order | None, lanes: Collection[Hashable]) -> None:
+        """Notes whom a call in `lanes` passes, and refuses it if a later one has passed it."""
+        if not self.open or self.within(order):
+            return
+        with self._changed:
+            if (turn := self.current()) and not turn.claim.lost.isdisjoint(lanes):
+                turn.claim.refused = True
+                self._harmless.discard(turn.claim.code)
+                raise InvalidError(
+                    "a callback's call has been passed by one that was made after the callback was "
+                    "added, so peers would take each for the other; wait for the callback before "
+                    "the later call"
                 )
+            for claim in self._earlier(order):
+                claim.lost.update(lanes)
 
 
 turns = Turns()
@@ -105,21 +174,20 @@ class Order:
         return future
 
     def _place(self) -> Turn | Order:
-        turn = turns.current()
-        return turn if turn and turn.order is self else self
+        return turns.within(self) or self
 
-    def call_back(self, future: Any, callback: Task) -> None:
+    def call_back(self, future: Any, callback: Task, given: object) -> None:
+        """`callback` runs the program's, which is `given`."""
         place, outer = self._place(), turns.current()
         if future.done() and not place.callbacks.busy() and (outer or not turns.open):
             callback()
             return
-        turn = Turn(self, outer.number if outer else turns.begin(self))
+        code = getattr(getattr(given, "func", given), "__code__", type(given))
+        turn = Turn(self, outer.claim if outer else turns.begin(self, code), outer)
 
         def serve() -> None:
             for call in iter(turn.calls.get, None):
                 call()
-            if not outer:
-                turns.end(turn.number)
 
         def run() -> None:
             with contextlib.suppress(Exception):
@@ -129,7 +197,7 @@ class Order:
                 callback()
             finally:
                 turns.thread.turn = None
-                turn.calls.put(None)
+                turn.hold(-1)
 
         place.callbacks.put(run)
         place.calls.put(serve)
@@ -146,7 +214,7 @@ def then(self: Any, callback: Callable[[Any], object]) -> Any:
         return plain_then(self, callback)
     start = Future([])
     result = order.adopt(plain_then(start, lambda _: callback(self)))
-    order.call_back(self, lambda: start.set_result(None))
+    order.call_back(self, lambda: start.set_result(None), callback)
     return result
 
 
@@ -159,7 +227,7 @@ def add_done_callback(self: Any, callback: Callable[[Any], object]) -> None:
             logging.getLogger("warpwire").exception("the callback of a future failed")
 
     if order := _orders.get(self):
-        order.call_back(self, logged)
+        order.call_back(self, logged, callback)
     else:
         plain_add(self, callback)
 

@@ -103,19 +103,20 @@ class Engine:
                 finally:
                     streams.forget_own()
 
-        if not directions:
-            own = None if used and used[0].is_cuda else self._cpu.lanes.get(ALL)
-            turns.await_earlier(own.order if isinstance(own, CpuLane) else None)
+        key = BATCHES if len(directions) > 1 else directions[0] if directions else ALL
+        on_gpu = bool(used) and used[0].is_cuda
+        own = None if on_gpu else self._cpu.lanes.get(key)
+        order = own.order if isinstance(own, CpuLane) else None
+        turns.await_earlier(order, key == ALL)
         with self._lock, self.guard():
             if self._failure:
                 raise self._failure
             if self._closed:
                 raise InvalidError("the process group has been destroyed")
             side = self.side(used[0].device) if used else self._cpu
+            turns.admit(order, [(side, one) for one in directions] or [side])
             self._count(directions)
-            key = BATCHES if len(directions) > 1 else directions[0] if directions else ALL
             if key not in side.lanes:
-                on_gpu = side is self._cuda
                 side.lanes[key] = (
                     CudaLane(side.comm, self.check)
                     if on_gpu
