@@ -1,6 +1,7 @@
 """The callbacks of the torch backend's CPU futures, and the calls that they make."""
 
 import functools
+import time
 
 import pytest
 import torch
@@ -184,3 +185,35 @@ def through_another_group(rank, size):
 
 def test_an_inner_callback_keeps_the_outer_ones_place():
     assert processes(2, on_group(through_another_group)) == [(6, 200)] * 2
+
+
+def never_asks(rank, size):
+    def recovers(future):
+        try:
+            return future.value()
+        except RuntimeError:
+            return "recovered"
+
+    work = dist.all_reduce(tensor := torch.ones(1 + rank), async_op=True)
+    with pytest.raises(RuntimeError, match="disagree"):
+        work.get_future().then(lambda _: tensor).then(lambda _: tensor).wait()
+    assert work.get_future().then(recovers).wait() == "recovered"
+    with pytest.raises(RuntimeError, match="disagree"):
+        work.result()
+
+
+def test_a_failed_calls_result_is_not_passed_on():
+    processes(2, on_group(never_asks))
+
+
+def polls(rank, size):
+    group = dist.new_group()
+    work = dist.all_reduce(torch.ones(1 + rank), group=group, async_op=True)
+    while not work.is_completed():
+        time.sleep(0.01)
+    with pytest.raises(RuntimeError, match="disagree"):
+        dist.destroy_process_group(group)
+
+
+def test_a_failure_that_was_taken_for_completion_fails_destroy():
+    processes(2, on_group(polls))

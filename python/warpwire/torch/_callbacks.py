@@ -208,12 +208,39 @@ plain_then, plain_add = Future.then, Future.add_done_callback
 plain_collect = torch._C._collect_all
 
 
+class Failed(torch.futures.Future[Any]):
+    """Stands in for a future that has failed, and notes whether it was asked."""
+
+    asked = False
+
+    def value(self) -> Any:
+        self.asked = True
+        return super().value()
+
+    def wait(self) -> Any:
+        return self.value()
+
+
+def run_on(future: Any, callback: Callable[[Any], object]) -> object:
+    """A callback that does not ask for the error has taken the call's tensors for good ones."""
+    try:
+        future.value()
+    except Exception as error:
+        failed = Failed()
+        failed.set_exception(error)
+        result = callback(failed)
+        if not failed.asked:
+            raise
+        return result
+    return callback(future)
+
+
 @functools.wraps(plain_then)
 def then(self: Any, callback: Callable[[Any], object]) -> Any:
     if (order := _orders.get(self)) is None:
         return plain_then(self, callback)
     start = Future([])
-    result = order.adopt(plain_then(start, lambda _: callback(self)))
+    result = order.adopt(plain_then(start, lambda _: run_on(self, callback)))
     order.call_back(self, lambda: start.set_result(None), callback)
     return result
 
@@ -222,9 +249,9 @@ def then(self: Any, callback: Callable[[Any], object]) -> Any:
 def add_done_callback(self: Any, callback: Callable[[Any], object]) -> None:
     def logged() -> None:
         try:
-            callback(self)
+            run_on(self, callback)
         except BaseException:
-            logging.getLogger("warpwire").exception("the callback of a future failed")
+            logging.getLogger("warpwire").exception("a future or its callback failed")
 
     if order := _orders.get(self):
         order.call_back(self, logged, callback)

@@ -56,7 +56,7 @@ class Engine:
         self._failure: Exception | None = None
         #: Whether the program has been given that error.
         self._reported = False
-        #: Whether it struck calls on the GPU, whose results the program takes for good ones.
+        #: Whether it struck calls whose results the program takes for good ones, as on the GPU.
         self._spoilt = False
         self._closed = False
         leave_at_exit(self)
@@ -120,7 +120,7 @@ class Engine:
                 side.lanes[key] = (
                     CudaLane(side.comm, self.check)
                     if on_gpu
-                    else CpuLane(key == ALL, self._note_report)
+                    else CpuLane(key == ALL, self._note_report, self._note_mistake)
                 )
             return side.lanes[key].submit(guarded, results, used)
 
@@ -170,6 +170,9 @@ class Engine:
     def _note_report(self) -> None:
         self._reported |= not self._closed
 
+    def _note_mistake(self) -> None:
+        self._spoilt = True
+
     def abort(self) -> None:
         """Ends the calls in flight, and frees what `destroy` does."""
         self._reported = True
@@ -177,7 +180,7 @@ class Engine:
         self._close_elsewhere().wait(ABORT_SECONDS)
 
     def destroy(self) -> None:
-        """Lets the calls in flight end, and raises a fault of the GPU's that no call has raised."""
+        """Lets the calls in flight end, and raises a fault whose results may have been used."""
         if turns.current():
             # The calls in flight include the rest of this callback.
             self._close_elsewhere()

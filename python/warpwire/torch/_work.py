@@ -88,7 +88,15 @@ class CpuWork(Work):
         return True
 
     def is_completed(self) -> bool:
-        return self._done.is_set()
+        done = self._done.is_set()
+        if done and self._error:
+            self._lane.mistaken()
+        return done
+
+    def result(self) -> list[torch.Tensor]:
+        if error := self.exception():
+            raise error
+        return self._results
 
     def exception(self) -> Exception | None:
         if self._error:
@@ -110,10 +118,17 @@ class CpuWork(Work):
 
 
 class CpuLane:
-    """Runs tasks in order, and calls `reported` when the program is given the error of one."""
+    """Runs tasks in order.
 
-    def __init__(self, of_collectives: bool, reported: Callable[[], None]) -> None:
-        self.order, self.reported, self.process = Order(of_collectives), reported, os.getpid()
+    It calls `reported` when the program is given the error of one, and `mistaken` when that is only
+    told that a failed one is complete.
+    """
+
+    def __init__(
+        self, of_collectives: bool, reported: Callable[[], None], mistaken: Callable[[], None]
+    ) -> None:
+        self.order, self.process = Order(of_collectives), os.getpid()
+        self.reported, self.mistaken = reported, mistaken
 
     def submit(self, task: Task, results: Sequence[torch.Tensor], _: object = ()) -> Work:
         work = CpuWork(results, self)
