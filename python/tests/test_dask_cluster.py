@@ -129,6 +129,31 @@ def test_a_task_that_raises_ends_its_peers_waits(client):
         assert isinstance(raiser.exception(60), ZeroDivisionError)
 
 
+@pytest.mark.parametrize("later", ["map", "run"])
+def test_a_groups_calls_keep_their_order(client, later):
+    with warpwire.dask.connect(client, device="cpu", timeout=3600) as group:
+
+        def add_up(value):
+            group.state["run"].all_reduce(total := numpy.zeros(1), numpy.full(1, float(value)))
+            return total.item()
+
+        group.run(lambda comm: group.state.update(run=comm.collectives()))
+        # Rank 0's first task waits for its input, while a later one could start.
+        first = group.map(add_up, [client.submit(lambda: time.sleep(0.3) or 1, pure=False), 1])
+        if later == "map":
+            second = client.gather(group.map(add_up, [100, 100]))
+        else:
+            second = group.run(lambda _: add_up(100))
+        assert client.gather(first) + second == [2, 2, 200, 200]
+
+
+def test_a_task_whose_input_fails_ends_its_peers_waits(client):
+    with warpwire.dask.connect(client, device="cpu", timeout=3600) as group:
+        _, waiter = group.map(lambda _: group.comm.barrier(), [client.submit(lambda: 1 / 0), 1])
+        with pytest.raises(warpwire.PeerFailedError, match=r"(?s)rank 0.*ZeroDivisionError"):
+            waiter.result(60)
+
+
 def test_a_worker_that_closes_in_a_living_process_is_named():
     async def use():
         async with (

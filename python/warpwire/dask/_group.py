@@ -7,7 +7,7 @@ import contextlib
 import queue
 import secrets
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import Future
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -54,7 +54,10 @@ class Seat:
                 return bool(got)
 
             if not within(timeout, came):
-                raise DeadlineError(f"rank {rank} waited {timeout:g} s for the others")
+                raise DeadlineError(
+                    f"rank {rank} waited {timeout:g} s for the other workers; to wait longer, "
+                    "raise the `timeout` of `connect`, or without one WARPWIRE_TIMEOUT_MS"
+                )
             if (parts := got[0]) is None:
                 raise AbortedError("the group was closed")
             return parts
@@ -156,8 +159,17 @@ async def _call(name: str, function: Callable[..., T], args: Any, dask_worker: A
     return await _in_thread(run)
 
 
-def _task(name: str, function: Callable[..., T], *args: object) -> T:
+def _task(name: str, function: Callable[..., T], _after: None, *args: object) -> T:
     return _seat(name, get_worker().address).call(function, *args)
+
+
+def _over(_: object) -> None:
+    """What a rank's next task depends on. Unlike the last one's result, it costs no memory."""
+
+
+async def _abort(name: str, reason: str, dask_worker: Any) -> None:
+    if (seat := _seats.get((name, dask_worker.address))) and seat.comm:
+        await _in_thread(partial(seat.comm.abort, reason))
 
 
 async def _end(name: str, dask_worker: Any) -> None:
@@ -180,6 +192,11 @@ class Group:
 
     def __init__(self, name: str, workers: tuple[str, ...], client: Client | None = None) -> None:
         self._name, self.workers, self._client = name, workers, client
+        self._lock = threading.Lock()
+        #: For each rank, the end of its last task from `map`, until that has come.
+        self._ends: dict[int, DaskFuture[None]] = {}
+        #: How many calls of `run` have begun and not ended. They take turns.
+        self._runs, self._running = 0, asyncio.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Group, (self._name, self.workers)
@@ -202,26 +219,35 @@ class Group:
     def run(self, function: Callable[..., T], *args: object) -> list[T]:
         """Calls `function(comm, *args)` on all ranks at once, and gives their results in order.
 
-        It needs no free thread of the workers'. A rank that raises aborts the communicator.
+        It follows earlier calls of `run` and `map`, and needs no free thread of the workers'. A
+        rank that raises aborts the communicator.
         """
-        results: list[T] = self._owner().sync(self._everywhere, _call, function, args)
+        results: list[T] = self._owner().sync(self._run, function, args)
         return results
 
     def map(self, function: Callable[..., Any], *columns: Iterable[Any]) -> list[DaskFuture[Any]]:
         """Submits one task to each rank, whose arguments are its item of each of `columns`.
 
-        Dask never merges these, even if their arguments are equal, and reuses no earlier result. A
-        task that raises aborts the communicator.
+        Each follows its rank's last one. Dask never merges these, even if their arguments are
+        equal, and reuses no earlier result. A task that fails or is cancelled aborts the
+        communicator.
         """
         client, lists = self._owner(), [list(column) for column in columns]
         for count in {len(items) for items in lists} - {len(self.workers)}:
             raise InvalidError(f"map was given {count} items for {len(self.workers)} ranks")
         key = f"{funcname(function)}-{secrets.token_hex(16)}"
         task = partial(_task, self._name, function)
-        return [
-            client.submit(task, *args, key=(key, rank), workers=[worker], retries=0)
-            for rank, (worker, *args) in enumerate(zip(self.workers, *lists, strict=True))
-        ]
+        futures = []
+        assert client.loop
+        with self._lock:
+            if self._runs:
+                raise InvalidError("map was called during a `run`; wait for that first")
+            for rank, (worker, *args) in enumerate(zip(self.workers, *lists, strict=True)):
+                submit = partial(client.submit, workers=[worker], retries=0)
+                futures.append(submit(task, self._ends.get(rank), *args, key=(key, rank)))
+                end = self._ends[rank] = submit(_over, futures[-1], key=(f"after-{key}", rank))
+                client.loop.add_callback(self._follow, rank, end)
+        return futures
 
     def close(self) -> Any:
         """Ends all waits, and frees the communicator and all that belongs to it on every worker."""
@@ -246,6 +272,42 @@ class Group:
             raise InvalidError("only the client that made a group can run on it or close it")
         return self._client
 
+    async def _follow(self, rank: int, end: DaskFuture[None]) -> None:
+        """A task whose input has failed never runs, and so cannot tell its peers itself."""
+        try:
+            await end
+        except Exception as error:
+            with contextlib.suppress(Exception):
+                reason = f"its task failed: {describe(error)}"
+                await self._broadcast([self.workers[rank]], _abort, reason)
+        # The scheduler keeps every task that a live one depends on.
+        with self._lock:
+            if self._ends.get(rank) is end:
+                del self._ends[rank]
+
+    async def _run(self, function: Callable[..., Any], args: object) -> list[Any]:
+        with self._lock:
+            self._runs += 1
+        try:
+            async with self._running:
+                if waiting := list(self._ends.values()):
+                    ended = asyncio.gather(*waiting, return_exceptions=True)
+                    await self._while_present(self.workers, ended)
+                return await self._everywhere(_call, function, args)
+        finally:
+            with self._lock:
+                self._runs -= 1
+
+    async def _while_present(self, workers: Iterable[str], work: Awaitable[T]) -> T:
+        running = asyncio.ensure_future(work)
+        try:
+            while not (await asyncio.wait([running], timeout=ROLL_CALL_SECONDS))[0]:
+                if gone := await self._gone(workers):
+                    raise self._lost(gone)
+        finally:
+            running.cancel()
+        return running.result()
+
     async def _gone(self, workers: Iterable[str]) -> list[str]:
         known = await self._owner().nthreads()
         return [worker for worker in workers if worker not in known]
@@ -261,14 +323,7 @@ class Group:
         if gone := await self._gone(workers):
             raise self._lost(gone)
         run = self._owner().run(function, self._name, *args, workers=workers, on_error="return")
-        running = asyncio.ensure_future(run)
-        try:
-            while not (await asyncio.wait([running], timeout=ROLL_CALL_SECONDS))[0]:
-                if gone := await self._gone(workers):
-                    raise self._lost(gone)
-        finally:
-            running.cancel()
-        outcomes = running.result()
+        outcomes = await self._while_present(workers, run)
         cut_off = [worker for worker in workers if isinstance(outcomes[worker], CommClosedError)]
         if cut_off and (gone := await self._gone(cut_off)):
             raise self._lost(gone)
