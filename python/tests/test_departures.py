@@ -332,3 +332,19 @@ def idles(rank, size):
 
 def test_idle_groups_have_no_threads():
     processes(2, on_group(idles))
+
+
+def test_an_uncaught_exception_is_named_while_a_thread_still_waits():
+    results = job(
+        2,
+        """
+        import threading, warpwire
+        comm = warpwire.Communicator.from_env()
+        rma = comm.rma()
+        if comm.rank == 1:
+            threading.Thread(target=rma.wait_signal, args=([0], 0)).start()
+            raise ValueError("a bad batch")
+        comm.barrier()
+        """,
+    )
+    assert re.search(r"PeerFailedError.*rank 1.*a bad batch", results[0][2])

@@ -14,7 +14,7 @@ from . import _dtypes, _fork, _native
 from ._call import Call
 from ._collectives import Collectives
 from ._errors import Error, InvalidError, MismatchError, describe
-from ._exit import leave_at_exit, notice_exit
+from ._exit import abort_on_uncaught, leave_at_exit, notice_exit
 from ._kernels import DevComm, Kernel
 from ._memory import Buffer, Window, extents, size_in_bytes
 from ._moe import Moe, Shape
@@ -54,6 +54,7 @@ class Communicator:
         self._lock = threading.Lock()
         self._aborted = self._inherited = False
         leave_at_exit(self)
+        abort_on_uncaught(self)
         _fork.disown_in_children(self)
 
     @classmethod

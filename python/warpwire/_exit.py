@@ -16,6 +16,12 @@ class Member(Protocol):
     def _leave(self, failure: str | None) -> None: ...
 
 
+class Abortable(Protocol):
+    def abort(self, reason: str) -> None: ...
+
+
+_abortable: weakref.WeakSet[Abortable] = weakref.WeakSet()
+_hooked = False
 #: With the process that made each: a forked child must not speak for its parent.
 _members: weakref.WeakKeyDictionary[Member, int] = weakref.WeakKeyDictionary()
 
@@ -26,6 +32,22 @@ def leave_at_exit(member: Member) -> None:
     # Handlers run last to first, and ours needs the libraries that have been imported by now.
     atexit.unregister(_leave_all)
     atexit.register(_leave_all)
+
+
+def abort_on_uncaught(comm: Abortable) -> None:
+    """Tells the peers before the exit waits for this process's threads and children."""
+    global _hooked
+    _abortable.add(comm)
+    if not _hooked:
+        _hooked = True
+        with contextlib.suppress(AttributeError, RuntimeError):
+            threading._register_atexit(_abort_all)  # type: ignore[attr-defined]
+
+
+def _abort_all() -> None:
+    if uncaught := getattr(sys, "last_value", None):
+        for comm in list(_abortable):
+            comm.abort(describe(uncaught))
 
 
 def notice_exit() -> None:
