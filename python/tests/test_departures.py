@@ -348,3 +348,34 @@ def test_an_uncaught_exception_is_named_while_a_thread_still_waits():
         """,
     )
     assert re.search(r"PeerFailedError.*rank 1.*a bad batch", results[0][2])
+
+
+@pytest.mark.parametrize("ending", ["comm.close()", "sys.exit(3)"])
+@pytest.mark.parametrize("call", ["comm.barrier()", "run.barrier()", "run.recv(array, 1)"])
+def test_a_rank_that_leaves_with_a_call_that_cannot_succeed_is_named(ending, call):
+    results = job(
+        2,
+        f"""
+        import sys, warpwire
+        comm = warpwire.Communicator.from_env()
+        run, stream, array = comm.collectives(), comm.stream(), comm.buffer(1, "int8")
+        if comm.rank == 1:
+            run.recv(array, 0, stream=stream)
+            {ending}
+        {call}
+        """,
+    )
+    assert re.search(r"(?s)PeerFailedError.*rank 1.*it is leaving", results[0][2])
+    assert results[1][0]
+
+
+def leaves_early(comm):
+    run, array = comm.collectives(), comm.buffer(1, "int32")
+    stream = comm.stream()
+    time.sleep(0.5 * comm.rank)
+    (run.send if comm.rank else run.recv)(array, 1 - comm.rank, stream=stream)
+    run.all_reduce(array, array, stream=stream)
+
+
+def test_a_rank_that_leaves_waits_for_a_late_peer():
+    processes(2, on_comm(leaves_early, device="cpu"))

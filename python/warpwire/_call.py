@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from . import _native
@@ -28,6 +28,11 @@ class Call:
         self._operands: dict[int, Operand] = {}
         self._staged: list[Operand] = []
         self._pending: list[Pending] = []
+        self._transfers: Sequence[tuple[bool, int]] | None = None
+
+    def counts(self, transfers: Sequence[tuple[bool, int]] = ()) -> None:
+        """Says that it is collective, or else that it has these transfers."""
+        self._transfers = transfers
 
     def awaits_peers(self) -> None:
         """Says that peers may have written to any window by its end."""
@@ -82,6 +87,8 @@ class Call:
             if self._abort:
                 self._abort(describe(error))
             return
+        if self._transfers is not None:
+            self._comm._count(self._transfers)
         given, emulated = self._given is not None, self._comm._gpu is None
         # On its own current stream, a library reuses memory only in stream order.
         if given or emulated:

@@ -61,6 +61,7 @@ class Collectives(Exchange[_native.Collectives]):
     def broadcast(self, data: Any, root: int, *, stream: object = None) -> None:
         """Fills `data` with `root`'s."""
         with Call(self._comm, stream, self.abort) as call:
+            call.counts()
             operand = (call.reads if root == self._comm.rank else call.writes)("data", data)
             ready, options = call.stream(), (moved_as(operand), "sum", root)
             self._raw.run(ready, "broadcast", (operand.place, operand.place), options)
@@ -83,6 +84,7 @@ class Collectives(Exchange[_native.Collectives]):
             self._run("all_to_all", output, input, stream)
             return
         with Call(self._comm, stream, self.abort) as call:
+            call.counts()
             to, source = call.writes("output", output), call.reads("input", input)
             to.expect(source.dtype)
             splits = [
@@ -95,6 +97,7 @@ class Collectives(Exchange[_native.Collectives]):
     def barrier(self, *, stream: object = None) -> None:
         """Holds the stream until every rank's has come this far."""
         with Call(self._comm, stream, self.abort) as call:
+            call.counts()
             call.awaits_peers()
             self._raw.run(call.stream(), "barrier", (NOTHING, NOTHING), (BYTES, "sum", 0))
 
@@ -123,6 +126,8 @@ class Collectives(Exchange[_native.Collectives]):
     ) -> None:
         """Each is whether it sends, its array, its peer and its tag."""
         with Call(self._comm, stream, self.abort) as call:
+            if transfers:
+                call.counts([(sends, peer) for sends, _, peer, _ in transfers])
             operands = [
                 call.reads(f"the array for {peer}", data)
                 if sends
@@ -148,6 +153,7 @@ class Collectives(Exchange[_native.Collectives]):
     ) -> None:
         """`reduced_as` is a type that the kernels reduce, of which the elements are made."""
         with Call(self._comm, stream, self.abort) as call:
+            call.counts()
             away = root != self._comm.rank
             spared = {"reduce": "output", "gather": "output", "scatter": "input"}.get(name)
             to = None if away and spared == "output" else call.writes("output", output)

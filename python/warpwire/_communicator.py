@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ipaddress
 import json
 import os
@@ -16,6 +17,7 @@ from ._collectives import Collectives
 from ._errors import Error, InvalidError, MismatchError, describe
 from ._exit import abort_on_uncaught, leave_at_exit, notice_exit
 from ._kernels import DevComm, Kernel
+from ._ledger import leaving
 from ._memory import Buffer, Window, extents, size_in_bytes
 from ._moe import Moe, Shape
 from ._resource import Resource
@@ -53,6 +55,8 @@ class Communicator:
         self._resources: weakref.WeakSet[Resource[Any]] = weakref.WeakSet()
         self._lock = threading.Lock()
         self._aborted = self._inherited = False
+        #: Whether its calls enter themselves in the ledger. A user that queues them does that.
+        self._counts = True
         leave_at_exit(self)
         abort_on_uncaught(self)
         _fork.disown_in_children(self)
@@ -194,14 +198,19 @@ class Communicator:
 
     def barrier(self) -> None:
         """Collective: waits for the host side of every rank, and for no stream."""
+        self._count()
         self._raw.barrier()
 
     def all_gather(self, part: bytes) -> list[bytes]:
         """Collective: every rank's `part`. They pass through rank 0, up to 128 MiB in all."""
+        if not isinstance(part, bytes):
+            raise TypeError(f"part is a {type(part).__name__}, and should be bytes")
+        self._count()
         return self._raw.all_gather(part)
 
     def split(self, color: int | None, key: int = 0) -> Communicator | None:
         """Collective: a communicator for each color, ordered by key and then by old rank."""
+        self._count()
         native = self._raw.split(color, key)
         return Communicator(native) if native else None
 
@@ -228,7 +237,8 @@ class Communicator:
         """Waits for this rank's streams, closes all that belongs to it, and leaves the group.
 
         It waits for no peer. It raises a fault that no call has raised yet, unless this rank has
-        aborted. The interpreter's exit closes every communicator.
+        aborted. A call in flight fails if a peer has made one that this rank has not. The
+        interpreter's exit closes every communicator.
         """
         with self._lock:
             held, self._held = self._held, None
@@ -237,13 +247,15 @@ class Communicator:
             return
         streams = held[1].all()
         streams += [one._held for one in resources if isinstance(one, Stream) and one._held]
+        asks = streams and self._counts and not self._aborted
         try:
-            while streams:
-                try:
-                    streams.pop().synchronize()
-                except Error:
-                    if not self._aborted:
-                        raise
+            with leaving(held[0], self.rank) if asks else contextlib.nullcontext():
+                while streams:
+                    try:
+                        streams.pop().synchronize()
+                    except Error:
+                        if not self._aborted:
+                            raise
         except BaseException as error:
             held[0].abort(describe(error))
             raise
@@ -302,6 +314,11 @@ class Communicator:
     @property
     def _streams(self) -> Streams:
         return self._open()[1]
+
+    def _count(self, transfers: Sequence[tuple[bool, int]] = ()) -> None:
+        """Enters a collective call, or else these transfers: whether each sends, and its peer."""
+        if self._counts and (held := self._held):
+            held[0].count(transfers)
 
     def _adopt(self, resource: Resource[Any]) -> None:
         with self._lock:

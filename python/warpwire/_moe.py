@@ -78,6 +78,7 @@ class Moe(Exchange[_native.Moe]):
     def dispatch(self, batch: Batch, x: Any, topk_idx: Any, *, stream: object = None) -> None:
         """Sends the tokens of `x` to their experts, and fills `batch` with what comes here."""
         with Call(self._comm, stream, self.abort) as call:
+            call.counts()
             self._check_owner(batch)
             rows, ids = call.reads("x", x), call.reads("topk_idx", topk_idx)
             tokens = rows.shape[0] if rows.shape else 0
@@ -94,6 +95,7 @@ class Moe(Exchange[_native.Moe]):
     ) -> None:
         """Fills `y` with the weighted sums of the experts' `outputs`, shaped like `batch.rows`."""
         with Call(self._comm, stream, self.abort) as call:
+            call.counts()
             self._check_owner(batch)
             if (tokens := batch._tokens) is None:
                 raise InvalidError("batch has not been dispatched")

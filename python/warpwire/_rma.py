@@ -58,4 +58,5 @@ class Rma(Exchange[_native.Rma]):
         """Collective: holds the stream until all have come this far, and their puts have landed."""
         with Call(self._comm, stream) as call:
             call.awaits_peers()
+            call.counts()
             self._raw.barrier(call.stream())

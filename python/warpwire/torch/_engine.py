@@ -17,6 +17,7 @@ from .._collectives import Collectives
 from .._communicator import Communicator
 from .._errors import AbortedError, Error, InvalidError, describe
 from .._exit import leave_at_exit
+from .._ledger import LEDGER_SECONDS
 from .._settings import Options
 from .._store import address_towards_master
 from .._watch import watching
@@ -27,8 +28,6 @@ from ._workers import workers
 #: The lanes of collectives, and of batches. Each direction between two ranks has its own.
 ALL, BATCHES = "all", "batches"
 
-#: A rank that leaves waits this long for its calls before it asks whether they can end at all.
-LEDGER_SECONDS = 0.2
 #: An abort waits this long for the group to be freed, which the work of another can hold up.
 ABORT_SECONDS = 2.0
 LONGEST_NAP = 0.05
@@ -39,6 +38,7 @@ Direction: TypeAlias = tuple[bool, int]
 
 class Side:
     def __init__(self, comm: Communicator) -> None:
+        comm._counts = False
         self.comm, self.collectives = comm, comm.collectives()
         self.device = torch.device(comm.device)
         self.lanes: dict[Hashable, CpuLane | CudaLane] = {}
