@@ -174,6 +174,8 @@ class Window(Memory[_native.Window]):
         return self._raw.local()
 
     def _await_calls(self, consumer: int | None) -> bool:
+        if self._held is None:
+            raise self._comm._refusal(self)
         return super()._await_calls(consumer) | self._comm._streams.arrivals.wait(consumer)
 
     def _rows(self) -> int:
