@@ -379,3 +379,18 @@ def leaves_early(comm):
 
 def test_a_rank_that_leaves_waits_for_a_late_peer():
     processes(2, on_comm(leaves_early, device="cpu"))
+
+
+def has_a_bad_option(way, rank, size):
+    options = {"device": "cpu", "timeout": -1 if rank else HOUR}
+    with pytest.raises(InvalidError if rank else PeerFailedError, match="timeout is -1"):  # noqa: PT012
+        if way == "deep_ep":
+            buffer_of(size, **options)
+        else:
+            warpwire.Communicator.from_group(**options).barrier()
+    dist.barrier()
+
+
+@pytest.mark.parametrize("way", ["core", "deep_ep"])
+def test_a_rank_whose_options_are_refused_is_named(way):
+    processes(2, on_group(functools.partial(has_a_bad_option, way), "gloo"))

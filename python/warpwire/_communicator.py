@@ -8,7 +8,7 @@ import json
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from . import _dtypes, _fork, _native
@@ -29,6 +29,17 @@ from ._watch import watching
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+
+@contextlib.contextmanager
+def telling_peers(meet: Callable[[], Communicator]) -> Iterator[None]:
+    """If the block fails, this rank still meets the others, who have no other way to hear of it."""
+    try:
+        yield
+    except Exception as mistake:
+        with contextlib.suppress(Exception), meet() as comm:
+            comm.abort(describe(mistake))
+        raise
 
 
 class Communicator:
@@ -64,7 +75,9 @@ class Communicator:
     @classmethod
     def from_env(cls, **options: Unpack[Options]) -> Communicator:
         """Joins the job of `warpwire run`, torchrun, mpirun or srun. Without one, it is alone."""
-        return cls(_native.join(resolve(options)))
+        with telling_peers(lambda: cls.from_env(device="cpu")):
+            resolved = resolve(options)
+        return cls(_native.join(resolved))
 
     @classmethod
     def from_store(
@@ -107,7 +120,11 @@ class Communicator:
         Other machines reach this one at the IP `address`, or else by its host name.
         """
         known = ipaddress.ip_address(address) if address else None
-        return cls(_native.connect(resolve(options), (rank, size), all_gather, known))
+        with telling_peers(
+            lambda: cls.connect(all_gather, rank, size, address=address, device="cpu")
+        ):
+            resolved = resolve(options)
+        return cls(_native.connect(resolved, (rank, size), all_gather, known))
 
     @property
     def settings(self) -> dict[str, Setting]:

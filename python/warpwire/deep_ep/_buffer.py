@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import _native
-from .._communicator import Communicator
+from .._communicator import Communicator, telling_peers
 from .._deadlines import Timeout
 from .._errors import InvalidError, describe
 from .._exit import leave_at_exit
@@ -40,14 +40,14 @@ def collective(method: Callable[Concatenate[Buffer, P], T]) -> Callable[Concaten
     """The peers would wait for a call that fails here, so it ends the `Buffer` on all ranks."""
 
     @functools.wraps(method)
-    def telling_peers(self: Buffer, /, *args: P.args, **kwargs: P.kwargs) -> T:
+    def guarded(self: Buffer, /, *args: P.args, **kwargs: P.kwargs) -> T:
         try:
             return method(self, *args, **kwargs)
         except BaseException as error:
             self._comm.abort(describe(error))
             raise
 
-    return telling_peers
+    return guarded
 
 
 def lacking(what: str) -> NotImplementedError:
@@ -386,6 +386,12 @@ class Buffer:
 
 
 def connect(group: Any, mpi: Any, options: Options) -> Communicator:
+    with telling_peers(lambda: meet(group, mpi, {"device": "cpu"})):
+        complete(options)
+    return meet(group, mpi, options)
+
+
+def complete(options: Options) -> None:
     chosen = {
         *(options.get("settings") or ()),
         *(name for name, text in os.environ.items() if text),
@@ -401,6 +407,9 @@ def connect(group: Any, mpi: Any, options: Options) -> Communicator:
         options["device"] = wanted = device_for_torch()
     if wanted == "cuda" and torch.cuda.is_available():
         options["device"] = f"cuda:{torch.cuda.current_device()}"
+
+
+def meet(group: Any, mpi: Any, options: Options) -> Communicator:
     if group is not None:
         return Communicator.from_group(group, **options)
     if mpi is None:

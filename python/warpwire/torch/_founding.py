@@ -1,14 +1,13 @@
 """Making a group's engine, so that no rank waits for one that has failed or is gone."""
 
-import contextlib
 import time
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, cast
 
-from .._communicator import Communicator
+from .._communicator import Communicator, telling_peers
 from .._deadlines import Timeout
-from .._errors import Error, InvalidError, PeerFailedError, describe
+from .._errors import Error, InvalidError, PeerFailedError
 from .._settings import Options, resolve
 from .._watch import watching
 from ._engine import Engine
@@ -31,16 +30,10 @@ def found(
 
     seconds = Timeout.set_by(TIMEOUT, timeout.total_seconds())
     with watching(watch):
-        try:
+        with telling_peers(
+            lambda: Communicator.from_store(store, rank, size, device="cpu", timeout=seconds)
+        ):
             options = options_of(given, seconds)
-        except Exception as mistake:
-            # The others have no other way to hear of it.
-            with (
-                contextlib.suppress(Exception),
-                Communicator.from_store(store, rank, size, device="cpu", timeout=seconds) as comm,
-            ):
-                comm.abort(describe(mistake))
-            raise
         try:
             return Engine(store, rank, size, options)
         except Error:
