@@ -394,3 +394,23 @@ def has_a_bad_option(way, rank, size):
 @pytest.mark.parametrize("way", ["core", "deep_ep"])
 def test_a_rank_whose_options_are_refused_is_named(way):
     processes(2, on_group(functools.partial(has_a_bad_option, way), "gloo"))
+
+
+def dies_while_meeting(victim, store, rank, size):
+    if rank == victim:
+        StoreGather.__call__ = dying(StoreGather.__call__)
+    with pytest.raises(warpwire.Error, match=f"rank {victim}"):
+        warpwire.Communicator.from_store(store, rank, size, device="cpu", timeout=HOUR)
+
+
+def dying(gather):
+    def call(*args):
+        gather(*args)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    return call
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_rank_that_dies_while_meeting_in_a_store_is_named(victim):
+    processes(3, functools.partial(dies_while_meeting, victim), dying=[victim])

@@ -85,7 +85,8 @@ class Communicator:
     ) -> Communicator:
         """Meets the other ranks in a `torch.distributed.Store`."""
         gather = StoreGather(store, rank, size)
-        return cls.connect(gather, rank, size, address=address_towards_master(), **options)
+        with watching(gather.check):
+            return cls.connect(gather, rank, size, address=address_towards_master(), **options)
 
     @classmethod
     def from_group(cls, group: Any = None, **options: Unpack[Options]) -> Communicator:

@@ -1,18 +1,40 @@
 """An all-gather through one of PyTorch's key-value stores."""
 
+import contextlib
 import ipaddress
 import os
 import secrets
 import socket
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from . import _watch
 from ._deadlines import running_time
-from ._errors import DeadlineError
+from ._errors import DeadlineError, PeerFailedError
 
 LONGEST_NAP = 0.05
+#: How often the ranks' processes are looked for. One that has ended is named at the second look,
+#: since it may have left in good order after it had connected.
+ROLL_CALL_SECONDS = 0.4
+
+
+def machine() -> str:
+    """The same for processes whose ids mean the same."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot}-{Path('/proc/self/ns/pid').stat().st_ino}"
+    except OSError:
+        return secrets.token_hex(16)
+
+
+def has_ended(process: int) -> bool:
+    try:
+        os.kill(process, 0)
+        return Path(f"/proc/{process}/stat").read_text().rpartition(") ")[2].startswith("Z")
+    except OSError as error:
+        return isinstance(error, ProcessLookupError)
 
 
 class StoreGather:
@@ -26,11 +48,39 @@ class StoreGather:
         self._store, self._rank, self._size = store, rank, size
         self._word = f"warpwire/{secrets.token_hex(16)}"
         self._round = 0
+        self._machine = machine()
+        #: The processes of the ranks on this machine, once all have come.
+        self._neighbours: dict[int, int] = {}
+        self._ended: list[int] = []
+        self._looked = running_time()
 
     def __call__(self, part: bytes, timeout: float) -> list[bytes]:
         self._round += 1
-        parts = self._lead(part, timeout) if self._rank == 0 else self._follow(part, timeout)
-        return [bytes.fromhex(one) for one in parts.split(",")]
+        if self._round == 1:
+            part = f"{self._machine} {os.getpid()} ".encode() + part
+        listed = self._lead(part, timeout) if self._rank == 0 else self._follow(part, timeout)
+        parts = [bytes.fromhex(one) for one in listed.split(",")]
+        for rank, one in enumerate(parts if self._round == 1 else ()):
+            where, process, parts[rank] = one.split(b" ", 2)
+            if where.decode() == self._machine:
+                self._neighbours[rank] = int(process)
+        return parts
+
+    def check(self) -> None:
+        """Raises if a rank has ended since it came. Its neighbours tell the other machines."""
+        if not self._neighbours or running_time() < self._looked + ROLL_CALL_SECONDS:
+            return
+        self._looked, key = running_time(), f"{self._word}/ended"
+        news = ", ".join(f"rank {rank}" for rank in self._ended)
+        self._ended = [rank for rank, process in self._neighbours.items() if has_ended(process)]
+        # The store may have gone with a rank that has connected and left.
+        with contextlib.suppress(RuntimeError):
+            if self._store.check([key]):
+                news = self._store.get(key).decode()
+            elif news:
+                self._store.set(key, news)
+        if news:
+            raise PeerFailedError(f"rank {self._rank} cannot connect: {news} ended meanwhile")
 
     def _lead(self, part: bytes, timeout: float) -> str:
         store, here = self._store, f"{self._word}/{self._round}"

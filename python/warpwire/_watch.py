@@ -4,20 +4,20 @@ import contextlib
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 
-_check: ContextVar[Callable[[], None] | None] = ContextVar("warpwire_check", default=None)
+_checks: ContextVar[tuple[Callable[[], None], ...]] = ContextVar("warpwire_checks", default=())
 
 
 @contextlib.contextmanager
 def watching(check: Callable[[], None] | None) -> Iterator[None]:
     """Within the block, waits call `check` now and then, and end with what it raises."""
-    before = _check.set(check or _check.get())
+    before = _checks.set((*_checks.get(), check) if check else _checks.get())
     try:
         yield
     finally:
-        _check.reset(before)
+        _checks.reset(before)
 
 
 def poll() -> None:
     """The native module's waits call it too."""
-    if check := _check.get():
+    for check in _checks.get():
         check()
