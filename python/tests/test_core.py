@@ -106,9 +106,11 @@ def test_puts_gets_and_signals(hosts):
 def test_a_stream_keeps_its_arrays_until_it_has_run():
     with warpwire.Communicator.from_env(device="cpu") as comm:
         rma, stream, window = comm.rma(), comm.stream(), comm.window("w", 9, "int64")
+        other = comm.rma()
         rma.wait_signal([0], 0, stream=stream)
         message = numpy.arange(9)
-        rma.put(0, window, message, stream=stream)
+        # The calls of one would take turns, and the signal never come.
+        other.put(0, window, message, stream=stream)
         alive = weakref.ref(message)
         del message
         gc.collect()
