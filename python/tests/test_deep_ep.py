@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -373,3 +374,15 @@ def graphs(rank, size):
 @pytest.mark.skipif(DEVICE != "cuda", reason="needs WARPWIRE_DEVICE=cuda")
 def test_both_kinds_of_call_can_be_captured():
     processes(2, on_group(graphs, "gloo"))
+
+
+def from_threads(rank, size):
+    buffer, batch = buffer_of(size, device="cpu"), [one.cpu() for one in tokens(rank, 4)]
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(lambda _: dispatch(buffer, *batch)[0], range(8)))
+    for rows in found:
+        same(rows, found[0])
+
+
+def test_dispatches_from_several_threads_take_turns():
+    processes(2, on_group(from_threads, "gloo"))

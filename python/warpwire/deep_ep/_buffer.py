@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import threading
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeAlias, TypeVar
 
@@ -42,7 +43,11 @@ def collective(method: Callable[Concatenate[Buffer, P], T]) -> Callable[Concaten
     @functools.wraps(method)
     def guarded(self: Buffer, /, *args: P.args, **kwargs: P.kwargs) -> T:
         try:
-            return method(self, *args, **kwargs)
+            # A forked child is refused first, since it may have inherited the lock held.
+            if self._comm._inherited:
+                raise self._comm._refusal(self)
+            with self._turn:
+                return method(self, *args, **kwargs)
         except BaseException as error:
             self._comm.abort(describe(error))
             raise
@@ -98,6 +103,8 @@ class Buffer:
         self._decode: Decode | None = None
         self._prefill: Prefill | None = None
         self._side: TorchStream | None = None
+        #: A call for many tokens has several steps, between which no other thread's may come.
+        self._turn = threading.RLock()
         self._build()
         leave_at_exit(self)
 
