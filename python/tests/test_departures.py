@@ -332,3 +332,85 @@ def idles(rank, size):
 
 def test_idle_groups_have_no_threads():
     processes(2, on_group(idles))
+
+
+def test_an_uncaught_exception_is_named_while_a_thread_still_waits():
+    results = job(
+        2,
+        """
+        import threading, warpwire
+        comm = warpwire.Communicator.from_env()
+        rma = comm.rma()
+        if comm.rank == 1:
+            threading.Thread(target=rma.wait_signal, args=([0], 0)).start()
+            raise ValueError("a bad batch")
+        comm.barrier()
+        """,
+    )
+    assert re.search(r"PeerFailedError.*rank 1.*a bad batch", results[0][2])
+
+
+@pytest.mark.parametrize("ending", ["comm.close()", "sys.exit(3)"])
+@pytest.mark.parametrize("call", ["comm.barrier()", "run.barrier()", "run.recv(array, 1)"])
+def test_a_rank_that_leaves_with_a_call_that_cannot_succeed_is_named(ending, call):
+    results = job(
+        2,
+        f"""
+        import sys, warpwire
+        comm = warpwire.Communicator.from_env()
+        run, stream, array = comm.collectives(), comm.stream(), comm.buffer(1, "int8")
+        if comm.rank == 1:
+            run.recv(array, 0, stream=stream)
+            {ending}
+        {call}
+        """,
+    )
+    assert re.search(r"(?s)PeerFailedError.*rank 1.*it is leaving", results[0][2])
+    assert results[1][0]
+
+
+def leaves_early(comm):
+    run, array = comm.collectives(), comm.buffer(1, "int32")
+    stream = comm.stream()
+    time.sleep(0.5 * comm.rank)
+    (run.send if comm.rank else run.recv)(array, 1 - comm.rank, stream=stream)
+    run.all_reduce(array, array, stream=stream)
+
+
+def test_a_rank_that_leaves_waits_for_a_late_peer():
+    processes(2, on_comm(leaves_early, device="cpu"))
+
+
+def has_a_bad_option(way, rank, size):
+    options = {"device": "cpu", "timeout": -1 if rank else HOUR}
+    with pytest.raises(InvalidError if rank else PeerFailedError, match="timeout is -1"):  # noqa: PT012
+        if way == "deep_ep":
+            buffer_of(size, **options)
+        else:
+            warpwire.Communicator.from_group(**options).barrier()
+    dist.barrier()
+
+
+@pytest.mark.parametrize("way", ["core", "deep_ep"])
+def test_a_rank_whose_options_are_refused_is_named(way):
+    processes(2, on_group(functools.partial(has_a_bad_option, way), "gloo"))
+
+
+def dies_while_meeting(victim, store, rank, size):
+    if rank == victim:
+        StoreGather.__call__ = dying(StoreGather.__call__)
+    with pytest.raises(warpwire.Error, match=f"rank {victim}"):
+        warpwire.Communicator.from_store(store, rank, size, device="cpu", timeout=HOUR)
+
+
+def dying(gather):
+    def call(*args):
+        gather(*args)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    return call
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_rank_that_dies_while_meeting_in_a_store_is_named(victim):
+    processes(3, functools.partial(dies_while_meeting, victim), dying=[victim])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import threading
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeAlias, TypeVar
 
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .. import _native
-from .._communicator import Communicator
+from .._communicator import Communicator, telling_peers
 from .._deadlines import Timeout
 from .._errors import InvalidError, describe
 from .._exit import leave_at_exit
@@ -40,14 +41,18 @@ def collective(method: Callable[Concatenate[Buffer, P], T]) -> Callable[Concaten
     """The peers would wait for a call that fails here, so it ends the `Buffer` on all ranks."""
 
     @functools.wraps(method)
-    def telling_peers(self: Buffer, /, *args: P.args, **kwargs: P.kwargs) -> T:
+    def guarded(self: Buffer, /, *args: P.args, **kwargs: P.kwargs) -> T:
         try:
-            return method(self, *args, **kwargs)
+            # A forked child is refused first, since it may have inherited the lock held.
+            if self._comm._inherited:
+                raise self._comm._refusal(self)
+            with self._turn:
+                return method(self, *args, **kwargs)
         except BaseException as error:
             self._comm.abort(describe(error))
             raise
 
-    return telling_peers
+    return guarded
 
 
 def lacking(what: str) -> NotImplementedError:
@@ -98,6 +103,8 @@ class Buffer:
         self._decode: Decode | None = None
         self._prefill: Prefill | None = None
         self._side: TorchStream | None = None
+        #: A call for many tokens has several steps, between which no other thread's may come.
+        self._turn = threading.RLock()
         self._build()
         leave_at_exit(self)
 
@@ -386,6 +393,12 @@ class Buffer:
 
 
 def connect(group: Any, mpi: Any, options: Options) -> Communicator:
+    with telling_peers(lambda: meet(group, mpi, {"device": "cpu"})):
+        complete(options)
+    return meet(group, mpi, options)
+
+
+def complete(options: Options) -> None:
     chosen = {
         *(options.get("settings") or ()),
         *(name for name, text in os.environ.items() if text),
@@ -401,6 +414,9 @@ def connect(group: Any, mpi: Any, options: Options) -> Communicator:
         options["device"] = wanted = device_for_torch()
     if wanted == "cuda" and torch.cuda.is_available():
         options["device"] = f"cuda:{torch.cuda.current_device()}"
+
+
+def meet(group: Any, mpi: Any, options: Options) -> Communicator:
     if group is not None:
         return Communicator.from_group(group, **options)
     if mpi is None:

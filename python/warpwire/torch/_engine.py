@@ -17,6 +17,7 @@ from .._collectives import Collectives
 from .._communicator import Communicator
 from .._errors import AbortedError, Error, InvalidError, describe
 from .._exit import leave_at_exit
+from .._ledger import LEDGER_SECONDS
 from .._settings import Options
 from .._store import address_towards_master
 from .._watch import watching
@@ -27,8 +28,6 @@ from ._workers import workers
 #: The lanes of collectives, and of batches. Each direction between two ranks has its own.
 ALL, BATCHES = "all", "batches"
 
-#: A rank that leaves waits this long for its calls before it asks whether they can end at all.
-LEDGER_SECONDS = 0.2
 #: An abort waits this long for the group to be freed, which the work of another can hold up.
 ABORT_SECONDS = 2.0
 LONGEST_NAP = 0.05
@@ -39,6 +38,7 @@ Direction: TypeAlias = tuple[bool, int]
 
 class Side:
     def __init__(self, comm: Communicator) -> None:
+        comm._counts = False
         self.comm, self.collectives = comm, comm.collectives()
         self.device = torch.device(comm.device)
         self.lanes: dict[Hashable, CpuLane | CudaLane] = {}
@@ -56,7 +56,7 @@ class Engine:
         self._failure: Exception | None = None
         #: Whether the program has been given that error.
         self._reported = False
-        #: Whether it struck calls on the GPU, whose results the program takes for good ones.
+        #: Whether it struck calls whose results the program takes for good ones, as on the GPU.
         self._spoilt = False
         #: Not once a call has been captured, since its replays are unseen.
         self._counts_all = True
@@ -105,23 +105,24 @@ class Engine:
                 finally:
                     streams.forget_own()
 
-        if not directions:
-            own = None if used and used[0].is_cuda else self._cpu.lanes.get(ALL)
-            turns.await_earlier(own.order if isinstance(own, CpuLane) else None)
+        key = BATCHES if len(directions) > 1 else directions[0] if directions else ALL
+        on_gpu = bool(used) and used[0].is_cuda
+        own = None if on_gpu else self._cpu.lanes.get(key)
+        order = own.order if isinstance(own, CpuLane) else None
+        turns.await_earlier(order, key == ALL)
         with self._lock, self.guard():
             if self._failure:
                 raise self._failure
             if self._closed:
                 raise InvalidError("the process group has been destroyed")
             side = self.side(used[0].device) if used else self._cpu
+            turns.admit(order, [(side, one) for one in directions] or [side])
             self._count(directions, side)
-            key = BATCHES if len(directions) > 1 else directions[0] if directions else ALL
             if key not in side.lanes:
-                on_gpu = side is self._cuda
                 side.lanes[key] = (
                     CudaLane(side.comm, self.check)
                     if on_gpu
-                    else CpuLane(key == ALL, self._note_report)
+                    else CpuLane(key == ALL, self._note_report, self._note_mistake)
                 )
             return side.lanes[key].submit(guarded, results, used)
 
@@ -185,6 +186,9 @@ class Engine:
     def _note_report(self) -> None:
         self._reported |= not self._closed
 
+    def _note_mistake(self) -> None:
+        self._spoilt = True
+
     def abort(self) -> None:
         """Ends the calls in flight, and frees what `destroy` does."""
         self._reported = True
@@ -192,7 +196,7 @@ class Engine:
         self._close_elsewhere().wait(ABORT_SECONDS)
 
     def destroy(self) -> None:
-        """Lets the calls in flight end, and raises a fault of the GPU's that no call has raised."""
+        """Lets the calls in flight end, and raises a fault whose results may have been used."""
         if turns.current():
             # The calls in flight include the rest of this callback.
             self._close_elsewhere()
