@@ -63,6 +63,10 @@ impl Comm {
         self.0.__count(&transfers).or_raise()
     }
 
+    fn count_signals(&self, sends: bool, peers: Vec<usize>, count: u64) -> PyResult<()> {
+        self.0.__count_signals(sends, &peers, count).or_raise()
+    }
+
     fn close_ledger(&self, py: Python<'_>) -> PyResult<()> {
         py.detach(|| self.0.__close_ledger()).or_raise()
     }

@@ -351,7 +351,9 @@ def test_an_uncaught_exception_is_named_while_a_thread_still_waits():
 
 
 @pytest.mark.parametrize("ending", ["comm.close()", "sys.exit(3)"])
-@pytest.mark.parametrize("call", ["comm.barrier()", "run.barrier()", "run.recv(array, 1)"])
+@pytest.mark.parametrize(
+    "call", ["comm.barrier()", "run.barrier()", "run.recv(array, 1)", "rma.wait_signal([1], 0)"]
+)
 def test_a_rank_that_leaves_with_a_call_that_cannot_succeed_is_named(ending, call):
     results = job(
         2,
@@ -359,6 +361,7 @@ def test_a_rank_that_leaves_with_a_call_that_cannot_succeed_is_named(ending, cal
         import sys, warpwire
         comm = warpwire.Communicator.from_env()
         run, stream, array = comm.collectives(), comm.stream(), comm.buffer(1, "int8")
+        rma = comm.rma()
         if comm.rank == 1:
             run.recv(array, 0, stream=stream)
             {ending}
@@ -371,8 +374,10 @@ def test_a_rank_that_leaves_with_a_call_that_cannot_succeed_is_named(ending, cal
 
 def leaves_early(comm):
     run, array = comm.collectives(), comm.buffer(1, "int32")
-    stream = comm.stream()
+    stream, rma = comm.stream(), comm.rma()
     time.sleep(0.5 * comm.rank)
+    rma.signal(1 - comm.rank, 0, stream=stream)
+    rma.wait_signal([1 - comm.rank], 0, stream=stream)
     (run.send if comm.rank else run.recv)(array, 1 - comm.rank, stream=stream)
     run.all_reduce(array, array, stream=stream)
 

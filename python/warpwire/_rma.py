@@ -33,6 +33,8 @@ class Rma(Exchange[_native.Rma]):
             local = call.reads("source", source)
             local.expect(remote("to", to).dtype)
             self._raw.put(call.stream(), peer, to._raw, local.place, signal)
+            if signal is not None:
+                self._comm._raw.count_signals(True, [peer], 1)
 
     def get(self, peer: int, to: Any, source: Window, *, stream: object = None) -> None:
         """Copies `source` on `peer` into `to`."""
@@ -45,6 +47,7 @@ class Rma(Exchange[_native.Rma]):
         """Sends `peer` one of `signal`, after this `Rma`'s earlier puts and signals to it."""
         with Call(self._comm, stream) as call:
             self._raw.signal(call.stream(), peer, signal)
+            self._comm._raw.count_signals(True, [peer], 1)
 
     def wait_signal(
         self, peers: Iterable[int], signal: int, count: int = 1, *, stream: object = None
@@ -52,7 +55,9 @@ class Rma(Exchange[_native.Rma]):
         """Holds the stream until each of `peers` has sent `count` more of `signal`."""
         with Call(self._comm, stream) as call:
             call.awaits_peers()
-            self._raw.wait_signal(call.stream(), list(peers), signal, count)
+            senders = list(peers)
+            self._raw.wait_signal(call.stream(), senders, signal, count)
+            self._comm._raw.count_signals(False, senders, count)
 
     def barrier(self, *, stream: object = None) -> None:
         """Collective: holds the stream until all have come this far, and their puts have landed."""

@@ -107,12 +107,12 @@ pub(super) enum FromHub {
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Calls {
     pub(super) collectives: u64,
-    /// By peer, its sends and its receives.
-    pub(super) transfers: BTreeMap<usize, [u64; 2]>,
+    /// By peer: its sends, its receives, the signals that it sent, and those that it waits for.
+    pub(super) transfers: BTreeMap<usize, [u64; 4]>,
 }
 
 impl Calls {
-    pub(super) fn with(&self, peer: usize) -> [u64; 2] {
+    pub(super) fn with(&self, peer: usize) -> [u64; 4] {
         self.transfers.get(&peer).copied().unwrap_or_default()
     }
 }

@@ -67,6 +67,13 @@ impl Communicator {
         link.refuse_child().map(|()| link.count(transfers))
     }
 
+    /// Counts signals that this rank sends to each of `peers`, or else waits for. Not part of the API.
+    #[doc(hidden)]
+    pub fn __count_signals(&self, sends: bool, peers: &[usize], count: u64) -> Result<()> {
+        let link = &self.0.control.link;
+        link.refuse_child().map(|()| link.count_signals(sends, peers, count))
+    }
+
     /// Says that this rank makes no more calls than it has counted. It fails as soon as a peer needs
     /// more. Not part of the API.
     #[doc(hidden)]

@@ -57,6 +57,7 @@ impl Stream {
             return Ok(());
         }
         devcomm.resources.status.note_callers_capture();
+        devcomm.comm.0.control.link.void_ledger();
         // Nothing shows when this launch is replayed, so its rank may send for as long as the graph lives.
         if let (false, Queue::Cuda(queue)) = (self.sequenced.get(), &self.queue) {
             queue.enqueue(|| devcomm.comm.0.control.link.lease(), |_| Ok(()))?;

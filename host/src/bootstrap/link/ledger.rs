@@ -12,18 +12,24 @@ use crate::bootstrap::wire::{Calls, ToHub};
 #[derive(Default)]
 pub(super) struct Ledger {
     own: Calls,
-    /// For each rank that makes no more: its collectives, its sends to this one, and its receives.
-    closed: BTreeMap<usize, [u64; 3]>,
+    /// For each rank that makes no more: its collectives, and its sends, receives and signals with this one.
+    closed: BTreeMap<usize, [u64; 4]>,
+    /// Some calls are in a graph, whose replays nobody counts.
+    partial: bool,
 }
 
 impl Ledger {
     /// Finds a rank that has made too few calls, once.
     fn objection(&mut self, me: usize) -> Option<ToHub> {
+        if self.partial {
+            return None;
+        }
         let (rank, reason) = self.closed.iter().find_map(|(&rank, made)| {
-            let [sends, receives] = self.own.with(rank);
-            let needed = [self.own.collectives, receives, sends];
-            let kind = (0..3).find(|&kind| made[kind] < needed[kind])?;
-            let what = ["collectives", "sends to that rank", "receives from that rank"][kind];
+            let [sends, receives, _, awaited] = self.own.with(rank);
+            let needed = [self.own.collectives, receives, sends, awaited];
+            let kind = (0..4).find(|&kind| made[kind] < needed[kind])?;
+            let what =
+                ["collectives", "sends to that rank", "receives from that rank", "signals"][kind];
             let (made, needed) = (made[kind], needed[kind]);
             Some((rank, format!("it is leaving, and rank {me} needs {needed} {what}, not {made}")))
         })?;
@@ -43,17 +49,35 @@ impl Link {
         });
     }
 
+    /// Counts signals that this rank sends to each of `peers`, or else waits for.
+    pub(crate) fn count_signals(&self, sends: bool, peers: &[usize], count: u64) {
+        self.shared.audit(|Ledger { own, .. }| {
+            for &peer in peers {
+                let counted = &mut own.transfers.entry(peer).or_default()[2 + usize::from(!sends)];
+                *counted = counted.saturating_add(count);
+            }
+        });
+    }
+
+    /// From now on this rank's counts prove nothing.
+    pub(crate) fn void_ledger(&self) {
+        self.shared.state.lock().ledger.partial = true;
+    }
+
     /// Says that this rank will count no more calls. It fails as soon as a peer has counted more.
     pub(crate) fn close_ledger(&self) {
-        let calls = self.shared.state.lock().ledger.own.clone();
-        self.shared.send(&ToHub::LastCalls(calls));
+        let state = self.shared.state.lock();
+        let calls = (!state.ledger.partial).then(|| ToHub::LastCalls(state.ledger.own.clone()));
+        drop(state);
+        calls.inspect(|calls| self.shared.send(calls));
     }
 }
 
 impl Shared {
     pub(super) fn note_last_calls(&self, rank: usize, calls: &Calls) {
-        let [sends, receives] = calls.with(self.rank);
-        self.audit(|ledger| _ = ledger.closed.insert(rank, [calls.collectives, sends, receives]));
+        let [sends, receives, signals, _] = calls.with(self.rank);
+        let made = [calls.collectives, sends, receives, signals];
+        self.audit(|ledger| _ = ledger.closed.insert(rank, made));
     }
 
     fn audit(&self, change: impl FnOnce(&mut Ledger)) {

@@ -22,8 +22,9 @@ pub(super) enum Activity {
     Working,
 }
 
-/// A lane counts as polling for this many steps after a pause.
-const STEPS_PER_POLL: u8 = 16;
+/// A lane counts as polling for this many steps after a pause: enough for a poll that also looks at the
+/// clock, the host's news and the inbox.
+const STEPS_PER_POLL: u8 = 40;
 
 struct Slot {
     /// `None` once the lane has ended.
