@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::fmt;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -82,6 +83,7 @@ impl Resources {
 impl Drop for Resources {
     /// The watchdog must look after the kernels in flight, which outlast their handles.
     fn drop(&mut self) {
+        self.status.dropped.store(true, Ordering::Relaxed);
         if let Some(gpu) = self.status.device().gpu() {
             let status = self.status.clone();
             retire::later(gpu, move || {

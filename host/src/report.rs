@@ -139,6 +139,7 @@ pub(crate) fn root_cause(control: &Control, symptom: Error) -> Error {
     unnoticed.retain(|status| !status.noticed.load(Ordering::Relaxed));
     let faulted = unnoticed.iter().filter(|status| status.fault().is_some());
     let own = faulted.filter_map(|status| check(control, status).err()).next();
+    unnoticed.retain(|status| !status.dropped.load(Ordering::Relaxed));
     let cause = own.or_else(|| {
         // A rank that has died or aborted altogether is a cause in itself.
         let matters = |who: &Departure| match who.devcomm {

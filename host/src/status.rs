@@ -24,6 +24,8 @@ pub(crate) struct StatusPage {
     pub(crate) deadline: Deadline,
     /// The program has been given an error for this devcomm's failure.
     pub(crate) noticed: AtomicBool,
+    /// The program has no handle to the devcomm any more.
+    pub(crate) dropped: AtomicBool,
     pub(crate) hold: Hold,
     /// Its kernels' deadlines pass only while the watchdog runs.
     _watchdog: Lease,
@@ -38,8 +40,18 @@ impl StatusPage {
         deadline: Deadline,
     ) -> Result<Self> {
         let memory = Memory::pinned(device, Status::bytes(size as u32))?;
-        let (noticed, hold) = Default::default();
-        Ok(Self { memory, devcomm, rank, size, deadline, noticed, hold, _watchdog: Lease::new()? })
+        let (noticed, dropped, hold) = Default::default();
+        Ok(Self {
+            memory,
+            devcomm,
+            rank,
+            size,
+            deadline,
+            noticed,
+            dropped,
+            hold,
+            _watchdog: Lease::new()?,
+        })
     }
 
     pub(crate) fn device(&self) -> Device {

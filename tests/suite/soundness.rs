@@ -19,7 +19,8 @@ fn claim_with(rank: &Rank, blocks: usize, alone: bool, in_turn: bool) -> Result<
     if rank.rank() == 0 {
         devcomm.launch(&rank.stream, Grid::new(blocks, 32), call)?;
     }
-    rank.stream.synchronize()
+    // Rank 1 stays for the signals.
+    rank.stream.synchronize().and(rank.barrier())
 }
 
 #[test]

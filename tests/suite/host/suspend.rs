@@ -248,8 +248,9 @@ fn the_callers_own_graph_faults_on_a_suspended_window() {
         assert_eq!(rank.read(&kept.local())?, [7]);
         kept.suspend()?;
         rank.stream.replay(&graph)?;
-        rank.stream.synchronize()?;
-        assert_error(rma.check(), ErrorKind::Kernel, &["a window that it uses is suspended"]);
+        for outcome in [rank.stream.synchronize(), rma.check()] {
+            assert_error(outcome, ErrorKind::Kernel, &["a window that it uses is suspended"]);
+        }
         kept.resume()?;
         assert_eq!(rank.read(&kept.local())?, [7]);
         Ok(())
