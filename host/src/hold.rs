@@ -14,6 +14,7 @@ use std::time::Duration;
 use warpwire_abi::Status;
 
 use crate::communicator::Control;
+use crate::cuda::mps;
 use crate::status::StatusPage;
 use crate::{Result, report, watchdog};
 
@@ -21,7 +22,7 @@ use crate::{Result, report, watchdog};
 const GRACE_TICKS: u32 = 10;
 /// The full report asks the peers, who may not answer.
 const PATIENCE_FOR_REPORT: Duration = Duration::from_millis(500);
-/// Under MPS, the end of one process ends the others' kernels. They get this long to report first.
+/// Under MPS, the end of one process can end the others' kernels. They get this long to report first.
 const LINGER: Duration = Duration::from_millis(300);
 
 /// The value of `WARPWIRE_ON_FAULT`.
@@ -155,17 +156,20 @@ pub(crate) fn tick(status: &Arc<StatusPage>, control: &Weak<Control>) {
             |_| format!("a kernel failed: {}", report::summary(status, &record)),
             |error| error.to_string(),
         );
-        end_process(&report);
+        end_process(&report, status.device().gpu().is_some_and(|gpu| gpu.info.mps));
     }
 }
 
-fn end_process(report: &str) -> ! {
+fn end_process(report: &str, under_mps: bool) -> ! {
     let text = format!(
         "warpwire: {report}\nwarpwire: ending this process, which would otherwise use the result of that \
          call. A program that recovers by itself sets WARPWIRE_ON_FAULT=continue.\n"
     );
     let _ = std::io::stderr().write_all(text.as_bytes());
     std::thread::sleep(LINGER);
+    if under_mps {
+        mps::terminate_this_client();
+    }
     // SAFETY: it runs no exit handler, which would wait for the GPU, or save the program's state.
     unsafe { libc::_exit(1) }
 }

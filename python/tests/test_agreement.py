@@ -71,8 +71,10 @@ def torch_twins(rank, _):
     ):
         group = dist.new_group(backend="warpwire")
         with pytest.raises(TOLD, match="disagree on the element type"):  # noqa: PT012
-            call(group)
-            dist.barrier(group)
+            try:
+                call(group)
+            finally:
+                dist.barrier(group)
 
 
 def test_torch_compares_the_types_that_it_reduces_as_others():

@@ -6,7 +6,7 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from support import PATIENCE, on_group, processes, same
+from support import DEVICE, PATIENCE, on_group, processes, same
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 
 from warpwire import MismatchError, PeerFailedError
@@ -78,12 +78,12 @@ def test_errors_pass_through_callbacks():
 def power_sgd(rank, size):
     torch.manual_seed(0)
     layers = torch.nn.Sequential(*[torch.nn.Linear(32, 32, bias=False) for _ in range(4)])
-    model = torch.nn.parallel.DistributedDataParallel(layers, bucket_cap_mb=0.001)
+    model = torch.nn.parallel.DistributedDataParallel(layers.to(DEVICE), bucket_cap_mb=0.001)
     state = powerSGD_hook.PowerSGDState(None, 2, start_powerSGD_iter=2)
     model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
     torch.manual_seed(rank)
     for _ in range(5):
-        model(torch.randn(8, 32)).square().mean().backward()
+        model(torch.randn(8, 32, device=DEVICE)).square().mean().backward()
     mine = torch.cat([one.grad.flatten() for one in layers.parameters()])
     dist.all_gather(both := [mine.clone(), mine.clone()], mine)
     same(*both)

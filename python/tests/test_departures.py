@@ -291,6 +291,8 @@ def falls_to(most, measure=usage):
 
 def aborts(store, rank, size):
     gc.disable()
+    # The driver keeps threads and descriptors of its own.
+    torch.zeros(1, device=DEVICE)
     before, kept = usage(), []
     dist.init_process_group("warpwire", store=store, rank=rank, world_size=size)
     comm = warpwire.Communicator.from_group(device="cpu")

@@ -1,6 +1,7 @@
 """Calls on several streams and in graphs keep their order, and no failed call's result is read."""
 
 import os
+import subprocess
 import threading
 
 import numpy
@@ -279,3 +280,30 @@ def leaving_with_replays_queued(rank, size):
 @ON_A_GPU
 def test_a_rank_that_leaves_is_awaited_for_its_replays():
     processes(2, on_group(leaving_with_replays_queued))
+
+
+@ON_A_GPU
+def test_a_process_that_is_ended_spares_the_other_clients_of_mps():
+    bystander = python(
+        """
+        import torch
+        x = torch.ones(4, device="cuda")
+        print(x.sum().item(), flush=True), input(), print((x + x).sum().item())
+        """,
+        stdin=subprocess.PIPE,
+    )
+    assert bystander.stdout.readline() == "4.0\n"
+    ended = python(
+        """
+        import torch, warpwire
+        moe = warpwire.Communicator.from_env().moe(experts=2, hidden=128, topk=1, max_tokens=1)
+        x, ids = torch.ones(1, 128, device="cuda").bfloat16(), torch.full((1, 1), 7, device="cuda")
+        moe.dispatch(moe.batch(), x, ids)
+        torch.cuda.synchronize()
+        print("read")
+        """
+    )
+    output, errors = ended.communicate()
+    assert (ended.returncode, output) == (1, ""), errors
+    assert "ending this process" in errors
+    assert bystander.communicate("\n")[0] == "8.0\n"

@@ -4,6 +4,7 @@ mod current;
 mod driver;
 mod gpu;
 mod module;
+pub(crate) mod mps;
 pub(crate) mod retire;
 
 pub(crate) use cudarc::driver::sys;

@@ -150,7 +150,11 @@ class Engine:
                 with contextlib.suppress(Error):
                     end.wait(None)
 
-        work = self.submit(task, [])
+        try:
+            work = self.submit(task, [])
+        except Error:
+            release()
+            raise
         work.before_raising = release
         return work
 
