@@ -14,6 +14,7 @@ use crate::bootstrap::Token;
 use crate::communicator::{Control, Rank};
 use crate::cuda::{Gpu, retire};
 use crate::status::StatusPage;
+use crate::stream::GraphCall;
 use crate::{network, stream};
 
 /// The watchdog's ticks between two looks.
@@ -55,7 +56,7 @@ struct LongWait {
     mailbox: Token,
     file: Option<NamedTempFile>,
     /// How many looks in a row have found each stall.
-    found: [u32; 3],
+    found: [u32; 4],
 }
 
 impl Drop for LongWait {
@@ -110,7 +111,7 @@ impl Detector {
                 format!("{}{}-{blocks}-", self.prefix(), u128::from_le_bytes(self.me.process));
             let announce = || tempfile::Builder::new().prefix(&prefix).tempfile_in(FOLDER).ok();
             let file = self.gpu.info.mps.then(announce).flatten();
-            LongWait { mailbox: self.me.mailbox, file, found: [0; 3] }
+            LongWait { mailbox: self.me.mailbox, file, found: [0; 4] }
         });
         if let Some(file) = &wait.file {
             let _ = file.as_file().set_modified(SystemTime::now());
@@ -119,6 +120,7 @@ impl Detector {
             (self.blocked_nic(), LOOKS_FOR_NIC),
             (self.full_gpu(blocks), LOOKS),
             (self.shared_queue(), LOOKS),
+            (self.busy_driver(), LOOKS),
         ];
         causes.into_iter().zip(&mut wait.found).find_map(|((cause, looks), found)| {
             *found = if cause.is_some() { *found + 1 } else { 0 };
@@ -160,6 +162,21 @@ impl Detector {
              {queues} hardware queues, and work behind a waiting kernel holds up all streams of its queue. \
              Use fewer, or set CUDA_DEVICE_MAX_CONNECTIONS, up to 32, before the process starts"
         ))
+    }
+
+    fn busy_driver(&self) -> Option<String> {
+        let (waiting, late) = (WAITING.lock().clone(), |one: &&Sharer| {
+            stream::is_in(one.mailbox, GraphCall::Preparing)
+        });
+        let rank =
+            self.sharers.iter().filter(late).find(|one| !waiting.contains(&one.mailbox))?.rank;
+        stream::is_in(self.me.mailbox, GraphCall::Replaying).then(|| {
+            format!(
+                "its kernel waits and its stream is full of replays, and meanwhile the CUDA driver holds up \
+                 rank {rank}'s capture or first replay of a graph. Let ranks that are threads replay a new \
+                 graph once, and meet at a barrier, before they queue more"
+            )
+        })
     }
 
     fn prefix(&self) -> String {

@@ -1,7 +1,8 @@
-//! The list of each rank's CUDA streams. It keeps set-up out of captures, and finds blocked queues.
+//! The list of each rank's CUDA streams. It keeps set-up out of captures, and finds stalls.
 
 use std::cell::Cell;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, Ordering};
 
 use parking_lot::Mutex;
 
@@ -28,6 +29,16 @@ struct Entry {
     handle: Handle<sys::CUstream_st>,
     /// Recorded while the stream was idle, so only a blocked hardware queue can keep it from happening.
     probe: Option<Event>,
+    graph_call: Arc<AtomicU8>,
+}
+
+/// What a stream's thread is doing with a graph.
+#[derive(Clone, Copy)]
+pub(crate) enum GraphCall {
+    /// A capture or a first replay, for which the driver lets all other threads' replays return first.
+    Preparing = 1,
+    /// Any other replay, which does not return while the stream's queue is full.
+    Replaying,
 }
 
 /// An entry in [`STREAMS`].
@@ -35,6 +46,8 @@ pub(super) struct Listing {
     id: u64,
     /// The GPU's hardware queues, if its rank shares them with other threads.
     queues: Option<usize>,
+    /// A [`GraphCall`], or zero. Nothing is published with it.
+    graph_call: Arc<AtomicU8>,
 }
 
 impl Drop for Listing {
@@ -63,18 +76,40 @@ pub(crate) fn is_blocked(mailbox: Token) -> bool {
     probes.any(Event::is_ahead)
 }
 
+/// Whether a thread of the rank with this `mailbox` is in such a `call`.
+pub(crate) fn is_in(mailbox: Token, call: GraphCall) -> bool {
+    let is_in = |one: &Entry| one.graph_call.load(Ordering::Relaxed) == call as u8;
+    STREAMS.lock().iter().any(|one| one.mailbox == mailbox && is_in(one))
+}
+
 impl Stream {
+    /// Runs `work`, and meanwhile shows it to [`is_in`].
+    pub(super) fn shown_as<T>(&self, call: GraphCall, work: impl FnOnce() -> T) -> T {
+        let Some(Listing { graph_call, .. }) = &self.listing else { return work() };
+        graph_call.store(call as u8, Ordering::Relaxed);
+        let outcome = work();
+        graph_call.store(0, Ordering::Relaxed);
+        outcome
+    }
+
     /// Makes it one of `rank`'s, for [`refuse_capture`].
     pub(crate) fn listed(mut self, rank: &Rank) -> Self {
         self.owner = Arc::downgrade(&rank.control);
         if let Queue::Cuda(queue) = &self.queue {
             let (id, mailbox, places) = (self.id, rank.mailbox.name, &rank.topology.places);
-            STREAMS.lock().push(Entry { id, mailbox, handle: queue.handle, probe: None });
+            let (handle, graph_call) = (queue.handle, Arc::<AtomicU8>::default());
+            STREAMS.lock().push(Entry {
+                id,
+                mailbox,
+                handle,
+                probe: None,
+                graph_call: graph_call.clone(),
+            });
             let process = places[rank.control.link.rank].process;
             let threads =
                 rank.topology.sharers.iter().filter(|&&one| places[one].process == process);
             let queues = queue.gpu.hardware_queues().ok().filter(|_| threads.count() > 1);
-            self.listing = Some(Listing { id, queues });
+            self.listing = Some(Listing { id, queues, graph_call });
         }
         self
     }

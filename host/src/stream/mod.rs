@@ -15,12 +15,12 @@ use std::cell::{Cell, RefCell};
 use std::ffi::c_void;
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use bytemuck::Pod;
-pub(crate) use listing::{is_blocked, refuse_capture};
+pub(crate) use listing::{GraphCall, is_blocked, is_in, refuse_capture};
 pub(crate) use parting::CallersGraphs;
 pub(crate) use sequence::Sequence;
 
@@ -72,6 +72,7 @@ pub struct Graph {
     device: Device,
     used: Vec<DevComm>,
     needs: Needs,
+    replayed: AtomicBool,
 }
 
 enum Recording {
@@ -307,11 +308,19 @@ impl Stream {
         };
         let recording = match &self.queue {
             Queue::Cpu(queue) => queue.capture(work).map(Recording::Cpu),
-            Queue::Cuda(queue) => queue.capture(work).map(Recording::Cuda),
+            Queue::Cuda(queue) => {
+                self.shown_as(GraphCall::Preparing, || queue.capture(work)).map(Recording::Cuda)
+            }
         };
         let used = self.used.replace(before);
         outcome.unwrap_or_else(|panic| resume_unwind(panic));
-        Ok(Graph { recording: recording?, device: self.device(), used, needs })
+        Ok(Graph {
+            recording: recording?,
+            device: self.device(),
+            used,
+            needs,
+            replayed: false.into(),
+        })
     }
 
     /// Enqueues all that `graph` recorded.
@@ -323,7 +332,11 @@ impl Stream {
         self.probe()?;
         let replay = || match (&self.queue, &graph.recording) {
             (Queue::Cpu(queue), Recording::Cpu(tasks)) => queue.replay(tasks),
-            (Queue::Cuda(queue), Recording::Cuda(executable)) => queue.replay(executable),
+            (Queue::Cuda(queue), Recording::Cuda(executable)) => {
+                let again = graph.replayed.swap(true, Ordering::Relaxed);
+                let call = if again { GraphCall::Replaying } else { GraphCall::Preparing };
+                self.shown_as(call, || queue.replay(executable))
+            }
             _ => unreachable!("both are on one device"),
         };
         let Needs { windows, sequences } = &graph.needs;

@@ -87,10 +87,12 @@ fn replay_ring(rank: &Rank, batches: usize, each: usize) -> Result<()> {
         rma.wait_signal(stream, [rank.next()], 1, 1)
     };
     let graph = stream.capture(step)?;
+    // The driver holds a first replay up while another thread's stream is full.
+    stream.replay(&graph).and_then(|()| rank.barrier())?;
     for batch in 1..=batches {
         (0..each).try_for_each(|_| stream.replay(&graph))?;
         step()?;
-        let (steps, size) = (batch * (each + 1), rank.size());
+        let (steps, size) = (1 + batch * (each + 1), rank.size());
         let mut expected = patterned((rank.rank() + size - steps % size) % size, 0, LEN);
         expected.rotate_left(steps % LEN);
         assert_same(&rank.read(&data)?, &expected, steps);

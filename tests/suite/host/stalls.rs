@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use warpwire::{Grid, Requirements, Result};
+use warpwire::{Grid, Requirements, Result, Rma};
 use warpwire_suite::{faults, signals};
 
 use super::children::{Process, child_case};
@@ -39,5 +39,20 @@ fn streams_that_share_a_hardware_queue_are_named() {
             ("stalls::streams_that_share_a_hardware_queue_are_named", Setup::mapped().admit());
         let queues = [("CUDA_DEVICE_MAX_CONNECTIONS", &*QUEUES.to_string())];
         Process::start(test, 0, &queues, false).assert_passes();
+    }
+}
+
+#[test]
+fn a_graph_that_the_driver_holds_up_behind_a_full_stream_is_named() {
+    if have_gpu() {
+        let outcome = Setup::mapped().try_run(2, |rank| {
+            let (rma, stream) = (Rma::new(rank)?, &rank.stream);
+            std::thread::sleep(Duration::from_millis(500) * rank.rank() as u32);
+            let graph = stream.capture(|| rma.barrier(stream))?;
+            (0..2000).try_for_each(|_| stream.replay(&graph))?;
+            stream.synchronize()
+        });
+        let error = outcome.unwrap_err().to_string();
+        assert!(error.contains("holds up rank 1's capture or first replay"), "{error}");
     }
 }
