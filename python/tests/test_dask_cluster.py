@@ -47,6 +47,12 @@ def client():
         yield client
 
 
+@pytest.fixture
+def tcp_client():
+    with cluster_of("tcp") as cluster, Client(cluster) as client:
+        yield client
+
+
 def work(client):
     x = dask.array.from_array(DATA, chunks=512).persist()
     square = x[:1024] + x[1024:].T
@@ -69,7 +75,10 @@ def test_results_are_those_of_tcp(client):
             numpy.testing.assert_array_equal(ours, theirs)
 
 
-def test_communicators_on_workers(client):
+def test_communicators_on_workers(tcp_client):
+    """Over warpwire://, the memory of Dask's own links would come and go among the group's."""
+    client = tcp_client
+
     def set_up(comm):
         group.state.update(run=comm.collectives(), window=comm.window("w", 3, "int64"))
         moe = comm.moe(experts=2, hidden=4, topk=1, max_tokens=1)
