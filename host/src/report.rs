@@ -211,8 +211,14 @@ fn abort(control: &Control, status: &StatusPage) -> Error {
 /// What has happened to this devcomm's ranks, the `blamed` one first and then by time.
 fn departures(control: &Control, status: &StatusPage, blamed: Option<usize>) -> Vec<Departure> {
     let patience = if blamed.is_some() { PATIENCE_FOR_REASON } else { Duration::ZERO };
-    let mut all =
-        control.link.departures(patience, |who| Some(who.rank) == blamed && status.concerns(who));
+    // That a peer gave up on this rank says nothing of why this one gave up on it.
+    let echo = format!("it {GAVE_UP} {} ", control.link.rank);
+    let is_echo =
+        |who: &Departure| matches!(&who.how, Farewell::Failed(why) if why.starts_with(&echo));
+    let explains =
+        |who: &Departure| Some(who.rank) == blamed && status.concerns(who) && !is_echo(who);
+    let mut all = control.link.departures(patience, explains);
+    all.sort_by_key(is_echo);
     let mut seen = std::collections::HashSet::new();
     all.retain(|who| status.concerns(who) && seen.insert(who.rank));
     all.sort_by_key(|who| Some(who.rank) != blamed);

@@ -77,9 +77,8 @@ impl Task for Worker {
     }
 }
 
-/// Passes on a kernel's fault, and the peers that its queues found silent.
+/// Passes on the peers that a kernel's queues found silent, and then its fault, which that may explain.
 fn tend(queues: &Queues, port: &str, losses: &Losses) {
-    queues.owner.tend();
     for peer in 0..queues.shape.ranks {
         let word = queues.unanswered(peer);
         if let syndrome @ 1.. = word.load(Ordering::Relaxed) {
@@ -87,6 +86,7 @@ fn tend(queues: &Queues, port: &str, losses: &Losses) {
             losses.lose(peer, Some(&format!("port {port} reports {}", Syndrome(syndrome as u16))));
         }
     }
+    queues.owner.tend();
 }
 
 impl Drop for Watcher {
