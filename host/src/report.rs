@@ -79,6 +79,12 @@ pub(crate) fn summary(status: &StatusPage, record: &FaultRecord) -> String {
     }
 }
 
+/// The rank that `who` gave up on, if its [`summary`] says that it failed for that.
+fn gave_up_on(who: &Departure) -> Option<usize> {
+    let Farewell::Failed(why) = &who.how else { return None };
+    why.strip_prefix("it ")?.strip_prefix(GAVE_UP)?.split_whitespace().next()?.parse().ok()
+}
+
 /// How to lengthen the deadline that a kernel has missed.
 fn advice(status: &StatusPage, record: &FaultRecord) -> String {
     // A named barrier takes twice the devcomm's deadline. A kernel rounds to an `f32`, and to milliseconds.
@@ -147,11 +153,7 @@ pub(crate) fn root_cause(control: &Control, symptom: Error) -> Error {
             None => !matches!(who.how, Farewell::Left { .. }),
         };
         // One that only gave up on another can be heard of before that other.
-        let is_cause = |who: &Departure| {
-            let knock_on =
-                |why: &str| why.strip_prefix("it ").is_some_and(|why| why.starts_with(GAVE_UP));
-            matters(who) && !matches!(&who.how, Farewell::Failed(why) if knock_on(why))
-        };
+        let is_cause = |who: &Departure| matters(who) && gave_up_on(who).is_none();
         let earliest =
             control.link.departures(Duration::ZERO, matters).into_iter().find(matters)?;
         let all = control.link.departures(PATIENCE_FOR_REASON, is_cause);
@@ -212,9 +214,7 @@ fn abort(control: &Control, status: &StatusPage) -> Error {
 fn departures(control: &Control, status: &StatusPage, blamed: Option<usize>) -> Vec<Departure> {
     let patience = if blamed.is_some() { PATIENCE_FOR_REASON } else { Duration::ZERO };
     // That a peer gave up on this rank says nothing of why this one gave up on it.
-    let echo = format!("it {GAVE_UP} {} ", control.link.rank);
-    let is_echo =
-        |who: &Departure| matches!(&who.how, Farewell::Failed(why) if why.starts_with(&echo));
+    let is_echo = |who: &Departure| gave_up_on(who) == Some(control.link.rank);
     let explains =
         |who: &Departure| Some(who.rank) == blamed && status.concerns(who) && !is_echo(who);
     let mut all = control.link.departures(patience, explains);
