@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 use tap::Tap;
 use warpwire::{Communicator, DeviceKind, Job, Requirements};
-use warpwire_proxy::softnic;
+use warpwire_softnic as softnic;
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 

@@ -9,8 +9,8 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 use warpwire_abi::ring::reached;
 use warpwire_abi::{Delivery, InboxRing, Slot};
-
-use crate::Waker;
+use warpwire_task::Backlog;
+use warpwire_task::Waker;
 
 /// The ring of deliveries, and the pinned staging that they point to.
 pub struct Inbox {
@@ -47,19 +47,6 @@ impl Inbox {
         self.relay.get_or_init(|| relay);
     }
 
-    /// The position after the last delivery.
-    pub fn pushed(&self) -> u32 {
-        self.pushed.load(Acquire)
-    }
-
-    /// Whether the GPU has carried out everything before `position`.
-    pub fn has_applied(&self, position: u32) -> bool {
-        // SAFETY: the word lies in the ring. This acquires the device's `finish`.
-        let applied =
-            unsafe { AtomicU32::from_ptr((self.address + InboxRing::APPLIED as u64) as *mut u32) };
-        reached(applied.load(Acquire), position)
-    }
-
     pub(crate) fn take_staging(&self, bytes: usize) -> Option<u64> {
         let mut spare = self.spare.lock();
         let start = spare.start;
@@ -93,5 +80,18 @@ impl Inbox {
         drop(turn);
         self.relay.get().inspect(|relay| relay.wake());
         Some(after)
+    }
+}
+
+impl Backlog for Inbox {
+    fn pushed(&self) -> u32 {
+        self.pushed.load(Acquire)
+    }
+
+    fn has_applied(&self, position: u32) -> bool {
+        // SAFETY: the word lies in the ring. This acquires the device's `finish`.
+        let applied =
+            unsafe { AtomicU32::from_ptr((self.address + InboxRing::APPLIED as u64) as *mut u32) };
+        reached(applied.load(Acquire), position)
     }
 }

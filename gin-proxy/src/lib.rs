@@ -4,22 +4,14 @@
 //! the rings of its contexts, checks each descriptor, and posts batches to its [`Transport`], which
 //! only moves bytes.
 
-pub mod clock;
 mod engine;
-mod filter;
-pub mod fork;
 #[doc(hidden)]
 pub mod fuzz;
 mod inbox;
-pub mod rdma;
-pub mod softnic;
-pub mod sys;
-mod task;
 pub mod transport;
 mod windows;
 
 pub use engine::{ContextSpec, Engine, Gauge, Handle, Owner};
 pub use inbox::Inbox;
-pub use task::{Idler, Runner, Step, Task, Waker};
 pub use transport::Transport;
 pub use windows::{Region, Windows};

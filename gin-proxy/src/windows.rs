@@ -6,8 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use parking_lot::RwLock;
-
-use crate::rdma::Keys;
+use warpwire_rdma::Keys;
 
 /// This rank's part of a window, or of a devcomm's resource block.
 pub struct Region {

@@ -18,74 +18,39 @@
 //! same order and with the same arguments; if they differ, every rank gets an error that says how.
 
 mod bind;
-mod bootstrap;
-mod buffer;
 mod collectives;
-mod communicator;
-mod cuda;
-mod deadline;
-mod devcomm;
-mod device;
-mod error;
-mod fork;
-mod gdaki;
-mod hold;
-mod identity;
-mod inspector;
-mod launch;
-mod library;
-mod limits;
-mod memory;
 mod moe;
-mod network;
-mod notice;
 pub mod plugin;
-mod report;
-mod requirements;
-mod rma;
-mod settings;
-mod stall;
-mod status;
-mod stream;
-mod watchdog;
-mod window;
 
-pub use bootstrap::{Job, Rendezvous};
-pub use buffer::Buffer;
 pub use collectives::{
     Algorithm, Collectives, CollectivesBuilder, DType, Element, Operand, ReduceOp, Transfer,
 };
-pub use communicator::{Builder, Communicator, Invitation, MAX_RANKS};
-pub use cuda::{GpuInfo, gpus};
-pub use devcomm::DevComm;
-pub use device::DeviceKind;
-pub use error::{Error, ErrorKind, Result};
-pub use launch::Grid;
-pub use memory::Location;
 pub use moe::prefill::{
     Prefill, PrefillBuilder, PrefillLayout, PrefillTraffic, RoutedCounts, Routing, TopK,
 };
 pub use moe::{Batch, ExpertOutputs, Moe, MoeBuilder, MoeFormat, MoeShape, SentCall};
-pub use network::Route;
-pub use requirements::Requirements;
-pub use rma::{LocalMemory, Rma, RmaBuilder};
-pub use settings::{Setting, SettingSource, Settings};
-pub use stream::{Graph, Stream};
+pub use warpwire_bootstrap::{Error, ErrorKind, Job, MAX_RANKS, Rendezvous, Result};
 pub use warpwire_device::{Bf16, E4m3, F16, Pod};
+pub use warpwire_runtime::communicator::Communicator;
+pub use warpwire_runtime::cuda::{GpuInfo, gpus};
+pub use warpwire_runtime::devcomm::DevComm;
+pub use warpwire_runtime::lifecycle::{Builder, Invitation};
+pub use warpwire_runtime::memory::{Buffer, Location};
+pub use warpwire_runtime::queue::Grid;
+pub use warpwire_runtime::requirements::Requirements;
+pub use warpwire_runtime::rma::{LocalMemory, Rma, RmaBuilder};
+pub use warpwire_runtime::route::Route;
+pub use warpwire_runtime::settings::{DeviceKind, Setting, SettingSource, Settings};
+pub use warpwire_runtime::stream::{Graph, Stream};
+pub use warpwire_runtime::suspend::WindowSet;
+pub use warpwire_runtime::window::{Segment, Window, WindowBuilder, WindowMemory};
 use warpwire_simt::launcher::Holds;
 pub use warpwire_simt::launcher::{Arg, Call};
-pub use window::{Segment, Window, WindowBuilder, WindowMemory, WindowSet};
 
 /// For the Python package. Not part of the API.
 #[doc(hidden)]
 pub mod __private {
     pub use warpwire_kernels::HAS_PTX;
-    pub use warpwire_simt::form::Kind;
 
-    pub use warpwire_proxy::clock::Instant;
-
-    pub use crate::bootstrap::exiting;
-    pub use crate::library::{Argument, LoadedKernel, load};
     pub use crate::moe::raw::RawPlan;
-    pub use crate::stream::mark::{Mark, check, keep, mark, point, release};
 }

@@ -2,6 +2,7 @@
 
 use pyo3::prelude::*;
 use warpwire::{Communicator, Settings};
+use warpwire_runtime::layer;
 
 use crate::error::OrRaise;
 use crate::waiting::{Owned, collective};
@@ -56,26 +57,26 @@ impl Comm {
     }
 
     fn check_present(&self, ranks: Vec<usize>) -> PyResult<()> {
-        self.0.__check_present(&ranks).or_raise()
+        layer::check_present(&self.0, &ranks).or_raise()
     }
 
     fn count(&self, transfers: Vec<(bool, usize)>) -> PyResult<()> {
-        self.0.__count(&transfers).or_raise()
+        layer::link(&self.0).map(|link| link.count(&transfers)).or_raise()
     }
 
     fn count_signals(&self, sends: bool, peers: Vec<usize>, count: u64) -> PyResult<()> {
-        self.0.__count_signals(sends, &peers, count).or_raise()
+        layer::link(&self.0).map(|link| link.count_signals(sends, &peers, count)).or_raise()
     }
 
     fn close_ledger(&self, py: Python<'_>) -> PyResult<()> {
-        py.detach(|| self.0.__close_ledger()).or_raise()
+        py.detach(|| layer::link(&self.0).map(|link| link.close_ledger())).or_raise()
     }
 }
 
 /// Says that the process is exiting. With `failed`, its status will not be 0.
 #[pyfunction]
 pub(crate) fn exiting(failed: bool) {
-    warpwire::__private::exiting(failed);
+    warpwire_bootstrap::exiting(failed);
 }
 
 /// A setting's name, value, source and help.

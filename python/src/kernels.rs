@@ -4,8 +4,9 @@ use std::path::PathBuf;
 
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
-use warpwire::__private::{Argument, Kind, LoadedKernel, load};
 use warpwire::{Communicator, Grid, Requirements};
+use warpwire_runtime::library::{Argument, LoadedKernel, load};
+use warpwire_simt::form::Kind;
 
 use crate::comm::Comm;
 use crate::error::OrRaise;
@@ -17,7 +18,7 @@ use crate::waiting::{Owned, collective};
 pub(crate) struct DevComm(Owned<(Communicator, warpwire::DevComm)>);
 
 #[pyclass(frozen)]
-pub(crate) struct Kernel(&'static LoadedKernel);
+pub(crate) struct Kernel(LoadedKernel);
 
 #[derive(FromPyObject)]
 enum Given {
@@ -31,17 +32,17 @@ impl Kernel {
     fn load(py: Python<'_>, comm: &Comm, path: PathBuf) -> PyResult<Vec<Self>> {
         // SAFETY: as with any extension module, the user vouches for the code that they load.
         let kernels = py.detach(|| unsafe { load(&comm.0, &path) }).or_raise()?;
-        Ok(kernels.iter().map(Self).collect())
+        Ok(kernels.into_iter().map(Self).collect())
     }
 
     fn name(&self) -> &'static str {
-        self.0.name()
+        self.0.kernel.name
     }
 
     /// The name of each, whether it is memory, and its type or that of its elements.
     fn parameters(&self) -> Vec<(&'static str, bool, &'static str)> {
         let is_memory = |kind| !matches!(kind, Kind::Plain | Kind::Opaque);
-        self.0.fields().iter().map(|one| (one.name(), is_memory(one.kind), one.element())).collect()
+        self.0.fields.iter().map(|one| (one.name(), is_memory(one.kind), one.element())).collect()
     }
 }
 

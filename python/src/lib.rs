@@ -36,7 +36,7 @@ fn main(py: Python<'_>, args: Vec<OsString>) -> u8 {
 /// Seconds on the clock of deadlines.
 #[pyfunction]
 fn running_time() -> f64 {
-    warpwire::__private::Instant::now().since_origin().as_secs_f64()
+    warpwire_task::clock::Instant::now().since_origin().as_secs_f64()
 }
 
 #[pymodule(gil_used = false)]

@@ -2,7 +2,7 @@
 
 use parking_lot::Mutex;
 use pyo3::prelude::*;
-use warpwire::__private::{Mark, check, keep, mark, point, release};
+use warpwire_runtime::stream::mark::{Mark, check, keep, mark, point, release};
 
 use crate::comm::Comm;
 use crate::error::OrRaise;

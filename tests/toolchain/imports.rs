@@ -15,10 +15,20 @@ const MAY_IMPORT: &[(&str, &[&str])] = &[
     ("device/build", &[]),
     ("device/gin", &["device/abi", "device/simt", "device/macros"]),
     ("device/kernels", &["device/gin"]),
-    ("gin-proxy", &["device/abi", "device/simt"]),
-    ("host", &["device/abi", "device/simt", "device/gin", "device/kernels", "gin-proxy"]),
-    ("host/cli", &["host", "device/kernels"]),
-    ("python", &["host", "host/cli"]),
+    ("gin-proxy/task", &["device/abi"]),
+    ("gin-proxy/rdma", &["device/abi"]),
+    ("gin-proxy/softnic", &["device/simt", "gin-proxy/task", "gin-proxy/rdma"]),
+    ("gin-proxy", &["device/abi", "device/simt", "gin-proxy/task", "gin-proxy/rdma"]),
+    ("host/bootstrap", &["device/abi", "gin-proxy/task"]),
+    ("host/runtime", &["device/*", "gin-proxy", "gin-proxy/*", "host/bootstrap"]),
+    ("host", &["device/*", "gin-proxy", "host/bootstrap", "host/runtime"]),
+    ("benches/harness/kernels", &["device/gin"]),
+    (
+        "benches/harness",
+        &["benches/harness/kernels", "device/kernels", "gin-proxy", "host", "host/runtime"],
+    ),
+    ("host/cli", &["host", "benches/harness"]),
+    ("python", &["device/simt", "gin-proxy/task", "host", "host/*"]),
     ("python/tests/kernels", &["device/gin"]),
     ("tests/manual", &["host", "device/gin"]),
     ("", &["device/gin"]),
@@ -45,8 +55,10 @@ fn each_crate_depends_only_on_what_it_may() {
             let allowed = match used.get("path").map(folder) {
                 _ if kind == Some("dev") => true,
                 Some("device/build") => kind == Some("build"),
-                Some(folder) => ours.contains(&folder),
-                None if name == "cudarc" => user == "host",
+                Some(folder) => ours.iter().any(|one| {
+                    one.strip_suffix('*').map_or(*one == folder, |start| folder.starts_with(start))
+                }),
+                None if name == "cudarc" => user == "host/runtime",
                 None => user != "device/abi",
             };
             if !allowed {
@@ -81,8 +93,10 @@ fn only_simt_has_assembly_or_asks_for_its_target() {
 }
 
 #[test]
-fn the_proxy_does_not_open_cuda() {
-    assert_eq!(uses("gin-proxy/src", &["libcuda", "cudarc"]), [""; 0]);
+fn the_proxy_and_the_bootstrap_do_not_open_cuda() {
+    for folder in ["gin-proxy", "host/bootstrap"] {
+        assert_eq!(uses(folder, &["libcuda", "cudarc"]), [""; 0]);
+    }
 }
 
 #[test]

@@ -5,6 +5,7 @@ mod checkout;
 mod imports;
 mod links;
 mod metrics;
+mod modules;
 mod ptx;
 mod settings;
 mod template;

@@ -1,4 +1,4 @@
-//! Holds the manual and the sources to the declarations in `host/src/settings/list.rs`.
+//! Holds the manual and the sources to the declarations in `host/runtime/src/settings/list.rs`.
 
 use std::fs;
 use std::path::Path;
@@ -47,7 +47,16 @@ fn undeclared(path: &Path, text: &str, found: &mut Vec<String>) {
 #[test]
 fn every_variable_that_is_named_is_declared() {
     let mut found = Vec::new();
-    let folders = ["device", "gin-proxy", "host", "python", "docs", "examples", "README.md"];
+    let folders = [
+        "benches/harness",
+        "device",
+        "gin-proxy",
+        "host",
+        "python",
+        "docs",
+        "examples",
+        "README.md",
+    ];
     for (path, text) in folders.into_iter().flat_map(files) {
         if path.iter().all(|part| part != "tests") {
             undeclared(&path, &text, &mut found);

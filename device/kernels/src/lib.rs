@@ -3,8 +3,6 @@
 //! This crate is internal: use them through `warpwire`.
 #![no_std]
 
-#[cfg(feature = "cli")]
-pub mod cli;
 pub mod collectives;
 pub mod moe;
 pub mod preflight;

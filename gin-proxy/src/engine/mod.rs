@@ -13,13 +13,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crossbeam_channel::{Receiver, Sender};
+use warpwire_task::clock::Instant;
+use warpwire_task::{Idler, Runner, Step, Task, Waker};
 
 use self::context::Context;
 pub use self::gauge::Gauge;
 pub use self::spec::{ContextSpec, Owner};
-use crate::clock::Instant;
 use crate::transport::{Event, Token};
-use crate::{Idler, Runner, Step, Task, Transport, Waker, Windows};
+use crate::{Transport, Windows};
 
 /// At the end, how long peers may go without taking any of what is left to send.
 const LINGER: Duration = Duration::from_secs(2);

@@ -8,9 +8,9 @@ use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
 use warpwire_abi::{Addition, Place};
+use warpwire_task::Waker;
 
 use super::{Event, Motion, Token, Transport, Work};
-use crate::Waker;
 
 /// Wraps a transport whose additions follow everything that was posted before them.
 pub struct Chaos<T> {

@@ -12,8 +12,7 @@ use std::time::Duration;
 pub use chaos::Chaos;
 pub use discard::Discard;
 use warpwire_abi::{Addition, Place};
-
-use crate::Waker;
+use warpwire_task::Waker;
 
 /// This rank's side of a transfer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -6,9 +6,8 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use serde::Serialize;
 use warpwire::{Communicator, DeviceKind, ErrorKind, GpuInfo, Route};
-
-use crate::bench::latency::PingPong;
-use crate::console;
+use warpwire_harness::bench::latency::PingPong;
+use warpwire_harness::console;
 
 const DEADLINE: Duration = Duration::from_secs(10);
 

@@ -1,21 +1,16 @@
 //! The `warpwire` command, for its binary and for the Python package. This library is internal.
 #![doc(hidden)]
 
-mod bench;
-mod console;
 mod doctor;
 mod launcher;
-mod moe;
 mod params;
-mod ranks;
-mod setup;
-mod timing;
 
 use std::ffi::OsString;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
-pub use console::start_logging;
+pub use warpwire_harness::console::start_logging;
+use warpwire_harness::{bench, console, moe};
 
 /// GPU-initiated networking in Rust, on a GPU or on the CPU emulator.
 #[derive(Parser)]

@@ -5,8 +5,7 @@ use std::fmt;
 use anyhow::Result;
 use serde::Serialize;
 use warpwire::{Setting, Settings};
-
-use crate::console;
+use warpwire_harness::console;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {

@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
+use warpwire_bootstrap::ensure;
 use warpwire_device::{LowLatencySlot, Vec16};
 use warpwire_kernels::collectives::{self as kernels, BlockState, SLOTS, THREADS, VECTOR_BYTES};
+use warpwire_runtime::layer;
+use warpwire_runtime::stream::Sequence;
 
 use super::{Algorithm, Collectives};
 use crate::bind::bind_fields;
-use crate::error::ensure;
-use crate::stream::Sequence;
 use crate::{Buffer, Communicator, DeviceKind, Requirements, Result, Route, Window};
 
 /// More lanes would only cost the emulator time.
@@ -100,7 +101,7 @@ impl CollectivesBuilder {
         let networked = (0..ranks).any(|peer| comm.route(peer) != Some(Route::Direct));
         let defaults = if networked { NETWORK } else { DIRECT };
         let staging_bytes = self.staging_bytes.unwrap_or(defaults.staging_bytes);
-        let mut call = comm.0.control.begin("Collectives::new");
+        let mut call = layer::begin(comm, "Collectives::new");
         call.expect("staging_bytes", staging_bytes);
         call.expect("sms", self.sms.map_or("none".into(), |sms| sms.to_string()));
         call.expect("algorithm", self.algorithm.map_or("none".into(), |one| format!("{one:?}")));
@@ -129,6 +130,7 @@ impl CollectivesBuilder {
         let lane_piece_bytes = whole_lines(for_each_rank / (SLOTS * lanes));
         let devcomm =
             comm.devcomm(self.requirements.barriers(blocks).signals(2 * ranks * lanes))?;
+        layer::explain_mismatches(&devcomm, super::call::explain_disagreement);
 
         let places = ranks * (1 + geometry.flagged_bytes / VECTOR_BYTES);
         let block_slots = LowLatencySlot::needed::<Vec16>(places).next_multiple_of(LINE / 8);
@@ -146,7 +148,7 @@ impl CollectivesBuilder {
         };
         let states = comm.buffer::<BlockState>(blocks.max(kernels::BATCH * lanes));
         let own = states.and_then(|states| Ok((states.cast()?, comm.buffer(2 * (ranks + 1))?)));
-        let (states, splits) = comm.0.control.begin("Collectives::new").all_ok(own)?;
+        let (states, splits) = layer::begin(comm, "Collectives::new").all_ok(own)?;
         let channels = Channels {
             slots: part(1)?,
             labels: part(3)?.cast()?,
@@ -156,7 +158,7 @@ impl CollectivesBuilder {
         };
         let (staging, slots) = (part(0)?, part(2)?.cast()?);
         let workspace = Workspace { slots, block_slots, staging, bank_bytes, states, splits };
-        let new = || Sequence::new(comm.0.device);
+        let new = || Sequence::new(comm);
         let (sequence, directions) = (new(), (0..ranks).map(|_| [new(), new()]).collect());
         let algorithm = self.algorithm;
         Ok(Collectives { devcomm, geometry, algorithm, workspace, channels, sequence, directions })

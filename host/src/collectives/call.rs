@@ -2,9 +2,9 @@
 
 use warpwire_abi::FaultRecord;
 use warpwire_kernels::collectives::{Disagreement, ROOT_SHIFT};
+use warpwire_runtime::identity::digest;
 
 use super::{DType, ReduceOp};
-use crate::identity::digest;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Operation {
@@ -143,7 +143,7 @@ impl Operation {
 }
 
 /// The fault in words, if it is a disagreement that a collective's kernel found.
-pub(crate) fn explain_disagreement(record: &FaultRecord) -> Option<String> {
+pub(super) fn explain_disagreement(record: &FaultRecord) -> Option<String> {
     if !record.message.bytes().starts_with(Disagreement::MESSAGE.as_bytes()) {
         return None;
     }

@@ -1,15 +1,16 @@
 //! Turns a collective call into a plan, and launches the kernel for it.
 
+use warpwire_bootstrap::ensure;
 use warpwire_kernels::collectives::{
     self as kernels, Arithmetic, Label, MAX_COUNT, MAX_PIECES, Plan, Ranks, SPLITS_AT_ONCE,
 };
+use warpwire_runtime::identity::digest;
+use warpwire_runtime::layer;
 
 use super::builder::LINE;
 use super::call::{Elements, Operation, TYPE_NOTE};
 use super::choice::Division;
 use super::{Algorithm, Collectives, Operand, ReduceOp};
-use crate::error::ensure;
-use crate::identity::digest;
 use crate::{Arg, Grid, Holds, Result, Stream};
 
 /// A collective call, as the caller made it.
@@ -138,7 +139,7 @@ impl Request {
         // There a peer would overwrite what this rank has yet to send.
         let writable = !(self.operation == AllToAll && plan.in_place);
         // The three fit a note as they are, until a job has made millions of collective calls.
-        let note = match window.identity() {
+        let note = match layer::common_place(window) {
             Some((number @ ..0x20_0000, offset @ ..0x100_0000_0000)) => {
                 number << 41 | (offset as u64) << 1 | u64::from(writable)
             }
@@ -152,7 +153,7 @@ impl Collectives {
     pub(super) fn run(&self, stream: &Stream, mut request: Request) -> Result<()> {
         self.in_order(stream, request.operation, || {
             let (geometry, operation) = (&self.geometry, request.operation);
-            let mut plan = request.outline(self.devcomm.comm.rank(), geometry.ranks)?;
+            let mut plan = request.outline(self.devcomm.comm().rank(), geometry.ranks)?;
             self.compare_unlisted_type(stream, &request, &plan)?;
             (plan.label.note, plan.zero_copy) = request.window_note(&plan);
             let algorithm = self.algorithm(plan.part_bytes);
@@ -176,7 +177,8 @@ impl Collectives {
                 (plan.part_bytes, plan.input_stride, plan.output_stride) = (part, part, part);
                 plan.reduces = true;
                 // A reduction stores byte by byte where its target is not aligned.
-                plan.zero_copy &= request.output.bytes.offset.is_multiple_of(kernels::VECTOR_BYTES);
+                plan.zero_copy &=
+                    request.output.bytes.as_ptr().addr().is_multiple_of(kernels::VECTOR_BYTES);
             } else {
                 plan.zero_copy &= !plan.reduces;
             }
@@ -192,7 +194,7 @@ impl Collectives {
         [output_splits, input_splits]: [&[usize]; 2],
     ) -> Result<()> {
         self.in_order(stream, request.operation, || {
-            let (me, geometry) = (self.devcomm.comm.rank(), &self.geometry);
+            let (me, geometry) = (self.devcomm.comm().rank(), &self.geometry);
             let (ranks, dtype) = (geometry.ranks, request.input.dtype);
             let mut offsets = Vec::with_capacity(2 * (ranks + 1));
             let sides = [
@@ -242,7 +244,7 @@ impl Collectives {
         let Elements::Unlisted(name) = request.elements() else { return Ok(()) };
         let nothing = self.workspace.splits.slice(..0)?;
         let mut empty = Request::new(Operation::Barrier, &nothing, &nothing);
-        let mut plan = empty.outline(self.devcomm.comm.rank(), self.geometry.ranks)?;
+        let mut plan = empty.outline(self.devcomm.comm().rank(), self.geometry.ranks)?;
         (plan.label.call, plan.label.note) = (real.label.call, name | TYPE_NOTE);
         self.launch_staged(stream, plan, self.geometry.divide_staged(0), &empty)
     }

@@ -10,18 +10,18 @@ mod pairs;
 use std::fmt;
 
 pub use builder::CollectivesBuilder;
-pub(crate) use call::explain_disagreement;
 pub use choice::Algorithm;
 pub use operand::{Element, Operand};
 pub use pairs::Transfer;
+use warpwire_bootstrap::new_error;
 use warpwire_kernels::collectives::BlockState;
 pub use warpwire_kernels::collectives::{DType, ReduceOp};
+use warpwire_runtime::stream::Sequence;
 
 use self::builder::{Channels, Geometry, Workspace};
 use self::call::Operation;
 use self::launch::Request;
-use crate::stream::Sequence;
-use crate::{Communicator, DevComm, Error, Result, Stream};
+use crate::{Communicator, DevComm, Result, Stream};
 
 /// All-reduce and its kin among all ranks of a communicator, and sends and receives between any two.
 ///
@@ -197,7 +197,7 @@ impl Collectives {
         self.check()?;
         launch().map_err(|cause| {
             let error =
-                Error::new(cause.kind(), format!("{} was refused: {cause}", operation.name()));
+                new_error(cause.kind(), format!("{} was refused: {cause}", operation.name()));
             self.abort(&error.to_string());
             error
         })

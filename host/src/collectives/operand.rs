@@ -1,8 +1,10 @@
 //! The inputs and outputs of collectives, with their type known at run time.
 
+use warpwire_bootstrap::ensure;
+use warpwire_runtime::layer;
+
 use super::DType;
 use super::call::Elements;
-use crate::error::ensure;
 use crate::{Bf16, Buffer, F16, Pod, Result, Window};
 
 /// The types that have a [`DType`].
@@ -48,7 +50,10 @@ impl<T: Element> From<&Buffer<T>> for Operand {
 impl<T: Element> From<&Window<T>> for Operand {
     fn from(window: &Window<T>) -> Self {
         // Where some rank lacks part of it, it is a buffer like any other.
-        Self { window: window.identity().and(window.cast().ok()), ..Self::from(&window.local()) }
+        Self {
+            window: layer::common_place(window).and(window.cast().ok()),
+            ..Self::from(&window.local())
+        }
     }
 }
 

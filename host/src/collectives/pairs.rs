@@ -2,13 +2,13 @@
 
 use std::collections::HashMap;
 
+use warpwire_bootstrap::ensure;
 use warpwire_kernels::collectives::{self as kernels, BATCH, MAX_COUNT};
+use warpwire_runtime::identity::digest;
+use warpwire_runtime::stream::Sequence;
 
 use super::call::{Elements, Operation, TagForm};
 use super::{Collectives, Operand, ReduceOp};
-use crate::error::ensure;
-use crate::identity::digest;
-use crate::stream::Sequence;
 use crate::{Arg, Grid, Holds, Result, Stream};
 
 /// A send or a receive, for [`Collectives::batch`].
@@ -116,7 +116,7 @@ impl Collectives {
     }
 
     fn launch_rounds(&self, stream: &Stream, rounds: &[((usize, usize), &Transfer)]) -> Result<()> {
-        let (comm, channels) = (&self.devcomm.comm, &self.channels);
+        let (comm, channels) = (self.devcomm.comm(), &self.channels);
         // A round has at most a send and a receive, which must run together.
         let most_blocks = comm.sms().max(2);
         let mut rest = rounds;
@@ -142,7 +142,7 @@ impl Collectives {
     /// and then by how far round the ring they go. Both ends find the same round, so a batch that
     /// takes several launches cannot deadlock.
     fn rounds<'a>(&self, transfers: &'a [Transfer]) -> Result<Vec<((usize, usize), &'a Transfer)>> {
-        let (me, ranks) = (self.devcomm.comm.rank(), self.geometry.ranks);
+        let (me, ranks) = (self.devcomm.comm().rank(), self.geometry.ranks);
         let (mut repeats, mut rounds) = (HashMap::new(), Vec::new());
         for transfer @ &Transfer { ref data, peer, sends, .. } in transfers {
             ensure!(peer < ranks, "peer {peer} is out of range: the job has {ranks} ranks");

@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
+use warpwire_bootstrap::ensure;
 use warpwire_kernels::moe::Layout;
 
 use super::buffers::{ALIGN, Delivery, Exchange, Routing};
-use crate::error::ensure;
 use crate::{Buffer, Moe, MoeFormat, MoeShape, Pod, Result};
 
 /// What one dispatch delivered to this rank's experts, and the way back. Reuse it from call to
@@ -68,7 +68,7 @@ pub(super) struct Plan {
 impl Moe {
     /// Room for the result of a dispatch. It fails if `shape` does not fit the window.
     pub fn batch(&self, shape: MoeShape, format: MoeFormat) -> Result<Batch> {
-        self.batch_in(shape, format, &self.devcomm.comm.buffer(self.batch_bytes(shape, format)?)?)
+        self.batch_in(shape, format, &self.devcomm.comm().buffer(self.batch_bytes(shape, format)?)?)
     }
 
     /// The memory that such a batch takes on this rank.
@@ -111,7 +111,7 @@ impl Moe {
     }
 
     pub(super) fn plan(&self, shape: MoeShape, format: MoeFormat) -> Result<Plan> {
-        let (comm, exchange) = (&self.devcomm.comm, &self.exchange);
+        let (comm, exchange) = (self.devcomm.comm(), &self.exchange);
         let layout = shape.layout([comm.size(), self.blocks], format, !exchange.mask.is_empty())?;
         ensure!(
             layout.region_bytes <= exchange.region_bytes,

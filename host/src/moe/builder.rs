@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
+use warpwire_bootstrap::ensure;
 use warpwire_kernels::moe::BANKS;
+use warpwire_runtime::layer;
+use warpwire_runtime::stream::Sequence;
 
 use super::buffers::Exchange;
-use crate::error::ensure;
-use crate::stream::Sequence;
 use crate::{Communicator, Moe, MoeFormat, MoeShape, Requirements, Result};
 
 /// Options for a [`Moe`].
@@ -44,7 +45,7 @@ impl MoeBuilder {
 
     /// Collective: allocates a window of `bytes` on each rank. It serves every shape that fits.
     pub fn build(self, comm: &Communicator, bytes: usize) -> Result<Moe> {
-        let mut call = comm.0.control.begin("Moe::new");
+        let mut call = layer::begin(comm, "Moe::new");
         call.expect("size in bytes", bytes).expect("masking", self.masking);
         // Every block signals its mapped peers, so all ranks use as many as the smallest share allows.
         let blocks = call.gather(self.offer(comm, bytes))?.into_iter().fold(usize::MAX, usize::min);
@@ -53,8 +54,8 @@ impl MoeBuilder {
         let devcomm = comm.devcomm(self.requirements.signals(comm.size() + BANKS))?;
         let parts = Exchange::new(comm, bytes, blocks, self.masking)
             .and_then(|exchange| Ok((exchange, comm.buffer_from(&[1])?)));
-        let (exchange, one) = comm.0.control.begin("Moe::new").all_ok(parts)?;
-        Ok(Moe { devcomm, exchange, sequence: Sequence::new(comm.0.device), blocks, one })
+        let (exchange, one) = layer::begin(comm, "Moe::new").all_ok(parts)?;
+        Ok(Moe { devcomm, exchange, sequence: Sequence::new(comm), blocks, one })
     }
 
     /// Checks the options, and says how many blocks this rank can run.

@@ -7,16 +7,16 @@ pub(crate) mod prefill;
 pub(crate) mod raw;
 mod shape;
 
-use warpwire_kernels::moe::{self as kernels, Layout, Phases, THREADS};
-
 pub use batch::Batch;
 pub use buffers::ExpertOutputs;
 pub use builder::MoeBuilder;
 pub use shape::{MoeFormat, MoeShape};
+use warpwire_bootstrap::{ensure, error};
+use warpwire_kernels::moe::{self as kernels, Layout, Phases, THREADS};
+use warpwire_runtime::layer;
+use warpwire_runtime::stream::Sequence;
 
 use self::buffers::{Exchange, Outputs};
-use crate::error::{ensure, error};
-use crate::stream::Sequence;
 use crate::{Bf16, Buffer, Call, Communicator, DevComm, Grid, Pod, Result, Stream};
 
 /// More lanes would only cost the emulator time.
@@ -41,7 +41,7 @@ pub struct Moe {
 }
 
 /// The number of a `Moe`'s devcomm, and its rank.
-type Identity = (u64, crate::bootstrap::Token);
+type Identity = (u64, warpwire_bootstrap::Token);
 
 /// A call that has been sent. Pass it to [`Moe::receive`], before sending the call after the next.
 #[derive(Debug)]
@@ -56,7 +56,7 @@ impl Moe {
     /// Collective: an exchange with the default options, and just large enough for `shape`.
     pub fn new(comm: &Communicator, shape: MoeShape) -> Result<Self> {
         let MoeShape { experts, hidden, topk, max_tokens } = shape;
-        let mut call = comm.0.control.begin("Moe::new");
+        let mut call = layer::begin(comm, "Moe::new");
         call.expect("number of experts", experts).expect("hidden size", hidden);
         call.expect("topk", topk).expect("max_tokens", max_tokens);
         let bytes = call.all_ok(Self::builder().window_bytes(shape, comm.size()))?;
@@ -143,7 +143,7 @@ impl Moe {
 
     /// Masks `rank` for this rank's later calls, without waiting for it to miss a deadline.
     pub fn mask(&self, stream: &Stream, rank: usize) -> Result<()> {
-        let (comm, mask) = (&self.devcomm.comm, self.masked());
+        let (comm, mask) = (self.devcomm.comm(), self.masked());
         ensure!(!mask.is_empty(), "this Moe was built without masking");
         ensure!(rank < comm.size(), "rank {rank} is out of range: there are {}", comm.size());
         ensure!(rank != comm.rank(), "a rank cannot mask itself");
@@ -219,7 +219,7 @@ impl Moe {
     }
 
     fn grid(&self, layout: Layout, threads: usize) -> Grid {
-        let threads = if self.devcomm.comm.gpu().is_some() { threads } else { EMULATED_THREADS };
+        let threads = if self.devcomm.comm().gpu().is_some() { threads } else { EMULATED_THREADS };
         Grid::new(self.blocks, threads).shared_bytes(kernels::shared_bytes(layout.ranks))
     }
 
@@ -247,7 +247,7 @@ impl Moe {
     }
 
     fn identity(&self) -> Identity {
-        (self.devcomm.resources.status.devcomm, self.devcomm.comm.0.id)
+        layer::identity(&self.devcomm)
     }
 
     fn check_owner(&self, what: &str, owner: Identity) -> Result<()> {

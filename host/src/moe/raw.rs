@@ -2,12 +2,12 @@
 //!
 //! Making a [`Batch`](super::Batch) and its buffers each time would cost half as much as the launch.
 
+use warpwire_bootstrap::ensure;
 use warpwire_device::Span;
 use warpwire_kernels::moe::{self as kernels, Phases, THREADS};
 
 use super::batch::Plan;
 use super::buffers::Outputs;
-use crate::error::ensure;
 use crate::{
     Arg, Buffer, Call, Grid, Holds, Moe, MoeFormat, MoeShape, Pod, Result, SentCall, Stream,
 };
@@ -93,7 +93,7 @@ impl RawPlan {
         let calls = self.check(moe, tokens).and_then(|()| unsafe {
             let rows = span(outputs, rows * layout.hidden * 2)?;
             let outputs = Outputs {
-                rows: Buffer::from_raw_parts(&moe.devcomm.comm, rows.as_ptr(), rows.len())?,
+                rows: Buffer::from_raw_parts(moe.devcomm.comm(), rows.as_ptr(), rows.len())?,
                 window: moe.exchange.regions.slice(..0)?.cast()?,
             };
             let (routing, weights) =

@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
+use warpwire_bootstrap::ensure;
 use warpwire_kernels::moe::{Format, Layout, MAX_EXPERTS, MAX_TOPK};
 
 use crate::Result;
-use crate::error::ensure;
 
 /// The sizes of a layer's all-to-all. They are the same on all ranks, and each is at least one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,1 +1,1 @@
-../../../device/kernels/src/cli/script.rs
+../../../benches/harness/kernels/src/script.rs

@@ -1,6 +1,6 @@
 //! Random programs give what they would if all ranks' calls ran one after another.
 
-#[path = "../../../host/cli/src/bench/soak/model/mod.rs"]
+#[path = "../../../benches/harness/src/bench/soak/model/mod.rs"]
 mod sequential;
 
 use warpwire::Requirements;

@@ -22,7 +22,7 @@ fn await_signal(rank: &Rank, rma: &Rma, peer: usize) -> Result<()> {
 
 fn await_gone(comm: &Communicator, rank: usize) {
     let began = std::time::Instant::now();
-    while comm.__check_present(&[rank]).is_ok() {
+    while warpwire_runtime::layer::check_present(comm, &[rank]).is_ok() {
         assert!(began.elapsed() < super::HANG_GUARD, "rank {rank} never went");
         std::thread::sleep(Duration::from_millis(5));
     }

@@ -7,7 +7,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use warpwire::{
     Collectives, Communicator, Job, Location, ReduceOp, Requirements, Result, Rma, Route, Window,
 };
-use warpwire_proxy::softnic;
+use warpwire_softnic as softnic;
 use warpwire_suite::barriers;
 
 use super::children::{Process, child_case};

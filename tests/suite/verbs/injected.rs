@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use warpwire::{Builder, Communicator, ErrorKind, Requirements, Result, Route};
-use warpwire_proxy::softnic::{self, Fault, Nic};
+use warpwire_softnic as softnic;
+use warpwire_softnic::{Fault, Nic};
 
 use super::Exchange;
 use crate::common::{Rank, Setup, assert_error, have_gpu};

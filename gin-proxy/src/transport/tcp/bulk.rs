@@ -7,10 +7,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use crossbeam_channel::{Receiver, Sender, TryRecvError};
+use warpwire_task::{Idler, Runner, Step, Task};
 
 use super::connection::Order;
 use super::lane::Lane;
-use crate::{Idler, Runner, Step, Task};
 
 /// A lane with its own task.
 pub(super) struct Bulk {

@@ -5,10 +5,11 @@ use std::io;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use warpwire_task::clock::Instant;
+
 use super::connect::{GREETING_BYTES, MOST_STRANGERS};
 use super::socket::is_passing;
 use super::{Greeting, Socket};
-use crate::clock::Instant;
 use crate::transport::plugin::{Listener, Transport};
 
 const PAUSE: Duration = Duration::from_micros(200);

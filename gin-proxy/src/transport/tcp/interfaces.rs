@@ -5,8 +5,7 @@ use std::net::IpAddr;
 use std::str::FromStr;
 
 use ipnet::IpNet;
-
-use crate::filter;
+use warpwire_rdma::filter;
 
 /// One address of a network interface.
 #[derive(Clone, Debug, PartialEq, Eq)]

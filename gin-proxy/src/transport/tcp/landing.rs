@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 use warpwire_abi::{Delivery, Place};
+use warpwire_task::Backlog;
 
 use super::frame::violation;
 use super::staging::{Lease, Pool};

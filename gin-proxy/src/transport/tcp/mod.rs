@@ -35,6 +35,7 @@ pub use frame::MAX_PAYLOAD;
 pub use interfaces::{Interface, InterfaceFilter, interfaces};
 pub use socket::Socket;
 use warpwire_abi::Place;
+use warpwire_task::Waker;
 
 use self::bulk::Bulk;
 use self::connection::Order;
@@ -42,7 +43,7 @@ use self::frame::{Frame, Kind};
 use self::lane::Lane;
 use self::receipt::Receipt;
 use super::{Event, Motion, Token, Transport, Work};
-use crate::{Inbox, Waker, Windows};
+use crate::{Inbox, Windows};
 
 /// From this size on, a transfer leaves the first lane.
 const BULK_BYTES: u64 = 128 << 10;

@@ -5,7 +5,8 @@ use std::net::{Shutdown, TcpStream};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::ptr::{slice_from_raw_parts, slice_from_raw_parts_mut};
 
-use crate::fork::close_in_children;
+use warpwire_task::fork::close_in_children;
+
 use crate::transport::plugin::Channel;
 
 /// A connected stream of bytes.

@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use warpwire_abi::Place;
 use warpwire_abi::gdaki::Segment;
+use warpwire_rdma::Keys;
 
 use super::batches::{Batches, Ticket};
 use super::link::Link;
 use super::pinned::Pinned;
 use super::request::{Keyed, Request, Verb, WINDOW};
-use crate::rdma::Keys;
 use crate::transport::{Motion, Work};
 use crate::{Region, Windows};
 

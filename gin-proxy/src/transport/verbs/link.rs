@@ -3,12 +3,13 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use warpwire_rdma::sys;
+use warpwire_task::clock::Instant;
+
 use super::batches::Batches;
 use super::control::Step;
 use super::queue::{CHAIN, Queue};
 use super::request::{self, Keyed, Request, Verb, WINDOW};
-use crate::clock::Instant;
-use crate::sys;
 
 /// The longest pause between attempts to connect again.
 const LONGEST_PAUSE: Duration = Duration::from_millis(50);

@@ -28,6 +28,7 @@ use crossbeam_channel::{Receiver, Sender};
 pub use group::{Group, GroupSpec};
 pub use pinned::Pinned;
 pub use trial::reports_psns;
+use warpwire_rdma::Nic;
 
 use self::control::{Control, Message};
 use self::link::Failure;
@@ -35,7 +36,6 @@ use self::request::Keyed;
 use super::tcp::LANE_STAGING_BYTES;
 use super::tcp::landing::Staged;
 use super::{Event, Token, Transport, Work};
-use crate::rdma::Nic;
 use crate::{Inbox, Region, Windows};
 
 /// The most bytes in one request, even if the port takes more.

@@ -2,11 +2,12 @@
 
 use std::io::ErrorKind;
 
+use warpwire_rdma::sys;
+
 use super::Verbs;
 use super::control::Message;
 use super::link::Failure;
 use super::queue::{UNSETTLED, explain};
-use crate::sys;
 use crate::transport::Event;
 
 impl Verbs {

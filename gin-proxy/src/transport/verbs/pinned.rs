@@ -6,9 +6,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use memmap2::{MmapMut, MmapRaw};
+use warpwire_rdma::{MemoryRegion, Nic, Ordering, Source};
 
 use super::request::Keyed;
-use crate::rdma::{MemoryRegion, Nic, Ordering, Source};
 
 type Owner = Arc<dyn Any + Send + Sync>;
 

@@ -5,9 +5,9 @@ use std::mem::MaybeUninit;
 use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
 
+use warpwire_rdma::{Address, Nic, done, entry, made, sys};
+
 use super::request::{Keyed, Request, Verb};
-use crate::rdma::{Address, Nic, done, made};
-use crate::{entry, sys};
 
 /// The most requests that are posted with one call, and completions that are taken with one.
 pub(super) const CHAIN: usize = 64;

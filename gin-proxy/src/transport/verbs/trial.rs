@@ -5,13 +5,13 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use warpwire_rdma::{Nic, sys};
+use warpwire_task::clock::Instant;
+
 use super::link::Link;
 use super::pinned::Pinned;
 use super::queue::{Completions, Path, Queue, explain};
 use super::request::{self, Request, Verb};
-use crate::clock::Instant;
-use crate::rdma::Nic;
-use crate::sys;
 
 /// Room for the longest packet and a little more.
 const ROW_BYTES: u64 = 4096 + 8;

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use warpwire_proxy::transport::{Event, Token};
 use warpwire_proxy::{Engine, Transport};
+use warpwire_task::Backlog;
 
 use super::wire::{self, Header};
 use super::{DATA, IN_PLACE, MODES, Rank, SIGNAL, WINDOW, drive, send};

@@ -5,6 +5,7 @@ use std::io::Read;
 use warpwire_abi::InboxRing;
 use warpwire_proxy::transport::tcp::MAX_PAYLOAD;
 use warpwire_proxy::transport::{Motion, Work};
+use warpwire_task::Backlog;
 
 use super::wire::{self, Header};
 use super::{

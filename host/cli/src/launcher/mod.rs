@@ -16,10 +16,10 @@ use anyhow::{Context, Result, anyhow, ensure};
 use rustix::process::{self, Pid, WaitOptions};
 use socket2::{Domain, Socket, Type};
 use warpwire::{Job, MAX_RANKS};
+use warpwire_harness::console::complain;
+use warpwire_harness::ranks::from_one_to;
 
 use self::signals::Signals;
-use crate::console::complain;
-use crate::ranks::from_one_to;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {

@@ -8,10 +8,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use rustix::io::Errno;
 use rustix::process::{self, Pid, Signal, WaitOptions, WaitStatus};
+use warpwire_harness::console::complain;
 
 use super::descendants;
 use super::signals::{Interruption, Signals, name};
-use crate::console::complain;
 
 /// How long processes get to end by themselves once the job is over, and again after SIGTERM.
 const GRACE: Duration = Duration::from_secs(3);

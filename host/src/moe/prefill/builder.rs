@@ -3,14 +3,15 @@
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
+use warpwire_bootstrap::ensure;
 use warpwire_kernels::moe::prefill::Shape;
 use warpwire_kernels::moe::{MAX_EXPERTS, MAX_TOPK};
+use warpwire_runtime::layer;
+use warpwire_runtime::stream::Sequence;
 
 use super::Prefill;
 use super::buffers::{Exchange, Parts};
 use super::flows::Hosts;
-use crate::error::ensure;
-use crate::stream::Sequence;
 use crate::{Bf16, Communicator, MAX_RANKS, MoeShape, Requirements, Result};
 
 const DEFAULT_SMS: usize = 24;
@@ -62,11 +63,11 @@ impl PrefillBuilder {
     /// Collective: allocates the exchange.
     pub fn build(self, comm: &Communicator) -> Result<Prefill> {
         let MoeShape { experts, hidden, topk, max_tokens } = self.shape;
-        let mut call = comm.0.control.begin("Prefill::new");
+        let mut call = layer::begin(comm, "Prefill::new");
         call.expect("number of experts", experts).expect("hidden size", hidden);
         call.expect("topk", topk).expect("max_tokens", max_tokens);
         call.expect("step_bytes", self.step_bytes);
-        let offer = (comm.sms().min(self.sms), comm.0.topology.direct[0]);
+        let offer = (comm.sms().min(self.sms), layer::first_direct_rank(comm));
         let offers = call.gather(self.check(comm.size()).map(|()| offer))?;
         drop(call);
 
@@ -79,8 +80,8 @@ impl PrefillBuilder {
             self.requirements.barriers(blocks).signals(blocks * shape.network_slots as usize),
         )?;
         let exchange = Exchange::new(comm, shape, &hosts);
-        let exchange = comm.0.control.begin("Prefill::new").all_ok(exchange)?;
-        let (sequence, routed) = (Sequence::new(comm.0.device), AtomicU64::new(0));
+        let exchange = layer::begin(comm, "Prefill::new").all_ok(exchange)?;
+        let (sequence, routed) = (Sequence::new(comm), AtomicU64::new(0));
         Ok(Prefill { devcomm, exchange, sequence, hosts, shape: self.shape, routed })
     }
 

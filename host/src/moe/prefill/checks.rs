@@ -1,11 +1,11 @@
 //! What a call must be given, and what the kernels are told of it.
 
+use warpwire_bootstrap::{ensure, error};
 use warpwire_kernels::moe::prefill::Transfer;
+use warpwire_runtime::identity::digest;
 
 use super::builder::max_row_bytes;
 use super::{Prefill, Routing};
-use crate::error::{ensure, error};
-use crate::identity::digest;
 use crate::moe::check_len;
 use crate::{Buffer, Pod, Result};
 

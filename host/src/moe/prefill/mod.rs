@@ -9,19 +9,19 @@ mod routing;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use warpwire_kernels::moe::prefill as kernels;
-
 pub use buffers::{PrefillLayout, TopK};
 pub use builder::PrefillBuilder;
 pub use routing::{RoutedCounts, Routing};
+use warpwire_bootstrap::ensure;
+use warpwire_kernels::moe::prefill as kernels;
+use warpwire_runtime::identity::element_name;
+use warpwire_runtime::layer;
+use warpwire_runtime::stream::Sequence;
 
 use self::buffers::{Exchange, Routes};
 use self::checks::{Kind, count_rows};
 use self::flows::Hosts;
 use super::check_len;
-use crate::error::ensure;
-use crate::identity::element_name;
-use crate::stream::Sequence;
 use crate::{
     Bf16, Buffer, Call, Communicator, DevComm, Grid, MoeShape, Pod, Result, Stream, Window,
 };
@@ -73,7 +73,7 @@ impl Prefill {
     /// The experts of this rank. Expert `e` lives on rank `e / ceil(experts / ranks)`, so the last
     /// ranks can have fewer, or none.
     pub fn local_experts(&self) -> Range<usize> {
-        self.shape.experts_of(self.devcomm.comm.rank(), self.devcomm.comm.size())
+        self.shape.experts_of(self.devcomm.comm().rank(), self.devcomm.comm().size())
     }
 
     /// How many hosts there are: groups of ranks that map each other's memory.
@@ -93,7 +93,7 @@ impl Prefill {
 
     /// The most rows that a rank can receive: one for each token of each rank.
     pub fn max_rows(&self) -> usize {
-        self.devcomm.comm.size() * self.shape.max_tokens
+        self.devcomm.comm().size() * self.shape.max_tokens
     }
 
     /// Synchronises `stream`, and says what this rank has sent so far.
@@ -115,7 +115,7 @@ impl Prefill {
 
     /// Room for a routing.
     pub fn routing(&self) -> Result<Routing> {
-        self.routing_in(&self.devcomm.comm.buffer(self.routing_bytes())?)
+        self.routing_in(&self.devcomm.comm().buffer(self.routing_bytes())?)
     }
 
     /// The memory that a routing takes.
@@ -231,7 +231,7 @@ impl Prefill {
     ) -> Result<()> {
         self.launch(stream, MOVING, || {
             let (element, local) = (element_name::<T>(), rows.local());
-            let kind = Kind::DispatchToWindow(&element, rows.place());
+            let kind = Kind::DispatchToWindow(&element, layer::place(rows));
             let transfer = self.transfer(kind, routing, width, ("x", x), ("rows", &local))?;
             let (x, local, window) = (x.cast()?, local.cast()?, rows.cast()?);
             Ok(kernels::dispatch(&self.exchange, &routing.routes, transfer, &x, &local, &window))
@@ -290,14 +290,14 @@ impl Prefill {
         call: impl FnOnce() -> Result<Call>,
     ) -> Result<()> {
         // More lanes would only cost the emulator time.
-        let threads = if self.devcomm.comm.gpu().is_some() { threads } else { 64 };
+        let threads = if self.devcomm.comm().gpu().is_some() { threads } else { 64 };
         let grid = Grid::new(self.sms(), threads).shared_bytes(threads / 32 * warp_shared_bytes);
         let launched = self.sequence.run(stream, || self.devcomm.launch(stream, grid, call()?));
         launched.inspect_err(|error| self.devcomm.abort(&error.to_string()))
     }
 
-    fn identity(&self) -> (u64, crate::bootstrap::Token) {
-        (self.devcomm.resources.status.devcomm, self.devcomm.comm.0.id)
+    fn identity(&self) -> (u64, warpwire_bootstrap::Token) {
+        layer::identity(&self.devcomm)
     }
 }
 

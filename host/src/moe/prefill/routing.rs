@@ -1,7 +1,8 @@
 //! The handle that dispatches and combines follow.
 
+use warpwire_bootstrap::Token;
+
 use super::buffers::Routes;
-use crate::bootstrap::Token;
 use crate::{Buffer, Result, Stream};
 
 /// Where one batch of tokens goes, as [`Prefill::route`](crate::Prefill::route) found it. Any number of

@@ -7,13 +7,14 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
+use warpwire_rdma::{Address, Nic};
+
 use super::batches::Batches;
 use super::link::Link;
 use super::mailbox::{Mailbox, Shape};
 use super::pinned::Pinned;
 use super::queue::{Completions, Path, Queue};
 use super::request::Keyed;
-use crate::rdma::{Address, Nic};
 
 /// Contexts share queue pairs beyond this many to one peer, or this many to all.
 const LINKS_EACH: usize = 32;

@@ -1,7 +1,8 @@
 //! A group at work: posting, completions, and the steps of recovery.
 
+use warpwire_rdma::sys;
+
 use super::Group;
-use crate::sys;
 use crate::transport::verbs::Shared;
 use crate::transport::verbs::batches::Batches;
 use crate::transport::verbs::control::{Message, Step};

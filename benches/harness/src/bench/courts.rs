@@ -1,0 +1,72 @@
+//! Where ping-pongs are played.
+//!
+//! On an H100 a round trip varies by half a microsecond with the SMs that play and with where in L2 the
+//! words lie. So launches take turns on many places, and each sample is the mean of several.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use warpwire::{Communicator, Grid};
+use warpwire_harness_kernels::bench::Court;
+
+use super::{Bench, over_network};
+
+const COURTS: usize = 173;
+const BYTES_APART: usize = 4224;
+/// What a signal takes up.
+pub(super) const SIGNAL_BYTES: usize = 64;
+/// The room that all courts need, beyond that of one.
+pub(super) const SPREAD_BYTES: usize = COURTS * BYTES_APART;
+/// The launches in a sample.
+const LAUNCHES: u64 = 8;
+
+pub(super) struct Courts {
+    rank: usize,
+    /// The blocks that take turns.
+    seats: usize,
+    launches: usize,
+    played: [u64; COURTS],
+}
+
+/// One launch's place.
+pub(super) struct Turn {
+    /// The offset of its bytes in every buffer.
+    pub(super) at: usize,
+    pub(super) court: Court,
+    pub(super) grid: Grid,
+}
+
+impl Courts {
+    pub(super) fn new(comm: &Communicator) -> Self {
+        let seats = if comm.gpu().is_some() { comm.sms().max(1) } else { 1 };
+        Self { rank: comm.rank(), seats, launches: 0, played: [0; COURTS] }
+    }
+
+    pub(super) fn next(&mut self, threads: usize, rounds: u64) -> Turn {
+        self.launches += 1;
+        let (index, seat) =
+            (self.launches % COURTS, self.launches * (1 + 6 * self.rank) % self.seats);
+        let (at, played) = (index * BYTES_APART, self.played[index]);
+        self.played[index] += rounds;
+        let court = [(at / SIGNAL_BYTES) as u64, played, seat as u64];
+        Turn { at, court, grid: Grid::new(self.seats, threads.next_multiple_of(32)) }
+    }
+}
+
+/// Collective: the microseconds of a round trip of `bytes`. `play` times that many rounds on the next court.
+pub(super) fn round_trip(
+    bench: &Bench<'_>,
+    bytes: usize,
+    mut play: impl FnMut(u64) -> Result<Duration>,
+) -> Result<f64> {
+    // The most rounds in a sample, the most bytes that they send each way, and its launches.
+    let (most, worth, launches) = match (bench.setup.is_fast(), over_network(bench.comm)?) {
+        (true, false) => (bench.rounds(), 64 << 20, LAUNCHES),
+        (true, true) => (bench.rounds() / 5, 8 << 20, 1),
+        (false, _) => (bench.rounds(), 1 << 20, 1),
+    };
+    let rounds = (most.min(worth / bytes as u64) / launches).max(1);
+    let seconds = bench
+        .median(format!("latency, {bytes} B"), || (0..launches).map(|_| play(rounds)).sum())?;
+    Ok(seconds * 1e6 / (launches * rounds) as f64)
+}

@@ -1,0 +1,119 @@
+//! The proxy's ring, with a transport that sends nothing, beside the cost of one word each way.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use warpwire::{Communicator, Grid, Requirements, Stream};
+use warpwire_harness_kernels::ring::{ring_flood, ring_round_trips, word_round_trips};
+
+use super::{Bench, Row};
+use crate::timing;
+
+/// Producers as blocks, threads, and lanes of each warp that take part.
+const PATTERNS: [(usize, usize, usize); 4] =
+    [(1, 32, 1), (4, 1024, 1), (1, 1024, 32), (4, 1024, 32)];
+
+/// Only rank 0 measures, in a communicator of its own.
+pub(super) fn run(bench: &Bench<'_>) -> Result<Vec<Row>> {
+    let mut rows = Vec::new();
+    if bench.comm.rank() == 0 {
+        let tally = Arc::new([AtomicU64::new(0), AtomicU64::new(0)]);
+        let builder = Communicator::builder().device(bench.comm.device()).__discard(tally.clone());
+        let builder = bench.comm.gpu().map_or(builder.clone(), |gpu| builder.gpu(gpu.ordinal));
+        let iters = bench.iters.min(5);
+        bench.progress.set_message("ring");
+        rows = builder.run_threads(1, |comm| measure(comm, &tally, iters))?.remove(0);
+    }
+    bench.comm.barrier()?;
+    Ok(rows)
+}
+
+fn measure(comm: &Communicator, tally: &[AtomicU64; 2], iters: usize) -> Result<Vec<Row>> {
+    let (stream, on_gpu) = (comm.stream()?, comm.gpu().is_some());
+    let (window, elapsed_ns) = (comm.window::<u64>("target", 1)?, comm.buffer(1)?);
+    let devcomm = comm.devcomm(Requirements::new().queue_depth(4096))?;
+    let check = |producers: usize, rounds: u64| {
+        let seen = tally.each_ref().map(|word| word.swap(0, Ordering::Relaxed));
+        let sent = [rounds, rounds * (rounds + 1) / 2].map(|each| each * producers as u64);
+        ensure!(
+            seen == sent,
+            "mismatch: the count and sum of the values are {seen:?}, and should be {sent:?}"
+        );
+        Ok(())
+    };
+
+    let rounds = if on_gpu { 2000 } else { 20 };
+    let floor = floor(comm, &stream, rounds, iters)? / rounds as f64;
+    let round_trip = timing::median(iters, || {
+        devcomm.launch(
+            &stream,
+            Grid::new(1, 32),
+            ring_round_trips(&window, rounds, &elapsed_ns),
+        )?;
+        let elapsed = Duration::from_nanos(stream.read(&elapsed_ns)?[0]);
+        check(1, rounds).map(|()| elapsed)
+    })? / rounds as f64;
+    let mut rows = vec![
+        Row::new("word_round_trip", &[], floor * 1e6, "us"),
+        Row::new("ring_round_trip", &[], round_trip * 1e6, "us"),
+        Row::new("ring_over_word", &[], round_trip / floor, "ratio"),
+    ];
+
+    // A reservation takes a tenth longer from an SM that is far from its word in L2.
+    let placements = if on_gpu { 13 } else { 1 };
+    for fence in [0, 1] {
+        for (blocks, threads, lanes) in PATTERNS {
+            let producers = blocks * threads / 32 * lanes;
+            let rounds = if on_gpu { ((1 << 20) / producers).min(2048) } else { 2 };
+            let flood = |placement: usize| {
+                let idle = placement * comm.sms().saturating_sub(blocks) / placements;
+                let call =
+                    ring_flood(&window, lanes as u32, rounds as u32, fence as u32, idle as u32);
+                let grid = Grid::new(idle + blocks, threads);
+                let elapsed = stream.time(|| devcomm.launch(&stream, grid, &call))?;
+                check(producers, rounds as u64).map(|()| elapsed)
+            };
+            let seconds = timing::median(iters, || (0..placements).map(flood).sum())?;
+            let rate = (placements * producers * rounds) as f64 / seconds / 1e6;
+            rows.push(Row::new(
+                "ring_rate",
+                &[("producers", producers), ("fence", fence)],
+                rate,
+                "M/s",
+            ));
+        }
+    }
+    Ok(rows)
+}
+
+/// The seconds that `rounds` bare words take from a kernel to a spinning CPU thread and back.
+fn floor(comm: &Communicator, stream: &Stream, rounds: u64, iters: usize) -> Result<f64> {
+    let (words, elapsed_ns) = (comm.host_buffer::<u64>(32)?, comm.buffer(1)?);
+    let (question, answer) = (words.slice(..1)?, words.slice(16..17)?);
+    // SAFETY: the buffer is host memory and outlives both, and the kernel's accesses are atomic too.
+    let (asked, answered) =
+        unsafe { (AtomicU64::from_ptr(question.as_ptr()), AtomicU64::from_ptr(answer.as_ptr())) };
+    let (devcomm, done, mut played) =
+        (comm.devcomm(Requirements::new())?, AtomicBool::new(false), 0);
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            let mut last = 0;
+            while !done.load(Ordering::Relaxed) {
+                let round = asked.load(Ordering::Relaxed);
+                if std::mem::replace(&mut last, round) != round {
+                    answered.store(round, Ordering::Relaxed);
+                }
+            }
+        });
+        let seconds = timing::median(iters, || {
+            let call = word_round_trips(&question, &answer, played, rounds, &elapsed_ns);
+            played += rounds;
+            devcomm.launch(stream, Grid::new(1, 32), call)?;
+            Ok(Duration::from_nanos(stream.read(&elapsed_ns)?[0]))
+        });
+        done.store(true, Ordering::Relaxed);
+        seconds
+    })
+}

@@ -1,0 +1,43 @@
+//! What the verbs transport and GDAKI have in common: an open NIC, and memory registered with it.
+//!
+//! This crate is internal.
+
+mod choice;
+mod device;
+pub mod devx;
+pub mod filter;
+mod memory;
+mod nic;
+pub mod sys;
+
+use std::cell::Cell;
+use std::io;
+use std::ptr::NonNull;
+
+pub use choice::{Choice, NicFilter};
+pub use memory::{Keys, MemoryRegion, Ordering, Source};
+pub use nic::{Address, Nic, Tuning};
+
+thread_local! {
+    /// Why this thread's last call failed, if the provider can say more than `errno` does.
+    pub static PROVIDERS_REASON: Cell<Option<String>> = const { Cell::new(None) };
+}
+
+/// The result of a call that gives null and sets `errno` when it fails.
+pub fn made<T>(call: &str, object: *mut T) -> io::Result<NonNull<T>> {
+    NonNull::new(object).ok_or_else(|| failed(call, io::Error::last_os_error()))
+}
+
+/// The result of a call that returns an error number, or else -1 and sets `errno`.
+pub fn done(call: &str, status: i32) -> io::Result<()> {
+    match status {
+        0 => Ok(()),
+        ..0 => Err(failed(call, io::Error::last_os_error())),
+        _ => Err(failed(call, io::Error::from_raw_os_error(status))),
+    }
+}
+
+fn failed(call: &str, cause: io::Error) -> io::Error {
+    let why = PROVIDERS_REASON.take().map(|why| format!(": {why}")).unwrap_or_default();
+    io::Error::new(cause.kind(), format!("{call} failed: {cause}{why}"))
+}

@@ -1,0 +1,116 @@
+//! A listener on every rank, so that the survivors can find each other when the hub is gone.
+//!
+//! No thread serves a door. The system queues its callers until the rank comes to a
+//! [muster](super::muster), and refuses them once the rank has died.
+
+use std::collections::BTreeSet;
+use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use super::wire::Key;
+use super::{Link, Token, job};
+use crate::{Context, Result, error};
+
+const PROBE_PATIENCE: Duration = Duration::from_secs(2);
+
+/// This rank's door, before it knows the others'.
+pub struct Door {
+    listener: TcpListener,
+    /// A loopback address in a job of several machines stands for rank 0's machine.
+    pub address: SocketAddr,
+}
+
+/// The doors of a communicator. Those that shrink from it use the same, and so ranks can meet even
+/// if a shrink has succeeded on only some. A *seat* is a rank of the first.
+pub struct Doors {
+    pub(super) listener: TcpListener,
+    pub(super) key: Key,
+    pub(super) me: usize,
+    pub(super) addresses: Vec<SocketAddr>,
+    /// Behind a firewall every peer would look dead, and each rank would go on alone.
+    pub(super) reachable: Result<()>,
+    pub(super) history: Mutex<History>,
+}
+
+#[derive(Default)]
+pub(super) struct History {
+    /// That of the last verdict.
+    pub(super) generation: u64,
+    /// The seats that verdicts have left out. They never return.
+    pub(super) out: BTreeSet<usize>,
+}
+
+impl Door {
+    /// Listens on the address from which this rank reaches rank 0.
+    pub fn open(link: &Link, one_machine: bool) -> Result<Self> {
+        let own = link.ends.0;
+        let hidden = own.ip().is_loopback() && !one_machine;
+        let listener = listen(if hidden { job::everywhere(own) } else { own }.ip())?;
+        let ready = || {
+            listener.set_nonblocking(true)?;
+            listener.local_addr()
+        };
+        let port = ready().cannot("set up the listener for recovery")?.port();
+        Ok(Self { listener, address: SocketAddr::new(own.ip(), port) })
+    }
+
+    /// `remote` are the ranks on other machines, and `nonce` is the same on all ranks.
+    pub fn among(
+        self,
+        link: &Link,
+        mut addresses: Vec<SocketAddr>,
+        remote: &[usize],
+        nonce: Token,
+    ) -> Doors {
+        let root = link.ends.1.ip();
+        for &rank in remote {
+            if addresses[rank].ip().is_loopback() {
+                addresses[rank].set_ip(root);
+            }
+        }
+        let probe = |&rank: &usize| {
+            let at = addresses[rank];
+            TcpStream::connect_timeout(&at, PROBE_PATIENCE).map(drop).map_err(|cause| {
+                error!(
+                    Unavailable,
+                    "cannot shrink: rank {rank} never could be reached at {at}: {cause}"
+                )
+            })
+        };
+        let reachable = remote.get(link.rank % remote.len().max(1)).map_or(Ok(()), probe);
+        Doors {
+            listener: self.listener,
+            key: Key::new(&link.derive_key(nonce)),
+            me: link.rank,
+            addresses,
+            reachable,
+            history: Mutex::default(),
+        }
+    }
+}
+
+impl Doors {
+    /// A listener for a new hub, which the others reach as they reach this door, and its port.
+    pub fn listen_beside(&self) -> Result<(TcpListener, u16)> {
+        let port_of = |listener: &TcpListener| listener.local_addr().cannot("read an address");
+        let listener = listen(port_of(&self.listener)?.ip())?;
+        let port = port_of(&listener)?.port();
+        Ok((listener, port))
+    }
+
+    /// Whether the ranks can call each other, as far as this one has tried.
+    pub fn are_reachable(&self) -> bool {
+        self.reachable.is_ok()
+    }
+
+    /// Where this rank reaches such a listener of `seat`.
+    pub fn beside(&self, seat: usize, port: u16) -> SocketAddr {
+        SocketAddr::new(self.addresses[seat].ip(), port)
+    }
+}
+
+fn listen(address: IpAddr) -> Result<TcpListener> {
+    super::bind((address, 0)).cannot(format_args!("listen at {address}"))
+}

@@ -1,0 +1,323 @@
+//! The hub: a task on rank 0, or on its successor, that serves every rank's link.
+
+mod admission;
+mod connection;
+mod probes;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::io;
+use std::net::{SocketAddr, TcpListener};
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags};
+use warpwire_task::clock::Instant;
+
+pub(super) use self::admission::turn_away;
+use self::connection::{Connection, Role};
+use self::probes::Probes;
+use super::reactor::{HUBS, Task};
+use super::round::{self, Part};
+use super::wire::{self, Farewell, FromHub, Key, ToHub};
+use crate::{Context, Result};
+
+/// How long ranks have to answer a roll call.
+const ROLL_PATIENCE: Duration = Duration::from_millis(500);
+/// The most callers that are taken between two looks at all sockets.
+const CALLERS_PER_TURN: usize = 16;
+
+struct Hub {
+    /// The rank in whose process it runs.
+    host: usize,
+    /// Closed once every rank has joined.
+    listener: Option<TcpListener>,
+    key: Key,
+    connections: Vec<Connection>,
+    joined: Vec<bool>,
+    /// The ranks that callers with a wrong key claimed to be.
+    refused: BTreeSet<usize>,
+    /// Ranks that have left the communicator, one way or another.
+    departed: Vec<Option<Farewell>>,
+    /// Those of them that will send nothing more.
+    ended: Vec<bool>,
+    /// Ranks whose goodbye to an earlier hub may not have been repeated yet.
+    resuming: Vec<bool>,
+    probes: Probes,
+    /// The round under way, by rank, and when its most impatient member gives up.
+    parts: BTreeMap<usize, Part>,
+    deadline: Option<Instant>,
+    /// What has been announced in this turn.
+    unpublished: Vec<u8>,
+    /// What ranks that join late must still hear.
+    news: Vec<u8>,
+    /// The roll call under way: when it ends, and who has yet to answer.
+    roll: Option<(Instant, BTreeSet<usize>)>,
+    /// For each id that some rank has retired, the ranks that may still use it.
+    retiring: HashMap<u32, HashSet<usize>>,
+}
+
+/// Serves until every rank that joined has closed its link.
+pub(super) fn spawn(listener: TcpListener, size: usize, key: Key) -> Result<()> {
+    HUBS.spawn(Hub::new(listener, (0, size), key)?)
+}
+
+/// The same on rank `host`, after an earlier hub has ended. Only it and the ranks that are `awaited` are
+/// left, and those listen at these addresses.
+pub(super) fn succeed(
+    listener: TcpListener,
+    (host, size): (usize, usize),
+    key: Key,
+    awaited: &[(usize, SocketAddr)],
+) -> Result<()> {
+    warpwire_task::fork::close_in_children(&listener);
+    let mut hub = Hub::new(listener, (host, size), key)?;
+    let mut left = vec![false; size];
+    left[host] = true;
+    awaited.iter().for_each(|&(rank, address)| left[rank] = hub.probes.start(rank, address));
+    (0..size).filter(|&rank| !left[rank]).for_each(|rank| hub.write_off(rank));
+    HUBS.spawn(hub)
+}
+
+impl Task for Hub {
+    fn watch<'a>(&'a self, watched: &mut Vec<PollFd<'a>>) -> Option<Duration> {
+        watched.extend(self.connections.iter().map(|connection| {
+            let room = connection.stalled.map_or(PollFlags::empty(), |_| PollFlags::OUT);
+            PollFd::new(&connection.socket, PollFlags::IN | room)
+        }));
+        self.probes.watch(watched);
+        watched.extend(self.listener.iter().map(|listener| PollFd::new(listener, PollFlags::IN)));
+        let stalled = self.connections.iter().filter_map(|connection| connection.stalled);
+        let next = stalled.chain(self.deadline).chain(self.roll.as_ref().map(|roll| roll.0)).min();
+        next.map(|deadline| deadline.saturating_duration_since(Instant::now()))
+    }
+
+    fn turn(&mut self, events: &[PollFlags]) -> bool {
+        let (connections, probes) = events.split_at(self.connections.len());
+        for (index, _) in connections.iter().enumerate().filter(|(_, events)| !events.is_empty()) {
+            if let Err(cause) = self.read(index) {
+                tracing::debug!(%cause, "closing a control connection");
+                self.connections[index].open = false;
+            }
+        }
+        for rank in self.probes.ended(probes, &self.joined) {
+            self.write_off(rank);
+        }
+        for _ in 0..CALLERS_PER_TURN {
+            if !self.accept() {
+                break;
+            }
+        }
+        if let Some((_, silent)) =
+            self.roll.take_if(|(end, silent)| silent.is_empty() || *end <= Instant::now())
+        {
+            self.announce(&FromHub::Silent(silent.into_iter().collect()));
+        }
+        if self.deadline.take_if(|deadline| *deadline <= Instant::now()).is_some() {
+            self.explain_refusals();
+            let missing = (0..self.joined.len()).filter(|rank| !self.parts.contains_key(rank));
+            self.announce(&FromHub::TimedOut { missing: missing.collect() });
+        }
+        self.sweep();
+        (!self.joined[self.host] && self.listener.is_some()) || self.members().next().is_some()
+    }
+}
+
+impl Hub {
+    fn new(listener: TcpListener, (host, size): (usize, usize), key: Key) -> Result<Self> {
+        listener.set_nonblocking(true).cannot("set up the listener")?;
+        Ok(Self {
+            host,
+            listener: Some(listener),
+            key,
+            connections: Vec::new(),
+            joined: vec![false; size],
+            refused: BTreeSet::new(),
+            departed: vec![None; size],
+            ended: vec![false; size],
+            resuming: vec![host != 0; size],
+            probes: Probes::default(),
+            parts: BTreeMap::new(),
+            deadline: None,
+            unpublished: Vec::new(),
+            news: Vec::new(),
+            roll: None,
+            retiring: HashMap::new(),
+        })
+    }
+
+    /// Publishes, and drops the connections that have closed. Each can lead to the other.
+    fn sweep(&mut self) {
+        loop {
+            self.publish();
+            let closed: Vec<_> = self.connections.extract_if(.., |one| !one.open).collect();
+            if closed.is_empty() {
+                return;
+            }
+            for connection in closed {
+                match connection.role {
+                    Role::Member { rank } if self.resuming[rank] => self.write_off(rank),
+                    Role::Member { rank } => self.end(rank, Farewell::Lost),
+                    Role::Stranger { .. } => {}
+                }
+            }
+        }
+    }
+
+    /// Each with its rank.
+    fn members(&mut self) -> impl Iterator<Item = (usize, &mut Connection)> {
+        self.connections.iter_mut().filter_map(|connection| match connection.role {
+            Role::Member { rank } => Some((rank, connection)),
+            Role::Stranger { .. } => None,
+        })
+    }
+
+    fn present(&self) -> impl Iterator<Item = usize> {
+        (0..self.departed.len()).filter(|&rank| self.departed[rank].is_none())
+    }
+
+    fn read(&mut self, index: usize) -> io::Result<()> {
+        let Connection { socket, pending, role, .. } = &mut self.connections[index];
+        let before = pending.len();
+        wire::read_some(socket, pending)?;
+        if let (&mut Role::Member { rank }, true) = (role, pending.len() > before) {
+            self.strike_off(rank);
+        }
+        loop {
+            let Connection { pending, role, .. } = &mut self.connections[index];
+            let known = matches!(role, Role::Member { .. });
+            let limit = if known { wire::FRAME_LIMIT } else { wire::HANDSHAKE_LIMIT };
+            match (&*role, wire::take(pending, limit)?) {
+                (_, None) => return Ok(()),
+                (
+                    &Role::Stranger { challenge },
+                    Some(ToHub::Hello { version, rank, size, nonce, proof }),
+                ) => {
+                    let socket = &self.connections[index].socket;
+                    admission::welcome(socket, self.key, [challenge, nonce], proof)
+                        .inspect_err(|cause| self.note_refusal(rank, cause))?;
+                    self.admit(index, version, rank, size)?;
+                }
+                (&Role::Member { rank }, Some(ToHub::Round { part, timeout })) => {
+                    self.bring(rank, part, timeout)
+                }
+                (&Role::Member { rank }, Some(ToHub::Depart { devcomm, how })) => {
+                    self.depart(rank, devcomm, how)
+                }
+                (Role::Member { .. }, Some(ToHub::CallRoll)) if self.roll.is_some() => {}
+                (Role::Member { .. }, Some(ToHub::CallRoll)) => {
+                    self.roll = Some((Instant::now() + ROLL_PATIENCE, self.present().collect()));
+                    self.announce(&FromHub::RollCall);
+                }
+                (&Role::Member { rank }, Some(ToHub::Present)) => self.strike_off(rank),
+                (&Role::Member { rank }, Some(ToHub::Retire { id })) => {
+                    if !self.retiring.contains_key(&id) {
+                        self.retiring.insert(id, self.present().collect());
+                    }
+                    self.release(rank, Some(id));
+                }
+                (&Role::Member { rank }, Some(ToHub::Resumed)) => {
+                    self.resuming[rank] = false;
+                    if rank == self.host {
+                        self.announce(&FromHub::HostResumed);
+                    }
+                }
+                (&Role::Member { rank }, Some(ToHub::End)) if self.resuming[rank] => {
+                    self.write_off(rank)
+                }
+                (&Role::Member { rank }, Some(ToHub::End)) => self.end(rank, Farewell::Lost),
+                (&Role::Member { rank }, Some(ToHub::LastCalls(calls))) => {
+                    self.announce(&FromHub::LastCalls { rank, calls })
+                }
+                (Role::Member { .. }, Some(ToHub::Expel { rank, reason })) => {
+                    if self.departed.get(rank) == Some(&None) {
+                        self.depart(rank, None, Farewell::Failed(reason));
+                    }
+                }
+                _ => return Err(io::Error::other("a message out of turn")),
+            }
+        }
+    }
+
+    fn bring(&mut self, rank: usize, part: Part, timeout: Duration) {
+        self.parts.insert(rank, part);
+        self.deadline = self.deadline.into_iter().chain(Instant::now().checked_add(timeout)).min();
+        if self.parts.len() == self.joined.len() {
+            self.deadline = None;
+            let parts = std::mem::take(&mut self.parts).into_values().collect();
+            let answers = round::settle(parts, wire::ANSWER_LIMIT).into_iter();
+            let frames: Vec<Arc<[u8]>> =
+                answers.map(|one| wire::frame(&FromHub::Answer(one)).into()).collect();
+            // An answer follows all earlier news.
+            self.publish();
+            self.members()
+                .for_each(|(rank, member)| member.queue(frames[rank % frames.len()].clone()));
+        }
+    }
+
+    fn depart(&mut self, rank: usize, devcomm: Option<u64>, how: Farewell) {
+        let is_news = |earlier| devcomm.is_none() && how.supersedes(earlier);
+        if self.departed[rank].as_ref().is_none_or(is_news) {
+            self.departed[rank] = devcomm.is_none().then(|| how.clone());
+            self.announce(&FromHub::Departed { rank, devcomm, how });
+            if devcomm.is_none() {
+                self.release(rank, None);
+                self.strike_off(rank);
+            }
+        }
+    }
+
+    /// `rank` will send nothing more. If it has not departed yet, it does so like this.
+    fn end(&mut self, rank: usize, how: Farewell) {
+        self.depart(rank, None, how);
+        if !std::mem::replace(&mut self.ended[rank], true) {
+            self.announce(&FromHub::Ended { rank });
+        }
+    }
+
+    /// `rank` has ended between two hubs. Its goodbye may have been lost, so this counts as no failure.
+    fn write_off(&mut self, rank: usize) {
+        self.joined[rank] = true;
+        self.end(rank, Farewell::Left { after: None });
+    }
+
+    fn strike_off(&mut self, rank: usize) {
+        if let Some((_, silent)) = &mut self.roll {
+            silent.remove(&rank);
+        }
+    }
+
+    /// `rank` is done with one id, or with all.
+    fn release(&mut self, rank: usize, only: Option<u32>) {
+        let free = self.retiring.extract_if(|id, users| {
+            only.is_none_or(|only| only == *id) && users.remove(&rank) && users.is_empty()
+        });
+        for (id, _) in free.collect::<Vec<_>>() {
+            self.announce(&FromHub::Retired { id });
+        }
+    }
+
+    fn announce(&mut self, message: &FromHub) {
+        self.unpublished.extend(wire::frame(message));
+    }
+
+    /// Sends all that has been announced in one write to each member. When a large job ends, there is
+    /// news of every rank for every rank.
+    fn publish(&mut self) {
+        let frames: Arc<[u8]> = std::mem::take(&mut self.unpublished).into();
+        if self.joined.contains(&false) {
+            self.news.extend_from_slice(&frames);
+        }
+        // The host hears last, since its process, and so this task, may end as soon as it has.
+        let (host, mut all_sent) = (self.host, true);
+        let mut members: Vec<_> = self.members().collect();
+        members.sort_by_key(|(rank, _)| *rank == host);
+        for (rank, member) in members {
+            member.queue(frames.clone());
+            if rank != host || all_sent {
+                all_sent &= member.flush();
+            } else {
+                member.stalled = None;
+            }
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! A link's tasks on the thread that all links share.
+
+use std::io;
+use std::net::TcpStream;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags};
+use warpwire_task::Backlog;
+
+use super::news::Shared;
+use super::{Instant, succession};
+use crate::reactor::Task;
+use crate::wire::{self, Farewell};
+
+/// A rank has seen its last puts arrive before it ends. They get this long to pass through this rank's
+/// route, and news of a failure that made it leave gets this long to come first.
+const SETTLING: Duration = Duration::from_millis(250);
+const INBOX_NAP: Duration = Duration::from_millis(10);
+/// An inbox that took this long may have held more back in the sockets, so the wait then starts again.
+const STALLED: Duration = Duration::from_millis(200);
+
+/// Reads what the hub sends.
+pub(super) struct Listener {
+    pub(super) shared: Arc<Shared>,
+    pub(super) socket: Arc<TcpStream>,
+    pub(super) pending: Vec<u8>,
+}
+
+impl Listener {
+    fn read(&mut self) -> io::Result<()> {
+        wire::read_some(&self.socket, &mut self.pending)?;
+        while let Some(message) = wire::take(&mut self.pending, wire::FRAME_LIMIT)? {
+            self.shared.hear(message)?;
+        }
+        Ok(())
+    }
+}
+
+impl Task for Listener {
+    fn watch<'a>(&'a self, watched: &mut Vec<PollFd<'a>>) -> Option<Duration> {
+        watched.push(PollFd::new(&self.socket, PollFlags::IN));
+        None
+    }
+
+    fn turn(&mut self, _: &[PollFlags]) -> bool {
+        let connected = self.read().is_ok();
+        if !connected && self.shared.stays_open(Duration::ZERO) {
+            let state = self.shared.state.lock();
+            let (hub, is_new) = (state.hub, state.hub_is_new);
+            drop(state);
+            self.shared.note(
+                hub,
+                None,
+                if is_new { Farewell::Left { after: None } } else { Farewell::Lost },
+            );
+            self.shared.note_end(hub);
+            succession::begin(self.shared.clone());
+        }
+        connected
+    }
+}
+
+/// Declares the ranks that have ended gone, once all that they sent has landed.
+pub(super) struct Settling {
+    shared: Arc<Shared>,
+    due: Instant,
+    /// How many of the ranks that have ended it is about, once that is fixed.
+    ranks: Option<usize>,
+    /// Where this rank's inbox stood when their time was up.
+    position: Option<u32>,
+}
+
+impl Settling {
+    pub(super) fn new(shared: Arc<Shared>) -> Self {
+        Self { shared, due: Instant::now() + SETTLING, ranks: None, position: None }
+    }
+
+    fn has_landed(&mut self, inbox: &dyn Backlog) -> bool {
+        inbox.has_applied(*self.position.get_or_insert_with(|| inbox.pushed()))
+    }
+}
+
+impl Task for Settling {
+    fn watch(&self, _: &mut Vec<PollFd<'_>>) -> Option<Duration> {
+        let left = self.due.saturating_duration_since(Instant::now());
+        Some(if self.ranks.is_some() { left.max(INBOX_NAP) } else { Duration::ZERO })
+    }
+
+    fn turn(&mut self, _: &[PollFlags]) -> bool {
+        let shared = self.shared.clone();
+        let Some(ranks) = self.ranks else {
+            let ranks = Some(shared.state.lock().ended.len());
+            *self = Self { ranks, ..Self::new(shared) };
+            return true;
+        };
+        let inbox = || shared.inbox.lock().as_ref().and_then(std::sync::Weak::upgrade);
+        if !shared.stays_open(Duration::ZERO) {
+            return false;
+        }
+        if Instant::now() < self.due || inbox().is_some_and(|inbox| !self.has_landed(&*inbox)) {
+            return true;
+        }
+        self.ranks = None;
+        if self.position.is_some() && self.due.elapsed() > STALLED {
+            return true;
+        }
+        shared.declare_gone(ranks)
+    }
+}

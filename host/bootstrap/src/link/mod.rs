@@ -1,0 +1,231 @@
+//! A rank's connection to the hub.
+
+mod exit;
+mod join;
+mod ledger;
+mod listen;
+mod news;
+mod succession;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use warpwire_task::clock::{self, Instant};
+
+pub use self::exit::exiting;
+pub use self::news::{Departure, Watcher};
+use self::news::{Forward, Shared, State};
+use super::wire::{self, Farewell, Key, ToHub};
+use super::{Answer, Part};
+use crate::{Error, Result, error, name_ranks};
+
+/// How long after a deadline the hub's own verdict may still arrive. It names the missing ranks.
+const GRACE: Duration = Duration::from_secs(1);
+
+pub struct Link {
+    pub rank: usize,
+    pub size: usize,
+    /// This rank's address and the hub's.
+    pub(super) ends: (SocketAddr, SocketAddr),
+    key: Key,
+    shared: Arc<Shared>,
+    lease: Arc<Lease>,
+}
+
+/// While one lives, the rank's kernels may still send, also if it has left.
+pub struct Lease(Arc<Shared>);
+
+/// Why a round failed.
+pub enum Broken {
+    Departed(Departure),
+    Other(Error),
+}
+
+impl Link {
+    /// Brings `part` to a round, and waits for the hub's answer. The caller makes one such call at a time.
+    pub fn exchange(&self, call: &str, part: Part, timeout: Duration) -> Result<Answer, Broken> {
+        let deadline = Instant::now() + timeout + GRACE;
+        let mut part = Some(part);
+        let mut state = self.shared.state.lock();
+        loop {
+            if let Some(answer) = state.answer.take_if(|_| part.is_none()) {
+                return Ok(answer);
+            }
+            if let Some(fatal) = &state.fatal {
+                return Err(Broken::Other(fatal.clone()));
+            }
+            if let Some(missing) = &state.missing {
+                let missing = name_ranks(missing);
+                return Err(Broken::Other(error!(
+                    Timeout,
+                    "{call} timed out after {timeout:?} waiting for {missing}"
+                )));
+            }
+            if let Some(departure) =
+                state.departures.iter().find(|departure| departure.devcomm.is_none())
+            {
+                return Err(Broken::Departed(departure.clone()));
+            }
+            if let Some(part) = part.take() {
+                parking_lot::MutexGuard::unlocked(&mut state, || {
+                    self.shared.send(&ToHub::Round { part, timeout })
+                });
+            } else if self.shared.changed.wait_for(&mut state, deadline.remaining()).timed_out()
+                && deadline.remaining().is_zero()
+            {
+                state.missing.get_or_insert(vec![0]);
+            }
+        }
+    }
+
+    /// Whether the caller is a forked child of the rank. It must then take none of the link's locks.
+    pub fn is_inherited(&self) -> bool {
+        self.shared.process.is_ancestor()
+    }
+
+    /// Refuses such a caller.
+    #[inline]
+    pub fn refuse_child(&self) -> Result<()> {
+        crate::refuse_child(self.shared.process)
+    }
+
+    /// A forked child gets none.
+    pub fn lease(&self) -> Option<Arc<Lease>> {
+        (!self.is_inherited()).then(|| self.lease.clone())
+    }
+
+    /// A rank that has ended counts as gone only once its puts have passed through `inbox`.
+    pub fn deliver_through(&self, inbox: std::sync::Weak<dyn warpwire_task::Backlog>) {
+        *self.shared.inbox.lock() = Some(inbox);
+    }
+
+    /// How the first of `ranks` departed from which nothing more will come.
+    pub fn first_gone(&self, ranks: &[usize]) -> Option<Departure> {
+        let state = self.shared.state.lock();
+        let rank = *state.ended[..state.gone].iter().find(|rank| ranks.contains(rank))?;
+        state.departures.iter().find(|who| who.rank == rank && who.devcomm.is_none()).cloned()
+    }
+
+    /// What has ended collective calls for good, other than a departure.
+    pub fn check(&self) -> Result<()> {
+        let state = self.shared.state.lock();
+        let timed_out = state.missing.as_ref().map(|missing| {
+            error!(Timeout, "a collective call timed out waiting for {}", name_ranks(missing))
+        });
+        state.fatal.clone().or(timed_out).map_or(Ok(()), Err)
+    }
+
+    /// While the result lives, a failure in `parent` counts here too. Our first ranks are its `members`.
+    pub fn hear_from(&self, parent: &Self, members: Vec<usize>) -> Arc<dyn Watcher> {
+        let news = Arc::new(Forward { to: self.shared.clone(), members });
+        parent.watch(news.clone());
+        news
+    }
+
+    /// Tells every rank that this one has failed, in one devcomm or altogether.
+    pub fn fail(&self, devcomm: Option<u64>, reason: &str) {
+        if self.is_inherited() {
+            return;
+        }
+        let how = Farewell::Failed(reason.chars().take(1000).collect());
+        self.shared.note(self.rank, devcomm, how.clone());
+        self.shared.tell(devcomm, how);
+    }
+
+    /// Notes that the network connection to `peer` has closed, or broken for `cause`.
+    pub fn lose(&self, peer: usize, cause: Option<&str>) {
+        let how = cause.map_or(Farewell::Lost, |cause| {
+            Farewell::Failed(format!("its connection broke: {cause}"))
+        });
+        self.shared.note(peer, None, how);
+    }
+
+    /// Says that this rank is done with a window or devcomm.
+    pub fn retire(&self, id: u32) {
+        self.shared.send(&ToHub::Retire { id });
+    }
+
+    /// Has the links' thread call `free` when all ranks are done with one.
+    pub fn on_retired(&self, free: impl Fn(u32) + Send + Sync + 'static) {
+        self.shared.retired.get_or_init(|| Box::new(free));
+    }
+
+    /// A key that only holders of the job key can make from `nonce`.
+    pub fn derive_key(&self, nonce: wire::Token) -> [u8; 32] {
+        self.key.proof("transport", nonce, nonce).into()
+    }
+
+    /// The ranks whose process is still connected but does not answer: it is stopped, or its host is.
+    pub fn silent(&self) -> Vec<usize> {
+        let hub_left = |state: &State| {
+            state.departures.iter().any(|who| who.rank == state.hub && who.devcomm.is_none())
+        };
+        self.shared.state.lock().silent = None;
+        self.shared.send(&ToHub::CallRoll);
+        let mut state = self.shared.state.lock();
+        let unanswered = |state: &mut State| state.silent.is_none() && !hub_left(state);
+        clock::within(GRACE, |left| {
+            !self.shared.changed.wait_while_for(&mut state, unanswered, left).timed_out()
+        });
+        state
+            .silent
+            .clone()
+            .unwrap_or_else(|| if hub_left(&state) { Vec::new() } else { vec![state.hub] })
+    }
+
+    /// Tells `watcher` of all departures, past and future.
+    pub fn watch(&self, watcher: Arc<dyn Watcher>) {
+        let mut state = self.shared.state.lock();
+        state.departures.iter().for_each(|departure| watcher.departed(departure));
+        state.watchers.retain(|watcher| watcher.strong_count() > 0);
+        state.watchers.push(Arc::downgrade(&watcher));
+    }
+
+    /// The departures so far, once one is `expected` or `patience` has run out.
+    pub fn departures(
+        &self,
+        patience: Duration,
+        expected: impl Fn(&Departure) -> bool,
+    ) -> Vec<Departure> {
+        if self.is_inherited() {
+            return Vec::new();
+        }
+        let mut state = self.shared.state.lock();
+        self.shared.changed.wait_while_for(
+            &mut state,
+            |state| !state.departures.iter().any(&expected),
+            patience,
+        );
+        state.departures.clone()
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        if self.is_inherited() {
+            return;
+        }
+        let how = if std::thread::panicking() {
+            Farewell::Failed("it panicked".into())
+        } else {
+            let state = self.shared.state.lock();
+            let cause = |who: &Departure| match who.how {
+                Farewell::Left { after } => after,
+                _ => who.devcomm.is_none().then_some(who.rank),
+            };
+            Farewell::Left { after: state.departures.iter().find_map(cause) }
+        };
+        self.shared.say_farewell(how);
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        match &self.0 {
+            shared if shared.process.is_ancestor() => {}
+            shared if exit::keeps(shared) => shared.send(&ToHub::End),
+            shared => shared.close(),
+        }
+    }
+}

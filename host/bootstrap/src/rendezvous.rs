@@ -1,0 +1,227 @@
+//! Finding each other through something that the ranks already share.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, TcpListener};
+use std::time::Duration;
+
+use parking_lot::{Condvar, Mutex};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use warpwire_task::clock;
+
+use super::secret::{self, Secret};
+use super::{Link, Token, job, wire};
+use crate::{Context, Result, check_place, ensure, error, name_ranks};
+
+/// An all-gather of bytes that the ranks already have, such as MPI's or a key-value store. It is
+/// used only while connecting, to pass around rank 0's address.
+///
+/// No secret passes through it. Ranks in different processes must have the same one beforehand:
+/// `WARPWIRE_JOB_KEY` if it is set, and else the file `~/.warpwire/key`, which is made on first use.
+pub trait Rendezvous {
+    /// The caller's rank.
+    fn rank(&self) -> usize;
+
+    /// How many ranks there are.
+    fn size(&self) -> usize;
+
+    /// Every rank's `part`, in rank order. It fails if that takes longer than `timeout`.
+    fn all_gather(&mut self, part: &[u8], timeout: Duration) -> io::Result<Vec<Vec<u8>>>;
+
+    /// The address at which other machines reach this one. By default they look up its host name.
+    fn address(&self) -> Option<IpAddr> {
+        None
+    }
+}
+
+/// It only makes a refusal prompt. The handshake with rank 0 is what admits a rank.
+const FINGERPRINT_DIGITS: usize = 6;
+
+/// A rank's second part. Anybody may read it.
+#[derive(Serialize, Deserialize)]
+struct Offer {
+    /// Of its secret, for this meeting alone.
+    fingerprint: String,
+    /// Where it has its secret from.
+    source: String,
+    /// Where rank 0 listens.
+    root: Option<String>,
+}
+
+pub fn connect_through(rendezvous: &mut dyn Rendezvous, timeout: Duration) -> Result<Link> {
+    let (rank, size) = (rendezvous.rank(), rendezvous.size());
+    check_place(rank, size)?;
+    let mine = (super::machine_id()?, super::process_id()?, wire::random_token()?);
+    let places: Vec<(String, Token, Token)> = gather(rendezvous, &mine, timeout)?;
+    let (machine, process, nonce) = &places[0];
+    let local = places.iter().all(|place| place.0 == *machine);
+    let threads = places.iter().all(|place| place.1 == *process);
+    let secret = if threads { Secret::of_process() } else { Secret::of_user() };
+    let derive = |secret: &Secret, purpose: &[u8]| {
+        secret::mix(secret.text.as_bytes(), &[purpose, nonce].concat())
+    };
+
+    let opened = (rank == 0).then(|| listen(local, rendezvous.address())).transpose();
+    let offer = secret.as_ref().and_then(|secret| {
+        Ok(Offer {
+            fingerprint: derive(secret, b"fingerprint")[..FINGERPRINT_DIGITS].to_owned(),
+            source: format!("{} on {}", secret.source, super::hostname()),
+            root: opened.as_ref()?.as_ref().map(|(_, root)| root.clone()),
+        })
+    });
+    let offers: Vec<Result<Offer>> = gather(rendezvous, &offer, timeout)?;
+    let (key, opened) = (derive(&secret?, b"key"), opened?);
+    let root = agree(offers)?;
+    match opened {
+        Some((listener, _)) => Link::host(listener, size, key.as_bytes(), timeout),
+        None => Link::join_now(&job::resolve(&root)?, (rank, size), key.as_bytes(), timeout),
+    }
+}
+
+/// Rank 0's address, if all ranks are ready and have the same secret. All come to the same verdict.
+fn agree(offers: Vec<Result<Offer>>) -> Result<String> {
+    let blame = |(rank, offer): (usize, Result<Offer>)| {
+        offer.map_err(|cause| error!(PeerFailed, "`connect` failed on rank {rank}: {cause}"))
+    };
+    let offers: Vec<_> = offers.into_iter().enumerate().map(blame).collect::<Result<_>>()?;
+    let differs = |rank: &usize| offers[*rank].fingerprint != offers[0].fingerprint;
+    let others: Vec<_> = (0..offers.len()).filter(differs).collect();
+    if let Some(&other) = others.first() {
+        return Err(error!(
+            Mismatch,
+            "rank 0 and {} have different job keys: rank 0's is from {}, and rank {other}'s from {}; {}",
+            name_ranks(&others),
+            offers[0].source,
+            offers[other].source,
+            secret::REMEDY
+        ));
+    }
+    offers[0].root.clone().ok_or("the first part is not rank 0's").cannot("use the rendezvous")
+}
+
+/// The listener, and the address that the others need.
+fn listen(local: bool, known: Option<IpAddr>) -> Result<(TcpListener, String)> {
+    let known = if local { Some(Ipv4Addr::LOCALHOST.into()) } else { known };
+    let address = known.unwrap_or(Ipv4Addr::UNSPECIFIED.into());
+    let listener = super::bind((address, 0)).cannot(format_args!("listen at {address}"))?;
+    let bound = listener.local_addr().cannot("read the listener's address")?;
+    let root = match known {
+        Some(_) => bound.to_string(),
+        None => format!("{}:{}", super::hostname(), bound.port()),
+    };
+    Ok((listener, root))
+}
+
+fn gather<T: DeserializeOwned>(
+    through: &mut dyn Rendezvous,
+    part: &impl Serialize,
+    timeout: Duration,
+) -> Result<Vec<T>> {
+    let parts = match through.all_gather(&wire::encode(part), timeout) {
+        Err(cause) if cause.kind() == io::ErrorKind::TimedOut => {
+            let rank = through.rank();
+            return Err(error!(
+                Timeout,
+                "rank {rank} timed out after {timeout:?} while connecting: {cause}"
+            ));
+        }
+        parts => parts.cannot("meet the other ranks")?,
+    };
+    ensure!(
+        parts.len() == through.size(),
+        "the rendezvous gave {} parts for {} ranks",
+        parts.len(),
+        through.size()
+    );
+    parts.iter().map(|part| wire::decode(part).cannot("read another rank's greeting")).collect()
+}
+
+/// The rendezvous of ranks that are threads.
+pub struct Threads {
+    size: usize,
+    table: Mutex<Table>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct Table {
+    /// What the ranks have given, round by round.
+    rounds: Vec<BTreeMap<usize, Vec<u8>>>,
+    /// Some ranks will never come.
+    abandoned: bool,
+}
+
+impl Threads {
+    pub fn new(size: usize) -> Self {
+        Self { size, table: Mutex::default(), changed: Condvar::new() }
+    }
+
+    pub fn seat(&self, rank: usize) -> impl Rendezvous {
+        Seat { threads: self, rank, round: 0 }
+    }
+
+    /// Ends all waits, now and later.
+    pub fn abandon(&self) {
+        self.table.lock().abandoned = true;
+        self.changed.notify_all();
+    }
+}
+
+struct Seat<'a> {
+    threads: &'a Threads,
+    rank: usize,
+    round: usize,
+}
+
+impl Rendezvous for Seat<'_> {
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
+    fn size(&self) -> usize {
+        self.threads.size
+    }
+
+    fn all_gather(&mut self, part: &[u8], timeout: Duration) -> io::Result<Vec<Vec<u8>>> {
+        let (Threads { size, table, changed }, round) = (self.threads, self.round);
+        self.round += 1;
+        let mut table = table.lock();
+        if table.rounds.len() == round {
+            table.rounds.push(BTreeMap::new());
+        }
+        table.rounds[round].insert(self.rank, part.to_vec());
+        let is_whole = |table: &Table| table.rounds[round].len() == *size;
+        if is_whole(&table) {
+            changed.notify_all();
+        }
+        let lacking = |table: &mut Table| !is_whole(table) && !table.abandoned;
+        clock::within(timeout, |left| {
+            !changed.wait_while_for(&mut table, lacking, left).timed_out()
+        });
+        let parts = &table.rounds[round];
+        let missing: Vec<_> = (0..*size).filter(|rank| !parts.contains_key(rank)).collect();
+        if missing.is_empty() {
+            return Ok(parts.values().cloned().collect());
+        }
+        Err(io::Error::new(
+            io::ErrorKind::TimedOut,
+            format!("waiting for {}", name_ranks(&missing)),
+        ))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_thread_waits_for_one_that_never_started() {
+        let threads = Threads::new(2);
+        std::thread::scope(|scope| {
+            let waiter = scope.spawn(|| threads.seat(0).all_gather(&[], Duration::from_secs(3600)));
+            threads.abandon();
+            assert!(waiter.join().unwrap().is_err());
+        });
+    }
+}

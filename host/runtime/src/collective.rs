@@ -1,0 +1,134 @@
+//! Collective calls on the host: comparing arguments, and failing together.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+
+use parking_lot::MutexGuard;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use warpwire_bootstrap as bootstrap;
+use warpwire_bootstrap::new_error;
+use warpwire_bootstrap::{Answer, Broken, Context, Error, Gift, Part, Result, error};
+
+use crate::control::Control;
+use crate::deadline::Deadline;
+use crate::report;
+
+/// The most of a field, or of an error, that other ranks get to see.
+const LONGEST_TEXT: usize = 8 << 10;
+
+/// One collective call, which can take several all-gathers.
+pub struct Collective<'a> {
+    control: &'a Control,
+    name: &'static str,
+    /// What must be equal on all ranks at the next all-gather.
+    fields: Vec<(String, String)>,
+    /// The deadline of the next all-gather, if not the usual one.
+    patience: Option<Deadline>,
+    /// A forked child has none, and its first all-gather is refused.
+    number: Option<MutexGuard<'a, u64>>,
+}
+
+impl Control {
+    pub(crate) fn begin(&self, name: &'static str) -> Collective<'_> {
+        let mut number = (!self.link.is_inherited()).then(|| self.calls.lock());
+        number.iter_mut().for_each(|number| **number += 1);
+        Collective {
+            control: self,
+            name,
+            fields: vec![("which call comes next".into(), name.into())],
+            patience: None,
+            number,
+        }
+    }
+}
+
+impl Collective<'_> {
+    /// The same on every rank, and different for every call.
+    pub(crate) fn number(&self) -> u64 {
+        self.number.as_deref().copied().unwrap_or(0)
+    }
+
+    pub(crate) fn rank(&self) -> usize {
+        self.control.link.rank
+    }
+
+    /// Makes the next all-gather fail on all ranks unless they all gave this `value`.
+    pub fn expect(&mut self, field: &str, value: impl Display) -> &mut Self {
+        self.fields.push((format!("the {field} in `{}`", self.name), shorten(value.to_string())));
+        self
+    }
+
+    /// Gives the next all-gather another deadline.
+    pub(crate) fn allow(&mut self, patience: Option<Deadline>) {
+        self.patience = patience;
+    }
+
+    /// Every rank's value. If any rank has an error instead, all get one, so none is left waiting.
+    /// A value that neighbouring ranks have in common travels once.
+    pub fn gather<T: Serialize + DeserializeOwned>(&mut self, mine: Result<T>) -> Result<Vec<T>> {
+        let runs = self.round(mine.map(|value| Gift::ToAll(bootstrap::encode(&value))))?;
+        let values = runs.iter().flat_map(|(count, bytes)| std::iter::repeat_n(bytes, *count));
+        values.map(|bytes| read(bytes)).collect()
+    }
+
+    /// Gives some ranks a value each, and returns by sender those that this one was given. It fails as
+    /// [`gather`](Self::gather) does.
+    pub(crate) fn deal<T: Serialize + DeserializeOwned>(
+        &mut self,
+        mine: Result<Vec<(usize, T)>>,
+    ) -> Result<BTreeMap<usize, T>> {
+        let encode = |(to, value): (usize, T)| (to, bootstrap::encode(&value));
+        let hand =
+            self.round(mine.map(|all| Gift::ToEach(all.into_iter().map(encode).collect())))?;
+        hand.iter().map(|(from, bytes)| Ok((*from, read(bytes)?))).collect()
+    }
+
+    fn round(&mut self, outcome: Result<Gift>) -> Result<Vec<(usize, Vec<u8>)>> {
+        self.control.link.refuse_child()?;
+        let (link, patience) = (&self.control.link, self.patience.take());
+        let deadline = patience.as_ref().unwrap_or(&self.control.deadline);
+        let outcome = outcome.map_err(|cause| deadline.advise(cause));
+        let own = outcome.as_ref().err().cloned();
+        let outcome = outcome.map_err(|cause| new_error(cause.kind(), shorten(cause.to_string())));
+        let part = Part { fields: std::mem::take(&mut self.fields), outcome };
+        let call = format!("`{}` on rank {}", self.name, link.rank);
+        let explain = |symptom| report::root_cause(self.control, symptom);
+        let answer = link.exchange(&call, part, deadline.span).map_err(|why| match why {
+            Broken::Other(error) => deadline.advise(error),
+            Broken::Departed(who) if who.rank == link.rank => {
+                error!(Aborted, "{call} failed: {}", self.control.describe(&who))
+            }
+            Broken::Departed(who) => {
+                self.control.blame_a_peer(format!("{call} failed: {}", self.control.describe(&who)))
+            }
+        });
+        match answer.map_err(explain)? {
+            Answer::Refused(error) => Err(explain(error)),
+            Answer::Failed { rank, cause } => Err(own.unwrap_or_else(|| {
+                self.control.blame_a_peer(format!("`{}` failed on rank {rank}: {cause}", self.name))
+            })),
+            Answer::Gathered(values) | Answer::Dealt(values) => Ok(values),
+        }
+    }
+
+    /// This rank's value, if every rank has one.
+    pub fn all_ok<T>(&mut self, mine: Result<T>) -> Result<T> {
+        self.round(mine.as_ref().map(|_| Gift::ToAll(Vec::new())).map_err(Error::clone))?;
+        mine
+    }
+}
+
+fn read<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    bootstrap::decode(bytes).cannot("read a rank's message")
+}
+
+/// Keeps a user's long text from swelling a message. Texts that differ still do.
+fn shorten(text: String) -> String {
+    if text.len() <= LONGEST_TEXT {
+        return text;
+    }
+    let (start, hash) =
+        (&text[..text.floor_char_boundary(LONGEST_TEXT)], blake3::hash(text.as_bytes()));
+    format!("{start}... ({} bytes, hash {:.16})", text.len(), hash.to_hex().as_str())
+}

@@ -1,0 +1,95 @@
+//! A rank's control link, and what it knows of the others through that.
+
+pub(crate) mod parting;
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock, Weak};
+
+use parking_lot::Mutex;
+use warpwire_bootstrap::new_error;
+use warpwire_bootstrap::{Departure, Error, ErrorKind, Farewell, Link, Result};
+
+use self::parting::CallersGraphs;
+use crate::deadline::Deadline;
+use crate::status::StatusPage;
+use crate::watchdog;
+
+pub(crate) struct Control {
+    pub(crate) link: Link,
+    pub(crate) graphs: CallersGraphs,
+    pub(crate) deadline: Deadline,
+    /// "pid 4121 on node-b" for each rank, once known.
+    pub(crate) addresses: OnceLock<Vec<String>>,
+    /// The ranks that are reached through a network, once known.
+    pub(crate) far_ranks: OnceLock<Vec<usize>>,
+    statuses: Mutex<Vec<Weak<StatusPage>>>,
+    /// Counts the collective calls, and admits one at a time.
+    pub(crate) calls: Mutex<u64>,
+    blamed: AtomicBool,
+    _watchdog: watchdog::Lease,
+}
+
+impl Control {
+    pub(crate) fn new(link: Link, deadline: Deadline) -> Result<Self> {
+        Ok(Self {
+            link,
+            graphs: CallersGraphs::default(),
+            deadline,
+            addresses: OnceLock::new(),
+            far_ranks: OnceLock::new(),
+            statuses: Mutex::default(),
+            calls: Mutex::new(0),
+            blamed: AtomicBool::new(false),
+            _watchdog: watchdog::Lease::new()?,
+        })
+    }
+
+    /// Makes the error of a call that failed only because another rank did.
+    pub(crate) fn blame_a_peer(&self, message: String) -> Error {
+        self.blamed.store(true, Ordering::Relaxed);
+        new_error(ErrorKind::PeerFailed, message)
+    }
+
+    pub(crate) fn blamed_a_peer(&self) -> bool {
+        self.blamed.load(Ordering::Relaxed)
+    }
+
+    /// Tells the devcomm's kernels of departures, and counts it among the [`statuses`](Self::statuses).
+    pub(crate) fn adopt(&self, status: &Arc<StatusPage>) {
+        self.link.watch(status.clone());
+        let mut all = self.statuses.lock();
+        all.retain(|other| other.strong_count() > 0);
+        all.push(Arc::downgrade(status));
+    }
+
+    /// The status pages of its devcomms, the oldest first.
+    pub(crate) fn statuses(&self) -> Vec<Arc<StatusPage>> {
+        self.statuses.lock().iter().filter_map(Weak::upgrade).collect()
+    }
+
+    fn address(&self, rank: usize) -> String {
+        self.addresses.get().map_or(String::new(), |all| format!(" ({})", all[rank]))
+    }
+
+    /// A line for each rank that is connected but does not answer.
+    pub(crate) fn describe_silent(&self) -> impl Iterator<Item = String> {
+        let describe =
+            |rank| format!("rank {rank}{} does not answer; it may be stopped", self.address(rank));
+        self.link.silent().into_iter().map(describe)
+    }
+
+    /// "rank 1 (pid 4121 on node-b) closed its connection 9.8 s ago"
+    pub(crate) fn describe(&self, departure: &Departure) -> String {
+        let Departure { rank, how, at, .. } = departure;
+        let address = self.address(*rank);
+        let ago = format!("{:.1} s ago", at.elapsed().as_secs_f64());
+        match how {
+            Farewell::Left { after: None } => format!("rank {rank}{address} left the job {ago}"),
+            Farewell::Left { after: Some(cause) } => {
+                format!("rank {rank}{address} left the job {ago}, after rank {cause} had failed")
+            }
+            Farewell::Lost => format!("rank {rank}{address} closed its connection {ago}"),
+            Farewell::Failed(reason) => format!("rank {rank}{address} failed {ago}: {reason}"),
+        }
+    }
+}

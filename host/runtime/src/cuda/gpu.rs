@@ -1,0 +1,304 @@
+//! The GPUs of this machine.
+
+use std::collections::HashMap;
+use std::ffi::CStr;
+use std::sync::OnceLock;
+
+use parking_lot::Mutex;
+use sys::CUdevice_attribute::*;
+use warpwire_bootstrap::{Result, ensure, error, variables, warn_once};
+use warpwire_simt::Routes;
+use warpwire_simt::launcher::{Emulate, Kernel, LINKED};
+
+use super::current::Current;
+use super::module::Modules;
+use super::{Function, Handle, cu, cu_get, driver, retire, sys};
+
+/// What a GPU is.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct GpuInfo {
+    /// Its CUDA device number in this process.
+    pub ordinal: usize,
+    /// Its product name.
+    pub name: String,
+    /// Its compute capability, such as `(9, 0)`.
+    pub capability: (u32, u32),
+    /// Its streaming multiprocessors.
+    pub sms: usize,
+    /// Its memory.
+    pub memory_bytes: usize,
+    /// Whether this process uses it through MPS. Without that, processes on one GPU take turns.
+    pub mps: bool,
+    /// The CUDA version of its driver, such as `(13, 0)`.
+    pub driver: (u32, u32),
+    pub(crate) uuid: [u8; 16],
+    pub(crate) handle: sys::CUdevice,
+    pub(crate) max_shared_bytes: usize,
+}
+
+/// The GPUs that this process can see. There is at least one, or the error says why not.
+///
+/// # Errors
+/// [`Unavailable`](warpwire_bootstrap::ErrorKind::Unavailable) if there is no driver or no visible GPU, and
+/// [`System`](warpwire_bootstrap::ErrorKind::System) if the driver is too old or does not work.
+pub fn gpus() -> Result<&'static [GpuInfo]> {
+    static GPUS: OnceLock<Result<Vec<GpuInfo>>> = OnceLock::new();
+    let found = GPUS.get_or_init(|| match list(driver::start()?) {
+        Ok(gpus) if gpus.is_empty() => Err(driver::absent("the driver shows none")),
+        listed => listed.map_err(driver::broken),
+    });
+    found.as_deref().map_err(Clone::clone)
+}
+
+fn list(driver: (u32, u32)) -> Result<Vec<GpuInfo>> {
+    // SAFETY: the driver has started, and is called with valid pointers.
+    unsafe {
+        let count = cu_get!(cuDeviceGetCount())?;
+        let describe = |ordinal| {
+            let handle = cu_get!(cuDeviceGet(ordinal))?;
+            let attribute =
+                |which| cu_get!(cuDeviceGetAttribute(which, handle)).map(i32::cast_unsigned);
+            let mut name = [0; 256];
+            cu!(cuDeviceGetName(name.as_mut_ptr(), 255, handle))?;
+            Ok(GpuInfo {
+                ordinal: ordinal as usize,
+                name: CStr::from_ptr(name.as_ptr()).to_string_lossy().into_owned(),
+                capability: (
+                    attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
+                    attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+                ),
+                sms: attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
+                memory_bytes: cu_get!(cuDeviceTotalMem_v2(handle))?,
+                mps: attribute(CU_DEVICE_ATTRIBUTE_MPS_ENABLED)? != 0,
+                driver,
+                uuid: bytemuck::cast(cu_get!(cuDeviceGetUuid_v2(handle))?.bytes),
+                handle,
+                max_shared_bytes: attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?
+                    as usize,
+            })
+        };
+        (0..count).map(describe).collect()
+    }
+}
+
+/// A GPU in use: its primary context and our kernels in it. It stays open until the process ends.
+pub(crate) struct Gpu {
+    pub(crate) info: GpuInfo,
+    context: Handle<sys::CUctx_st>,
+    process: warpwire_task::fork::Process,
+    /// For each of the [`Routes`].
+    modules: [OnceLock<Modules>; 3],
+    /// By the address of a library's exports, and the routes.
+    libraries: Mutex<HashMap<(usize, usize), Modules>>,
+    /// For zeroing and filling new memory, so that set-up never waits behind a kernel.
+    service: OnceLock<Handle<sys::CUstream_st>>,
+    /// Streams are reused, because each new one may come to share a hardware queue with a rank's.
+    spare_streams: Mutex<Vec<Handle<sys::CUstream_st>>>,
+}
+
+static OPEN: Mutex<Vec<&'static Gpu>> = Mutex::new(Vec::new());
+
+impl PartialEq for Gpu {
+    fn eq(&self, other: &Self) -> bool {
+        self.info.ordinal == other.info.ordinal
+    }
+}
+
+impl Gpu {
+    pub(crate) fn open(ordinal: usize) -> Result<&'static Self> {
+        let all = gpus()?;
+        ensure!(
+            ordinal < all.len(),
+            "GPU {ordinal} is out of range: this process sees {}",
+            all.len()
+        );
+        let mut open = OPEN.lock();
+        if let Some(gpu) = open.iter().find(|gpu| gpu.info.ordinal == ordinal) {
+            return Ok(gpu);
+        }
+        let info = all[ordinal].clone();
+        // SAFETY: the handle is a device's.
+        let context = Handle(unsafe { cu_get!(cuDevicePrimaryCtxRetain(info.handle)) }?);
+        let gpu = Self {
+            info,
+            context,
+            process: warpwire_task::fork::Process::current(),
+            modules: Default::default(),
+            libraries: Mutex::default(),
+            service: OnceLock::new(),
+            spare_streams: Mutex::default(),
+        };
+        let gpu: &'static Self = Box::leak(Box::new(gpu));
+        let service = gpu.take_stream()?;
+        gpu.service.get_or_init(|| service);
+        open.push(gpu);
+        Ok(gpu)
+    }
+
+    pub(crate) fn opened(uuid: [u8; 16]) -> Option<&'static Self> {
+        OPEN.lock().iter().copied().find(|gpu| gpu.info.uuid == uuid)
+    }
+
+    /// Lets this thread make any call, even while the application captures a graph.
+    pub(crate) fn enter(&self) -> Result<Current> {
+        self.enter_to_enqueue()?.despite_captures()
+    }
+
+    /// Cheaper, and enough for the calls that any capture allows.
+    pub(crate) fn enter_to_enqueue(&self) -> Result<Current> {
+        ensure!(
+            !self.process.is_ancestor(),
+            "this process is a forked child, and CUDA cannot be used here once its parent has"
+        );
+        // SAFETY: the context is retained for good.
+        unsafe { Current::new(self.context) }
+    }
+
+    /// By all processes.
+    pub(crate) fn bytes_in_use(&self) -> Result<usize> {
+        let (_current, mut free, mut total) = (self.enter()?, 0, 0);
+        // SAFETY: the context is current.
+        unsafe { cu!(cuMemGetInfo_v2(&raw mut free, &raw mut total)) }?;
+        Ok(total - free)
+    }
+
+    /// Compiles and loads one variant of every kernel, unless that has been done.
+    pub(crate) fn load_kernels(&self, routes: Routes) -> &Modules {
+        self.modules[routes as usize].get_or_init(|| Modules::load(self, routes, LINKED.iter()))
+    }
+
+    pub(crate) fn function(&self, kernel: &'static Kernel, routes: Routes) -> Result<Function> {
+        let Emulate::Loaded(exports, _) = kernel.emulate else {
+            return self.load_kernels(routes).function(kernel);
+        };
+        let key = (std::ptr::from_ref(exports).addr(), routes as usize);
+        let load = || {
+            Modules::load(
+                self,
+                routes,
+                crate::cuda::libraries::kernels(exports).iter().map(|one| &one.0),
+            )
+        };
+        self.libraries.lock().entry(key).or_insert_with(load).function(kernel)
+    }
+
+    /// Why this GPU cannot map another's memory and add to it atomically, if it cannot.
+    pub(crate) fn obstacle_to(&self, uuid: [u8; 16]) -> Option<&'static str> {
+        use sys::CUdevice_P2PAttribute::*;
+        if uuid == self.info.uuid {
+            return None;
+        }
+        let Some(other) = gpus().unwrap_or_default().iter().find(|other| other.uuid == uuid) else {
+            return Some(
+                "their processes do not see each other's GPUs; show every rank all of the job's GPUs \
+                 (CUDA_VISIBLE_DEVICES, or srun's --gpus-per-node), and its local rank picks one",
+            );
+        };
+        let needs = [
+            (CU_DEVICE_P2P_ATTRIBUTE_ACCESS_SUPPORTED, "their GPUs have no peer access"),
+            (
+                CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED,
+                "the link between their GPUs has no native atomics, which NVLink has",
+            ),
+        ];
+        // SAFETY: both handles are devices'.
+        let ask = |need| unsafe {
+            cu_get!(cuDeviceGetP2PAttribute(need, self.info.handle, other.handle))
+        };
+        needs.into_iter().find(|&(need, _)| ask(need).unwrap_or(0) == 0).map(|(_, why)| why)
+    }
+
+    /// Whether a running kernel sees a NIC's writes in their order. The error says why not. A `soft`
+    /// NIC writes by the driver's copies, so the driver's word on GPUDirect does not concern it.
+    pub(crate) fn check_rdma_order(&self, soft: bool) -> Result<()> {
+        const FOR_OWNER: i32 =
+            sys::CUGPUDirectRDMAWritesOrdering::CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER as i32;
+        let which = CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING;
+        // SAFETY: the handle is a device's.
+        let ordering = unsafe { cu_get!(cuDeviceGetAttribute(which, self.info.handle)) }?;
+        let why = match self.info.capability {
+            (..9, _) => "it is older than compute capability 9.0",
+            _ if !soft && ordering < FOR_OWNER => "its driver says so",
+            _ => return Ok(()),
+        };
+        Err(error!(Unavailable, "a kernel on this GPU can see a NIC's writes out of order: {why}"))
+    }
+
+    /// A stream takes the least used of them at its first launch, and keeps that.
+    pub(crate) fn hardware_queues(&self) -> Result<usize> {
+        const QUEUES: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
+        let usual: usize = if self.info.mps { 2 } else { 8 };
+        Ok(variables::parse(QUEUES, variables::foreign(QUEUES))?.unwrap_or(usual).min(32))
+    }
+
+    /// Refuses more ranks than can run at once. `threads` of them are in this process.
+    pub(crate) fn check_sharing(&self, ranks: usize, threads: usize, network: bool) -> Result<()> {
+        ensure!(
+            ranks <= self.info.sms,
+            "{ranks} ranks cannot share a GPU with {} SMs",
+            self.info.sms
+        );
+        // Streams that share a hardware queue block each other, and set-up needs one too.
+        // A relay that shares one is only late, so a lone rank can do without.
+        let needed = threads * (1 + usize::from(network)) + 1;
+        let queues = self.hardware_queues()?;
+        ensure!(
+            threads == 1 || needed <= queues,
+            "{threads} ranks of one process on one GPU need {needed} hardware queues, and there are {queues}; \
+             set CUDA_DEVICE_MAX_CONNECTIONS, up to 32, before the process starts"
+        );
+        if threads < ranks && !self.info.mps {
+            warn_once(
+                "processes share a GPU without MPS: they take turns, and each wait costs milliseconds",
+            );
+        }
+        Ok(())
+    }
+
+    /// The SMs of each of `ranks` that share it, of which `threads` are in this process.
+    pub(crate) fn sms_each(&self, ranks: usize, threads: usize) -> usize {
+        // The percentage must not be divided twice.
+        let sharing = (ranks as f64 * self.percentage() / 100.0).max(threads as f64);
+        (self.info.sms as f64 / sharing) as usize
+    }
+
+    /// Those that this process does not see included.
+    pub(crate) fn all_sms(&self) -> usize {
+        (self.info.sms as f64 * 100.0 / self.percentage()).ceil() as usize
+    }
+
+    /// MPS shows a process only this part of the SMs.
+    fn percentage(&self) -> f64 {
+        let percent = std::env::var("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE").ok();
+        let percent = percent.and_then(|text| text.parse::<f64>().ok()).filter(|_| self.info.mps);
+        percent.filter(|percent| (1.0..100.0).contains(percent)).unwrap_or(100.0)
+    }
+
+    /// Runs set-up work on the service stream, and waits for it.
+    pub(crate) fn serve(&self, work: impl FnOnce(sys::CUstream) -> Result<()>) -> Result<()> {
+        let (_current, stream) = (self.enter()?, self.service.wait().0);
+        work(stream)?;
+        // SAFETY: the stream is never destroyed.
+        unsafe { cu!(cuStreamSynchronize(stream)) }
+    }
+
+    /// An idle stream that does not synchronise with the legacy one.
+    pub(crate) fn take_stream(&'static self) -> Result<Handle<sys::CUstream_st>> {
+        let _current = self.enter()?;
+        let mut spare = self.spare_streams.lock();
+        if let Some(idle) = spare.iter().position(|stream| retire::is_idle(*stream)) {
+            return Ok(spare.remove(idle));
+        }
+        // SAFETY: the context is current.
+        let stream = Handle(unsafe {
+            cu_get!(cuStreamCreate(sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))
+        }?);
+        retire::track(self, stream);
+        Ok(stream)
+    }
+
+    pub(crate) fn return_stream(&self, stream: Handle<sys::CUstream_st>) {
+        self.spare_streams.lock().push(stream);
+    }
+}

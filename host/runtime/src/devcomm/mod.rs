@@ -1,0 +1,164 @@
+//! The devcomm, as the host sees it.
+
+mod monitor;
+
+use std::fmt;
+use std::sync::Arc;
+
+use warpwire_abi::{CommHeader, Members};
+use warpwire_bootstrap::Result;
+use warpwire_simt::Routes;
+
+use crate::communicator::Communicator;
+use crate::deadline::Deadline;
+use crate::memory::Location;
+use crate::queue::{Emulation, Resources, header_for};
+use crate::report;
+use crate::requirements::Requirements;
+use crate::settings::{self, OnFault};
+use crate::stall::Detector;
+use crate::status::StatusPage;
+use crate::symmetric::{Source, Symmetric};
+use crate::topology::Topology;
+
+const OWN_TIMEOUT: &str = "the `timeout` of the devcomm's requirements or of its builder, which \
+                           overrides WARPWIRE_TIMEOUT_MS";
+
+/// The contexts, signals, counters and barriers that kernels use, and the record of their first
+/// fault. Every launch runs on one.
+///
+/// A fault poisons it: launches already queued do nothing, and new ones are refused. Windows are
+/// unharmed, so all ranks can make a new devcomm and go on. Clones are the same devcomm.
+#[derive(Clone)]
+pub struct DevComm {
+    pub(crate) comm: Communicator,
+    pub(crate) resources: Arc<Resources>,
+}
+
+impl Communicator {
+    /// Collective: a devcomm with its own contexts, signals, counters and barriers.
+    pub fn devcomm(&self, wanted: Requirements) -> Result<DevComm> {
+        let Requirements { version, contexts, signals, counters, barriers, first_epoch, .. } =
+            wanted;
+        let mut call = self.0.control.begin("devcomm");
+        call.expect("version", version).expect("number of contexts", contexts);
+        call.expect("number of signals", signals).expect("number of counters", counters);
+        call.expect("number of barriers", barriers).expect("first epoch", first_epoch);
+        call.expect("traffic class", wanted.traffic_class.map_or(-1, i32::from));
+        let number = call.number();
+
+        let (rank, me) = (&self.0, self.rank());
+        let members = |team: &[usize]| Members {
+            size: team.len() as u32,
+            me: team.partition_point(|&rank| rank < me) as u32,
+        };
+        let teams = [members(&rank.topology.direct), members(&rank.topology.rail)];
+        let deadline = wanted
+            .timeout
+            .map_or_else(|| rank.control.deadline.clone(), |span| Deadline::new(span, OWN_TIMEOUT));
+        let planned = header_for(wanted, (me, self.size()), teams, deadline.span);
+        let bytes = planned.clone().map(|header| header.layout.bytes as usize);
+        let registered =
+            rank.network.as_ref().map(|network| network.register(&mut call)).transpose()?;
+        let source = bytes.map(|bytes| Source::New(vec![(Location::Device, bytes)]));
+        let memory = Symmetric::new(rank, &mut call, source)?;
+        let status =
+            call.all_ok(StatusPage::new(rank.device, number, me, self.size(), deadline))?;
+        let soft_nic = rank.network.as_ref().is_some_and(|network| network.route.is_soft());
+        monitor::start(&status, &rank.control, Detector::new(rank, soft_nic));
+        let mut header =
+            CommHeader { resources: memory.own.address, status: status.address(), ..planned? };
+        let queues = rank.network.as_ref().zip(registered.as_ref()).map(|(network, registered)| {
+            network.attach(
+                &mut call,
+                registered,
+                wanted,
+                &mut header,
+                (&memory.own, &status),
+                rank.inspector.as_ref(),
+            )
+        });
+        let queues = queues.transpose()?;
+        let keys = registered.as_ref().map_or(0, |registered| registered.table_prefix()[0]);
+        let probe = rank.inspector.as_ref().map(|one| one.probe(number, &mut header));
+        let filled = fill(self, &memory, header, keys, first_epoch);
+        let probe = call.all_ok(filled.and(probe.transpose()))?;
+        let on_fault = rank.settings.value(&settings::ON_FAULT)?;
+        let Topology { cores: workers, lanes, .. } = rank.topology;
+        let resources = Resources {
+            header,
+            status,
+            routes: rank.network.as_ref().map_or(Routes::Direct, |network| network.plan.routes()),
+            emulation: Emulation { workers, lanes, seed: rank.seed },
+            holds: on_fault == OnFault::Exit,
+            version,
+            _memory: Box::new((memory, queues, registered, probe)),
+        };
+        Ok(DevComm { comm: self.clone(), resources: Arc::new(resources) })
+    }
+}
+
+impl DevComm {
+    /// The communicator that it was made on.
+    pub fn comm(&self) -> &Communicator {
+        &self.comm
+    }
+
+    /// The version that its requirements named.
+    pub fn version(&self) -> u32 {
+        self.resources.version
+    }
+
+    /// The fault or abort that poisoned it, if any so far. It waits for no kernel.
+    pub fn check(&self) -> Result<()> {
+        self.comm.0.control.link.refuse_child()?;
+        report::check(&self.comm.0.control, &self.resources.status)
+    }
+
+    /// Poisons it, from any thread. Its waits, here and on the peers, end with an error that gives
+    /// `reason`. Other devcomms are undisturbed.
+    pub fn abort(&self, reason: &str) {
+        self.comm.0.control.link.fail(Some(self.resources.status.devcomm), reason);
+    }
+}
+
+/// Writes the header and the tables into the zeroed resource block.
+fn fill(
+    comm: &Communicator,
+    memory: &Symmetric,
+    header: CommHeader,
+    keys: u64,
+    first_epoch: u64,
+) -> Result<()> {
+    let (layout, topology) = (header.layout, &comm.0.topology);
+    let mut image = vec![0; layout.contexts as usize];
+    image[..size_of::<CommHeader>()].copy_from_slice(header.as_bytes());
+    let mut place =
+        |offset: u32, bytes: &[u8]| image[offset as usize..][..bytes.len()].copy_from_slice(bytes);
+    let ranks = |team: &[usize]| team.iter().map(|&rank| rank as u32).collect::<Vec<_>>();
+    place(layout.peers - 16, &keys.to_ne_bytes());
+    place(layout.peers, bytemuck::cast_slice(&memory.table()));
+    place(layout.direct, bytemuck::cast_slice(&ranks(&topology.direct)));
+    place(layout.rail, bytemuck::cast_slice(&ranks(&topology.rail)));
+    memory.own.initialise(&image)?;
+    if first_epoch != 0 {
+        let counts =
+            vec![first_epoch; (layout.bytes - layout.barriers) as usize / size_of::<u64>()];
+        memory.own.initialise_at(layout.barriers as usize, bytemuck::cast_slice(&counts))?;
+    }
+    Ok(())
+}
+
+impl fmt::Debug for DevComm {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "devcomm {} of {:?}", self.resources.status.devcomm, self.comm)
+    }
+}
+
+impl Drop for DevComm {
+    fn drop(&mut self) {
+        if self.comm.0.control.link.is_inherited() {
+            std::mem::forget(self.resources.clone());
+        }
+    }
+}

@@ -1,0 +1,39 @@
+//! What the watchdog does for each devcomm: it tells the peers of a fault that the program has not looked at,
+//! ends a process whose failed kernel [holds](crate::hold) a stream, and looks for [stalls](crate::stall).
+
+use std::sync::{Arc, Once, Weak};
+
+use crate::control::Control;
+use crate::stall::Detector;
+use crate::status::StatusPage;
+use crate::{hold, report, watchdog};
+
+pub(super) fn start(
+    status: &Arc<StatusPage>,
+    control: &Arc<Control>,
+    stalls: Option<Arc<Detector>>,
+) {
+    control.adopt(status);
+    let (control, told) = (Arc::downgrade(control), Once::new());
+    watchdog::watch(status, move |status, _| {
+        if let (Some(record), false) = (status.fault(), status.aborted()) {
+            told.call_once(|| {
+                tell_peers(control.clone(), status.devcomm, report::summary(status, &record))
+            });
+        }
+        hold::tick(status, &control);
+        stalls.iter().for_each(|stalls| stalls.tick(status, &control));
+    });
+}
+
+/// From a thread of its own, since the link blocks while rank 0 is stopped.
+fn tell_peers(control: Weak<Control>, devcomm: u64, reason: String) {
+    let tell = move || {
+        if let Some(control) = control.upgrade() {
+            control.link.fail(Some(devcomm), &reason);
+        }
+    };
+    if let Err(cause) = std::thread::Builder::new().name("warpwire-fault".into()).spawn(tell) {
+        tracing::warn!(%cause, "cannot tell the peers of a kernel's fault");
+    }
+}

@@ -1,0 +1,99 @@
+//! A devcomm's inspection block, as the host reads it.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use warpwire_abi::{Act, CommHeader, Event, Inspection, Tally};
+use warpwire_bootstrap::{Result, ensure};
+
+use super::snapshot::{Cell, Tallies};
+use crate::cuda::cu;
+use crate::device::Device;
+use crate::memory::Memory;
+
+const MOST_TALLY_BYTES: usize = 64 << 20;
+const EVENT_WORDS: usize = size_of::<Event>() / 8;
+
+pub(crate) struct Probe {
+    memory: Memory,
+    pub(super) devcomm: u64,
+    ranks: u32,
+    contexts: u32,
+    capacity: u64,
+}
+
+impl Probe {
+    pub(super) fn new(
+        device: Device,
+        devcomm: u64,
+        header: &CommHeader,
+        events: usize,
+    ) -> Result<Self> {
+        let (ranks, contexts) = (header.size, header.contexts);
+        let ring = Inspection::ring(contexts, ranks);
+        ensure!(
+            ring <= MOST_TALLY_BYTES,
+            "the inspector cannot follow {contexts} contexts of {ranks} ranks: that takes over 64 MiB"
+        );
+        let capacity = if events == 0 { 0 } else { events.next_power_of_two() };
+        let memory = Memory::private(device, ring + capacity * size_of::<Event>())?;
+        memory
+            .initialise_at(std::mem::offset_of!(Inspection, capacity), &capacity.to_ne_bytes())?;
+        Ok(Self { memory, devcomm, ranks, contexts, capacity: capacity as u64 })
+    }
+
+    pub(super) fn address(&self) -> u64 {
+        self.memory.address
+    }
+
+    /// The tallies that are not zero.
+    pub(super) fn tallies(&self) -> Result<Tallies> {
+        let start = Inspection::tally(0, 0, 0, self.ranks);
+        let words = self.read(start, (Inspection::ring(self.contexts, self.ranks) - start) / 8)?;
+        let peers = || (0..self.ranks).map(Some).chain([None]);
+        let cells = (0..self.contexts).flat_map(|context| {
+            peers().flat_map(move |peer| Act::ALL.map(|act| Cell { act, context, peer }))
+        });
+        let tallies = words.as_chunks().0.iter();
+        let tallies = tallies.map(|&[count, amount, failures]| Tally { count, amount, failures });
+        Ok(cells.zip(tallies).filter(|(_, tally)| *tally != Tally::default()).collect())
+    }
+
+    /// The whole events from position `next` on, which moves past them and past those that the ring
+    /// has lost.
+    pub(super) fn events(&self, next: &mut u64) -> Result<Vec<Event>> {
+        let cursor = || Ok::<_, warpwire_bootstrap::Error>(self.read(0, 1)?[0]);
+        let end = cursor()?;
+        if end == *next {
+            return Ok(Vec::new());
+        }
+        let start = Inspection::ring(self.contexts, self.ranks);
+        let ring = self.read(start, end.min(self.capacity) as usize * EVENT_WORDS)?;
+        // Older ones may have been overwritten while they were read.
+        *next = cursor()?.saturating_sub(self.capacity).max(*next);
+        let whole = (*next..end).map_while(|position| {
+            let words: [u64; EVENT_WORDS] = ring.as_chunks().0[(position % self.capacity) as usize];
+            // SAFETY: an event is all integers.
+            let event = unsafe { std::mem::transmute::<[u64; EVENT_WORDS], Event>(words) };
+            (event.tag == position + 1).then_some(event)
+        });
+        let events: Vec<_> = whole.collect();
+        *next += events.len() as u64;
+        Ok(events)
+    }
+
+    /// Kernels may be running. `count` words at `offset` lie in the block.
+    fn read(&self, offset: usize, count: usize) -> Result<Vec<u64>> {
+        let from = self.address() + offset as u64;
+        let Device::Cuda(gpu) = self.memory.device else {
+            // SAFETY: the word is in the block, and kernels touch it atomically.
+            let word = |index| unsafe { AtomicU64::from_ptr((from as *mut u64).add(index)) };
+            // These acquire the store of each event's tag.
+            return Ok((0..count).map(|index| word(index).load(Ordering::Acquire)).collect());
+        };
+        let mut words = vec![0_u64; count];
+        let to = words.as_mut_ptr() as u64;
+        // SAFETY: both ranges are valid, and `serve` waits for the copy.
+        gpu.serve(|stream| unsafe { cu!(cuMemcpyAsync(to, from, 8 * count, stream)) })?;
+        Ok(words)
+    }
+}

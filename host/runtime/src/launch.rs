@@ -1,0 +1,154 @@
+//! Launching a kernel, and refusing launches that could hang.
+
+use std::borrow::Borrow;
+
+use warpwire_bootstrap::{Result, ensure};
+use warpwire_simt::launcher::Call;
+use warpwire_simt::launcher::Kernel;
+
+use crate::cuda::{Gpu, cu_get};
+use crate::devcomm::DevComm;
+use crate::device::Device;
+use crate::memory::Memory;
+use crate::queue::Grid;
+use crate::stream::Stream;
+use crate::window::Registration;
+
+/// What a block of an H100 can have, less the 512 bytes that warpwire keeps.
+const EMULATED_SHARED_BYTES: usize = (227 << 10) - 512;
+
+impl DevComm {
+    /// Enqueues a kernel on `stream`, and returns at once. Its fault, if any, comes from
+    /// [`Stream::synchronize`] or [`check`](Self::check).
+    ///
+    /// A grid whose blocks could not all be resident is refused, since the running ones could wait
+    /// for ever on the rest. A refusal poisons nothing.
+    pub fn launch(&self, stream: &Stream, grid: Grid, call: impl Borrow<Call>) -> Result<()> {
+        let call = call.borrow();
+        let Kernel { name, limits, .. } = call.kernel();
+        self.check()?;
+        self.check_owners(stream, call)?;
+        self.check_block(call.kernel(), grid)?;
+
+        let blocks = grid.blocks;
+        ensure!(
+            (1..=i32::MAX as usize).contains(&blocks),
+            "kernel `{name}` cannot have {blocks} blocks"
+        );
+        let header = &self.resources.header;
+        for (what, each, reserved) in [
+            ("barriers", limits.barriers_per_block, header.barriers),
+            ("signals", limits.signals_per_block, header.signals),
+        ] {
+            let needed = blocks.saturating_mul(each);
+            ensure!(
+                needed <= reserved as usize,
+                "kernel `{name}` needs {needed} {what} for {blocks} blocks, and the devcomm has {reserved}"
+            );
+        }
+        // One block on each of its own SMs always fits a GPU, and asking costs time.
+        let surely_fits = self.comm.gpu().is_some() && blocks <= self.comm.sms();
+        if !surely_fits {
+            let most = self.resident(call.kernel(), grid)?;
+            ensure!(
+                blocks <= most || (limits.never_waits && most > 0),
+                "kernel `{name}` has {blocks} blocks of {} threads, but only {most} can be resident on {}, \
+                 which has {} rank(s)",
+                grid.threads,
+                self.comm.0.device,
+                self.comm.ranks_on_device()
+            );
+        }
+        stream.launch(self, grid, call)
+    }
+
+    /// The most blocks that a launch of `call` can have resident, with the threads and shared
+    /// memory of `grid`.
+    pub fn max_blocks(&self, grid: Grid, call: &Call) -> Result<usize> {
+        self.check_block(call.kernel(), grid)?;
+        self.resident(call.kernel(), grid)
+    }
+
+    /// How many registers each thread of `call` has with this devcomm's routes, or `None` on the emulator.
+    pub fn registers(&self, call: &Call) -> Result<Option<usize>> {
+        let function = |gpu: &Gpu| gpu.function(call.kernel(), self.resources.routes);
+        Ok(self.comm.0.device.gpu().map(function).transpose()?.map(|one| one.registers))
+    }
+
+    fn resident(&self, kernel: &'static Kernel, grid: Grid) -> Result<usize> {
+        let topology = &self.comm.0.topology;
+        match self.comm.0.device {
+            Device::Cpu => Ok(topology.lanes / grid.threads),
+            // The GPU spreads blocks over all SMs. Only while there are no more blocks than SMs is
+            // one sure to be empty for a rank whose blocks need a whole one.
+            Device::Cuda(_) if topology.on_device > 1 => Ok(topology.sms),
+            Device::Cuda(gpu) => {
+                let (function, _current) =
+                    (gpu.function(kernel, self.resources.routes)?.handle.0, gpu.enter()?);
+                let Grid { threads, shared_bytes, .. } = grid;
+                // SAFETY: the function belongs to the current context.
+                let each = unsafe {
+                    cu_get!(cuOccupancyMaxActiveBlocksPerMultiprocessor(
+                        function,
+                        threads as i32,
+                        shared_bytes
+                    ))
+                };
+                Ok(each? as usize * topology.sms)
+            }
+        }
+    }
+
+    fn check_block(
+        &self,
+        kernel: &'static Kernel,
+        Grid { threads, shared_bytes, .. }: Grid,
+    ) -> Result<()> {
+        let (name, most) = (kernel.name, kernel.limits.max_threads);
+        ensure!(
+            (32..=most).contains(&threads) && threads.is_multiple_of(32),
+            "kernel `{name}` takes a multiple of 32 threads up to {most}, not {threads}"
+        );
+        let most = match self.comm.0.device {
+            Device::Cpu => EMULATED_SHARED_BYTES,
+            Device::Cuda(gpu) => gpu.function(kernel, self.resources.routes)?.max_shared_bytes,
+        };
+        ensure!(
+            shared_bytes <= most,
+            "kernel `{name}` can have {most} bytes of shared memory, not {shared_bytes}"
+        );
+        Ok(())
+    }
+
+    fn check_owners(&self, stream: &Stream, call: &Call) -> Result<()> {
+        let (rank, name) = (&self.comm.0, call.kernel().name);
+        ensure!(
+            stream.device() == rank.device,
+            "kernel `{name}` runs on {}, but its stream is on {}",
+            rank.device,
+            stream.device()
+        );
+        for held in &call.holds().0 {
+            if let Some(Memory { device, .. }) = held.downcast_ref() {
+                ensure!(
+                    *device == rank.device,
+                    "kernel `{name}` runs on {}, but a buffer is on {device}",
+                    rank.device
+                );
+            }
+            if let Some(refusal) = held.downcast_ref::<warpwire_bootstrap::Error>() {
+                return Err(warpwire_bootstrap::error!(
+                    Invalid,
+                    "kernel `{name}` is refused: {refusal}"
+                ));
+            }
+            if let Some(Registration { owner, name: window, .. }) = held.downcast_ref() {
+                ensure!(
+                    *owner == rank.id,
+                    "window {window:?}, passed to kernel `{name}`, belongs to another communicator"
+                );
+            }
+        }
+        Ok(())
+    }
+}

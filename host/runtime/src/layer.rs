@@ -1,0 +1,56 @@
+//! What the layers above need of the runtime's types, beyond what users see of them.
+
+use bytemuck::Pod;
+use warpwire_abi::FaultRecord;
+use warpwire_bootstrap::{Link, Result, Token, error};
+
+use crate::collective::Collective;
+use crate::communicator::Communicator;
+use crate::devcomm::DevComm;
+use crate::window::Window;
+
+/// Begins a collective call on the host.
+pub fn begin<'a>(comm: &'a Communicator, name: &'static str) -> Collective<'a> {
+    comm.0.control.begin(name)
+}
+
+/// The rank's control link.
+pub fn link(comm: &Communicator) -> Result<&Link> {
+    comm.0.control.link.refuse_child().map(|()| &comm.0.control.link)
+}
+
+/// Fails if one of `ranks` has died or left. An abort alone does not count.
+pub fn check_present(comm: &Communicator, ranks: &[usize]) -> Result<()> {
+    let gone = link(comm)?.first_gone(ranks);
+    gone.map_or(Ok(()), |who| Err(error!(PeerFailed, "{}", comm.0.control.describe(&who))))
+}
+
+/// The lowest rank whose memory this one maps.
+pub fn first_direct_rank(comm: &Communicator) -> usize {
+    comm.0.topology.direct[0]
+}
+
+/// The memory that all processes use of this rank's GPU, or zero on the emulator.
+pub fn gpu_bytes_in_use(comm: &Communicator) -> Result<usize> {
+    comm.0.device.gpu().map_or(Ok(0), |gpu| gpu.bytes_in_use())
+}
+
+/// Tells a devcomm from all others of the process.
+pub fn identity(devcomm: &DevComm) -> (u64, Token) {
+    (devcomm.resources.status.devcomm, devcomm.comm.0.id)
+}
+
+/// Has `explain` word the faults of `devcomm` that are mismatches between ranks.
+pub fn explain_mismatches(devcomm: &DevComm, explain: fn(&FaultRecord) -> Option<String>) {
+    devcomm.resources.status.explain.get_or_init(|| explain);
+}
+
+/// Which window a slice is part of, and where it starts there. That is the same on every rank.
+pub fn place<T: Pod>(window: &Window<T>) -> (u64, usize) {
+    (window.registration.number, window.bytes().start)
+}
+
+/// Its [`place`], if every rank has all of it.
+pub fn common_place<T: Pod>(window: &Window<T>) -> Option<(u64, usize)> {
+    (0..window.comm.size()).all(|rank| window.check_on(rank).is_ok()).then(|| place(window))
+}

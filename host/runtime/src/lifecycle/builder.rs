@@ -1,0 +1,237 @@
+//! Making a communicator.
+
+use std::fmt::Display;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::time::Duration;
+
+use warpwire_bootstrap as bootstrap;
+use warpwire_bootstrap::{
+    Context, Error, Job, Link, Rendezvous, Result, Threads, check_place, limits,
+};
+
+use super::founding;
+use crate::communicator::Communicator;
+use crate::communicator::lineage::Recipe;
+use crate::network_config;
+use crate::settings::{self, DeviceKind, Settings};
+
+/// Both ends of a rank's link, its mailbox, its two listeners, and memory that it is about to share.
+const DESCRIPTORS_PER_THREAD: usize = 6;
+
+/// Options for a [`Communicator`], and the ways to connect one. Connecting is collective.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Builder {
+    /// Only what the builder was told.
+    given: Settings,
+    timeout_argument: Option<String>,
+    gpu: Option<usize>,
+    network: network_config::Options,
+}
+
+impl Communicator {
+    /// The way to make one.
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
+}
+
+impl Builder {
+    /// Where kernels run. The default is `WARPWIRE_DEVICE`, or else a GPU if there is one. A
+    /// driver that is too old or broken is then an error.
+    pub fn device(self, device: DeviceKind) -> Self {
+        self.set(settings::DEVICE.0.name, device)
+    }
+
+    /// Runs on this CUDA device. By default the launcher's local rank, such as `LOCAL_RANK`, picks one;
+    /// without that, a machine's ranks take its GPUs in turn.
+    pub fn gpu(self, ordinal: usize) -> Self {
+        Self { gpu: Some(ordinal), ..self.device(DeviceKind::Cuda) }
+    }
+
+    /// The deadline of waits and collective calls. The default is `WARPWIRE_TIMEOUT_MS`, or 30 s.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        self.set(settings::TIMEOUT_MS.0.name, settings::Milliseconds(timeout))
+    }
+
+    /// Has timeouts name `argument` as the way to wait longer. Not part of the API.
+    #[doc(hidden)]
+    pub fn __timeout_argument(self, argument: &str) -> Self {
+        Self { timeout_argument: Some(argument.to_owned()), ..self }
+    }
+
+    /// Treats the ranks as this many hosts, as evenly as they divide. Ranks of different hosts do
+    /// not map each other's memory, and use the network. The default is `WARPWIRE_HOSTS`, or 1.
+    pub fn hosts(self, hosts: usize) -> Self {
+        self.set(settings::HOSTS.0.name, hosts)
+    }
+
+    /// The route between hosts: it is used, or connecting fails and says why. The default is
+    /// `WARPWIRE_NET`, or else the first of verbs and TCP that works. [`Route::Direct`](crate::route::Route::Direct)
+    /// allows no network.
+    pub fn net(self, route: crate::route::Route) -> Self {
+        self.set(settings::NET.0.name, route)
+    }
+
+    /// Seeds the emulator's schedule. The default is `WARPWIRE_SEED`, or that of chaos mode, or 0.
+    pub fn seed(self, seed: u64) -> Self {
+        self.set(settings::SEED.0.name, seed)
+    }
+
+    /// Turns chaos mode on, as `WARPWIRE_CHAOS=<seed>` does. Every operation, to direct peers too,
+    /// then goes through the proxy, which delays and reorders all that the contract allows.
+    pub fn chaos(self, seed: u64) -> Self {
+        // A lone `0` would mean off.
+        self.set(settings::CHAOS.0.name, if seed == 0 { "00".to_owned() } else { seed.to_string() })
+    }
+
+    /// How many proxy threads serve a rank's contexts. The default is `WARPWIRE_PROXY_THREADS`, or 1.
+    pub fn proxy_threads(self, threads: usize) -> Self {
+        self.set(settings::PROXY_THREADS.0.name, threads)
+    }
+
+    /// The network interfaces to use, best first, as in `WARPWIRE_INTERFACES`: a list such as
+    /// `ib0,eth*,10.0.0.0/8,^docker*`.
+    pub fn interfaces(self, list: &str) -> Self {
+        self.set(settings::INTERFACES.0.name, list)
+    }
+
+    /// Carries the traffic between hosts over `transport`, in place of any `WARPWIRE_PLUGIN`.
+    pub fn plugin(mut self, transport: impl warpwire_proxy::transport::plugin::Transport) -> Self {
+        self.network.plugin = Some(network_config::Plugin(Arc::new(transport)));
+        self
+    }
+
+    /// Overrides the setting called `name`, such as `WARPWIRE_TCP_SOCKETS`. An empty value restores
+    /// the default. A wrong name or value is an error at connect.
+    pub fn set(mut self, name: &str, value: impl Display) -> Self {
+        self.given.set(name, value);
+        self
+    }
+
+    /// The settings that connecting now would use.
+    pub fn settings(&self) -> Settings {
+        self.given.over_env()
+    }
+
+    /// Makes the emulator stage its network transfers as a GPU has to. Not part of the API.
+    #[doc(hidden)]
+    pub fn __staged(mut self) -> Self {
+        self.network.staged = true;
+        self
+    }
+
+    /// Gives the proxy a transport that sends nothing, to measure its ring. `tally` gets the count
+    /// and the sum of the values put. Not part of the API.
+    #[doc(hidden)]
+    pub fn __discard(mut self, tally: Arc<[AtomicU64; 2]>) -> Self {
+        self.network.discard = Some(tally);
+        self
+    }
+
+    /// Joins `job` over TCP.
+    pub fn join(&self, job: &Job) -> Result<Communicator> {
+        self.finish(|timeout| bootstrap::connect(job, timeout))
+    }
+
+    /// Connects to the other ranks of `rendezvous`.
+    pub fn connect(&self, rendezvous: &mut dyn Rendezvous) -> Result<Communicator> {
+        self.finish(|timeout| bootstrap::connect_through(rendezvous, timeout))
+    }
+
+    /// Runs `ranks` ranks as threads of this process, and returns their results in order. The first
+    /// to fail or panic aborts the others, and its error or panic is the one passed on.
+    pub fn run_threads<T, E>(
+        &self,
+        ranks: usize,
+        rank: impl Fn(&Communicator) -> Result<T, E> + Sync,
+    ) -> Result<Vec<T>, E>
+    where
+        T: Send,
+        E: From<Error> + Display + Send,
+    {
+        check_place(0, ranks)?;
+        if let Err(refusal) = crate::topology::lanes::lanes_for(ranks, 0)
+            && matches!(founding::device_kind(&self.settings()), Ok(DeviceKind::Cpu))
+        {
+            return Err(refusal.into());
+        }
+        limits::make_room(ranks * DESCRIPTORS_PER_THREAD, format_args!("its {ranks} ranks"))?;
+        let (table, failures) = (Threads::new(ranks), AtomicUsize::new(0));
+        let run = |index| {
+            let comm = self.connect(&mut table.seat(index));
+            let outcome =
+                catch_unwind(AssertUnwindSafe(|| rank(comm.as_ref().map_err(Error::clone)?)));
+            let reason = match &outcome {
+                Ok(Ok(_)) => return (None, outcome),
+                Ok(Err(error)) => error.to_string(),
+                Err(_) => "it panicked".to_owned(),
+            };
+            // A kernel's fault reaches the peers before its own host, so being first is not enough.
+            let knock_on = match &comm {
+                Ok(comm) => comm.0.control.blamed_a_peer(),
+                Err(error) => error.kind() == warpwire_bootstrap::ErrorKind::PeerFailed,
+            };
+            let order = (knock_on, outcome.is_ok(), failures.fetch_add(1, Ordering::Relaxed));
+            comm.iter().for_each(|comm| comm.abort(&reason));
+            (Some(order), outcome)
+        };
+        let mut outcomes = std::thread::scope(|scope| {
+            let spawn = |index| {
+                let thread = std::thread::Builder::new().name(format!("rank-{index}"));
+                thread.spawn_scoped(scope, move || run(index)).cannot("start a rank's thread")
+            };
+            let threads: Result<Vec<_>> = (0..ranks).map(spawn).collect();
+            let threads = threads.inspect_err(|_| table.abandon())?;
+            Ok::<_, Error>(
+                threads
+                    .into_iter()
+                    .map(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic)))
+                    .collect::<Vec<_>>(),
+            )
+        })?;
+        outcomes.sort_by_key(|(failure, _)| (failure.is_none(), *failure));
+        outcomes
+            .into_iter()
+            .map(|(_, outcome)| outcome.unwrap_or_else(|panic| resume_unwind(panic)))
+            .collect()
+    }
+
+    /// Under a launcher, runs this process's rank of [`Job::from_env`]. Otherwise runs `ranks`
+    /// threads, as [`run_threads`](Self::run_threads) does. Returns the results of this process.
+    pub fn run<T, E>(
+        &self,
+        ranks: usize,
+        rank: impl Fn(&Communicator) -> Result<T, E> + Sync,
+    ) -> Result<Vec<T>, E>
+    where
+        T: Send,
+        E: From<Error> + Display + Send,
+    {
+        let Some(job) = Job::from_env()? else { return self.run_threads(ranks, rank) };
+        let comm = self.join(&job)?;
+        Ok(vec![rank(&comm).inspect_err(|error| comm.abort(&error.to_string()))?])
+    }
+
+    fn recipe(&self) -> Recipe {
+        Recipe {
+            settings: self.settings(),
+            timeout_argument: self.timeout_argument.clone(),
+            network: self.network.clone(),
+            gpu: self.gpu,
+            parent: None,
+            share: None,
+            patience: None,
+        }
+    }
+
+    fn finish(&self, link: impl FnOnce(Duration) -> Result<Link>) -> Result<Communicator> {
+        let recipe = self.recipe();
+        let _watchdog = crate::watchdog::Lease::new()?;
+        let deadline = recipe.deadline()?;
+        let link = link(deadline.span).map_err(|cause| deadline.advise(cause))?;
+        recipe.found(link, None)
+    }
+}

@@ -1,0 +1,180 @@
+//! Split and grow: new communicators from one that works.
+
+use std::fmt;
+use std::net::{SocketAddr, TcpListener};
+use std::time::Duration;
+
+use warpwire_bootstrap as bootstrap;
+use warpwire_bootstrap::{Job, Link, Result, Token, check_place, ensure};
+
+use crate::collective::Collective;
+use crate::communicator::Communicator;
+use crate::communicator::lineage::Recipe;
+use crate::settings;
+
+/// A new hub's port, and the nonce of its key.
+type Offer = (u16, Token);
+
+/// Room for new ranks, from [`Communicator::invite`]. Each joins with one of its [`jobs`](Self::jobs),
+/// and the old ranks pass it to [`Communicator::grow`]. Dropping it takes the offer back.
+pub struct Invitation {
+    owner: Token,
+    /// Rank 0's.
+    listener: Option<TcpListener>,
+    /// Where rank 0 listens, for this rank and for the newcomers.
+    root: (Vec<SocketAddr>, String),
+    key: String,
+    ranks: std::ops::Range<usize>,
+    patience: Option<Duration>,
+}
+
+impl Invitation {
+    /// The place of each new rank, for [`Builder::join`](crate::lifecycle::Builder::join), or through
+    /// [`Job::variables`] for another process.
+    pub fn jobs(&self) -> Vec<Job> {
+        self.ranks
+            .clone()
+            .map(|rank| Job::new(rank, self.ranks.end, &self.root.1, &self.key))
+            .collect()
+    }
+
+    /// How long `grow` waits for the new ranks to come. The default is the communicator's deadline.
+    #[must_use]
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { patience: Some(timeout), ..self }
+    }
+}
+
+/// Leaves the key out.
+impl fmt::Debug for Invitation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "invitation for ranks {:?} at {}", self.ranks, self.root.1)
+    }
+}
+
+impl Communicator {
+    /// For each rank, its rank in the communicator that this one was split, shrunk or grown from.
+    /// New ranks have none.
+    pub fn parent_ranks(&self) -> &[Option<usize>] {
+        &self.0.lineage.parent_ranks
+    }
+
+    /// Collective: a new communicator for each `colour`, with its ranks in the order of `key`, and
+    /// then in their old order. A rank without a colour gets none.
+    ///
+    /// Each rank keeps its device, its share of that, and its settings. The new communicator has its own
+    /// windows and devcomms, and it and this one fail, and are dropped, independently.
+    ///
+    /// ```
+    /// let places = warpwire::Communicator::builder().run_threads(3, |comm| {
+    ///     let half = comm.split(Some(comm.rank() % 2), 0)?.expect("it has a colour");
+    ///     Ok::<_, warpwire::Error>((half.rank(), half.size()))
+    /// })?;
+    /// assert_eq!(places, [(0, 2), (0, 1), (1, 2)]);
+    /// # Ok::<(), warpwire::Error>(())
+    /// ```
+    pub fn split(&self, colour: Option<usize>, key: i64) -> Result<Option<Self>> {
+        let (mut call, timeout) = (self.0.control.begin("split"), self.timeout());
+        let wishes = call.gather(Ok((colour, key)))?;
+        let mut members: Vec<_> =
+            (0..self.size()).filter(|&rank| colour.is_some() && wishes[rank].0 == colour).collect();
+        members.sort_by_key(|&rank| wishes[rank].1);
+        let leads = members.first() == Some(&self.rank());
+        let (listener, offers) = self.open_hubs(&mut call, leads)?;
+        let child = members.iter().position(|&rank| rank == self.rank()).map(|rank| {
+            let (root, key) = self.find_hub(&offers, members[0]);
+            let link = match listener {
+                Some(listener) => Link::host(listener, members.len(), key.as_bytes(), timeout),
+                None => Link::join_now(&[root], (rank, members.len()), key.as_bytes(), timeout),
+            };
+            let recipe = Recipe { share: Some(self.0.topology.share()), ..self.recipe() };
+            self.found(recipe, link?, members)
+        });
+        call.all_ok(child.transpose())
+    }
+
+    /// Collective: makes room for `count` new ranks, at an address and with a key that are chosen now.
+    /// If the job is on loopback, so is that address.
+    pub fn invite(&self, count: usize) -> Result<Invitation> {
+        let mut call = self.0.control.begin("invite");
+        let ranks = self.room(&mut call, count)?;
+        let (listener, offers) = self.open_hubs(&mut call, self.rank() == 0)?;
+        let (root, key) = self.find_hub(&offers, 0);
+        let places = &self.0.topology.places;
+        let hidden =
+            root.ip().is_loopback() && places.iter().any(|one| one.machine != places[0].machine);
+        let name = match hidden {
+            true => format!("{}:{}", bootstrap::hostname(), root.port()),
+            false => root.to_string(),
+        };
+        let root = (vec![root], name);
+        Ok(Invitation { owner: self.0.id, listener, root, key, ranks, patience: None })
+    }
+
+    /// Like [`invite`](Self::invite), at a `root` and with a `key` as in [`Job::new`]. The new ranks can
+    /// then be started beforehand, by anybody who knows those.
+    pub fn invite_at(&self, count: usize, root: &str, key: &str) -> Result<Invitation> {
+        let mut call = self.0.control.begin("invite_at");
+        let ranks = self.room(&mut call, count)?;
+        let job = Job::new(self.rank(), ranks.end, root, key);
+        let (key, (addresses, listener)) = call.all_ok(
+            bootstrap::key_of(&job).and_then(|key| Ok((key, bootstrap::open_root(&job)?))),
+        )?;
+        let root = (addresses, root.to_owned());
+        Ok(Invitation { owner: self.0.id, listener, root, key, ranks, patience: None })
+    }
+
+    /// Collective: a new communicator of these ranks, which keep their numbers, and the invited ones.
+    /// Those call [`Builder::join`](crate::lifecycle::Builder::join), with the same shared settings. This
+    /// communicator goes on working, also if they never come.
+    pub fn grow(&self, invitation: Invitation) -> Result<Self> {
+        let Invitation { owner, listener, root, key, ranks, patience } = invitation;
+        let (mut call, timeout) = (self.0.control.begin("grow"), self.timeout());
+        let check = || {
+            ensure!(owner == self.0.id, "the invitation belongs to another communicator");
+            let checked = patience.map(|time| settings::checked_timeout("its timeout", time));
+            checked.transpose()
+        };
+        call.expect("number of new ranks", ranks.len()).expect("timeout", format!("{patience:?}"));
+        let patience = call.all_ok(check())?;
+        let link = match listener {
+            Some(listener) => Link::host(listener, ranks.end, key.as_bytes(), timeout),
+            None => Link::join_now(&root.0, (self.rank(), ranks.end), key.as_bytes(), timeout),
+        };
+        let recipe = Recipe { patience, ..self.recipe() };
+        call.all_ok(link.and_then(|link| self.found(recipe, link, (0..self.size()).collect())))
+    }
+
+    fn room(&self, call: &mut Collective<'_>, count: usize) -> Result<std::ops::Range<usize>> {
+        let size = self.size().saturating_add(count);
+        call.expect("number of new ranks", count).all_ok(check_place(0, size))?;
+        Ok(self.size()..size)
+    }
+
+    /// Collective: the listener, if this rank `leads`, and every leader's offer.
+    fn open_hubs(
+        &self,
+        call: &mut Collective<'_>,
+        leads: bool,
+    ) -> Result<(Option<TcpListener>, Vec<Offer>)> {
+        let opened = leads.then(|| self.0.lineage.seating.doors.listen_beside()).transpose();
+        let port = opened.as_ref().map(|opened| opened.as_ref().map_or(0, |opened| opened.1));
+        let offer =
+            port.map_err(Clone::clone).and_then(|port| Ok((port, bootstrap::random_token()?)));
+        let offers = call.gather(offer)?;
+        Ok((opened?.map(|opened| opened.0), offers))
+    }
+
+    fn find_hub(&self, offers: &[Offer], leader: usize) -> (SocketAddr, String) {
+        let ((port, nonce), seating) = (offers[leader], &self.0.lineage.seating);
+        let key = blake3::Hash::from(self.0.control.link.derive_key(nonce)).to_string();
+        (seating.doors.beside(seating.seats[leader], port), key)
+    }
+
+    /// `members` are the child's first ranks. One that fails before it has joined the new hub is known
+    /// only to the old one.
+    fn found(&self, recipe: Recipe, link: Link, members: Vec<usize>) -> Result<Self> {
+        let _news = link.hear_from(&self.0.control.link, members);
+        recipe.found(link, None)
+    }
+}

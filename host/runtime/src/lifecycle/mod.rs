@@ -1,0 +1,10 @@
+//! Making communicators: by connecting, and by splitting, shrinking and growing one.
+
+pub mod builder;
+mod children;
+mod founding;
+mod recovery;
+mod route_choice;
+
+pub use builder::Builder;
+pub use children::Invitation;

@@ -1,0 +1,170 @@
+//! Memory that kernels can reach, on either machine.
+
+pub(crate) mod borrowed;
+mod buffer;
+mod cuda;
+pub(crate) mod host;
+mod mapping;
+mod presence;
+mod vmm;
+
+use std::any::Any;
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+pub use buffer::Buffer;
+pub(crate) use mapping::{Mapping, Physical, Shape};
+pub(crate) use presence::Presence;
+use serde::{Deserialize, Serialize};
+use warpwire_bootstrap::{Result, error};
+
+use crate::cuda::cu;
+use crate::device::Device;
+
+/// Where a segment of a window lies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Location {
+    /// In the GPU's memory. The emulator treats some of the host's as that.
+    Device,
+    /// In pinned host memory, on the NUMA node nearest to the GPU.
+    Host,
+}
+
+impl fmt::Display for Location {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Device => "device",
+            Self::Host => "host",
+        })
+    }
+}
+
+/// One allocation or mapping. It is aligned to at least 256 bytes, and starts zeroed.
+pub(crate) struct Memory {
+    pub(crate) device: Device,
+    pub(crate) address: u64,
+    /// What was mapped, which is at least what was asked for.
+    pub(crate) bytes: usize,
+    /// Frees it.
+    _owner: Box<dyn Any + Send + Sync>,
+}
+
+/// A part of some memory that lies in one place.
+pub(crate) struct Segment {
+    /// Its offsets from the memory's address.
+    pub(crate) bytes: Range<usize>,
+    pub(crate) on_host: bool,
+}
+
+/// The size of `len` elements.
+pub(crate) fn bytes_of<T>(len: usize) -> Result<usize> {
+    const {
+        assert!(
+            size_of::<T>() > 0 && align_of::<T>() <= 256,
+            "elements have a size, and an alignment up to 256"
+        )
+    };
+    let bytes = len.checked_mul(size_of::<T>()).filter(|bytes| *bytes < 1 << 48);
+    bytes.ok_or_else(|| {
+        error!(Invalid, "{len} elements of {} bytes exceed the address space", size_of::<T>())
+    })
+}
+
+impl Memory {
+    /// Memory of this rank alone.
+    pub(crate) fn private(device: Device, bytes: usize) -> Result<Self> {
+        match device {
+            Device::Cpu => host::private(bytes.max(1)),
+            Device::Cuda(gpu) => cuda::private(gpu, bytes.max(1)),
+        }
+    }
+
+    /// Host memory that kernels reach at the same address.
+    pub(crate) fn pinned(device: Device, bytes: usize) -> Result<Self> {
+        match device {
+            Device::Cpu => host::private(bytes),
+            Device::Cuda(gpu) => cuda::pinned(gpu, bytes),
+        }
+    }
+
+    /// Memory that somebody else owns.
+    pub(crate) fn foreign(device: Device, address: u64, bytes: usize) -> Self {
+        Self { device, address, bytes, _owner: Box::new(()) }
+    }
+
+    /// In order. A NIC has to register each by itself.
+    pub(crate) fn segments(&self) -> Vec<Segment> {
+        let emulated = self.device == Device::Cpu;
+        let Some(mapping) = self.mapping() else {
+            return vec![Segment { bytes: 0..self.bytes, on_host: emulated }];
+        };
+        let offset = |address: u64| address.saturating_sub(self.address) as usize;
+        let segments = mapping.parts().map(|(address, part)| Segment {
+            bytes: offset(address)..offset(address + part.bytes as u64),
+            on_host: emulated || part.location == Location::Host,
+        });
+        segments.collect()
+    }
+
+    /// Fills the start of memory that no kernel has seen yet.
+    pub(crate) fn initialise(&self, data: &[u8]) -> Result<()> {
+        self.initialise_at(0, data)
+    }
+
+    pub(crate) fn initialise_at(&self, offset: usize, data: &[u8]) -> Result<()> {
+        assert!(offset + data.len() <= self.bytes);
+        // SAFETY: the range was just checked.
+        unsafe { self.copy_now(self.address + offset as u64, data.as_ptr() as u64, data.len()) }
+    }
+
+    /// Reads memory that kernels or a NIC may be writing meanwhile.
+    pub(crate) fn read_at(&self, offset: usize, data: &mut [u8]) -> Result<()> {
+        assert!(offset + data.len() <= self.bytes);
+        // SAFETY: as above.
+        unsafe { self.copy_now(data.as_mut_ptr() as u64, self.address + offset as u64, data.len()) }
+    }
+
+    /// Copies between this memory and the host's, outside any stream of the caller's.
+    ///
+    /// # Safety
+    /// Both ranges are valid, and apart.
+    pub(crate) unsafe fn copy_now(&self, to: u64, from: u64, bytes: usize) -> Result<()> {
+        // SAFETY: the caller vouches for the ranges, and `serve` waits for the copy.
+        unsafe {
+            match self.device {
+                Device::Cpu => warpwire_simt::racy::copy(to as *mut u8, from as *const u8, bytes),
+                Device::Cuda(gpu) => gpu.serve(|on| cu!(cuMemcpyAsync(to, from, bytes, on)))?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Its parts, if it is a window's or a devcomm's.
+    pub(crate) fn mapping(&self) -> Option<&Mapping> {
+        self._owner.downcast_ref()
+    }
+
+    /// Whether it is there, if it is a window's.
+    pub(crate) fn presence(&self) -> Option<Arc<Presence>> {
+        self.mapping()?.presence.get().cloned()
+    }
+
+    /// The `bytes` bytes at `offset`, counted from there, and cut wherever their location changes.
+    pub(crate) fn stretches(&self, offset: usize, bytes: usize) -> Vec<(Range<usize>, Location)> {
+        let Some(mapping) = self.mapping() else { return vec![(0..bytes, Location::Device)] };
+        let within =
+            |at: u64| (at.saturating_sub(self.address + offset as u64) as usize).min(bytes);
+        let mut all: Vec<(Range<usize>, Location)> = Vec::new();
+        for (address, part) in mapping.parts() {
+            let range = within(address)..within(address + part.bytes as u64);
+            match all.last_mut() {
+                _ if range.is_empty() => {}
+                Some((last, location)) if *location == part.location => last.end = range.end,
+                _ => all.push((range, part.location)),
+            }
+        }
+        all
+    }
+}

@@ -1,0 +1,81 @@
+//! Whether a window's memory is there, and who is counting on that.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use parking_lot::Mutex;
+use warpwire_bootstrap::{Result, ensure};
+
+use crate::memory::Buffer;
+
+const SUSPENDED: usize = 1;
+const PIN: usize = 2;
+/// Forgetting a guard costs only another.
+const GUARDS_REMEMBERED: usize = 16;
+
+pub(crate) struct Presence {
+    name: String,
+    /// [`SUSPENDED`], and a [`PIN`] for each use.
+    state: AtomicUsize,
+    /// One word that says the same to the device, and is never suspended itself.
+    pub(crate) flag: Buffer<u32>,
+    /// The caller's captures that test the flag already: each one's id, stream and devcomm.
+    guarded: Mutex<VecDeque<[u64; 3]>>,
+}
+
+/// Keeps a window from being suspended.
+pub(crate) struct Pin(Arc<Presence>);
+
+impl Presence {
+    pub(crate) fn new(name: &str, flag: Buffer<u32>) -> Self {
+        Self { name: name.to_owned(), state: AtomicUsize::new(0), flag, guarded: Mutex::default() }
+    }
+
+    pub(crate) fn pin(self: &Arc<Self>) -> Result<Pin> {
+        // This acquires `admit`.
+        let (state, pin) = (self.state.fetch_add(PIN, Ordering::Acquire), Pin(self.clone()));
+        ensure!(state & SUSPENDED == 0, "window {:?} is suspended; resume it first", self.name);
+        Ok(pin)
+    }
+
+    pub(crate) fn is_suspended(&self) -> bool {
+        self.state.load(Ordering::Relaxed) & SUSPENDED != 0
+    }
+
+    pub(crate) fn is_pinned(&self) -> bool {
+        // This acquires the drop of each pin.
+        self.state.load(Ordering::Acquire) >= PIN
+    }
+
+    /// Refuses new pins.
+    pub(crate) fn bar(&self) {
+        self.state.fetch_or(SUSPENDED, Ordering::Relaxed);
+    }
+
+    /// Tells the caller's graphs, which the host cannot refuse.
+    pub(crate) fn set_flag(&self, suspended: bool) -> Result<()> {
+        self.flag.memory.initialise_at(self.flag.offset, &u32::from(suspended).to_ne_bytes())
+    }
+
+    pub(crate) fn admit(&self) {
+        self.state.fetch_and(!SUSPENDED, Ordering::Release);
+    }
+
+    /// Whether `capture` has yet to test the flag. From now on it counts as having done so.
+    pub(crate) fn needs_guard(&self, capture: [u64; 3]) -> bool {
+        let mut guarded = self.guarded.lock();
+        let new = !guarded.contains(&capture);
+        if new {
+            guarded.truncate(GUARDS_REMEMBERED - 1);
+            guarded.push_front(capture);
+        }
+        new
+    }
+}
+
+impl Drop for Pin {
+    fn drop(&mut self) {
+        self.0.state.fetch_sub(PIN, Ordering::Release);
+    }
+}

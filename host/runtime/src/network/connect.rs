@@ -1,0 +1,108 @@
+//! Connects a rank to its network peers. It dials those up to itself, and accepts the rest.
+
+use std::collections::HashSet;
+use std::io;
+use std::net::{SocketAddr, TcpStream};
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use warpwire_bootstrap as bootstrap;
+use warpwire_bootstrap::{Context, Result, Token};
+use warpwire_proxy::transport::tcp::{self, Greeting, Listeners};
+
+use super::Plan;
+use crate::collective::Collective;
+use crate::control::Control;
+use crate::topology::Topology;
+
+/// One engine's, as peer, lane and socket.
+pub(super) type Sockets<S = TcpStream> = Vec<(usize, usize, S)>;
+
+pub(super) fn sockets(
+    call: &mut Collective<'_>,
+    control: &Control,
+    topology: &Topology,
+    plan: &Plan,
+    peers: &[usize],
+) -> Result<Vec<Sockets>> {
+    let me = control.link.rank;
+    let same_machine = |peer: usize| topology.places[peer].machine == topology.places[me].machine;
+    let listen = || {
+        let one_machine = (0..control.link.size).all(same_machine);
+        let listeners =
+            Listeners::open(&plan.interfaces.choose(&tcp::interfaces()?, one_machine)?)?;
+        Ok::<_, io::Error>((listeners.addresses()?, listeners))
+    };
+    let (addresses, listeners) = call.all_ok(listen().cannot("listen for network peers"))?;
+    let dial = |peer, addresses: &mut Vec<SocketAddr>, greeting, key: &_| {
+        addresses.retain(|address| same_machine(peer) || !address.ip().is_loopback());
+        let socket = tcp::dial(addresses, greeting, key, control.deadline.span)?;
+        *addresses = vec![socket.peer_addr()?];
+        Ok(socket)
+    };
+    let accept = |expected, key: &_, stop: &_| listeners.accept(expected, key, stop);
+    all_peers(call, (control, plan, peers), addresses, dial, accept)
+}
+
+/// Collective. This rank listens at `address`, and `dial` can narrow a peer's down for the next time.
+pub(super) fn all_peers<A: Serialize + DeserializeOwned, S: Send>(
+    call: &mut Collective<'_>,
+    (control, plan, peers): (&Control, &Plan, &[usize]),
+    address: A,
+    dial: impl Fn(usize, &mut A, Greeting, &[u8; 32]) -> io::Result<S>,
+    accept: impl FnOnce(HashSet<Greeting>, &[u8; 32], &AtomicBool) -> io::Result<Vec<(Greeting, S)>>
+    + Send,
+) -> Result<Vec<Sockets<S>>> {
+    let me = control.link.rank;
+    let mut offers: Vec<(A, Token)> =
+        call.gather(bootstrap::random_token().map(|nonce| (address, nonce)))?;
+    let key = control.link.derive_key(offers[0].1);
+
+    let greetings = |from: usize, to: usize| {
+        let each = (0..plan.threads as u32)
+            .flat_map(|engine| (0..plan.lanes as u32).map(move |lane| (engine, lane)));
+        each.map(move |(engine, lane)| Greeting { from: from as u32, to: to as u32, engine, lane })
+    };
+    let mut dial_all = || {
+        let mut dialled = Vec::new();
+        // Nearest first, so that the ranks do not all start with rank 0.
+        for &peer in peers.iter().rev().filter(|&&peer| peer <= me) {
+            for greeting in greetings(me, peer) {
+                let due = warpwire_task::clock::Instant::now() + control.deadline.span;
+                let socket = dial(peer, &mut offers[peer].0, greeting, &key).map_err(|cause| {
+                    match due.remaining().is_zero() {
+                        true => format!("{cause}; {}", control.deadline.advice()),
+                        false => cause.to_string(),
+                    }
+                });
+                let socket = socket.cannot(format_args!("connect rank {me} to rank {peer}"))?;
+                dialled.push((peer, greeting, socket));
+            }
+        }
+        Ok(dialled)
+    };
+
+    let expected =
+        peers.iter().filter(|&&peer| peer >= me).flat_map(|&peer| greetings(peer, me)).collect();
+    let stop = AtomicBool::new(false);
+    let (dialled, accepted) = std::thread::scope(|scope| {
+        let acceptor = scope.spawn(|| accept(expected, &key, &stop));
+        // Once every rank has dialled, there is nothing left to accept.
+        let dialled = call.all_ok(dial_all());
+        stop.store(true, Ordering::Relaxed);
+        (dialled, acceptor.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+    });
+    let accepted = accepted.cannot("accept network peers");
+    let dialled = dialled.map_err(|error| accepted.as_ref().err().cloned().unwrap_or(error))?;
+    let accepted = call
+        .all_ok(accepted)?
+        .into_iter()
+        .map(|(greeting, socket)| (greeting.from as usize, greeting, socket));
+
+    let mut engines: Vec<Sockets<S>> = (0..plan.threads).map(|_| Vec::new()).collect();
+    for (peer, Greeting { engine, lane, .. }, socket) in dialled.into_iter().chain(accepted) {
+        engines[engine as usize].push((peer, lane as usize, socket));
+    }
+    Ok(engines)
+}

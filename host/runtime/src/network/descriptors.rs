@@ -1,0 +1,31 @@
+//! How many file descriptors a route takes, so that too many are refused before any is opened.
+
+use warpwire_bootstrap::{Result, limits};
+
+use super::Plan;
+use crate::rank::Rank;
+use crate::route::Route;
+
+/// Makes room for all ranks of this process, none of which has begun to connect.
+pub(crate) fn make_room(rank: &Rank, plan: &Plan, route: Route) -> Result<()> {
+    let (size, teams) = (rank.control.link.size, &rank.topology.teams_in_process);
+    // A rank's connection to itself has two ends.
+    let peers = teams.iter().map(|direct| if plan.for_all() { size + 1 } else { size - direct });
+    let peers = if plan.discard.is_some() { 0 } else { peers.sum() };
+    let sockets = match route {
+        Route::Tcp => plan.threads * plan.lanes,
+        Route::Verbs | Route::VerbsSoft => plan.threads,
+        // A plugin's channels need not be descriptors.
+        Route::Direct | Route::Gdaki | Route::GdakiSoft | Route::Plugin => 0,
+    };
+    // A thread polls its sockets through one, and is woken through another.
+    let own = teams.len() * 2 * sockets;
+    let each = sockets + if route.is_soft() { 2 } else { 0 };
+    let fewer = match route {
+        Route::Tcp => " (WARPWIRE_TCP_SOCKETS times WARPWIRE_PROXY_THREADS)",
+        _ => "",
+    };
+    let ranks = teams.len();
+    let purpose = format_args!("the network peers of its {ranks} rank(s), at {each} each{fewer}");
+    limits::make_room(own + peers * each, purpose)
+}

@@ -1,0 +1,104 @@
+//! The host side of GDAKI: it makes the queues that kernels then drive by themselves.
+
+mod doorbell;
+mod drain;
+mod queues;
+mod watch;
+
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use warpwire_bootstrap::{Result, ensure};
+use warpwire_rdma::{Address, Nic};
+
+pub(crate) use self::drain::Drain;
+pub(crate) use self::queues::Queues;
+use self::watch::Watcher;
+use crate::collective::Collective;
+use crate::device::Device;
+use crate::network::Losses;
+use crate::network_config::Plan;
+use crate::rank::Rank;
+use crate::route::Route;
+use crate::settings;
+use crate::settings::Ringer;
+
+/// One rank's GDAKI route.
+pub(crate) struct Gdaki {
+    /// Dropped first: the last requests may still need their doorbells rung.
+    drainer: drain::Drainer,
+    watcher: Watcher,
+    devcomms: Arc<Devcomms>,
+    nic: Arc<Nic>,
+    /// The network peers, in order, with their ports.
+    peers: Vec<(usize, Address)>,
+    device: Device,
+    ringer: Ringer,
+    /// The UARs are ordinary memory.
+    soft: bool,
+}
+
+/// The queues of the devcomms that have not been retired.
+#[derive(Default)]
+struct Devcomms(Mutex<Vec<Weak<Queues>>>);
+
+impl Gdaki {
+    /// Collective. A thread that rings doorbells polls for `alert` after any work.
+    pub(crate) fn start(
+        call: &mut Collective<'_>,
+        rank: &Rank,
+        (route, nic): (Route, Arc<Nic>),
+        (plan, peers): (&Plan, &[usize]),
+        (losses, alert): (Losses, Duration),
+    ) -> Result<Self> {
+        let (device, soft) = (rank.device, route.is_soft());
+        let prepare = || {
+            ensure!(
+                !plan.for_all(),
+                "chaos mode needs a proxy; the software NIC has `reorder` instead"
+            );
+            device.gpu().map_or(Ok(()), |gpu| gpu.check_rdma_order(soft))?;
+            Ringer::choose(rank.settings.value(&settings::DOORBELL)?.0, &nic, device, soft)
+        };
+        let ringer = call.all_ok(prepare())?;
+        let addresses = call.gather(Ok(bytemuck::bytes_of(&nic.address).to_vec()))?;
+        let peers =
+            peers.iter().map(|&peer| (peer, bytemuck::pod_read_unaligned(&addresses[peer])));
+        let (peers, devcomms) = (peers.collect(), Arc::new(Devcomms::default()));
+        let alert = if ringer == Ringer::Cpu { alert } else { Duration::ZERO };
+        let start = || {
+            let watcher = Watcher::start(devcomms.clone(), nic.to_string(), losses, alert)?;
+            Ok((watcher, drain::Drainer::start(devcomms.clone())?))
+        };
+        let (watcher, drainer) = call.all_ok(start())?;
+        Ok(Self { drainer, watcher, devcomms, nic, peers, device, ringer, soft })
+    }
+
+    /// A kernel is about to start.
+    pub(crate) fn wake(&self) {
+        if self.ringer == Ringer::Cpu {
+            self.watcher.wake();
+        }
+    }
+
+    pub(crate) fn drain(&self) -> Drain {
+        self.drainer.handle()
+    }
+}
+
+impl Devcomms {
+    fn all(&self) -> Vec<Arc<Queues>> {
+        let mut known = self.0.lock();
+        known.retain(|queues| queues.strong_count() > 0);
+        known.iter().filter_map(Weak::upgrade).collect()
+    }
+}
+
+impl Drop for Devcomms {
+    /// The queue pairs go before any window does. So a peer's late put meets silence, which it
+    /// forgives a rank that has left, and not an access error.
+    fn drop(&mut self) {
+        self.all().iter().for_each(|queues| queues.pairs.lock().clear());
+    }
+}

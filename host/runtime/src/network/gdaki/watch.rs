@@ -1,0 +1,98 @@
+//! The task that looks after a rank's queues. It makes no CUDA call, so nothing can hold it up.
+
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use warpwire_abi::mlx5::Syndrome;
+use warpwire_bootstrap::{Context, Result};
+use warpwire_task::{Idler, Runner, Step, Task};
+
+use super::{Devcomms, Queues};
+use crate::network::Losses;
+
+/// While it is busy with doorbells, it looks for failures this often.
+const TENDING: Duration = Duration::from_millis(1);
+
+pub(super) struct Watcher {
+    /// Dropped first, which ends the task.
+    _alive: Arc<()>,
+    runner: Runner,
+}
+
+struct Worker {
+    devcomms: Arc<Devcomms>,
+    port: String,
+    losses: Losses,
+    tended: Instant,
+    alive: Weak<()>,
+}
+
+impl Watcher {
+    pub(super) fn start(
+        devcomms: Arc<Devcomms>,
+        port: String,
+        losses: Losses,
+        alert: Duration,
+    ) -> Result<Self> {
+        let (idler, alive) = (Idler::new(alert).cannot("make an event")?, Arc::new(()));
+        let worker = Worker {
+            devcomms,
+            port,
+            losses,
+            tended: Instant::now(),
+            alive: Arc::downgrade(&alive),
+        };
+        Ok(Self {
+            _alive: alive,
+            runner: Runner::start(worker, idler).cannot("start GDAKI's thread")?,
+        })
+    }
+
+    pub(super) fn wake(&self) {
+        self.runner.wake();
+    }
+}
+
+impl Task for Worker {
+    fn name(&self) -> &'static str {
+        "warpwire-gdaki"
+    }
+
+    fn step(&mut self) -> Step {
+        if self.alive.strong_count() == 0 {
+            return Step::Finished;
+        }
+        let all = self.devcomms.all();
+        let doorbells = all.iter().flat_map(|queues| &queues.assisted);
+        // SAFETY: the queues hold the memory.
+        let rang = doorbells.fold(false, |rang, doorbell| unsafe { doorbell.serve() } | rang);
+        if self.tended.elapsed() >= TENDING {
+            self.tended = Instant::now();
+            all.iter().for_each(|queues| tend(queues, &self.port, &self.losses));
+        }
+        if rang { Step::Worked } else { Step::Idle { watching: !all.is_empty(), timer: None } }
+    }
+
+    fn has_work(&mut self) -> bool {
+        self.devcomms.all().iter().any(|queues| {
+            let mut unanswered = (0..queues.shape.ranks).map(|peer| queues.unanswered(peer));
+            // SAFETY: the queues hold the memory.
+            queues.assisted.iter().any(|doorbell| unsafe { doorbell.is_asked() })
+                || queues.owner.needs_tending()
+                || unanswered.any(|word| word.load(Ordering::Relaxed) != 0)
+        })
+    }
+}
+
+/// Passes on the peers that a kernel's queues found silent, and then its fault, which that may explain.
+fn tend(queues: &Queues, port: &str, losses: &Losses) {
+    for peer in 0..queues.shape.ranks {
+        let word = queues.unanswered(peer);
+        if let syndrome @ 1.. = word.load(Ordering::Relaxed) {
+            word.store(0, Ordering::Relaxed);
+            losses.lose(peer, Some(&format!("port {port} reports {}", Syndrome(syndrome as u16))));
+        }
+    }
+    queues.owner.tend();
+}

@@ -1,0 +1,153 @@
+//! Registers memory with a NIC, and exchanges the keys.
+
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsFd, FromRawFd, OwnedFd};
+use std::sync::Arc;
+
+use warpwire_abi::gdaki::Segment;
+use warpwire_bootstrap::{Context, Result, error};
+use warpwire_rdma::{Keys, MemoryRegion, Nic, Ordering, Source};
+use warpwire_softnic::Dmabuf;
+
+use crate::collective::Collective;
+use crate::cuda::{Gpu, cu, sys};
+use crate::device::Device;
+use crate::memory::{Location, Memory};
+
+/// Calls `register` with each way in which the kernel might find the `bytes` of `memory`, until one
+/// works. A GPU's are found through a dma-buf, or else by nvidia-peermem. Its host segments are
+/// mapped for the CPU too, and are found like any host memory.
+pub(crate) fn find<T>(
+    memory: &Memory,
+    bytes: Range<usize>,
+    register: impl Fn(Source<'_>) -> io::Result<T>,
+) -> Result<T> {
+    let (address, len) = (memory.address + bytes.start as u64, bytes.len());
+    let on_host = matches!(memory.stretches(bytes.start, len)[..], [(_, Location::Host)]);
+    let Some(gpu) = memory.device.gpu().filter(|_| !on_host) else {
+        return register(Source::Address(address))
+            .cannot(format_args!("register {len} bytes with the NIC (is `ulimit -l` enough?)"));
+    };
+    let page = rustix::param::page_size() as u64;
+    let pages = address / page * page..(address + len as u64).next_multiple_of(page);
+    let by_dma_buf = export(gpu, pages.clone()).and_then(|fd| {
+        // SAFETY: the descriptor stands for those pages. Only a software NIC needs telling.
+        let _known = unsafe {
+            Dmabuf::describe(fd.as_fd(), pages.start, (pages.end - pages.start) as usize)
+        };
+        register(Source::DmaBuf(fd.as_fd(), address - pages.start)).cannot("use a dma-buf")
+    });
+    by_dma_buf.or_else(|first| {
+        let _current = gpu.enter()?;
+        register(Source::Address(address)).map_err(|second| {
+            error!(
+                Unavailable,
+                "the NIC cannot reach GPU memory: {first}; and by nvidia-peermem, {second}"
+            )
+        })
+    })
+}
+
+fn export(gpu: &Gpu, Range { start, end }: Range<u64>) -> Result<OwnedFd> {
+    let (_current, mut fd) = (gpu.enter()?, -1);
+    let kind = sys::CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD;
+    // SAFETY: the context is current, the driver checks the range, and the descriptor is new.
+    unsafe {
+        cu!(cuMemGetHandleForAddressRange(
+            (&raw mut fd).cast(),
+            start,
+            (end - start) as usize,
+            kind,
+            0
+        ))?;
+        Ok(OwnedFd::from_raw_fd(fd))
+    }
+}
+
+/// Registers the `bytes` of one segment of `memory`. The NIC knows them by their offsets plus
+/// [`base`].
+///
+/// # Safety
+/// `memory` outlives the result.
+pub(crate) unsafe fn register(
+    nic: &Arc<Nic>,
+    memory: &Memory,
+    bytes: Range<usize>,
+    ordering: Ordering,
+) -> Result<MemoryRegion> {
+    let addresses = base(memory) + bytes.start as u64..base(memory) + bytes.end as u64;
+    // SAFETY: the caller vouches for the memory.
+    find(memory, bytes, |source| unsafe {
+        MemoryRegion::new(nic, source, addresses.clone(), ordering)
+    })
+}
+
+/// A NIC's addresses and the CPU's have to agree within a page.
+pub(crate) fn base(memory: &Memory) -> u64 {
+    memory.address % rustix::param::page_size() as u64
+}
+
+/// Collective: lets peers reach the bytes `open` of `memory`.
+///
+/// Any bytes of a window can be a signal, so each segment is registered twice. A GPU's data in host memory is
+/// strictly ordered too, or a signal in the GPU's could overtake it.
+///
+/// # Safety
+/// `memory` outlives the result.
+pub(super) unsafe fn exchange(
+    call: &mut Collective<'_>,
+    nic: &Arc<Nic>,
+    memory: &Memory,
+    open: Range<usize>,
+) -> Result<Keys> {
+    let (mut regions, mut local, segments) = (Vec::new(), Vec::new(), memory.segments());
+    let mut register_all = || {
+        let mut remote = Vec::new();
+        for segment in &segments {
+            let bytes = segment.bytes.start.max(open.start)..segment.bytes.end.min(open.end);
+            if bytes.is_empty() {
+                continue;
+            }
+            // SAFETY: the caller vouches for the memory.
+            let with = |ordering| unsafe { register(nic, memory, bytes.clone(), ordering) };
+            let strict = with(Ordering::Strict)?;
+            let relaxed = (!segment.on_host || memory.device == Device::Cpu)
+                .then(|| with(Ordering::Relaxed))
+                .transpose()?;
+            let (data, end, base) =
+                (relaxed.as_ref().unwrap_or(&strict), bytes.end as u64, base(memory));
+            local.push(Segment {
+                end,
+                base,
+                key: data.local_key(),
+                strict_key: strict.local_key(),
+            });
+            remote.push((end, base, data.remote_key(), strict.remote_key()));
+            regions.extend(relaxed.into_iter().chain([strict]));
+        }
+        Ok(remote)
+    };
+    let segment = |(end, base, key, strict_key)| Segment { end, base, key, strict_key };
+    let remote = call.gather(register_all())?.into_iter();
+    let remote = remote.map(|theirs| endless(theirs.into_iter().map(segment).collect())).collect();
+    Ok(Keys { local: endless(local), remote, regions })
+}
+
+/// So that a search for an offset always ends. The NIC checks the bounds.
+fn endless(mut segments: Vec<Segment>) -> Vec<Segment> {
+    let last = segments.pop().unwrap_or_default();
+    segments.push(Segment { end: u64::MAX, ..last });
+    segments
+}
+
+/// The keys as rank `me`'s kernels look them up. See [`Segment`].
+pub(super) fn table(keys: &Keys, me: usize) -> Vec<u64> {
+    let of = |rank: usize| if rank == me { &keys.local } else { &keys.remote[rank] };
+    let (ranks, most) = (keys.remote.len(), keys.remote.iter().map(Vec::len).fold(0, usize::max));
+    let segments =
+        (0..most * ranks).map(|at| of(at % ranks).get(at / ranks).copied().unwrap_or_default());
+    segments
+        .flat_map(|one| [one.end, one.base, u64::from(one.key) | u64::from(one.strict_key) << 32])
+        .collect()
+}

@@ -1,0 +1,179 @@
+//! A window's or a devcomm's entry in the proxy's table, from its id to its retirement.
+//!
+//! An entry outlives its handle. It goes when this rank's kernels have ended, their operations have
+//! completed, and every other rank has said the same or is gone. Until then a peer's get still works,
+//! as it would on the direct route.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, OnceLock, Weak};
+
+use parking_lot::Mutex;
+use warpwire_abi::WINDOW_IDS;
+use warpwire_bootstrap::{Result, error};
+use warpwire_proxy::{Handle, Region, Windows};
+use warpwire_rdma::{Keys, Nic};
+
+use super::{Network, keys};
+use crate::collective::Collective;
+use crate::control::Control;
+use crate::cuda::retire::{self, Quiet};
+use crate::device::Device;
+use crate::memory::Memory;
+use crate::network::gdaki::{Drain, Gdaki};
+
+/// A rank's entries. It lasts from one route that is tried to the next, since news of them may be on
+/// its way.
+#[derive(Default)]
+pub(crate) struct Registry {
+    pub(super) windows: Arc<Windows>,
+    /// Only rank 0's counts.
+    last_id: AtomicU32,
+    /// What goes with an entry.
+    kept: Mutex<HashMap<u32, Box<dyn Send>>>,
+}
+
+impl Registry {
+    pub(crate) fn new(control: &Control) -> Arc<Self> {
+        let registry = Arc::new(Self::default());
+        let weak = Arc::downgrade(&registry);
+        control.link.on_retired(move |id| weak.upgrade().iter().for_each(|all| all.retire(id)));
+        registry
+    }
+
+    /// Drops `guard` once every rank is done with the entry `id`.
+    pub(super) fn keep(&self, id: u32, guard: impl Send + 'static) {
+        self.kept.lock().insert(id, Box::new(guard));
+    }
+
+    fn retire(&self, id: u32) {
+        let guard = self.kept.lock().remove(&id);
+        drop(guard);
+        self.windows.remove(id);
+    }
+}
+
+pub(crate) struct Registered {
+    pub(crate) id: u32,
+    device: Device,
+    windows: Weak<Windows>,
+    /// The NIC that has to reach the memory.
+    nic: Option<Arc<Nic>>,
+    engines: Vec<Handle>,
+    /// On the GDAKI route, these stand in for the engines, and kernels read the keys themselves.
+    drain: Option<Drain>,
+    key_table: OnceLock<Memory>,
+    control: Weak<Control>,
+}
+
+/// Tells the hub when it is dropped.
+struct Retirement(u32, Weak<Control>);
+
+impl Network {
+    /// Collective. Rank 0 chooses the id. Whatever has left its table has left the others' by the time
+    /// they hear of the choice, since both pieces of news come down one link.
+    pub(crate) fn register(&self, call: &mut Collective<'_>) -> Result<Registered> {
+        let Registry { windows, last_id, .. } = &*self.registry;
+        let next = || last_id.fetch_add(1, Ordering::Relaxed) % (WINDOW_IDS - 1) + 1;
+        let choose = || {
+            let mut ids = std::iter::repeat_with(next).take(WINDOW_IDS as usize);
+            ids.find(|id| !windows.contains(*id)).ok_or_else(|| {
+                error!(Invalid, "a communicator has at most 2^24 windows and devcomms")
+            })
+        };
+        let id = if call.rank() == 0 { choose() } else { Ok(0) };
+        let id = call.gather(id)?[0];
+        let engines = self.engines.iter().map(|engine| engine.handle().clone()).collect();
+        Ok(Registered {
+            id,
+            device: self.device,
+            windows: Arc::downgrade(windows),
+            nic: self.nic.clone().filter(|_| !self.plan.staged),
+            engines,
+            drain: self.gdaki.as_ref().map(Gdaki::drain),
+            key_table: OnceLock::new(),
+            control: self.control.clone(),
+        })
+    }
+}
+
+impl Registered {
+    /// Collective: lets peers reach the bytes `open` of `memory`. They may do so once another
+    /// all-gather has followed. `ends` says where those bytes end on each rank, unless that is the same.
+    pub(crate) fn expose(
+        &self,
+        call: &mut Collective<'_>,
+        memory: &Arc<Memory>,
+        open: Range<usize>,
+        ends: &[usize],
+    ) -> Result<()> {
+        let ends: Vec<_> = ends.iter().map(|&end| end as u64).collect();
+        // SAFETY: the region holds the memory, and drops the keys before it.
+        let keys =
+            self.nic.as_ref().map(|nic| unsafe { keys::exchange(call, nic, memory, open.clone()) });
+        let (keys, open) = (keys.transpose()?, open.start as u64..open.end as u64);
+        if let (Some(keys), Some(_)) = (&keys, &self.drain) {
+            let published = self.publish(keys, call.rank());
+            call.all_ok(published)?;
+        }
+        let owner = Arc::new(Quiet::new(memory.clone()));
+        // SAFETY: the range lies in `memory`, which the region holds.
+        let region = unsafe { Region::new(memory.address, open, owner) };
+        if let Some(windows) = self.windows.upgrade() {
+            windows.insert(self.id, region.with_keys(keys).with_ends(&ends));
+        }
+        Ok(())
+    }
+
+    /// Closes all its bytes, and lets go of the memory and the keys. The id stays taken.
+    pub(crate) fn withdraw(&self) {
+        if let Some(windows) = self.windows.upgrade() {
+            // SAFETY: no bytes are open.
+            windows.insert(self.id, unsafe { Region::new(0, 0..0, Arc::new(())) });
+        }
+    }
+
+    /// New keys go where the old were, so captured graphs find them.
+    fn publish(&self, keys: &Keys, me: usize) -> Result<()> {
+        let words = keys::table(keys, me);
+        if self.key_table.get().is_none() {
+            let _ = self.key_table.set(Memory::private(self.device, size_of_val(&words[..]))?);
+        }
+        self.key_table.wait().initialise(bytemuck::cast_slice(&words))
+    }
+
+    /// The words that stand before the table of ranks, once it has been exposed.
+    pub(crate) fn table_prefix(&self) -> [u64; 2] {
+        [self.key_table.get().map_or(0, |table| table.address), self.id.into()]
+    }
+}
+
+impl Drop for Registered {
+    fn drop(&mut self) {
+        let (id, engines) = (self.id, std::mem::take(&mut self.engines));
+        let retirement = Arc::new(Retirement(id, self.control.clone()));
+        let drain = self.drain.take();
+        let retire = move || {
+            drain.iter().for_each(|drain| drain.after_posted(retirement.clone()));
+            for engine in engines {
+                engine.after_posted(retirement.clone());
+                engine.close(id);
+            }
+            Ok(())
+        };
+        match self.device {
+            // Launches on a GPU do not hold their windows.
+            Device::Cuda(gpu) => retire::later(gpu, retire),
+            Device::Cpu => drop(retire()),
+        }
+    }
+}
+
+impl Drop for Retirement {
+    fn drop(&mut self) {
+        if let Some(control) = self.1.upgrade() {
+            control.link.retire(self.0);
+        }
+    }
+}

@@ -1,0 +1,188 @@
+//! Sets the verbs transport up: its engines with the communicator, its queue pairs with each devcomm.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use warpwire_abi::CommHeader;
+use warpwire_bootstrap::{Context, Result};
+use warpwire_proxy::Handle;
+use warpwire_proxy::transport::verbs::{self, Group, GroupSpec, Groups, Pinned, Verbs, VerbsSpec};
+use warpwire_rdma::{Address, Nic, Ordering};
+
+use super::{Network, Registered, connect, keys};
+use crate::collective::Collective;
+use crate::cuda::retire::Quiet;
+use crate::device::Device;
+use crate::memory::Memory;
+use crate::rank::Rank;
+use crate::requirements::Requirements;
+use crate::settings;
+use crate::symmetric::Symmetric;
+
+/// What a rank needs to make queue pairs.
+pub(super) struct Ports {
+    nic: Arc<Nic>,
+    /// Every rank's port.
+    addresses: Vec<Address>,
+    peers: Vec<usize>,
+    recovery: Duration,
+    /// One for each engine.
+    groups: Vec<Groups>,
+}
+
+/// Destroys a devcomm's queue pairs when it is dropped. They serve the peers' requests too, so they
+/// last until every rank is done with it.
+struct Teardown(u32, Vec<(Groups, Handle)>);
+
+impl Network {
+    /// Collective.
+    pub(super) fn start_verbs(
+        &mut self,
+        call: &mut Collective<'_>,
+        rank: &Rank,
+        peers: &[usize],
+    ) -> Result<()> {
+        let Rank { control, topology, .. } = rank;
+        let nic = self.nic.clone().expect("a verbs route has a NIC");
+        let survey = || {
+            let recovery =
+                Duration::from_millis(rank.settings.value(&settings::RECOVERY_MS)? as u64);
+            let reports_psns =
+                verbs::reports_psns(&nic, control.deadline.span / 3).cannot("use the NIC")?;
+            Ok((recovery, reports_psns))
+        };
+        let (recovery, reports_psns) = call.all_ok(survey())?;
+        if !reports_psns {
+            tracing::warn!(%nic, "the NIC does not report sequence numbers, so a link that goes down ends the job");
+        }
+        let reach = reach_windows(rank, &nic, self.route.is_soft());
+        if let (Err(cause), false) = (&reach, self.plan.always_staged) {
+            warpwire_bootstrap::warn_once(format_args!(
+                "staging all RDMA transfers through host memory: {cause}"
+            ));
+        }
+        let staged = self.plan.always_staged || reach.is_err();
+        let fabric = if nic.address.ethernet != 0 { "RoCE" } else { "InfiniBand" };
+        call.expect("kind of port, which WARPWIRE_NICS can choose,", fabric);
+        let ports = call.gather(Ok((bytemuck::bytes_of(&nic.address).to_vec(), staged)))?;
+        (self.plan.staged, self.plan.lanes) = (ports.iter().any(|(_, staged)| *staged), 1);
+
+        let sockets = connect::sockets(call, control, topology, &self.plan, peers)?;
+        let start = || {
+            let address = |(bytes, _): &(Vec<u8>, _)| bytemuck::try_pod_read_unaligned(bytes);
+            let addresses = ports.iter().map(address).collect::<Result<_, _>>();
+            let addresses = addresses.cannot("read a rank's address")?;
+            let inbox = self.open_inbox()?;
+            let inbox = inbox.map(|inbox| {
+                pin(&nic, &self.inbox_memory[0]).map(|memory| (inbox, Arc::new(memory)))
+            });
+            let (inbox, mut all) = (inbox.transpose()?, Vec::new());
+            for sockets in sockets {
+                let (transport, groups) = Verbs::new(VerbsSpec {
+                    me: control.link.rank,
+                    nic: nic.clone(),
+                    reports_psns,
+                    sockets: sockets.into_iter().map(|(peer, _, socket)| (peer, socket)).collect(),
+                    windows: self.registry.windows.clone(),
+                    inbox: inbox.clone(),
+                })
+                .cannot("start the verbs transport")?;
+                self.spawn(transport, rank)?;
+                all.push(groups);
+            }
+            self.ports =
+                Some(Ports { nic, addresses, peers: peers.to_vec(), recovery, groups: all });
+            Ok(())
+        };
+        call.all_ok(start())
+    }
+
+    /// Collective: on a verbs route, gives each engine its queue pairs for a new devcomm. They may be
+    /// used once another all-gather has followed.
+    pub(super) fn connect_queues(
+        &self,
+        call: &mut Collective<'_>,
+        registered: &Registered,
+        wanted: Requirements,
+        header: &CommHeader,
+        rings: &Arc<Memory>,
+    ) -> Result<()> {
+        let Some(Ports { nic, addresses, peers, recovery, groups }) = &self.ports else {
+            return Ok(());
+        };
+        let (me, engines) = (header.rank as usize, groups.len().min(wanted.contexts));
+        let make = || {
+            let staging = Arc::new(pin(nic, rings)?);
+            let make_one = |engine: usize| {
+                let spec = GroupSpec {
+                    devcomm: registered.id,
+                    me,
+                    ranks: addresses.len(),
+                    peers,
+                    engines,
+                    contexts: (wanted.contexts - engine).div_ceil(engines),
+                    traffic_class: wanted.traffic_class.unwrap_or(self.plan.traffic_class),
+                    // While the next route has yet to be tried, a dead fabric should not hold it up.
+                    recovery: if self.losses.is_tentative() { Duration::ZERO } else { *recovery },
+                    staged: self.plan.staged.then_some(self.plan.staging_bytes / engines),
+                };
+                let mail = spec
+                    .mailbox_bytes()
+                    .map(|bytes| pin(nic, &Arc::new(Memory::pinned(self.device, bytes)?)));
+                // SAFETY: the memory is new and pinned, and has that size.
+                unsafe { Group::new(nic, spec, staging.clone(), mail.transpose()?) }
+                    .cannot("make queue pairs")
+            };
+            (0..engines).map(make_one).collect::<Result<Vec<_>>>()
+        };
+        if self.plan.staged {
+            call.expect("size of staging", self.plan.staging_bytes);
+        }
+        let made = make();
+        let offers = made.as_ref().map(|all| {
+            let to = |rank| (rank, all.iter().map(|group| group.offer(rank)).collect::<Vec<_>>());
+            let linked = (0..addresses.len()).map(to);
+            linked.filter(|(_, offers)| offers.iter().any(|offer| !offer.is_empty())).collect()
+        });
+        let offers = call.deal(offers.map_err(Clone::clone))?;
+
+        let handles = self.engines.iter().map(|engine| engine.handle().clone());
+        let teardown = Teardown(registered.id, groups.iter().cloned().zip(handles).collect());
+        self.registry.keep(registered.id, teardown);
+        let connect = |(engine, mut group): (usize, Group)| {
+            let offer = |rank| offers.get(&rank).map_or(&[][..], |offers| &offers[engine]);
+            let connected = group.connect(|rank| (addresses[rank], offer(rank)));
+            connected.cannot(format_args!("connect port {nic} of rank {me}"))?;
+            groups[engine].attach(group);
+            Ok(())
+        };
+        call.all_ok(made?.into_iter().enumerate().try_for_each(connect))
+    }
+}
+
+/// Registers pinned memory.
+fn pin(nic: &Arc<Nic>, memory: &Arc<Memory>) -> Result<Pinned> {
+    let (bytes, owner) = (memory.bytes, Arc::new(Quiet::new(memory.clone())));
+    // SAFETY: the owner holds the memory.
+    unsafe { Pinned::new(nic, memory.address, bytes, owner) }
+        .cannot(format_args!("register {bytes} bytes with the NIC (is `ulimit -l` enough?)"))
+}
+
+/// Whether the NIC can be left to read and write this rank's windows. The error says why not.
+fn reach_windows(rank: &Rank, nic: &Arc<Nic>, soft: bool) -> Result<()> {
+    const BYTES: usize = 4096;
+    let Device::Cuda(gpu) = rank.device else { return Ok(()) };
+    gpu.check_rdma_order(soft)?;
+    let memory = Symmetric::sample(rank, BYTES)?;
+    // SAFETY: the region is dropped at once.
+    unsafe { keys::register(nic, &memory, 0..BYTES, Ordering::Strict) }.map(drop)
+}
+
+impl Drop for Teardown {
+    fn drop(&mut self) {
+        for (groups, engine) in &self.1 {
+            groups.retire(self.0);
+            engine.wake();
+        }
+    }
+}

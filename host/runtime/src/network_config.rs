@@ -1,0 +1,114 @@
+//! The settings of the network route.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use warpwire_bootstrap::{Result, error};
+use warpwire_proxy::transport::plugin::Transport;
+use warpwire_proxy::transport::tcp::InterfaceFilter;
+use warpwire_simt::Routes;
+
+use crate::collective::Collective;
+use crate::route::Route;
+use crate::settings::{self, DeviceKind, Settings};
+
+/// What the builder was told, beside the settings.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Options {
+    pub(crate) plugin: Option<Plugin>,
+    pub(crate) staged: bool,
+    pub(crate) discard: Option<Arc<[AtomicU64; 2]>>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Plan {
+    /// The route that was named, if any.
+    pub(crate) net: Option<Route>,
+    pub(crate) plugin: Option<Plugin>,
+    pub(crate) chaos: Option<u64>,
+    pub(crate) discard: Option<Arc<[AtomicU64; 2]>>,
+    /// The CPU does not touch windows.
+    pub(crate) staged: bool,
+    /// Nor does a NIC, even if it can.
+    pub(crate) always_staged: bool,
+    pub(crate) threads: usize,
+    /// Connections to each peer, for each thread.
+    pub(crate) lanes: usize,
+    pub(crate) interfaces: InterfaceFilter,
+    /// For each devcomm.
+    pub(crate) staging_bytes: usize,
+    /// Of a devcomm that names none.
+    pub(crate) traffic_class: u8,
+}
+
+impl Options {
+    pub(crate) fn plan(&self, settings: &Settings, device: DeviceKind) -> Result<Plan> {
+        // Emulated ranks share their cores with the kernels.
+        let lanes = if device == DeviceKind::Cuda { 5 } else { 3 };
+        let plugin =
+            self.plugin.clone().map_or_else(|| Plugin::load(settings), |one| Ok(Some(one)))?;
+        let net = settings.value(&settings::NET)?.0.or(plugin.as_ref().map(|_| Route::Plugin));
+        let proxied = self.discard.is_none() && !net.is_some_and(Route::is_gdaki);
+        Ok(Plan {
+            net,
+            plugin,
+            chaos: settings.read(&settings::CHAOS)?,
+            discard: self.discard.clone(),
+            staged: proxied && (self.staged || device == DeviceKind::Cuda),
+            always_staged: self.staged,
+            threads: settings.value(&settings::PROXY_THREADS)?,
+            lanes: settings.read(&settings::TCP_SOCKETS)?.unwrap_or(lanes),
+            interfaces: settings.read(&settings::INTERFACES)?.unwrap_or_default(),
+            staging_bytes: settings.value(&settings::STAGING_BYTES)?,
+            traffic_class: settings.value(&settings::TRAFFIC_CLASS)? as u8,
+        })
+    }
+}
+
+impl Plan {
+    /// Whether direct peers, and the rank itself, are reached through the proxy too.
+    pub(crate) fn for_all(&self) -> bool {
+        self.chaos.is_some() || self.discard.is_some()
+    }
+
+    /// The variant of the kernels, if there is a network.
+    pub(crate) fn routes(&self) -> Routes {
+        if self.net.is_some_and(Route::is_gdaki) { Routes::Gdaki } else { Routes::Proxy }
+    }
+
+    pub(crate) fn compare(&self, call: &mut Collective<'_>) {
+        call.expect("plugin", self.plugin.as_ref().map_or("none".into(), |one| format!("{one:?}")));
+        call.expect("network route", self.net.map_or("auto".into(), |net| net.to_string()));
+        call.expect("use of chaos mode", self.chaos.is_some())
+            .expect("use of a transport", self.discard.is_none());
+        call.expect("number of proxy threads", self.threads)
+            .expect("number of TCP sockets", self.lanes);
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Plugin(pub(crate) Arc<dyn Transport>);
+
+/// A builder only passes it on, so a panic can leave nothing of ours half done.
+impl std::panic::RefUnwindSafe for Plugin {}
+impl std::panic::UnwindSafe for Plugin {}
+
+impl Plugin {
+    /// The one that the settings name, if any.
+    fn load(settings: &Settings) -> Result<Option<Self>> {
+        let options: String = settings.read(&settings::PLUGIN_OPTIONS)?.unwrap_or_default();
+        let load = |path: String| {
+            // SAFETY: whoever names a library vouches for it, as with `LD_PRELOAD`.
+            let loaded = unsafe { warpwire_proxy::transport::plugin::load(&path, &options) };
+            loaded.map_err(|cause| error!(Unavailable, "cannot load the plugin {path:?}: {cause}"))
+        };
+        Ok(settings.read(&settings::PLUGIN)?.map(load).transpose()?.map(Self))
+    }
+}
+
+impl fmt::Debug for Plugin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.name().fmt(f)
+    }
+}

@@ -1,0 +1,76 @@
+//! Launches and copies in order, on either machine. A [`Stream`](crate::stream::Stream) adds the checks.
+
+pub(crate) mod cpu;
+pub(crate) mod cuda;
+mod resources;
+mod waiter;
+
+use std::sync::Arc;
+
+use warpwire_bootstrap::Result;
+use warpwire_simt::launcher::Call;
+
+pub(crate) use self::resources::{Emulation, Resources, header_for};
+pub(crate) use self::waiter::{Awaited, Waiter};
+use crate::device::Device;
+use crate::memory::Buffer;
+
+/// The shape of a launch.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Grid {
+    pub(crate) blocks: usize,
+    pub(crate) threads: usize,
+    pub(crate) shared_bytes: usize,
+}
+
+impl Grid {
+    /// `blocks` blocks of `threads` threads, which is a multiple of 32.
+    pub fn new(blocks: usize, threads: usize) -> Self {
+        Self { blocks, threads, shared_bytes: 0 }
+    }
+
+    /// Gives each block this much shared memory.
+    pub fn shared_bytes(self, shared_bytes: usize) -> Self {
+        Self { shared_bytes, ..self }
+    }
+}
+
+pub(crate) enum Queue {
+    Cpu(cpu::Queue),
+    Cuda(cuda::Queue),
+}
+
+impl Queue {
+    pub(crate) fn new(device: Device) -> Result<Self> {
+        match device {
+            Device::Cpu => cpu::Queue::new().map(Self::Cpu),
+            Device::Cuda(gpu) => cuda::Queue::new(gpu).map(Self::Cuda),
+        }
+    }
+
+    pub(crate) fn cuda(&self) -> Option<&cuda::Queue> {
+        if let Self::Cuda(queue) = self { Some(queue) } else { None }
+    }
+
+    pub(crate) fn launch(&self, resources: &Arc<Resources>, grid: Grid, call: &Call) -> Result<()> {
+        match self {
+            Self::Cpu(queue) => queue.launch(resources, grid, call),
+            Self::Cuda(queue) => queue.launch(resources, grid, call, &|_| Ok(())),
+        }
+    }
+
+    pub(crate) fn copy(&self, to: Buffer<u8>, from: Buffer<u8>) -> Result<()> {
+        match self {
+            Self::Cpu(queue) => queue.copy(to, from),
+            Self::Cuda(queue) => queue.copy(to, from),
+        }
+    }
+
+    pub(crate) fn synchronize(&self, waiter: &mut Waiter) -> Result<()> {
+        match self {
+            Self::Cpu(queue) => queue.synchronize(),
+            Self::Cuda(queue) => queue.synchronize(waiter),
+        }
+    }
+}

@@ -1,0 +1,71 @@
+//! Setting up the stream-ordered calls.
+
+use std::time::Duration;
+
+use warpwire_bootstrap::{Result, ensure};
+
+use crate::communicator::Communicator;
+use crate::requirements::Requirements;
+use crate::rma::Rma;
+use crate::stream::Sequence;
+
+const MOST_SIGNALS: usize = 4096;
+
+/// Options for an [`Rma`].
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct RmaBuilder {
+    signals: usize,
+    sms: usize,
+    requirements: Requirements,
+}
+
+impl Default for RmaBuilder {
+    fn default() -> Self {
+        Self { signals: 8, sms: usize::MAX, requirements: Requirements::new() }
+    }
+}
+
+impl RmaBuilder {
+    /// How many signals there are: up to 4,096, and 8 by default. All ranks give the same.
+    pub fn signals(self, signals: usize) -> Self {
+        Self { signals, ..self }
+    }
+
+    /// The most SMs that a transfer uses. The default is the rank's whole share.
+    pub fn sms(self, sms: usize) -> Self {
+        Self { sms, ..self }
+    }
+
+    /// The deadline of each wait. The default is the communicator's.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { requirements: self.requirements.timeout(timeout), ..self }
+    }
+
+    pub(crate) fn contexts(self, contexts: usize) -> Self {
+        Self { requirements: self.requirements.contexts(contexts), ..self }
+    }
+
+    /// Collective: makes it.
+    pub fn build(self, comm: &Communicator) -> Result<Rma> {
+        let Self { signals, sms, requirements } = self;
+        let prepare = || {
+            ensure!(
+                signals <= MOST_SIGNALS,
+                "an Rma has at most {MOST_SIGNALS} signals, not {signals}"
+            );
+            ensure!(sms > 0, "an Rma needs at least one SM");
+            comm.0.refuse_capture()?;
+            comm.buffer(0)
+        };
+        let nothing = comm
+            .0
+            .control
+            .begin("Rma::new")
+            .expect("number of signals", signals)
+            .all_ok(prepare())?;
+        let devcomm = comm.devcomm(requirements.signals(signals * comm.size()).barriers(1))?;
+        let (sequence, waits) = (Sequence::new(comm), Default::default());
+        Ok(Rma { devcomm, signals, sms: sms.min(comm.sms()), nothing, sequence, waits })
+    }
+}

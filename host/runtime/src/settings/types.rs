@@ -1,0 +1,121 @@
+//! Types of settings.
+
+use std::fmt::{self, Display};
+use std::str::FromStr;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use warpwire_bootstrap::{Error, Result, ensure, error};
+
+const LONGEST_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
+const TIMEOUT_RULE: &str = "a deadline is above zero and at most a year";
+
+/// A `T`, or `None` for the word `auto`.
+pub(crate) struct OrAuto<T>(pub(crate) Option<T>);
+
+impl<T: FromStr> FromStr for OrAuto<T> {
+    type Err = T::Err;
+
+    fn from_str(text: &str) -> Result<Self, T::Err> {
+        (text != "auto").then(|| text.parse()).transpose().map(Self)
+    }
+}
+
+/// A time to wait. It can have a fraction.
+pub(crate) struct Milliseconds(pub(crate) Duration);
+
+impl FromStr for Milliseconds {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let count: f64 = text.parse().map_err(|_| "that is no number of milliseconds")?;
+        let time = Duration::from_nanos((count * 1e6).round() as u64);
+        is_timeout(time).then_some(Self(time)).ok_or(TIMEOUT_RULE)
+    }
+}
+
+impl Display for Milliseconds {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.0.as_nanos() as f64 / 1e6)
+    }
+}
+
+fn is_timeout(time: Duration) -> bool {
+    !time.is_zero() && time <= LONGEST_TIMEOUT
+}
+
+pub(crate) fn checked_timeout(name: &str, timeout: Duration) -> Result<Duration> {
+    ensure!(is_timeout(timeout), "{name} is {timeout:?}; {TIMEOUT_RULE}");
+    Ok(timeout)
+}
+
+/// Where kernels run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum DeviceKind {
+    /// An NVIDIA GPU.
+    Cuda,
+    /// The emulator.
+    Cpu,
+}
+
+impl fmt::Display for DeviceKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Cuda => "cuda",
+            Self::Cpu => "cpu",
+        })
+    }
+}
+
+impl FromStr for DeviceKind {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        match name {
+            "cuda" => Ok(Self::Cuda),
+            "cpu" => Ok(Self::Cpu),
+            _ => Err(error!(Invalid, "a device is `cuda` or `cpu`")),
+        }
+    }
+}
+
+/// The value of `WARPWIRE_ON_FAULT`.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum OnFault {
+    Exit,
+    Continue,
+}
+
+impl FromStr for OnFault {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text {
+            "exit" => Ok(Self::Exit),
+            "continue" => Ok(Self::Continue),
+            _ => Err("it can be exit or continue"),
+        }
+    }
+}
+
+/// Who stores to the UAR.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Ringer {
+    /// The kernel.
+    Gpu,
+    /// A thread of the host, when the kernel tells it to.
+    Cpu,
+}
+
+impl FromStr for Ringer {
+    type Err = &'static str;
+
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        match name {
+            "gpu" => Ok(Self::Gpu),
+            "cpu" => Ok(Self::Cpu),
+            _ => Err("doorbells are rung by the `gpu` or the `cpu`"),
+        }
+    }
+}

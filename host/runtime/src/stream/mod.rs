@@ -1,0 +1,351 @@
+//! Streams and graphs, on either machine.
+
+pub mod mark;
+mod sequence;
+mod windows;
+
+use std::cell::{Cell, RefCell};
+use std::ffi::c_void;
+use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use bytemuck::Pod;
+pub use sequence::Sequence;
+use warpwire_bootstrap::{Result, ensure, error};
+use warpwire_simt::launcher::Call;
+
+use crate::communicator::Communicator;
+use crate::control::Control;
+use crate::control::parting::outlast;
+use crate::cuda::streams::{self, GraphCall, Listing};
+use crate::devcomm::DevComm;
+use crate::device::Device;
+use crate::memory::{Buffer, Presence};
+use crate::queue::{Awaited, Grid, Queue, Waiter, cpu, cuda};
+use crate::rank::Rank;
+
+/// A queue of launches and copies that run in order, on a GPU or on the emulator.
+///
+/// Dropping it does not wait: the work goes on, and keeps its memory alive.
+pub struct Stream {
+    /// Dropped before the queue, which gives its stream away.
+    listing: Option<Listing>,
+    queue: Queue,
+    /// The devcomms used since the last synchronisation, or in the capture under way.
+    used: RefCell<Vec<DevComm>>,
+    /// There is one while a capture that [`Self::capture`] began is under way.
+    captured: RefCell<Option<Needs>>,
+    /// Tells it from any other. CUDA reuses its handles.
+    id: u64,
+    /// Its rank's.
+    owner: Weak<Control>,
+    /// Other libraries can reach it, and know nothing of our faults.
+    shared: Cell<bool>,
+    /// The launches that the caller is capturing just now belong to a [`Sequence`].
+    sequenced: Cell<bool>,
+}
+
+/// What each replay of a graph needs.
+#[derive(Default)]
+struct Needs {
+    windows: Vec<Arc<Presence>>,
+    sequences: Vec<Sequence>,
+}
+
+/// Launches and copies that were captured once and can be replayed: a CUDA graph, on a GPU. It
+/// keeps their memory alive.
+pub struct Graph {
+    recording: Recording,
+    device: Device,
+    used: Vec<DevComm>,
+    needs: Needs,
+    replayed: AtomicBool,
+}
+
+enum Recording {
+    Cpu(Vec<cpu::Task>),
+    Cuda(cuda::Executable),
+}
+
+impl Communicator {
+    /// A new stream on this rank's device.
+    pub fn stream(&self) -> Result<Stream> {
+        self.0.control.link.refuse_child()?;
+        Ok(Stream::new(&self.0, Queue::new(self.0.device)?))
+    }
+}
+
+impl Stream {
+    fn new(rank: &Rank, queue: Queue) -> Self {
+        static MADE: AtomicU64 = AtomicU64::new(0);
+        let (id, owner) = (MADE.fetch_add(1, Ordering::Relaxed), Arc::downgrade(&rank.control));
+        let places = &rank.topology.places;
+        let is_thread =
+            |one: &&usize| places[**one].process == places[rank.control.link.rank].process;
+        let threads = rank.topology.sharers.iter().filter(is_thread).count();
+        let list = |queue: &cuda::Queue| {
+            Listing::new(queue.gpu, (id, queue.handle), rank.mailbox.name, threads > 1)
+        };
+        let listing = queue.cuda().map(list);
+        let (used, captured, shared, sequenced) = Default::default();
+        Self { listing, queue, used, captured, id, owner, shared, sequenced }
+    }
+
+    /// Wraps the caller's `CUstream` or `cudaStream_t`, such as PyTorch's current stream. Launches on
+    /// it can be captured in the caller's own CUDA graphs.
+    ///
+    /// A kernel that fails on it holds it up, so that no other library reads the result. Unless this rank
+    /// then waits for one of its streams within a second, and so gets the error, the process prints the
+    /// report and ends. `WARPWIRE_ON_FAULT=continue` turns that off.
+    ///
+    /// # Safety
+    /// `stream` is null or a stream of the primary context of `comm`'s GPU, and outlives the result.
+    /// It is not the per-thread default stream. A graph of the caller's that holds a
+    /// [`copy`](Self::copy) to or from a window is not replayed while that is suspended.
+    pub unsafe fn from_raw(comm: &Communicator, stream: *mut c_void) -> Result<Self> {
+        let Device::Cuda(gpu) = comm.0.device else {
+            return Err(error!(Invalid, "a CUDA stream cannot be used on the emulator"));
+        };
+        let stream = Self::new(&comm.0, Queue::Cuda(cuda::Queue::borrowed(gpu, stream.cast())));
+        stream.shared.set(true);
+        Ok(stream)
+    }
+
+    /// Its `CUstream`, or `None` on the emulator. From then on, a kernel that fails holds it up, as with
+    /// [`from_raw`](Self::from_raw).
+    pub fn as_raw(&self) -> Option<*mut c_void> {
+        self.shared.set(true);
+        self.used.borrow().iter().for_each(|devcomm| self.arm(devcomm));
+        self.queue.cuda().map(|queue| queue.handle.0.cast())
+    }
+
+    pub(crate) fn device(&self) -> Device {
+        self.queue.cuda().map_or(Device::Cpu, |queue| Device::Cuda(queue.gpu))
+    }
+
+    pub(crate) fn launch(&self, devcomm: &DevComm, grid: Grid, call: &Call) -> Result<()> {
+        let windows = windows::of(call);
+        self.probe()?;
+        self.using(&windows, || {
+            self.note(devcomm);
+            match &self.queue {
+                Queue::Cpu(queue) => queue.launch(&devcomm.resources, grid, call),
+                Queue::Cuda(queue) => {
+                    let guard = |id| self.guard(devcomm, &windows, [id, queue.handle.0 as u64]);
+                    queue.launch(&devcomm.resources, grid, call, &guard)
+                }
+            }
+        })
+    }
+
+    fn probe(&self) -> Result<()> {
+        let listed = self.listing.as_ref().zip(self.queue.cuda());
+        listed.map_or(Ok(()), |(listing, queue)| listing.probe(queue.gpu, queue.handle))
+    }
+
+    fn note(&self, devcomm: &DevComm) {
+        if let Some(network) = &devcomm.comm.0.network {
+            network.wake();
+        }
+        self.arm(devcomm);
+        let mut used = self.used.borrow_mut();
+        if !used.iter().any(|other| Arc::ptr_eq(&other.resources, &devcomm.resources)) {
+            used.push(devcomm.clone());
+        }
+    }
+
+    fn arm(&self, devcomm: &DevComm) {
+        if self.shared.get() && devcomm.resources.holds && self.device() != Device::Cpu {
+            devcomm.resources.status.arm_hold();
+        }
+    }
+
+    fn awaited(&self) -> Awaited {
+        let devcomms = self.used.borrow().iter().map(|one| one.resources.status.devcomm).collect();
+        Awaited { owner: self.owner.clone(), devcomms }
+    }
+
+    /// Waits for all that was enqueued, and reports the first fault among its launches.
+    pub fn synchronize(&self) -> Result<()> {
+        let mut waiter = Waiter::new(self.awaited());
+        self.queue.synchronize(&mut waiter)?;
+        let released = waiter.finish();
+        self.used.take().iter().try_for_each(DevComm::check).and(released)
+    }
+
+    /// Synchronises, and returns the contents of `buffer`.
+    pub fn read<T: Pod>(&self, buffer: &Buffer<T>) -> Result<Vec<T>> {
+        self.check_operand(buffer, buffer.len())?;
+        self.synchronize()?;
+        let mut data = bytemuck::zeroed_vec::<T>(buffer.len());
+        // SAFETY: both sides have `len` elements.
+        unsafe { self.copy_now(buffer, data.as_mut_ptr(), buffer.as_ptr()) }?;
+        Ok(data)
+    }
+
+    /// Synchronises, and fills `buffer` with `data`, which has the same length.
+    pub fn write<T: Pod>(&self, buffer: &Buffer<T>, data: &[T]) -> Result<()> {
+        self.check_operand(buffer, data.len())?;
+        self.synchronize()?;
+        // SAFETY: both sides have `len` elements.
+        unsafe { self.copy_now(buffer, buffer.as_ptr(), data.as_ptr()) }
+    }
+
+    /// Copies between the host and `buffer`, which is one of the sides, on a stream that is idle.
+    unsafe fn copy_now<T: Pod>(
+        &self,
+        buffer: &Buffer<T>,
+        to: *mut T,
+        from: *const T,
+    ) -> Result<()> {
+        let _pin = buffer.memory.presence().as_ref().map(Presence::pin).transpose()?;
+        for (bytes, _) in buffer.stretches() {
+            let (to, from) = (to as u64 + bytes.start as u64, from as u64 + bytes.start as u64);
+            match &self.queue {
+                _ if bytes.is_empty() => {}
+                // SAFETY: the caller vouches for both ranges.
+                Queue::Cpu(_) => unsafe {
+                    warpwire_simt::racy::copy(to as *mut u8, from as *const u8, bytes.len())
+                },
+                // SAFETY: as above.
+                Queue::Cuda(queue) => unsafe { queue.copy_now(to, from, bytes.len()) }?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Enqueues a copy between two buffers of one length, which do not overlap.
+    pub fn copy<T: Pod>(&self, to: &Buffer<T>, from: &Buffer<T>) -> Result<()> {
+        self.check_operand(to, from.len())?;
+        self.check_operand(from, to.len())?;
+        let (to, from) = (to.cast::<u8>()?, from.cast::<u8>()?);
+        ensure!(
+            to.as_ptr().addr().abs_diff(from.as_ptr().addr()) >= to.len(),
+            "a copy's source and target overlap"
+        );
+        let windows: Vec<_> = [&to, &from].iter().filter_map(|one| one.memory.presence()).collect();
+        // The driver decides by each side's first byte what kind of copy it is.
+        let stretches = to.stretches().into_iter().chain(from.stretches());
+        let mut cuts: Vec<_> = stretches.map(|(bytes, _)| bytes.end).chain([0]).collect();
+        cuts.sort_unstable();
+        cuts.dedup();
+        self.using(&windows, || {
+            cuts.windows(2).try_for_each(|cut| {
+                let (to, from) = (to.slice(cut[0]..cut[1])?, from.slice(cut[0]..cut[1])?);
+                self.queue.copy(to, from)
+            })
+        })
+    }
+
+    fn check_operand<T: Pod>(&self, buffer: &Buffer<T>, len: usize) -> Result<()> {
+        let (ours, theirs) = (self.device(), buffer.memory.device);
+        ensure!(ours == theirs, "the stream is on {ours}, but the buffer is on {theirs}");
+        ensure!(
+            buffer.len() == len,
+            "a copy has {} elements on one side and {len} on the other",
+            buffer.len()
+        );
+        Ok(())
+    }
+
+    /// Synchronises, and returns how long the device took over what `work` enqueued.
+    pub fn time(&self, work: impl FnOnce() -> Result<()>) -> Result<Duration> {
+        match &self.queue {
+            Queue::Cpu(queue) => {
+                queue.time(work).and_then(|time| self.synchronize().map(|()| time))
+            }
+            Queue::Cuda(queue) => queue.time(work, || self.synchronize()),
+        }
+    }
+
+    /// Records what `work` enqueues on this stream, without running it.
+    pub fn capture(&self, work: impl FnOnce() -> Result<()>) -> Result<Graph> {
+        let before = self.used.take();
+        // A panic waits until the capture has ended, so that the stream stays usable.
+        let mut outcome = Ok(());
+        let mut needs = Needs::default();
+        let work = || {
+            self.captured.replace(Some(Needs::default()));
+            streams::CAPTURES.set(streams::CAPTURES.get() + 1);
+            let ended = catch_unwind(AssertUnwindSafe(work));
+            streams::CAPTURES.set(streams::CAPTURES.get() - 1);
+            needs = self.captured.take().unwrap_or_default();
+            ended.unwrap_or_else(|panic| {
+                outcome = Err(panic);
+                Ok(())
+            })
+        };
+        let recording = match &self.queue {
+            Queue::Cpu(queue) => queue.capture(work).map(Recording::Cpu),
+            Queue::Cuda(queue) => {
+                Listing::shown_as(self.listing.as_ref(), GraphCall::Preparing, || {
+                    queue.capture(work)
+                })
+                .map(Recording::Cuda)
+            }
+        };
+        let used = self.used.replace(before);
+        outcome.unwrap_or_else(|panic| resume_unwind(panic));
+        Ok(Graph {
+            recording: recording?,
+            device: self.device(),
+            used,
+            needs,
+            replayed: false.into(),
+        })
+    }
+
+    /// Enqueues all that `graph` recorded.
+    pub fn replay(&self, graph: &Graph) -> Result<()> {
+        let (ours, theirs) = (self.device(), graph.device);
+        ensure!(ours == theirs, "the stream is on {ours}, but the graph is on {theirs}");
+        graph.used.iter().try_for_each(DevComm::check)?;
+        graph.used.iter().for_each(|devcomm| self.note(devcomm));
+        self.probe()?;
+        let replay = || match (&self.queue, &graph.recording) {
+            (Queue::Cpu(queue), Recording::Cpu(tasks)) => queue.replay(tasks),
+            (Queue::Cuda(queue), Recording::Cuda(executable)) => {
+                let again = graph.replayed.swap(true, Ordering::Relaxed);
+                let call = if again { GraphCall::Replaying } else { GraphCall::Preparing };
+                Listing::shown_as(self.listing.as_ref(), call, || queue.replay(executable))
+            }
+            _ => unreachable!("both are on one device"),
+        };
+        let Needs { windows, sequences } = &graph.needs;
+        Sequence::run_in_all(&mut Vec::from_iter(sequences), self, || self.using(windows, replay))
+    }
+}
+
+/// Its rank may leave while its work goes on, and peers must still wait for that.
+impl Drop for Stream {
+    fn drop(&mut self) {
+        let links = self.used.get_mut().iter().map(|devcomm| &devcomm.comm.0.control.link);
+        let leases: Vec<_> = links.filter_map(|link| link.lease()).collect();
+        if leases.is_empty() {
+            return;
+        }
+        match &self.queue {
+            Queue::Cpu(queue) => drop(queue.keep(leases)),
+            Queue::Cuda(queue) => {
+                if let Ok(Some(end)) = queue.end() {
+                    outlast(leases, move || end.is_ahead());
+                }
+            }
+        }
+    }
+}
+
+impl fmt::Debug for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "stream on {}", self.device())
+    }
+}
+
+impl fmt::Debug for Graph {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "graph on {}", self.device)
+    }
+}

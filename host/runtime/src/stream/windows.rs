@@ -1,0 +1,74 @@
+//! Keeps streams off windows that are suspended.
+
+use std::sync::Arc;
+
+use warpwire_bootstrap::Result;
+use warpwire_kernels::rma::{meet, op};
+use warpwire_simt::launcher::Call;
+
+use super::{Needs, Stream};
+use crate::devcomm::DevComm;
+use crate::memory::{Memory, Presence};
+use crate::queue::{Grid, Queue};
+use crate::window::Registration;
+
+/// The windows among what `call` holds, whether as views or as spans.
+pub(super) fn of(call: &Call) -> Vec<Arc<Presence>> {
+    let memory = call.holds().0.iter().filter_map(|held| match held.downcast_ref() {
+        Some(Registration { memory, .. }) => Some(&*memory.own),
+        None => held.downcast_ref::<Memory>(),
+    });
+    memory.filter_map(Memory::presence).collect()
+}
+
+impl Stream {
+    /// Lets `enqueue` use `windows`, unless one is suspended. None can be until that work is over.
+    pub(super) fn using(
+        &self,
+        windows: &[Arc<Presence>],
+        enqueue: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        if windows.is_empty() {
+            return enqueue();
+        }
+        let pins: Vec<_> = windows.iter().map(Presence::pin).collect::<Result<_>>()?;
+        enqueue()?;
+        match (&mut *self.captured.borrow_mut(), &self.queue) {
+            (Some(Needs { windows: captured, .. }), _) => {
+                for window in windows {
+                    if !captured.iter().any(|other| Arc::ptr_eq(other, window)) {
+                        captured.push(window.clone());
+                    }
+                }
+                Ok(())
+            }
+            (None, Queue::Cpu(queue)) => queue.keep(pins),
+            // Suspending waits for the whole GPU.
+            (None, Queue::Cuda(_)) => Ok(()),
+        }
+    }
+
+    /// The caller replays its own graphs unseen. So in those, a kernel that faults if a window is
+    /// suspended goes before the first launch that uses it, and the launches then do nothing.
+    pub(super) fn guard(
+        &self,
+        devcomm: &DevComm,
+        windows: &[Arc<Presence>],
+        [id, stream]: [u64; 2],
+    ) -> Result<()> {
+        if self.captured.borrow().is_some() {
+            return Ok(());
+        }
+        devcomm.resources.status.note_callers_capture();
+        devcomm.comm.0.control.link.void_ledger();
+        // Nothing shows when this launch is replayed, so its rank may send for as long as the graph lives.
+        if let (false, Queue::Cuda(queue)) = (self.sequenced.get(), &self.queue) {
+            queue.enqueue(|| devcomm.comm.0.control.link.lease(), |_| Ok(()))?;
+        }
+        let capture = [id, stream, devcomm.resources.header.resources];
+        windows.iter().filter(|window| window.needs_guard(capture)).try_for_each(|window| {
+            let call = meet(op::GUARD, 0, 0, 0, 0, &window.flag);
+            self.queue.launch(&devcomm.resources, Grid::new(1, 32), &call)
+        })
+    }
+}

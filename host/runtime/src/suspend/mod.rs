@@ -1,0 +1,291 @@
+//! Giving windows' memory back, and taking it again at the same addresses.
+
+mod settle;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+
+use warpwire_bootstrap::{Context, Result, ensure};
+
+use self::settle::{patience, settle};
+use crate::collective::Collective;
+use crate::communicator::Communicator;
+use crate::memory::{Location, host};
+use crate::window::Window;
+use crate::window::{Registration, Shelf};
+
+/// Windows to suspend or resume together. They can have any element types, and belong to several
+/// ranks of this process, so that one thread can act for all of those.
+///
+/// A slice stands for its whole window. The set keeps its windows alive.
+#[derive(Clone, Default)]
+#[must_use]
+pub struct WindowSet {
+    members: Vec<Member>,
+}
+
+/// One rank's part of a set.
+#[derive(Clone)]
+struct Member {
+    comm: Communicator,
+    named: Chosen,
+    /// Whether its other windows are in the set too.
+    rest: bool,
+}
+
+/// By number, which is the same order on every rank.
+type Chosen = BTreeMap<u64, (Arc<Registration>, Contents)>;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Contents {
+    Kept,
+    Discarded,
+}
+
+impl<T: bytemuck::Pod> Window<T> {
+    /// Collective: [`WindowSet::suspend`] of this whole window alone, which keeps its contents.
+    pub fn suspend(&self) -> Result<()> {
+        WindowSet::new().keep(self).suspend()
+    }
+
+    /// Collective: [`WindowSet::resume`] of this whole window alone.
+    pub fn resume(&self) -> Result<()> {
+        WindowSet::new().keep(self).resume()
+    }
+
+    /// Collective: drops the window on all ranks together. If no clone, launch or graph holds it
+    /// any longer, its memory is free when this returns, or across a network soon after.
+    ///
+    /// For the caller's own memory, it first waits as [`WindowSet::suspend`] does, so that nothing
+    /// enqueued so far can write that memory later.
+    pub fn close(self) -> Result<()> {
+        let (comm, registration) = (self.comm.clone(), &self.registration);
+        let which = registration.describe();
+        let meet = || comm.0.control.begin("close").expect("window", &which).all_ok(Ok(()));
+        if registration.borrowed {
+            meet()?;
+            settle(&comm, "close", &[registration])?;
+        }
+        drop(self);
+        meet()
+    }
+}
+
+impl WindowSet {
+    /// An empty set.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds a window whose contents wait in host memory while it is suspended.
+    pub fn keep<T>(self, window: &Window<T>) -> Self {
+        self.with(window, Contents::Kept)
+    }
+
+    /// Adds a window that gives up its host segments too, and comes back zeroed.
+    pub fn discard<T>(self, window: &Window<T>) -> Self {
+        self.with(window, Contents::Discarded)
+    }
+
+    /// Adds all other windows of `comm`, such as those inside a [`Moe`](crate::Moe), and keeps their
+    /// contents. It passes over those of the caller's memory, those that some rank has dropped, and
+    /// those that are already suspended, or for a resume are not.
+    pub fn keep_all(mut self, comm: &Communicator) -> Self {
+        self.member(comm).rest = true;
+        self
+    }
+
+    fn with<T>(mut self, window: &Window<T>, contents: Contents) -> Self {
+        let registration = window.registration.clone();
+        self.member(&window.comm).named.insert(registration.number, (registration, contents));
+        self
+    }
+
+    fn member(&mut self, comm: &Communicator) -> &mut Member {
+        let found = self.members.iter().position(|member| Arc::ptr_eq(&member.comm.0, &comm.0));
+        let index = found.unwrap_or_else(|| {
+            self.members.push(Member { comm: comm.clone(), named: Chosen::new(), rest: false });
+            self.members.len() - 1
+        });
+        &mut self.members[index]
+    }
+
+    /// Collective: gives the windows' device memory back. Their addresses stay reserved, and any use
+    /// of them is an error until they are resumed.
+    ///
+    /// It first waits, for at most half the deadline, until the work enqueued on them is over and its
+    /// puts have landed. On a GPU that means all of this process's work. If that fails, or there is
+    /// no room for the contents, no rank suspends anything.
+    pub fn suspend(&self) -> Result<()> {
+        self.on_each(Member::suspend)
+    }
+
+    /// Collective: puts memory back at the same addresses, so that launches and graphs work as
+    /// before. If any rank lacks the memory, all the windows stay suspended, and it can be tried again.
+    pub fn resume(&self) -> Result<()> {
+        self.on_each(Member::resume)
+    }
+
+    /// The ranks wait for each other, so each needs a thread.
+    fn on_each(&self, action: fn(&Member) -> Result<()>) -> Result<()> {
+        let Some((first, others)) = self.members.split_first() else { return Ok(()) };
+        let outcomes = std::thread::scope(|scope| {
+            let spawn = |member| {
+                let thread = std::thread::Builder::new().name("warpwire-windows".into());
+                thread.spawn_scoped(scope, move || action(member)).cannot("start a rank's thread")
+            };
+            let threads: Vec<_> = others.iter().map(spawn).collect();
+            let mut outcomes = vec![action(first)];
+            outcomes.extend(threads.into_iter().map(|thread| {
+                thread?.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            }));
+            outcomes
+        });
+        let errors = outcomes.into_iter().filter_map(Result::err);
+        errors
+            .min_by_key(|error| error.kind() == warpwire_bootstrap::ErrorKind::PeerFailed)
+            .map_or(Ok(()), Err)
+    }
+}
+
+impl Member {
+    /// Collective: the windows that all ranks mean, which are `suspended` or are not.
+    fn agree(&self, what: &'static str, suspended: bool) -> Result<Chosen> {
+        let rank = &self.comm.0;
+        let mut rest = if self.rest { Registration::all_of(rank) } else { Vec::new() };
+        rest.retain(|one| !one.borrowed && one.presence.is_suspended() == suspended);
+        let check = || {
+            rank.refuse_capture()?;
+            for (window, _) in self.named.values() {
+                let (name, not) = (&window.name, if suspended { "not" } else { "already" });
+                ensure!(!window.borrowed, "window {name:?} is the caller's memory, which stays");
+                ensure!(
+                    window.presence.is_suspended() == suspended,
+                    "window {name:?} is {not} suspended"
+                );
+            }
+            Ok(rest.iter().map(|window| window.number).collect::<Vec<_>>())
+        };
+        let named = self.named.values().map(|(window, contents)| match contents {
+            Contents::Discarded if !suspended => format!("{} to discard", window.describe()),
+            _ => window.describe(),
+        });
+        let named: Vec<_> = named.chain(self.rest.then(|| "all others".to_owned())).collect();
+        let lists = rank.control.begin(what).expect("windows", named.join(", ")).gather(check())?;
+
+        let mut chosen = self.named.clone();
+        for window in rest {
+            if lists.iter().all(|list| list.binary_search(&window.number).is_ok()) {
+                chosen.entry(window.number).or_insert((window, Contents::Kept));
+            }
+        }
+        Ok(chosen)
+    }
+
+    /// Whether the others know of a step's failure. After a timeout they may have gone on instead, so
+    /// the windows have to stay barred, and mapped.
+    fn is_unanimous(&self) -> bool {
+        self.comm.0.control.link.check().is_ok()
+    }
+
+    fn suspend(&self) -> Result<()> {
+        let (comm, chosen) = (&self.comm, self.agree("suspend", false)?);
+        let windows: Vec<_> = chosen.values().map(|(window, _)| window).collect();
+        windows.iter().for_each(|window| window.presence.bar());
+        let shelves = settle(comm, "suspend", &windows).and_then(|()| {
+            let each = chosen.values().map(|(window, contents)| window.shelve(*contents));
+            let shelves: Result<Vec<_>> = each.collect();
+            comm.0.control.begin("suspend").all_ok(shelves)
+        });
+        let shelves = shelves.inspect_err(|_| {
+            for window in windows.iter().filter(|_| self.is_unanimous()) {
+                let _ = window.presence.set_flag(false);
+                window.presence.admit();
+            }
+        })?;
+        for (window, shelf) in windows.iter().zip(shelves) {
+            *window.shelf.lock() = Some(shelf);
+        }
+        let vacated = windows.iter().try_for_each(|window| window.vacate(comm));
+        comm.0.control.begin("suspend").all_ok(vacated)
+    }
+
+    fn resume(&self) -> Result<()> {
+        let (comm, chosen) = (&self.comm, self.agree("resume", true)?);
+        let windows = || chosen.values().map(|(window, _)| window);
+        let mut call = comm.0.control.begin("resume");
+        let restored = windows().try_for_each(|window| window.restore(comm, &mut call));
+        let restored = restored.and_then(|()| {
+            call.all_ok(windows().try_for_each(|window| window.presence.set_flag(false)))
+        });
+        if restored.is_err() {
+            // The next attempt does whatever this cannot.
+            for window in windows().filter(|_| self.is_unanimous()) {
+                let _ = window.presence.set_flag(true).and_then(|()| window.vacate(comm));
+            }
+            // Every rank's memory is free again when this returns.
+            let _ = call.all_ok(Ok(()));
+            return restored;
+        }
+        for window in windows() {
+            *window.shelf.lock() = None;
+            window.presence.admit();
+        }
+        Ok(())
+    }
+}
+
+impl Registration {
+    /// The window is barred, and settled.
+    fn shelve(&self, contents: Contents) -> Result<Shelf> {
+        self.presence.set_flag(true)?;
+        if contents == Contents::Discarded {
+            return Ok(Shelf {
+                locations: &[Location::Device, Location::Host],
+                copies: Vec::new(),
+            });
+        }
+        let own = &self.memory.own;
+        let parts =
+            self.memory.mapping().parts().filter(|part| part.1.location == Location::Device);
+        let copies = parts.map(|(address, part)| {
+            let copy = host::committed(part.bytes)?;
+            // SAFETY: the part is mapped, and the copy is as long.
+            unsafe { own.copy_now(copy.address, address, part.bytes) }?;
+            Ok((copy, address, part.bytes))
+        });
+        Ok(Shelf { locations: &[Location::Device], copies: copies.collect::<Result<_>>()? })
+    }
+
+    fn vacate(&self, comm: &Communicator) -> Result<()> {
+        let Some(Shelf { locations, .. }) = *self.shelf.lock() else { return Ok(()) };
+        self.withdraw();
+        // SAFETY: a window has a shelf from when all ranks have barred and settled it until all
+        // have restored it.
+        unsafe { self.memory.vacate(locations, patience(comm)) }
+    }
+
+    /// Collective.
+    fn restore(&self, comm: &Communicator, call: &mut Collective<'_>) -> Result<()> {
+        call.all_ok(self.vacate(comm))?;
+        self.memory.refill(&comm.0, call)?;
+        let (own, shelf) = (&self.memory.own, self.shelf.lock());
+        let mut copies = shelf.iter().flat_map(|shelf| &shelf.copies);
+        // SAFETY: each copy's part is mapped again.
+        call.all_ok(copies.try_for_each(|(copy, address, bytes)| unsafe {
+            own.copy_now(*address, copy.address, *bytes)
+        }))?;
+        self.expose(call)
+    }
+}
+
+impl fmt::Debug for WindowSet {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let entries = self.members.iter().map(|member| {
+            let named = member.named.values().map(|(window, contents)| (&window.name, contents));
+            (&member.comm, named.collect::<Vec<_>>(), member.rest)
+        });
+        f.debug_list().entries(entries).finish()
+    }
+}

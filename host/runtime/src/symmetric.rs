@@ -1,0 +1,239 @@
+//! An allocation on every rank, mapped by all of its direct peers.
+
+use std::collections::{BTreeMap, HashMap};
+use std::os::fd::AsFd;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use warpwire_abi::NOT_MAPPED;
+use warpwire_bootstrap as bootstrap;
+use warpwire_bootstrap::{Context, Mailbox, Result, Token};
+
+use crate::collective::Collective;
+use crate::cuda::retire;
+use crate::device::Device;
+use crate::memory::{Location, Mapping, Memory, Physical, Shape, borrowed, host};
+use crate::rank::Rank;
+
+/// The most descriptors that a rank posts in one round, and about the most that a machine's ranks do.
+/// Each takes a place in its receiver's backlog, and all of a user's count against `ulimit -n`.
+const LETTERS_PER_RANK: usize = 8;
+const LETTERS_PER_MACHINE: usize = 512;
+
+/// What the ranks of this process are offering each other just now. They share one mapping.
+static OFFERED: Mutex<BTreeMap<Token, Weak<Memory>>> = Mutex::new(BTreeMap::new());
+
+/// Where a rank's memory comes from.
+pub(crate) enum Source {
+    /// Parts of these sizes, in order.
+    New(Vec<(Location, usize)>),
+    /// The caller.
+    Borrowed { address: u64, bytes: usize },
+}
+
+/// Each rank holds its peers' memory too. So a put in flight lands in live memory, whenever the
+/// target drops its side or dies.
+pub(crate) struct Symmetric {
+    pub(crate) own: Arc<Memory>,
+    /// By rank; `None` outside the direct team.
+    mapped: Vec<Option<Arc<Memory>>>,
+    /// The direct peers in other processes, each with the label of its letters.
+    strangers: BTreeMap<usize, Token>,
+    label: Token,
+    /// The most rounds that any rank takes to post its parts.
+    rounds: usize,
+}
+
+struct Offer {
+    label: Token,
+    memory: Arc<Memory>,
+    shape: Shape,
+    physical: Vec<Option<Physical>>,
+}
+
+impl Drop for Offer {
+    fn drop(&mut self) {
+        OFFERED.lock().remove(&self.label);
+    }
+}
+
+impl Offer {
+    fn new(rank: &Rank, source: Source) -> Result<Self> {
+        let (device, users) = (rank.device, &rank.topology.local_gpus);
+        let (shape, found) = match source {
+            Source::Borrowed { address, bytes: bytes @ 1.. } => {
+                borrowed::find(device, address, bytes).map(|(shape, all)| (shape, Some(all)))?
+            }
+            Source::Borrowed { .. } => (Shape::plan(device, &[])?, None),
+            Source::New(sizes) => {
+                let on_host = |size: &&(_, _)| device == Device::Cpu || size.0 == Location::Host;
+                host::check_room(sizes.iter().filter(on_host).map(|size| size.1).sum())?;
+                (Shape::plan(device, &sizes)?, None)
+            }
+        };
+        let memory = Arc::new(shape.reserve(device, users)?);
+        for (index, physical) in found.iter().flatten().flatten().enumerate() {
+            mapping(&memory).map(index, physical)?;
+        }
+        let physical = found.map_or_else(|| mapping(&memory).allocate(), Ok)?;
+        let offer = Self { label: bootstrap::random_token()?, memory, shape, physical };
+        OFFERED.lock().insert(offer.label, Arc::downgrade(&offer.memory));
+        Ok(offer)
+    }
+}
+
+fn mapping(memory: &Memory) -> &Mapping {
+    memory.mapping().expect("symmetric memory is made of parts")
+}
+
+/// The same for all ranks of a team.
+fn steps_per_round(rank: &Rank) -> usize {
+    (LETTERS_PER_MACHINE / rank.topology.on_machine).clamp(1, LETTERS_PER_RANK)
+}
+
+impl Symmetric {
+    /// Memory like a window's, on this rank alone.
+    pub(crate) fn sample(rank: &Rank, bytes: usize) -> Result<Arc<Memory>> {
+        Ok(Offer::new(rank, Source::New(vec![(Location::Device, bytes)]))?.memory.clone())
+    }
+
+    /// Collective. If any step fails on any rank, all fail.
+    pub(crate) fn new(
+        rank: &Rank,
+        call: &mut Collective<'_>,
+        source: Result<Source>,
+    ) -> Result<Self> {
+        let (me, topology) = (rank.control.link.rank, &rank.topology);
+        let nearby = |peer: usize| topology.places[peer].process == topology.places[me].process;
+
+        // Ranks compare their arguments before anything is allocated.
+        let source = call.all_ok(rank.refuse_capture().and(source))?;
+        let offer = Offer::new(rank, source);
+        let described = offer.as_ref().map(|offer| {
+            topology.direct.iter().map(|&peer| (peer, (offer.label, offer.shape.clone()))).collect()
+        });
+        let offers = call.deal(described.map_err(Clone::clone))?;
+        let offer = offer?;
+
+        let reserve = || {
+            let (mut mapped, mut strangers) = (vec![None; topology.places.len()], BTreeMap::new());
+            for (&peer, (label, shape)) in &offers {
+                mapped[peer] = Some(if nearby(peer) {
+                    let memory = OFFERED.lock().get(label).and_then(Weak::upgrade);
+                    memory.ok_or("it is gone").cannot(format_args!("map rank {peer}'s memory"))?
+                } else {
+                    strangers.insert(peer, *label);
+                    Arc::new(shape.reserve(rank.device, rank.device.gpu().as_slice())?)
+                });
+            }
+            let steps = offer.shape.parts.len() * (topology.direct.len() - 1);
+            let rounds =
+                if strangers.is_empty() { 0 } else { steps.div_ceil(steps_per_round(rank)) };
+            Ok(Self { own: offer.memory.clone(), mapped, strangers, label: offer.label, rounds })
+        };
+        let memory = reserve();
+        let rounds =
+            call.gather(memory.as_ref().map(|memory| memory.rounds).map_err(Clone::clone))?;
+        let memory = Self { rounds: rounds.into_iter().fold(0, usize::max), ..memory? };
+        memory.share(rank, call, &offer.physical)?;
+        Ok(memory)
+    }
+
+    /// Collective: sends `physical`, by part, to the other processes, and maps what they lack.
+    fn share(
+        &self,
+        rank: &Rank,
+        call: &mut Collective<'_>,
+        physical: &[Option<Physical>],
+    ) -> Result<()> {
+        let number = u128::from(call.number());
+        let letter = |label: Token, index: usize| {
+            (u128::from_le_bytes(label) ^ (number << 32 | index as u128)).to_le_bytes()
+        };
+        let (team, each) = (&rank.topology.direct, steps_per_round(rank));
+        let (size, me) = (team.len(), team.partition_point(|&peer| peer < rank.control.link.rank));
+        for round in 0..self.rounds {
+            // In a step, each rank of a team posts one part to the rank that is `ahead` of it.
+            let steps = (round * each..(round + 1) * each).filter(|_| !self.strangers.is_empty());
+            let steps = steps.map(|step| (step / (size - 1), step % (size - 1) + 1));
+            let posted = steps.clone().try_for_each(|(index, ahead)| {
+                let peer = team[(me + ahead) % size];
+                let due = physical.get(index).filter(|_| self.strangers.contains_key(&peer));
+                let Some(Some(physical)) = due else { return Ok(()) };
+                let (mailbox, fd) = (rank.topology.places[peer].mailbox, physical.export()?);
+                Mailbox::post(mailbox, letter(self.label, index), fd.as_fd())
+                    .cannot(format_args!("share memory with rank {peer}"))
+            });
+            let posted = call.all_ok(posted);
+            // Even after a failure, since a letter keeps its memory from being freed.
+            let letters = rank.mailbox.collect().cannot("receive shared memory");
+            posted?;
+
+            let map = || {
+                let mut letters: HashMap<_, _> = letters?.into_iter().collect();
+                for (index, ahead) in steps {
+                    let peer = team[(me + size - ahead) % size];
+                    let Some((label, theirs)) = self.import(peer) else { continue };
+                    if index < theirs.parts().count() && !theirs.is_mapped(index) {
+                        let fd = letters.remove(&letter(label, index)).ok_or("it did not arrive");
+                        let fd = fd.cannot(format_args!("map rank {peer}'s memory"))?;
+                        theirs.map(index, &Physical::import(rank.device, fd)?)?;
+                    }
+                }
+                Ok(())
+            };
+            call.all_ok(map())?;
+        }
+        Ok(())
+    }
+
+    /// The label and the memory of a peer in another process.
+    fn import(&self, peer: usize) -> Option<(Token, &Mapping)> {
+        Some((*self.strangers.get(&peer)?, mapping(self.mapped[peer].as_ref()?)))
+    }
+
+    /// The parts of this rank's own memory.
+    pub(crate) fn mapping(&self) -> &Mapping {
+        mapping(&self.own)
+    }
+
+    /// Unmaps what lies in `locations`, of this rank's memory and of other processes'. On a GPU it
+    /// waits, for at most `patience`, until that is idle.
+    ///
+    /// # Safety
+    /// No rank touches that memory until [`refill`](Self::refill) has succeeded.
+    pub(crate) unsafe fn vacate(
+        &self,
+        locations: &'static [Location],
+        patience: Duration,
+    ) -> Result<()> {
+        let imports = self.strangers.keys().filter_map(|&peer| self.mapped[peer].clone());
+        let mut all: Vec<_> = imports.chain([self.own.clone()]).collect();
+        all.retain(|one| mapping(one).has_any_in(locations));
+        if all.is_empty() {
+            return Ok(());
+        }
+        // SAFETY: the caller vouches for the memory, and `when_idle` makes the context current.
+        let vacate =
+            move || all.iter().try_for_each(|one| unsafe { mapping(one).vacate(locations) });
+        match self.own.device {
+            Device::Cpu => vacate(),
+            Device::Cuda(gpu) => retire::when_idle(gpu, patience, vacate),
+        }
+    }
+
+    /// Collective: puts new, zeroed memory wherever it was vacated.
+    pub(crate) fn refill(&self, rank: &Rank, call: &mut Collective<'_>) -> Result<()> {
+        let physical = call.all_ok(self.mapping().allocate())?;
+        self.share(rank, call, &physical)
+    }
+
+    /// Each rank's address here, as kernels look it up.
+    pub(crate) fn table(&self) -> Vec<u64> {
+        self.mapped
+            .iter()
+            .map(|memory| memory.as_ref().map_or(NOT_MAPPED, |memory| memory.address))
+            .collect()
+    }
+}

@@ -1,0 +1,301 @@
+//! Who is where: hosts, devices, and the teams that follow from them.
+
+pub(crate) mod lanes;
+
+use serde::{Deserialize, Serialize};
+use warpwire_bootstrap as bootstrap;
+use warpwire_bootstrap::{Result, Token, warn_once};
+use warpwire_simt::Routes;
+
+use crate::collective::Collective;
+use crate::cuda::{self, Gpu};
+use crate::device::Device;
+use crate::network_config::Plan;
+use crate::settings::DeviceKind;
+
+/// The emulator offers few SMs: more blocks bring it no speed, only stacks.
+const EMULATED_SMS: usize = 4;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Place {
+    pub(crate) machine: String,
+    pub(crate) process: Token,
+    pub(crate) mailbox: Token,
+    pub(crate) address: String,
+    /// Ranks of one machine are treated as apart if they differ in this.
+    pub(crate) host: usize,
+    /// The GPU that it has from an earlier communicator.
+    kept: Option<[u8; 16]>,
+    /// The number that a launcher gave its process on its host.
+    local_rank: Option<usize>,
+}
+
+/// A rank's part of its device.
+#[derive(Clone, Copy)]
+pub(crate) struct Share {
+    on_device: usize,
+    sms: usize,
+    lanes: usize,
+    cores: usize,
+}
+
+/// What a rank asks of its device.
+pub(crate) struct Wishes {
+    pub(crate) kind: DeviceKind,
+    pub(crate) ordinal: Option<usize>,
+    /// The most that it may have.
+    pub(crate) share: Option<Share>,
+}
+
+pub(crate) struct Topology {
+    pub(crate) places: Vec<Place>,
+    /// The ranks whose memory this one maps, in order, itself included.
+    pub(crate) direct: Vec<usize>,
+    pub(crate) rail: Vec<usize>,
+    /// The GPUs of the direct ranks in this process, which all use one mapping of each window.
+    pub(crate) local_gpus: Vec<&'static Gpu>,
+    /// For each rank of this process, the size of its direct team.
+    pub(crate) teams_in_process: Vec<usize>,
+    pub(crate) on_machine: usize,
+    pub(crate) on_device: usize,
+    /// The ranks of this communicator among those, itself included.
+    pub(crate) sharers: Vec<usize>,
+    pub(crate) sms: usize,
+    /// Emulated threads that this rank can have resident. Zero on a GPU.
+    pub(crate) lanes: usize,
+    /// Its share of the machine's CPU cores; at least one.
+    pub(crate) cores: usize,
+}
+
+impl Place {
+    pub(crate) fn here(mailbox: Token, host: usize, kept: Option<[u8; 16]>) -> Result<Self> {
+        let address = format!("pid {} on {}", std::process::id(), bootstrap::hostname());
+        Ok(Self {
+            machine: bootstrap::machine_id()?,
+            process: bootstrap::process_id()?,
+            mailbox,
+            address,
+            host,
+            kept,
+            local_rank: bootstrap::local_rank().ok().flatten(),
+        })
+    }
+}
+
+/// Gives each rank its device, and finds the teams.
+pub(crate) fn discover(
+    call: &mut Collective<'_>,
+    me: usize,
+    places: Vec<Place>,
+    Wishes { kind, ordinal, share }: Wishes,
+    plan: &Plan,
+) -> Result<(Device, Topology)> {
+    let size = places.len();
+    let neighbours: Vec<_> =
+        (0..size).filter(|&rank| places[rank].machine == places[me].machine).collect();
+    let in_process = |rank: &usize| places[*rank].process == places[me].process;
+
+    let gpu = (kind == DeviceKind::Cuda).then(|| {
+        if let Some(ordinal) = ordinal {
+            return Gpu::open(ordinal);
+        }
+        let local_ranks = neighbours.iter().map(|&rank| places[rank].local_rank);
+        if let Some(ordinal) =
+            by_local_rank(bootstrap::local_rank()?, local_ranks, cuda::gpus()?.len())
+        {
+            return Gpu::open(ordinal);
+        }
+        let kept =
+            |uuid| neighbours.iter().filter(|&&rank| places[rank].kept == Some(uuid)).count();
+        let users = cuda::gpus()?.iter().map(|gpu| kept(gpu.uuid)).collect();
+        let turn = neighbours.iter().filter(|&&rank| rank < me && places[rank].kept.is_none());
+        Gpu::open(least_used(users, turn.count()))
+    });
+    let gpu = gpu.transpose();
+    let uuids = call.gather(gpu.clone().map(|gpu| gpu.map(|gpu| gpu.info.uuid)))?;
+    let gpu = gpu?;
+    let on_device: Vec<_> =
+        neighbours.iter().copied().filter(|&rank| uuids[rank] == uuids[me]).collect();
+
+    let on_host = neighbours.iter().copied().filter(|&rank| places[rank].host == places[me].host);
+    let on_host: Vec<_> = on_host.collect();
+    let obstacle = |rank: usize| gpu.zip(uuids[rank]).and_then(|(gpu, it)| gpu.obstacle_to(it));
+    let reach = on_host.iter().copied().filter(|&rank| obstacle(rank).is_none());
+    let groups = groups(&call.gather(Ok(Vec::from_iter(reach)))?);
+    let (direct, rail) = teams(&groups, me);
+    if on_host[0] == me && direct.len() < on_host.len() {
+        let why = on_host.iter().find_map(|&rank| obstacle(rank));
+        warn_of_detour(why.unwrap_or("not all of their GPUs can map each other's memory"));
+    }
+    let here = &places[me].machine;
+    if neighbours[0] == me && places.iter().any(|it| bootstrap::are_containers(&it.machine, here)) {
+        warn_of_detour("they are in different network namespaces, as containers are");
+    }
+    let teams_in_process = groups
+        .iter()
+        .flat_map(|group| group.iter().copied().filter(in_process).map(|_| group.len()));
+    let teams_in_process: Vec<_> = teams_in_process.collect();
+
+    let network = direct.len() < size || plan.for_all();
+    let sharing = gpu.map_or(Ok(()), |gpu| {
+        gpu.check_sharing(
+            on_device.len(),
+            on_device.iter().copied().filter(in_process).count(),
+            network,
+        )?;
+        gpu.load_kernels(if network { plan.routes() } else { Routes::Direct });
+        Ok(())
+    });
+    let relay = if network && plan.staged { warpwire_kernels::relay::THREADS } else { 0 };
+    let lanes = sharing.and_then(|()| match gpu {
+        Some(_) => Ok(0),
+        None => lanes::lanes_for(teams_in_process.len(), relay),
+    });
+    let lanes = call.all_ok(lanes)?;
+
+    let cores =
+        (std::thread::available_parallelism().map_or(1, usize::from) / neighbours.len()).max(1);
+    let local_gpus =
+        direct.iter().copied().filter(in_process).filter_map(|rank| Gpu::opened(uuids[rank]?));
+    let mut local_gpus: Vec<_> = local_gpus.collect();
+    local_gpus.sort_by_key(|gpu| gpu.info.ordinal);
+    local_gpus.dedup();
+    let sms = gpu.map_or((lanes / 1024).clamp(1, EMULATED_SMS), |gpu| {
+        gpu.sms_each(on_device.len(), on_device.iter().copied().filter(in_process).count())
+    });
+    let mut topology = Topology {
+        places,
+        direct,
+        rail,
+        local_gpus,
+        teams_in_process,
+        on_machine: neighbours.len(),
+        on_device: on_device.len(),
+        sharers: on_device,
+        sms,
+        lanes,
+        cores,
+    };
+    share.into_iter().for_each(|share| topology.limit(share));
+    Ok((gpu.map_or(Device::Cpu, Device::Cuda), topology))
+}
+
+impl Topology {
+    pub(crate) fn share(&self) -> Share {
+        Share { on_device: self.on_device, sms: self.sms, lanes: self.lanes, cores: self.cores }
+    }
+
+    fn limit(&mut self, Share { on_device, sms, lanes, cores }: Share) {
+        (self.on_device, self.sms) = (self.on_device.max(on_device), self.sms.min(sms));
+        (self.lanes, self.cores) = (self.lanes.min(lanes), self.cores.min(cores));
+    }
+}
+
+fn warn_of_detour(why: &str) {
+    warn_once(format_args!(
+        "some ranks of this machine use the network in place of the direct route, because {why}"
+    ));
+}
+
+/// The GPU of local rank `mine`, among the `visible` ones. Local ranks that repeat on a machine were
+/// only inherited, by threads or through a launcher that sets none, and so pick nothing.
+fn by_local_rank(
+    mine: Option<usize>,
+    on_machine: impl Iterator<Item = Option<usize>>,
+    visible: usize,
+) -> Option<usize> {
+    let mut seen = std::collections::HashSet::new();
+    let distinct = on_machine.flatten().all(|local_rank| seen.insert(local_rank));
+    mine.filter(|_| distinct).map(|mine| mine % visible)
+}
+
+/// The GPU of the rank that comes after `turn` others, when each takes the one with the fewest `users`.
+fn least_used(mut users: Vec<usize>, turn: usize) -> usize {
+    let take = |_| {
+        let gpu = (0..users.len()).min_by_key(|&gpu| users[gpu])?;
+        users[gpu] += 1;
+        Some(gpu)
+    };
+    (0..=turn).filter_map(take).fold(0, |_, gpu| gpu)
+}
+
+/// Consecutive ranks share a host, and the first hosts take the remainder.
+pub(crate) fn host_of(rank: usize, size: usize, hosts: usize) -> usize {
+    let (small, larger) = (size / hosts, size % hosts);
+    let in_larger = larger * (small + 1);
+    if rank < in_larger { rank / (small + 1) } else { larger + (rank - in_larger) / small }
+}
+
+/// Divides the ranks, given whose memory each can map, into groups whose members all reach each
+/// other. Every rank computes the same division.
+fn groups(reach: &[Vec<usize>]) -> Vec<Vec<usize>> {
+    let mutual = |a: usize, b: usize| {
+        reach[a].binary_search(&b).is_ok() && reach[b].binary_search(&a).is_ok()
+    };
+    // Each group stands at its first rank.
+    let mut groups = vec![Vec::new(); reach.len()];
+    for (rank, reached) in reach.iter().enumerate() {
+        let fits =
+            |group: &[usize]| !group.is_empty() && group.iter().all(|&one| mutual(rank, one));
+        let first = reached.iter().copied().find(|&first| fits(&groups[first]));
+        groups[first.unwrap_or(rank)].push(rank);
+    }
+    groups.retain(|group| !group.is_empty());
+    groups
+}
+
+/// The direct and rail teams of `me`.
+fn teams(groups: &[Vec<usize>], me: usize) -> (Vec<usize>, Vec<usize>) {
+    let mine = groups.iter().find_map(|group| Some((group, group.binary_search(&me).ok()?)));
+    let (direct, position) = mine.expect("every rank is in a group");
+    let mut rail: Vec<_> = groups.iter().filter_map(|group| group.get(position).copied()).collect();
+    rail.sort_unstable();
+    (direct.clone(), rail)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn hosts_divide_evenly_and_in_order() {
+        let hosts =
+            |size, hosts| (0..size).map(|rank| host_of(rank, size, hosts)).collect::<Vec<_>>();
+        assert_eq!(hosts(3, 2), [0, 0, 1]);
+        assert_eq!(hosts(7, 3), [0, 0, 0, 1, 1, 2, 2]);
+        assert_eq!(hosts(2, 2), [0, 1]);
+    }
+
+    #[test]
+    fn a_new_rank_takes_the_gpu_that_a_dead_one_left() {
+        assert_eq!([0, 1, 2, 3].map(|turn| least_used(vec![0; 3], turn)), [0, 1, 2, 0]);
+        assert_eq!([0, 1].map(|turn| least_used(vec![1, 0, 1, 1], turn)), [1, 0]);
+    }
+
+    #[test]
+    fn the_local_rank_picks_the_gpu() {
+        let gpus = |local_ranks: [Option<usize>; 2], visible| {
+            local_ranks.map(|mine| by_local_rank(mine, local_ranks.into_iter(), visible))
+        };
+        assert_eq!(gpus([Some(5), Some(2)], 8), [Some(5), Some(2)]);
+        assert_eq!(gpus([Some(5), Some(2)], 2), [Some(1), Some(0)]);
+        assert_eq!(gpus([Some(5), Some(2)], 1), [Some(0); 2]);
+        assert_eq!(gpus([Some(3); 2], 8), [None; 2]);
+        assert_eq!(gpus([None; 2], 8), [None; 2]);
+    }
+
+    #[test]
+    fn ranks_dealt_out_in_turn_still_form_teams() {
+        let reach = [vec![0, 2, 4], vec![1, 3], vec![0, 2, 4], vec![1, 3], vec![0, 2, 4]];
+        assert_eq!(teams(&groups(&reach), 3), (vec![1, 3], vec![2, 3]));
+        assert_eq!(teams(&groups(&reach), 4), (vec![0, 2, 4], vec![4]));
+    }
+
+    #[test]
+    fn peer_access_must_be_mutual_and_complete() {
+        // 1 reaches 0 but not the reverse; 2 reaches both.
+        let reach = [vec![0, 2], vec![0, 1, 2], vec![0, 1, 2]];
+        assert_eq!(teams(&groups(&reach), 2).0, [0, 2]);
+        assert_eq!(teams(&groups(&reach), 1).0, [1]);
+    }
+}

@@ -1,0 +1,114 @@
+//! Windows of several segments, of uneven sizes, or of the caller's memory.
+
+use std::fmt;
+use std::marker::PhantomData;
+
+use bytemuck::Pod;
+use warpwire_bootstrap::{Result, ensure};
+
+use super::Registration;
+use crate::communicator::Communicator;
+use crate::identity::element_name;
+use crate::memory::{self, Location};
+use crate::symmetric::Source;
+use crate::window::Window;
+
+const MOST_SEGMENTS: usize = 64;
+
+/// Options for a [`Window`].
+#[derive(Clone)]
+#[must_use]
+pub struct WindowBuilder<T> {
+    name: String,
+    segments: Vec<(Location, usize)>,
+    uneven: bool,
+    _of: PhantomData<T>,
+}
+
+impl<T: Pod> Window<T> {
+    /// The way to make a window of several segments, of sizes that differ by rank, or of the
+    /// caller's own memory. Ranks compare `name`.
+    pub fn builder(name: &str) -> WindowBuilder<T> {
+        WindowBuilder { name: name.into(), segments: Vec::new(), uneven: false, _of: PhantomData }
+    }
+}
+
+impl<T: Pod> WindowBuilder<T> {
+    /// Adds `len` elements in `location`, right after those so far; up to 64 times. Ranks need to
+    /// agree only on the total.
+    ///
+    /// Segments meet at a multiple of 2 MiB, so one can take over the first elements of the next.
+    /// [`Window::segments`] says where each lies.
+    pub fn segment(mut self, location: Location, len: usize) -> Self {
+        self.segments.push((location, len));
+        self
+    }
+
+    /// Lets each rank have its own number of elements. All ranks say so.
+    pub fn uneven(self) -> Self {
+        Self { uneven: true, ..self }
+    }
+
+    /// Collective: allocates the segments, zeroed.
+    pub fn build(self, comm: &Communicator) -> Result<Window<T>> {
+        let len = self.segments.iter().fold(0, |len: usize, one| len.saturating_add(one.1));
+        self.make(comm, "window", len, |_| {
+            let count = self.segments.len();
+            ensure!(
+                count <= MOST_SEGMENTS,
+                "a window has at most {MOST_SEGMENTS} segments, not {count}"
+            );
+            let sizes =
+                self.segments.iter().map(|&(location, len)| (location, len * size_of::<T>()));
+            Ok(Source::New(sizes.collect()))
+        })
+    }
+
+    /// Collective: makes a window of the `len` elements at `start`, and leaves them as they are.
+    ///
+    /// They are any part, aligned to 256 bytes, of memory that the caller has mapped with `cuMemMap`,
+    /// from any number of allocations on this rank's GPU or its host. On the emulator, they are part
+    /// of shared mappings of open files. The window maps that memory again at addresses of its own,
+    /// and so keeps it alive even if the caller unmaps it.
+    ///
+    /// # Safety
+    /// Peers can write the elements at any time, until [`Window::close`] has succeeded for the last
+    /// handle. Until then no Rust reference covers them, and no allocator hands them out again.
+    pub unsafe fn register(
+        self,
+        comm: &Communicator,
+        start: *mut T,
+        len: usize,
+    ) -> Result<Window<T>> {
+        self.make(comm, "register", len, |bytes| {
+            ensure!(self.segments.is_empty(), "the caller's memory cannot be given segments");
+            Ok(Source::Borrowed { address: start as u64, bytes })
+        })
+    }
+
+    fn make(
+        &self,
+        comm: &Communicator,
+        what: &'static str,
+        len: usize,
+        source: impl FnOnce(usize) -> Result<Source>,
+    ) -> Result<Window<T>> {
+        let mut call = comm.0.control.begin(what);
+        let length: &dyn fmt::Display = if self.uneven { &"uneven lengths" } else { &len };
+        call.expect("name", format_args!("{:?}", self.name))
+            .expect("element size", size_of::<T>())
+            .expect("element type", element_name::<T>())
+            .expect("length", length);
+        let sizes = call.gather(memory::bytes_of::<T>(len))?;
+        let source = source(sizes[comm.rank()]);
+        Ok(Window::whole(comm, Registration::new(&comm.0, &mut call, &self.name, sizes, source)?))
+    }
+}
+
+impl<T> fmt::Debug for WindowBuilder<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { name, segments, uneven, .. } = self;
+        let mut out = f.debug_struct("WindowBuilder");
+        out.field("name", name).field("segments", segments).field("uneven", uneven).finish()
+    }
+}

@@ -1,0 +1,184 @@
+//! Symmetric windows.
+
+mod builder;
+mod registration;
+mod usage;
+
+use std::any::TypeId;
+use std::fmt;
+use std::ops::{Range, RangeBounds};
+use std::sync::Arc;
+
+pub use builder::WindowBuilder;
+use bytemuck::Pod;
+pub(crate) use registration::{Registration, Shelf};
+pub use usage::WindowMemory;
+use warpwire_bootstrap::{Result, ensure, error};
+use warpwire_device::{SignalCell, UnevenView, View};
+use warpwire_simt::launcher::{Arg, Holds};
+
+use crate::communicator::Communicator;
+use crate::memory::{Buffer, Location};
+
+/// Elements at the same place on every rank, which peers can put to and get from. A kernel takes
+/// `&Window<T>` as a `View<T>` if every rank has all of them, and always as an `UnevenView<T>`.
+///
+/// Clones and slices share the memory, and launches and graphs keep it alive. Dropping a window
+/// waits for nobody, and is safe while peers still put to it: each rank's part is freed once the
+/// ranks that can reach it have dropped theirs too, or died.
+#[derive(Clone)]
+pub struct Window<T> {
+    pub(crate) comm: Communicator,
+    pub(crate) registration: Arc<Registration>,
+    /// It can reach past the end of this rank's memory, so it is never handed out as it is.
+    places: Buffer<T>,
+}
+
+/// A stretch of a window's memory on this rank.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Segment {
+    /// Its bytes, counted from the first element.
+    pub bytes: Range<usize>,
+    /// Where they lie.
+    pub location: Location,
+}
+
+impl Communicator {
+    /// Collective: a symmetric window of `len` zeroed elements on each rank. Ranks compare `name`
+    /// too, which shows when they make their windows in different orders.
+    pub fn window<T: Pod>(&self, name: &str, len: usize) -> Result<Window<T>> {
+        Window::builder(name).segment(Location::Device, len).build(self)
+    }
+}
+
+impl<T: Pod> Window<T> {
+    fn whole(comm: &Communicator, registration: Arc<Registration>) -> Self {
+        let longest = registration.sizes.iter().copied().max().unwrap_or(0);
+        let places = Buffer::whole(registration.memory.own.clone(), longest / size_of::<T>());
+        Self { comm: comm.clone(), registration, places }
+    }
+
+    /// How many elements each rank has, or if they differ, the most that any has.
+    pub fn len(&self) -> usize {
+        self.places.len()
+    }
+
+    /// Whether there are none.
+    pub fn is_empty(&self) -> bool {
+        self.places.is_empty()
+    }
+
+    /// How many of the elements `rank` has, or `None` if there is no such rank. They are the first.
+    pub fn len_on(&self, rank: usize) -> Option<usize> {
+        self.registration.sizes.get(rank).map(|&bytes| self.len_within(bytes))
+    }
+
+    fn len_within(&self, bytes: usize) -> usize {
+        self.len().min(bytes.saturating_sub(self.places.offset) / size_of::<T>())
+    }
+
+    pub(crate) fn bytes(&self) -> Range<usize> {
+        self.places.offset..self.places.offset + self.len() * size_of::<T>()
+    }
+
+    /// Refuses unless `rank` has every element.
+    pub(crate) fn check_on(&self, rank: usize) -> Result<()> {
+        let (Registration { name, sizes, .. }, bytes) = (&*self.registration, self.bytes());
+        ensure!(
+            bytes.end <= sizes[rank],
+            "bytes {bytes:?} of window {name:?} are out of bounds on rank {rank}, which has {}",
+            sizes[rank]
+        );
+        Ok(())
+    }
+
+    /// This rank's elements.
+    pub fn local(&self) -> Buffer<T> {
+        self.places.first(self.len_within(self.registration.sizes[self.comm.rank()]))
+    }
+
+    /// Where this rank's elements lie, in order.
+    pub fn segments(&self) -> Vec<Segment> {
+        let stretches = self.local().stretches().into_iter();
+        stretches.map(|(bytes, location)| Segment { bytes, location }).collect()
+    }
+
+    /// The elements in `range`, on every rank that has them.
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
+        Ok(self.with(self.places.slice(range)?))
+    }
+
+    /// The same bytes as elements of `U`. Their address and size must allow it.
+    pub fn cast<U: Pod>(&self) -> Result<Window<U>> {
+        Ok(self.with(self.places.cast()?))
+    }
+
+    /// Most machines have no atomics between their GPUs and host memory, and would lose adds there.
+    fn refuse_host_signals(&self, holds: &mut Holds) {
+        if TypeId::of::<T>() == TypeId::of::<SignalCell>()
+            && self.segments().iter().any(|segment| segment.location == Location::Host)
+        {
+            let refusal = error!(Invalid, "the signals of {self:?} lie in a host segment");
+            holds.0.push(Arc::new(refusal));
+        }
+    }
+
+    fn with<U>(&self, places: Buffer<U>) -> Window<U> {
+        Window { comm: self.comm.clone(), registration: self.registration.clone(), places }
+    }
+
+    /// Whether it has given its memory back.
+    pub fn is_suspended(&self) -> bool {
+        self.registration.presence.is_suspended()
+    }
+
+    /// # Safety
+    /// As for `Arg::bind`. The kernel touches only those of `places` that a rank has.
+    unsafe fn view(&self, places: &Buffer<T>, holds: &mut Holds) -> View<T> {
+        holds.0.push(self.registration.clone());
+        // SAFETY: that is the window's table, and the caller vouches for the rest.
+        unsafe { View::__new(self.registration.tables()[0], places.offset, places.span()) }
+    }
+}
+
+// SAFETY: `View` is `repr(C)`, and `holds` gets the table and all the memory that it lists.
+unsafe impl<T: Pod> Arg<View<T>> for &Window<T> {
+    unsafe fn bind(self, holds: &mut Holds) -> View<T> {
+        let common = self.registration.common;
+        if self.bytes().end > common
+            && let Some(cause) = (0..self.comm.size()).find_map(|rank| self.check_on(rank).err())
+        {
+            // The launch finds this, and refuses.
+            let refusal = error!(Invalid, "{cause}; slice it, or take it as an UnevenView");
+            holds.0.push(Arc::new(refusal));
+        }
+        self.refuse_host_signals(holds);
+        // SAFETY: every rank has these.
+        unsafe { self.view(&self.places.first(self.len_within(common)), holds) }
+    }
+}
+
+// SAFETY: as above.
+unsafe impl<T: Pod> Arg<UnevenView<T>> for &Window<T> {
+    unsafe fn bind(self, holds: &mut Holds) -> UnevenView<T> {
+        let ([_, sizes], own) =
+            (self.registration.tables(), self.registration.sizes[self.comm.rank()]);
+        // SAFETY: an `UnevenView` checks each access against those sizes.
+        unsafe { UnevenView::__new(self.view(&self.places, holds), sizes, own) }
+    }
+}
+
+impl<T> fmt::Debug for Window<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?} of window {:?}", self.places, self.registration.name)
+    }
+}
+
+impl<T> Drop for Window<T> {
+    fn drop(&mut self) {
+        if self.comm.0.control.link.is_inherited() {
+            std::mem::forget(self.registration.clone());
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! What all handles to one rank's window share.
+
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use warpwire_bootstrap::{Result, Token};
+
+use crate::collective::Collective;
+use crate::communicator::Member;
+use crate::inspector::Listing;
+use crate::memory::{Buffer, Location, Memory, Presence};
+use crate::network::Registered;
+use crate::rank::Rank;
+use crate::symmetric::{Source, Symmetric};
+
+/// The windows of this process, each with its rank, oldest first.
+static LIVE: Mutex<Vec<(Token, Weak<Registration>)>> = Mutex::new(Vec::new());
+
+pub(crate) struct Registration {
+    /// The rank that made it.
+    pub(crate) owner: Token,
+    pub(crate) name: String,
+    pub(crate) memory: Symmetric,
+    /// The collective call that made it.
+    pub(crate) number: u64,
+    /// The bytes of each rank.
+    pub(crate) sizes: Vec<usize>,
+    /// The least of them.
+    pub(crate) common: usize,
+    /// Whether the memory is the caller's.
+    pub(crate) borrowed: bool,
+    pub(crate) presence: Arc<Presence>,
+    pub(crate) shelf: Mutex<Option<Shelf>>,
+    /// The network's words, each rank's address, each rank's size, and the presence's flag. It is
+    /// never suspended.
+    table: Arc<Memory>,
+    me: usize,
+    registered: Option<Registered>,
+    _listed: Option<Listing>,
+}
+
+/// The words of a table before the first address.
+const HEAD: usize = 2;
+
+impl Registration {
+    /// Collective.
+    pub(crate) fn new(
+        rank: &Member,
+        call: &mut Collective<'_>,
+        name: &str,
+        sizes: Vec<usize>,
+        source: Result<Source>,
+    ) -> Result<Arc<Self>> {
+        let (number, borrowed) = (call.number(), matches!(source, Ok(Source::Borrowed { .. })));
+        let memory = Symmetric::new(rank, call, source)?;
+        let registered = rank.network.as_ref().map(|network| network.register(call)).transpose()?;
+        let me = rank.control.link.rank;
+        if let Some(registered) = &registered {
+            registered.expose(call, &memory.own, 0..sizes[me], &sizes)?;
+        }
+        let _listed = rank.inspector.as_ref().map(|one| one.list_window(name, sizes[me]));
+        let head: [u64; HEAD] = registered.as_ref().map_or([0; HEAD], Registered::table_prefix);
+        let words = sizes.iter().map(|&bytes| bytes as u64).collect();
+        let words = [head.into(), memory.table(), words, vec![0]].concat();
+        let fill = || {
+            let table = Arc::new(Memory::private(rank.device, size_of_val(&words[..]))?);
+            table.initialise(bytemuck::cast_slice(&words))?;
+            let flag =
+                Buffer::whole(table.clone(), 2 * words.len()).slice(2 * words.len() - 1..)?;
+            Ok((table, Arc::new(Presence::new(name, flag))))
+        };
+        let (table, presence) = call.all_ok(fill())?;
+        memory.mapping().presence.get_or_init(|| presence.clone());
+        let registration = Arc::new(Self {
+            owner: rank.id,
+            name: name.to_owned(),
+            memory,
+            number,
+            common: sizes.iter().copied().min().unwrap_or(0),
+            sizes,
+            borrowed,
+            presence,
+            shelf: Mutex::new(None),
+            table,
+            me,
+            registered,
+            _listed,
+        });
+        let mut live = LIVE.lock();
+        live.retain(|(_, window)| window.strong_count() > 0);
+        live.push((rank.id, Arc::downgrade(&registration)));
+        Ok(registration)
+    }
+
+    /// The live windows of `rank`, by number.
+    pub(crate) fn all_of(rank: &Rank) -> Vec<Arc<Self>> {
+        let live = LIVE.lock();
+        live.iter().filter(|one| one.0 == rank.id).filter_map(|one| one.1.upgrade()).collect()
+    }
+
+    pub(crate) fn withdraw(&self) {
+        self.registered.iter().for_each(Registered::withdraw);
+    }
+
+    /// Collective: undoes [`withdraw`](Self::withdraw), as of the next all-gather.
+    pub(crate) fn expose(&self, call: &mut Collective<'_>) -> Result<()> {
+        let Some(registered) = &self.registered else { return Ok(()) };
+        registered.expose(call, &self.memory.own, 0..self.sizes[self.me], &self.sizes)
+    }
+
+    /// Where kernels find each rank's address, and each rank's size.
+    pub(crate) fn tables(&self) -> [u64; 2] {
+        [HEAD, HEAD + self.sizes.len()].map(|words| self.table.address + 8 * words as u64)
+    }
+
+    /// The same on every rank, and on no other window.
+    pub(crate) fn describe(&self) -> String {
+        format!("{:?} (made in collective call {})", self.name, self.number)
+    }
+}
+
+/// What is left of a suspended window.
+pub(crate) struct Shelf {
+    /// What was given back.
+    pub(crate) locations: &'static [Location],
+    /// Copies in host memory, each with its address and size in the window.
+    pub(crate) copies: Vec<(Memory, u64, usize)>,
+}
