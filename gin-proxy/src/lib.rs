@@ -7,11 +7,11 @@
 mod engine;
 #[doc(hidden)]
 pub mod fuzz;
-mod inbox;
+mod receive_ring;
 pub mod transport;
 mod windows;
 
 pub use engine::{ContextSpec, Engine, Gauge, Handle, Owner};
-pub use inbox::Inbox;
+pub use receive_ring::ReceiveRing;
 pub use transport::Transport;
 pub use windows::{Region, Windows};

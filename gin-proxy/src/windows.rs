@@ -33,7 +33,7 @@ impl Region {
     ///
     /// # Safety
     /// Those bytes are valid for reads and writes while `owner` lives: for the CPU, or, if the
-    /// transport has an [`Inbox`](crate::Inbox), for the GPU. Every rank's region of this id has the
+    /// transport has an [`ReceiveRing`](crate::ReceiveRing), for the GPU. Every rank's region of this id has the
     /// same `open`, unless [`with_ends`](Self::with_ends) says otherwise.
     pub unsafe fn new(address: u64, open: Range<u64>, owner: Arc<dyn Any + Send + Sync>) -> Self {
         let bounds = Bounds { address, start: open.start, end: open.end, common_end: open.end };

@@ -25,21 +25,21 @@ struct Tensor {
 #[repr(C)]
 struct Legacy {
     tensor: Tensor,
-    context: *mut Context,
+    context: *mut Exporter,
     deleter: unsafe extern "C" fn(*mut Self),
 }
 
 #[repr(C)]
 struct Versioned {
     version: [u32; 2],
-    context: *mut Context,
+    context: *mut Exporter,
     deleter: unsafe extern "C" fn(*mut Self),
     flags: u64,
     tensor: Tensor,
 }
 
 /// What a tensor points to.
-struct Context {
+struct Exporter {
     _memory: Buffer<u8>,
     _extents: [Vec<i64>; 2],
 }
@@ -47,13 +47,13 @@ struct Context {
 trait Managed: Sized {
     const NAME: &CStr;
 
-    fn context(&self) -> *mut Context;
+    fn context(&self) -> *mut Exporter;
 }
 
 impl Managed for Legacy {
     const NAME: &CStr = c"dltensor";
 
-    fn context(&self) -> *mut Context {
+    fn context(&self) -> *mut Exporter {
         self.context
     }
 }
@@ -61,7 +61,7 @@ impl Managed for Legacy {
 impl Managed for Versioned {
     const NAME: &CStr = c"dltensor_versioned";
 
-    fn context(&self) -> *mut Context {
+    fn context(&self) -> *mut Exporter {
         self.context
     }
 }
@@ -85,7 +85,7 @@ pub(crate) fn export(
         strides: strides.as_ptr(),
         byte_offset: 0,
     };
-    let context = Box::into_raw(Box::new(Context { _memory: memory, _extents: [shape, strides] }));
+    let context = Box::into_raw(Box::new(Exporter { _memory: memory, _extents: [shape, strides] }));
     if versioned {
         capsule(py, Versioned { version: [1, 1], context, deleter: delete, flags: 0, tensor })
     } else {

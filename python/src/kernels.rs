@@ -30,7 +30,7 @@ enum Given {
 impl Kernel {
     #[staticmethod]
     fn load(py: Python<'_>, comm: &Comm, path: PathBuf) -> PyResult<Vec<Self>> {
-        // SAFETY: as with any extension module, the user vouches for the code that they load.
+        // SAFETY: as with any extension module, the user guarantees the code that they load.
         let kernels = py.detach(|| unsafe { load(&comm.0, &path) }).or_raise()?;
         Ok(kernels.into_iter().map(Self).collect())
     }

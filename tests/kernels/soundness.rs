@@ -11,7 +11,7 @@ use warpwire_device::{BulkBuffer, Sharing, fence};
 #[kernel(max_threads = 32)]
 pub unsafe fn claim(block: Block, comm: DevComm, alone: u32, in_turn: Span<u32>) -> Result<()> {
     let sharing = if alone != 0 { Sharing::Thread } else { Sharing::Block };
-    // SAFETY: the caller vouches for it.
+    // SAFETY: the caller guarantees it.
     let gin = unsafe { comm.gin(0)?.shared_by(sharing) };
     let turn = (!in_turn.is_empty()).then(|| in_turn.atomic(0, Scope::Gpu));
     let me = (block.index() * block.size() + block.thread_rank()) as u32;
@@ -39,7 +39,7 @@ pub unsafe fn release(block: Block, comm: DevComm, memory: View<u32>, system: u3
     if block.is_leader() {
         fence(Ordering::Release, if system != 0 { Scope::System } else { Scope::Gpu });
     }
-    // SAFETY: the caller vouches for the fence.
+    // SAFETY: the caller guarantees the fence.
     let gin = unsafe { comm.gin(0)?.released() };
     gin.put(block, comm.world().me(), to, from, ())?; // <release>
     gin.flush(block)

@@ -38,7 +38,7 @@ fn any_range_is_copied_exactly() {
 }
 
 #[test]
-fn a_signal_vouches_for_a_bulk_put() {
+fn a_signal_guarantees_a_bulk_put() {
     job(3, |rank| {
         for len in [0, 5, 40_000] {
             let devcomm = rank.devcomm(Requirements::new().signals(1))?;

@@ -59,11 +59,11 @@ impl CommHeader {
 pub struct Proxy {
     /// Address of the contexts' host memory, [`Geometry::bytes`] each.
     pub rings: u64,
-    /// Address of the rank's [`InboxRing`](crate::InboxRing). Zero if the proxy reads and writes
+    /// Address of the rank's [`ReceiveRingLayout`](crate::ReceiveRingLayout). Zero if the proxy reads and writes
     /// windows in place, so that nothing is staged but sources and targets outside them.
-    pub inbox_ring: u64,
-    /// Address of the rank's [`InboxState`](crate::InboxState).
-    pub inbox_state: u64,
+    pub receive_ring: u64,
+    /// Address of the rank's [`ReceiveRingState`](crate::ReceiveRingState).
+    pub receive_ring_state: u64,
     /// The sizes of each context.
     pub geometry: Geometry,
     /// No rank outside the `direct_span` from this one on has the direct route, so kernels need

@@ -38,12 +38,12 @@ pub struct Queue {
     pub fixed: Fixed,
     /// The position after the last slot that a producer has taken.
     pub reserved: Line<u64>,
-    /// A [`Turn`].
-    pub turn: Line<u64>,
+    /// A [`ReadyIndex`].
+    pub ready_index: Line<u64>,
     /// The position before which all has completed.
     pub completed: Line<u64>,
     /// What only gets, counters, flushes and errors touch.
-    pub seldom: Seldom,
+    pub cold: ColdFields,
 }
 
 /// A word alone in its cache line.
@@ -93,7 +93,7 @@ impl Fixed {
 /// The words of a queue that plain puts leave alone.
 #[repr(C, align(128))]
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Seldom {
+pub struct ColdFields {
     /// The position after the last request that ticks a counter.
     pub ticking: u64,
     /// The position after the last read.
@@ -112,7 +112,7 @@ pub struct Seldom {
 
 /// Whose turn it is to submit, and what earlier producers have left to do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Turn {
+pub struct ReadyIndex {
     /// The low bits of the position before which all requests are written.
     pub ready: u32,
     /// How many of those the NIC has not been told of.
@@ -121,7 +121,7 @@ pub struct Turn {
     pub owed: bool,
 }
 
-impl Turn {
+impl ReadyIndex {
     /// As a word.
     #[inline(always)]
     pub fn pack(self) -> u64 {

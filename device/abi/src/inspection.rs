@@ -1,9 +1,9 @@
-//! What kernels note for the inspector: tallies for each context and peer, and a ring of events.
+//! What kernels note for the inspector: counters for each context and peer, and a ring of events.
 
 /// What a group did.
 #[repr(u32)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Act {
+pub enum OpKind {
     /// A put, of a value too.
     Put,
     /// A get.
@@ -24,15 +24,15 @@ pub enum Act {
     Poll,
 }
 
-impl Act {
+impl OpKind {
     /// In the order of their numbers.
     pub const ALL: [Self; 9] = {
-        use Act::*;
+        use OpKind::*;
         [Put, Get, Signal, Stall, WaitSignal, WaitCounter, Flush, Barrier, Poll]
     };
 }
 
-/// An [`Act`], its flags and its source line in one word, which is mostly a constant.
+/// An [`OpKind`], its flags and its source line in one word, which is mostly a constant.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug)]
 pub struct Deed(pub u32);
@@ -45,8 +45,8 @@ impl Deed {
 
     /// Without flags.
     #[inline(always)]
-    pub fn new(act: Act, line: u32) -> Self {
-        Self(act as u32 | line << 8)
+    pub fn new(kind_of_op: OpKind, line: u32) -> Self {
+        Self(kind_of_op as u32 | line << 8)
     }
 
     /// With `flag`, if `set`.
@@ -64,7 +64,7 @@ impl Deed {
 
     /// Its act's number.
     #[inline(always)]
-    pub fn act(self) -> u32 {
+    pub fn kind_of_op(self) -> u32 {
         self.0 & 15
     }
 
@@ -77,7 +77,7 @@ impl Deed {
 /// The sums of one act, on one context, towards one peer.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Tally {
+pub struct OpCounters {
     /// How often.
     pub count: u64,
     /// The bytes of a transfer, or the nanoseconds of a wait.
@@ -110,7 +110,7 @@ pub struct Event {
     pub thread: u32,
 }
 
-/// The start of a devcomm's inspection block. The tallies follow, and then the ring. Only kernels
+/// The start of a devcomm's inspection block. The counters follow, and then the ring. Only kernels
 /// write to it.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
@@ -122,16 +122,16 @@ pub struct Inspection {
 }
 
 impl Inspection {
-    /// The offset of a tally. `peer` is `ranks` for an act that has none.
+    /// The offset of a set of counters. `peer` is `ranks` for an act that has none.
     #[inline(always)]
-    pub const fn tally(context: u32, peer: u32, act: u32, ranks: u32) -> usize {
-        let index = (context * (ranks + 1) + peer) * Act::ALL.len() as u32 + act;
-        size_of::<Self>() + index as usize * size_of::<Tally>()
+    pub const fn op_counters(context: u32, peer: u32, kind_of_op: u32, ranks: u32) -> usize {
+        let index = (context * (ranks + 1) + peer) * OpKind::ALL.len() as u32 + kind_of_op;
+        size_of::<Self>() + index as usize * size_of::<OpCounters>()
     }
 
     /// The offset of the ring.
     #[inline(always)]
     pub const fn ring(contexts: u32, ranks: u32) -> usize {
-        Self::tally(contexts, 0, 0, ranks)
+        Self::op_counters(contexts, 0, 0, ranks)
     }
 }

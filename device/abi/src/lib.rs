@@ -8,10 +8,10 @@ mod comm;
 mod descriptor;
 mod fault;
 pub mod gdaki;
-mod inbox;
 mod inspection;
 pub mod mlx5;
 mod packed;
+mod receive_ring;
 pub mod ring;
 
 pub use comm::{
@@ -24,9 +24,9 @@ pub use descriptor::{
 pub use fault::{
     ANY_PEER, Details, FaultKind, FaultRecord, LONGEST_GAP_NS, NO_PEER, RankList, Status, Text,
 };
-pub use inbox::{Delivery, InboxRing, InboxState};
-pub use inspection::{Act, Deed, Event, Inspection, Tally};
+pub use inspection::{Deed, Event, Inspection, OpCounters, OpKind};
 pub use packed::Slot;
+pub use receive_ring::{Delivery, ReceiveRingLayout, ReceiveRingState};
 
 /// The version of these layouts and of the wire protocol, checked at module load and at connect.
 pub const VERSION: u32 = 2;

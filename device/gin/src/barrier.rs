@@ -4,12 +4,12 @@ use core::mem::offset_of;
 use core::ops::Range;
 
 use warpwire_abi::{
-    Act, Addition, BarrierKind, BarrierSlot, Descriptor, OWN_DEVCOMM, Place, RankList,
+    Addition, BarrierKind, BarrierSlot, Descriptor, OWN_DEVCOMM, OpKind, Place, RankList,
 };
 use warpwire_simt::thread::{self, block_faulted};
 
-use crate::fault::{Number, stop, verdict};
-use crate::inspect::Sighting;
+use crate::fault::{Number, outcome_of, stop};
+use crate::inspect::TraceSpan;
 use crate::route::{gdaki, ring};
 use crate::wait::{self, Watch};
 use crate::{Atomic, Coop, DevComm, Gin, Ordering, Peer, Result, Scope, Team, fence};
@@ -166,7 +166,7 @@ impl<C: Coop> Arrival<C> {
         let session = self.0;
         let BarrierSession { comm, coop, team, index, .. } = session;
         let mut steps = session.first_other() + coop.thread_rank();
-        let sighting = Sighting::begin(Gin::new(comm, 0), Act::Barrier, index.into());
+        let trace = TraceSpan::begin(Gin::new(comm, 0), OpKind::Barrier, index.into());
         let outcome = wait::until(comm, coop, || {
             while steps < team.size() {
                 let peer = team.after(steps as u32);
@@ -183,7 +183,7 @@ impl<C: Coop> Arrival<C> {
                 [index.encode(), session.missing().0.encode()],
             );
         }
-        sighting.end(coop, verdict(coop.all(!block_faulted())))
+        trace.end(coop, outcome_of(coop.all(!block_faulted())))
     }
 }
 

@@ -1,11 +1,11 @@
 //! Copies by the SM's copy engine (TMA), through shared memory.
 
 use bytemuck::Pod;
-use warpwire_abi::Act;
+use warpwire_abi::OpKind;
 use warpwire_simt::{BULK_ALIGN, BULK_BARRIERS, BULK_BUFFERS, WARP_SIZE, bulk, mem, thread};
 
 use crate::fault::stop;
-use crate::inspect::Sighting;
+use crate::inspect::TraceSpan;
 use crate::route::direct;
 use crate::wait::Interrupt;
 use crate::{
@@ -137,7 +137,7 @@ impl<C: Coop> BulkBuffer<C> {
     }
 
     /// Waits for all copies. The stores are then like the group's own: it can read them, and a later
-    /// signal or barrier vouches for them.
+    /// signal or barrier guarantees them.
     #[inline(always)]
     #[track_caller]
     pub fn flush(&mut self) {
@@ -285,7 +285,7 @@ impl Gin {
         let Some(target) = mapped.filter(|target| target.len() == source.len()) else {
             return self.put(coop, peer, to, from, then);
         };
-        let sighting = Sighting::transfer(self, Act::Put, peer, source.bytes().len(), then);
+        let trace = TraceSpan::transfer(self, OpKind::Put, peer, source.bytes().len(), then);
         let outcome = direct::send(
             self,
             coop,
@@ -294,7 +294,7 @@ impl Gin {
             #[inline(always)]
             || buffer.copy(target, source),
         );
-        sighting.end(coop, outcome)
+        trace.end(coop, outcome)
     }
 }
 

@@ -40,7 +40,7 @@ fn running_ns() -> u64 {
         let host = unsafe { Atomic::<u64>::global(at, Scope::System) }.load(Ordering::Relaxed);
         let before = word(offset_of!(Clock, host)).fetch_max(host, Ordering::Relaxed);
         if before < host {
-            // If nobody has looked for long, the host vouches for the time in between.
+            // If nobody has looked for long, the host guarantees the time in between.
             let most =
                 ceiling.load(Ordering::Acquire) + (host - before).saturating_sub(LONGEST_GAP_NS);
             let real = thread::now_ns();

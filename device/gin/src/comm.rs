@@ -3,13 +3,13 @@
 use core::marker::PhantomData;
 use core::time::Duration;
 
-use warpwire_abi::{Act, BarrierKind, CommHeader};
+use warpwire_abi::{BarrierKind, CommHeader, OpKind};
 use warpwire_simt::{Routes, thread};
 
 use crate::fault::{Number, raise};
-use crate::inspect::Sighting;
+use crate::inspect::TraceSpan;
 use crate::memory::Table;
-use crate::route::{gdaki, inbox};
+use crate::route::{gdaki, receive_ring};
 use crate::wait::{self, Watch};
 use crate::{
     Atomic, AtomicWord, BarrierSession, Coop, Counter, Gin, HybridBarrier, NotSend, Peer, Result,
@@ -141,12 +141,12 @@ impl DevComm {
 
     /// Delivers some of what has arrived from the network, and says whether there was any.
     ///
-    /// Every wait does this, and so does a relay kernel whenever there is an SM for it. Call it
+    /// Every wait does this, and so does a progress kernel kernel whenever there is an SM for it. Call it
     /// only in a kernel that fills the GPU and computes for long without waiting.
     #[inline(always)]
     pub fn progress(self, coop: impl Coop) -> bool {
         gdaki::release(self);
-        inbox::serve(self, coop)
+        receive_ring::serve(self, coop)
     }
 
     /// Polls `ready` on the calling thread until it gives a value, under the deadline of every
@@ -159,7 +159,7 @@ impl DevComm {
         what: &'static str,
         mut ready: impl FnMut() -> Option<T>,
     ) -> Result<T> {
-        let (sighting, mut value) = (Sighting::begin(Gin::new(self, 0), Act::Poll, 0), None);
+        let (trace, mut value) = (TraceSpan::begin(Gin::new(self, 0), OpKind::Poll, 0), None);
         let outcome = wait::leader_until(self, Thread::new(), Watch::ANY_PEER, || {
             value = ready();
             value.is_some()
@@ -167,12 +167,12 @@ impl DevComm {
         if let Err(why) = outcome {
             why.raise(what, []);
         }
-        sighting.end(Thread::new(), value.ok_or(crate::Fault))
+        trace.end(Thread::new(), value.ok_or(crate::Fault))
     }
 
     #[inline(always)]
-    pub(crate) fn has_inbox(self) -> bool {
-        self.network && !self.gdaki && self.header.proxy.inbox_ring != 0
+    pub(crate) fn has_receive_ring(self) -> bool {
+        self.network && !self.gdaki && self.header.proxy.receive_ring != 0
     }
 
     /// The resource block of `peer`, if its route is the direct one.

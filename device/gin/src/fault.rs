@@ -213,6 +213,6 @@ pub unsafe fn record(
 
 /// The result of a collective call whose threads voted on it.
 #[inline(always)]
-pub(crate) fn verdict(all_well: bool) -> Result<()> {
+pub(crate) fn outcome_of(all_well: bool) -> Result<()> {
     if all_well { Ok(()) } else { Err(Fault) }
 }

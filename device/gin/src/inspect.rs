@@ -4,7 +4,7 @@
 use core::mem::offset_of;
 use core::panic::Location;
 
-use warpwire_abi::{Act, CommHeader, Deed, Event, Inspection, NO_PEER, Tally};
+use warpwire_abi::{CommHeader, Deed, Event, Inspection, NO_PEER, OpCounters, OpKind};
 use warpwire_simt::thread;
 
 use crate::{Atomic, Coop, DevComm, Gin, Notify, Ordering, Peer, Scope};
@@ -12,7 +12,7 @@ use crate::{Atomic, Coop, DevComm, Gin, Notify, Ordering, Peer, Scope};
 /// An act that has begun.
 #[derive(Clone, Copy)]
 #[must_use = "end it"]
-pub(crate) struct Sighting {
+pub(crate) struct TraceSpan {
     on: bool,
     deed: Deed,
     context: u32,
@@ -28,11 +28,11 @@ impl DevComm {
     }
 }
 
-impl Sighting {
+impl TraceSpan {
     #[inline(always)]
     #[track_caller]
-    pub(crate) fn begin(Gin { comm, context, .. }: Gin, act: Act, detail: u64) -> Self {
-        let (on, deed) = (comm.is_inspected(), Deed::new(act, Location::caller().line()));
+    pub(crate) fn begin(Gin { comm, context, .. }: Gin, kind_of_op: OpKind, detail: u64) -> Self {
+        let (on, deed) = (comm.is_inspected(), Deed::new(kind_of_op, Location::caller().line()));
         let began_ns = if on { thread::now_ns() } else { 0 };
         Self { on, deed, context, peer: NO_PEER, detail, began_ns }
     }
@@ -41,12 +41,12 @@ impl Sighting {
     #[track_caller]
     pub(crate) fn transfer(
         gin: Gin,
-        act: Act,
+        kind_of_op: OpKind,
         peer: Peer,
         bytes: usize,
         then: impl Notify,
     ) -> Self {
-        let begun = Self::begin(gin, act, bytes as u64).towards(peer.0);
+        let begun = Self::begin(gin, kind_of_op, bytes as u64).towards(peer.0);
         Self { deed: begun.deed.with(Deed::SIGNALS, then.split().0.is_some()), ..begun }
     }
 
@@ -86,20 +86,21 @@ fn note(deed: Deed, context: u32, peer: u32, detail: u64, began_ns: u64) {
         // SAFETY: contexts were checked, so the offsets below lie in the block, which outlives the launch.
         unsafe { Atomic::global(inspection + offset as u64, Scope::Gpu) }
     };
-    let add = |act: u32, field: usize, value: u64| {
-        word(Inspection::tally(context, peer, act, size) + field).add(value, Ordering::Relaxed);
+    let add = |kind_of_op: u32, field: usize, value: u64| {
+        word(Inspection::op_counters(context, peer, kind_of_op, size) + field)
+            .add(value, Ordering::Relaxed);
     };
-    let (act, failed) = (deed.act(), deed.has(Deed::FAILED));
-    add(act, offset_of!(Tally, count), 1);
+    let (kind_of_op, failed) = (deed.kind_of_op(), deed.has(Deed::FAILED));
+    add(kind_of_op, offset_of!(OpCounters, count), 1);
     if failed {
-        add(act, offset_of!(Tally, failures), 1);
+        add(kind_of_op, offset_of!(OpCounters, failures), 1);
     } else if deed.has(Deed::SIGNALS) {
-        add(Act::Signal as u32, offset_of!(Tally, count), 1);
+        add(OpKind::Signal as u32, offset_of!(OpCounters, count), 1);
     }
-    if act >= Act::Stall as u32 {
-        add(act, offset_of!(Tally, amount), ended_ns.saturating_sub(began_ns));
+    if kind_of_op >= OpKind::Stall as u32 {
+        add(kind_of_op, offset_of!(OpCounters, amount), ended_ns.saturating_sub(began_ns));
     } else if !failed {
-        add(act, offset_of!(Tally, amount), detail);
+        add(kind_of_op, offset_of!(OpCounters, amount), detail);
     }
 
     let capacity = word(offset_of!(Inspection, capacity)).load(Ordering::Relaxed);

@@ -6,7 +6,7 @@ use warpwire_abi::{ANY_PEER, FaultKind, Layout, NO_PEER, Status};
 use warpwire_simt::thread;
 
 use crate::fault::{self, Fault};
-use crate::route::{gdaki, inbox};
+use crate::route::{gdaki, receive_ring};
 use crate::{Atomic, Coop, DevComm, Ordering, Peer, Scope, clock};
 
 /// A look at host memory costs a GPU microseconds, so short waits take none.
@@ -102,7 +102,7 @@ impl Patience {
 /// Each thread of `coop` calls its `pending` until that says `None`, or there is a reason to give
 /// up. Otherwise it says whom the thread is waiting for.
 ///
-/// Where the inbox needs serving, the whole group does so meanwhile, and stays until all its threads
+/// Where the receive ring needs serving, the whole group does so meanwhile, and stays until all its threads
 /// are done. Elsewhere a thread returns as soon as it is.
 #[inline(always)]
 #[track_caller]
@@ -116,7 +116,7 @@ pub(crate) fn until(
     let mut interrupt = None;
     gdaki::release(comm);
     // This loop is kept apart because its length adds to every direct latency.
-    while !comm.has_inbox() {
+    while !comm.has_receive_ring() {
         let mut polls = thread::POLLS_PER_CHECK;
         let watch = loop {
             thread::keep_rolled();
@@ -147,7 +147,7 @@ pub(crate) fn until(
         if coop.all(done) {
             return interrupt.map_or(Ok(()), Err);
         }
-        if !inbox::serve(comm, coop) {
+        if !receive_ring::serve(comm, coop) {
             thread::pause();
         }
     }

@@ -6,7 +6,7 @@
 pub mod collectives;
 pub mod moe;
 pub mod preflight;
-pub mod relay;
+pub mod progress;
 pub mod rma;
 
 /// Whether the build made PTX. Without it, these kernels run only on the emulator.

@@ -9,7 +9,7 @@ use crate::entry;
 use crate::sys::{self, Api};
 
 /// A device's context, which is closed on drop.
-pub(super) struct Context(pub(super) Api, pub(super) NonNull<sys::ibv_context>);
+pub(super) struct DeviceContext(pub(super) Api, pub(super) NonNull<sys::ibv_context>);
 
 pub(super) struct DeviceList(Api, *mut *mut sys::ibv_device, usize);
 
@@ -17,7 +17,7 @@ pub(super) fn unavailable(why: impl Into<String>) -> io::Error {
     io::Error::new(io::ErrorKind::NotFound, why.into())
 }
 
-impl Context {
+impl DeviceContext {
     pub(super) fn open(api: &Api, device: *mut sys::ibv_device, devx: bool) -> io::Result<Self> {
         // SAFETY: the device is from a list that has not been freed.
         let context = unsafe {
@@ -119,7 +119,7 @@ impl Drop for DeviceList {
     }
 }
 
-impl Drop for Context {
+impl Drop for DeviceContext {
     fn drop(&mut self) {
         // SAFETY: all that was made on it held the `Nic`, and is gone.
         self.0.ibv_close_device.map(|close| unsafe { close(self.1.as_ptr()) });

@@ -62,7 +62,7 @@ impl MemoryRegion {
             };
         let (domain, first, bytes) =
             (nic.domain(), addresses.start, (addresses.end - addresses.start) as usize);
-        // SAFETY: the caller vouches for the memory.
+        // SAFETY: the caller guarantees the memory.
         let region = unsafe {
             match source {
                 Source::Address(at) => {

@@ -9,7 +9,7 @@ use std::{fmt, io};
 use bytemuck::{Pod, Zeroable};
 
 use super::choice::Choice;
-use super::device::{Context, DeviceList, unavailable};
+use super::device::{DeviceContext, DeviceList, unavailable};
 use super::made;
 use crate::entry;
 use crate::sys::{self, Api};
@@ -50,7 +50,7 @@ pub struct Address {
 /// A port, with a protection domain.
 pub struct Nic {
     domain: NonNull<sys::ibv_pd>,
-    context: Context,
+    context: DeviceContext,
     /// The device's name.
     pub name: String,
     /// The port's number.
@@ -112,7 +112,7 @@ impl Nic {
 
     fn on(api: &Api, candidate: Candidate, choice: &Choice, tuning: Tuning) -> io::Result<Self> {
         let Candidate { device, name, port } = candidate;
-        let context = Context::open(api, device, choice.devx)?;
+        let context = DeviceContext::open(api, device, choice.devx)?;
         let (limits, state) = (context.limits()?, context.port(port)?);
         let (gid_index, gid) = context.gid(port, &state, choice.gid_index)?;
         let within = |asked: u8, most: i32| asked.min(most.clamp(1, 255) as u8);
@@ -210,7 +210,7 @@ fn survey(
     if !choice.filter.admits(name, None) {
         return Err(unavailable(FILTERED));
     }
-    let context = Context::open(api, device, choice.devx)?;
+    let context = DeviceContext::open(api, device, choice.devx)?;
     let limits = context.limits()?;
     if limits.atomic_cap == sys::IBV_ATOMIC_NONE {
         return Err(unavailable("it has no atomic operations"));

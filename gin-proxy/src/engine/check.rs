@@ -10,7 +10,7 @@ use warpwire_abi::{
 };
 
 use super::ContextSpec;
-use crate::transport::{Motion, Work};
+use crate::transport::{Opcode, Work};
 use crate::windows::Bounds;
 use crate::{Region, Windows};
 
@@ -68,7 +68,7 @@ impl Run {
         self,
         all: &mut Vec<Work>,
         (most, slot): (u32, impl Fn(u32) -> Option<Slot>),
-        motion: impl Fn(u64) -> Option<Motion>,
+        opcode: impl Fn(u64) -> Option<Opcode>,
     ) {
         let Self { first, work, remote, ranks } = self;
         // Kept in memory, it is copied with a few wide moves and leaves the registers to the loop.
@@ -81,10 +81,10 @@ impl Run {
             && let Some(slot) = slot(count as u32)
             && let Some(Variation { peer, remote_offset: offset, local }) = pattern.variation(&slot)
             && (peer < ranks && offset.wrapping_sub(offsets.0) <= offsets.1)
-            && let Some(motion) = motion(local)
+            && let Some(opcode) = opcode(local)
         {
             let next = room[count].write(*work);
-            (next.peer, next.motion, next.remote.offset) = (peer, motion, offset);
+            (next.peer, next.opcode, next.remote.offset) = (peer, opcode, offset);
             count += 1;
         }
         // SAFETY: that many were written.
@@ -125,22 +125,22 @@ impl Draft {
             true => Ok(spec.address + spec.geometry.staging(unit) as u64),
             false => Err(Refusal::Size(bytes)),
         };
-        let motion = match transfer {
-            Transfer::None | Transfer::Release(_) => Motion::None,
+        let opcode = match transfer {
+            Transfer::None | Transfer::Release(_) => Opcode::None,
             Transfer::Value(_) if bytes > 8 => return Err(Refusal::Size(bytes)),
-            Transfer::Value(value) => Motion::Value(value),
-            // Where there is an inbox, the CPU cannot read a window.
+            Transfer::Value(value) => Opcode::Value(value),
+            // Where there is a receive ring, the CPU cannot read a window.
             Transfer::Put(Local::Window(from)) if spec.staged => {
                 return Err(Refusal::Window(from.window));
             }
-            Transfer::Put(Local::Window(from)) => Motion::Write(self.locate(windows, from, bytes)?),
-            Transfer::Put(Local::Staging(unit)) => Motion::Write(staging(unit)?),
+            Transfer::Put(Local::Window(from)) => Opcode::Write(self.locate(windows, from, bytes)?),
+            Transfer::Put(Local::Staging(unit)) => Opcode::Write(staging(unit)?),
             Transfer::Get(Local::Window(to)) => {
-                Motion::ReadToWindow(self.locate(windows, to, bytes)?)
+                Opcode::ReadToWindow(self.locate(windows, to, bytes)?)
             }
-            Transfer::Get(Local::Staging(unit)) => Motion::ReadToStaging(staging(unit)?),
+            Transfer::Get(Local::Staging(unit)) => Opcode::ReadToStaging(staging(unit)?),
         };
-        if motion != Motion::None {
+        if opcode != Opcode::None {
             self.check_on(peer, windows, remote, bytes)?;
         }
         let add = match signal {
@@ -179,9 +179,9 @@ impl Draft {
         self.push(Work {
             peer,
             window,
-            motion,
+            opcode,
             remote,
-            bytes: if motion == Motion::None { 0 } else { bytes },
+            bytes: if opcode == Opcode::None { 0 } else { bytes },
             add,
         });
         Ok(())
@@ -216,16 +216,16 @@ impl Draft {
         };
         match model.transfer {
             Transfer::Value(_) => {
-                run.extend::<true>(&mut self.work, slots, |value| Some(Motion::Value(value)))
+                run.extend::<true>(&mut self.work, slots, |value| Some(Opcode::Value(value)))
             }
             Transfer::Put(Local::Window(from)) if let Some(locate) = within(from) => {
                 run.extend::<false>(&mut self.work, slots, |offset| {
-                    locate(offset).map(Motion::Write)
+                    locate(offset).map(Opcode::Write)
                 });
             }
             Transfer::Get(Local::Window(to)) if let Some(locate) = within(to) => {
                 run.extend::<false>(&mut self.work, slots, |offset| {
-                    locate(offset).map(Motion::ReadToWindow)
+                    locate(offset).map(Opcode::ReadToWindow)
                 });
             }
             _ => {}
@@ -238,7 +238,7 @@ impl Draft {
     /// A signal that carries no data joins the one before it, if that is the same word.
     #[inline(always)]
     fn push(&mut self, work: Work) {
-        if work.motion == Motion::None {
+        if work.opcode == Opcode::None {
             let Some(add) = work.add else { return };
             if let Some(Work { peer, add: Some(before), .. }) = self.work.last_mut()
                 && (*peer, before.at) == (work.peer, add.at)

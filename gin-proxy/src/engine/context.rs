@@ -12,7 +12,7 @@ use warpwire_abi::{Addition, Descriptor, Place, SignalWords};
 use super::ContextSpec;
 use super::check::{Draft, Refusal};
 use super::ring::HostRing;
-use crate::transport::{Motion, Token, Work};
+use crate::transport::{Opcode, Token, Work};
 use crate::{Transport, Windows};
 
 /// A batch ends at this many slots or bytes. Its staging is freed, and its counters tick, together.
@@ -207,7 +207,7 @@ impl Context {
                 Work {
                     peer: rank,
                     window: Work::STAGING,
-                    motion: Motion::None,
+                    opcode: Opcode::None,
                     remote: Place::default(),
                     bytes: 0,
                     add,

@@ -8,7 +8,7 @@ use warpwire_abi::{CommHeader, Descriptor, Place, Proxy, Slot};
 
 use super::check::Draft;
 use super::{ContextSpec, Owner};
-use crate::transport::Motion;
+use crate::transport::Opcode;
 use crate::{Region, Windows};
 
 const RANKS: u32 = 4;
@@ -48,7 +48,7 @@ fn in_staging(address: u64, bytes: u64) -> bool {
     inside(address, bytes, RINGS + GEOMETRY.staging(0) as u64..RINGS + GEOMETRY.bytes() as u64)
 }
 
-/// The first byte says whether the rank has an inbox. The rest are slots, as little-endian words.
+/// The first byte says whether the rank has a receive ring. The rest are slots, as little-endian words.
 pub fn descriptors(input: &[u8]) -> usize {
     let Some((mode, slots)) = input.split_first() else { return 0 };
     let (staged, windows) = (mode & 1 != 0, Windows::default());
@@ -57,7 +57,7 @@ pub fn descriptors(input: &[u8]) -> usize {
         windows.insert(id, unsafe { Region::new(address, open, Arc::new(())) });
     }
     let proxy =
-        Proxy { rings: RINGS, inbox_ring: staged.into(), geometry: GEOMETRY, ..Proxy::default() };
+        Proxy { rings: RINGS, receive_ring: staged.into(), geometry: GEOMETRY, ..Proxy::default() };
     // SAFETY: a header is all integers.
     let header =
         CommHeader { proxy, size: RANKS, counters: COUNTERS, ..unsafe { std::mem::zeroed() } };
@@ -90,17 +90,17 @@ pub fn descriptors(input: &[u8]) -> usize {
 
     assert!(draft.ticks.iter().all(|counter| !staged && *counter < COUNTERS));
     for work in &draft.work {
-        let sound = match work.motion {
-            Motion::None => work.bytes == 0,
-            Motion::Value(_) => work.bytes <= 8,
-            Motion::Write(from) => {
+        let sound = match work.opcode {
+            Opcode::None => work.bytes == 0,
+            Opcode::Value(_) => work.bytes <= 8,
+            Opcode::Write(from) => {
                 in_staging(from, work.bytes) || (!staged && in_a_window(from, work.bytes))
             }
-            Motion::ReadToStaging(to) => in_staging(to, work.bytes) && work.add.is_none(),
-            Motion::ReadToWindow(to) => in_a_window(to, work.bytes) && work.add.is_none(),
+            Opcode::ReadToStaging(to) => in_staging(to, work.bytes) && work.add.is_none(),
+            Opcode::ReadToWindow(to) => in_a_window(to, work.bytes) && work.add.is_none(),
         };
         assert!(sound && work.peer < RANKS, "{work:?}");
-        assert!(work.motion == Motion::None || is_open(work.remote, work.bytes), "{work:?}");
+        assert!(work.opcode == Opcode::None || is_open(work.remote, work.bytes), "{work:?}");
         if let Some(add) = work.add {
             assert!(is_open(add.at, 8) && add.at.offset.is_multiple_of(8), "{work:?}");
             added = added.wrapping_sub(add.value);

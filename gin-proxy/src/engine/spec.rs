@@ -43,7 +43,7 @@ impl ContextSpec {
     ///
     /// # Safety
     /// The header's rings are valid for the CPU while `owner` lives. So is its resource block,
-    /// unless it has an inbox or its transport [`ticks`](crate::Transport::ticks).
+    /// unless it has a receive ring or its transport [`ticks`](crate::Transport::ticks).
     pub unsafe fn new(
         header: &warpwire_abi::CommHeader,
         devcomm: u32,
@@ -60,7 +60,7 @@ impl ContextSpec {
             devcomm,
             index,
             rank: header.rank,
-            staged: header.proxy.inbox_ring != 0,
+            staged: header.proxy.receive_ring != 0,
             counters: header.counters,
             resources: header.resources,
             layout: header.layout,

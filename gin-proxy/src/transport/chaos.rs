@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use warpwire_abi::{Addition, Place};
 use warpwire_task::Waker;
 
-use super::{Event, Motion, Token, Transport, Work};
+use super::{Event, Opcode, Token, Transport, Work};
 
 /// Wraps a transport whose additions follow everything that was posted before them.
 pub struct Chaos<T> {
@@ -62,17 +62,17 @@ impl<T: Transport> Chaos<T> {
     /// A transfer's two parts, or the one if it has to arrive whole.
     fn cut(&mut self, work: Work) -> Vec<Work> {
         let at = self.random.u64(..=work.bytes);
-        let rest = match work.motion {
-            Motion::None => return Vec::new(),
-            Motion::Value(_) => return vec![work],
-            Motion::Write(address) => Motion::Write(address + at),
-            Motion::ReadToStaging(address) => Motion::ReadToStaging(address + at),
-            Motion::ReadToWindow(address) => Motion::ReadToWindow(address + at),
+        let rest = match work.opcode {
+            Opcode::None => return Vec::new(),
+            Opcode::Value(_) => return vec![work],
+            Opcode::Write(address) => Opcode::Write(address + at),
+            Opcode::ReadToStaging(address) => Opcode::ReadToStaging(address + at),
+            Opcode::ReadToWindow(address) => Opcode::ReadToWindow(address + at),
         };
         let remote = Place { offset: work.remote.offset + at, ..work.remote };
         vec![
             Work { bytes: at, ..work },
-            Work { motion: rest, remote, bytes: work.bytes - at, ..work },
+            Work { opcode: rest, remote, bytes: work.bytes - at, ..work },
         ]
     }
 }
@@ -85,7 +85,7 @@ impl<T: Transport> Transport for Chaos<T> {
             let parts = self.cut(Work { add: None, ..*work });
             let mut last =
                 parts.into_iter().map(|part| self.hold(now, token, part)).max().unwrap_or(now);
-            if matches!(work.motion, Motion::ReadToStaging(_) | Motion::ReadToWindow(_)) {
+            if matches!(work.opcode, Opcode::ReadToStaging(_) | Opcode::ReadToWindow(_)) {
                 continue;
             }
             let earlier = self.horizons.get(&(token.context, work.peer)).copied().unwrap_or(now);
@@ -95,7 +95,7 @@ impl<T: Transport> Transport for Chaos<T> {
                 last = self.hold(
                     not_before,
                     token,
-                    Work { motion: Motion::None, bytes: 0, add, ..*work },
+                    Work { opcode: Opcode::None, bytes: 0, add, ..*work },
                 );
             }
             self.horizons.insert((token.context, work.peer), earlier.max(last));

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::{Event, Motion, Token, Transport, Work};
+use super::{Event, Opcode, Token, Transport, Work};
 
 /// Completes every write at once, without sending it. Reads fail.
 pub struct Discard {
@@ -22,12 +22,12 @@ impl Transport for Discard {
     unsafe fn post(&mut self, token: Token, batch: &[Work]) {
         let (mut event, mut count, mut sum) = (Event::Done(token), 0, 0_u64);
         for work in batch {
-            match work.motion {
-                Motion::Value(value) => (count, sum) = (count + 1, sum.wrapping_add(value)),
-                Motion::ReadToStaging(_) | Motion::ReadToWindow(_) => {
+            match work.opcode {
+                Opcode::Value(value) => (count, sum) = (count + 1, sum.wrapping_add(value)),
+                Opcode::ReadToStaging(_) | Opcode::ReadToWindow(_) => {
                     event = Event::ReadFailed(token, work.peer)
                 }
-                Motion::None | Motion::Write(_) => {}
+                Opcode::None | Opcode::Write(_) => {}
             }
         }
         self.tally[0].fetch_add(count, Ordering::Relaxed);

@@ -16,7 +16,7 @@ use warpwire_task::Waker;
 
 /// This rank's side of a transfer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Motion {
+pub enum Opcode {
     /// Nothing moves.
     None,
     /// These bytes go to the peer.
@@ -34,10 +34,10 @@ pub enum Motion {
 pub struct Work {
     /// The peer's rank.
     pub peer: u32,
-    /// The window of the address in `motion`, or [`Self::STAGING`].
+    /// The window of the address in `opcode`, or [`Self::STAGING`].
     pub window: u32,
     /// What moves.
-    pub motion: Motion,
+    pub opcode: Opcode,
     /// Where, on the peer.
     pub remote: Place,
     /// How much.

@@ -1,7 +1,7 @@
 //! Chaos mode breaks every order but those that signals promise.
 
 use warpwire_proxy::Transport;
-use warpwire_proxy::transport::{Chaos, Event, Motion, Token, Work};
+use warpwire_proxy::transport::{Chaos, Event, Opcode, Token, Work};
 
 use crate::support::{Recorder, at, strong, until, weak};
 
@@ -19,13 +19,13 @@ fn post(chaos: &mut Chaos<Recorder>, token: Token, batch: &[Work]) {
 /// Work number `id` has that as its window, which its parts keep.
 fn random_work(id: u32, random: &mut fastrand::Rng) -> Work {
     let add = [None, weak(at(id, 0), 1), strong(at(id, 0), 1)][random.usize(..3)];
-    let (motion, bytes, add) = match random.u8(..6) {
-        0 => (Motion::None, 0, add),
-        1 => (Motion::Value(id.into()), 8, add),
-        2 => (Motion::ReadToWindow(SOURCE), random.u64(..1000), None),
-        _ => (Motion::Write(SOURCE), random.u64(..1000), add),
+    let (opcode, bytes, add) = match random.u8(..6) {
+        0 => (Opcode::None, 0, add),
+        1 => (Opcode::Value(id.into()), 8, add),
+        2 => (Opcode::ReadToWindow(SOURCE), random.u64(..1000), None),
+        _ => (Opcode::Write(SOURCE), random.u64(..1000), add),
     };
-    Work { peer: random.u32(..2), window: Work::STAGING, motion, remote: at(id, 0), bytes, add }
+    Work { peer: random.u32(..2), window: Work::STAGING, opcode, remote: at(id, 0), bytes, add }
 }
 
 #[test]
@@ -61,7 +61,7 @@ fn it_reorders_all_but_what_a_signal_promises() {
             let (data, add) = (position(id, false), position(id, true));
             assert!(add.is_none() || add > data, "a signal overtook its own put");
             for (earlier, (their_context, theirs)) in sent[..id].iter().enumerate() {
-                let is_read = matches!(theirs.motion, Motion::ReadToWindow(_));
+                let is_read = matches!(theirs.opcode, Opcode::ReadToWindow(_));
                 if is_read || (their_context, theirs.peer) != (context, work.peer) {
                     continue;
                 }
@@ -86,13 +86,13 @@ fn assert_tiled(work: &Work, parts: &[Work]) {
     let adds: Vec<_> = parts.iter().filter_map(|part| part.add).collect();
     assert_eq!(adds, Vec::from_iter(work.add.and_then(|add| strong(add.at, add.value))));
     let mut moved = 0;
-    for part in parts.into_iter().filter(|part| part.motion != Motion::None) {
-        let motion = match work.motion {
-            Motion::Write(from) => Motion::Write(from + moved),
-            Motion::ReadToWindow(to) => Motion::ReadToWindow(to + moved),
+    for part in parts.into_iter().filter(|part| part.opcode != Opcode::None) {
+        let opcode = match work.opcode {
+            Opcode::Write(from) => Opcode::Write(from + moved),
+            Opcode::ReadToWindow(to) => Opcode::ReadToWindow(to + moved),
             whole => whole,
         };
-        assert_eq!((part.peer, part.motion, part.remote.offset), (work.peer, motion, moved));
+        assert_eq!((part.peer, part.opcode, part.remote.offset), (work.peer, opcode, moved));
         moved += part.bytes;
     }
     assert_eq!(moved, work.bytes);
@@ -105,12 +105,12 @@ fn a_batch_ends_once_with_its_last_part() {
     let write = Work {
         peer: 1,
         window: Work::STAGING,
-        motion: Motion::Write(SOURCE),
+        opcode: Opcode::Write(SOURCE),
         remote: at(1, 0),
         bytes: 64,
         add: None,
     };
-    let read = Work { motion: Motion::ReadToStaging(SOURCE), ..write };
+    let read = Work { opcode: Opcode::ReadToStaging(SOURCE), ..write };
     post(&mut chaos, ours, &[Work { add: strong(at(1, 64), 1), ..write }, read]);
     assert!(!chaos.close());
     until("all parts are posted", || {

@@ -75,12 +75,12 @@ macro_rules! ensure {
 }
 
 /// Turns a system call's error into ours.
-pub trait Context<T> {
+pub trait OrCannot<T> {
     /// The message is "cannot `what`: cause", and names the limit if the cause is one.
     fn cannot(self, what: impl Display) -> Result<T>;
 }
 
-impl<T, E: Display> Context<T> for Result<T, E> {
+impl<T, E: Display> OrCannot<T> for Result<T, E> {
     fn cannot(self, what: impl Display) -> Result<T> {
         self.map_err(|cause| refused(format!("cannot {what}: {cause}")))
     }

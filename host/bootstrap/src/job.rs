@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::secret::{self, Secret};
 use super::{Link, launchers};
-use crate::{Context, Result, check_place, error, variables};
+use crate::{OrCannot, Result, check_place, error, variables};
 
 /// One rank's place in a job: enough to find the others over TCP.
 #[derive(Clone)]

@@ -1,15 +1,13 @@
 //! How ranks find each other, and the control connections that they keep.
 //!
-//! Rank 0 runs a hub, and every rank, 0 too, has one TCP link to it. Collective calls are
-//! rounds through the hub, which also tells everyone when a rank leaves, aborts or dies.
+//! Rank 0 runs a bootstrap root, and every rank, 0 too, has one TCP link to it. Collective calls are
+//! rounds through the bootstrap root, which also tells everyone when a rank leaves, aborts or dies.
 //! If rank 0's process ends, the lowest rank that is left takes the news over.
-//! Every rank also has a door, at which the survivors muster to start a new hub.
+//! Every rank also has a recovery listener, at which the survivors membership agreement to start a new bootstrap root.
 //!
 //! This crate is internal, and never calls CUDA.
 
-mod doors;
 mod error;
-mod hub;
 mod job;
 mod key_file;
 mod launchers;
@@ -17,27 +15,29 @@ pub mod limits;
 mod line;
 mod link;
 mod mailbox;
-mod muster;
+mod membership;
 mod notice;
 mod reactor;
+mod recovery_listeners;
 mod rendezvous;
+mod root_server;
 mod round;
 mod secret;
 pub mod variables;
 mod wire;
 
-pub use doors::{Door, Doors};
-pub use error::{Context, Error, ErrorKind, Result, name_ranks, name_some_ranks, new_error};
+pub use error::{Error, ErrorKind, OrCannot, Result, name_ranks, name_some_ranks, new_error};
 pub use job::{Job, connect, key_of, launcher_settings, open_root};
 pub use launchers::local_rank;
 pub use limits::{MAX_RANKS, check_place};
 pub use link::{Broken, Departure, Link, Watcher, exiting};
 pub use mailbox::Mailbox;
-pub use muster::Outcome;
+pub use membership::Outcome;
 pub use notice::warn_once;
+pub use recovery_listeners::{RecoveryListener, RecoveryListeners};
 pub use rendezvous::{Rendezvous, Threads, connect_through};
-pub use round::{Answer, Gift, Part};
-pub use wire::{Farewell, Token, decode, encode, random_token};
+pub use round::{Answer, Part, Payload};
+pub use wire::{DepartureKind, Token, decode, encode, random_token};
 
 /// Names the kernel and network namespace of this process. Ranks that agree on it can reach each
 /// other by loopback and by abstract socket.

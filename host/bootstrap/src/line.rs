@@ -1,4 +1,4 @@
-//! A connection between two ranks at a muster. It never blocks.
+//! A connection between two ranks at a membership agreement. It never blocks.
 
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpStream};
@@ -11,15 +11,15 @@ use warpwire_task::fork::close_in_children;
 use super::wire::{self, Key};
 
 /// Enough for two lists of all ranks.
-const LETTER_LIMIT: usize = 32 << 10;
+const FD_MESSAGE_LIMIT: usize = 32 << 10;
 
 pub(super) struct Line {
     socket: TcpStream,
     key: Key,
     outgoing: Vec<u8>,
     incoming: Vec<u8>,
-    /// The seat that was dialled, or that has spoken.
-    pub(super) seat: Option<usize>,
+    /// The candidate that was dialled, or that has spoken.
+    pub(super) candidate: Option<usize>,
     pub(super) heard: bool,
 }
 
@@ -29,16 +29,16 @@ impl Line {
         socket.set_nonblocking(true)?;
         socket.set_nodelay(true)?;
         let (outgoing, incoming) = Default::default();
-        Ok(Self { socket, key, outgoing, incoming, seat: None, heard: false })
+        Ok(Self { socket, key, outgoing, incoming, candidate: None, heard: false })
     }
 
-    pub(super) fn dial(seat: usize, address: SocketAddr, key: Key) -> io::Result<Self> {
-        Ok(Self { seat: Some(seat), ..Self::accepted(start_connecting(address)?, key)? })
+    pub(super) fn dial(candidate: usize, address: SocketAddr, key: Key) -> io::Result<Self> {
+        Ok(Self { candidate: Some(candidate), ..Self::accepted(start_connecting(address)?, key)? })
     }
 
-    /// Queues `letter`, under a seal that takes the key.
-    pub(super) fn post(&mut self, letter: &impl Serialize) {
-        let body = wire::encode(letter);
+    /// Queues `fd_message`, under a seal that takes the key.
+    pub(super) fn post(&mut self, fd_message: &impl Serialize) {
+        let body = wire::encode(fd_message);
         self.outgoing.extend(wire::frame(&(self.key.seal(&body).as_bytes(), body)));
     }
 
@@ -55,8 +55,11 @@ impl Line {
         Ok(())
     }
 
-    /// Adds what has come to `letters`. An error ends the line; letters can have come before it.
-    pub(super) fn receive<T: DeserializeOwned>(&mut self, letters: &mut Vec<T>) -> io::Result<()> {
+    /// Adds what has come to `fd_messages`. An error ends the line; messages can have come before it.
+    pub(super) fn receive<T: DeserializeOwned>(
+        &mut self,
+        fd_messages: &mut Vec<T>,
+    ) -> io::Result<()> {
         let mut bytes = [0; 4096];
         while let Some(count) = unless_blocked(self.socket.read(&mut bytes))? {
             if count == 0 {
@@ -64,12 +67,12 @@ impl Line {
             }
             self.incoming.extend_from_slice(&bytes[..count]);
             while let Some((seal, body)) =
-                wire::take::<([u8; 32], Vec<u8>)>(&mut self.incoming, LETTER_LIMIT)?
+                wire::take::<([u8; 32], Vec<u8>)>(&mut self.incoming, FD_MESSAGE_LIMIT)?
             {
                 if self.key.seal(&body) != seal {
                     return Err(io::Error::other("it is not of this job"));
                 }
-                letters.push(wire::decode(&body)?);
+                fd_messages.push(wire::decode(&body)?);
             }
         }
         Ok(())

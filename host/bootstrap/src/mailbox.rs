@@ -1,6 +1,6 @@
 //! Passes file descriptors between the processes of one machine.
 //!
-//! A sender connects, sends and hangs up; the listener's backlog holds the letter. So posting never
+//! A sender connects, sends and hangs up; the listener's backlog holds the message. So posting never
 //! blocks, and after one all-gather everything that was posted can be collected.
 
 use std::io::{self, IoSlice, IoSliceMut};
@@ -13,7 +13,7 @@ use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, Re
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 
 use super::Token;
-use crate::{Context, Result};
+use crate::{OrCannot, Result};
 
 pub struct Mailbox {
     listener: UnixListener,
@@ -44,7 +44,7 @@ impl Mailbox {
 
     /// All that has been posted since the last call, with its labels.
     pub fn collect(&self) -> io::Result<Vec<(Token, OwnedFd)>> {
-        let (mut letters, mut starved) = (Vec::new(), false);
+        let (mut fd_messages, mut starved) = (Vec::new(), false);
         loop {
             let socket = match self.listener.accept() {
                 Ok((socket, _)) => socket,
@@ -52,7 +52,7 @@ impl Mailbox {
                     return if starved {
                         Err(rustix::io::Errno::MFILE.into())
                     } else {
-                        Ok(letters)
+                        Ok(fd_messages)
                     };
                 }
                 Err(cause) => return Err(cause),
@@ -73,7 +73,7 @@ impl Mailbox {
             // That is all that the system says when it has no descriptor left to give.
             let truncated = read.is_ok_and(|read| read.flags.contains(ReturnFlags::CTRUNC));
             starved |= truncated && fd.is_none();
-            letters.extend(fd.map(|fd| (label, fd)));
+            fd_messages.extend(fd.map(|fd| (label, fd)));
         }
     }
 }

@@ -8,10 +8,11 @@ use parking_lot::Mutex;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use warpwire_task::fork::PerProcess;
 
-use crate::{Context, Result};
+use crate::{OrCannot, Result};
 
-/// Serves every hub. It is apart from the links' thread, which sometimes waits for a hub to read.
-pub(super) static HUBS: Reactor = Reactor { name: "warpwire-hubs", inlet: PerProcess::new() };
+/// Serves every bootstrap root. It is apart from the links' thread, which sometimes waits for a bootstrap root to read.
+pub(super) static ROOT_SERVERS: Reactor =
+    Reactor { name: "warpwire-hubs", inlet: PerProcess::new() };
 pub(super) static LINKS: Reactor = Reactor { name: "warpwire-links", inlet: PerProcess::new() };
 
 /// Work that shares a thread, and so must not wait.

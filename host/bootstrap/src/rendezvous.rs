@@ -12,7 +12,7 @@ use warpwire_task::clock;
 
 use super::secret::{self, Secret};
 use super::{Link, Token, job, wire};
-use crate::{Context, Result, check_place, ensure, error, name_ranks};
+use crate::{OrCannot, Result, check_place, ensure, error, name_ranks};
 
 /// An all-gather of bytes that the ranks already have, such as MPI's or a key-value store. It is
 /// used only while connecting, to pass around rank 0's address.
@@ -79,7 +79,7 @@ pub fn connect_through(rendezvous: &mut dyn Rendezvous, timeout: Duration) -> Re
     }
 }
 
-/// Rank 0's address, if all ranks are ready and have the same secret. All come to the same verdict.
+/// Rank 0's address, if all ranks are ready and have the same secret. All come to the same new view.
 fn agree(offers: Vec<Result<Offer>>) -> Result<String> {
     let blame = |(rank, offer): (usize, Result<Offer>)| {
         offer.map_err(|cause| error!(PeerFailed, "`connect` failed on rank {rank}: {cause}"))
@@ -157,8 +157,8 @@ impl Threads {
         Self { size, table: Mutex::default(), changed: Condvar::new() }
     }
 
-    pub fn seat(&self, rank: usize) -> impl Rendezvous {
-        Seat { threads: self, rank, round: 0 }
+    pub fn for_rank(&self, rank: usize) -> impl Rendezvous {
+        ThreadRank { threads: self, rank, round: 0 }
     }
 
     /// Ends all waits, now and later.
@@ -168,13 +168,13 @@ impl Threads {
     }
 }
 
-struct Seat<'a> {
+struct ThreadRank<'a> {
     threads: &'a Threads,
     rank: usize,
     round: usize,
 }
 
-impl Rendezvous for Seat<'_> {
+impl Rendezvous for ThreadRank<'_> {
     fn rank(&self) -> usize {
         self.rank
     }
@@ -219,7 +219,8 @@ mod tests {
     fn no_thread_waits_for_one_that_never_started() {
         let threads = Threads::new(2);
         std::thread::scope(|scope| {
-            let waiter = scope.spawn(|| threads.seat(0).all_gather(&[], Duration::from_secs(3600)));
+            let waiter =
+                scope.spawn(|| threads.for_rank(0).all_gather(&[], Duration::from_secs(3600)));
             threads.abandon();
             assert!(waiter.join().unwrap().is_err());
         });

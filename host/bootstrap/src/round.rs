@@ -1,6 +1,6 @@
-//! One round of a collective call: what each rank brings to the hub, and what the hub answers.
+//! One round of a collective call: what each rank brings to the bootstrap root, and what the bootstrap root answers.
 //!
-//! The hub compares, so a rank hears only the verdict and the values that are meant for it. Its answer
+//! The bootstrap root compares, so a rank hears only the new view and the values that are meant for it. Its answer
 //! grows with the job only if those values do.
 
 use serde::{Deserialize, Serialize};
@@ -11,11 +11,11 @@ use crate::{Error, Result, error, name_ranks};
 pub struct Part {
     /// What must be equal on all ranks, by name.
     pub fields: Vec<(String, String)>,
-    pub outcome: Result<Gift>,
+    pub outcome: Result<Payload>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub enum Gift {
+pub enum Payload {
     ToAll(Vec<u8>),
     /// By receiver.
     ToEach(Vec<(usize, Vec<u8>)>),
@@ -43,11 +43,11 @@ pub(super) fn settle(parts: Vec<Part>, limit: usize) -> Vec<Answer> {
     for (rank, part) in parts.into_iter().enumerate() {
         match part.outcome {
             Err(cause) => return vec![Answer::Failed { rank, cause }],
-            Ok(Gift::ToAll(value)) => match runs.last_mut() {
+            Ok(Payload::ToAll(value)) => match runs.last_mut() {
                 Some((count, last)) if *last == value => *count += 1,
                 _ => runs.push((1, value)),
             },
-            Ok(Gift::ToEach(values)) => {
+            Ok(Payload::ToEach(values)) => {
                 hands.resize(size, Vec::new());
                 for (to, value) in values.into_iter().filter(|(to, _)| *to < size) {
                     hands[to].push((rank, value));
@@ -94,34 +94,35 @@ fn disagreement(parts: &[Part]) -> Option<Error> {
 mod tests {
     use super::*;
 
-    fn answers(gifts: Vec<Gift>, limit: usize) -> String {
-        let parts = gifts.into_iter().map(|gift| Part { fields: Vec::new(), outcome: Ok(gift) });
+    fn answers(payloads: Vec<Payload>, limit: usize) -> String {
+        let parts =
+            payloads.into_iter().map(|payload| Part { fields: Vec::new(), outcome: Ok(payload) });
         format!("{:?}", settle(parts.collect(), limit))
     }
 
     #[test]
     fn equal_values_travel_once() {
-        let gifts = (0..4096).map(|rank| Gift::ToAll(vec![u8::from(rank == 7)]));
-        assert_eq!(answers(gifts.collect(), 3), "[Gathered([(7, [0]), (1, [1]), (4088, [0])])]");
+        let payloads = (0..4096).map(|rank| Payload::ToAll(vec![u8::from(rank == 7)]));
+        assert_eq!(answers(payloads.collect(), 3), "[Gathered([(7, [0]), (1, [1]), (4088, [0])])]");
     }
 
     #[test]
     fn a_rank_is_dealt_only_its_own() {
-        let gifts =
-            [vec![(1, vec![1]), (0, vec![2])], vec![], vec![(1, vec![3])]].map(Gift::ToEach);
+        let payloads =
+            [vec![(1, vec![1]), (0, vec![2])], vec![], vec![(1, vec![3])]].map(Payload::ToEach);
         let dealt = "[Dealt([(0, [2])]), Dealt([(0, [1]), (2, [3])]), Dealt([])]";
-        assert_eq!(answers(gifts.into(), 2), dealt);
+        assert_eq!(answers(payloads.into(), 2), dealt);
     }
 
     #[test]
     fn too_much_or_a_mixture_is_refused() {
         let too_much = "[Refused(a collective call can bring a rank 3 bytes, not 4)]";
-        assert_eq!(answers([1, 2].map(|byte| Gift::ToAll(vec![byte; 2])).into(), 3), too_much);
+        assert_eq!(answers([1, 2].map(|byte| Payload::ToAll(vec![byte; 2])).into(), 3), too_much);
         assert_eq!(
-            answers([0; 2].map(|to| Gift::ToEach(vec![(to, vec![0; 2])])).into(), 3),
+            answers([0; 2].map(|to| Payload::ToEach(vec![(to, vec![0; 2])])).into(), 3),
             too_much
         );
-        let mixed = answers(vec![Gift::ToAll(Vec::new()), Gift::ToEach(Vec::new())], 3);
+        let mixed = answers(vec![Payload::ToAll(Vec::new()), Payload::ToEach(Vec::new())], 3);
         assert!(mixed.contains("different steps"), "{mixed}");
     }
 }

@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::round::{Answer, Part};
-use crate::{Context, Error, Result};
+use crate::{Error, OrCannot, Result};
 
 /// The longest frame from a stranger.
 pub(super) const HANDSHAKE_LIMIT: usize = 512;
@@ -26,7 +26,7 @@ pub type Token = [u8; 16];
 
 /// The handshake's messages come first and never change, so that versions can tell each other apart.
 #[derive(Serialize, Deserialize)]
-pub(super) enum ToHub {
+pub(super) enum ToRoot {
     Hello {
         version: u32,
         rank: usize,
@@ -40,7 +40,7 @@ pub(super) enum ToHub {
     },
     Depart {
         devcomm: Option<u64>,
-        how: Farewell,
+        how: DepartureKind,
     },
     /// Asks which ranks do not answer.
     CallRoll,
@@ -58,13 +58,13 @@ pub(super) enum ToHub {
         rank: usize,
         reason: String,
     },
-    /// To a hub that has taken over: the rank has repeated all that it told the old one.
+    /// To a bootstrap root that has taken over: the rank has repeated all that it told the old one.
     Resumed,
 }
 
 /// The same goes for these, up to `Fatal`.
 #[derive(Serialize, Deserialize)]
-pub(super) enum FromHub {
+pub(super) enum FromRoot {
     Challenge {
         nonce: Token,
     },
@@ -81,7 +81,7 @@ pub(super) enum FromHub {
     Departed {
         rank: usize,
         devcomm: Option<u64>,
-        how: Farewell,
+        how: DepartureKind,
     },
     RollCall,
     /// The ranks that did not answer it.
@@ -98,7 +98,7 @@ pub(super) enum FromHub {
         rank: usize,
         calls: Calls,
     },
-    /// The rank that runs this hub, which has taken over, has joined it and said all that it had to.
+    /// The rank that runs this bootstrap root, which has taken over, has joined it and said all that it had to.
     HostResumed,
 }
 
@@ -118,7 +118,7 @@ impl Calls {
 
 /// How a rank stopped taking part in a communicator, or in one of its devcomms.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Farewell {
+pub enum DepartureKind {
     /// It dropped its communicator. Others may still be finishing, so only the waits that need it end.
     Left {
         /// A rank that it knew to have failed. Others can hear of this before they hear of that.
@@ -129,7 +129,7 @@ pub enum Farewell {
     Failed(String),
 }
 
-impl Farewell {
+impl DepartureKind {
     /// A rank that has left can yet exit with a status that says otherwise.
     pub(super) fn supersedes(&self, earlier: &Self) -> bool {
         matches!((earlier, self), (Self::Left { .. }, Self::Failed(_)))
@@ -150,8 +150,8 @@ impl Key {
     }
 
     /// Hashes compare in constant time.
-    pub(super) fn proof(&self, role: &str, hub: Token, member: Token) -> blake3::Hash {
-        blake3::keyed_hash(&self.0, &[role.as_bytes(), &hub, &member].concat())
+    pub(super) fn proof(&self, role: &str, root_server: Token, member: Token) -> blake3::Hash {
+        blake3::keyed_hash(&self.0, &[role.as_bytes(), &root_server, &member].concat())
     }
 }
 

@@ -8,7 +8,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use warpwire_bootstrap as bootstrap;
 use warpwire_bootstrap::new_error;
-use warpwire_bootstrap::{Answer, Broken, Context, Error, Gift, Part, Result, error};
+use warpwire_bootstrap::{Answer, Broken, Error, OrCannot, Part, Payload, Result, error};
 
 use crate::control::Control;
 use crate::deadline::Deadline;
@@ -18,7 +18,7 @@ use crate::report;
 const LONGEST_TEXT: usize = 8 << 10;
 
 /// One collective call, which can take several all-gathers.
-pub struct Collective<'a> {
+pub struct CollectiveCall<'a> {
     control: &'a Control,
     name: &'static str,
     /// What must be equal on all ranks at the next all-gather.
@@ -30,10 +30,10 @@ pub struct Collective<'a> {
 }
 
 impl Control {
-    pub(crate) fn begin(&self, name: &'static str) -> Collective<'_> {
+    pub(crate) fn begin(&self, name: &'static str) -> CollectiveCall<'_> {
         let mut number = (!self.link.is_inherited()).then(|| self.calls.lock());
         number.iter_mut().for_each(|number| **number += 1);
-        Collective {
+        CollectiveCall {
             control: self,
             name,
             fields: vec![("which call comes next".into(), name.into())],
@@ -43,7 +43,7 @@ impl Control {
     }
 }
 
-impl Collective<'_> {
+impl CollectiveCall<'_> {
     /// The same on every rank, and different for every call.
     pub(crate) fn number(&self) -> u64 {
         self.number.as_deref().copied().unwrap_or(0)
@@ -67,7 +67,7 @@ impl Collective<'_> {
     /// Every rank's value. If any rank has an error instead, all get one, so none is left waiting.
     /// A value that neighbouring ranks have in common travels once.
     pub fn gather<T: Serialize + DeserializeOwned>(&mut self, mine: Result<T>) -> Result<Vec<T>> {
-        let runs = self.round(mine.map(|value| Gift::ToAll(bootstrap::encode(&value))))?;
+        let runs = self.round(mine.map(|value| Payload::ToAll(bootstrap::encode(&value))))?;
         let values = runs.iter().flat_map(|(count, bytes)| std::iter::repeat_n(bytes, *count));
         values.map(|bytes| read(bytes)).collect()
     }
@@ -80,11 +80,11 @@ impl Collective<'_> {
     ) -> Result<BTreeMap<usize, T>> {
         let encode = |(to, value): (usize, T)| (to, bootstrap::encode(&value));
         let hand =
-            self.round(mine.map(|all| Gift::ToEach(all.into_iter().map(encode).collect())))?;
+            self.round(mine.map(|all| Payload::ToEach(all.into_iter().map(encode).collect())))?;
         hand.iter().map(|(from, bytes)| Ok((*from, read(bytes)?))).collect()
     }
 
-    fn round(&mut self, outcome: Result<Gift>) -> Result<Vec<(usize, Vec<u8>)>> {
+    fn round(&mut self, outcome: Result<Payload>) -> Result<Vec<(usize, Vec<u8>)>> {
         self.control.link.refuse_child()?;
         let (link, patience) = (&self.control.link, self.patience.take());
         let deadline = patience.as_ref().unwrap_or(&self.control.deadline);
@@ -114,7 +114,7 @@ impl Collective<'_> {
 
     /// This rank's value, if every rank has one.
     pub fn all_ok<T>(&mut self, mine: Result<T>) -> Result<T> {
-        self.round(mine.as_ref().map(|_| Gift::ToAll(Vec::new())).map_err(Error::clone))?;
+        self.round(mine.as_ref().map(|_| Payload::ToAll(Vec::new())).map_err(Error::clone))?;
         mine
     }
 }

@@ -4,13 +4,13 @@ use bytemuck::Pod;
 use warpwire_abi::FaultRecord;
 use warpwire_bootstrap::{Link, Result, Token, error};
 
-use crate::collective::Collective;
+use crate::collective::CollectiveCall;
 use crate::communicator::Communicator;
 use crate::devcomm::DevComm;
 use crate::window::Window;
 
 /// Begins a collective call on the host.
-pub fn begin<'a>(comm: &'a Communicator, name: &'static str) -> Collective<'a> {
+pub fn begin<'a>(comm: &'a Communicator, name: &'static str) -> CollectiveCall<'a> {
     comm.0.control.begin(name)
 }
 

@@ -45,7 +45,7 @@ pub unsafe fn load(comm: &Communicator, path: &Path) -> Result<Vec<LoadedKernel>
     };
     // A bare name would be looked for among the system's libraries.
     let file = path.canonicalize().map_err(|cause| refuse(&cause))?;
-    // SAFETY: the caller vouches for the file, and the library is leaked.
+    // SAFETY: the caller guarantees the file, and the library is leaked.
     let exports: &'static Exports = unsafe {
         let library = libloading::Library::new(file)
             .map_err(|error| refuse(&std::error::Error::source(&error).unwrap_or(&error)))?;
@@ -61,7 +61,7 @@ pub unsafe fn load(comm: &Communicator, path: &Path) -> Result<Vec<LoadedKernel>
     let kernels = crate::cuda::libraries::kernels(exports).iter();
     let kernels = Vec::from_iter(kernels.map(|(kernel, fields)| LoadedKernel { kernel, fields }));
     if let Some(gpu) = comm.0.device.gpu() {
-        let routes = comm.0.network.as_ref().map_or(Routes::Direct, |net| net.plan.routes());
+        let routes = comm.0.network.as_ref().map_or(Routes::Direct, |net| net.net_config.routes());
         kernels.iter().try_for_each(|one| gpu.function(one.kernel, routes).map(drop))?;
     }
     Ok(kernels)

@@ -9,7 +9,7 @@ use warpwire_proxy::transport::plugin::Transport;
 use warpwire_proxy::transport::tcp::InterfaceFilter;
 use warpwire_simt::Routes;
 
-use crate::collective::Collective;
+use crate::collective::CollectiveCall;
 use crate::route::Route;
 use crate::settings::{self, DeviceKind, Settings};
 
@@ -22,7 +22,7 @@ pub(crate) struct Options {
 }
 
 #[derive(Clone, Debug)]
-pub(crate) struct Plan {
+pub(crate) struct NetworkConfig {
     /// The route that was named, if any.
     pub(crate) net: Option<Route>,
     pub(crate) plugin: Option<Plugin>,
@@ -34,7 +34,7 @@ pub(crate) struct Plan {
     pub(crate) always_staged: bool,
     pub(crate) threads: usize,
     /// Connections to each peer, for each thread.
-    pub(crate) lanes: usize,
+    pub(crate) substreams: usize,
     pub(crate) interfaces: InterfaceFilter,
     /// For each devcomm.
     pub(crate) staging_bytes: usize,
@@ -43,14 +43,18 @@ pub(crate) struct Plan {
 }
 
 impl Options {
-    pub(crate) fn plan(&self, settings: &Settings, device: DeviceKind) -> Result<Plan> {
+    pub(crate) fn net_config(
+        &self,
+        settings: &Settings,
+        device: DeviceKind,
+    ) -> Result<NetworkConfig> {
         // Emulated ranks share their cores with the kernels.
-        let lanes = if device == DeviceKind::Cuda { 5 } else { 3 };
+        let substreams = if device == DeviceKind::Cuda { 5 } else { 3 };
         let plugin =
             self.plugin.clone().map_or_else(|| Plugin::load(settings), |one| Ok(Some(one)))?;
         let net = settings.value(&settings::NET)?.0.or(plugin.as_ref().map(|_| Route::Plugin));
         let proxied = self.discard.is_none() && !net.is_some_and(Route::is_gdaki);
-        Ok(Plan {
+        Ok(NetworkConfig {
             net,
             plugin,
             chaos: settings.read(&settings::CHAOS)?,
@@ -58,7 +62,7 @@ impl Options {
             staged: proxied && (self.staged || device == DeviceKind::Cuda),
             always_staged: self.staged,
             threads: settings.value(&settings::PROXY_THREADS)?,
-            lanes: settings.read(&settings::TCP_SOCKETS)?.unwrap_or(lanes),
+            substreams: settings.read(&settings::TCP_SOCKETS)?.unwrap_or(substreams),
             interfaces: settings.read(&settings::INTERFACES)?.unwrap_or_default(),
             staging_bytes: settings.value(&settings::STAGING_BYTES)?,
             traffic_class: settings.value(&settings::TRAFFIC_CLASS)? as u8,
@@ -66,7 +70,7 @@ impl Options {
     }
 }
 
-impl Plan {
+impl NetworkConfig {
     /// Whether direct peers, and the rank itself, are reached through the proxy too.
     pub(crate) fn for_all(&self) -> bool {
         self.chaos.is_some() || self.discard.is_some()
@@ -77,13 +81,13 @@ impl Plan {
         if self.net.is_some_and(Route::is_gdaki) { Routes::Gdaki } else { Routes::Proxy }
     }
 
-    pub(crate) fn compare(&self, call: &mut Collective<'_>) {
+    pub(crate) fn compare(&self, call: &mut CollectiveCall<'_>) {
         call.expect("plugin", self.plugin.as_ref().map_or("none".into(), |one| format!("{one:?}")));
         call.expect("network route", self.net.map_or("auto".into(), |net| net.to_string()));
         call.expect("use of chaos mode", self.chaos.is_some())
             .expect("use of a transport", self.discard.is_none());
         call.expect("number of proxy threads", self.threads)
-            .expect("number of TCP sockets", self.lanes);
+            .expect("number of TCP sockets", self.substreams);
     }
 }
 
@@ -99,7 +103,7 @@ impl Plugin {
     fn load(settings: &Settings) -> Result<Option<Self>> {
         let options: String = settings.read(&settings::PLUGIN_OPTIONS)?.unwrap_or_default();
         let load = |path: String| {
-            // SAFETY: whoever names a library vouches for it, as with `LD_PRELOAD`.
+            // SAFETY: whoever names a library guarantees it, as with `LD_PRELOAD`.
             let loaded = unsafe { warpwire_proxy::transport::plugin::load(&path, &options) };
             loaded.map_err(|cause| error!(Unavailable, "cannot load the plugin {path:?}: {cause}"))
         };

@@ -8,7 +8,7 @@ use warpwire_abi::mlx5::Syndrome;
 use warpwire_abi::{ANY_PEER, FaultKind, FaultRecord, NO_PEER, RankList};
 use warpwire_bootstrap::new_error;
 use warpwire_bootstrap::{
-    Departure, Error, ErrorKind, Farewell, Result, error, name_ranks, name_some_ranks,
+    Departure, DepartureKind, Error, ErrorKind, Result, error, name_ranks, name_some_ranks,
 };
 
 use crate::control::Control;
@@ -82,7 +82,7 @@ pub(crate) fn summary(status: &StatusPage, record: &FaultRecord) -> String {
 
 /// The rank that `who` gave up on, if its [`summary`] says that it failed for that.
 fn gave_up_on(who: &Departure) -> Option<usize> {
-    let Farewell::Failed(why) = &who.how else { return None };
+    let DepartureKind::Failed(why) = &who.how else { return None };
     why.strip_prefix("it ")?.strip_prefix(GAVE_UP)?.split_whitespace().next()?.parse().ok()
 }
 
@@ -151,7 +151,7 @@ pub(crate) fn root_cause(control: &Control, symptom: Error) -> Error {
         // A rank that has died or aborted altogether is a cause in itself.
         let matters = |who: &Departure| match who.devcomm {
             Some(devcomm) => unnoticed.iter().any(|status| status.devcomm == devcomm),
-            None => !matches!(who.how, Farewell::Left { .. }),
+            None => !matches!(who.how, DepartureKind::Left { .. }),
         };
         // One that only gave up on another can be heard of before that other.
         let is_cause = |who: &Departure| matters(who) && gave_up_on(who).is_none();

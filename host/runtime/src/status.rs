@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 
 use warpwire_abi::mlx5::Syndrome;
 use warpwire_abi::{FaultRecord, Status};
-use warpwire_bootstrap::{Departure, Farewell, Result, Watcher};
+use warpwire_bootstrap::{Departure, DepartureKind, Result, Watcher};
 use warpwire_task::clock::Instant;
 
 use crate::deadline::Deadline;
@@ -137,7 +137,7 @@ impl Watcher for StatusPage {
     /// These stores are released to the checks of the device's waits.
     fn departed(&self, departure: &Departure) {
         let rank = departure.rank;
-        let left = matches!(departure.how, Farewell::Left { .. });
+        let left = matches!(departure.how, DepartureKind::Left { .. });
         if !self.concerns(departure) || left || rank >= self.size {
             return;
         }

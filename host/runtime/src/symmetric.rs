@@ -8,9 +8,9 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use warpwire_abi::NOT_MAPPED;
 use warpwire_bootstrap as bootstrap;
-use warpwire_bootstrap::{Context, Mailbox, Result, Token};
+use warpwire_bootstrap::{Mailbox, OrCannot, Result, Token};
 
-use crate::collective::Collective;
+use crate::collective::CollectiveCall;
 use crate::cuda::retire;
 use crate::device::Device;
 use crate::memory::{Location, Mapping, Memory, Physical, Shape, borrowed, host};
@@ -18,8 +18,8 @@ use crate::rank::Rank;
 
 /// The most descriptors that a rank posts in one round, and about the most that a machine's ranks do.
 /// Each takes a place in its receiver's backlog, and all of a user's count against `ulimit -n`.
-const LETTERS_PER_RANK: usize = 8;
-const LETTERS_PER_MACHINE: usize = 512;
+const FD_MESSAGES_PER_RANK: usize = 8;
+const FD_MESSAGES_PER_MACHINE: usize = 512;
 
 /// What the ranks of this process are offering each other just now. They share one mapping.
 static OFFERED: Mutex<BTreeMap<Token, Weak<Memory>>> = Mutex::new(BTreeMap::new());
@@ -38,7 +38,7 @@ pub(crate) struct Symmetric {
     pub(crate) own: Arc<Memory>,
     /// By rank; `None` outside the direct team.
     mapped: Vec<Option<Arc<Memory>>>,
-    /// The direct peers in other processes, each with the label of its letters.
+    /// The direct peers in other processes, each with the label of its messages.
     strangers: BTreeMap<usize, Token>,
     label: Token,
     /// The most rounds that any rank takes to post its parts.
@@ -89,7 +89,7 @@ fn mapping(memory: &Memory) -> &Mapping {
 
 /// The same for all ranks of a team.
 fn steps_per_round(rank: &Rank) -> usize {
-    (LETTERS_PER_MACHINE / rank.topology.on_machine).clamp(1, LETTERS_PER_RANK)
+    (FD_MESSAGES_PER_MACHINE / rank.topology.on_machine).clamp(1, FD_MESSAGES_PER_RANK)
 }
 
 impl Symmetric {
@@ -101,7 +101,7 @@ impl Symmetric {
     /// Collective. If any step fails on any rank, all fail.
     pub(crate) fn new(
         rank: &Rank,
-        call: &mut Collective<'_>,
+        call: &mut CollectiveCall<'_>,
         source: Result<Source>,
     ) -> Result<Self> {
         let (me, topology) = (rank.control.link.rank, &rank.topology);
@@ -144,11 +144,11 @@ impl Symmetric {
     fn share(
         &self,
         rank: &Rank,
-        call: &mut Collective<'_>,
+        call: &mut CollectiveCall<'_>,
         physical: &[Option<Physical>],
     ) -> Result<()> {
         let number = u128::from(call.number());
-        let letter = |label: Token, index: usize| {
+        let fd_message = |label: Token, index: usize| {
             (u128::from_le_bytes(label) ^ (number << 32 | index as u128)).to_le_bytes()
         };
         let (team, each) = (&rank.topology.direct, steps_per_round(rank));
@@ -162,21 +162,23 @@ impl Symmetric {
                 let due = physical.get(index).filter(|_| self.strangers.contains_key(&peer));
                 let Some(Some(physical)) = due else { return Ok(()) };
                 let (mailbox, fd) = (rank.topology.places[peer].mailbox, physical.export()?);
-                Mailbox::post(mailbox, letter(self.label, index), fd.as_fd())
+                Mailbox::post(mailbox, fd_message(self.label, index), fd.as_fd())
                     .cannot(format_args!("share memory with rank {peer}"))
             });
             let posted = call.all_ok(posted);
-            // Even after a failure, since a letter keeps its memory from being freed.
-            let letters = rank.mailbox.collect().cannot("receive shared memory");
+            // Even after a failure, since a message keeps its memory from being freed.
+            let fd_messages = rank.mailbox.collect().cannot("receive shared memory");
             posted?;
 
             let map = || {
-                let mut letters: HashMap<_, _> = letters?.into_iter().collect();
+                let mut fd_messages: HashMap<_, _> = fd_messages?.into_iter().collect();
                 for (index, ahead) in steps {
                     let peer = team[(me + size - ahead) % size];
                     let Some((label, theirs)) = self.import(peer) else { continue };
                     if index < theirs.parts().count() && !theirs.is_mapped(index) {
-                        let fd = letters.remove(&letter(label, index)).ok_or("it did not arrive");
+                        let fd = fd_messages
+                            .remove(&fd_message(label, index))
+                            .ok_or("it did not arrive");
                         let fd = fd.cannot(format_args!("map rank {peer}'s memory"))?;
                         theirs.map(index, &Physical::import(rank.device, fd)?)?;
                     }
@@ -214,7 +216,7 @@ impl Symmetric {
         if all.is_empty() {
             return Ok(());
         }
-        // SAFETY: the caller vouches for the memory, and `when_idle` makes the context current.
+        // SAFETY: the caller guarantees the memory, and `when_idle` makes the context current.
         let vacate =
             move || all.iter().try_for_each(|one| unsafe { mapping(one).vacate(locations) });
         match self.own.device {
@@ -224,7 +226,7 @@ impl Symmetric {
     }
 
     /// Collective: puts new, zeroed memory wherever it was vacated.
-    pub(crate) fn refill(&self, rank: &Rank, call: &mut Collective<'_>) -> Result<()> {
+    pub(crate) fn refill(&self, rank: &Rank, call: &mut CollectiveCall<'_>) -> Result<()> {
         let physical = call.all_ok(self.mapping().allocate())?;
         self.share(rank, call, &physical)
     }

@@ -7,7 +7,7 @@ use std::sync::{Arc, Once, Weak};
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
-use warpwire_bootstrap::{Context, Result};
+use warpwire_bootstrap::{OrCannot, Result};
 use warpwire_task::clock::{self, Instant};
 use warpwire_task::fork::PerProcess;
 

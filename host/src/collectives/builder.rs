@@ -67,7 +67,7 @@ pub(super) struct Workspace {
 pub(super) struct Channels {
     slots: Window<u8>,
     labels: Window<u64>,
-    pub(super) lanes: usize,
+    pub(super) fifos: usize,
     pub(super) piece_bytes: usize,
     states: Buffer<u64>,
 }
@@ -126,10 +126,10 @@ impl CollectivesBuilder {
                 _ => 0,
             },
         };
-        let lanes = 1 << blocks.min(8).ilog2();
-        let lane_piece_bytes = whole_lines(for_each_rank / (SLOTS * lanes));
+        let fifos = 1 << blocks.min(8).ilog2();
+        let fifo_piece_bytes = whole_lines(for_each_rank / (SLOTS * fifos));
         let devcomm =
-            comm.devcomm(self.requirements.barriers(blocks).signals(2 * ranks * lanes))?;
+            comm.devcomm(self.requirements.barriers(blocks).signals(2 * ranks * fifos))?;
         layer::explain_mismatches(&devcomm, super::call::explain_disagreement);
 
         let places = ranks * (1 + geometry.flagged_bytes / VECTOR_BYTES);
@@ -137,7 +137,7 @@ impl CollectivesBuilder {
         let bank_bytes = 2 * ranks * geometry.piece_bytes;
         let sizes = [
             2 * blocks * bank_bytes,
-            ranks * lanes * SLOTS * lane_piece_bytes,
+            ranks * fifos * SLOTS * fifo_piece_bytes,
             blocks * block_slots * size_of::<LowLatencySlot>(),
             ranks * SLOTS * size_of::<[u64; 2]>(),
         ];
@@ -146,14 +146,14 @@ impl CollectivesBuilder {
             let start: usize = sizes[..index].iter().sum();
             window.slice(start..start + sizes[index])
         };
-        let states = comm.buffer::<BlockState>(blocks.max(kernels::BATCH * lanes));
+        let states = comm.buffer::<BlockState>(blocks.max(kernels::BATCH * fifos));
         let own = states.and_then(|states| Ok((states.cast()?, comm.buffer(2 * (ranks + 1))?)));
         let (states, splits) = layer::begin(comm, "Collectives::new").all_ok(own)?;
         let channels = Channels {
             slots: part(1)?,
             labels: part(3)?.cast()?,
-            lanes,
-            piece_bytes: lane_piece_bytes,
+            fifos,
+            piece_bytes: fifo_piece_bytes,
             states: states.clone(),
         };
         let (staging, slots) = (part(0)?, part(2)?.cast()?);
@@ -175,4 +175,4 @@ impl CollectivesBuilder {
 }
 
 bind_fields!(Workspace { slots, staging, states, splits, block_slots, bank_bytes });
-bind_fields!(Channels { slots, labels, states, lanes, piece_bytes });
+bind_fields!(Channels { slots, labels, states, fifos, piece_bytes });

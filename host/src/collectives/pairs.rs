@@ -124,7 +124,7 @@ impl Collectives {
             let fitting = rest.iter().take(BATCH.min(most_blocks));
             let mut count = fitting.take_while(|((other, _), _)| *other == repeat).count();
             count -= usize::from(rest.get(count).is_some_and(|next| next.0 == rest[count - 1].0));
-            let share = channels.lanes.min(1 << (most_blocks / count).ilog2());
+            let share = channels.fifos.min(1 << (most_blocks / count).ilog2());
             let launch: Vec<_> = (rest[..count].iter())
                 .map(|&(_, transfer)| {
                     let pieces = transfer.data.bytes.len().div_ceil(channels.piece_bytes);

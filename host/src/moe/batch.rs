@@ -58,7 +58,7 @@ impl Batch {
 }
 
 /// The parts of a batch, as ranges of bytes.
-pub(super) struct Plan {
+pub(super) struct BatchPlan {
     pub(super) layout: Layout,
     pub(super) experts: Range<usize>,
     pub(super) parts: [Range<usize>; 8],
@@ -84,7 +84,7 @@ impl Moe {
         format: MoeFormat,
         memory: &Buffer<u8>,
     ) -> Result<Batch> {
-        let Plan { layout, experts, parts, bytes } = self.plan(shape, format)?;
+        let BatchPlan { layout, experts, parts, bytes } = self.plan(shape, format)?;
         ensure!(memory.len() >= bytes, "the batch needs {bytes} bytes, and got {}", memory.len());
         ensure!(
             memory.as_ptr().addr().is_multiple_of(16),
@@ -110,7 +110,7 @@ impl Moe {
         })
     }
 
-    pub(super) fn plan(&self, shape: MoeShape, format: MoeFormat) -> Result<Plan> {
+    pub(super) fn plan(&self, shape: MoeShape, format: MoeFormat) -> Result<BatchPlan> {
         let (comm, exchange) = (self.devcomm.comm(), &self.exchange);
         let layout = shape.layout([comm.size(), self.blocks], format, !exchange.mask.is_empty())?;
         ensure!(
@@ -138,7 +138,7 @@ impl Moe {
             bytes = start + size;
             start..bytes
         });
-        Ok(Plan { layout, experts, parts, bytes })
+        Ok(BatchPlan { layout, experts, parts, bytes })
     }
 }
 

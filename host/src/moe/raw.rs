@@ -6,19 +6,19 @@ use warpwire_bootstrap::ensure;
 use warpwire_device::Span;
 use warpwire_kernels::moe::{self as kernels, Phases, THREADS};
 
-use super::batch::Plan;
+use super::batch::BatchPlan;
 use super::buffers::Outputs;
 use crate::{
     Arg, Buffer, Call, Grid, Holds, Moe, MoeFormat, MoeShape, Pod, Result, SentCall, Stream,
 };
 
 /// A shape and a format that fit one [`Moe`].
-pub struct RawPlan(Plan, super::Identity);
+pub struct RawPlan(BatchPlan, super::Identity);
 
 /// A parameter whose memory the caller keeps.
 struct Bare<P>(P);
 
-// SAFETY: those who make one vouch for its addresses.
+// SAFETY: those who make one guarantee its addresses.
 unsafe impl<P> Arg<P> for Bare<P> {
     unsafe fn bind(self, _: &mut Holds) -> P {
         self.0
@@ -30,7 +30,7 @@ unsafe impl<P> Arg<P> for Bare<P> {
 unsafe fn span<T: Pod>(address: usize, bytes: usize) -> Result<Span<T>> {
     let start = if bytes == 0 { std::ptr::dangling_mut() } else { address as *mut T };
     ensure!(start.is_aligned() && !start.is_null(), "an array at {start:?} is not aligned");
-    // SAFETY: the caller vouches for the range.
+    // SAFETY: the caller guarantees the range.
     Ok(unsafe { Span::from_raw_parts(start, bytes / size_of::<T>()) })
 }
 
@@ -57,8 +57,8 @@ impl RawPlan {
         [x, ids, rows, scales, rest, totals]: [usize; 6],
         split: bool,
     ) -> Result<Option<SentCall>> {
-        let Plan { layout, ref parts, .. } = self.0;
-        // SAFETY: the caller vouches for the addresses.
+        let BatchPlan { layout, ref parts, .. } = self.0;
+        // SAFETY: the caller guarantees the addresses.
         let calls = self.check(moe, tokens).and_then(|()| unsafe {
             let delivery = kernels::Delivery {
                 rows: span(rows, parts[0].len())?,
@@ -89,7 +89,7 @@ impl RawPlan {
         split: bool,
     ) -> Result<Option<SentCall>> {
         let (layout, rows) = (self.0.layout, self.0.experts.len() * self.0.layout.expert_rows());
-        // SAFETY: the caller vouches for the addresses.
+        // SAFETY: the caller guarantees the addresses.
         let calls = self.check(moe, tokens).and_then(|()| unsafe {
             let rows = span(outputs, rows * layout.hidden * 2)?;
             let outputs = Outputs {

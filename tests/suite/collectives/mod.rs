@@ -13,7 +13,7 @@ use crate::common::Rank;
 const ALGORITHMS: [Algorithm; 3] = [Algorithm::LowLatency, Algorithm::OneHop, Algorithm::TwoHops];
 
 /// Pieces of a few hundred bytes, so that small tests go round the banks and slots many times.
-/// There are two blocks and lanes.
+/// There are two blocks and FIFOs.
 fn cramped(rank: &Rank, algorithm: Algorithm) -> Result<Collectives> {
     let builder = Collectives::builder().algorithm(algorithm).sms(2);
     builder.staging_bytes(rank.size() * (8 << 10)).build(rank)

@@ -148,7 +148,7 @@ fn a_fault_that_nobody_has_seen_is_the_error_of_a_host_call() {
             1 => {
                 let outcome = rank.run(&devcomm, signals::wait(0, 1));
                 assert_error(outcome, ErrorKind::PeerFailed, &["gave up on rank 0"]);
-                // The watchdog's news has passed the hub, and so is ahead of any answer to rank 2.
+                // The watchdog's news has passed the bootstrap root, and so is ahead of any answer to rank 2.
                 while !devcomm.check().unwrap_err().to_string().contains("the input -7") {}
                 assert_error(
                     rank.devcomm(Requirements::new()),

@@ -89,7 +89,7 @@ fn a_kernel_that_outlasts_its_devcomm_keeps_its_deadline() {
     });
 }
 
-/// The hub goes from rank to rank while they say their goodbyes.
+/// The bootstrap root goes from rank to rank while they say their goodbyes.
 #[test]
 fn ranks_that_leave_together_with_rank_0_are_not_taken_for_lost() -> Result<()> {
     const LAST: usize = 5;

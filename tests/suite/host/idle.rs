@@ -14,7 +14,7 @@ use crate::script::{Player, dawdle, fill, filling, flush, get, observe, put, wai
 
 /// Several times the share of a core that a sleeping process takes.
 const SPINNING: f64 = 0.1;
-const TASKS: [&str; 6] = ["proxy", "tcp", "relay", "drain", "gdaki", "nic"];
+const TASKS: [&str; 6] = ["proxy", "tcp", "recv", "drain", "gdaki", "nic"];
 
 /// Whether this is the test's own process. If not, the test has been run in one.
 fn is_alone(test: &str) -> bool {

@@ -206,7 +206,7 @@ fn a_grow_that_fails_leaves_the_communicator_working() {
         assert_error(rank.invite(rank.rank()), ErrorKind::Mismatch, &["number of new ranks"]);
         assert_error(rank.invite_at(1, "nowhere", KEY), ErrorKind::Invalid, &["no host:port"]);
         let hasty = rank.invite(1)?.timeout(Duration::from_millis(300));
-        // A rank that is slower still finds the new hub gone.
+        // A rank that is slower still finds the new bootstrap root gone.
         let error = rank.grow(hasty).unwrap_err();
         assert!(rank.rank() > 0 || error.kind() == ErrorKind::Timeout, "{error}");
 

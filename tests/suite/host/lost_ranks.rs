@@ -204,22 +204,23 @@ fn a_flush_holds_its_sources_while_a_stopped_rank_takes_nothing() -> Result<()> 
 }
 
 /// Passes the child's first `messages` on to rank 0, and strikes it when the next one comes.
-fn relay(child: TcpStream, root: &Root, messages: usize, blow: impl FnOnce()) -> io::Result<()> {
-    let hub = root.dial();
+fn progress(child: TcpStream, root: &Root, messages: usize, blow: impl FnOnce()) -> io::Result<()> {
+    let root_server = root.dial();
     std::thread::scope(|scope| {
-        scope.spawn(|| io::copy(&mut &hub, &mut &child));
+        scope.spawn(|| io::copy(&mut &root_server, &mut &child));
         let next = || -> io::Result<Vec<u8>> {
             let mut length = [0; 4];
             (&child).read_exact(&mut length)?;
             let mut body = vec![0; u32::from_le_bytes(length) as usize];
             (&child).read_exact(&mut body).map(|()| [&length[..], &body].concat())
         };
-        let outcome =
-            (0..messages).try_for_each(|_| (&hub).write_all(&next()?)).and_then(|()| next());
+        let outcome = (0..messages)
+            .try_for_each(|_| (&root_server).write_all(&next()?))
+            .and_then(|()| next());
         blow();
         // This returns when the child has died, as rank 0 would find.
         let _ = io::copy(&mut &child, &mut io::sink());
-        let _ = hub.shutdown(Shutdown::Both);
+        let _ = root_server.shutdown(Shutdown::Both);
         outcome.map(drop)
     })
 }
@@ -238,7 +239,7 @@ fn strike_during_set_up(
         // The survivors' clocks start only once the child is up.
         let child = listener.accept().unwrap().0;
         let (root, process, blow) = (&root, &process, &blow);
-        scope.spawn(move || relay(child, root, messages, || blow(process)).unwrap());
+        scope.spawn(move || progress(child, root, messages, || blow(process)).unwrap());
         let outcomes = on_threads(2, |index| {
             set_up(&builder().timeout(timeout).join(&root.job(2 * index, 3))?)
         });

@@ -108,7 +108,7 @@ fn a_stopped_rank_is_left_out_and_learns_so() -> Result<()> {
         cast.once(|| cast.victims[0].stop());
         cast.check(&comm.shrink(&[])?, comm.rank())
     })?;
-    // Every other door is closed by now, so without the verdict it would go on alone.
+    // Every other recovery listener is closed by now, so without the new view it would go on alone.
     cast.victims[0].signal(Signal::CONT);
     cast.victims.remove(0).assert_passes();
     Ok(())

@@ -15,7 +15,7 @@ const DEADLINE: Duration = Duration::from_secs(4);
 const MOMENT: Duration = Duration::from_millis(300);
 
 /// Rank 3 stops the process, and does its part only afterwards. Each of the others waits for it in
-/// another way. Rank 0 is also the hub of the host's barrier.
+/// another way. Rank 0 is also the bootstrap root of the host's barrier.
 fn wait_across_a_stop(comm: &Communicator) -> Result<()> {
     let (rank, devcomm) = (Rank::new(comm)?, comm.devcomm(Requirements::new().signals(4))?);
     let outcomes = rank.buffer(THREADS)?;

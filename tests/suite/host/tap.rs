@@ -26,16 +26,16 @@ impl Tap {
         let [sent, received] = tap.flows.clone();
         std::thread::spawn(move || {
             let (rank, started) = (listener.accept().unwrap().0, Instant::now());
-            let hub = loop {
+            let root_server = loop {
                 match TcpStream::connect(root) {
-                    Ok(hub) => break hub,
+                    Ok(root_server) => break root_server,
                     Err(cause) => assert!(started.elapsed().as_secs() < 60, "no rank 0: {cause}"),
                 }
                 std::thread::sleep(Duration::from_millis(5));
             };
             std::thread::scope(|scope| {
                 for (from, to, flow, edit) in
-                    [(&rank, &hub, sent, edit), (&hub, &rank, received, |_| ())]
+                    [(&rank, &root_server, sent, edit), (&root_server, &rank, received, |_| ())]
                 {
                     scope.spawn(move || {
                         let _ended = pass_on(from, to, &flow, edit);

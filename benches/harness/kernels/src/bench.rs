@@ -5,7 +5,7 @@ use warpwire_device::{Atomic, BulkBuffer, Pod, now_ns};
 
 /// Where a ping-pong is played: the first of its two signals, the rounds that have been played on them,
 /// and the one block that plays.
-pub type Court = [u64; 3];
+pub type Placement = [u64; 3];
 
 /// Rank 0 puts `message` into `inbox` on the last rank, which puts it back into `echo`, `rounds`
 /// times. One thread does the work, on one `u64`.
@@ -16,16 +16,16 @@ pub fn thread_ping_pong(
     message: Span<u64>,
     inbox: View<u64>,
     echo: View<u64>,
-    court: Court,
+    placement: Placement,
     rounds: u64,
     elapsed_ns: Span<u64>,
 ) -> Result<()> {
-    if !meet(block, comm, court)? {
+    if !meet(block, comm, placement)? {
         return Ok(());
     }
     let (message, inbox, echo) = (message.at(0), inbox.at(0), echo.at(0));
     if block.is_leader() {
-        elapsed_ns.store(0, rally(block.thread(), comm, message, inbox, echo, court, rounds)?);
+        elapsed_ns.store(0, rally(block.thread(), comm, message, inbox, echo, placement, rounds)?);
     }
     Ok(())
 }
@@ -38,14 +38,14 @@ pub fn block_ping_pong(
     message: Span<u8>,
     inbox: View<u8>,
     echo: View<u8>,
-    court: Court,
+    placement: Placement,
     rounds: u64,
     elapsed_ns: Span<u64>,
 ) -> Result<()> {
-    if !meet(block, comm, court)? {
+    if !meet(block, comm, placement)? {
         return Ok(());
     }
-    let elapsed = rally(block, comm, message, inbox, echo, court, rounds)?;
+    let elapsed = rally(block, comm, message, inbox, echo, placement, rounds)?;
     if block.is_leader() {
         elapsed_ns.store(0, elapsed);
     }
@@ -54,8 +54,8 @@ pub fn block_ping_pong(
 
 /// Whether this block plays. If so, the other ranks' players are there.
 #[inline(always)]
-fn meet(block: Block, comm: DevComm, court: Court) -> Result<bool> {
-    if block.index() as u64 != court[2] {
+fn meet(block: Block, comm: DevComm, placement: Placement) -> Result<bool> {
+    if block.index() as u64 != placement[2] {
         return Ok(false);
     }
     comm.barrier(block, comm.world(), 0)?.sync().map(|()| true)
@@ -70,10 +70,10 @@ fn rally<T: Pod>(
     message: Span<T>,
     inbox: View<T>,
     echo: View<T>,
-    court: Court,
+    placement: Placement,
     rounds: u64,
 ) -> Result<u64> {
-    let (first, played) = (court[0] as usize, court[1]);
+    let (first, played) = (placement[0] as usize, placement[1]);
     let (world, gin, ping, pong) =
         (comm.world(), comm.gin(0)?, comm.signal(first)?, comm.signal(first + 1)?);
     let (server, returner) = (world.peer(0)?, world.peer(world.size() - 1)?);
@@ -107,17 +107,17 @@ fn rally<T: Pod>(
 }
 
 /// The floor under [`thread_ping_pong`]: each round is only a released word each way, with no payload.
-/// They are the first and the last of `flags`, and take the place of the court's signals.
+/// They are the first and the last of `flags`, and take the place of the placement's signals.
 #[kernel(max_threads = 32)]
 pub fn flag_ping_pong(
     block: Block,
     comm: DevComm,
     flags: View<u64>,
-    court: Court,
+    placement: Placement,
     rounds: u64,
     elapsed_ns: Span<u64>,
 ) -> Result<()> {
-    if !meet(block, comm, court)? {
+    if !meet(block, comm, placement)? {
         return Ok(());
     }
     let world = comm.world();
@@ -134,7 +134,7 @@ pub fn flag_ping_pong(
             })
         };
         let began = now_ns();
-        for round in court[1] + 1..court[1] + rounds + 1 {
+        for round in placement[1] + 1..placement[1] + rounds + 1 {
             if serves {
                 ping.store(round, Ordering::Release);
             }

@@ -8,8 +8,8 @@ use anyhow::{Context, Result};
 use warpwire::Requirements;
 use warpwire_harness_kernels::bench::flag_ping_pong;
 
-use super::courts::{self, Courts, SIGNAL_BYTES, SPREAD_BYTES, Turn};
 use super::latency::SIZES;
+use super::placements::{self, Placements, SIGNAL_BYTES, SPREAD_BYTES, Turn};
 use super::{Bench, Row, compare, random};
 use crate::timing::{self, flying_start};
 
@@ -18,11 +18,11 @@ pub(super) fn direct(bench: &Bench<'_>) -> Result<Vec<Row>> {
     let Bench { comm, stream, .. } = bench;
     let flags = comm.window::<u8>("flags", SPREAD_BYTES)?;
     let (devcomm, elapsed_ns) = (comm.devcomm(Requirements::new().barriers(1))?, comm.buffer(1)?);
-    let mut courts = Courts::new(comm);
-    let us = courts::round_trip(bench, size_of::<u64>(), |rounds| {
-        let Turn { at, court, grid } = courts.next(1, rounds);
+    let mut placements = Placements::new(comm);
+    let us = placements::round_trip(bench, size_of::<u64>(), |rounds| {
+        let Turn { at, placement, grid } = placements.next(1, rounds);
         let flags = flags.slice(at..at + SIGNAL_BYTES + size_of::<u64>())?.cast()?;
-        devcomm.launch(stream, grid, flag_ping_pong(&flags, court, rounds, &elapsed_ns))?;
+        devcomm.launch(stream, grid, flag_ping_pong(&flags, placement, rounds, &elapsed_ns))?;
         Ok(Duration::from_nanos(stream.read(&elapsed_ns)?[0]))
     })?;
     Ok(vec![

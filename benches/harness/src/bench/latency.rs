@@ -6,7 +6,7 @@ use anyhow::Result;
 use warpwire::{Buffer, Communicator, DevComm, Requirements, Stream, Window};
 use warpwire_harness_kernels::bench::{block_ping_pong, thread_ping_pong};
 
-use super::courts::{self, Courts, SIGNAL_BYTES, SPREAD_BYTES, Turn};
+use super::placements::{self, Placements, SIGNAL_BYTES, SPREAD_BYTES, Turn};
 use super::{Bench, Row, compare, random};
 
 pub(super) const SIZES: [usize; 5] = [8, 256, 4 << 10, 64 << 10, 1 << 20];
@@ -14,7 +14,7 @@ pub(super) const SIZES: [usize; 5] = [8, 256, 4 << 10, 64 << 10, 1 << 20];
 pub(super) fn run(bench: &Bench<'_>) -> Result<Vec<Row>> {
     let measure = |bytes| {
         let mut game = PingPong::new(bench.comm, bytes)?;
-        let us = courts::round_trip(bench, bytes, |rounds| game.play(&bench.stream, rounds))?;
+        let us = placements::round_trip(bench, bytes, |rounds| game.play(&bench.stream, rounds))?;
         Ok(Row::new("round_trip", &[("bytes", bytes), ("threads", game.threads)], us, "us"))
     };
     SIZES.into_iter().map(measure).collect()
@@ -30,7 +30,7 @@ pub struct PingPong<'a> {
     /// The threads that make each put.
     threads: usize,
     bytes: usize,
-    courts: Courts,
+    placements: Placements,
 }
 
 impl<'a> PingPong<'a> {
@@ -50,29 +50,30 @@ impl<'a> PingPong<'a> {
                 None => 32,
             },
             bytes,
-            courts: Courts::new(comm),
+            placements: Placements::new(comm),
         })
     }
 
     /// Collective: sends a new message there and back `rounds` times, and checks it at both ends.
     /// On rank 0 the result is the time of all rounds.
     pub fn play(&mut self, stream: &Stream, rounds: u64) -> Result<Duration> {
-        let Turn { at, court, grid } = self.courts.next(self.threads, rounds);
+        let Turn { at, placement, grid } = self.placements.next(self.threads, rounds);
         let Self { comm, devcomm, elapsed_ns, threads, bytes, .. } = &*self;
         let part = || at..at + bytes;
         let (inbox, echo) = (&self.inbox.slice(part())?, &self.echo.slice(part())?);
-        let (message, sent) = (&self.message.slice(part())?, random(*bytes, at as u64 + court[1]));
+        let (message, sent) =
+            (&self.message.slice(part())?, random(*bytes, at as u64 + placement[1]));
         stream.write(message, &sent)?;
         let call = match threads {
             1 => thread_ping_pong(
                 &message.cast()?,
                 &inbox.cast()?,
                 &echo.cast()?,
-                court,
+                placement,
                 rounds,
                 elapsed_ns,
             ),
-            _ => block_ping_pong(message, inbox, echo, court, rounds, elapsed_ns),
+            _ => block_ping_pong(message, inbox, echo, placement, rounds, elapsed_ns),
         };
         devcomm.launch(stream, grid, call)?;
         if comm.rank() == comm.size() - 1 {

@@ -19,23 +19,23 @@ const PATTERNS: [(usize, usize, usize); 4] =
 pub(super) fn run(bench: &Bench<'_>) -> Result<Vec<Row>> {
     let mut rows = Vec::new();
     if bench.comm.rank() == 0 {
-        let tally = Arc::new([AtomicU64::new(0), AtomicU64::new(0)]);
-        let builder = Communicator::builder().device(bench.comm.device()).__discard(tally.clone());
+        let totals = Arc::new([AtomicU64::new(0), AtomicU64::new(0)]);
+        let builder = Communicator::builder().device(bench.comm.device()).__discard(totals.clone());
         let builder = bench.comm.gpu().map_or(builder.clone(), |gpu| builder.gpu(gpu.ordinal));
         let iters = bench.iters.min(5);
         bench.progress.set_message("ring");
-        rows = builder.run_threads(1, |comm| measure(comm, &tally, iters))?.remove(0);
+        rows = builder.run_threads(1, |comm| measure(comm, &totals, iters))?.remove(0);
     }
     bench.comm.barrier()?;
     Ok(rows)
 }
 
-fn measure(comm: &Communicator, tally: &[AtomicU64; 2], iters: usize) -> Result<Vec<Row>> {
+fn measure(comm: &Communicator, totals: &[AtomicU64; 2], iters: usize) -> Result<Vec<Row>> {
     let (stream, on_gpu) = (comm.stream()?, comm.gpu().is_some());
     let (window, elapsed_ns) = (comm.window::<u64>("target", 1)?, comm.buffer(1)?);
     let devcomm = comm.devcomm(Requirements::new().queue_depth(4096))?;
     let check = |producers: usize, rounds: u64| {
-        let seen = tally.each_ref().map(|word| word.swap(0, Ordering::Relaxed));
+        let seen = totals.each_ref().map(|word| word.swap(0, Ordering::Relaxed));
         let sent = [rounds, rounds * (rounds + 1) / 2].map(|each| each * producers as u64);
         ensure!(
             seen == sent,

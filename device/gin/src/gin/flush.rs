@@ -2,12 +2,12 @@
 
 use core::marker::PhantomData;
 
-use warpwire_abi::Act;
+use warpwire_abi::OpKind;
 use warpwire_simt::thread::block_faulted;
 
-use crate::fault::{Number, verdict};
-use crate::inspect::Sighting;
-use crate::route::{gdaki, inbox, ring};
+use crate::fault::{Number, outcome_of};
+use crate::inspect::TraceSpan;
+use crate::route::{gdaki, receive_ring, ring};
 use crate::wait::{self, Watch};
 use crate::{Coop, Gin, NotSend, Result};
 
@@ -59,12 +59,12 @@ impl Gin {
     #[inline(always)]
     #[track_caller]
     pub fn is_flushed(self, coop: impl Coop, ticket: Ticket) -> Result<bool> {
-        inbox::serve(self.comm, coop);
+        receive_ring::serve(self.comm, coop);
         let over = coop.all(match self.comm.gdaki {
             true => gdaki::flush::test(Self { context: ticket.context, ..self }, coop, ticket.mark),
             false => !coop.is_leader() || self.completed(ticket),
         });
-        verdict(coop.all(!block_faulted())).map(|()| over)
+        outcome_of(coop.all(!block_faulted())).map(|()| over)
     }
 
     /// Waits until the flush of `ticket` is over.
@@ -73,7 +73,7 @@ impl Gin {
     pub fn wait_flushed(self, coop: impl Coop, ticket: Ticket) -> Result<()> {
         if self.comm.network {
             let gin = Self { context: ticket.context, ..self };
-            let sighting = Sighting::begin(gin, Act::Flush, 0);
+            let trace = TraceSpan::begin(gin, OpKind::Flush, 0);
             if self.comm.gdaki {
                 gdaki::flush::wait(gin, coop, ticket.mark);
             } else if let Err(why) =
@@ -84,9 +84,9 @@ impl Gin {
                     [ticket.context.encode()],
                 );
             }
-            sighting.end(coop, ());
+            trace.end(coop, ());
         }
-        verdict(coop.all(!block_faulted()))
+        outcome_of(coop.all(!block_faulted()))
     }
 
     #[inline(always)]

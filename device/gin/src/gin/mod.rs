@@ -5,12 +5,12 @@ mod promises;
 mod signals;
 
 use bytemuck::Pod;
-use warpwire_abi::Act;
+use warpwire_abi::OpKind;
 
 pub use self::flush::Ticket;
 pub use self::promises::Sharing;
 pub(crate) use self::promises::check_sharers;
-use crate::inspect::Sighting;
+use crate::inspect::TraceSpan;
 use crate::route::{direct, gdaki, proxy};
 use crate::{Coop, DevComm, LocalMemory, Notify, Peer, RemoteMemory, Result, SignalAdd, fault};
 
@@ -74,8 +74,8 @@ impl Gin {
             ));
         }
         self.check_released(coop, source.bytes());
-        let sighting =
-            Sighting::transfer(self, Act::Put, peer, source.len() * size_of::<T>(), then);
+        let trace =
+            TraceSpan::transfer(self, OpKind::Put, peer, source.len() * size_of::<T>(), then);
         let outcome = match to.table.is_direct(self.comm, peer) {
             true => direct::send(
                 self,
@@ -88,7 +88,7 @@ impl Gin {
             false if self.comm.gdaki => gdaki::put(self, coop, peer, to, from, then),
             false => proxy::put(self, coop, peer, to, from, then),
         };
-        sighting.end(coop, outcome)
+        trace.end(coop, outcome)
     }
 
     /// Stores the leader's `value`, of up to 8 bytes, in the one element of `to` on `peer`, and then
@@ -108,7 +108,7 @@ impl Gin {
         if to.len() != 1 {
             return Err(fault!("put_value needs a target of one element, not {}", to.len()));
         }
-        let sighting = Sighting::transfer(self, Act::Put, peer, size_of::<T>(), then);
+        let trace = TraceSpan::transfer(self, OpKind::Put, peer, size_of::<T>(), then);
         let outcome = match to.direct(self.comm, peer) {
             Some(to) => direct::send(
                 self,
@@ -121,7 +121,7 @@ impl Gin {
             None if self.comm.gdaki => gdaki::put_value(self, coop, peer, to, value, then),
             None => proxy::put_value(self, coop, peer, to, value, then),
         };
-        sighting.end(coop, outcome)
+        trace.end(coop, outcome)
     }
 
     /// Copies `from`, on `peer`, into `to` on this rank. The two have the same length. The data can
@@ -146,7 +146,7 @@ impl Gin {
                 target.len()
             ));
         }
-        let sighting = Sighting::transfer(self, Act::Get, peer, target.len() * size_of::<T>(), ());
+        let trace = TraceSpan::transfer(self, OpKind::Get, peer, target.len() * size_of::<T>(), ());
         let outcome = match from.direct(self.comm, peer) {
             Some(from) => direct::send(
                 self,
@@ -159,19 +159,19 @@ impl Gin {
             None if self.comm.gdaki => gdaki::get(self, coop, peer, to, from),
             None => proxy::get(self, coop, peer, to, from),
         };
-        sighting.end(coop, outcome)
+        trace.end(coop, outcome)
     }
 
     /// Adds to a signal on `peer`, once for the group, after its earlier puts to that peer.
     #[inline(always)]
     #[track_caller]
     pub fn signal(self, coop: impl Coop, peer: Peer, add: SignalAdd) -> Result<()> {
-        let sighting = Sighting::transfer(self, Act::Signal, peer, 0, ());
+        let trace = TraceSpan::transfer(self, OpKind::Signal, peer, 0, ());
         let outcome = match add.direct(self.comm, peer) {
             Some(_) => direct::send(self, coop, peer, add, || ()),
             None if self.comm.gdaki => gdaki::signal(self, coop, peer, add),
             None => proxy::signal(self, coop, peer, add),
         };
-        sighting.end(coop, outcome)
+        trace.end(coop, outcome)
     }
 }

@@ -1,11 +1,11 @@
 //! Reading, awaiting and resetting this rank's signals and counters.
 
-use warpwire_abi::{Act, FaultKind, RankList};
+use warpwire_abi::{FaultKind, OpKind, RankList};
 use warpwire_simt::thread::{POLLS_PER_CHECK, QUICK_POLLERS, block_faulted, keep_rolled};
 
-use crate::fault::{Number, verdict};
-use crate::inspect::Sighting;
-use crate::route::{gdaki, inbox};
+use crate::fault::{Number, outcome_of};
+use crate::inspect::TraceSpan;
+use crate::route::{gdaki, receive_ring};
 use crate::wait::{self, Interrupt, Watch};
 use crate::{Coop, Gin, Ordering, Peer, Result, Signal, Thread, Waitable};
 
@@ -15,7 +15,7 @@ impl Gin {
     #[inline(always)]
     pub fn read(self, what: impl Waitable) -> u64 {
         gdaki::release(self.comm);
-        inbox::serve(self.comm, Thread::new());
+        receive_ring::serve(self.comm, Thread::new());
         self.acquire(what)
     }
 
@@ -72,7 +72,7 @@ impl Gin {
     ) -> Result<()> {
         coop.sync();
         let (ranks, mut watch, mut polls) = (self.comm.header.size, Watch::ANY_PEER, 0_u32);
-        let sighting = Sighting::begin(self, Act::WaitSignal, signal.waiting().1).towards(watch.0);
+        let trace = TraceSpan::begin(self, OpKind::WaitSignal, signal.waiting().1).towards(watch.0);
         let mut retries = ranks;
         let outcome = loop {
             let outcome = wait::until(self.comm, coop, || {
@@ -100,7 +100,7 @@ impl Gin {
             });
             why.raise("waiting for a signal from {ranks}", [lacking.0.encode()]);
         }
-        sighting.end(coop, verdict(coop.all(!block_faulted())))
+        trace.end(coop, outcome_of(coop.all(!block_faulted())))
     }
 
     /// Like [`wait_for`](Self::wait_for), in a kernel that can go on without `peer`. If that fails or
@@ -122,7 +122,7 @@ impl Gin {
             Err(_) => Watch::peer(peer).note_given_up(self.comm, false),
         }
         let reached = coop.all(outcome.is_ok());
-        verdict(coop.all(!block_faulted())).map(|()| reached)
+        outcome_of(coop.all(!block_faulted())).map(|()| reached)
     }
 
     /// A signal's *shadow*: a count beside it that only this rank changes, and that lasts from kernel
@@ -189,7 +189,7 @@ impl Gin {
                 [shown.encode(), peer.0.encode(), come.encode(), count.encode()],
             );
         }
-        verdict(coop.all(!block_faulted()))
+        outcome_of(coop.all(!block_faulted()))
     }
 
     /// The rest of a wait, after the group has synchronised. The leader gets the value that it saw.
@@ -228,7 +228,7 @@ impl Gin {
                 (sound && outcome.is_ok(), seen)
             }
         };
-        verdict(coop.all(sound)).map(|()| seen)
+        outcome_of(coop.all(sound)).map(|()| seen)
     }
 
     #[inline(always)]
@@ -240,13 +240,14 @@ impl Gin {
         least: u64,
         watch: Watch,
     ) -> (core::result::Result<(), Interrupt>, u64) {
-        let (act, mut seen) = (if W::REMOTE { Act::WaitSignal } else { Act::WaitCounter }, 0);
-        let sighting = Sighting::begin(self, act, what.waiting().1).towards(watch.0);
+        let (kind_of_op, mut seen) =
+            (if W::REMOTE { OpKind::WaitSignal } else { OpKind::WaitCounter }, 0);
+        let trace = TraceSpan::begin(self, kind_of_op, what.waiting().1).towards(watch.0);
         let outcome = wait::leader_until(self.comm, coop, watch, || {
             seen = self.acquire(what);
             wait::reached(seen, least)
         });
-        sighting.failed(outcome.is_err()).end(coop, (outcome, seen))
+        trace.failed(outcome.is_err()).end(coop, (outcome, seen))
     }
 
     #[inline(always)]

@@ -10,7 +10,7 @@ use warpwire_simt::thread::{self, block_faulted};
 pub use slots::LowLatencySlot;
 
 use self::slots::HEADER;
-use crate::fault::{Number, verdict};
+use crate::fault::{Number, outcome_of};
 use crate::wait::{self, Watch};
 use crate::{
     Coop, Gin, Ordering, Peer, Reducible, Reduction, Result, Scope, Team, Thread, View, fault,
@@ -89,7 +89,7 @@ impl Gin {
         // The leader may just have ended an epoch.
         coop.sync();
         let epoch = slots.local().load(0) as u32;
-        // SAFETY: a word vouches for nothing but itself, so there is nothing to release.
+        // SAFETY: a word guarantees nothing but itself, so there is nothing to release.
         let gin = unsafe { self.released() };
         Ok(LowLatency { gin, coop, team, slots, epoch, _values: PhantomData })
     }
@@ -216,7 +216,7 @@ impl<C: Coop, T: Pod> LowLatency<C, T> {
             fence(Ordering::SeqCst, Scope::System);
         }
         self.enter(if self.epoch >= EPOCHS - 1 { 0 } else { self.epoch + 1 });
-        verdict(self.coop.all(!block_faulted()))
+        outcome_of(self.coop.all(!block_faulted()))
     }
 
     /// Jumps ahead to `pairs` pairs of epochs before the wrap, on the same bank. Not part of the API.

@@ -32,7 +32,7 @@ macro_rules! updates {
         $(#[$doc])*
         #[inline(always)]
         pub fn $name(self, value: T, order: Ordering) -> T {
-            // SAFETY: `new`'s caller vouched for the address.
+            // SAFETY: `new`'s caller guaranteed the address.
             unsafe { T::update(self.at, Update::$update, value, order, self.reach) }
         }
     )*};
@@ -68,14 +68,14 @@ impl<T: AtomicWord> Atomic<T> {
     /// [`DevComm::wait_until`](crate::DevComm::wait_until).
     #[inline(always)]
     pub fn load(self, order: Ordering) -> T {
-        // SAFETY: `new`'s caller vouched for the address.
+        // SAFETY: `new`'s caller guaranteed the address.
         unsafe { T::load(self.at, order, self.reach) }
     }
 
     /// Writes the value.
     #[inline(always)]
     pub fn store(self, value: T, order: Ordering) {
-        // SAFETY: `new`'s caller vouched for the address.
+        // SAFETY: `new`'s caller guaranteed the address.
         unsafe { T::store(self.at, value, order, self.reach.scope) }
     }
 
@@ -83,7 +83,7 @@ impl<T: AtomicWord> Atomic<T> {
     /// acquire.
     #[inline(always)]
     pub fn add(self, value: T, order: Ordering) {
-        // SAFETY: `new`'s caller vouched for the address.
+        // SAFETY: `new`'s caller guaranteed the address.
         unsafe { T::add(self.at, value, order, self.reach) }
     }
 
@@ -105,7 +105,7 @@ impl<T: AtomicWord> Atomic<T> {
     /// Writes `new` if the value is `current`. Returns the old value, as `Ok` if it was replaced.
     #[inline(always)]
     pub fn compare_exchange(self, current: T, new: T, order: Ordering) -> Result<T, T> {
-        // SAFETY: `new`'s caller vouched for the address.
+        // SAFETY: `new`'s caller guaranteed the address.
         let seen = unsafe { T::swap_if(self.at, current, new, order, self.reach.scope) };
         if seen == current { Ok(seen) } else { Err(seen) }
     }

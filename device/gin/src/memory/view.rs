@@ -32,7 +32,7 @@ impl<T: Pod> View<T> {
     /// `table` is a window's table, and `local` lies `offset` bytes into this rank's part of it.
     #[doc(hidden)]
     pub unsafe fn __new(table: u64, offset: usize, local: Span<T>) -> Self {
-        // SAFETY: the caller vouches for the table.
+        // SAFETY: the caller guarantees the table.
         Self { table: unsafe { Table::new(table) }, offset, local }
     }
 

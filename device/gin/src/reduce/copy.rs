@@ -5,7 +5,7 @@ use bytemuck::{Pod, Zeroable};
 use warpwire_simt::mem;
 use warpwire_simt::thread::{self, block_faulted};
 
-use crate::fault::{stop, verdict};
+use crate::fault::{outcome_of, stop};
 use crate::{Coop, Reducible, Reduction, Result, Span, Spans, Vec16, fault};
 
 /// Loads from one source that a thread makes before it uses any.
@@ -65,7 +65,7 @@ pub fn reduce_copy<T: Reducible>(
         );
     }
     coop.sync();
-    verdict(coop.all(!block_faulted()))
+    outcome_of(coop.all(!block_faulted()))
 }
 
 /// Checks the lengths, and gives zero if all `spans` are aligned like `first`.
@@ -116,7 +116,7 @@ impl<T: Reducible, Targets: Spans<T>, Sources: Spans<T>> Job<T, Targets, Sources
             for i in 0..IN_FLIGHT {
                 starts[i] = start((next + i * step).min(count - 1));
             }
-            // SAFETY: the caller vouches for `first`.
+            // SAFETY: the caller guarantees `first`.
             let mut pieces = unsafe { load::<T, P>(self.first, starts) };
             if self.sources.count() > 1 {
                 let mut totals = [Totals::<T>::zeroed(); IN_FLIGHT];
@@ -169,7 +169,7 @@ impl<T: Reducible, Targets: Spans<T>, Sources: Spans<T>> Job<T, Targets, Sources
 unsafe fn load<T: Pod, P: Pod>(span: Span<T>, starts: [usize; IN_FLIGHT]) -> [P; IN_FLIGHT] {
     let mut pieces = [P::zeroed(); IN_FLIGHT];
     for i in 0..IN_FLIGHT {
-        // SAFETY: the caller vouches for it.
+        // SAFETY: the caller guarantees it.
         pieces[i] = unsafe { mem::load(span.as_ptr().add(starts[i]).cast()) };
     }
     pieces

@@ -4,7 +4,7 @@ use bytemuck::Pod;
 use warpwire_simt::mem;
 use warpwire_simt::thread::block_faulted;
 
-use crate::fault::verdict;
+use crate::fault::outcome_of;
 use crate::{Coop, Gin, Notify, Ordering, Peer, Result, Scope, Span, View};
 
 /// Lets each thread do its share of a transfer, and then notifies.
@@ -34,7 +34,7 @@ pub(crate) fn send(
     let sound = coop.all(sound);
     if coop.is_leader() {
         if let Some((word, value)) = add {
-            // After a fault some of the data may be missing, so no signal may vouch for it. Adding
+            // After a fault some of the data may be missing, so no signal may guarantee it. Adding
             // nothing needs no branch, which would delay the fence. Released to `Words::acquire`.
             word.add(if sound { value } else { 0 }, Ordering::Release);
         }
@@ -42,7 +42,7 @@ pub(crate) fn send(
             tick.now();
         }
     }
-    verdict(sound)
+    outcome_of(sound)
 }
 
 /// The calling thread's share of a put to a direct peer, between ranges of one length.

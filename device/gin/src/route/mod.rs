@@ -2,7 +2,7 @@
 
 pub(crate) mod direct;
 pub(crate) mod gdaki;
-pub(crate) mod inbox;
 pub(crate) mod proxy;
+pub(crate) mod receive_ring;
 pub(crate) mod ring;
 mod staging;

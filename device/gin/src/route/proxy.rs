@@ -5,7 +5,7 @@ use warpwire_abi::{Descriptor, Local, Transfer};
 use warpwire_simt::thread::{self, block_faulted};
 
 use super::{ring, staging};
-use crate::fault::verdict;
+use crate::fault::outcome_of;
 use crate::gin::DEFERRED;
 use crate::{Coop, CounterTick, Gin, LocalMemory, Notify, Peer, Result, SignalAdd, Span, View};
 
@@ -21,7 +21,7 @@ pub(crate) fn put<T: Pod>(
 ) -> Result<()> {
     let (add, tick) = then.split();
     let (put, source) = (describe(peer, to, add), from.span().bytes());
-    let in_place = from.view().filter(|_| !gin.comm.has_inbox());
+    let in_place = from.view().filter(|_| !gin.comm.has_receive_ring());
     if source.len() > 8 && in_place.is_none() {
         staging::put(
             gin.context,
@@ -112,14 +112,14 @@ fn post(
     descriptor: impl FnOnce() -> Descriptor,
 ) -> Result<()> {
     coop.sync();
-    // After a fault some of the data may be missing, so no signal may vouch for it.
+    // After a fault some of the data may be missing, so no signal may guarantee it.
     if coop.is_leader() && !block_faulted() {
         ring::submit(gin, descriptor());
         if let Some(tick) = tick {
             tick.now();
         }
     }
-    verdict(coop.all(!block_faulted()))
+    outcome_of(coop.all(!block_faulted()))
 }
 
 /// Up to 8 bytes, as they travel inside a descriptor.

@@ -1,12 +1,12 @@
 //! A kernel's end of a context's ring. The protocol is in `warpwire_abi::ring`.
 
 use warpwire_abi::ring::{Geometry, Memory, Position, Producer, ProducerMemory, Reservation, Word};
-use warpwire_abi::{Act, Descriptor, Layout, Slot};
+use warpwire_abi::{Descriptor, Layout, OpKind, Slot};
 use warpwire_simt::{WARP_SIZE, atomic, thread, warp};
 
 use crate::fault::Number;
 use crate::gin::{DEFERRED, RELEASED};
-use crate::inspect::Sighting;
+use crate::inspect::TraceSpan;
 use crate::wait::{self, Watch};
 use crate::{Atomic, Coop, DevComm, Gin, Ordering, Scope, Sharing, Thread, fence};
 
@@ -14,7 +14,7 @@ use crate::{Atomic, Coop, DevComm, Gin, Ordering, Scope, Sharing, Thread, fence}
 const INSIST_EVERY: u32 = 256;
 
 #[derive(Clone, Copy)]
-pub(crate) struct Context {
+pub(crate) struct RingMemory {
     /// Its words in GPU memory.
     near: u64,
     /// Its words, slots and staging in host memory.
@@ -24,18 +24,18 @@ pub(crate) struct Context {
 }
 
 #[inline(always)]
-pub(crate) fn producer(gin: Gin) -> Producer<Context> {
+pub(crate) fn producer(gin: Gin) -> Producer<RingMemory> {
     let header = gin.comm.header;
     let geometry = header.proxy.geometry;
     let near = header.resources + u64::from(header.layout.context(gin.context));
     let far = header.proxy.rings + u64::from(gin.context) * geometry.bytes() as u64;
     Producer {
-        memory: Context { near, far, slots: geometry.slots, sharing: gin.sharing },
+        memory: RingMemory { near, far, slots: geometry.slots, sharing: gin.sharing },
         geometry,
     }
 }
 
-impl Context {
+impl RingMemory {
     #[inline(always)]
     fn word(&self, word: Word) -> Atomic<u64> {
         let near = if self.sharing == Sharing::Gpu { Scope::Gpu } else { Scope::Block };
@@ -50,7 +50,7 @@ impl Context {
     }
 }
 
-impl Memory for Context {
+impl Memory for RingMemory {
     #[inline(always)]
     fn load(&self, word: Word, order: Ordering) -> u64 {
         self.word(word).load(order)
@@ -67,7 +67,7 @@ impl Memory for Context {
     }
 }
 
-impl ProducerMemory for Context {
+impl ProducerMemory for RingMemory {
     #[inline(always)]
     fn reserve(&self, amount: u64) -> u64 {
         let reserved = self.word(Word::Reserved);
@@ -136,7 +136,11 @@ pub(crate) fn submit(gin: Gin, descriptor: Descriptor) {
 }
 
 #[inline(always)]
-pub(super) fn publish(ring: Producer<Context>, index: u32, (first, second): (Slot, Option<Slot>)) {
+pub(super) fn publish(
+    ring: Producer<RingMemory>,
+    index: u32,
+    (first, second): (Slot, Option<Slot>),
+) {
     ring.publish(index, first);
     if let Some(second) = second {
         ring.publish(index.wrapping_add(1), second);
@@ -147,7 +151,7 @@ pub(super) fn publish(ring: Producer<Context>, index: u32, (first, second): (Slo
 #[inline(always)]
 #[track_caller]
 fn reserve_together(
-    ring: Producer<Context>,
+    ring: Producer<RingMemory>,
     context: u32,
     active: u32,
     size: Position,
@@ -180,7 +184,7 @@ fn await_credit_alone((context, peer): (u32, u32), timeout_ns: u64, slot: u32, s
 #[inline(always)]
 #[track_caller]
 pub(super) fn await_credit(gin: Gin, coop: impl Coop, peer: u32, mine: Reservation) -> bool {
-    let sighting = Sighting::begin(gin, Act::Stall, 0).towards(peer);
+    let trace = TraceSpan::begin(gin, OpKind::Stall, 0).towards(peer);
     let (ring, mut polls) = (producer(gin), 0_u32);
     let outcome = wait::leader_until(gin.comm, coop, Watch::NO_PEER, || {
         polls = polls.wrapping_add(1);
@@ -191,7 +195,7 @@ pub(super) fn await_credit(gin: Gin, coop: impl Coop, peer: u32, mine: Reservati
     }
     // The first poll may only have refreshed the cached credit.
     if polls > 1 {
-        sighting.end(coop, ());
+        trace.end(coop, ());
     }
     outcome.is_ok()
 }

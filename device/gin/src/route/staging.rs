@@ -6,7 +6,7 @@ use warpwire_abi::{Addition, Descriptor, Local, Place, Transfer};
 use warpwire_simt::thread::block_faulted;
 
 use super::ring;
-use crate::fault::{Number, verdict};
+use crate::fault::{Number, outcome_of};
 use crate::wait::{self, Watch};
 use crate::{Coop, DevComm, Gin, Result, Span};
 
@@ -49,7 +49,7 @@ impl Piece {
 
         // A lane that has stopped would leave its share out, and a stopped leader would reserve nothing.
         coop.sync();
-        verdict(coop.all(!block_faulted()))?;
+        outcome_of(coop.all(!block_faulted()))?;
         if coop.is_leader() {
             gin.check_sharing();
         }
@@ -57,7 +57,7 @@ impl Piece {
             coop.broadcast(if coop.is_leader() { ring.reserve(size).start.pack() } else { 0 });
         let room = Reservation { start: Position::unpack(first), size };
         ring::await_credit(gin, coop, whole.peer, room);
-        verdict(coop.all(!block_faulted()))?;
+        outcome_of(coop.all(!block_faulted()))?;
 
         let at = ring.memory.far + ring.geometry.staging(room.start.unit) as u64;
         // SAFETY: a piece fits the staging wherever it starts, and that outlives the launch.
@@ -97,7 +97,7 @@ pub(super) fn put(
         Piece::publish(gin, coop, room.start.slot, Descriptor { transfer, ..descriptor });
         sent += local.len();
     }
-    verdict(coop.all(!block_faulted()))
+    outcome_of(coop.all(!block_faulted()))
 }
 
 /// When this returns, `target` is filled.
@@ -134,7 +134,7 @@ pub(super) fn get(
                 [peer.encode(), context.encode()],
             );
         }
-        verdict(coop.all(!block_faulted()))?;
+        outcome_of(coop.all(!block_faulted()))?;
         local.copy_share(coop, staged);
         coop.sync();
         let freed = Descriptor {
@@ -145,5 +145,5 @@ pub(super) fn get(
         Piece::publish(gin, coop, release, freed);
         received += local.len();
     }
-    verdict(coop.all(!block_faulted()))
+    outcome_of(coop.all(!block_faulted()))
 }

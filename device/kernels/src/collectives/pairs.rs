@@ -1,8 +1,8 @@
 //! Sends and receives.
 //!
-//! Each ordered pair of ranks has a *channel* of its own, of several *lanes*. A lane is a queue of
+//! Each ordered pair of ranks has a *channel* of its own, of several *FIFOs*. A FIFO is a queue of
 //! slots on the receiver, with a signal for those filled and one back for those emptied. Piece `i` of
-//! a message takes lane `i % lanes`, so the two ends need not have as many blocks.
+//! a message takes FIFO `i % fifos`, so the two ends need not have as many blocks.
 
 use warpwire_device::prelude::*;
 
@@ -12,19 +12,19 @@ use super::plan::count_sent;
 /// The most transfers in one launch.
 pub const BATCH: usize = 16;
 
-/// The slots in a lane.
+/// The slots in a FIFO.
 pub const SLOTS: usize = 4;
 
-/// The receiving ends of this rank's channels. The devcomm has two signals for each of their lanes.
+/// The receiving ends of this rank's channels. The devcomm has two signals for each of their FIFOs.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct Channels {
-    /// `[ranks, lanes, SLOTS, piece_bytes]`.
+    /// `[ranks, fifos, SLOTS, piece_bytes]`.
     pub slots: View<u8>,
-    /// `[ranks, SLOTS, 2]`: the labels of the messages that start in the slots of lane 0.
+    /// `[ranks, SLOTS, 2]`: the labels of the messages that start in the slots of FIFO 0.
     pub labels: View<u64>,
     /// A power of two.
-    pub lanes: usize,
+    pub fifos: usize,
     /// The bytes in a slot.
     pub piece_bytes: usize,
     /// As in [`Workspace`](super::Workspace).
@@ -47,7 +47,7 @@ pub struct Transfer {
     pub peer: u32,
     /// It has the blocks from this one on.
     pub first_block: u32,
-    /// A power of two, up to the number of lanes.
+    /// A power of two, up to the number of FIFOs.
     pub blocks: u16,
     /// Not zero, if this end sends.
     pub sends: u16,
@@ -77,15 +77,15 @@ pub fn transfer(
     let (me, peer, sends) = (world.me(), world.peer(mine.peer as usize)?, mine.sends != 0);
     let (sender, receiver) = if sends { (me, peer) } else { (peer, me) };
     let label = Label { sends: mine.count, expects: mine.count, call: mine.call, note: mine.tag };
-    let Channels { lanes, piece_bytes, .. } = channels;
+    let Channels { fifos, piece_bytes, .. } = channels;
 
     let mut index = block.index() - mine.first_block as usize;
     while index == 0 || index * piece_bytes < mine.data.len() {
         let start = index * piece_bytes;
         let piece = mine.data.slice(start..mine.data.len().min(start + piece_bytes));
-        let lane = |rank: Peer| rank.rank() * lanes + (index & (lanes - 1));
+        let fifo = |rank: Peer| rank.rank() * fifos + (index & (fifos - 1));
         let (filled, emptied) =
-            (comm.signal(2 * lane(sender))?, comm.signal(2 * lane(receiver) + 1)?);
+            (comm.signal(2 * fifo(sender))?, comm.signal(2 * fifo(receiver) + 1)?);
         // The shadow of the signal that an end waits on counts its pieces.
         let awaited = if sends { emptied } else { filled };
         let done = gin.shadow(awaited);
@@ -97,7 +97,7 @@ pub fn transfer(
 
         let turn = done as usize % SLOTS;
         let slot =
-            channels.slots.row(lane(sender) * SLOTS + turn, piece_bytes).slice(..piece.len());
+            channels.slots.row(fifo(sender) * SLOTS + turn, piece_bytes).slice(..piece.len());
         let label_word = |word| channels.labels.at(2 * (sender.rank() * SLOTS + turn) + word);
         if sends {
             if index == 0 {

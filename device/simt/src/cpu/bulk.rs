@@ -92,7 +92,7 @@ pub fn barrier(buffer: u32, index: usize) -> Barrier {
 /// # Safety
 /// `barrier` is the caller's, and is not open.
 pub unsafe fn open(barrier: Barrier) {
-    // SAFETY: the caller vouches for the word.
+    // SAFETY: the caller guarantees the word.
     unsafe { barrier.write(0) }
 }
 
@@ -101,7 +101,7 @@ pub unsafe fn open(barrier: Barrier) {
 /// # Safety
 /// `barrier` is open, and no load is under way on it.
 pub unsafe fn close(barrier: Barrier) {
-    // SAFETY: the caller vouches for the word.
+    // SAFETY: the caller guarantees the word.
     unsafe { barrier.write_bytes(BlockState::POISON, 1) }
 }
 
@@ -121,7 +121,7 @@ pub fn fence_shared() {}
 pub unsafe fn load(to: *mut u8, from: *const u8, bytes: u32, barrier: Barrier) {
     check(to, from, bytes);
     let bytes = bytes as usize;
-    // SAFETY: the caller vouches for the range.
+    // SAFETY: the caller guarantees the range.
     unsafe { to.write_bytes(BlockState::POISON, bytes) };
     with_engine(|mut engine| engine.loads.push((barrier, Transfer { to, from, bytes })));
 }
@@ -135,7 +135,7 @@ pub unsafe fn has_landed(barrier: Barrier, parity: u32) -> bool {
         let index = engine.loads.iter().position(|load| load.0 == barrier)?;
         Some(engine.loads.swap_remove(index).1)
     });
-    // SAFETY: `load`'s caller vouched for the ranges, and this one for the barrier.
+    // SAFETY: `load`'s caller guaranteed the ranges, and this one for the barrier.
     unsafe {
         if let Some(Transfer { to, from, bytes }) = load {
             racy::copy(to, from, bytes);
@@ -165,7 +165,7 @@ pub fn await_reads<const SPARED: usize>() {
         let mine = engine.stores.iter_mut().rev().filter(|store| store.thread == me);
         for store in mine.skip(SPARED).take_while(|store| store.data.is_none()) {
             let Transfer { from, bytes, .. } = store.transfer;
-            // SAFETY: `store`'s caller vouched for the range, which only this OS thread touches.
+            // SAFETY: `store`'s caller guaranteed the range, which only this OS thread touches.
             store.data = Some(unsafe { std::slice::from_raw_parts(from, bytes) }.to_vec());
         }
     });
@@ -179,7 +179,7 @@ pub fn await_writes() {
         for Store { transfer, data, .. } in engine.stores.extract_if(.., |store| store.thread == me)
         {
             let from = data.as_ref().map_or(transfer.from, |data| data.as_ptr());
-            // SAFETY: `store`'s caller vouched for the ranges.
+            // SAFETY: `store`'s caller guaranteed the ranges.
             unsafe { racy::copy(transfer.to, from, transfer.bytes) };
         }
     });

@@ -53,7 +53,7 @@ impl Kernel {
         report: &(dyn Fn(Failure) + Sync),
     ) {
         let address = params.expose_provenance();
-        // SAFETY: the caller vouches for the parameters, which the lanes only read.
+        // SAFETY: the caller guarantees the parameters, which the lanes only read.
         unsafe {
             match self.emulate {
                 Emulate::Linked(lane) => {

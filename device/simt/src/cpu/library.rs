@@ -78,7 +78,7 @@ impl Text {
     /// # Safety
     /// The string that it was made of outlives `'a`.
     unsafe fn get<'a>(self) -> &'a str {
-        // SAFETY: the caller vouches for the lifetime.
+        // SAFETY: the caller guarantees the lifetime.
         unsafe { str::from_utf8_unchecked(std::slice::from_raw_parts(self.0, self.1)) }
     }
 }
@@ -144,7 +144,7 @@ impl Exports {
             let (file, message) = unsafe { (file.get().to_owned(), message.get().to_owned()) };
             report(Failure { kind, block, thread, file, line, message });
         }
-        // SAFETY: the caller vouches for the parameters.
+        // SAFETY: the caller guarantees the parameters.
         unsafe { (self.run)(kernel, grid, params, routes, Reporter { report: &report, call }) }
     }
 }

@@ -23,7 +23,7 @@ unsafe impl Pod for Wide {}
 /// `from` is valid for reads and `to` for writes of `bytes` bytes.
 #[inline(always)]
 pub unsafe fn copy(to: *mut u8, from: *const u8, bytes: usize, rank: usize, threads: usize) {
-    // SAFETY: the caller vouches for both ranges.
+    // SAFETY: the caller guarantees both ranges.
     unsafe { copy_to(move || to, to.addr(), from, bytes, rank, threads) }
 }
 

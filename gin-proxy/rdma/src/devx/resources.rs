@@ -52,7 +52,7 @@ impl Umem {
             dmabuf_fd,
         };
         let register = entry!(nic.api(), mlx5dv_devx_umem_reg_ex)?;
-        // SAFETY: the caller vouches for the memory.
+        // SAFETY: the caller guarantees the memory.
         let handle =
             made("mlx5dv_devx_umem_reg_ex", unsafe { register(nic.context(), &raw mut wish) })?;
         Ok(Arc::new(Self { handle, nic: nic.clone() }))

@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 
 use warpwire_rdma::sys::*;
 
-use super::{Context, Public, pointer, post, release, shared};
+use super::{OpenedDevice, Public, pointer, post, release, shared};
 use crate::address::{Fabric, GID_TABLE_LEN};
 use crate::control;
 use crate::devx::LOG_MOST_CQES;
@@ -75,7 +75,7 @@ pub(super) fn open_with(device: *mut ibv_device, devx: bool) -> Result<*mut ibv_
         num_comp_vectors: 1,
         ..Default::default()
     };
-    Ok(context.hand_out(&opened.shared.clone(), Context { _opened: opened, devx }))
+    Ok(context.hand_out(&opened.shared.clone(), OpenedDevice { _opened: opened, devx }))
 }
 
 pub(super) unsafe extern "C" fn close(context: *mut ibv_context) -> c_int {

@@ -83,13 +83,13 @@ unsafe fn release<C: Public>(handle: *mut C, destroyed: Result) -> c_int {
     status(destroyed.map(|()| drop(Box::from_raw(handle.cast::<Handle<C, C::Own>>()))))
 }
 
-struct Context {
+struct OpenedDevice {
     _opened: Opened,
     devx: bool,
 }
 
 impl Public for ibv_context {
-    type Own = Context;
+    type Own = OpenedDevice;
 }
 
 /// # Safety

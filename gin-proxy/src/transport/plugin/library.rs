@@ -89,7 +89,7 @@ struct Connected(Object, Option<c_int>, Arc<Library>);
 /// The library's code runs. If it exports `warpwire_plugin`, it keeps to the header.
 pub unsafe fn load(path: &str, options: &str) -> io::Result<Arc<dyn Transport>> {
     let refuse = |why: String| Err(io::Error::other(why));
-    // SAFETY: the caller vouches for the library, which stays loaded, and so for its table. Nothing
+    // SAFETY: the caller guarantees the library, which stays loaded, and so for its table. Nothing
     // past the version and the size is read until those are known.
     unsafe {
         let flags = libc::RTLD_NOW | libc::RTLD_LOCAL | libc::RTLD_NODELETE;
@@ -186,7 +186,7 @@ impl Channel for Connected {
             iov_len: part.len(),
         };
         let parts: Vec<_> = parts.iter().map(part).collect();
-        // SAFETY: the channel is open, and the caller vouches for the parts.
+        // SAFETY: the channel is open, and the caller guarantees the parts.
         count(unsafe { (self.2.table.send)(self.0.0, parts.as_ptr(), parts.len()) })
     }
 

@@ -1,4 +1,4 @@
-//! The tasks of the lanes that carry large transfers.
+//! The tasks of the substreams that carry large transfers.
 
 use std::io;
 use std::os::fd::BorrowedFd;
@@ -10,9 +10,9 @@ use crossbeam_channel::{Receiver, Sender, TryRecvError};
 use warpwire_task::{Idler, Runner, Step, Task};
 
 use super::connection::Order;
-use super::lane::Lane;
+use super::substream::Substream;
 
-/// A lane with its own task.
+/// A substream with its own task.
 pub(super) struct Bulk {
     orders: Option<Sender<(u32, Order)>>,
     abandon: Arc<AtomicBool>,
@@ -22,7 +22,7 @@ pub(super) struct Bulk {
 }
 
 struct Worker {
-    lane: Lane,
+    substream: Substream,
     orders: Receiver<(u32, Order)>,
     abandon: Arc<AtomicBool>,
     moved: Arc<AtomicBool>,
@@ -40,33 +40,33 @@ impl Task for Worker {
                 return Step::Finished;
             }
             match self.orders.try_recv() {
-                Ok((peer, order)) => self.lane.order(peer, order),
-                Err(TryRecvError::Disconnected) if self.lane.close() => return Step::Finished,
+                Ok((peer, order)) => self.substream.order(peer, order),
+                Err(TryRecvError::Disconnected) if self.substream.close() => return Step::Finished,
                 Err(_) => break,
             }
         }
-        if self.lane.poll() {
+        if self.substream.poll() {
             self.moved.store(true, Ordering::Relaxed);
             return Step::Worked;
         }
-        Step::Idle { watching: self.lane.is_watching(), timer: None }
+        Step::Idle { watching: self.substream.is_watching(), timer: None }
     }
 
     fn readiness(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.lane.readiness())
+        Some(self.substream.readiness())
     }
 
     fn has_work(&mut self) -> bool {
-        self.lane.has_work()
+        self.substream.has_work()
     }
 }
 
 impl Bulk {
-    pub(super) fn spawn(lane: Lane, alert: Duration) -> io::Result<Self> {
+    pub(super) fn spawn(substream: Substream, alert: Duration) -> io::Result<Self> {
         let (orders, queued) = crossbeam_channel::unbounded();
         let [abandon, moved] = [false; 2].map(|flag| Arc::new(AtomicBool::new(flag)));
         let worker =
-            Worker { lane, orders: queued, abandon: abandon.clone(), moved: moved.clone() };
+            Worker { substream, orders: queued, abandon: abandon.clone(), moved: moved.clone() };
         let runner = Runner::start(worker, Idler::new(alert)?)?;
         Ok(Self { orders: Some(orders), abandon, moved, runner })
     }
@@ -80,10 +80,10 @@ impl Bulk {
         self.moved.load(Ordering::Relaxed) && self.moved.swap(false, Ordering::Relaxed)
     }
 
-    /// Lets the task end once its lane has closed, and says whether it has.
+    /// Lets the task end once its substream has closed, and says whether it has.
     pub(super) fn close(&mut self) -> bool {
         if let Some(orders) = self.orders.take() {
-            // In this order, or the lane could find the channel open and go back to sleep.
+            // In this order, or the substream could find the channel open and go back to sleep.
             drop(orders);
             self.wake();
         }

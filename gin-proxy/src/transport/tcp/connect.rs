@@ -28,14 +28,15 @@ pub struct Greeting {
     pub to: u32,
     /// The engine, which is the same on both.
     pub engine: u32,
-    /// The lane.
-    pub lane: u32,
+    /// The substream.
+    pub substream: u32,
 }
 
 impl Greeting {
     fn fields(self) -> [u8; 20] {
         bytemuck::cast(
-            [warpwire_abi::VERSION, self.from, self.to, self.engine, self.lane].map(u32::to_le),
+            [warpwire_abi::VERSION, self.from, self.to, self.engine, self.substream]
+                .map(u32::to_le),
         )
     }
 
@@ -51,8 +52,9 @@ impl Greeting {
     /// The greeting in `bytes`, if its version and its proof are right.
     pub(super) fn verify(bytes: &[u8], key: &[u8; 32]) -> Option<Self> {
         let (fields, proof) = bytes.split_first_chunk::<20>()?;
-        let [_, from, to, engine, lane] = bytemuck::cast::<_, [u32; 5]>(*fields).map(u32::from_le);
-        let greeting = Self { from, to, engine, lane };
+        let [_, from, to, engine, substream] =
+            bytemuck::cast::<_, [u32; 5]>(*fields).map(u32::from_le);
+        let greeting = Self { from, to, engine, substream };
         (greeting.fields() == *fields && greeting.proof(key, "dial") == *proof).then_some(greeting)
     }
 }

@@ -21,7 +21,7 @@ pub(crate) enum Kind {
     Answer,
     /// The oldest read named a window that is gone.
     NoAnswer,
-    /// Go on only when `value` writes have come in on lane `at.window`.
+    /// Go on only when `value` writes have come in on substream `at.window`.
     After,
     /// Nothing follows.
     Goodbye,
@@ -49,10 +49,10 @@ impl Frame {
         Self::transfer(kind, Place::default(), 0)
     }
 
-    pub(crate) fn after(lane: usize, writes: u64) -> Self {
+    pub(crate) fn after(substream: usize, writes: u64) -> Self {
         Self {
             value: writes,
-            ..Self::transfer(Kind::After, Place { window: lane as u32, offset: 0 }, 0)
+            ..Self::transfer(Kind::After, Place { window: substream as u32, offset: 0 }, 0)
         }
     }
 

@@ -122,7 +122,7 @@ pub fn frames(input: &[u8]) -> usize {
 /// `address` is valid for `MEMORY_BYTES`.
 unsafe fn receive<'a>(address: u64, pieces: impl Iterator<Item = &'a [u8]>) -> std::io::Result<()> {
     let windows = Arc::new(Windows::default());
-    // SAFETY: the caller vouches for the memory, and the table ends with this call.
+    // SAFETY: the caller guarantees the memory, and the table ends with this call.
     windows.insert(WINDOW, unsafe { Region::new(address, OPEN, Arc::new(())) });
     let shared = Tcp::new(1, 1, Vec::<(_, _, super::Socket)>::new(), windows, None, false)
         .expect("no transport")
@@ -136,7 +136,7 @@ unsafe fn receive<'a>(address: u64, pieces: impl Iterator<Item = &'a [u8]>) -> s
     connection.order(Order::read(read, address + ANSWER.start as u64, false, &receipt));
 
     let (connection, landing) = (&mut connection, &mut Landing::InPlace);
-    let mut receiving = Receiving { connection, landing, shared: &shared, lane: 0 };
+    let mut receiving = Receiving { connection, landing, shared: &shared, substream: 0 };
     for piece in pieces {
         // The socket fills only once the receiver has stopped for good.
         if peer.write_all(piece).is_err() {

@@ -1,4 +1,4 @@
-//! How a lane touches this rank's windows: in place, or through staging and the inbox.
+//! How a substream touches this rank's windows: in place, or through staging and the receive ring.
 
 use std::any::Any;
 use std::collections::VecDeque;
@@ -12,7 +12,7 @@ use warpwire_task::Backlog;
 use super::frame::violation;
 use super::staging::{Lease, Pool};
 use crate::windows::Bounds;
-use crate::{Inbox, Region, Windows};
+use crate::{ReceiveRing, Region, Windows};
 
 /// Staging for what arrives.
 pub(super) const LANDING_BYTES: usize = 2 << 20;
@@ -24,7 +24,7 @@ pub(super) const REPLY_BYTES: usize = 1 << 20;
 pub(super) type Hold = Box<dyn Any + Send>;
 
 pub(crate) struct Staged {
-    inbox: Arc<Inbox>,
+    receive_ring: Arc<ReceiveRing>,
     arrivals: Pool,
     replies: Pool,
     /// Each is dropped once the GPU has got to its position.
@@ -68,19 +68,23 @@ pub(crate) fn locate(
 }
 
 impl Staged {
-    /// Takes this many bytes of the inbox's staging for arrivals, and for replies.
-    pub(crate) fn new(inbox: Arc<Inbox>, arrivals: usize, replies: usize) -> io::Result<Self> {
-        let pool = |bytes| Some(Pool::new(inbox.take_staging(bytes)?, bytes));
+    /// Takes this many bytes of the receive ring's staging for arrivals, and for replies.
+    pub(crate) fn new(
+        receive_ring: Arc<ReceiveRing>,
+        arrivals: usize,
+        replies: usize,
+    ) -> io::Result<Self> {
+        let pool = |bytes| Some(Pool::new(receive_ring.take_staging(bytes)?, bytes));
         let pools = pool(arrivals).zip(pool(replies));
         let (arrivals, replies) =
-            pools.ok_or_else(|| io::Error::other("the inbox has too little staging"))?;
-        Ok(Self { inbox, arrivals, replies, holds: VecDeque::new() })
+            pools.ok_or_else(|| io::Error::other("the receive ring has too little staging"))?;
+        Ok(Self { receive_ring, arrivals, replies, holds: VecDeque::new() })
     }
 
     /// Gives the GPU a delivery, if there is room just now, and returns the position after it.
     /// `hold` is kept until then.
     pub(crate) fn push(&mut self, delivery: Delivery, hold: impl Any + Send) -> Option<u32> {
-        let position = self.inbox.push(delivery)?;
+        let position = self.receive_ring.push(delivery)?;
         self.holds.push_back((position, Box::new(hold)));
         Some(position)
     }
@@ -88,8 +92,11 @@ impl Staged {
     /// Lets go of what the GPU is done with, and says whether there was any.
     pub(crate) fn reap(&mut self) -> bool {
         let before = self.holds.len();
-        while self.holds.pop_front_if(|(position, _)| self.inbox.has_applied(*position)).is_some() {
-        }
+        while self
+            .holds
+            .pop_front_if(|(position, _)| self.receive_ring.has_applied(*position))
+            .is_some()
+        {}
         self.holds.len() < before
     }
 
@@ -113,22 +120,22 @@ impl Staged {
     }
 
     pub(crate) fn has_applied(&self, position: u32) -> bool {
-        self.inbox.has_applied(position)
+        self.receive_ring.has_applied(position)
     }
 }
 
 impl Drop for Staged {
-    /// A lane that is abandoned cannot take its deliveries back, so their memory must never be freed.
+    /// A substream that is abandoned cannot take its deliveries back, so their memory must never be freed.
     fn drop(&mut self) {
-        let pending = self.holds.drain(..).filter(|(at, _)| !self.inbox.has_applied(*at));
+        let pending = self.holds.drain(..).filter(|(at, _)| !self.receive_ring.has_applied(*at));
         pending.for_each(std::mem::forget);
     }
 }
 
 impl Landing {
-    pub(super) fn new(inbox: Option<&Arc<Inbox>>) -> io::Result<Self> {
-        let Some(inbox) = inbox.cloned() else { return Ok(Self::InPlace) };
-        Staged::new(inbox, LANDING_BYTES, REPLY_BYTES).map(Self::Staged)
+    pub(super) fn new(receive_ring: Option<&Arc<ReceiveRing>>) -> io::Result<Self> {
+        let Some(receive_ring) = receive_ring.cloned() else { return Ok(Self::InPlace) };
+        Staged::new(receive_ring, LANDING_BYTES, REPLY_BYTES).map(Self::Staged)
     }
 
     /// A target for `bytes` bytes at `to` in a window, if there is room just now.
@@ -142,7 +149,7 @@ impl Landing {
     }
 
     /// Carries out a delivery that is immediate or copies nothing, or gives any to the GPU. If the
-    /// inbox is full, it returns false and leaves `hold` alone.
+    /// receive ring is full, it returns false and leaves `hold` alone.
     ///
     /// # Safety
     /// The delivery's addresses are valid while `hold` lives.
@@ -150,12 +157,12 @@ impl Landing {
         match self {
             _ if delivery.bytes == 0 && delivery.add_at == 0 => *hold = None,
             Self::InPlace => {
-                // SAFETY: the caller vouches for the addresses.
+                // SAFETY: the caller guarantees the addresses.
                 unsafe { apply(delivery) };
                 *hold = None;
             }
             Self::Staged(staged) => {
-                let Some(position) = staged.inbox.push(delivery) else { return false };
+                let Some(position) = staged.receive_ring.push(delivery) else { return false };
                 staged.holds.extend(hold.take().map(|hold| (position, hold)));
             }
         }
@@ -184,7 +191,7 @@ impl Landing {
 
 /// The CPU's version of the device's `copy` and `add`.
 unsafe fn apply(Delivery { to, from, bytes, add_at, add, .. }: Delivery) {
-    // SAFETY: the caller vouches for the addresses.
+    // SAFETY: the caller guarantees the addresses.
     unsafe {
         match bytes {
             8 if to.is_multiple_of(8) => {

@@ -1,12 +1,12 @@
 //! The TCP transport. A plugin's channels can stand in for its sockets.
 //!
-//! Each pair of engines has several connections, or *lanes*. The engine's own thread drives the
+//! Each pair of engines has several connections, or *substreams*. The engine's own thread drives the
 //! first, which carries small transfers and every addition. Large transfers are cut into frames and
-//! dealt over the other lanes, each with a task of its own. Before an addition, the sender says
+//! dealt over the other substreams, each with a task of its own. Before an addition, the sender says
 //! how many frames it has put on each of those, and the receiver holds the addition until they are in.
 //!
 //! The receiver checks every frame against its window table. Where the CPU cannot touch windows, it
-//! goes through pinned staging and the [`Inbox`].
+//! goes through pinned staging and the [`ReceiveRing`].
 
 mod bulk;
 mod channels;
@@ -16,11 +16,11 @@ pub(super) mod frame;
 pub(crate) mod fuzz;
 mod interfaces;
 pub(super) mod landing;
-mod lane;
 mod receipt;
 mod receive;
 mod socket;
 pub(super) mod staging;
+mod substream;
 
 use std::io;
 use std::os::fd::BorrowedFd;
@@ -40,36 +40,36 @@ use warpwire_task::Waker;
 use self::bulk::Bulk;
 use self::connection::Order;
 use self::frame::{Frame, Kind};
-use self::lane::Lane;
 use self::receipt::Receipt;
-use super::{Event, Motion, Token, Transport, Work};
-use crate::{Inbox, Windows};
+use self::substream::Substream;
+use super::{Event, Opcode, Token, Transport, Work};
+use crate::{ReceiveRing, Windows};
 
-/// From this size on, a transfer leaves the first lane.
+/// From this size on, a transfer leaves the first substream.
 const BULK_BYTES: u64 = 128 << 10;
-/// How long a lane's thread polls after its last work, if the machine has cores to spare.
+/// How long a substream's thread polls after its last work, if the machine has cores to spare.
 const BULK_ALERT: Duration = Duration::from_micros(100);
 
-/// The pinned memory that each lane takes from the inbox.
-pub const LANE_STAGING_BYTES: usize = landing::LANDING_BYTES + landing::REPLY_BYTES;
+/// The pinned memory that each substream takes from the receive ring.
+pub const SUBSTREAM_STAGING_BYTES: usize = landing::LANDING_BYTES + landing::REPLY_BYTES;
 
-/// What the lanes of one transport have in common.
+/// What the substreams of one transport have in common.
 struct Shared {
     windows: Arc<Windows>,
-    inbox: Option<Arc<Inbox>>,
+    receive_ring: Option<Arc<ReceiveRing>>,
     peers: Vec<Peer>,
-    /// How many peers are lost. When it grows, each lane looks at all its connections.
+    /// How many peers are lost. When it grows, each substream looks at all its connections.
     losses: AtomicU64,
     events: Sender<Event>,
     engine: std::sync::OnceLock<Waker>,
 }
 
 struct Peer {
-    /// For each lane, how many of this peer's writes have landed or are in the inbox.
+    /// For each substream, how many of this peer's writes have landed or are in the receive ring.
     landed: Box<[AtomicU64]>,
-    /// For each lane, whether it has closed, so that `landed` is final.
+    /// For each substream, whether it has closed, so that `landed` is final.
     ended: Box<[AtomicBool]>,
-    /// One of its lanes has broken, so all must stop: no later addition may vouch for lost bytes.
+    /// One of its substreams has broken, so all must stop: no later addition may guarantee lost bytes.
     lost: AtomicBool,
 }
 
@@ -97,55 +97,58 @@ impl Shared {
 
 /// One engine's connections.
 pub struct Tcp {
-    first: Lane,
+    first: Substream,
     bulk: Vec<Bulk>,
     next_bulk: usize,
-    /// For each peer and bulk lane: writes sent, and how many the peer has been told to wait for.
+    /// For each peer and bulk substream: writes sent, and how many the peer has been told to wait for.
     sent: Vec<Vec<(u64, u64)>>,
     shared: Arc<Shared>,
     events: Receiver<Event>,
 }
 
 impl Tcp {
-    /// Takes connected sockets, as `(peer, lane, socket)`, for a world of `ranks`.
+    /// Takes connected sockets, as `(peer, substream, socket)`, for a world of `ranks`.
     ///
-    /// A rank that sends to itself has two sockets on each lane: the ends of one connection.
+    /// A rank that sends to itself has two sockets on each substream: the ends of one connection.
     pub fn new(
         ranks: usize,
-        lanes: usize,
+        substreams: usize,
         sockets: Vec<(usize, usize, impl Into<Socket>)>,
         windows: Arc<Windows>,
-        inbox: Option<Arc<Inbox>>,
+        receive_ring: Option<Arc<ReceiveRing>>,
         spare_cores: bool,
     ) -> io::Result<Self> {
         let peer = |_| Peer {
-            landed: (0..lanes).map(|_| AtomicU64::new(0)).collect(),
-            ended: (0..lanes).map(|_| AtomicBool::new(false)).collect(),
+            landed: (0..substreams).map(|_| AtomicU64::new(0)).collect(),
+            ended: (0..substreams).map(|_| AtomicBool::new(false)).collect(),
             lost: AtomicBool::new(false),
         };
         let (sender, events) = crossbeam_channel::unbounded();
         let peers = (0..ranks).map(peer).collect();
         let shared = Arc::new(Shared {
             windows,
-            inbox,
+            receive_ring,
             peers,
             losses: AtomicU64::new(0),
             events: sender,
             engine: Default::default(),
         });
-        let mut all: Vec<_> =
-            (0..lanes).map(|lane| Lane::new(lane, shared.clone())).collect::<io::Result<_>>()?;
-        for (peer, lane, socket) in sockets {
-            all[lane].add(peer as u32, socket.into())?;
+        let mut all: Vec<_> = (0..substreams)
+            .map(|substream| Substream::new(substream, shared.clone()))
+            .collect::<io::Result<_>>()?;
+        for (peer, substream, socket) in sockets {
+            all[substream].add(peer as u32, socket.into())?;
         }
         let alert = if spare_cores { BULK_ALERT } else { Duration::ZERO };
-        let bulk: Vec<_> =
-            all.drain(1..).map(|lane| Bulk::spawn(lane, alert)).collect::<io::Result<_>>()?;
+        let bulk: Vec<_> = all
+            .drain(1..)
+            .map(|substream| Bulk::spawn(substream, alert))
+            .collect::<io::Result<_>>()?;
         let sent = vec![vec![(0, 0); bulk.len()]; ranks];
         Ok(Self { first: all.remove(0), bulk, next_bulk: 0, sent, shared, events })
     }
 
-    /// Cuts a transfer into frames. Returns the last if it is for the first lane, so that an
+    /// Cuts a transfer into frames. Returns the last if it is for the first substream, so that an
     /// addition can ride on it.
     fn transfer(&mut self, work: &Work, receipt: &Receipt) -> Option<Order> {
         let mut last = None;
@@ -153,16 +156,16 @@ impl Tcp {
             let bytes = (work.bytes - start).min(MAX_PAYLOAD as u64) as u32;
             let at = Place { offset: work.remote.offset + start, ..work.remote };
             let frame = |kind| Frame::transfer(kind, at, bytes);
-            let order = match work.motion {
-                Motion::None => break,
-                Motion::Value(value) => {
+            let order = match work.opcode {
+                Opcode::None => break,
+                Opcode::Value(value) => {
                     Order::send(Frame { value, ..frame(Kind::Value) }, 0, receipt)
                 }
-                Motion::Write(from) => Order::send(frame(Kind::Write), from + start, receipt),
-                Motion::ReadToStaging(to) => {
+                Opcode::Write(from) => Order::send(frame(Kind::Write), from + start, receipt),
+                Opcode::ReadToStaging(to) => {
                     Order::read(frame(Kind::Read), to + start, false, receipt)
                 }
-                Motion::ReadToWindow(to) => {
+                Opcode::ReadToWindow(to) => {
                     Order::read(frame(Kind::Read), to + start, true, receipt)
                 }
             };
@@ -174,13 +177,13 @@ impl Tcp {
             }
             self.next_bulk = (self.next_bulk + 1) % self.bulk.len();
             self.sent[work.peer as usize][self.next_bulk].0 +=
-                u64::from(matches!(work.motion, Motion::Write(_)));
+                u64::from(matches!(work.opcode, Opcode::Write(_)));
             self.bulk[self.next_bulk].order(work.peer, order);
         }
         last
     }
 
-    /// Makes the peer hold the first lane until the bulk writes so far are in.
+    /// Makes the peer hold the first substream until the bulk writes so far are in.
     fn fence(&mut self, peer: u32, receipt: &Receipt) {
         for (index, (sent, told)) in self.sent[peer as usize].iter_mut().enumerate() {
             if std::mem::replace(told, *sent) != *sent {
@@ -196,7 +199,7 @@ impl Transport for Tcp {
         for work in batch {
             let mut last = self.transfer(work, &receipt);
             if let Some(add) = work.add {
-                // A weak addition on a small write needs nothing from the other lanes.
+                // A weak addition on a small write needs nothing from the other substreams.
                 if !add.weak || work.bytes >= BULK_BYTES {
                     self.fence(work.peer, &receipt);
                 }

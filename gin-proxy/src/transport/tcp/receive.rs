@@ -37,11 +37,11 @@ pub(super) struct Receiver {
 enum State {
     #[default]
     Header,
-    /// The frame may have to wait: for staging, or for the other lanes.
+    /// The frame may have to wait: for staging, or for the other substreams.
     Begin(Frame),
     /// `left` more bytes go to `address`, or nowhere if that is zero.
     Payload { address: u64, left: usize, end: End },
-    /// The frame may have to wait for room in the inbox.
+    /// The frame may have to wait for room in the receive ring.
     End(End),
 }
 
@@ -55,16 +55,16 @@ struct Question {
     bytes: u32,
     /// Where the bytes are, unless the window is gone.
     source: Option<(u64, Arc<Region>)>,
-    /// Where the GPU is copying them, and the inbox's position after that.
+    /// Where the GPU is copying them, and the receive ring's position after that.
     staged: Option<(Arc<Lease>, u32)>,
 }
 
-/// What a connection's lane lends it.
+/// What a connection's substream lends it.
 pub(super) struct Receiving<'a> {
     pub(super) connection: &'a mut Connection,
     pub(super) landing: &'a mut Landing,
     pub(super) shared: &'a Shared,
-    pub(super) lane: usize,
+    pub(super) substream: usize,
 }
 
 impl Receiver {
@@ -218,13 +218,13 @@ impl Receiving<'_> {
                 Ok(Some(State::Header))
             }
             Kind::After => {
-                let (peer, lane) =
+                let (peer, substream) =
                     (&self.shared.peers[self.connection.peer as usize], at.window as usize);
-                let landed = peer.landed.get(lane).ok_or_else(|| {
+                let landed = peer.landed.get(substream).ok_or_else(|| {
                     violation(format!("it named lane {}, which does not exist", at.window))
                 })?;
-                // These acquire the other lane's store in `serve`, and its add in `end`.
-                let ended = peer.ended[lane].load(Ordering::Acquire);
+                // These acquire the other substream's store in `serve`, and its add in `end`.
+                let ended = peer.ended[substream].load(Ordering::Acquire);
                 if landed.load(Ordering::Acquire) >= value {
                     return Ok(Some(State::Header));
                 }
@@ -249,8 +249,8 @@ impl Receiving<'_> {
         }
         match end.kind {
             Kind::Answer => self.landing.keep(self.connection.answered()),
-            Kind::Write if self.lane > 0 => {
-                self.shared.peers[self.connection.peer as usize].landed[self.lane]
+            Kind::Write if self.substream > 0 => {
+                self.shared.peers[self.connection.peer as usize].landed[self.substream]
                     .fetch_add(1, Ordering::Release);
                 self.shared.wake_engine();
             }
@@ -309,7 +309,7 @@ impl Receiving<'_> {
 /// `to` is valid for writes of `bytes`. A kernel may be reading it, so no reference to it is made.
 unsafe fn receive(connection: &mut Connection, to: *mut u8, bytes: usize) -> io::Result<usize> {
     while connection.readable {
-        // SAFETY: the caller vouches for the range.
+        // SAFETY: the caller guarantees the range.
         match unsafe { connection.socket.receive(to, bytes) } {
             Ok(0) => {
                 return Err(io::Error::new(

@@ -1,4 +1,4 @@
-//! Hands out pieces of a lane's pinned memory. They come back in any order.
+//! Hands out pieces of a substream's pinned memory. They come back in any order.
 
 use std::sync::Arc;
 

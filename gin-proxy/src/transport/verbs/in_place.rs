@@ -10,7 +10,7 @@ use super::batches::{Batches, Ticket};
 use super::link::Link;
 use super::pinned::Pinned;
 use super::request::{Keyed, Request, Verb, WINDOW};
-use crate::transport::{Motion, Work};
+use crate::transport::{Opcode, Work};
 use crate::{Region, Windows};
 
 /// What one batch is translated with. Keys can change between batches, so it lasts no longer.
@@ -77,14 +77,14 @@ impl Translator<'_> {
         while start < work.bytes {
             let at = Place { offset: work.remote.offset + start, ..work.remote };
             let (remote, there) = self.remote(work.peer, at, false)?;
-            let (verb, here) = match work.motion {
-                Motion::None => break,
-                Motion::Value(value) => (Verb::Inline(value >> (8 * start)), 8),
-                Motion::Write(from) => {
+            let (verb, here) = match work.opcode {
+                Opcode::None => break,
+                Opcode::Value(value) => (Verb::Inline(value >> (8 * start)), 8),
+                Opcode::Write(from) => {
                     self.local(window, from + start).map(|(from, run)| (Verb::Write(from), run))?
                 }
-                Motion::ReadToStaging(to) => (Verb::Read(self.staging.local(to + start)), u64::MAX),
-                Motion::ReadToWindow(to) => {
+                Opcode::ReadToStaging(to) => (Verb::Read(self.staging.local(to + start)), u64::MAX),
+                Opcode::ReadToWindow(to) => {
                     let (local, run) = self.local(window, to + start)?;
                     batches.end_with(ticket, self.flush(work.window, to + start)?);
                     (Verb::Read(local), run)

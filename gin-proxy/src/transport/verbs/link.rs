@@ -8,7 +8,7 @@ use warpwire_task::clock::Instant;
 
 use super::batches::Batches;
 use super::control::Step;
-use super::queue::{CHAIN, Queue};
+use super::queue::{CHAIN, QueuePair};
 use super::request::{self, Keyed, Request, Verb, WINDOW};
 
 /// The longest pause between attempts to connect again.
@@ -16,7 +16,7 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(50);
 
 pub(super) struct Link {
     pub(super) peer: u32,
-    pub(super) queue: Queue,
+    pub(super) queue: QueuePair,
     /// Oldest first. The first `posted` are with the NIC.
     requests: VecDeque<Request>,
     posted: usize,
@@ -77,7 +77,7 @@ impl Link {
     /// The first PSN of every link. It is near the end, so that every job sees the numbers wrap.
     pub(super) const FIRST_PSN: u32 = 0xff_ff00;
 
-    pub(super) fn new(peer: u32, queue: Queue) -> Self {
+    pub(super) fn new(peer: u32, queue: QueuePair) -> Self {
         Self {
             peer,
             queue,

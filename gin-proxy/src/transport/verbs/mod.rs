@@ -33,10 +33,10 @@ use warpwire_rdma::Nic;
 use self::control::{Control, Message};
 use self::link::Failure;
 use self::request::Keyed;
-use super::tcp::LANE_STAGING_BYTES;
+use super::tcp::SUBSTREAM_STAGING_BYTES;
 use super::tcp::landing::Staged;
 use super::{Event, Token, Transport, Work};
-use crate::{Inbox, Region, Windows};
+use crate::{ReceiveRing, Region, Windows};
 
 /// The most bytes in one request, even if the port takes more.
 const LONGEST: u32 = 1 << 30;
@@ -55,9 +55,9 @@ pub struct VerbsSpec {
     pub sockets: Vec<(usize, TcpStream)>,
     /// The rank's windows.
     pub windows: Arc<Windows>,
-    /// Where the NIC cannot reach those: the inbox, and its memory. This takes
-    /// [`LANE_STAGING_BYTES`] of that.
-    pub inbox: Option<(Arc<Inbox>, Arc<Pinned>)>,
+    /// Where the NIC cannot reach those: the receive ring, and its memory. This takes
+    /// [`SUBSTREAM_STAGING_BYTES`] of that.
+    pub receive_ring: Option<(Arc<ReceiveRing>, Arc<Pinned>)>,
 }
 
 /// What a transport's groups have in common.
@@ -114,10 +114,10 @@ pub struct Verbs {
 impl Verbs {
     /// A transport without groups, and the way to give it some.
     pub fn new(spec: VerbsSpec) -> io::Result<(Self, Groups)> {
-        let VerbsSpec { me, nic, reports_psns, sockets, windows, inbox } = spec;
+        let VerbsSpec { me, nic, reports_psns, sockets, windows, receive_ring } = spec;
         let sockets = sockets.into_iter().map(|(peer, socket)| (peer as u32, socket)).collect();
-        let landing = inbox.map(|(inbox, memory)| {
-            Staged::new(inbox, 0, LANE_STAGING_BYTES).map(|staged| (staged, memory))
+        let landing = receive_ring.map(|(receive_ring, memory)| {
+            Staged::new(receive_ring, 0, SUBSTREAM_STAGING_BYTES).map(|staged| (staged, memory))
         });
         let sink = Pinned::allocate(&nic, 8)?;
         let shared = Shared {

@@ -68,7 +68,7 @@ pub(super) struct Path {
     pub(super) traffic_class: u8,
 }
 
-pub(super) struct Queue {
+pub(super) struct QueuePair {
     pair: NonNull<sys::ibv_qp>,
     completions: Arc<Completions>,
     /// The most requests that are posted and not known to be complete.
@@ -79,9 +79,9 @@ pub(super) struct Queue {
 }
 
 // SAFETY: verbs objects may be used from any thread.
-unsafe impl Send for Queue {}
+unsafe impl Send for QueuePair {}
 
-impl Queue {
+impl QueuePair {
     /// `completions` has room for `depth` more entries, since an error completes every request.
     pub(super) fn new(completions: &Arc<Completions>, depth: usize) -> io::Result<Self> {
         let (nic, queue) = (&completions.nic, completions.queue.as_ptr());
@@ -254,7 +254,7 @@ impl Queue {
                 ));
             }
         }
-        // SAFETY: the chain is whole, and the caller vouches for what it points to.
+        // SAFETY: the chain is whole, and the caller guarantees what it points to.
         done("ibv_post_send", unsafe {
             let post = entry!((*self.nic().context()).ops, post_send)?;
             post(self.pair.as_ptr(), &raw mut (*first).0, &mut null_mut())
@@ -262,7 +262,7 @@ impl Queue {
     }
 }
 
-impl Drop for Queue {
+impl Drop for QueuePair {
     fn drop(&mut self) {
         // SAFETY: the queue pair is ours.
         self.nic().api().ibv_destroy_qp.map(|destroy| unsafe { destroy(self.pair.as_ptr()) });

@@ -10,7 +10,7 @@ use warpwire_task::clock::Instant;
 
 use super::link::Link;
 use super::pinned::Pinned;
-use super::queue::{Completions, Path, Queue, explain};
+use super::queue::{Completions, Path, QueuePair, explain};
 use super::request::{self, Request, Verb};
 
 /// Room for the longest packet and a little more.
@@ -21,7 +21,7 @@ const ROW_BYTES: u64 = 4096 + 8;
 pub fn reports_psns(nic: &Arc<Nic>, timeout: Duration) -> io::Result<bool> {
     let memory = Pinned::allocate(nic, 2 * ROW_BYTES as usize)?;
     let completions = Completions::new(nic, 4)?;
-    let mut queue = Queue::new(&completions, 4)?;
+    let mut queue = QueuePair::new(&completions, 4)?;
     let path = Path { port: nic.address, number: queue.number(), traffic_class: 0 };
     queue.connect(path, Link::FIRST_PSN, Link::FIRST_PSN)?;
 

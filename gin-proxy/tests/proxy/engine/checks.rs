@@ -1,7 +1,7 @@
 //! What descriptors become, and which are refused.
 
 use warpwire_abi::{Descriptor, Local, OWN_DEVCOMM, Slot, Transfer};
-use warpwire_proxy::transport::{Motion, Work};
+use warpwire_proxy::transport::{Opcode, Work};
 
 use super::{
     COUNTERS, DEVCOMM, RANKS, Rig, WINDOW, WINDOW_BYTES, get, put, signal, transfer, value,
@@ -23,23 +23,23 @@ fn each_kind_becomes_its_work() {
         Descriptor::empty(0),
         Descriptor { remote: end, signal: strong(at(WINDOW, 0), 1), ..put(0) },
     ]);
-    let work = |motion, bytes, add| Work {
+    let work = |opcode, bytes, add| Work {
         peer: 1,
         window: Work::STAGING,
-        motion,
+        opcode,
         remote: at(WINDOW, 512),
         bytes,
         add,
     };
-    let in_window = |motion, bytes, add| Work { window: WINDOW, ..work(motion, bytes, add) };
+    let in_window = |opcode, bytes, add| Work { window: WINDOW, ..work(opcode, bytes, add) };
     let local = rig.window.address + 64;
     let expected = [
-        work(Motion::Value(7), 8, weak(at(DEVCOMM, word), 2)),
-        in_window(Motion::Write(local), 100, strong(at(WINDOW, 8), u64::MAX)),
-        in_window(Motion::ReadToWindow(local), 200, None),
-        work(Motion::Write(rig.staging(63)), 2048, None),
-        work(Motion::ReadToStaging(rig.staging(15)), 9, None),
-        Work { remote: end, ..in_window(Motion::Write(local), 0, strong(at(WINDOW, 0), 1)) },
+        work(Opcode::Value(7), 8, weak(at(DEVCOMM, word), 2)),
+        in_window(Opcode::Write(local), 100, strong(at(WINDOW, 8), u64::MAX)),
+        in_window(Opcode::ReadToWindow(local), 200, None),
+        work(Opcode::Write(rig.staging(63)), 2048, None),
+        work(Opcode::ReadToStaging(rig.staging(15)), 9, None),
+        Work { remote: end, ..in_window(Opcode::Write(local), 0, strong(at(WINDOW, 0), 1)) },
     ];
     assert_eq!(rig.transport.work(), expected);
     assert_eq!(rig.ring.completed(), rig.next);
@@ -89,7 +89,7 @@ fn a_wrong_descriptor_is_refused_and_nothing_follows_it() {
 }
 
 #[test]
-fn with_an_inbox_the_cpu_is_never_pointed_at_a_window_or_a_counter() {
+fn with_an_receive_ring_the_cpu_is_never_pointed_at_a_window_or_a_counter() {
     assert_refused(true, "window 2", |rig| rig.publish(&[put(16)]));
     assert_refused(true, "counter 0", |rig| {
         rig.publish(&[Descriptor { counter: Some(0), ..value(1) }]);

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use warpwire_abi::{Descriptor, Local, Transfer};
-use warpwire_proxy::transport::{Event, Motion};
+use warpwire_proxy::transport::{Event, Opcode};
 
 use super::{Rig, WINDOW, get, put, signal, transfer, value};
 use crate::support::{at, strong, until};
@@ -79,8 +79,8 @@ fn half_a_long_descriptor_waits_for_the_rest() {
 }
 
 fn assert_values_in_order(rig: &Rig, count: u64) {
-    let motions = rig.transport.work().into_iter().map(|work| work.motion);
-    assert!(motions.eq((0..count).map(Motion::Value)));
+    let opcodes = rig.transport.work().into_iter().map(|work| work.opcode);
+    assert!(opcodes.eq((0..count).map(Opcode::Value)));
 }
 
 #[test]

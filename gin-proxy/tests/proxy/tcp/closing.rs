@@ -10,10 +10,10 @@ use super::wire::{self, Header};
 use super::{DATA, IN_PLACE, MODES, Rank, SIGNAL, WINDOW, drive, send};
 use crate::support::{at, noise, strong};
 
-/// More than the sockets of all lanes can buffer.
+/// More than the sockets of all substreams can buffer.
 const FLOOD: u64 = 40 << 20;
 
-/// Posts work that a silent peer leaves pending on every lane. Returns the batches that read.
+/// Posts work that a silent peer leaves pending on every substream. Returns the batches that read.
 fn post_pending_work(rank: &mut Rank) -> [Token; 2] {
     rank.post(&[rank.write(1, DATA, DATA, FLOOD, strong(at(WINDOW, SIGNAL), 1))]);
     let small = rank.post(&[rank.read(1, DATA, DATA + FLOOD, 8); 100]);
@@ -39,7 +39,7 @@ fn a_peer_that_says_goodbye_is_not_lost_and_every_batch_ends() {
     for mode in MODES {
         let (mut rank, peer) = Rank::facing_sockets(mode);
         let before = post_pending_work(&mut rank);
-        peer.iter().for_each(|lane| send(lane, Header::bare(wire::GOODBYE), &[]));
+        peer.iter().for_each(|substream| send(substream, Header::bare(wire::GOODBYE), &[]));
         rank.poll_until("the work has ended", |rank| rank.has_finished());
         let after = post_pending_work(&mut rank);
         rank.poll_until("later work has ended", |rank| rank.has_finished());
@@ -49,7 +49,7 @@ fn a_peer_that_says_goodbye_is_not_lost_and_every_batch_ends() {
 }
 
 #[test]
-fn a_signal_never_vouches_for_a_write_that_was_cut_short() {
+fn a_signal_never_guarantees_a_write_that_was_cut_short() {
     let (mut rank, mut peer) = Rank::facing_sockets(IN_PLACE);
     send(&peer[0], Header::after(2, 1), &Header::addition(at(WINDOW, SIGNAL), 1).encode());
     send(&peer[2], Header::new(wire::WRITE, at(WINDOW, DATA), 4), &[1, 2, 3]);
@@ -97,9 +97,9 @@ fn two_ranks_close_at_once_without_a_loss() {
 }
 
 #[test]
-fn sleeping_lanes_always_hear_of_the_close() {
+fn sleeping_substreams_always_hear_of_the_close() {
     for _ in 0..30 {
-        let mut ranks = Rank::pair(super::Mode { lanes: 9, ..IN_PLACE });
+        let mut ranks = Rank::pair(super::Mode { substreams: 9, ..IN_PLACE });
         std::thread::sleep(Duration::from_millis(2));
         drive(&mut ranks, "it has closed", |[a, _]| a.tcp.close());
         assert!(ranks[1].losses().is_empty());
@@ -107,12 +107,12 @@ fn sleeping_lanes_always_hear_of_the_close() {
 }
 
 #[test]
-fn one_broken_lane_ends_the_work_on_all_the_others() {
-    for broken in 0..IN_PLACE.lanes {
+fn one_broken_substream_ends_the_work_on_all_the_others() {
+    for broken in 0..IN_PLACE.substreams {
         let (mut rank, peer) = Rank::facing_sockets(IN_PLACE);
         let reads = [8, 1 << 20].map(|bytes| rank.post(&[rank.read(1, DATA, DATA, bytes)]));
-        // Lets the lanes send their reads and fall asleep.
-        peer.iter().for_each(|lane| assert_eq!(lane.peek(&mut [0]).unwrap(), 1));
+        // Lets the substreams send their reads and fall asleep.
+        peer.iter().for_each(|substream| assert_eq!(substream.peek(&mut [0]).unwrap(), 1));
         rank.poll();
         std::thread::sleep(Duration::from_millis(20));
         send(&peer[broken], Header::bare(0), &[]);
@@ -124,11 +124,11 @@ fn one_broken_lane_ends_the_work_on_all_the_others() {
 #[test]
 fn an_ending_engine_waits_for_a_slow_peer_that_keeps_reading() {
     const BYTES: u64 = 16 << 20;
-    let [peer, ours] = super::connect(super::Mode { lanes: 2, ..IN_PLACE });
+    let [peer, ours] = super::connect(super::Mode { substreams: 2, ..IN_PLACE });
     // With small buffers, the sender is busy until nearly all has been read.
     rustix::net::sockopt::set_socket_send_buffer_size(&ours[1], 128 << 10).unwrap();
     rustix::net::sockopt::set_socket_recv_buffer_size(&peer[1], 128 << 10).unwrap();
-    let mut sender = Rank::new(super::Mode { lanes: 2, ..IN_PLACE }, vec![(1, ours)]);
+    let mut sender = Rank::new(super::Mode { substreams: 2, ..IN_PLACE }, vec![(1, ours)]);
     sender.post(&[sender.write(1, DATA, DATA, BYTES, None)]);
     let engine = Engine::spawn(sender.tcp, sender.windows, Duration::ZERO, |_, _| {}).unwrap();
     let dropping = std::thread::spawn(move || drop(engine));
@@ -146,13 +146,13 @@ fn an_ending_engine_waits_for_a_slow_peer_that_keeps_reading() {
 
 #[test]
 fn a_window_outlives_the_deliveries_into_it() {
-    for lane in [0, 1] {
+    for substream in [0, 1] {
         let (mut rank, peer) = Rank::facing_sockets(super::STAGED);
         rank.gpu.as_ref().unwrap().pause(true);
-        send(&peer[lane], Header::new(wire::WRITE, at(WINDOW, DATA), 2), &[1, 2]);
-        peer.iter().for_each(|lane| send(lane, Header::bare(wire::GOODBYE), &[]));
+        send(&peer[substream], Header::new(wire::WRITE, at(WINDOW, DATA), 2), &[1, 2]);
+        peer.iter().for_each(|substream| send(substream, Header::bare(wire::GOODBYE), &[]));
         rank.poll_until("it is in the inbox", |rank| {
-            rank.gpu.as_ref().unwrap().inbox.pushed() == 1
+            rank.gpu.as_ref().unwrap().receive_ring.pushed() == 1
         });
         rank.windows.remove(WINDOW);
         for _ in 0..50 {
@@ -172,9 +172,9 @@ fn closing_does_not_wait_for_writes_that_the_peer_gave_up() {
     send(&peer[0], Header::after(1, 1), &Header::addition(at(WINDOW, SIGNAL), 1).encode());
     assert!(!rank.tcp.close());
     rank.poll();
-    for mut lane in &peer {
+    for mut substream in &peer {
         let mut heard = Vec::new();
-        std::io::Read::read_to_end(&mut lane, &mut heard).unwrap();
+        std::io::Read::read_to_end(&mut substream, &mut heard).unwrap();
         assert_eq!(heard, Header::bare(wire::GOODBYE).encode());
     }
     drop(peer);

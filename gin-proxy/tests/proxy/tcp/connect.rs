@@ -17,17 +17,20 @@ const GREETING_BYTES: usize = 52;
 /// For dials that are bound to fail however long they wait.
 const BRIEF: Duration = Duration::from_millis(300);
 
-fn greeting(lane: u32) -> Greeting {
-    Greeting { from: 1, to: 0, engine: 0, lane }
+fn greeting(substream: u32) -> Greeting {
+    Greeting { from: 1, to: 0, engine: 0, substream }
 }
 
-/// A listener that ends once `lanes` greetings have come, and returns them.
-fn acceptor(address: std::net::IpAddr, lanes: u32) -> (SocketAddr, JoinHandle<Vec<Greeting>>) {
+/// A listener that ends once `substreams` greetings have come, and returns them.
+fn acceptor(address: std::net::IpAddr, substreams: u32) -> (SocketAddr, JoinHandle<Vec<Greeting>>) {
     let listeners = listen(address);
     let address = listeners.addresses().unwrap()[0];
     let accept = move || {
-        let accepted =
-            listeners.accept((0..lanes).map(greeting).collect(), &KEY, &AtomicBool::new(false));
+        let accepted = listeners.accept(
+            (0..substreams).map(greeting).collect(),
+            &KEY,
+            &AtomicBool::new(false),
+        );
         accepted.unwrap().into_iter().map(|(greeting, _)| greeting).collect()
     };
     (address, std::thread::spawn(accept))

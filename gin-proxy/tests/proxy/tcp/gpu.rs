@@ -1,29 +1,30 @@
-//! A thread that serves an inbox, as a GPU would.
+//! A thread that serves a receive ring, as a GPU would.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use warpwire_abi::{Delivery, InboxRing, Slot};
-use warpwire_proxy::Inbox;
-use warpwire_proxy::transport::tcp::LANE_STAGING_BYTES;
+use warpwire_abi::{Delivery, ReceiveRingLayout, Slot};
+use warpwire_proxy::ReceiveRing;
+use warpwire_proxy::transport::tcp::SUBSTREAM_STAGING_BYTES;
 
 use crate::support::Memory;
 
 pub(super) struct Gpu {
-    pub(super) inbox: Arc<Inbox>,
+    pub(super) receive_ring: Arc<ReceiveRing>,
     paused: Arc<AtomicBool>,
     stopped: Arc<AtomicBool>,
     thread: Option<JoinHandle<()>>,
 }
 
 impl Gpu {
-    pub(super) fn new(lanes: usize) -> Self {
-        let bytes = InboxRing::BYTES + lanes * LANE_STAGING_BYTES;
+    pub(super) fn new(substreams: usize) -> Self {
+        let bytes = ReceiveRingLayout::BYTES + substreams * SUBSTREAM_STAGING_BYTES;
         let memory = Memory::new(bytes as u64);
-        // SAFETY: the memory is new and aligned, and the inbox holds it.
-        let inbox = Arc::new(unsafe { Inbox::new(memory.address, bytes, memory.clone()) });
+        // SAFETY: the memory is new and aligned, and the receive ring holds it.
+        let receive_ring =
+            Arc::new(unsafe { ReceiveRing::new(memory.address, bytes, memory.clone()) });
         let [paused, stopped] = [false; 2].map(|flag| Arc::new(AtomicBool::new(flag)));
         let (pause, stop) = (paused.clone(), stopped.clone());
         let thread = std::thread::spawn(move || {
@@ -36,14 +37,14 @@ impl Gpu {
                         unsafe { apply(delivery) };
                         next += 1;
                         memory
-                            .word(InboxRing::APPLIED as u64)
+                            .word(ReceiveRingLayout::APPLIED as u64)
                             .store(next.into(), Ordering::Release);
                     }
                     None => std::thread::park_timeout(Duration::from_micros(50)),
                 }
             }
         });
-        Self { inbox, paused, stopped, thread: Some(thread) }
+        Self { receive_ring, paused, stopped, thread: Some(thread) }
     }
 
     pub(super) fn pause(&self, paused: bool) {
@@ -62,10 +63,11 @@ impl Drop for Gpu {
 }
 
 fn fetch(ring: &Memory, position: u32) -> Option<Delivery> {
-    let halves = Slot::halves(position, InboxRing::SLOTS);
-    let load =
-        |word: usize| ring.load((InboxRing::FIRST_SLOT + halves[word / 2] + word % 2 * 8) as u64);
-    Slot::untagged(std::array::from_fn(load), position, InboxRing::SLOTS)
+    let halves = Slot::halves(position, ReceiveRingLayout::SLOTS);
+    let load = |word: usize| {
+        ring.load((ReceiveRingLayout::FIRST_SLOT + halves[word / 2] + word % 2 * 8) as u64)
+    };
+    Slot::untagged(std::array::from_fn(load), position, ReceiveRingLayout::SLOTS)
         .map(|slot| Delivery::decode(&slot))
 }
 
@@ -74,7 +76,7 @@ fn fetch(ring: &Memory, position: u32) -> Option<Delivery> {
 unsafe fn apply(Delivery { to, from, bytes, immediate, add_at, add }: Delivery) {
     let value = from.to_le_bytes();
     let from = if immediate { value[..bytes as usize].as_ptr() } else { from as *const u8 };
-    // SAFETY: the caller vouches for the addresses.
+    // SAFETY: the caller guarantees the addresses.
     unsafe {
         if bytes > 0 {
             (to as *mut u8).copy_from_nonoverlapping(from, bytes as usize);

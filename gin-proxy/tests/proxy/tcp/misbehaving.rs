@@ -9,13 +9,13 @@ use super::wire::{self, Header};
 use super::{DATA, GUARD, IN_PLACE, Mode, Rank, SIGNAL, STAGED, WINDOW, WINDOW_END, connect, send};
 use crate::support::at;
 
-/// Rank 1 sends `stream` on `lane`, and then a frame that is fine by itself. Rank 2 behaves.
+/// Rank 1 sends `stream` on `substream`, and then a frame that is fine by itself. Rank 2 behaves.
 #[track_caller]
-fn assert_dropped(mode: Mode, lane: usize, stream: &[u8], reason: &str) {
+fn assert_dropped(mode: Mode, substream: usize, stream: &[u8], reason: &str) {
     let ([bad, first], [good, second]) = (connect(mode), connect(mode));
     let mut rank = Rank::new(mode, vec![(1, first), (2, second)]);
     let signal = Header::addition(at(WINDOW, SIGNAL), 1);
-    (&bad[lane]).write_all(&[stream, &signal.encode()].concat()).unwrap();
+    (&bad[substream]).write_all(&[stream, &signal.encode()].concat()).unwrap();
     rank.poll_until("the peer is dropped", |rank| !rank.losses().is_empty());
 
     send(&good[0], signal, &[]);

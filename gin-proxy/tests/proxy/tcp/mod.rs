@@ -15,7 +15,7 @@ use std::sync::atomic::AtomicBool;
 
 use warpwire_abi::Addition;
 use warpwire_proxy::transport::tcp::{Greeting, Interface, Listeners, Tcp, dial};
-use warpwire_proxy::transport::{Event, Motion, Token, Work};
+use warpwire_proxy::transport::{Event, Opcode, Token, Work};
 use warpwire_proxy::{Transport, Windows};
 
 use self::gpu::Gpu;
@@ -36,27 +36,32 @@ const WINDOW_END: u64 = 48 << 20;
 #[derive(Clone, Copy, Debug)]
 struct Mode {
     address: IpAddr,
-    lanes: usize,
+    substreams: usize,
     staged: bool,
 }
 
-const IN_PLACE: Mode = Mode { address: V4, lanes: 3, staged: false };
+const IN_PLACE: Mode = Mode { address: V4, substreams: 3, staged: false };
 const STAGED: Mode = Mode { staged: true, ..IN_PLACE };
 const MODES: [Mode; 4] = [
     IN_PLACE,
     Mode { address: V6, ..STAGED },
-    Mode { address: V6, lanes: 1, staged: false },
-    Mode { lanes: 1, ..STAGED },
+    Mode { address: V6, substreams: 1, staged: false },
+    Mode { substreams: 1, ..STAGED },
 ];
 
 fn listen(address: IpAddr) -> Listeners {
     Listeners::open(&[Interface { name: "lo".into(), address }]).unwrap()
 }
 
-/// Both ends of each lane, made with the key.
+/// Both ends of each substream, made with the key.
 fn connect(mode: Mode) -> [Vec<TcpStream>; 2] {
     let listeners = listen(mode.address);
-    let greetings = (0..mode.lanes as u32).map(|lane| Greeting { from: 1, to: 0, engine: 0, lane });
+    let greetings = (0..mode.substreams as u32).map(|substream| Greeting {
+        from: 1,
+        to: 0,
+        engine: 0,
+        substream,
+    });
     let (addresses, expected) = (listeners.addresses().unwrap(), greetings.clone().collect());
     let acceptor =
         std::thread::spawn(move || listeners.accept(expected, &KEY, &AtomicBool::new(false)));
@@ -79,13 +84,17 @@ impl Rank {
     fn new(mode: Mode, peers: Vec<(usize, Vec<TcpStream>)>) -> Self {
         let (memory, windows) = (Memory::new(WINDOW_END + GUARD), Arc::new(Windows::default()));
         windows.insert(WINDOW, memory.region(GUARD..WINDOW_END));
-        let gpu = mode.staged.then(|| Gpu::new(mode.lanes));
-        let sockets = peers.into_iter().flat_map(|(peer, lanes)| {
-            lanes.into_iter().enumerate().map(move |(lane, socket)| (peer, lane, socket))
+        let gpu = mode.staged.then(|| Gpu::new(mode.substreams));
+        let sockets = peers.into_iter().flat_map(|(peer, substreams)| {
+            substreams
+                .into_iter()
+                .enumerate()
+                .map(move |(substream, socket)| (peer, substream, socket))
         });
-        let inbox = gpu.as_ref().map(|gpu| gpu.inbox.clone());
+        let receive_ring = gpu.as_ref().map(|gpu| gpu.receive_ring.clone());
         let tcp =
-            Tcp::new(3, mode.lanes, sockets.collect(), windows.clone(), inbox, false).unwrap();
+            Tcp::new(3, mode.substreams, sockets.collect(), windows.clone(), receive_ring, false)
+                .unwrap();
         Self { tcp, gpu, windows, memory, posted: 0, events: Vec::new() }
     }
 
@@ -113,13 +122,13 @@ impl Rank {
     }
 
     fn write(&self, peer: u32, from: u64, to: u64, bytes: u64, add: Option<Addition>) -> Work {
-        let motion = Motion::Write(self.memory.address + from);
-        Work { peer, window: WINDOW, motion, remote: at(WINDOW, to), bytes, add }
+        let opcode = Opcode::Write(self.memory.address + from);
+        Work { peer, window: WINDOW, opcode, remote: at(WINDOW, to), bytes, add }
     }
 
     fn read(&self, peer: u32, from: u64, to: u64, bytes: u64) -> Work {
-        let motion = Motion::ReadToWindow(self.memory.address + to);
-        Work { peer, window: WINDOW, motion, remote: at(WINDOW, from), bytes, add: None }
+        let opcode = Opcode::ReadToWindow(self.memory.address + to);
+        Work { peer, window: WINDOW, opcode, remote: at(WINDOW, from), bytes, add: None }
     }
 
     fn signal(&self) -> u64 {

@@ -2,9 +2,9 @@
 
 use std::io::Read;
 
-use warpwire_abi::InboxRing;
+use warpwire_abi::ReceiveRingLayout;
 use warpwire_proxy::transport::tcp::MAX_PAYLOAD;
-use warpwire_proxy::transport::{Motion, Work};
+use warpwire_proxy::transport::{Opcode, Work};
 use warpwire_task::Backlog;
 
 use super::wire::{self, Header};
@@ -68,7 +68,7 @@ fn reads_of_every_shape_are_exact() {
         for &(from, to, bytes) in &copies {
             let mut read = ranks[0].read(1, from, to, bytes);
             if to_staging {
-                read.motion = Motion::ReadToStaging(ranks[0].memory.address + to);
+                read.opcode = Opcode::ReadToStaging(ranks[0].memory.address + to);
             }
             ranks[0].post(&[read]);
         }
@@ -92,7 +92,7 @@ fn values_store_only_their_bytes_up_to_the_end_of_the_window() {
             ranks[0].post(&[Work {
                 peer: 1,
                 window: Work::STAGING,
-                motion: Motion::Value(value),
+                opcode: Opcode::Value(value),
                 remote,
                 bytes,
                 add,
@@ -140,7 +140,7 @@ fn a_signal_never_overtakes_the_writes_before_it() {
 
 #[test]
 fn the_sender_counts_its_bulk_writes_before_a_signal() {
-    let (mut rank, peer) = Rank::facing_sockets(Mode { lanes: 2, ..IN_PLACE });
+    let (mut rank, peer) = Rank::facing_sockets(Mode { substreams: 2, ..IN_PLACE });
     let word = at(WINDOW, SIGNAL);
     let signal = |add| rank.write(1, DATA, DATA, 0, add);
     let batch = [
@@ -176,7 +176,7 @@ fn the_receiver_holds_a_signal_until_the_counted_writes_are_in() {
 fn many_reads_both_ways_at_once_share_too_little_staging() {
     const HALF: u64 = 24 << 20;
     let sources = [noise(4, HALF - DATA), noise(5, HALF - DATA)];
-    // Each lane gets more reads than may be outstanding, and far more bytes than it has staging.
+    // Each substream gets more reads than may be outstanding, and far more bytes than it has staging.
     let sizes = [[60_000; 100], [70_000; 100], [70_000; 100]].concat();
     let total = sizes.iter().sum::<u64>();
     for mode in MODES {
@@ -198,23 +198,23 @@ fn many_reads_both_ways_at_once_share_too_little_staging() {
 }
 
 #[test]
-fn a_full_inbox_holds_frames_back_and_loses_none() {
+fn a_full_receive_ring_holds_frames_back_and_loses_none() {
     let mut ranks = Rank::pair(STAGED);
     ranks[1].gpu.as_ref().unwrap().pause(true);
-    let count = 2 * u64::from(InboxRing::SLOTS) + 5;
+    let count = 2 * u64::from(ReceiveRingLayout::SLOTS) + 5;
     let value = |index| Work {
         peer: 1,
         window: Work::STAGING,
-        motion: Motion::Value(index),
+        opcode: Opcode::Value(index),
         remote: at(WINDOW, DATA + 8 * index),
         bytes: 8,
         add: strong(at(WINDOW, SIGNAL), 1),
     };
     ranks[0].post(&(0..count).map(value).collect::<Vec<_>>());
-    let pushed = |rank: &Rank| rank.gpu.as_ref().unwrap().inbox.pushed();
-    drive(&mut ranks, "the inbox is full", |[_, b]| pushed(b) >= InboxRing::SLOTS);
+    let pushed = |rank: &Rank| rank.gpu.as_ref().unwrap().receive_ring.pushed();
+    drive(&mut ranks, "the inbox is full", |[_, b]| pushed(b) >= ReceiveRingLayout::SLOTS);
     (0..100).for_each(|_| ranks[1].poll());
-    assert_eq!((pushed(&ranks[1]), ranks[1].signal()), (InboxRing::SLOTS, 0));
+    assert_eq!((pushed(&ranks[1]), ranks[1].signal()), (ReceiveRingLayout::SLOTS, 0));
     ranks[1].gpu.as_ref().unwrap().pause(false);
     drive(&mut ranks, "all have landed", |[_, b]| b.signal() == count);
     assert!((0..count).all(|index| ranks[1].memory.load(DATA + 8 * index) == index));

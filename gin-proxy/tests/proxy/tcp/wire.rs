@@ -28,8 +28,8 @@ impl Header {
         Self::new(kind, Place::default(), 0)
     }
 
-    pub(crate) fn after(lane: u32, writes: u64) -> Self {
-        Self { value: writes, ..Self::new(AFTER, Place { window: lane, offset: 0 }, 0) }
+    pub(crate) fn after(substream: u32, writes: u64) -> Self {
+        Self { value: writes, ..Self::new(AFTER, Place { window: substream, offset: 0 }, 0) }
     }
 
     pub(crate) fn addition(word: Place, value: u64) -> Self {

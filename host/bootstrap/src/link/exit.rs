@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use warpwire_task::fork::PerProcess;
 
 use super::news::Shared;
-use crate::wire::Farewell;
+use crate::wire::DepartureKind;
 
 #[derive(Default)]
 struct Exit {
@@ -44,7 +44,7 @@ extern "C" fn conclude(given: c_int, _: *mut c_void) {
     let Some(Exit { links, failed }) = EXIT.get().lock().take() else { return };
     let status = if given & 0xff == 0 { c_int::from(failed) } else { given & 0xff };
     if status != 0 {
-        let how = Farewell::Failed(format!("it exited with status {status}"));
+        let how = DepartureKind::Failed(format!("it exited with status {status}"));
         links.iter().for_each(|link| link.say_farewell(how.clone()));
     }
     if status != given & 0xff {

@@ -1,4 +1,4 @@
-//! Making a link: reaching the hub, and proving that both ends belong to the job.
+//! Making a link: reaching the bootstrap root, and proving that both ends belong to the job.
 
 use std::io;
 use std::net::{SocketAddr, TcpListener, TcpStream};
@@ -9,22 +9,22 @@ use warpwire_task::clock::Instant;
 
 use super::news::Shared;
 use super::{Lease, Link};
-use crate::wire::{self, FromHub, Key, ToHub};
-use crate::{Context, Result, error, hub, limits, secret};
+use crate::wire::{self, FromRoot, Key, ToRoot};
+use crate::{OrCannot, Result, error, limits, root_server, secret};
 
 impl Link {
-    /// Starts the hub, and joins it as rank 0.
+    /// Starts the bootstrap root, and joins it as rank 0.
     pub fn host(listener: TcpListener, size: usize, key: &[u8], timeout: Duration) -> Result<Self> {
         limits::make_room(size, format_args!("rank 0's links to {size} ranks"))
-            .inspect_err(|cause| hub::turn_away(&listener, size, Key::new(key), cause))?;
+            .inspect_err(|cause| root_server::turn_away(&listener, size, Key::new(key), cause))?;
         let address = listener.local_addr().cannot("read the listener's address")?;
-        // Connected first, so that the hub never waits for a rank 0 that could not come.
+        // Connected first, so that the bootstrap root never waits for a rank 0 that could not come.
         let socket = TcpStream::connect(address).cannot(format_args!("connect to {address}"))?;
-        hub::spawn(listener, size, Key::new(key))?;
+        root_server::spawn(listener, size, Key::new(key))?;
         Self::greet(socket, (0, size), key, timeout)
     }
 
-    /// Joins the hub at one of `root`'s addresses, which may not be listening yet.
+    /// Joins the bootstrap root at one of `root`'s addresses, which may not be listening yet.
     pub(crate) fn join(
         root: &[SocketAddr],
         place: (usize, usize),
@@ -51,7 +51,7 @@ impl Link {
         }
     }
 
-    /// Joins a hub that is known to have been listening, so that a refusal is final.
+    /// Joins a bootstrap root that is known to have been listening, so that a refusal is final.
     pub fn join_now(
         root: &[SocketAddr],
         place: (usize, usize),
@@ -110,15 +110,17 @@ pub(super) fn handshake(
     socket.set_nodelay(true)?;
     socket.set_read_timeout(Some(timeout))?;
     socket.set_write_timeout(Some(timeout))?;
-    let FromHub::Challenge { nonce: challenge } = wire::receive(socket, wire::HANDSHAKE_LIMIT)?
+    let FromRoot::Challenge { nonce: challenge } = wire::receive(socket, wire::HANDSHAKE_LIMIT)?
     else {
         return Err(io::Error::other("it does not speak warpwire's protocol"));
     };
     let (version, proof) = (warpwire_abi::VERSION, key.proof("member", challenge, nonce).into());
-    wire::send(socket, &ToHub::Hello { version, rank, size, nonce, proof })?;
+    wire::send(socket, &ToRoot::Hello { version, rank, size, nonce, proof })?;
     let answer = wire::receive(socket, wire::HANDSHAKE_LIMIT)?;
     socket.set_read_timeout(None)?;
-    Ok(matches!(answer, FromHub::Welcome { proof } if key.proof("hub", challenge, nonce) == proof))
+    Ok(
+        matches!(answer, FromRoot::Welcome { proof } if key.proof("root", challenge, nonce) == proof),
+    )
 }
 
 fn dial(root: &[SocketAddr], timeout: Duration, failures: &mut Vec<String>) -> Option<TcpStream> {

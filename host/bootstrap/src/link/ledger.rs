@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use super::Link;
 use super::news::Shared;
-use crate::wire::{Calls, ToHub};
+use crate::wire::{Calls, ToRoot};
 
 #[derive(Default)]
 pub(super) struct Ledger {
@@ -20,7 +20,7 @@ pub(super) struct Ledger {
 
 impl Ledger {
     /// Finds a rank that has made too few calls, once.
-    fn objection(&mut self, me: usize) -> Option<ToHub> {
+    fn objection(&mut self, me: usize) -> Option<ToRoot> {
         if self.partial {
             return None;
         }
@@ -34,7 +34,7 @@ impl Ledger {
             Some((rank, format!("it is leaving, and rank {me} needs {needed} {what}, not {made}")))
         })?;
         self.closed.remove(&rank);
-        Some(ToHub::Expel { rank, reason })
+        Some(ToRoot::Expel { rank, reason })
     }
 }
 
@@ -67,7 +67,7 @@ impl Link {
     /// Says that this rank will count no more calls. It fails as soon as a peer has counted more.
     pub fn close_ledger(&self) {
         let state = self.shared.state.lock();
-        let calls = (!state.ledger.partial).then(|| ToHub::LastCalls(state.ledger.own.clone()));
+        let calls = (!state.ledger.partial).then(|| ToRoot::LastCalls(state.ledger.own.clone()));
         drop(state);
         calls.inspect(|calls| self.shared.send(calls));
     }

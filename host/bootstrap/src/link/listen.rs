@@ -11,16 +11,16 @@ use warpwire_task::Backlog;
 use super::news::Shared;
 use super::{Instant, succession};
 use crate::reactor::Task;
-use crate::wire::{self, Farewell};
+use crate::wire::{self, DepartureKind};
 
 /// A rank has seen its last puts arrive before it ends. They get this long to pass through this rank's
 /// route, and news of a failure that made it leave gets this long to come first.
 const SETTLING: Duration = Duration::from_millis(250);
-const INBOX_NAP: Duration = Duration::from_millis(10);
-/// An inbox that took this long may have held more back in the sockets, so the wait then starts again.
+const RECEIVE_RING_NAP: Duration = Duration::from_millis(10);
+/// A receive ring that took this long may have held more back in the sockets, so the wait then starts again.
 const STALLED: Duration = Duration::from_millis(200);
 
-/// Reads what the hub sends.
+/// Reads what the bootstrap root sends.
 pub(super) struct Listener {
     pub(super) shared: Arc<Shared>,
     pub(super) socket: Arc<TcpStream>,
@@ -47,14 +47,14 @@ impl Task for Listener {
         let connected = self.read().is_ok();
         if !connected && self.shared.stays_open(Duration::ZERO) {
             let state = self.shared.state.lock();
-            let (hub, is_new) = (state.hub, state.hub_is_new);
+            let (root_server, is_new) = (state.root_server, state.root_server_is_new);
             drop(state);
             self.shared.note(
-                hub,
+                root_server,
                 None,
-                if is_new { Farewell::Left { after: None } } else { Farewell::Lost },
+                if is_new { DepartureKind::Left { after: None } } else { DepartureKind::Lost },
             );
-            self.shared.note_end(hub);
+            self.shared.note_end(root_server);
             succession::begin(self.shared.clone());
         }
         connected
@@ -67,7 +67,7 @@ pub(super) struct Settling {
     due: Instant,
     /// How many of the ranks that have ended it is about, once that is fixed.
     ranks: Option<usize>,
-    /// Where this rank's inbox stood when their time was up.
+    /// Where this rank's receive ring stood when their time was up.
     position: Option<u32>,
 }
 
@@ -76,15 +76,15 @@ impl Settling {
         Self { shared, due: Instant::now() + SETTLING, ranks: None, position: None }
     }
 
-    fn has_landed(&mut self, inbox: &dyn Backlog) -> bool {
-        inbox.has_applied(*self.position.get_or_insert_with(|| inbox.pushed()))
+    fn has_landed(&mut self, receive_ring: &dyn Backlog) -> bool {
+        receive_ring.has_applied(*self.position.get_or_insert_with(|| receive_ring.pushed()))
     }
 }
 
 impl Task for Settling {
     fn watch(&self, _: &mut Vec<PollFd<'_>>) -> Option<Duration> {
         let left = self.due.saturating_duration_since(Instant::now());
-        Some(if self.ranks.is_some() { left.max(INBOX_NAP) } else { Duration::ZERO })
+        Some(if self.ranks.is_some() { left.max(RECEIVE_RING_NAP) } else { Duration::ZERO })
     }
 
     fn turn(&mut self, _: &[PollFlags]) -> bool {
@@ -94,11 +94,14 @@ impl Task for Settling {
             *self = Self { ranks, ..Self::new(shared) };
             return true;
         };
-        let inbox = || shared.inbox.lock().as_ref().and_then(std::sync::Weak::upgrade);
+        let receive_ring =
+            || shared.receive_ring.lock().as_ref().and_then(std::sync::Weak::upgrade);
         if !shared.stays_open(Duration::ZERO) {
             return false;
         }
-        if Instant::now() < self.due || inbox().is_some_and(|inbox| !self.has_landed(&*inbox)) {
+        if Instant::now() < self.due
+            || receive_ring().is_some_and(|receive_ring| !self.has_landed(&*receive_ring))
+        {
             return true;
         }
         self.ranks = None;

@@ -1,4 +1,4 @@
-//! A rank's connection to the hub.
+//! A rank's connection to the bootstrap root.
 
 mod exit;
 mod join;
@@ -16,17 +16,17 @@ use warpwire_task::clock::{self, Instant};
 pub use self::exit::exiting;
 pub use self::news::{Departure, Watcher};
 use self::news::{Forward, Shared, State};
-use super::wire::{self, Farewell, Key, ToHub};
+use super::wire::{self, DepartureKind, Key, ToRoot};
 use super::{Answer, Part};
 use crate::{Error, Result, error, name_ranks};
 
-/// How long after a deadline the hub's own verdict may still arrive. It names the missing ranks.
+/// How long after a deadline the bootstrap root's own new view may still arrive. It names the missing ranks.
 const GRACE: Duration = Duration::from_secs(1);
 
 pub struct Link {
     pub rank: usize,
     pub size: usize,
-    /// This rank's address and the hub's.
+    /// This rank's address and the bootstrap root's.
     pub(super) ends: (SocketAddr, SocketAddr),
     key: Key,
     shared: Arc<Shared>,
@@ -43,7 +43,7 @@ pub enum Broken {
 }
 
 impl Link {
-    /// Brings `part` to a round, and waits for the hub's answer. The caller makes one such call at a time.
+    /// Brings `part` to a round, and waits for the bootstrap root's answer. The caller makes one such call at a time.
     pub fn exchange(&self, call: &str, part: Part, timeout: Duration) -> Result<Answer, Broken> {
         let deadline = Instant::now() + timeout + GRACE;
         let mut part = Some(part);
@@ -69,7 +69,7 @@ impl Link {
             }
             if let Some(part) = part.take() {
                 parking_lot::MutexGuard::unlocked(&mut state, || {
-                    self.shared.send(&ToHub::Round { part, timeout })
+                    self.shared.send(&ToRoot::Round { part, timeout })
                 });
             } else if self.shared.changed.wait_for(&mut state, deadline.remaining()).timed_out()
                 && deadline.remaining().is_zero()
@@ -95,9 +95,9 @@ impl Link {
         (!self.is_inherited()).then(|| self.lease.clone())
     }
 
-    /// A rank that has ended counts as gone only once its puts have passed through `inbox`.
-    pub fn deliver_through(&self, inbox: std::sync::Weak<dyn warpwire_task::Backlog>) {
-        *self.shared.inbox.lock() = Some(inbox);
+    /// A rank that has ended counts as gone only once its puts have passed through `receive_ring`.
+    pub fn deliver_through(&self, receive_ring: std::sync::Weak<dyn warpwire_task::Backlog>) {
+        *self.shared.receive_ring.lock() = Some(receive_ring);
     }
 
     /// How the first of `ranks` departed from which nothing more will come.
@@ -128,22 +128,22 @@ impl Link {
         if self.is_inherited() {
             return;
         }
-        let how = Farewell::Failed(reason.chars().take(1000).collect());
+        let how = DepartureKind::Failed(reason.chars().take(1000).collect());
         self.shared.note(self.rank, devcomm, how.clone());
         self.shared.tell(devcomm, how);
     }
 
     /// Notes that the network connection to `peer` has closed, or broken for `cause`.
     pub fn lose(&self, peer: usize, cause: Option<&str>) {
-        let how = cause.map_or(Farewell::Lost, |cause| {
-            Farewell::Failed(format!("its connection broke: {cause}"))
+        let how = cause.map_or(DepartureKind::Lost, |cause| {
+            DepartureKind::Failed(format!("its connection broke: {cause}"))
         });
         self.shared.note(peer, None, how);
     }
 
     /// Says that this rank is done with a window or devcomm.
     pub fn retire(&self, id: u32) {
-        self.shared.send(&ToHub::Retire { id });
+        self.shared.send(&ToRoot::Retire { id });
     }
 
     /// Has the links' thread call `free` when all ranks are done with one.
@@ -158,20 +158,22 @@ impl Link {
 
     /// The ranks whose process is still connected but does not answer: it is stopped, or its host is.
     pub fn silent(&self) -> Vec<usize> {
-        let hub_left = |state: &State| {
-            state.departures.iter().any(|who| who.rank == state.hub && who.devcomm.is_none())
+        let root_server_left = |state: &State| {
+            state
+                .departures
+                .iter()
+                .any(|who| who.rank == state.root_server && who.devcomm.is_none())
         };
         self.shared.state.lock().silent = None;
-        self.shared.send(&ToHub::CallRoll);
+        self.shared.send(&ToRoot::CallRoll);
         let mut state = self.shared.state.lock();
-        let unanswered = |state: &mut State| state.silent.is_none() && !hub_left(state);
+        let unanswered = |state: &mut State| state.silent.is_none() && !root_server_left(state);
         clock::within(GRACE, |left| {
             !self.shared.changed.wait_while_for(&mut state, unanswered, left).timed_out()
         });
-        state
-            .silent
-            .clone()
-            .unwrap_or_else(|| if hub_left(&state) { Vec::new() } else { vec![state.hub] })
+        state.silent.clone().unwrap_or_else(|| {
+            if root_server_left(&state) { Vec::new() } else { vec![state.root_server] }
+        })
     }
 
     /// Tells `watcher` of all departures, past and future.
@@ -207,14 +209,14 @@ impl Drop for Link {
             return;
         }
         let how = if std::thread::panicking() {
-            Farewell::Failed("it panicked".into())
+            DepartureKind::Failed("it panicked".into())
         } else {
             let state = self.shared.state.lock();
             let cause = |who: &Departure| match who.how {
-                Farewell::Left { after } => after,
+                DepartureKind::Left { after } => after,
                 _ => who.devcomm.is_none().then_some(who.rank),
             };
-            Farewell::Left { after: state.departures.iter().find_map(cause) }
+            DepartureKind::Left { after: state.departures.iter().find_map(cause) }
         };
         self.shared.say_farewell(how);
     }
@@ -224,7 +226,7 @@ impl Drop for Lease {
     fn drop(&mut self) {
         match &self.0 {
             shared if shared.process.is_ancestor() => {}
-            shared if exit::keeps(shared) => shared.send(&ToHub::End),
+            shared if exit::keeps(shared) => shared.send(&ToRoot::End),
             shared => shared.close(),
         }
     }

@@ -1,4 +1,4 @@
-//! What a link hears from the hub, and whom it tells.
+//! What a link hears from the bootstrap root, and whom it tells.
 
 use std::io;
 use std::net::{Shutdown, TcpStream};
@@ -12,9 +12,9 @@ use warpwire_task::fork::{self, Process};
 use super::GRACE;
 use super::ledger::Ledger;
 use super::listen::{Listener, Settling};
-use super::succession::Heirs;
+use super::succession::Successors;
 use crate::reactor::LINKS;
-use crate::wire::{self, Farewell, FromHub, ToHub};
+use crate::wire::{self, DepartureKind, FromRoot, ToRoot};
 use crate::{Answer, Error, Result};
 
 /// How long the answer to a roll call waits for another thread's message. That counts as an answer too.
@@ -26,7 +26,7 @@ pub struct Departure {
     pub rank: usize,
     /// The one devcomm concerned, or `None` for the whole communicator.
     pub devcomm: Option<u64>,
-    pub how: Farewell,
+    pub how: DepartureKind,
     pub at: Instant,
 }
 
@@ -51,15 +51,15 @@ pub(super) struct State {
     pub(super) ended: Vec<usize>,
     pub(super) gone: usize,
     pub(super) watchers: Vec<Weak<dyn Watcher>>,
-    /// The rank that runs the hub, and those that can take over.
-    pub(super) hub: usize,
-    pub(super) heirs: Option<Heirs>,
-    /// That rank has just taken over, and may have said its goodbye to the old hub.
-    pub(super) hub_is_new: bool,
-    /// What this rank has said of its own departure, for a hub that takes over.
-    pub(super) told: Vec<(Option<u64>, Farewell)>,
-    /// How the hub has passed that on. `departures` can have it sooner, from `fail`.
-    announced: Option<Farewell>,
+    /// The rank that runs the bootstrap root, and those that can take over.
+    pub(super) root_server: usize,
+    pub(super) successors: Option<Successors>,
+    /// That rank has just taken over, and may have said its goodbye to the old bootstrap root.
+    pub(super) root_server_is_new: bool,
+    /// What this rank has said of its own departure, for a bootstrap root that takes over.
+    pub(super) told: Vec<(Option<u64>, DepartureKind)>,
+    /// How the bootstrap root has passed that on. `departures` can have it sooner, from `fail`.
+    announced: Option<DepartureKind>,
     pub(super) ledger: Ledger,
     closing: bool,
 }
@@ -73,7 +73,7 @@ pub(super) struct Shared {
     pub(super) changed: Condvar,
     pub(super) retired: OnceLock<Box<dyn Fn(u32) + Send + Sync>>,
     /// Where puts from the network wait until the GPU takes them, if they have to.
-    pub(super) inbox: Mutex<Option<Weak<dyn Backlog>>>,
+    pub(super) receive_ring: Mutex<Option<Weak<dyn Backlog>>>,
 }
 
 /// Passes a parent's news on to a child, whose first ranks are these `members`.
@@ -93,11 +93,19 @@ impl Watcher for Forward {
 
 impl Shared {
     pub(super) fn new(rank: usize) -> Arc<Self> {
-        let (socket, state, changed, retired, inbox) = Default::default();
-        Arc::new(Self { rank, process: Process::current(), socket, state, changed, retired, inbox })
+        let (socket, state, changed, retired, receive_ring) = Default::default();
+        Arc::new(Self {
+            rank,
+            process: Process::current(),
+            socket,
+            state,
+            changed,
+            retired,
+            receive_ring,
+        })
     }
 
-    /// Talks to the hub at the other end of `socket` from now on.
+    /// Talks to the bootstrap root at the other end of `socket` from now on.
     pub(super) fn connect(self: &Arc<Self>, socket: TcpStream) -> Result<()> {
         fork::close_in_children(&socket);
         let (socket, mut current) = (Arc::new(socket), self.socket.lock());
@@ -108,29 +116,29 @@ impl Shared {
         LINKS.spawn(Listener { shared: self.clone(), socket, pending: Vec::new() })
     }
 
-    /// If the hub is gone, the links' thread says so.
-    pub(super) fn send(&self, message: &ToHub) {
+    /// If the bootstrap root is gone, the links' thread says so.
+    pub(super) fn send(&self, message: &ToRoot) {
         if !self.process.is_ancestor() {
             self.socket.lock().iter().for_each(|socket| _ = wire::send(&**socket, message));
         }
     }
 
     /// Tells all ranks that this one departs.
-    pub(super) fn tell(&self, devcomm: Option<u64>, how: Farewell) {
+    pub(super) fn tell(&self, devcomm: Option<u64>, how: DepartureKind) {
         let mut state = self.state.lock();
         if !state.told.iter().any(|(old, was)| *old == devcomm && !how.supersedes(was)) {
             state.told.push((devcomm, how.clone()));
         }
         drop(state);
-        self.send(&ToHub::Depart { devcomm, how });
+        self.send(&ToRoot::Depart { devcomm, how });
     }
 
     /// The same, as the process may be about to end.
-    pub(super) fn say_farewell(&self, how: Farewell) {
+    pub(super) fn say_farewell(&self, how: DepartureKind) {
         self.tell(None, how.clone());
         let mut state = self.state.lock();
-        // The hub ends with its process. Let it pass the word on first, or it would look like a crash.
-        if state.hub == self.rank && !state.ended.contains(&self.rank) {
+        // The bootstrap root ends with its process. Let it pass the word on first, or it would look like a crash.
+        if state.root_server == self.rank && !state.ended.contains(&self.rank) {
             let untold = |state: &mut State| {
                 state.announced.as_ref().is_none_or(|announced| how.supersedes(announced))
             };
@@ -141,7 +149,7 @@ impl Shared {
     /// Ends the link's tasks.
     pub(super) fn close(&self) {
         let mut state = self.state.lock();
-        (state.closing, state.heirs) = (true, None);
+        (state.closing, state.successors) = (true, None);
         drop(state);
         self.changed.notify_all();
         self.socket.lock().take().inspect(|socket| _ = socket.shutdown(Shutdown::Both));
@@ -156,12 +164,12 @@ impl Shared {
         !state.closing
     }
 
-    pub(super) fn hear(self: &Arc<Self>, message: FromHub) -> io::Result<()> {
+    pub(super) fn hear(self: &Arc<Self>, message: FromRoot) -> io::Result<()> {
         match message {
-            FromHub::Answer(answer) => self.state.lock().answer = Some(answer),
-            FromHub::TimedOut { missing } => self.state.lock().missing = Some(missing),
-            FromHub::Fatal(error) => self.state.lock().fatal = Some(error),
-            FromHub::Departed { rank, devcomm, how } => {
+            FromRoot::Answer(answer) => self.state.lock().answer = Some(answer),
+            FromRoot::TimedOut { missing } => self.state.lock().missing = Some(missing),
+            FromRoot::Fatal(error) => self.state.lock().fatal = Some(error),
+            FromRoot::Departed { rank, devcomm, how } => {
                 let mut state = self.state.lock();
                 if devcomm.is_none() {
                     state.departures.retain(|old| old.rank != rank || !how.supersedes(&old.how));
@@ -171,19 +179,19 @@ impl Shared {
                 }
                 self.record(&mut state, Departure { rank, devcomm, how, at: Instant::now() });
             }
-            FromHub::Ended { rank } if rank == self.rank => {}
-            FromHub::Ended { rank } => self.note_end(rank),
-            FromHub::LastCalls { rank, .. } if rank == self.rank => {}
-            FromHub::LastCalls { rank, calls } => self.note_last_calls(rank, &calls),
-            FromHub::Retired { id } => self.retired.get().iter().for_each(|free| free(id)),
-            FromHub::RollCall => {
+            FromRoot::Ended { rank } if rank == self.rank => {}
+            FromRoot::Ended { rank } => self.note_end(rank),
+            FromRoot::LastCalls { rank, .. } if rank == self.rank => {}
+            FromRoot::LastCalls { rank, calls } => self.note_last_calls(rank, &calls),
+            FromRoot::Retired { id } => self.retired.get().iter().for_each(|free| free(id)),
+            FromRoot::RollCall => {
                 if let Some(Some(socket)) = self.socket.try_lock_for(ANSWER_PATIENCE).as_deref() {
-                    let _ = wire::send(&**socket, &ToHub::Present);
+                    let _ = wire::send(&**socket, &ToRoot::Present);
                 }
             }
-            FromHub::HostResumed => self.state.lock().hub_is_new = false,
-            FromHub::Silent(ranks) => self.state.lock().silent = Some(ranks),
-            FromHub::Challenge { .. } | FromHub::Welcome { .. } | FromHub::WrongKey => {
+            FromRoot::HostResumed => self.state.lock().root_server_is_new = false,
+            FromRoot::Silent(ranks) => self.state.lock().silent = Some(ranks),
+            FromRoot::Challenge { .. } | FromRoot::Welcome { .. } | FromRoot::WrongKey => {
                 return Err(io::Error::other("a message out of turn"));
             }
         }
@@ -191,7 +199,7 @@ impl Shared {
         Ok(())
     }
 
-    pub(super) fn note(&self, rank: usize, devcomm: Option<u64>, how: Farewell) {
+    pub(super) fn note(&self, rank: usize, devcomm: Option<u64>, how: DepartureKind) {
         self.record(&mut self.state.lock(), Departure { rank, devcomm, how, at: Instant::now() });
         self.changed.notify_all();
     }

@@ -1,4 +1,4 @@
-//! When the hub's process has ended, the lowest rank that is left starts another.
+//! When the bootstrap root's process has ended, the lowest rank that is left starts another.
 //!
 //! No collective call can succeed any more, but the ranks that go on still hear of each other's ends.
 //! Each has a listener for this, which no thread serves until its turn has come. The others call those
@@ -11,18 +11,18 @@ use std::time::Duration;
 
 use super::news::Shared;
 use super::{Link, join};
-use crate::wire::{Farewell, Key, ToHub};
-use crate::{hub, limits};
+use crate::wire::{DepartureKind, Key, ToRoot};
+use crate::{limits, root_server};
 
 /// When a job ends, all ranks leave at about the same time. So they wait this long for each rank.
 const HESITATION: Duration = Duration::from_micros(100);
-/// A rank that waits for an heir looks this often whether it still needs one.
+/// A rank that waits for an successor looks this often whether it still needs one.
 const PATIENCE: Duration = Duration::from_millis(250);
-/// For a call to be put through, and for each answer of a hub that has begun to speak.
+/// For a call to be put through, and for each answer of a bootstrap root that has begun to speak.
 const CALL_PATIENCE: Duration = Duration::from_secs(2);
 
-pub(super) struct Heirs {
-    /// This rank's, until it serves a hub.
+pub(super) struct Successors {
+    /// This rank's, until it serves a bootstrap root.
     listener: Option<TcpListener>,
     /// Every rank's.
     addresses: Vec<SocketAddr>,
@@ -31,39 +31,40 @@ pub(super) struct Heirs {
 
 impl Link {
     /// Keeps the news coming after rank 0's process has ended. `listener` is at this rank's address.
-    pub fn name_heirs(&self, listener: TcpListener, addresses: Vec<SocketAddr>) {
-        let heirs = Heirs { listener: Some(listener), addresses, key: self.key };
-        self.shared.state.lock().heirs = Some(heirs);
+    pub fn name_successors(&self, listener: TcpListener, addresses: Vec<SocketAddr>) {
+        let successors = Successors { listener: Some(listener), addresses, key: self.key };
+        self.shared.state.lock().successors = Some(successors);
     }
 }
 
-/// Looks for the next hub, on a thread that ends when it has found one or the link is closed.
+/// Looks for the next bootstrap root, on a thread that ends when it has found one or the link is closed.
 pub(super) fn begin(shared: Arc<Shared>) {
-    let Some(heirs) = shared.state.lock().heirs.take() else { return };
+    let Some(successors) = shared.state.lock().successors.take() else { return };
     let thread = std::thread::Builder::new().name("warpwire-heir".into());
-    if let Err(cause) = thread.spawn(move || heirs.find_hub(&shared)) {
+    if let Err(cause) = thread.spawn(move || successors.find_root_server(&shared)) {
         tracing::warn!(%cause, "this rank will not hear of further ranks that end");
     }
 }
 
-impl Heirs {
-    fn find_hub(mut self, shared: &Arc<Shared>) {
+impl Successors {
+    fn find_root_server(mut self, shared: &Arc<Shared>) {
         let (me, size) = (shared.rank, self.addresses.len());
-        let (mut heir, mut pause) = (shared.state.lock().hub + 1, HESITATION * size as u32);
-        while heir <= me && shared.stays_open(std::mem::take(&mut pause)) {
-            if heir == me {
+        let (mut successor, mut pause) =
+            (shared.state.lock().root_server + 1, HESITATION * size as u32);
+        while successor <= me && shared.stays_open(std::mem::take(&mut pause)) {
+            if successor == me {
                 self.host(shared);
-            } else if shared.state.lock().ended.contains(&heir) {
-                heir += 1;
+            } else if shared.state.lock().ended.contains(&successor) {
+                successor += 1;
                 continue;
             }
-            match self.call(heir, shared) {
-                Ok(socket) => return self.resume(heir, socket, shared),
+            match self.call(successor, shared) {
+                Ok(socket) => return self.resume(successor, socket, shared),
                 Err(cause) if cause.kind() == io::ErrorKind::ConnectionRefused => {
-                    // It may have said goodbye to a hub that was gone, so this counts as no failure.
-                    shared.note(heir, None, Farewell::Left { after: None });
-                    shared.note_end(heir);
-                    heir += 1;
+                    // It may have said goodbye to a bootstrap root that was gone, so this counts as no failure.
+                    shared.note(successor, None, DepartureKind::Left { after: None });
+                    shared.note_end(successor);
+                    successor += 1;
                 }
                 Err(_) => pause = PATIENCE,
             }
@@ -77,16 +78,17 @@ impl Heirs {
         let awaited: Vec<_> = awaited.filter(|(rank, _)| !ended.contains(rank)).collect();
         let _ = limits::make_room(2 * awaited.len(), "taking over from rank 0");
         if let Some(Ok(listener)) = self.listener.as_ref().map(TcpListener::try_clone)
-            && hub::succeed(listener, (me, self.addresses.len()), self.key, &awaited).is_ok()
+            && root_server::succeed(listener, (me, self.addresses.len()), self.key, &awaited)
+                .is_ok()
         {
             self.listener = None;
         }
     }
 
-    fn call(&self, heir: usize, shared: &Shared) -> io::Result<TcpStream> {
-        let socket = TcpStream::connect_timeout(&self.addresses[heir], CALL_PATIENCE)?;
+    fn call(&self, successor: usize, shared: &Shared) -> io::Result<TcpStream> {
+        let socket = TcpStream::connect_timeout(&self.addresses[successor], CALL_PATIENCE)?;
         warpwire_task::fork::close_in_children(&socket);
-        // The heir may be stopped. If it ends, the system resets the connection.
+        // The successor may be stopped. If it ends, the system resets the connection.
         socket.set_read_timeout(Some(PATIENCE))?;
         while socket.peek(&mut [0]).is_err_and(|cause| cause.kind() == io::ErrorKind::WouldBlock) {
             if !shared.stays_open(Duration::ZERO) {
@@ -101,16 +103,17 @@ impl Heirs {
         }
     }
 
-    /// Tells the new hub what this rank may have told the old one in vain.
-    fn resume(self, heir: usize, socket: TcpStream, shared: &Arc<Shared>) {
+    /// Tells the new bootstrap root what this rank may have told the old one in vain.
+    fn resume(self, successor: usize, socket: TcpStream, shared: &Arc<Shared>) {
         let mut state = shared.state.lock();
-        (state.hub, state.hub_is_new, state.heirs) = (heir, true, Some(self));
+        (state.root_server, state.root_server_is_new, state.successors) =
+            (successor, true, Some(self));
         drop(state);
         if let Err(cause) = shared.connect(socket) {
             return tracing::warn!(%cause, "this rank will not hear of further ranks that end");
         }
         let told = shared.state.lock().told.clone();
-        told.into_iter().for_each(|(devcomm, how)| shared.send(&ToHub::Depart { devcomm, how }));
-        shared.send(&ToHub::Resumed);
+        told.into_iter().for_each(|(devcomm, how)| shared.send(&ToRoot::Depart { devcomm, how }));
+        shared.send(&ToRoot::Resumed);
     }
 }

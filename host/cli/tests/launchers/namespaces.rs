@@ -6,7 +6,7 @@ use std::process::{Child, Command, Stdio};
 use crate::job::{check, tool, under};
 use crate::process::{Folder, Outcome, run};
 
-/// Less than the rows that the second host is sent, and more than it hears from rank 0's hub, which
+/// Less than the rows that the second host is sent, and more than it hears from rank 0's bootstrap root, which
 /// includes the 96 KiB of the output.
 const ROWS_BYTES: u64 = 512 << 10;
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
-use warpwire_bootstrap::Doors;
+use warpwire_bootstrap::RecoveryListeners;
 
 use crate::device::Device;
 use crate::inspector::Outputs;
@@ -14,7 +14,7 @@ use crate::topology::Share;
 
 /// What a rank brings to a new communicator.
 #[derive(Clone)]
-pub(crate) struct Recipe {
+pub(crate) struct RankConfig {
     pub(crate) settings: Settings,
     pub(crate) timeout_argument: Option<String>,
     pub(crate) network: network_config::Options,
@@ -35,17 +35,17 @@ pub(crate) struct Parent {
     pub(crate) outputs: Outputs,
 }
 
-/// A communicator's doors, and the seat of each of its ranks.
+/// A communicator's recovery listeners, and the candidate of each of its ranks.
 #[derive(Clone)]
-pub(crate) struct Seating {
-    pub(crate) doors: Arc<Doors>,
-    pub(crate) seats: Vec<usize>,
+pub(crate) struct Roster {
+    pub(crate) recovery_listeners: Arc<RecoveryListeners>,
+    pub(crate) candidates: Vec<usize>,
 }
 
 /// What a communicator needs in order to have children.
 pub(crate) struct Lineage {
-    pub(crate) recipe: Recipe,
-    pub(crate) seating: Seating,
+    pub(crate) config: RankConfig,
+    pub(crate) roster: Roster,
     pub(crate) parent_ranks: Vec<Option<usize>>,
     /// Counts the calls of `abort`, which end a shrink too.
     pub(crate) aborts: AtomicU64,

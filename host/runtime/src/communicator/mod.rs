@@ -49,7 +49,8 @@ impl Deref for Member {
 impl Member {
     pub(crate) fn route(&self, peer: usize) -> Route {
         let mapped = self.topology.direct.binary_search(&peer).is_ok();
-        let network = self.network.as_ref().filter(|network| !mapped || network.plan.for_all());
+        let network =
+            self.network.as_ref().filter(|network| !mapped || network.net_config.for_all());
         network.map_or(Route::Direct, |network| network.route)
     }
 }

@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
 use warpwire_bootstrap::new_error;
-use warpwire_bootstrap::{Departure, Error, ErrorKind, Farewell, Link, Result};
+use warpwire_bootstrap::{Departure, DepartureKind, Error, ErrorKind, Link, Result};
 
 use self::parting::CallersGraphs;
 use crate::deadline::Deadline;
@@ -84,12 +84,14 @@ impl Control {
         let address = self.address(*rank);
         let ago = format!("{:.1} s ago", at.elapsed().as_secs_f64());
         match how {
-            Farewell::Left { after: None } => format!("rank {rank}{address} left the job {ago}"),
-            Farewell::Left { after: Some(cause) } => {
+            DepartureKind::Left { after: None } => {
+                format!("rank {rank}{address} left the job {ago}")
+            }
+            DepartureKind::Left { after: Some(cause) } => {
                 format!("rank {rank}{address} left the job {ago}, after rank {cause} had failed")
             }
-            Farewell::Lost => format!("rank {rank}{address} closed its connection {ago}"),
-            Farewell::Failed(reason) => format!("rank {rank}{address} failed {ago}: {reason}"),
+            DepartureKind::Lost => format!("rank {rank}{address} closed its connection {ago}"),
+            DepartureKind::Failed(reason) => format!("rank {rank}{address} failed {ago}: {reason}"),
         }
     }
 }

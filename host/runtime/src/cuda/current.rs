@@ -19,7 +19,7 @@ impl Current {
     /// # Safety
     /// The context outlives the result.
     pub(super) unsafe fn new(context: Handle<sys::CUctx_st>) -> Result<Self> {
-        // SAFETY: the caller vouches for the context.
+        // SAFETY: the caller guarantees the context.
         let pushed = unsafe {
             let another = cu_get!(cuCtxGetCurrent())? != context.0;
             another.then(|| cu!(cuCtxPushCurrent_v2(context.0))).transpose()?.is_some()

@@ -240,7 +240,7 @@ impl Gpu {
             self.info.sms
         );
         // Streams that share a hardware queue block each other, and set-up needs one too.
-        // A relay that shares one is only late, so a lone rank can do without.
+        // A progress kernel that shares one is only late, so a lone rank can do without.
         let needed = threads * (1 + usize::from(network)) + 1;
         let queues = self.hardware_queues()?;
         ensure!(

@@ -5,7 +5,7 @@ use std::ffi::{CStr, CString, c_void};
 
 use sys::CUfunction_attribute::*;
 use sys::CUjit_option::{CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES};
-use warpwire_bootstrap::{Context, Result, error};
+use warpwire_bootstrap::{OrCannot, Result, error};
 use warpwire_simt::Routes;
 use warpwire_simt::launcher::Kernel;
 

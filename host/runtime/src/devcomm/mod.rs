@@ -88,7 +88,10 @@ impl Communicator {
         let resources = Resources {
             header,
             status,
-            routes: rank.network.as_ref().map_or(Routes::Direct, |network| network.plan.routes()),
+            routes: rank
+                .network
+                .as_ref()
+                .map_or(Routes::Direct, |network| network.net_config.routes()),
             emulation: Emulation { workers, lanes, seed: rank.seed },
             holds: on_fault == OnFault::Exit,
             version,

@@ -5,11 +5,11 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use warpwire_bootstrap::{Farewell, Result};
+use warpwire_bootstrap::{DepartureKind, Result};
 use warpwire_proxy::Gauge;
 
 use super::sink::{Format, Sink};
-use super::snapshot::{self, Failure, Snapshot, Tallies};
+use super::snapshot::{self, CountersByOp, Failure, Snapshot};
 use super::{Listing, Outputs, Probe};
 use crate::control::Control;
 use crate::device::Device;
@@ -29,7 +29,7 @@ pub(super) enum News {
 struct Followed {
     probe: Arc<Probe>,
     /// As last read.
-    tallies: Tallies,
+    all_op_counters: CountersByOp,
     next_event: u64,
 }
 
@@ -37,7 +37,7 @@ struct Followed {
 pub(super) struct Collector {
     sinks: Vec<Arc<Sink>>,
     control: Weak<Control>,
-    /// Its tallies are those of the devcomms that have closed.
+    /// Its counters are those of the devcomms that have closed.
     past: Snapshot,
     most_events: usize,
     /// Makes the device's clock count from 1970, as a GPU's does already.
@@ -59,7 +59,7 @@ impl Collector {
     ) -> Self {
         let (control, device) = (&rank.control, rank.device);
         let routes = (0..control.link.size).map(|peer| route(peer).to_string()).collect();
-        let (tallies, queues, windows, failures, events) = Default::default();
+        let (all_op_counters, queues, windows, failures, events) = Default::default();
         let past = Snapshot {
             comm: outputs.comm.clone(),
             rank: control.link.rank,
@@ -69,7 +69,7 @@ impl Collector {
             open: true,
             taken_ns: 0,
             routes,
-            tallies,
+            all_op_counters,
             queues,
             windows,
             failures,
@@ -96,7 +96,11 @@ impl Collector {
         while self.past.open {
             match news.recv_timeout(due.saturating_duration_since(Instant::now())) {
                 Ok(News::Probe(probe)) => {
-                    self.probes.push(Followed { probe, tallies: Tallies::new(), next_event: 0 });
+                    self.probes.push(Followed {
+                        probe,
+                        all_op_counters: CountersByOp::new(),
+                        next_event: 0,
+                    });
                 }
                 Ok(News::Queue(context, gauge)) => self.queues.push((context, gauge)),
                 Ok(News::Window(window)) => self.windows.push(window),
@@ -121,7 +125,7 @@ impl Collector {
                 self.complain(outcome);
             }
             match closed {
-                true => snapshot::add(&mut self.past.tallies, &followed.tallies),
+                true => snapshot::add(&mut self.past.all_op_counters, &followed.all_op_counters),
                 false => self.probes.push(followed),
             }
         }
@@ -135,8 +139,11 @@ impl Collector {
         self.windows.retain(|window| Arc::strong_count(window) > 1);
     }
 
-    fn read(&mut self, Followed { probe, tallies, next_event }: &mut Followed) -> Result<()> {
-        *tallies = probe.tallies()?;
+    fn read(
+        &mut self,
+        Followed { probe, all_op_counters, next_event }: &mut Followed,
+    ) -> Result<()> {
+        *all_op_counters = probe.all_op_counters()?;
         let (before, kept) = (*next_event, &mut self.past.events);
         let events = probe.events(next_event)?;
         self.past.events_lost += *next_event - before - events.len() as u64;
@@ -152,7 +159,9 @@ impl Collector {
 
     fn write(&mut self) {
         let mut now = Snapshot { taken_ns: snapshot::wall_ns(), ..self.past.clone() };
-        self.probes.iter().for_each(|followed| snapshot::add(&mut now.tallies, &followed.tallies));
+        self.probes.iter().for_each(|followed| {
+            snapshot::add(&mut now.all_op_counters, &followed.all_op_counters)
+        });
         for (name, bytes) in self.windows.iter().map(|window| &**window) {
             *now.windows.entry(name.clone()).or_default() += bytes;
         }
@@ -162,9 +171,9 @@ impl Collector {
         for who in departures.iter().rev() {
             let reason = match &who.how {
                 _ if failures.len() == MOST_FAILURES => break,
-                Farewell::Left { .. } => continue,
-                Farewell::Lost => "it closed its connection".to_owned(),
-                Farewell::Failed(reason) => reason.clone(),
+                DepartureKind::Left { .. } => continue,
+                DepartureKind::Lost => "it closed its connection".to_owned(),
+                DepartureKind::Failed(reason) => reason.clone(),
             };
             let at_ns = now.taken_ns.saturating_sub(who.at.elapsed().as_nanos() as u64);
             failures.insert((who.rank, reason.clone()), Failure { peer: who.rank, reason, at_ns });

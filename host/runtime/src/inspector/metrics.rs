@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::io::{self, Write};
 use std::sync::Arc;
 
-use warpwire_abi::{Act, Tally};
+use warpwire_abi::{OpCounters, OpKind};
 
 use super::snapshot::{self, Cell, Snapshot};
 
@@ -15,25 +15,49 @@ type Sampler = fn(&Snapshot) -> Samples;
 /// The name after `warpwire_`, the help, and one rank's samples. Those that end in `_total` are counters.
 const FAMILIES: &[(&str, &str, Sampler)] = &[
     ("operations_total", "Puts, gets and signals that kernels have made.", |rank| {
-        tallied(rank, |act| act < Act::Stall, |tally| tally.count as f64)
+        tallied(
+            rank,
+            |kind_of_op| kind_of_op < OpKind::Stall,
+            |op_counters| op_counters.count as f64,
+        )
     }),
     ("transferred_bytes_total", "Bytes of puts and gets.", |rank| {
-        tallied(rank, |act| act < Act::Signal, |tally| tally.amount as f64)
+        tallied(
+            rank,
+            |kind_of_op| kind_of_op < OpKind::Signal,
+            |op_counters| op_counters.amount as f64,
+        )
     }),
     ("stalls_total", "Times that an operation found its queue full.", |rank| {
-        tallied(rank, |act| act == Act::Stall, |tally| tally.count as f64)
+        tallied(
+            rank,
+            |kind_of_op| kind_of_op == OpKind::Stall,
+            |op_counters| op_counters.count as f64,
+        )
     }),
     ("stall_seconds_total", "Time that groups have waited for room in a queue.", |rank| {
-        tallied(rank, |act| act == Act::Stall, |tally| tally.amount as f64 / 1e9)
+        tallied(
+            rank,
+            |kind_of_op| kind_of_op == OpKind::Stall,
+            |op_counters| op_counters.amount as f64 / 1e9,
+        )
     }),
     ("waits_total", "Waits of kernels that have ended.", |rank| {
-        tallied(rank, |act| act > Act::Stall, |tally| tally.count as f64)
+        tallied(
+            rank,
+            |kind_of_op| kind_of_op > OpKind::Stall,
+            |op_counters| op_counters.count as f64,
+        )
     }),
     ("wait_seconds_total", "Time that groups have spent in those waits.", |rank| {
-        tallied(rank, |act| act > Act::Stall, |tally| tally.amount as f64 / 1e9)
+        tallied(
+            rank,
+            |kind_of_op| kind_of_op > OpKind::Stall,
+            |op_counters| op_counters.amount as f64 / 1e9,
+        )
     }),
     ("errors_total", "Operations and waits that failed.", |rank| {
-        tallied(rank, |_| true, |tally| tally.failures as f64)
+        tallied(rank, |_| true, |op_counters| op_counters.failures as f64)
     }),
     ("queue_depth", "Descriptors that the proxy has taken and not completed.", |rank| {
         rank.queues.iter().map(|(context, queue)| one("context", context, queue.0.into())).collect()
@@ -63,18 +87,18 @@ fn one(label: &'static str, text: impl Display, value: f64) -> (Labels, f64) {
     (vec![(label, text.to_string())], value)
 }
 
-fn tallied(rank: &Snapshot, wanted: fn(Act) -> bool, value: fn(&Tally) -> f64) -> Samples {
-    let labels = |&Cell { act, context, peer }: &Cell| {
+fn tallied(rank: &Snapshot, wanted: fn(OpKind) -> bool, value: fn(&OpCounters) -> f64) -> Samples {
+    let labels = |&Cell { kind_of_op, context, peer }: &Cell| {
         let route = peer.and_then(|peer| rank.routes.get(peer as usize));
         vec![
             ("context", context.to_string()),
             ("peer", peer.map_or("any".into(), |peer| peer.to_string())),
             ("route", route.map_or("any".into(), String::clone)),
-            ("kind", snapshot::name(act).into()),
+            ("kind", snapshot::name(kind_of_op).into()),
         ]
     };
-    let cells = rank.tallies.iter().filter(|(cell, _)| wanted(cell.act));
-    cells.map(|(cell, tally)| (labels(cell), value(tally))).collect()
+    let cells = rank.all_op_counters.iter().filter(|(cell, _)| wanted(cell.kind_of_op));
+    cells.map(|(cell, op_counters)| (labels(cell), value(op_counters))).collect()
 }
 
 pub(super) fn write(out: &mut dyn Write, ranks: &[Arc<Snapshot>]) -> io::Result<()> {

@@ -16,7 +16,7 @@ use std::thread::JoinHandle;
 pub(crate) use outputs::Outputs;
 pub(crate) use probe::Probe;
 use warpwire_abi::CommHeader;
-use warpwire_bootstrap::{Context, Result};
+use warpwire_bootstrap::{OrCannot, Result};
 use warpwire_proxy::Gauge;
 
 use self::collector::{Collector, News};

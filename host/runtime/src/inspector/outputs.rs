@@ -6,7 +6,7 @@ use warpwire_bootstrap as bootstrap;
 use warpwire_bootstrap::{Result, ensure};
 
 use super::sink::{Format, Sink};
-use crate::collective::Collective;
+use crate::collective::CollectiveCall;
 use crate::settings::{self, Settings};
 use crate::topology::Topology;
 
@@ -23,7 +23,7 @@ pub(crate) struct Outputs {
 impl Outputs {
     /// Collective. `kept` are those that the rank had in the parent.
     pub(crate) fn agree(
-        call: &mut Collective<'_>,
+        call: &mut CollectiveCall<'_>,
         (me, topology): (usize, &Topology),
         settings: &Settings,
         kept: Option<&Self>,

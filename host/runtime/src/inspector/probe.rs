@@ -2,15 +2,15 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use warpwire_abi::{Act, CommHeader, Event, Inspection, Tally};
+use warpwire_abi::{CommHeader, Event, Inspection, OpCounters, OpKind};
 use warpwire_bootstrap::{Result, ensure};
 
-use super::snapshot::{Cell, Tallies};
+use super::snapshot::{Cell, CountersByOp};
 use crate::cuda::cu;
 use crate::device::Device;
 use crate::memory::Memory;
 
-const MOST_TALLY_BYTES: usize = 64 << 20;
+const MOST_OP_COUNTERS_BYTES: usize = 64 << 20;
 const EVENT_WORDS: usize = size_of::<Event>() / 8;
 
 pub(crate) struct Probe {
@@ -31,7 +31,7 @@ impl Probe {
         let (ranks, contexts) = (header.size, header.contexts);
         let ring = Inspection::ring(contexts, ranks);
         ensure!(
-            ring <= MOST_TALLY_BYTES,
+            ring <= MOST_OP_COUNTERS_BYTES,
             "the inspector cannot follow {contexts} contexts of {ranks} ranks: that takes over 64 MiB"
         );
         let capacity = if events == 0 { 0 } else { events.next_power_of_two() };
@@ -45,17 +45,26 @@ impl Probe {
         self.memory.address
     }
 
-    /// The tallies that are not zero.
-    pub(super) fn tallies(&self) -> Result<Tallies> {
-        let start = Inspection::tally(0, 0, 0, self.ranks);
+    /// The counters that are not zero.
+    pub(super) fn all_op_counters(&self) -> Result<CountersByOp> {
+        let start = Inspection::op_counters(0, 0, 0, self.ranks);
         let words = self.read(start, (Inspection::ring(self.contexts, self.ranks) - start) / 8)?;
         let peers = || (0..self.ranks).map(Some).chain([None]);
         let cells = (0..self.contexts).flat_map(|context| {
-            peers().flat_map(move |peer| Act::ALL.map(|act| Cell { act, context, peer }))
+            peers().flat_map(move |peer| {
+                OpKind::ALL.map(|kind_of_op| Cell { kind_of_op, context, peer })
+            })
         });
-        let tallies = words.as_chunks().0.iter();
-        let tallies = tallies.map(|&[count, amount, failures]| Tally { count, amount, failures });
-        Ok(cells.zip(tallies).filter(|(_, tally)| *tally != Tally::default()).collect())
+        let all_op_counters = words.as_chunks().0.iter();
+        let all_op_counters = all_op_counters.map(|&[count, amount, failures]| OpCounters {
+            count,
+            amount,
+            failures,
+        });
+        Ok(cells
+            .zip(all_op_counters)
+            .filter(|(_, op_counters)| *op_counters != OpCounters::default())
+            .collect())
     }
 
     /// The whole events from position `next` on, which moves past them and past those that the ring

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
-use warpwire_bootstrap::{Context, Result, ensure};
+use warpwire_bootstrap::{OrCannot, Result, ensure};
 
 use super::snapshot::Snapshot;
 use super::{metrics, trace};

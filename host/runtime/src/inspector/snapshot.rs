@@ -3,18 +3,18 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use warpwire_abi::{Act, Event, Tally};
+use warpwire_abi::{Event, OpCounters, OpKind};
 
 use crate::settings::DeviceKind;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Cell {
-    pub(super) act: Act,
+    pub(super) kind_of_op: OpKind,
     pub(super) context: u32,
     pub(super) peer: Option<u32>,
 }
 
-pub(super) type Tallies = BTreeMap<Cell, Tally>;
+pub(super) type CountersByOp = BTreeMap<Cell, OpCounters>;
 
 #[derive(Clone)]
 pub(super) struct Snapshot {
@@ -30,7 +30,7 @@ pub(super) struct Snapshot {
     /// By peer.
     pub(super) routes: Vec<String>,
     /// Over all devcomms, closed ones too.
-    pub(super) tallies: Tallies,
+    pub(super) all_op_counters: CountersByOp,
     /// By context: the slots in flight, and the most that one devcomm ever had.
     pub(super) queues: BTreeMap<u32, (u32, u32)>,
     pub(super) windows: BTreeMap<String, usize>,
@@ -47,25 +47,25 @@ pub(super) struct Failure {
     pub(super) at_ns: u64,
 }
 
-pub(super) fn add(sums: &mut Tallies, more: &Tallies) {
-    for (cell, Tally { count, amount, failures }) in more {
+pub(super) fn add(sums: &mut CountersByOp, more: &CountersByOp) {
+    for (cell, OpCounters { count, amount, failures }) in more {
         let sum = sums.entry(*cell).or_default();
         (sum.count, sum.amount) = (sum.count + count, sum.amount + amount);
         sum.failures += failures;
     }
 }
 
-pub(super) fn name(act: Act) -> &'static str {
-    match act {
-        Act::Put => "put",
-        Act::Get => "get",
-        Act::Signal => "signal",
-        Act::Stall => "stall",
-        Act::WaitSignal => "wait_signal",
-        Act::WaitCounter => "wait_counter",
-        Act::Flush => "flush",
-        Act::Barrier => "barrier",
-        Act::Poll => "wait_until",
+pub(super) fn name(kind_of_op: OpKind) -> &'static str {
+    match kind_of_op {
+        OpKind::Put => "put",
+        OpKind::Get => "get",
+        OpKind::Signal => "signal",
+        OpKind::Stall => "stall",
+        OpKind::WaitSignal => "wait_signal",
+        OpKind::WaitCounter => "wait_counter",
+        OpKind::Flush => "flush",
+        OpKind::Barrier => "barrier",
+        OpKind::Poll => "wait_until",
     }
 }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use serde::Serialize;
 use serde_json::json;
-use warpwire_abi::{Act, Deed, Event};
+use warpwire_abi::{Deed, Event, OpKind};
 
 use super::snapshot::{self, Snapshot};
 
@@ -70,7 +70,7 @@ pub(super) fn write(out: &mut dyn Write, ranks: &[Arc<Snapshot>]) -> io::Result<
         let (pid, comm) = (rank.number + 1, &rank.comm);
         for &(devcomm, event) in &rank.events {
             let Event { began_ns, ended_ns, block, thread, deed, .. } = event;
-            let Some(&act) = Act::ALL.get(deed.act() as usize) else { continue };
+            let Some(&kind_of_op) = OpKind::ALL.get(deed.kind_of_op() as usize) else { continue };
             let fresh = tracks.len() + 1;
             let tid = *tracks.entry((pid, comm, devcomm, block, thread)).or_insert(fresh);
             if tid == fresh {
@@ -79,7 +79,7 @@ pub(super) fn write(out: &mut dyn Write, ranks: &[Arc<Snapshot>]) -> io::Result<
                 list.push(&json!({ "ph": "M", "name": "thread_name", "pid": pid, "tid": tid, "args": args }))?;
             }
             let (ts, dur) = (micros(began_ns - base), micros(ended_ns.saturating_sub(began_ns)));
-            let (name, args) = (snapshot::name(act), arguments(rank, act, event));
+            let (name, args) = (snapshot::name(kind_of_op), arguments(rank, kind_of_op, event));
             list.push(&Slice { ph: "X", name, pid, tid, ts, dur, args })?;
         }
         for why in &rank.failures {
@@ -93,7 +93,7 @@ pub(super) fn write(out: &mut dyn Write, ranks: &[Arc<Snapshot>]) -> io::Result<
     writeln!(list.0, "\n]}}")
 }
 
-fn arguments(rank: &Snapshot, act: Act, event: Event) -> Arguments<'_> {
+fn arguments(rank: &Snapshot, kind_of_op: OpKind, event: Event) -> Arguments<'_> {
     let Event { deed, context, peer, detail, .. } = event;
     let route = rank.routes.get(usize::from(peer)).map(String::as_str);
     Arguments {
@@ -101,8 +101,9 @@ fn arguments(rank: &Snapshot, act: Act, event: Event) -> Arguments<'_> {
         line: deed.line(),
         peer: route.map(|_| peer),
         route,
-        bytes: (act < Act::Signal).then_some(detail),
-        index: matches!(act, Act::WaitSignal | Act::WaitCounter | Act::Barrier).then_some(detail),
+        bytes: (kind_of_op < OpKind::Signal).then_some(detail),
+        index: matches!(kind_of_op, OpKind::WaitSignal | OpKind::WaitCounter | OpKind::Barrier)
+            .then_some(detail),
         signal: deed.has(Deed::SIGNALS),
         failed: deed.has(Deed::FAILED),
     }

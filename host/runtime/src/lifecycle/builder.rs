@@ -8,12 +8,12 @@ use std::time::Duration;
 
 use warpwire_bootstrap as bootstrap;
 use warpwire_bootstrap::{
-    Context, Error, Job, Link, Rendezvous, Result, Threads, check_place, limits,
+    Error, Job, Link, OrCannot, Rendezvous, Result, Threads, check_place, limits,
 };
 
 use super::founding;
 use crate::communicator::Communicator;
-use crate::communicator::lineage::Recipe;
+use crate::communicator::lineage::RankConfig;
 use crate::network_config;
 use crate::settings::{self, DeviceKind, Settings};
 
@@ -161,7 +161,7 @@ impl Builder {
         limits::make_room(ranks * DESCRIPTORS_PER_THREAD, format_args!("its {ranks} ranks"))?;
         let (table, failures) = (Threads::new(ranks), AtomicUsize::new(0));
         let run = |index| {
-            let comm = self.connect(&mut table.seat(index));
+            let comm = self.connect(&mut table.for_rank(index));
             let outcome =
                 catch_unwind(AssertUnwindSafe(|| rank(comm.as_ref().map_err(Error::clone)?)));
             let reason = match &outcome {
@@ -215,8 +215,8 @@ impl Builder {
         Ok(vec![rank(&comm).inspect_err(|error| comm.abort(&error.to_string()))?])
     }
 
-    fn recipe(&self) -> Recipe {
-        Recipe {
+    fn config(&self) -> RankConfig {
+        RankConfig {
             settings: self.settings(),
             timeout_argument: self.timeout_argument.clone(),
             network: self.network.clone(),
@@ -228,10 +228,10 @@ impl Builder {
     }
 
     fn finish(&self, link: impl FnOnce(Duration) -> Result<Link>) -> Result<Communicator> {
-        let recipe = self.recipe();
+        let config = self.config();
         let _watchdog = crate::watchdog::Lease::new()?;
-        let deadline = recipe.deadline()?;
+        let deadline = config.deadline()?;
         let link = link(deadline.span).map_err(|cause| deadline.advise(cause))?;
-        recipe.found(link, None)
+        config.found(link, None)
     }
 }

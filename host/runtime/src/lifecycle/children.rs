@@ -7,12 +7,12 @@ use std::time::Duration;
 use warpwire_bootstrap as bootstrap;
 use warpwire_bootstrap::{Job, Link, Result, Token, check_place, ensure};
 
-use crate::collective::Collective;
+use crate::collective::CollectiveCall;
 use crate::communicator::Communicator;
-use crate::communicator::lineage::Recipe;
+use crate::communicator::lineage::RankConfig;
 use crate::settings;
 
-/// A new hub's port, and the nonce of its key.
+/// A new bootstrap root's port, and the nonce of its key.
 type Offer = (u16, Token);
 
 /// Room for new ranks, from [`Communicator::invite`]. Each joins with one of its [`jobs`](Self::jobs),
@@ -80,15 +80,15 @@ impl Communicator {
             (0..self.size()).filter(|&rank| colour.is_some() && wishes[rank].0 == colour).collect();
         members.sort_by_key(|&rank| wishes[rank].1);
         let leads = members.first() == Some(&self.rank());
-        let (listener, offers) = self.open_hubs(&mut call, leads)?;
+        let (listener, offers) = self.open_root_servers(&mut call, leads)?;
         let child = members.iter().position(|&rank| rank == self.rank()).map(|rank| {
-            let (root, key) = self.find_hub(&offers, members[0]);
+            let (root, key) = self.find_root_server(&offers, members[0]);
             let link = match listener {
                 Some(listener) => Link::host(listener, members.len(), key.as_bytes(), timeout),
                 None => Link::join_now(&[root], (rank, members.len()), key.as_bytes(), timeout),
             };
-            let recipe = Recipe { share: Some(self.0.topology.share()), ..self.recipe() };
-            self.found(recipe, link?, members)
+            let config = RankConfig { share: Some(self.0.topology.share()), ..self.config() };
+            self.found(config, link?, members)
         });
         call.all_ok(child.transpose())
     }
@@ -98,8 +98,8 @@ impl Communicator {
     pub fn invite(&self, count: usize) -> Result<Invitation> {
         let mut call = self.0.control.begin("invite");
         let ranks = self.room(&mut call, count)?;
-        let (listener, offers) = self.open_hubs(&mut call, self.rank() == 0)?;
-        let (root, key) = self.find_hub(&offers, 0);
+        let (listener, offers) = self.open_root_servers(&mut call, self.rank() == 0)?;
+        let (root, key) = self.find_root_server(&offers, 0);
         let places = &self.0.topology.places;
         let hidden =
             root.ip().is_loopback() && places.iter().any(|one| one.machine != places[0].machine);
@@ -141,23 +141,24 @@ impl Communicator {
             Some(listener) => Link::host(listener, ranks.end, key.as_bytes(), timeout),
             None => Link::join_now(&root.0, (self.rank(), ranks.end), key.as_bytes(), timeout),
         };
-        let recipe = Recipe { patience, ..self.recipe() };
-        call.all_ok(link.and_then(|link| self.found(recipe, link, (0..self.size()).collect())))
+        let config = RankConfig { patience, ..self.config() };
+        call.all_ok(link.and_then(|link| self.found(config, link, (0..self.size()).collect())))
     }
 
-    fn room(&self, call: &mut Collective<'_>, count: usize) -> Result<std::ops::Range<usize>> {
+    fn room(&self, call: &mut CollectiveCall<'_>, count: usize) -> Result<std::ops::Range<usize>> {
         let size = self.size().saturating_add(count);
         call.expect("number of new ranks", count).all_ok(check_place(0, size))?;
         Ok(self.size()..size)
     }
 
     /// Collective: the listener, if this rank `leads`, and every leader's offer.
-    fn open_hubs(
+    fn open_root_servers(
         &self,
-        call: &mut Collective<'_>,
+        call: &mut CollectiveCall<'_>,
         leads: bool,
     ) -> Result<(Option<TcpListener>, Vec<Offer>)> {
-        let opened = leads.then(|| self.0.lineage.seating.doors.listen_beside()).transpose();
+        let opened =
+            leads.then(|| self.0.lineage.roster.recovery_listeners.listen_beside()).transpose();
         let port = opened.as_ref().map(|opened| opened.as_ref().map_or(0, |opened| opened.1));
         let offer =
             port.map_err(Clone::clone).and_then(|port| Ok((port, bootstrap::random_token()?)));
@@ -165,16 +166,16 @@ impl Communicator {
         Ok((opened?.map(|opened| opened.0), offers))
     }
 
-    fn find_hub(&self, offers: &[Offer], leader: usize) -> (SocketAddr, String) {
-        let ((port, nonce), seating) = (offers[leader], &self.0.lineage.seating);
+    fn find_root_server(&self, offers: &[Offer], leader: usize) -> (SocketAddr, String) {
+        let ((port, nonce), roster) = (offers[leader], &self.0.lineage.roster);
         let key = blake3::Hash::from(self.0.control.link.derive_key(nonce)).to_string();
-        (seating.doors.beside(seating.seats[leader], port), key)
+        (roster.recovery_listeners.beside(roster.candidates[leader], port), key)
     }
 
-    /// `members` are the child's first ranks. One that fails before it has joined the new hub is known
+    /// `members` are the child's first ranks. One that fails before it has joined the new bootstrap root is known
     /// only to the old one.
-    fn found(&self, recipe: Recipe, link: Link, members: Vec<usize>) -> Result<Self> {
+    fn found(&self, config: RankConfig, link: Link, members: Vec<usize>) -> Result<Self> {
         let _news = link.hear_from(&self.0.control.link, members);
-        recipe.found(link, None)
+        config.found(link, None)
     }
 }

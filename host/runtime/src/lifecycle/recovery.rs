@@ -4,11 +4,11 @@ use std::collections::BTreeSet;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use warpwire_bootstrap::{Departure, Farewell, Outcome, Result, ensure, error, name_ranks};
+use warpwire_bootstrap::{Departure, DepartureKind, Outcome, Result, ensure, error, name_ranks};
 
 use super::founding::Survivors;
 use crate::communicator::Communicator;
-use crate::communicator::lineage::Seating;
+use crate::communicator::lineage::Roster;
 use crate::hold::Released;
 use crate::report;
 
@@ -51,7 +51,7 @@ impl Communicator {
 
     fn failures(&self) -> Vec<Departure> {
         let mut all = self.0.control.link.departures(Duration::ZERO, |_| true);
-        all.retain(|who| !matches!(who.how, Farewell::Left { .. }));
+        all.retain(|who| !matches!(who.how, DepartureKind::Left { .. }));
         all
     }
 
@@ -75,7 +75,7 @@ impl Communicator {
     pub fn shrink(&self, without: &[usize]) -> Result<Self> {
         self.0.control.link.refuse_child()?;
         let (me, size, lineage) = (self.rank(), self.size(), &self.0.lineage);
-        let Seating { doors, seats } = &lineage.seating;
+        let Roster { recovery_listeners, candidates } = &lineage.roster;
         for &rank in without {
             ensure!(rank < size, "cannot shrink without rank {rank}: there are {size}");
             ensure!(rank != me, "rank {me} cannot shrink without itself");
@@ -86,13 +86,17 @@ impl Communicator {
         self.0.control.link.fail(None, &format!("it began to shrink{}", cause.unwrap_or_default()));
 
         let _released = Released::all(&self.0.control);
-        let rank_of = |seat: &usize| seats.binary_search(seat).ok();
+        let rank_of = |candidate: &usize| candidates.binary_search(candidate).ok();
         let mut attempt = 0;
         loop {
             attempt += 1;
-            let named = without.iter().map(|&rank| seats[rank]).collect();
+            let named = without.iter().map(|&rank| candidates[rank]).collect();
             let interrupted = || lineage.aborts.load(Ordering::Relaxed) != aborts;
-            let (members, link) = match doors.muster(named, self.timeout(), interrupted)? {
+            let (members, link) = match recovery_listeners.agree(
+                named,
+                self.timeout(),
+                interrupted,
+            )? {
                 Outcome::Agreed(members, link) => (members, link),
                 Outcome::LeftOut => {
                     let message = format!("the other ranks have shrunk without rank {me}");
@@ -113,9 +117,10 @@ impl Communicator {
                 }
             };
             let parent_ranks = members.iter().map(rank_of).collect();
-            let seating = Seating { doors: doors.clone(), seats: members };
-            let survivors = Some(Survivors { seating, parent_ranks });
-            match link.and_then(|link| self.recipe().found(link, survivors)) {
+            let roster =
+                Roster { recovery_listeners: recovery_listeners.clone(), candidates: members };
+            let survivors = Some(Survivors { roster, parent_ranks });
+            match link.and_then(|link| self.config().found(link, survivors)) {
                 Ok(comm) => {
                     tracing::info!(was = ?self, now = ?comm, "shrunk");
                     return Ok(comm);

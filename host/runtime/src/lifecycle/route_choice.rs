@@ -10,7 +10,7 @@ use warpwire_kernels::preflight::{THREADS, WORDS, preflight};
 
 use crate::communicator::{Communicator, Member};
 use crate::network::{Network, Registry, descriptors, nic};
-use crate::network_config::Plan;
+use crate::network_config::NetworkConfig;
 use crate::queue::Grid;
 use crate::requirements::Requirements;
 use crate::route::Route;
@@ -26,11 +26,11 @@ const TRIAL_PER_RANK: Duration = Duration::from_millis(250);
 static NEEDED: AtomicBool = AtomicBool::new(false);
 
 /// Collective: gives `rank`, which has no network yet, the one that it needs.
-pub(super) fn establish(mut rank: Member, plan: &Plan) -> Result<Member> {
+pub(super) fn establish(mut rank: Member, net_config: &NetworkConfig) -> Result<Member> {
     let apart = rank.topology.direct.len() < rank.control.link.size;
-    let last = plan.net.unwrap_or(Route::Tcp);
-    if !apart && !plan.for_all() {
-        if plan.net.is_some() {
+    let last = net_config.net.unwrap_or(Route::Tcp);
+    if !apart && !net_config.for_all() {
+        if net_config.net.is_some() {
             let nic = nic::open(&rank, last).map_err(|cause| unusable(last, &cause));
             rank.control.begin("connect").all_ok(nic)?;
             explain_unused(&rank, last);
@@ -40,8 +40,8 @@ pub(super) fn establish(mut rank: Member, plan: &Plan) -> Result<Member> {
     NEEDED.store(true, Ordering::Relaxed);
     let registry = Registry::new(&rank.control);
     // GDAKI is not tried unasked, since it has never run on a real NIC.
-    if plan.net.is_none() && apart && plan.discard.is_none() {
-        match attempt(rank, plan, Route::Verbs, &registry, true) {
+    if net_config.net.is_none() && apart && net_config.discard.is_none() {
+        match attempt(rank, net_config, Route::Verbs, &registry, true) {
             Ok(rank) => return Ok(rank),
             Err(failed) => {
                 explain_fallback(&failed);
@@ -49,7 +49,7 @@ pub(super) fn establish(mut rank: Member, plan: &Plan) -> Result<Member> {
             }
         }
     }
-    attempt(rank, plan, last, &registry, false).map_err(|failed| failed.cause)
+    attempt(rank, net_config, last, &registry, false).map_err(|failed| failed.cause)
 }
 
 /// It is no error, since one environment serves jobs of every size. A group that is part of a job with
@@ -57,7 +57,7 @@ pub(super) fn establish(mut rank: Member, plan: &Plan) -> Result<Member> {
 fn explain_unused(rank: &Member, route: Route) {
     let inherited = rank.settings.source(&settings::NET) != SettingSource::Builder;
     let is_part =
-        rank.lineage.recipe.parent.is_some() || (inherited && NEEDED.load(Ordering::Relaxed));
+        rank.lineage.config.parent.is_some() || (inherited && NEEDED.load(Ordering::Relaxed));
     if route != Route::Direct && !is_part && rank.control.link.rank == 0 {
         warn_once(format_args!(
             "WARPWIRE_NET names the {route} route, but no peer uses it: all ranks are on one host. \
@@ -90,7 +90,7 @@ struct Failed {
 /// While a route is `tentative`, a peer that it cannot reach does not count as lost.
 fn attempt(
     mut rank: Member,
-    plan: &Plan,
+    net_config: &NetworkConfig,
     route: Route,
     registry: &Arc<Registry>,
     tentative: bool,
@@ -105,8 +105,15 @@ fn attempt(
             let fabric = if nic.address.ethernet != 0 { "RoCE" } else { "InfiniBand" };
             call.expect("kind of port (see WARPWIRE_NICS)", fabric);
         }
-        call.all_ok(descriptors::make_room(&rank, plan, route))?;
-        Network::connect(&mut call, &rank, plan.clone(), (route, nic), registry.clone(), tentative)
+        call.all_ok(descriptors::make_room(&rank, net_config, route))?;
+        Network::connect(
+            &mut call,
+            &rank,
+            net_config.clone(),
+            (route, nic),
+            registry.clone(),
+            tentative,
+        )
     };
     match connect() {
         Ok(network) => rank.network = Some(network),
@@ -114,7 +121,8 @@ fn attempt(
     }
     let rank = Arc::new(rank);
     // A transport that sends nothing cannot pass.
-    let outcome = if plan.discard.is_some() { Ok(()) } else { trial(&Communicator(rank.clone())) };
+    let outcome =
+        if net_config.discard.is_some() { Ok(()) } else { trial(&Communicator(rank.clone())) };
     let mut rank = Arc::into_inner(rank).expect("the trial keeps no handle");
     if let Err(cause) = outcome {
         rank.network = None;

@@ -6,7 +6,7 @@
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
 
-use warpwire_bootstrap::{Context, Result, ensure, error};
+use warpwire_bootstrap::{OrCannot, Result, ensure, error};
 
 use super::mapping::{Part, Physical, Shape};
 use super::{Location, host, vmm};

@@ -1,6 +1,6 @@
 //! GPU memory: plain allocations, and pinned host memory.
 
-use warpwire_bootstrap::{Context, Result};
+use warpwire_bootstrap::{OrCannot, Result};
 
 use super::Memory;
 use crate::cuda::{Gpu, cu, cu_get, retire, sys};

@@ -6,7 +6,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 
 use memmap2::{MmapOptions, MmapRaw};
 use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
-use warpwire_bootstrap::{Context, Result, ensure};
+use warpwire_bootstrap::{OrCannot, Result, ensure};
 
 use super::Memory;
 use super::mapping::Part;
@@ -53,7 +53,7 @@ pub(super) fn shareable(bytes: usize) -> Result<OwnedFd> {
 /// # Safety
 /// With `MAP_FIXED`, the range is ours to replace.
 unsafe fn mmap(at: u64, bytes: usize, access: i32, flags: i32, file: (i32, u64)) -> Result<u64> {
-    // SAFETY: the caller vouches for the range.
+    // SAFETY: the caller guarantees the range.
     match unsafe { libc::mmap(at as *mut _, bytes, access, flags, file.0, file.1 as _) } {
         libc::MAP_FAILED => {
             Err(io::Error::last_os_error()).cannot(format_args!("map {bytes} bytes"))
@@ -71,7 +71,7 @@ pub(super) fn reserve(bytes: usize) -> Result<u64> {
 /// The range is reserved, and nothing uses it.
 pub(super) unsafe fn map(address: u64, part: Part, fd: &OwnedFd) -> Result<()> {
     let (access, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED | libc::MAP_FIXED);
-    // SAFETY: the caller vouches for the range.
+    // SAFETY: the caller guarantees the range.
     unsafe { mmap(address, part.bytes, access, flags, (fd.as_raw_fd(), part.file_offset)) }
         .map(drop)
 }
@@ -81,13 +81,13 @@ pub(super) unsafe fn map(address: u64, part: Part, fd: &OwnedFd) -> Result<()> {
 /// # Safety
 /// As for [`map`].
 pub(super) unsafe fn unmap(address: u64, bytes: usize) -> Result<()> {
-    // SAFETY: the caller vouches for the range.
+    // SAFETY: the caller guarantees the range.
     unsafe { mmap(address, bytes, libc::PROT_NONE, NOTHING | libc::MAP_FIXED, (-1, 0)) }.map(drop)
 }
 
 /// # Safety
 /// This is one whole reservation, and nothing uses it.
 pub(super) unsafe fn release(address: u64, bytes: usize) {
-    // SAFETY: the caller vouches for the range.
+    // SAFETY: the caller guarantees the range.
     unsafe { libc::munmap(address as *mut _, bytes) };
 }

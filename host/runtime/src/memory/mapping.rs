@@ -5,9 +5,9 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use warpwire_bootstrap::{Context, Result, error};
+use warpwire_bootstrap::{OrCannot, Result, error};
 
-use super::{Location, Memory, Presence, host, vmm};
+use super::{Location, Memory, Residency, host, vmm};
 use crate::cuda::{Gpu, retire};
 use crate::device::Device;
 
@@ -46,7 +46,7 @@ pub(crate) struct Mapping {
     users: Vec<&'static Gpu>,
     mapped: Mutex<Vec<bool>>,
     /// Only a window has one.
-    pub(crate) presence: OnceLock<Arc<Presence>>,
+    pub(crate) residency: OnceLock<Arc<Residency>>,
 }
 
 impl Shape {
@@ -87,7 +87,7 @@ impl Shape {
             parts: self.parts.clone(),
             users: users.to_vec(),
             mapped: Mutex::new(vec![false; self.parts.len()]),
-            presence: OnceLock::new(),
+            residency: OnceLock::new(),
         };
         let (address, bytes) = (mapping.start + self.skip as u64, bytes - self.skip);
         Ok(Memory { device, address, bytes, _owner: Box::new(mapping) })

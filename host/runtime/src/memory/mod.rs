@@ -5,7 +5,7 @@ mod buffer;
 mod cuda;
 pub(crate) mod host;
 mod mapping;
-mod presence;
+mod residency;
 mod vmm;
 
 use std::any::Any;
@@ -15,7 +15,7 @@ use std::sync::Arc;
 
 pub use buffer::Buffer;
 pub(crate) use mapping::{Mapping, Physical, Shape};
-pub(crate) use presence::Presence;
+pub(crate) use residency::Residency;
 use serde::{Deserialize, Serialize};
 use warpwire_bootstrap::{Result, error};
 
@@ -131,7 +131,7 @@ impl Memory {
     /// # Safety
     /// Both ranges are valid, and apart.
     pub(crate) unsafe fn copy_now(&self, to: u64, from: u64, bytes: usize) -> Result<()> {
-        // SAFETY: the caller vouches for the ranges, and `serve` waits for the copy.
+        // SAFETY: the caller guarantees the ranges, and `serve` waits for the copy.
         unsafe {
             match self.device {
                 Device::Cpu => warpwire_simt::racy::copy(to as *mut u8, from as *const u8, bytes),
@@ -147,8 +147,8 @@ impl Memory {
     }
 
     /// Whether it is there, if it is a window's.
-    pub(crate) fn presence(&self) -> Option<Arc<Presence>> {
-        self.mapping()?.presence.get().cloned()
+    pub(crate) fn residency(&self) -> Option<Arc<Residency>> {
+        self.mapping()?.residency.get().cloned()
     }
 
     /// The `bytes` bytes at `offset`, counted from there, and cut wherever their location changes.

@@ -3,7 +3,7 @@
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
 use sys::CUmemLocationType::*;
-use warpwire_bootstrap::{Context, Result, ensure, error};
+use warpwire_bootstrap::{OrCannot, Result, ensure, error};
 
 use super::Location;
 use super::mapping::Part;
@@ -74,21 +74,21 @@ pub(super) fn reserve(gpu: &Gpu, bytes: usize) -> Result<u64> {
 /// # Safety
 /// This is one whole mapping, which nothing uses, and the context is current.
 pub(super) unsafe fn unmap(address: u64, bytes: usize) -> Result<()> {
-    // SAFETY: the caller vouches for it.
+    // SAFETY: the caller guarantees it.
     unsafe { cu!(cuMemUnmap(address, bytes)) }
 }
 
 /// # Safety
 /// This is one whole reservation, with nothing mapped, and the context is current.
 pub(super) unsafe fn release(address: u64, bytes: usize) -> Result<()> {
-    // SAFETY: the caller vouches for it.
+    // SAFETY: the caller guarantees it.
     unsafe { cu!(cuMemAddressFree(address, bytes)) }
 }
 
 /// # Safety
 /// `part` is mapped at `address`, and nothing else uses it.
 pub(super) unsafe fn zero(gpu: &Gpu, address: u64, part: Part) -> Result<()> {
-    // SAFETY: the caller vouches for the range, and `map` has let the CPU reach host memory.
+    // SAFETY: the caller guarantees the range, and `map` has let the CPU reach host memory.
     unsafe {
         if part.location == Location::Host {
             (address as *mut u8).write_bytes(0, part.bytes);
@@ -186,7 +186,7 @@ impl Physical {
         let places = users.iter().map(|user| place(user, Location::Device)).chain(cpu);
         let access: Vec<_> =
             places.map(|location| sys::CUmemAccessDesc { location, flags }).collect();
-        // SAFETY: the context is current, and the caller vouches for the range.
+        // SAFETY: the context is current, and the caller guarantees the range.
         unsafe {
             cu!(cuMemMap(address, part.bytes, 0, self.handle, 0))?;
             cu!(cuMemSetAccess(address, part.bytes, access.as_ptr(), access.len()))

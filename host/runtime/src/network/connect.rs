@@ -8,22 +8,22 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use warpwire_bootstrap as bootstrap;
-use warpwire_bootstrap::{Context, Result, Token};
+use warpwire_bootstrap::{OrCannot, Result, Token};
 use warpwire_proxy::transport::tcp::{self, Greeting, Listeners};
 
-use super::Plan;
-use crate::collective::Collective;
+use super::NetworkConfig;
+use crate::collective::CollectiveCall;
 use crate::control::Control;
 use crate::topology::Topology;
 
-/// One engine's, as peer, lane and socket.
+/// One engine's, as peer, substream and socket.
 pub(super) type Sockets<S = TcpStream> = Vec<(usize, usize, S)>;
 
 pub(super) fn sockets(
-    call: &mut Collective<'_>,
+    call: &mut CollectiveCall<'_>,
     control: &Control,
     topology: &Topology,
-    plan: &Plan,
+    net_config: &NetworkConfig,
     peers: &[usize],
 ) -> Result<Vec<Sockets>> {
     let me = control.link.rank;
@@ -31,7 +31,7 @@ pub(super) fn sockets(
     let listen = || {
         let one_machine = (0..control.link.size).all(same_machine);
         let listeners =
-            Listeners::open(&plan.interfaces.choose(&tcp::interfaces()?, one_machine)?)?;
+            Listeners::open(&net_config.interfaces.choose(&tcp::interfaces()?, one_machine)?)?;
         Ok::<_, io::Error>((listeners.addresses()?, listeners))
     };
     let (addresses, listeners) = call.all_ok(listen().cannot("listen for network peers"))?;
@@ -42,13 +42,13 @@ pub(super) fn sockets(
         Ok(socket)
     };
     let accept = |expected, key: &_, stop: &_| listeners.accept(expected, key, stop);
-    all_peers(call, (control, plan, peers), addresses, dial, accept)
+    all_peers(call, (control, net_config, peers), addresses, dial, accept)
 }
 
 /// Collective. This rank listens at `address`, and `dial` can narrow a peer's down for the next time.
 pub(super) fn all_peers<A: Serialize + DeserializeOwned, S: Send>(
-    call: &mut Collective<'_>,
-    (control, plan, peers): (&Control, &Plan, &[usize]),
+    call: &mut CollectiveCall<'_>,
+    (control, net_config, peers): (&Control, &NetworkConfig, &[usize]),
     address: A,
     dial: impl Fn(usize, &mut A, Greeting, &[u8; 32]) -> io::Result<S>,
     accept: impl FnOnce(HashSet<Greeting>, &[u8; 32], &AtomicBool) -> io::Result<Vec<(Greeting, S)>>
@@ -60,9 +60,15 @@ pub(super) fn all_peers<A: Serialize + DeserializeOwned, S: Send>(
     let key = control.link.derive_key(offers[0].1);
 
     let greetings = |from: usize, to: usize| {
-        let each = (0..plan.threads as u32)
-            .flat_map(|engine| (0..plan.lanes as u32).map(move |lane| (engine, lane)));
-        each.map(move |(engine, lane)| Greeting { from: from as u32, to: to as u32, engine, lane })
+        let each = (0..net_config.threads as u32).flat_map(|engine| {
+            (0..net_config.substreams as u32).map(move |substream| (engine, substream))
+        });
+        each.map(move |(engine, substream)| Greeting {
+            from: from as u32,
+            to: to as u32,
+            engine,
+            substream,
+        })
     };
     let mut dial_all = || {
         let mut dialled = Vec::new();
@@ -100,9 +106,9 @@ pub(super) fn all_peers<A: Serialize + DeserializeOwned, S: Send>(
         .into_iter()
         .map(|(greeting, socket)| (greeting.from as usize, greeting, socket));
 
-    let mut engines: Vec<Sockets<S>> = (0..plan.threads).map(|_| Vec::new()).collect();
-    for (peer, Greeting { engine, lane, .. }, socket) in dialled.into_iter().chain(accepted) {
-        engines[engine as usize].push((peer, lane as usize, socket));
+    let mut engines: Vec<Sockets<S>> = (0..net_config.threads).map(|_| Vec::new()).collect();
+    for (peer, Greeting { engine, substream, .. }, socket) in dialled.into_iter().chain(accepted) {
+        engines[engine as usize].push((peer, substream as usize, socket));
     }
     Ok(engines)
 }

@@ -10,7 +10,7 @@ use warpwire_bootstrap::Result;
 use warpwire_proxy::{ContextSpec, Owner};
 
 use super::{Network, Registered};
-use crate::collective::Collective;
+use crate::collective::CollectiveCall;
 use crate::control::Control;
 use crate::cuda::retire::Quiet;
 use crate::inspector::Inspector;
@@ -37,7 +37,7 @@ impl Network {
     /// the header then points to.
     pub(crate) fn attach(
         &self,
-        call: &mut Collective<'_>,
+        call: &mut CollectiveCall<'_>,
         registered: &Registered,
         wanted: Requirements,
         header: &mut CommHeader,
@@ -49,7 +49,7 @@ impl Network {
         if let Some(gdaki) = &self.gdaki {
             header.proxy = self.proxy;
             let owner = (status, self.owner(status, &[resources]));
-            let (queues, memory) = gdaki.open(call, (wanted, &self.plan), header, owner)?;
+            let (queues, memory) = gdaki.open(call, (wanted, &self.net_config), header, owner)?;
             self.registry.keep(registered.id, queues);
             registered.expose(call, resources, open, &[])?;
             return Ok(Box::new(memory));
@@ -70,12 +70,13 @@ impl Network {
             .queue_depth
             .unwrap_or(floor((SLOTS / wanted.contexts).clamp(SLOTS_EACH.0, SLOTS_EACH.1)));
         let units = floor(
-            (self.plan.staging_bytes / wanted.contexts / STAGING_UNIT as usize).max(LEAST_UNITS),
+            (self.net_config.staging_bytes / wanted.contexts / STAGING_UNIT as usize)
+                .max(LEAST_UNITS),
         );
         let geometry = Geometry { slots: slots as u32, units: units as u32 };
         let rings = Arc::new(Memory::pinned(self.device, wanted.contexts * geometry.bytes())?);
         let proxy = Proxy { rings: rings.address, geometry, ..self.proxy };
-        Ok((proxy, [rings].into_iter().chain(self.inbox_memory.iter().cloned()).collect()))
+        Ok((proxy, [rings].into_iter().chain(self.receive_ring_memory.iter().cloned()).collect()))
     }
 
     fn owner(&self, status: &Arc<StatusPage>, memory: &[&Arc<Memory>]) -> Arc<dyn Owner> {

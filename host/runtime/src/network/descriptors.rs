@@ -2,19 +2,20 @@
 
 use warpwire_bootstrap::{Result, limits};
 
-use super::Plan;
+use super::NetworkConfig;
 use crate::rank::Rank;
 use crate::route::Route;
 
 /// Makes room for all ranks of this process, none of which has begun to connect.
-pub(crate) fn make_room(rank: &Rank, plan: &Plan, route: Route) -> Result<()> {
+pub(crate) fn make_room(rank: &Rank, net_config: &NetworkConfig, route: Route) -> Result<()> {
     let (size, teams) = (rank.control.link.size, &rank.topology.teams_in_process);
     // A rank's connection to itself has two ends.
-    let peers = teams.iter().map(|direct| if plan.for_all() { size + 1 } else { size - direct });
-    let peers = if plan.discard.is_some() { 0 } else { peers.sum() };
+    let peers =
+        teams.iter().map(|direct| if net_config.for_all() { size + 1 } else { size - direct });
+    let peers = if net_config.discard.is_some() { 0 } else { peers.sum() };
     let sockets = match route {
-        Route::Tcp => plan.threads * plan.lanes,
-        Route::Verbs | Route::VerbsSoft => plan.threads,
+        Route::Tcp => net_config.threads * net_config.substreams,
+        Route::Verbs | Route::VerbsSoft => net_config.threads,
         // A plugin's channels need not be descriptors.
         Route::Direct | Route::Gdaki | Route::GdakiSoft | Route::Plugin => 0,
     };

@@ -6,11 +6,11 @@ use std::os::fd::{AsFd, FromRawFd, OwnedFd};
 use std::sync::Arc;
 
 use warpwire_abi::gdaki::Segment;
-use warpwire_bootstrap::{Context, Result, error};
+use warpwire_bootstrap::{OrCannot, Result, error};
 use warpwire_rdma::{Keys, MemoryRegion, Nic, Ordering, Source};
 use warpwire_softnic::Dmabuf;
 
-use crate::collective::Collective;
+use crate::collective::CollectiveCall;
 use crate::cuda::{Gpu, cu, sys};
 use crate::device::Device;
 use crate::memory::{Location, Memory};
@@ -77,7 +77,7 @@ pub(crate) unsafe fn register(
     ordering: Ordering,
 ) -> Result<MemoryRegion> {
     let addresses = base(memory) + bytes.start as u64..base(memory) + bytes.end as u64;
-    // SAFETY: the caller vouches for the memory.
+    // SAFETY: the caller guarantees the memory.
     find(memory, bytes, |source| unsafe {
         MemoryRegion::new(nic, source, addresses.clone(), ordering)
     })
@@ -96,7 +96,7 @@ pub(crate) fn base(memory: &Memory) -> u64 {
 /// # Safety
 /// `memory` outlives the result.
 pub(super) unsafe fn exchange(
-    call: &mut Collective<'_>,
+    call: &mut CollectiveCall<'_>,
     nic: &Arc<Nic>,
     memory: &Memory,
     open: Range<usize>,
@@ -109,7 +109,7 @@ pub(super) unsafe fn exchange(
             if bytes.is_empty() {
                 continue;
             }
-            // SAFETY: the caller vouches for the memory.
+            // SAFETY: the caller guarantees the memory.
             let with = |ordering| unsafe { register(nic, memory, bytes.clone(), ordering) };
             let strict = with(Ordering::Strict)?;
             let relaxed = (!segment.on_host || memory.device == Device::Cpu)

@@ -9,8 +9,8 @@ mod keys;
 mod losses;
 pub(crate) mod nic;
 mod plugin;
+mod progress;
 mod registration;
-mod relay;
 mod softnic;
 mod verbs;
 
@@ -20,21 +20,21 @@ use std::time::Duration;
 pub(crate) use losses::Losses;
 pub(crate) use registration::{Registered, Registry};
 pub(crate) use softnic::soft_nic_is_blocked;
-use warpwire_abi::{InboxRing, InboxState, Proxy};
-use warpwire_bootstrap::{Context, Result, error};
-use warpwire_proxy::transport::tcp::{LANE_STAGING_BYTES, Socket, Tcp};
+use warpwire_abi::{Proxy, ReceiveRingLayout, ReceiveRingState};
+use warpwire_bootstrap::{OrCannot, Result, error};
+use warpwire_proxy::transport::tcp::{SUBSTREAM_STAGING_BYTES, Socket, Tcp};
 use warpwire_proxy::transport::{Chaos, Discard};
-use warpwire_proxy::{Engine, Inbox, Transport};
+use warpwire_proxy::{Engine, ReceiveRing, Transport};
 use warpwire_rdma::Nic;
 
-use self::relay::Relay;
-use crate::collective::Collective;
+use self::progress::ProgressKernel;
+use crate::collective::CollectiveCall;
 use crate::control::Control;
 use crate::cuda::retire::Quiet;
 use crate::device::Device;
 use crate::memory::Memory;
 use crate::network::gdaki::Gdaki;
-use crate::network_config::Plan;
+use crate::network_config::NetworkConfig;
 use crate::rank::Rank;
 use crate::route::Route;
 
@@ -43,45 +43,45 @@ const ALERT: Duration = Duration::from_millis(20);
 const CROWDED_ALERT: Duration = Duration::from_micros(50);
 
 pub(crate) struct Network {
-    /// Dropped first, because sending what is left can need the relay.
+    /// Dropped first, because sending what is left can need the progress kernel.
     engines: Vec<Engine>,
-    _relay: Option<Relay>,
+    _progress: Option<ProgressKernel>,
     gdaki: Option<Gdaki>,
     registry: Arc<Registry>,
     control: Weak<Control>,
     pub(crate) losses: Losses,
     device: Device,
     pub(crate) route: Route,
-    /// On an RDMA route. Windows are registered with it, unless the plan is a staged one.
+    /// On an RDMA route. Windows are registered with it, unless the configuration is a staged one.
     nic: Option<Arc<Nic>>,
     /// On a verbs route.
     ports: Option<verbs::Ports>,
     /// The header's part that all devcomms have in common.
     proxy: Proxy,
     /// Keeps the addresses in `proxy` valid.
-    inbox_memory: Vec<Arc<Memory>>,
-    pub(crate) plan: Plan,
+    receive_ring_memory: Vec<Arc<Memory>>,
+    pub(crate) net_config: NetworkConfig,
 }
 
 impl Network {
     /// Collective.
     pub(crate) fn connect(
-        call: &mut Collective<'_>,
+        call: &mut CollectiveCall<'_>,
         rank: &Rank,
-        plan: Plan,
+        net_config: NetworkConfig,
         (route, nic): (Route, Option<Arc<Nic>>),
         registry: Arc<Registry>,
         tentative: bool,
     ) -> Result<Self> {
         let direct = &rank.topology.direct;
         let direct_span =
-            if plan.for_all() { 0 } else { direct[direct.len() - 1] + 1 - direct[0] } as u32;
+            if net_config.for_all() { 0 } else { direct[direct.len() - 1] + 1 - direct[0] } as u32;
         let peers = (0..rank.control.link.size)
-            .filter(|peer| plan.for_all() || direct.binary_search(peer).is_err());
-        let peers: Vec<_> = peers.filter(|_| plan.discard.is_none()).collect();
+            .filter(|peer| net_config.for_all() || direct.binary_search(peer).is_err());
+        let peers: Vec<_> = peers.filter(|_| net_config.discard.is_none()).collect();
         let mut network = Self {
             engines: Vec::new(),
-            _relay: None,
+            _progress: None,
             gdaki: None,
             registry,
             control: Arc::downgrade(&rank.control),
@@ -91,18 +91,23 @@ impl Network {
             nic,
             ports: None,
             proxy: Proxy { direct_from: direct[0] as u32, direct_span, ..Proxy::default() },
-            inbox_memory: Vec::new(),
-            plan,
+            receive_ring_memory: Vec::new(),
+            net_config,
         };
         match route {
             Route::Direct => return Err(error!(Unavailable, "not all ranks can map each other")),
             Route::Tcp => {
-                let sockets =
-                    connect::sockets(call, &rank.control, &rank.topology, &network.plan, &peers)?;
+                let sockets = connect::sockets(
+                    call,
+                    &rank.control,
+                    &rank.topology,
+                    &network.net_config,
+                    &peers,
+                )?;
                 network.start_tcp(call, rank, sockets)?
             }
             Route::Plugin => {
-                let channels = plugin::channels(call, &rank.control, &network.plan, &peers)?;
+                let channels = plugin::channels(call, &rank.control, &network.net_config, &peers)?;
                 network.start_tcp(call, rank, channels)?
             }
             Route::Verbs | Route::VerbsSoft => network.start_verbs(call, rank, &peers)?,
@@ -110,7 +115,7 @@ impl Network {
                 let nic = (route, network.nic.clone().expect("the route has a NIC"));
                 let watching = (network.losses.clone(), network.alert(rank));
                 network.gdaki =
-                    Some(Gdaki::start(call, rank, nic, (&network.plan, &peers), watching)?);
+                    Some(Gdaki::start(call, rank, nic, (&network.net_config, &peers), watching)?);
             }
         }
         Ok(network)
@@ -119,21 +124,27 @@ impl Network {
     /// Collective.
     fn start_tcp(
         &mut self,
-        call: &mut Collective<'_>,
+        call: &mut CollectiveCall<'_>,
         rank: &Rank,
         sockets: Vec<connect::Sockets<impl Into<Socket>>>,
     ) -> Result<()> {
         let start = || {
-            let inbox = self.open_inbox()?;
+            let receive_ring = self.open_receive_ring()?;
             for sockets in sockets {
-                if let Some(tally) = self.plan.discard.clone() {
+                if let Some(tally) = self.net_config.discard.clone() {
                     self.spawn(Discard::new(tally), rank)?;
                     continue;
                 }
                 let (size, windows) = (rank.control.link.size, self.registry.windows.clone());
                 let spare_cores = self.has_spare_cores(rank);
-                let tcp =
-                    Tcp::new(size, self.plan.lanes, sockets, windows, inbox.clone(), spare_cores);
+                let tcp = Tcp::new(
+                    size,
+                    self.net_config.substreams,
+                    sockets,
+                    windows,
+                    receive_ring.clone(),
+                    spare_cores,
+                );
                 self.spawn(tcp.cannot("start the TCP transport")?, rank)?;
             }
             Ok(())
@@ -142,39 +153,40 @@ impl Network {
     }
 
     fn has_spare_cores(&self, rank: &Rank) -> bool {
-        rank.topology.cores >= 2 * self.plan.threads + 2
+        rank.topology.cores >= 2 * self.net_config.threads + 2
     }
 
     fn alert(&self, rank: &Rank) -> Duration {
         if self.has_spare_cores(rank) { ALERT } else { CROWDED_ALERT }
     }
 
-    fn open_inbox(&mut self) -> Result<Option<Arc<Inbox>>> {
-        if !self.plan.staged {
+    fn open_receive_ring(&mut self) -> Result<Option<Arc<ReceiveRing>>> {
+        if !self.net_config.staged {
             return Ok(None);
         }
-        let bytes = InboxRing::BYTES + self.plan.threads * self.plan.lanes * LANE_STAGING_BYTES;
+        let bytes = ReceiveRingLayout::BYTES
+            + self.net_config.threads * self.net_config.substreams * SUBSTREAM_STAGING_BYTES;
         let ring = Arc::new(Memory::pinned(self.device, bytes)?);
-        let state = Arc::new(Memory::private(self.device, size_of::<InboxState>())?);
-        (self.proxy.inbox_ring, self.proxy.inbox_state) = (ring.address, state.address);
-        // SAFETY: the memory is new and pinned, and the inbox holds it.
-        let inbox = Arc::new(unsafe {
-            Inbox::new(ring.address, bytes, Arc::new(Quiet::new(ring.clone())))
+        let state = Arc::new(Memory::private(self.device, size_of::<ReceiveRingState>())?);
+        (self.proxy.receive_ring, self.proxy.receive_ring_state) = (ring.address, state.address);
+        // SAFETY: the memory is new and pinned, and the receive ring holds it.
+        let receive_ring = Arc::new(unsafe {
+            ReceiveRing::new(ring.address, bytes, Arc::new(Quiet::new(ring.clone())))
         });
-        self.control
-            .upgrade()
-            .inspect(|control| control.link.deliver_through(Arc::<Inbox>::downgrade(&inbox)));
-        self.inbox_memory = vec![ring, state];
-        self._relay = Some(Relay::start(self, inbox.clone())?);
-        Ok(Some(inbox))
+        self.control.upgrade().inspect(|control| {
+            control.link.deliver_through(Arc::<ReceiveRing>::downgrade(&receive_ring))
+        });
+        self.receive_ring_memory = vec![ring, state];
+        self._progress = Some(ProgressKernel::start(self, receive_ring.clone())?);
+        Ok(Some(receive_ring))
     }
 
-    /// Starts the next engine, in chaos mode if the plan says so.
+    /// Starts the next engine, in chaos mode if the configuration says so.
     fn spawn(&mut self, transport: impl Transport, rank: &Rank) -> Result<()> {
         let (losses, windows) = (self.losses.clone(), self.registry.windows.clone());
         let lost = move |peer: usize, cause: Option<&str>| losses.lose(peer, cause);
         let (alert, which) = (self.alert(rank), rank.control.link.rank << 8 | self.engines.len());
-        let engine = match self.plan.chaos.filter(|_| self.plan.discard.is_none()) {
+        let engine = match self.net_config.chaos.filter(|_| self.net_config.discard.is_none()) {
             Some(seed) => Engine::spawn(
                 Chaos::new(transport, seed << 24 ^ which as u64),
                 windows,

@@ -16,7 +16,7 @@ use warpwire_proxy::{Handle, Region, Windows};
 use warpwire_rdma::{Keys, Nic};
 
 use super::{Network, keys};
-use crate::collective::Collective;
+use crate::collective::CollectiveCall;
 use crate::control::Control;
 use crate::cuda::retire::{self, Quiet};
 use crate::device::Device;
@@ -73,7 +73,7 @@ struct Retirement(u32, Weak<Control>);
 impl Network {
     /// Collective. Rank 0 chooses the id. Whatever has left its table has left the others' by the time
     /// they hear of the choice, since both pieces of news come down one link.
-    pub(crate) fn register(&self, call: &mut Collective<'_>) -> Result<Registered> {
+    pub(crate) fn register(&self, call: &mut CollectiveCall<'_>) -> Result<Registered> {
         let Registry { windows, last_id, .. } = &*self.registry;
         let next = || last_id.fetch_add(1, Ordering::Relaxed) % (WINDOW_IDS - 1) + 1;
         let choose = || {
@@ -89,7 +89,7 @@ impl Network {
             id,
             device: self.device,
             windows: Arc::downgrade(windows),
-            nic: self.nic.clone().filter(|_| !self.plan.staged),
+            nic: self.nic.clone().filter(|_| !self.net_config.staged),
             engines,
             drain: self.gdaki.as_ref().map(Gdaki::drain),
             key_table: OnceLock::new(),
@@ -103,7 +103,7 @@ impl Registered {
     /// all-gather has followed. `ends` says where those bytes end on each rank, unless that is the same.
     pub(crate) fn expose(
         &self,
-        call: &mut Collective<'_>,
+        call: &mut CollectiveCall<'_>,
         memory: &Arc<Memory>,
         open: Range<usize>,
         ends: &[usize],

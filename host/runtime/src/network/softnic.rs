@@ -123,7 +123,7 @@ impl CopyEngine for Copier {
         let _current = self.gpu.enter().map_err(|cause| cause.to_string())?;
         let bounce = self.bounce.lock();
         *self.began.lock() = Some(Instant::now());
-        // SAFETY: the caller vouches for the steps.
+        // SAFETY: the caller guarantees the steps.
         let copied = unsafe { self.copy(&bounce, steps, staged) };
         *self.began.lock() = None;
         copied.map_err(|cause| cause.to_string())

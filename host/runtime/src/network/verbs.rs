@@ -4,13 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use warpwire_abi::CommHeader;
-use warpwire_bootstrap::{Context, Result};
+use warpwire_bootstrap::{OrCannot, Result};
 use warpwire_proxy::Handle;
 use warpwire_proxy::transport::verbs::{self, Group, GroupSpec, Groups, Pinned, Verbs, VerbsSpec};
 use warpwire_rdma::{Address, Nic, Ordering};
 
 use super::{Network, Registered, connect, keys};
-use crate::collective::Collective;
+use crate::collective::CollectiveCall;
 use crate::cuda::retire::Quiet;
 use crate::device::Device;
 use crate::memory::Memory;
@@ -38,7 +38,7 @@ impl Network {
     /// Collective.
     pub(super) fn start_verbs(
         &mut self,
-        call: &mut Collective<'_>,
+        call: &mut CollectiveCall<'_>,
         rank: &Rank,
         peers: &[usize],
     ) -> Result<()> {
@@ -56,27 +56,29 @@ impl Network {
             tracing::warn!(%nic, "the NIC does not report sequence numbers, so a link that goes down ends the job");
         }
         let reach = reach_windows(rank, &nic, self.route.is_soft());
-        if let (Err(cause), false) = (&reach, self.plan.always_staged) {
+        if let (Err(cause), false) = (&reach, self.net_config.always_staged) {
             warpwire_bootstrap::warn_once(format_args!(
                 "staging all RDMA transfers through host memory: {cause}"
             ));
         }
-        let staged = self.plan.always_staged || reach.is_err();
+        let staged = self.net_config.always_staged || reach.is_err();
         let fabric = if nic.address.ethernet != 0 { "RoCE" } else { "InfiniBand" };
         call.expect("kind of port, which WARPWIRE_NICS can choose,", fabric);
         let ports = call.gather(Ok((bytemuck::bytes_of(&nic.address).to_vec(), staged)))?;
-        (self.plan.staged, self.plan.lanes) = (ports.iter().any(|(_, staged)| *staged), 1);
+        (self.net_config.staged, self.net_config.substreams) =
+            (ports.iter().any(|(_, staged)| *staged), 1);
 
-        let sockets = connect::sockets(call, control, topology, &self.plan, peers)?;
+        let sockets = connect::sockets(call, control, topology, &self.net_config, peers)?;
         let start = || {
             let address = |(bytes, _): &(Vec<u8>, _)| bytemuck::try_pod_read_unaligned(bytes);
             let addresses = ports.iter().map(address).collect::<Result<_, _>>();
             let addresses = addresses.cannot("read a rank's address")?;
-            let inbox = self.open_inbox()?;
-            let inbox = inbox.map(|inbox| {
-                pin(&nic, &self.inbox_memory[0]).map(|memory| (inbox, Arc::new(memory)))
+            let receive_ring = self.open_receive_ring()?;
+            let receive_ring = receive_ring.map(|receive_ring| {
+                pin(&nic, &self.receive_ring_memory[0])
+                    .map(|memory| (receive_ring, Arc::new(memory)))
             });
-            let (inbox, mut all) = (inbox.transpose()?, Vec::new());
+            let (receive_ring, mut all) = (receive_ring.transpose()?, Vec::new());
             for sockets in sockets {
                 let (transport, groups) = Verbs::new(VerbsSpec {
                     me: control.link.rank,
@@ -84,7 +86,7 @@ impl Network {
                     reports_psns,
                     sockets: sockets.into_iter().map(|(peer, _, socket)| (peer, socket)).collect(),
                     windows: self.registry.windows.clone(),
-                    inbox: inbox.clone(),
+                    receive_ring: receive_ring.clone(),
                 })
                 .cannot("start the verbs transport")?;
                 self.spawn(transport, rank)?;
@@ -101,7 +103,7 @@ impl Network {
     /// used once another all-gather has followed.
     pub(super) fn connect_queues(
         &self,
-        call: &mut Collective<'_>,
+        call: &mut CollectiveCall<'_>,
         registered: &Registered,
         wanted: Requirements,
         header: &CommHeader,
@@ -121,10 +123,13 @@ impl Network {
                     peers,
                     engines,
                     contexts: (wanted.contexts - engine).div_ceil(engines),
-                    traffic_class: wanted.traffic_class.unwrap_or(self.plan.traffic_class),
+                    traffic_class: wanted.traffic_class.unwrap_or(self.net_config.traffic_class),
                     // While the next route has yet to be tried, a dead fabric should not hold it up.
                     recovery: if self.losses.is_tentative() { Duration::ZERO } else { *recovery },
-                    staged: self.plan.staged.then_some(self.plan.staging_bytes / engines),
+                    staged: self
+                        .net_config
+                        .staged
+                        .then_some(self.net_config.staging_bytes / engines),
                 };
                 let mail = spec
                     .mailbox_bytes()
@@ -135,8 +140,8 @@ impl Network {
             };
             (0..engines).map(make_one).collect::<Result<Vec<_>>>()
         };
-        if self.plan.staged {
-            call.expect("size of staging", self.plan.staging_bytes);
+        if self.net_config.staged {
+            call.expect("size of staging", self.net_config.staging_bytes);
         }
         let made = make();
         let offers = made.as_ref().map(|all| {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use warpwire_abi::{Details, FaultKind, NO_PEER};
-use warpwire_bootstrap::{Context, Result, ensure};
+use warpwire_bootstrap::{OrCannot, Result, ensure};
 use warpwire_device::__private::{Origin, record};
 use warpwire_simt::emulator::{self, Failure, FailureKind};
 use warpwire_simt::launcher::Call;
@@ -19,7 +19,7 @@ use crate::queue::{Emulation, Grid, Resources};
 
 pub(crate) type Task = Arc<dyn Fn() + Send + Sync>;
 
-pub(crate) struct Queue {
+pub(crate) struct CpuQueue {
     tasks: Sender<Task>,
     process: Process,
     captured: RefCell<Option<Vec<Task>>>,
@@ -27,7 +27,7 @@ pub(crate) struct Queue {
     launches: Cell<u64>,
 }
 
-impl Queue {
+impl CpuQueue {
     pub(crate) fn new() -> Result<Self> {
         let (tasks, queued) = mpsc::channel::<Task>();
         let thread = std::thread::Builder::new().name("warpwire-stream".into());

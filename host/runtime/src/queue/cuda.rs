@@ -18,7 +18,7 @@ use crate::cuda::{Gpu, Handle, cu, cu_get, retire, sys};
 use crate::memory::Buffer;
 use crate::queue::{Grid, Resources};
 
-pub(crate) struct Queue {
+pub(crate) struct CudaQueue {
     pub(crate) gpu: &'static Gpu,
     pub(crate) handle: Handle<sys::CUstream_st>,
     borrowed: bool,
@@ -29,7 +29,7 @@ pub(crate) struct Queue {
 /// Unlike the driver's other objects, a graph is for one thread at a time.
 pub(crate) struct Executable(&'static Gpu, Mutex<Handle<sys::CUgraphExec_st>>);
 
-impl Queue {
+impl CudaQueue {
     pub(crate) fn new(gpu: &'static Gpu) -> Result<Self> {
         Ok(Self { gpu, handle: gpu.take_stream()?, borrowed: false, kept: RefCell::default() })
     }
@@ -123,7 +123,7 @@ impl Queue {
     pub(crate) unsafe fn copy_now(&self, to: u64, from: u64, bytes: usize) -> Result<()> {
         // A copy of pageable memory may itself wait.
         let _current = self.gpu.enter()?;
-        // SAFETY: the caller vouches for the ranges, and we wait for the copy.
+        // SAFETY: the caller guarantees the ranges, and we wait for the copy.
         self.enqueue(|| (), |_| unsafe { cu!(cuMemcpyAsync(to, from, bytes, self.handle.0)) })?;
         self.synchronize(&mut Waiter::new(Awaited::default()))
     }
@@ -212,7 +212,7 @@ impl Queue {
     }
 }
 
-impl Drop for Queue {
+impl Drop for CudaQueue {
     fn drop(&mut self) {
         if !self.borrowed {
             self.gpu.return_stream(self.handle);

@@ -37,19 +37,19 @@ impl Grid {
 }
 
 pub(crate) enum Queue {
-    Cpu(cpu::Queue),
-    Cuda(cuda::Queue),
+    Cpu(cpu::CpuQueue),
+    Cuda(cuda::CudaQueue),
 }
 
 impl Queue {
     pub(crate) fn new(device: Device) -> Result<Self> {
         match device {
-            Device::Cpu => cpu::Queue::new().map(Self::Cpu),
-            Device::Cuda(gpu) => cuda::Queue::new(gpu).map(Self::Cuda),
+            Device::Cpu => cpu::CpuQueue::new().map(Self::Cpu),
+            Device::Cuda(gpu) => cuda::CudaQueue::new(gpu).map(Self::Cuda),
         }
     }
 
-    pub(crate) fn cuda(&self) -> Option<&cuda::Queue> {
+    pub(crate) fn cuda(&self) -> Option<&cuda::CudaQueue> {
         if let Self::Cuda(queue) = self { Some(queue) } else { None }
     }
 

@@ -39,17 +39,22 @@ pub(crate) struct Emulation {
 }
 
 impl Resources {
-    /// For the relay kernel, which has no peers and needs only the inbox.
-    pub(crate) fn for_relay(device: Device, proxy: Proxy, inbox: Vec<Arc<Memory>>) -> Result<Self> {
+    /// For the progress kernel, which has no peers and needs only the receive ring.
+    pub(crate) fn for_progress(
+        device: Device,
+        proxy: Proxy,
+        receive_ring: Vec<Arc<Memory>>,
+    ) -> Result<Self> {
         let (wanted, alone) = (Requirements::new(), Members { size: 1, me: 0 });
-        let deadline = Deadline::new(Duration::from_secs(1), "the relay's deadline");
+        let deadline = Deadline::new(Duration::from_secs(1), "the progress kernel's deadline");
         let bare = header_for(wanted, (0, 1), [alone; 2], deadline.span)?;
         let memory = Memory::private(device, bare.layout.bytes as usize)?;
         let status = StatusPage::new(device, 0, 0, 1, deadline)?;
         let header =
             CommHeader { resources: memory.address, status: status.address(), proxy, ..bare };
         memory.initialise(header.as_bytes())?;
-        let emulation = Emulation { workers: 1, lanes: warpwire_kernels::relay::THREADS, seed: 0 };
+        let emulation =
+            Emulation { workers: 1, lanes: warpwire_kernels::progress::THREADS, seed: 0 };
         Ok(Self {
             header,
             status,
@@ -57,7 +62,7 @@ impl Resources {
             emulation,
             holds: false,
             version: wanted.version,
-            _memory: Box::new((memory, inbox)),
+            _memory: Box::new((memory, receive_ring)),
         })
     }
 }

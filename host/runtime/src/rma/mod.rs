@@ -221,8 +221,8 @@ impl Rma {
     fn meet(&self, stream: &Stream, op: u32, who: [usize; 3], count: u64) -> Result<()> {
         let [peer, peers, signal] = who;
         // A waiting block copies what arrives from the network.
-        let copies = op != op::SIGNAL && self.devcomm.resources.header.proxy.inbox_ring != 0;
-        let grid = Grid::new(1, if copies { warpwire_kernels::relay::THREADS } else { 32 });
+        let copies = op != op::SIGNAL && self.devcomm.resources.header.proxy.receive_ring != 0;
+        let grid = Grid::new(1, if copies { warpwire_kernels::progress::THREADS } else { 32 });
         let call = kernels::meet(op, peer, peers, signal, count, &self.nothing);
         self.devcomm.launch(stream, grid, call)
     }

@@ -9,7 +9,7 @@ use warpwire_proxy::transport::tcp::InterfaceFilter;
 use warpwire_rdma::NicFilter;
 
 use super::declared::{Spec, declare};
-use super::types::{DeviceKind, Milliseconds, OnFault, OrAuto, Ringer};
+use super::types::{DeviceKind, DoorbellMode, Milliseconds, OnFault, OrAuto};
 use crate::route::Route;
 
 declare! {
@@ -71,7 +71,7 @@ declare! {
     /// How long the verbs route waits for a link to come back, after its last retry. Zero is not at all.
     RECOVERY_MS: usize = Spec::between(0, 86_400_000).default("20000");
     /// Who rings GDAKI's doorbells. `auto` is the GPU if it can map them.
-    DOORBELL: OrAuto<Ringer> = Spec::of("auto, gpu or cpu").default("auto");
+    DOORBELL: OrAuto<DoorbellMode> = Spec::of("auto, gpu or cpu").default("auto");
     /// The library of the RDMA routes.
     VERBS_LIBRARY: String = Spec::of("path").default("libibverbs.so.1");
     /// The library that GDAKI needs too.

@@ -101,14 +101,14 @@ impl FromStr for OnFault {
 
 /// Who stores to the UAR.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Ringer {
+pub(crate) enum DoorbellMode {
     /// The kernel.
     Gpu,
     /// A thread of the host, when the kernel tells it to.
     Cpu,
 }
 
-impl FromStr for Ringer {
+impl FromStr for DoorbellMode {
     type Err = &'static str;
 
     fn from_str(name: &str) -> Result<Self, Self::Err> {

@@ -23,7 +23,7 @@ use crate::control::parting::outlast;
 use crate::cuda::streams::{self, GraphCall, Listing};
 use crate::devcomm::DevComm;
 use crate::device::Device;
-use crate::memory::{Buffer, Presence};
+use crate::memory::{Buffer, Residency};
 use crate::queue::{Awaited, Grid, Queue, Waiter, cpu, cuda};
 use crate::rank::Rank;
 
@@ -51,7 +51,7 @@ pub struct Stream {
 /// What each replay of a graph needs.
 #[derive(Default)]
 struct Needs {
-    windows: Vec<Arc<Presence>>,
+    windows: Vec<Arc<Residency>>,
     sequences: Vec<Sequence>,
 }
 
@@ -86,7 +86,7 @@ impl Stream {
         let is_thread =
             |one: &&usize| places[**one].process == places[rank.control.link.rank].process;
         let threads = rank.topology.sharers.iter().filter(is_thread).count();
-        let list = |queue: &cuda::Queue| {
+        let list = |queue: &cuda::CudaQueue| {
             Listing::new(queue.gpu, (id, queue.handle), rank.mailbox.name, threads > 1)
         };
         let listing = queue.cuda().map(list);
@@ -109,7 +109,7 @@ impl Stream {
         let Device::Cuda(gpu) = comm.0.device else {
             return Err(error!(Invalid, "a CUDA stream cannot be used on the emulator"));
         };
-        let stream = Self::new(&comm.0, Queue::Cuda(cuda::Queue::borrowed(gpu, stream.cast())));
+        let stream = Self::new(&comm.0, Queue::Cuda(cuda::CudaQueue::borrowed(gpu, stream.cast())));
         stream.shared.set(true);
         Ok(stream)
     }
@@ -201,12 +201,12 @@ impl Stream {
         to: *mut T,
         from: *const T,
     ) -> Result<()> {
-        let _pin = buffer.memory.presence().as_ref().map(Presence::pin).transpose()?;
+        let _pin = buffer.memory.residency().as_ref().map(Residency::pin).transpose()?;
         for (bytes, _) in buffer.stretches() {
             let (to, from) = (to as u64 + bytes.start as u64, from as u64 + bytes.start as u64);
             match &self.queue {
                 _ if bytes.is_empty() => {}
-                // SAFETY: the caller vouches for both ranges.
+                // SAFETY: the caller guarantees both ranges.
                 Queue::Cpu(_) => unsafe {
                     warpwire_simt::racy::copy(to as *mut u8, from as *const u8, bytes.len())
                 },
@@ -226,7 +226,8 @@ impl Stream {
             to.as_ptr().addr().abs_diff(from.as_ptr().addr()) >= to.len(),
             "a copy's source and target overlap"
         );
-        let windows: Vec<_> = [&to, &from].iter().filter_map(|one| one.memory.presence()).collect();
+        let windows: Vec<_> =
+            [&to, &from].iter().filter_map(|one| one.memory.residency()).collect();
         // The driver decides by each side's first byte what kind of copy it is.
         let stretches = to.stretches().into_iter().chain(from.stretches());
         let mut cuts: Vec<_> = stretches.map(|(bytes, _)| bytes.end).chain([0]).collect();

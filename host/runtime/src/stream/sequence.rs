@@ -143,7 +143,7 @@ impl Stream {
 
 fn emulate(
     lasts: &mut [impl DerefMut<Target = Last>],
-    (id, queue): (u64, &cpu::Queue),
+    (id, queue): (u64, &cpu::CpuQueue),
     enqueue: impl FnOnce() -> Result<()>,
 ) -> Result<()> {
     let mut ends = Vec::new();
@@ -161,7 +161,7 @@ fn emulate(
 
 fn launch(
     lasts: &mut [impl DerefMut<Target = Last>],
-    (id, queue): (u64, &cuda::Queue),
+    (id, queue): (u64, &cuda::CudaQueue),
     enqueue: impl FnOnce() -> Result<()>,
 ) -> Result<()> {
     for last in lasts.iter_mut() {
@@ -179,7 +179,7 @@ fn launch(
 
 fn add_nodes(
     lasts: &mut [impl DerefMut<Target = Last>],
-    (stream, queue): (u64, &cuda::Queue),
+    (stream, queue): (u64, &cuda::CudaQueue),
     capture: Capture,
     enqueue: impl FnOnce() -> Result<()>,
 ) -> Result<()> {
@@ -208,7 +208,7 @@ fn add_nodes(
 }
 
 impl Last {
-    fn event(&mut self, queue: &cuda::Queue) -> Result<&Event> {
+    fn event(&mut self, queue: &cuda::CudaQueue) -> Result<&Event> {
         match &mut self.event {
             Some(event) => Ok(event),
             none => Ok(none.insert(Event::new(queue.gpu)?)),

@@ -8,30 +8,30 @@ use warpwire_simt::launcher::Call;
 
 use super::{Needs, Stream};
 use crate::devcomm::DevComm;
-use crate::memory::{Memory, Presence};
+use crate::memory::{Memory, Residency};
 use crate::queue::{Grid, Queue};
 use crate::window::Registration;
 
 /// The windows among what `call` holds, whether as views or as spans.
-pub(super) fn of(call: &Call) -> Vec<Arc<Presence>> {
+pub(super) fn of(call: &Call) -> Vec<Arc<Residency>> {
     let memory = call.holds().0.iter().filter_map(|held| match held.downcast_ref() {
         Some(Registration { memory, .. }) => Some(&*memory.own),
         None => held.downcast_ref::<Memory>(),
     });
-    memory.filter_map(Memory::presence).collect()
+    memory.filter_map(Memory::residency).collect()
 }
 
 impl Stream {
     /// Lets `enqueue` use `windows`, unless one is suspended. None can be until that work is over.
     pub(super) fn using(
         &self,
-        windows: &[Arc<Presence>],
+        windows: &[Arc<Residency>],
         enqueue: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
         if windows.is_empty() {
             return enqueue();
         }
-        let pins: Vec<_> = windows.iter().map(Presence::pin).collect::<Result<_>>()?;
+        let pins: Vec<_> = windows.iter().map(Residency::pin).collect::<Result<_>>()?;
         enqueue()?;
         match (&mut *self.captured.borrow_mut(), &self.queue) {
             (Some(Needs { windows: captured, .. }), _) => {
@@ -53,7 +53,7 @@ impl Stream {
     pub(super) fn guard(
         &self,
         devcomm: &DevComm,
-        windows: &[Arc<Presence>],
+        windows: &[Arc<Residency>],
         [id, stream]: [u64; 2],
     ) -> Result<()> {
         if self.captured.borrow().is_some() {

@@ -6,14 +6,14 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
-use warpwire_bootstrap::{Context, Result, ensure};
+use warpwire_bootstrap::{OrCannot, Result, ensure};
 
 use self::settle::{patience, settle};
-use crate::collective::Collective;
+use crate::collective::CollectiveCall;
 use crate::communicator::Communicator;
 use crate::memory::{Location, host};
 use crate::window::Window;
-use crate::window::{Registration, Shelf};
+use crate::window::{Offloaded, Registration};
 
 /// Windows to suspend or resume together. They can have any element types, and belong to several
 /// ranks of this process, so that one thread can act for all of those.
@@ -154,14 +154,14 @@ impl Member {
     fn agree(&self, what: &'static str, suspended: bool) -> Result<Chosen> {
         let rank = &self.comm.0;
         let mut rest = if self.rest { Registration::all_of(rank) } else { Vec::new() };
-        rest.retain(|one| !one.borrowed && one.presence.is_suspended() == suspended);
+        rest.retain(|one| !one.borrowed && one.residency.is_suspended() == suspended);
         let check = || {
             rank.refuse_capture()?;
             for (window, _) in self.named.values() {
                 let (name, not) = (&window.name, if suspended { "not" } else { "already" });
                 ensure!(!window.borrowed, "window {name:?} is the caller's memory, which stays");
                 ensure!(
-                    window.presence.is_suspended() == suspended,
+                    window.residency.is_suspended() == suspended,
                     "window {name:?} is {not} suspended"
                 );
             }
@@ -192,20 +192,20 @@ impl Member {
     fn suspend(&self) -> Result<()> {
         let (comm, chosen) = (&self.comm, self.agree("suspend", false)?);
         let windows: Vec<_> = chosen.values().map(|(window, _)| window).collect();
-        windows.iter().for_each(|window| window.presence.bar());
-        let shelves = settle(comm, "suspend", &windows).and_then(|()| {
-            let each = chosen.values().map(|(window, contents)| window.shelve(*contents));
-            let shelves: Result<Vec<_>> = each.collect();
-            comm.0.control.begin("suspend").all_ok(shelves)
+        windows.iter().for_each(|window| window.residency.bar());
+        let offloads = settle(comm, "suspend", &windows).and_then(|()| {
+            let each = chosen.values().map(|(window, contents)| window.offload(*contents));
+            let offloads: Result<Vec<_>> = each.collect();
+            comm.0.control.begin("suspend").all_ok(offloads)
         });
-        let shelves = shelves.inspect_err(|_| {
+        let offloads = offloads.inspect_err(|_| {
             for window in windows.iter().filter(|_| self.is_unanimous()) {
-                let _ = window.presence.set_flag(false);
-                window.presence.admit();
+                let _ = window.residency.set_flag(false);
+                window.residency.admit();
             }
         })?;
-        for (window, shelf) in windows.iter().zip(shelves) {
-            *window.shelf.lock() = Some(shelf);
+        for (window, offloaded) in windows.iter().zip(offloads) {
+            *window.offloaded.lock() = Some(offloaded);
         }
         let vacated = windows.iter().try_for_each(|window| window.vacate(comm));
         comm.0.control.begin("suspend").all_ok(vacated)
@@ -217,20 +217,20 @@ impl Member {
         let mut call = comm.0.control.begin("resume");
         let restored = windows().try_for_each(|window| window.restore(comm, &mut call));
         let restored = restored.and_then(|()| {
-            call.all_ok(windows().try_for_each(|window| window.presence.set_flag(false)))
+            call.all_ok(windows().try_for_each(|window| window.residency.set_flag(false)))
         });
         if restored.is_err() {
             // The next attempt does whatever this cannot.
             for window in windows().filter(|_| self.is_unanimous()) {
-                let _ = window.presence.set_flag(true).and_then(|()| window.vacate(comm));
+                let _ = window.residency.set_flag(true).and_then(|()| window.vacate(comm));
             }
             // Every rank's memory is free again when this returns.
             let _ = call.all_ok(Ok(()));
             return restored;
         }
         for window in windows() {
-            *window.shelf.lock() = None;
-            window.presence.admit();
+            *window.offloaded.lock() = None;
+            window.residency.admit();
         }
         Ok(())
     }
@@ -238,10 +238,10 @@ impl Member {
 
 impl Registration {
     /// The window is barred, and settled.
-    fn shelve(&self, contents: Contents) -> Result<Shelf> {
-        self.presence.set_flag(true)?;
+    fn offload(&self, contents: Contents) -> Result<Offloaded> {
+        self.residency.set_flag(true)?;
         if contents == Contents::Discarded {
-            return Ok(Shelf {
+            return Ok(Offloaded {
                 locations: &[Location::Device, Location::Host],
                 copies: Vec::new(),
             });
@@ -255,23 +255,23 @@ impl Registration {
             unsafe { own.copy_now(copy.address, address, part.bytes) }?;
             Ok((copy, address, part.bytes))
         });
-        Ok(Shelf { locations: &[Location::Device], copies: copies.collect::<Result<_>>()? })
+        Ok(Offloaded { locations: &[Location::Device], copies: copies.collect::<Result<_>>()? })
     }
 
     fn vacate(&self, comm: &Communicator) -> Result<()> {
-        let Some(Shelf { locations, .. }) = *self.shelf.lock() else { return Ok(()) };
+        let Some(Offloaded { locations, .. }) = *self.offloaded.lock() else { return Ok(()) };
         self.withdraw();
-        // SAFETY: a window has a shelf from when all ranks have barred and settled it until all
+        // SAFETY: a window has an offloaded state from when all ranks have barred and settled it until all
         // have restored it.
         unsafe { self.memory.vacate(locations, patience(comm)) }
     }
 
     /// Collective.
-    fn restore(&self, comm: &Communicator, call: &mut Collective<'_>) -> Result<()> {
+    fn restore(&self, comm: &Communicator, call: &mut CollectiveCall<'_>) -> Result<()> {
         call.all_ok(self.vacate(comm))?;
         self.memory.refill(&comm.0, call)?;
-        let (own, shelf) = (&self.memory.own, self.shelf.lock());
-        let mut copies = shelf.iter().flat_map(|shelf| &shelf.copies);
+        let (own, offloaded) = (&self.memory.own, self.offloaded.lock());
+        let mut copies = offloaded.iter().flat_map(|offloaded| &offloaded.copies);
         // SAFETY: each copy's part is mapped again.
         call.all_ok(copies.try_for_each(|(copy, address, bytes)| unsafe {
             own.copy_now(*address, copy.address, *bytes)

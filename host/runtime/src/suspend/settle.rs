@@ -40,7 +40,7 @@ pub(super) fn settle(
 fn finish_own_work(comm: &Communicator, windows: &[&Arc<Registration>]) -> Result<()> {
     let (patience, began) = (patience(comm), Instant::now());
     let left = || patience.saturating_sub(began.elapsed());
-    while let Some(busy) = windows.iter().find(|window| window.presence.is_pinned()) {
+    while let Some(busy) = windows.iter().find(|window| window.residency.is_pinned()) {
         if left().is_zero() {
             let (name, seconds) = (&busy.name, patience.as_secs_f64());
             return Err(error!(

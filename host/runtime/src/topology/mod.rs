@@ -7,10 +7,10 @@ use warpwire_bootstrap as bootstrap;
 use warpwire_bootstrap::{Result, Token, warn_once};
 use warpwire_simt::Routes;
 
-use crate::collective::Collective;
+use crate::collective::CollectiveCall;
 use crate::cuda::{self, Gpu};
 use crate::device::Device;
-use crate::network_config::Plan;
+use crate::network_config::NetworkConfig;
 use crate::settings::DeviceKind;
 
 /// The emulator offers few SMs: more blocks bring it no speed, only stacks.
@@ -84,11 +84,11 @@ impl Place {
 
 /// Gives each rank its device, and finds the teams.
 pub(crate) fn discover(
-    call: &mut Collective<'_>,
+    call: &mut CollectiveCall<'_>,
     me: usize,
     places: Vec<Place>,
     Wishes { kind, ordinal, share }: Wishes,
-    plan: &Plan,
+    net_config: &NetworkConfig,
 ) -> Result<(Device, Topology)> {
     let size = places.len();
     let neighbours: Vec<_> =
@@ -136,20 +136,21 @@ pub(crate) fn discover(
         .flat_map(|group| group.iter().copied().filter(in_process).map(|_| group.len()));
     let teams_in_process: Vec<_> = teams_in_process.collect();
 
-    let network = direct.len() < size || plan.for_all();
+    let network = direct.len() < size || net_config.for_all();
     let sharing = gpu.map_or(Ok(()), |gpu| {
         gpu.check_sharing(
             on_device.len(),
             on_device.iter().copied().filter(in_process).count(),
             network,
         )?;
-        gpu.load_kernels(if network { plan.routes() } else { Routes::Direct });
+        gpu.load_kernels(if network { net_config.routes() } else { Routes::Direct });
         Ok(())
     });
-    let relay = if network && plan.staged { warpwire_kernels::relay::THREADS } else { 0 };
+    let progress =
+        if network && net_config.staged { warpwire_kernels::progress::THREADS } else { 0 };
     let lanes = sharing.and_then(|()| match gpu {
         Some(_) => Ok(0),
-        None => lanes::lanes_for(teams_in_process.len(), relay),
+        None => lanes::lanes_for(teams_in_process.len(), progress),
     });
     let lanes = call.all_ok(lanes)?;
 

@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 pub use builder::WindowBuilder;
 use bytemuck::Pod;
-pub(crate) use registration::{Registration, Shelf};
+pub(crate) use registration::{Offloaded, Registration};
 pub use usage::WindowMemory;
 use warpwire_bootstrap::{Result, ensure, error};
 use warpwire_device::{SignalCell, UnevenView, View};
@@ -130,14 +130,14 @@ impl<T: Pod> Window<T> {
 
     /// Whether it has given its memory back.
     pub fn is_suspended(&self) -> bool {
-        self.registration.presence.is_suspended()
+        self.registration.residency.is_suspended()
     }
 
     /// # Safety
     /// As for `Arg::bind`. The kernel touches only those of `places` that a rank has.
     unsafe fn view(&self, places: &Buffer<T>, holds: &mut Holds) -> View<T> {
         holds.0.push(self.registration.clone());
-        // SAFETY: that is the window's table, and the caller vouches for the rest.
+        // SAFETY: that is the window's table, and the caller guarantees the rest.
         unsafe { View::__new(self.registration.tables()[0], places.offset, places.span()) }
     }
 }

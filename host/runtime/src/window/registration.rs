@@ -5,10 +5,10 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 use warpwire_bootstrap::{Result, Token};
 
-use crate::collective::Collective;
+use crate::collective::CollectiveCall;
 use crate::communicator::Member;
 use crate::inspector::Listing;
-use crate::memory::{Buffer, Location, Memory, Presence};
+use crate::memory::{Buffer, Location, Memory, Residency};
 use crate::network::Registered;
 use crate::rank::Rank;
 use crate::symmetric::{Source, Symmetric};
@@ -29,9 +29,9 @@ pub(crate) struct Registration {
     pub(crate) common: usize,
     /// Whether the memory is the caller's.
     pub(crate) borrowed: bool,
-    pub(crate) presence: Arc<Presence>,
-    pub(crate) shelf: Mutex<Option<Shelf>>,
-    /// The network's words, each rank's address, each rank's size, and the presence's flag. It is
+    pub(crate) residency: Arc<Residency>,
+    pub(crate) offloaded: Mutex<Option<Offloaded>>,
+    /// The network's words, each rank's address, each rank's size, and the residency's flag. It is
     /// never suspended.
     table: Arc<Memory>,
     me: usize,
@@ -46,7 +46,7 @@ impl Registration {
     /// Collective.
     pub(crate) fn new(
         rank: &Member,
-        call: &mut Collective<'_>,
+        call: &mut CollectiveCall<'_>,
         name: &str,
         sizes: Vec<usize>,
         source: Result<Source>,
@@ -67,10 +67,10 @@ impl Registration {
             table.initialise(bytemuck::cast_slice(&words))?;
             let flag =
                 Buffer::whole(table.clone(), 2 * words.len()).slice(2 * words.len() - 1..)?;
-            Ok((table, Arc::new(Presence::new(name, flag))))
+            Ok((table, Arc::new(Residency::new(name, flag))))
         };
-        let (table, presence) = call.all_ok(fill())?;
-        memory.mapping().presence.get_or_init(|| presence.clone());
+        let (table, residency) = call.all_ok(fill())?;
+        memory.mapping().residency.get_or_init(|| residency.clone());
         let registration = Arc::new(Self {
             owner: rank.id,
             name: name.to_owned(),
@@ -79,8 +79,8 @@ impl Registration {
             common: sizes.iter().copied().min().unwrap_or(0),
             sizes,
             borrowed,
-            presence,
-            shelf: Mutex::new(None),
+            residency,
+            offloaded: Mutex::new(None),
             table,
             me,
             registered,
@@ -103,7 +103,7 @@ impl Registration {
     }
 
     /// Collective: undoes [`withdraw`](Self::withdraw), as of the next all-gather.
-    pub(crate) fn expose(&self, call: &mut Collective<'_>) -> Result<()> {
+    pub(crate) fn expose(&self, call: &mut CollectiveCall<'_>) -> Result<()> {
         let Some(registered) = &self.registered else { return Ok(()) };
         registered.expose(call, &self.memory.own, 0..self.sizes[self.me], &self.sizes)
     }
@@ -120,7 +120,7 @@ impl Registration {
 }
 
 /// What is left of a suspended window.
-pub(crate) struct Shelf {
+pub(crate) struct Offloaded {
     /// What was given back.
     pub(crate) locations: &'static [Location],
     /// Copies in host memory, each with its address and size in the window.

@@ -32,7 +32,7 @@ impl Communicator {
                 }
             }
             sum.host += window
-                .shelf
+                .offloaded
                 .lock()
                 .iter()
                 .flat_map(|one| &one.copies)

@@ -39,7 +39,7 @@ pub(super) struct Exchange {
     choices: Window<Choice>,
     first_rows: Window<u32>,
     pub(super) staging: Window<u8>,
-    tallies: Buffer<u32>,
+    block_counts: Buffer<u32>,
     arrived: Buffer<u64>,
     pub(super) traffic: Buffer<u64>,
 }
@@ -91,7 +91,7 @@ impl Exchange {
             choices: window.slice(parts.choices)?.cast()?,
             first_rows: window.slice(parts.first_rows)?.cast()?,
             staging: window.slice(parts.staging)?,
-            tallies: comm.buffer(tallied * shape.blocks as usize)?,
+            block_counts: comm.buffer(tallied * shape.blocks as usize)?,
             arrived: comm.buffer(1)?,
             traffic: comm.buffer(2)?,
         })
@@ -133,7 +133,7 @@ bind_fields!(Exchange {
     choices,
     first_rows,
     staging,
-    tallies,
+    block_counts,
     arrived,
     traffic
 });

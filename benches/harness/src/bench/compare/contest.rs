@@ -25,7 +25,7 @@ pub(super) struct Work {
     pub(super) plot: Option<(&'static str, &'static str)>,
 }
 
-pub(super) struct Plan {
+pub(super) struct ContestPlan {
     pub(super) ranks: usize,
     pub(super) link: Link,
     /// The arguments of `warpwire bench`.
@@ -52,7 +52,7 @@ const fn bare(row: &'static str) -> Work {
     Work { row, floor: None, plot: None }
 }
 
-const DIRECT: Plan = Plan {
+const DIRECT: ContestPlan = ContestPlan {
     ranks: 2,
     link: Link::Direct,
     ours: "latency bandwidth barrier floors",
@@ -65,7 +65,7 @@ const DIRECT: Plan = Plan {
     ],
 };
 
-const DIRECT_COLLECTIVES: Plan = Plan {
+const DIRECT_COLLECTIVES: ContestPlan = ContestPlan {
     ranks: 8,
     link: Link::Direct,
     ours: "barrier collectives floors --iters 5",
@@ -73,7 +73,7 @@ const DIRECT_COLLECTIVES: Plan = Plan {
     works: &[BARRIER, bare("all_reduce"), bare("all_to_all")],
 };
 
-const TCP: Plan = Plan {
+const TCP: ContestPlan = ContestPlan {
     ranks: 2,
     link: Link::Loopback,
     ours: "latency bandwidth floors --iters 5 --hosts 2 --net tcp",
@@ -92,7 +92,7 @@ const TCP: Plan = Plan {
     ],
 };
 
-const TCP_COLLECTIVES: Plan = Plan {
+const TCP_COLLECTIVES: ContestPlan = ContestPlan {
     ranks: 4,
     link: Link::Loopback,
     ours: "collectives --iters 3 --hosts 4 --net tcp",
@@ -100,7 +100,7 @@ const TCP_COLLECTIVES: Plan = Plan {
     works: &[bare("all_reduce"), bare("all_to_all")],
 };
 
-const RING: Plan = Plan {
+const RING: ContestPlan = ContestPlan {
     ranks: 1,
     link: Link::Nothing,
     ours: "ring",
@@ -115,7 +115,7 @@ const RING: Plan = Plan {
 };
 
 impl Contest {
-    pub(super) fn plan(self) -> &'static Plan {
+    pub(super) fn plan(self) -> &'static ContestPlan {
         match self {
             Self::Direct => &DIRECT,
             Self::DirectCollectives => &DIRECT_COLLECTIVES,
@@ -126,7 +126,7 @@ impl Contest {
     }
 }
 
-impl Plan {
+impl ContestPlan {
     pub(super) fn harness(&self) -> &'static str {
         self.theirs.split(' ').next().unwrap_or_default()
     }

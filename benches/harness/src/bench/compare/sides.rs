@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
-use super::contest::{Link, Plan};
+use super::contest::{ContestPlan, Link};
 use super::mps::Mps;
 use crate::bench::report::{Report, Row};
 
@@ -53,7 +53,7 @@ impl Sides {
 
     /// Builds the harnesses, all at once, and gives their names. Meanwhile the driver compiles our
     /// kernels for each route into its cache.
-    pub(super) fn prepare(&self, plans: &[&Plan]) -> Vec<Result<&'static str>> {
+    pub(super) fn prepare(&self, plans: &[&ContestPlan]) -> Vec<Result<&'static str>> {
         let harnesses = BTreeSet::from_iter(plans.iter().map(|plan| plan.harness()));
         let hosts = plans.iter().filter(|_| self.mps.is_some());
         let hosts =
@@ -76,11 +76,11 @@ impl Sides {
         })
     }
 
-    pub(super) fn theirs(&self, plan: &Plan) -> Result<Baseline> {
+    pub(super) fn theirs(&self, plan: &ContestPlan) -> Result<Baseline> {
         self.report_of(self.script().args(plan.theirs.split(' ')), plan.share())
     }
 
-    pub(super) fn ours(&self, plan: &Plan) -> Result<Report> {
+    pub(super) fn ours(&self, plan: &ContestPlan) -> Result<Report> {
         let report = self.bench(plan.ranks, plan.share(), plan.ours)?;
         let setup = &report.setup;
         ensure!(

@@ -4,9 +4,9 @@ use anyhow::Result;
 use fastrand::Rng;
 use warpwire::{Algorithm, Collectives, Communicator, DType, ReduceOp, Transfer};
 
-use super::Tally;
+use super::Totals;
 use super::model::call::any_size;
-use super::plan::{Arena, MOST_CALLS, Plan};
+use super::plan::{Arena, MOST_CALLS, SoakPlan};
 
 #[derive(Clone, Copy, Debug)]
 enum Kind {
@@ -59,13 +59,13 @@ impl<'a> Collective<'a> {
     }
 
     /// Collective.
-    pub(super) fn step(&self, rng: &mut Rng) -> Result<Tally> {
-        let (mut plan, calls) = (Plan::new(&self.arena, rng), rng.usize(1..=MOST_CALLS));
+    pub(super) fn step(&self, rng: &mut Rng) -> Result<Totals> {
+        let (mut plan, calls) = (SoakPlan::new(&self.arena, rng), rng.usize(1..=MOST_CALLS));
         (0..calls).try_for_each(|_| self.add(&mut plan, self.arena.longest / calls))?;
         plan.run()
     }
 
-    fn add<'p>(&'p self, plan: &mut Plan<'p>, longest: usize) -> Result<()> {
+    fn add<'p>(&'p self, plan: &mut SoakPlan<'p>, longest: usize) -> Result<()> {
         let (me, ranks, rng) = (self.arena.comm.rank(), self.arena.comm.size(), &mut plan.rng);
         let (kind, dtype) = (KINDS[rng.usize(..KINDS.len())], DTYPES[rng.usize(..DTYPES.len())]);
         let op = [ReduceOp::Sum, ReduceOp::Sum, ReduceOp::Min, ReduceOp::Max][rng.usize(..4)];

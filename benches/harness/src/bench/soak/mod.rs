@@ -48,7 +48,7 @@ pub(crate) struct Args {
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-struct Tally {
+struct Totals {
     operations: usize,
     /// What the operations were given to move.
     moved_bytes: usize,
@@ -56,7 +56,7 @@ struct Tally {
     checked_bytes: usize,
 }
 
-impl AddAssign for Tally {
+impl AddAssign for Totals {
     fn add_assign(&mut self, more: Self) {
         self.operations += more.operations;
         self.moved_bytes += more.moved_bytes;
@@ -139,10 +139,10 @@ impl Soak {
         let at_end =
             at_end.with_context(|| format!("from step {warm_up_steps} to step {steps}"))?;
 
-        let mut tally = Tally::default();
-        gather(comm, &rank.tally)?.into_iter().for_each(|one| tally += one);
+        let mut totals = Totals::default();
+        gather(comm, &rank.totals)?.into_iter().for_each(|one| totals += one);
         let (route, hosts) = (way.name.clone(), way.hosts);
-        Ok(Run { route, hosts, seconds, steps, warm_up_steps, tally, after_warm_up, at_end })
+        Ok(Run { route, hosts, seconds, steps, warm_up_steps, totals, after_warm_up, at_end })
     }
 }
 

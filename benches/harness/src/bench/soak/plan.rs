@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use fastrand::Rng;
 use warpwire::{Buffer, Communicator, Operand, Stream, Window};
 
-use super::{Tally, compare};
+use super::{Totals, compare};
 
 /// The most calls in a step. Each takes up to three parts.
 pub(super) const MOST_CALLS: usize = 4;
@@ -52,7 +52,7 @@ pub(super) struct Part {
 type Call<'a> = Box<dyn Fn(&Stream) -> warpwire::Result<()> + 'a>;
 
 /// One step: its calls, and what they must make of every rank's arena.
-pub(super) struct Plan<'a> {
+pub(super) struct SoakPlan<'a> {
     arena: &'a Arena<'a>,
     pub(super) rng: Rng,
     /// Each side of this rank.
@@ -63,7 +63,7 @@ pub(super) struct Plan<'a> {
     moved_bytes: usize,
 }
 
-impl<'a> Plan<'a> {
+impl<'a> SoakPlan<'a> {
     pub(super) fn new(arena: &'a Arena<'a>, rng: &mut Rng) -> Self {
         let (before, after) = (Default::default(), vec![Default::default(); arena.comm.size()]);
         Self { arena, rng: rng.fork(), before, after, calls: Vec::new(), moved_bytes: 0 }
@@ -124,7 +124,7 @@ impl<'a> Plan<'a> {
 
     /// Collective: makes the calls with no pause between them, at times as a graph, and checks the
     /// parts and the guards.
-    pub(super) fn run(mut self) -> Result<Tally> {
+    pub(super) fn run(mut self) -> Result<Totals> {
         const SIDES: [Side; 2] = [Side::Window, Side::Buffer];
         let (comm, stream) = (self.arena.comm, self.arena.comm.stream()?);
         let mut used = Vec::new();
@@ -151,7 +151,7 @@ impl<'a> Plan<'a> {
             let names = Vec::from_iter(self.calls.iter().map(|(name, _)| &name[..])).join("; ");
             format!("{names}{}", if as_graph { "; as a graph" } else { "" })
         })?;
-        Ok(Tally {
+        Ok(Totals {
             operations: self.calls.len(),
             moved_bytes: self.moved_bytes,
             checked_bytes: used.iter().map(Buffer::len).sum(),
@@ -176,7 +176,7 @@ mod tests {
         let copy = |len: usize| {
             Communicator::builder().device(DeviceKind::Cpu).run_threads(1, |comm| {
                 let arena = Arena::new(comm, 100)?;
-                let mut plan = Plan::new(&arena, &mut Rng::with_seed(0));
+                let mut plan = SoakPlan::new(&arena, &mut Rng::with_seed(0));
                 let [to, from] = [Side::Window, Side::Buffer].map(|side| plan.part(side, 100, 1));
                 let sent = plan.holds(0, &from).to_vec();
                 plan.holds(0, &to).copy_from_slice(&sent);

@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde::Serialize;
 
-use super::Tally;
+use super::Totals;
 use super::growth::Holdings;
 use crate::console::bytes;
 use crate::setup::Setup;
@@ -30,7 +30,7 @@ pub(super) struct Run {
     pub(super) warm_up_steps: usize,
     /// Of all ranks together.
     #[serde(flatten)]
-    pub(super) tally: Tally,
+    pub(super) totals: Totals,
     /// By the process of rank 0.
     pub(super) after_warm_up: Holdings,
     pub(super) at_end: Holdings,
@@ -40,10 +40,10 @@ impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{}seed      {}\n", self.setup, self.seed)?;
         writeln!(f, "route      hosts  seconds     steps  operations       moved     checked")?;
-        for Run { route, hosts, seconds, steps, tally, .. } in &self.runs {
+        for Run { route, hosts, seconds, steps, totals, .. } in &self.runs {
             let [moved, checked] =
-                [tally.moved_bytes, tally.checked_bytes].map(|n| bytes(n as f64));
-            let operations = tally.operations;
+                [totals.moved_bytes, totals.checked_bytes].map(|n| bytes(n as f64));
+            let operations = totals.operations;
             writeln!(
                 f,
                 "{route:<10} {hosts:>5} {seconds:>8.1} {steps:>9} {operations:>11} {moved:>11} {checked:>11}"

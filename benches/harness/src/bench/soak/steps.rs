@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use fastrand::Rng;
 use warpwire::Communicator;
 
-use super::Tally;
+use super::Totals;
 use super::collectives::Collective;
 use super::model::call::any_size;
 use super::streamed::Streamed;
@@ -41,7 +41,7 @@ pub(super) struct Rank<'a> {
     rng: Rng,
     /// How many steps have ended well.
     pub(super) steps: usize,
-    pub(super) tally: Tally,
+    pub(super) totals: Totals,
     transfers: Transfers<'a>,
     streamed: Streamed<'a>,
     collective: Collective<'a>,
@@ -55,7 +55,7 @@ impl<'a> Rank<'a> {
         Ok(Self {
             comm,
             steps: 0,
-            tally: Tally::default(),
+            totals: Totals::default(),
             transfers: Transfers::new(comm, longest, &mut rng)?,
             streamed: Streamed::new(comm, longest)?,
             collective: Collective::new(comm, longest, &mut rng)?,
@@ -78,19 +78,19 @@ impl<'a> Rank<'a> {
         rng.shuffle(&mut steps);
         for step in steps {
             let (mut rng, me) = (self.rng.fork(), self.comm.rank());
-            let ended = self.take(step, &mut rng).and_then(|tally| {
+            let ended = self.take(step, &mut rng).and_then(|totals| {
                 // Where ranks share a GPU, none is to allocate while the kernels of others wait.
                 self.comm.barrier()?;
-                Ok(tally)
+                Ok(totals)
             });
-            self.tally +=
+            self.totals +=
                 ended.with_context(|| format!("step {} ({step}), rank {me}", self.steps))?;
             self.steps += 1;
         }
         Ok(())
     }
 
-    fn take(&mut self, step: Step, rng: &mut Rng) -> Result<Tally> {
+    fn take(&mut self, step: Step, rng: &mut Rng) -> Result<Totals> {
         match step {
             Step::Lasting(Work::Transfers) => self.transfers.step(rng),
             Step::Lasting(Work::Streamed) => self.streamed.step(rng),
@@ -102,28 +102,28 @@ impl<'a> Rank<'a> {
                 rng.shuffle(&mut keys);
                 let key = keys[self.comm.rank()];
                 let Some(child) = self.comm.split((key < members).then_some(0), key as i64)? else {
-                    return Ok(Tally::default());
+                    return Ok(Totals::default());
                 };
-                let tally = super::or_abort(&child, afresh(&child, work, rng))?;
+                let totals = super::or_abort(&child, afresh(&child, work, rng))?;
                 child.barrier()?;
-                Ok(tally)
+                Ok(totals)
             }
         }
     }
 }
 
 /// Collective.
-fn afresh(comm: &Communicator, work: Work, rng: &mut Rng) -> Result<Tally> {
+fn afresh(comm: &Communicator, work: Work, rng: &mut Rng) -> Result<Totals> {
     let longest = longest(comm);
     let longest = if rng.u8(..4) == 0 { longest } else { any_size(rng, longest) };
     match work {
         Work::Transfers => {
             let mut transfers = Transfers::new(comm, longest, rng)?;
-            let tally = transfers.step(rng)?;
+            let totals = transfers.step(rng)?;
             if rng.bool() {
                 transfers.close()?;
             }
-            Ok(tally)
+            Ok(totals)
         }
         Work::Streamed => Streamed::new(comm, longest)?.step(rng),
         Work::Collectives => Collective::new(comm, longest, rng)?.step(rng),
@@ -138,8 +138,8 @@ fn longest(comm: &Communicator) -> usize {
 }
 
 /// A dispatch and a combine of tokens with so many `bytes`. Only one copy of each is counted.
-fn of_layer(bytes: usize) -> Tally {
-    Tally { operations: 2, moved_bytes: bytes, checked_bytes: bytes }
+fn of_layer(bytes: usize) -> Totals {
+    Totals { operations: 2, moved_bytes: bytes, checked_bytes: bytes }
 }
 
 impl fmt::Display for Step {

@@ -4,9 +4,9 @@ use anyhow::Result;
 use fastrand::Rng;
 use warpwire::{Communicator, Rma};
 
-use super::Tally;
+use super::Totals;
 use super::model::call::any_size;
-use super::plan::{Arena, MOST_CALLS, Plan, Side};
+use super::plan::{Arena, MOST_CALLS, Side, SoakPlan};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Kind {
@@ -31,8 +31,8 @@ impl<'a> Streamed<'a> {
     }
 
     /// Collective.
-    pub(super) fn step(&self, rng: &mut Rng) -> Result<Tally> {
-        let (mut plan, calls) = (Plan::new(&self.arena, rng), rng.usize(1..=MOST_CALLS));
+    pub(super) fn step(&self, rng: &mut Rng) -> Result<Totals> {
+        let (mut plan, calls) = (SoakPlan::new(&self.arena, rng), rng.usize(1..=MOST_CALLS));
         for _ in 0..calls {
             let len = self.arena.longest / calls;
             let len = if rng.bool() { rng.usize(..=len) } else { any_size(rng, len) };
@@ -42,7 +42,7 @@ impl<'a> Streamed<'a> {
     }
 
     /// Each rank's bytes go to the rank some places on. That copies them as soon as it may.
-    fn add<'p>(&'p self, plan: &mut Plan<'p>, len: usize) -> Result<()> {
+    fn add<'p>(&'p self, plan: &mut SoakPlan<'p>, len: usize) -> Result<()> {
         let (me, ranks, rma) = (self.arena.comm.rank(), self.arena.comm.size(), &self.rma);
         let (kind, shift) = (KINDS[plan.rng.usize(..KINDS.len())], plan.rng.usize(..ranks));
         let (next, previous) = ((me + shift) % ranks, (me + ranks - shift) % ranks);

@@ -8,7 +8,7 @@ use warpwire_harness_kernels::soak::{THREADS, soak};
 use super::model::call::any_size;
 use super::model::{Model, Shape};
 use super::script::{Instruction, op};
-use super::{Tally, compare};
+use super::{Totals, compare};
 
 const MOST_BLOCKS: usize = 3;
 const MOST_CALLS: usize = 120;
@@ -55,7 +55,7 @@ impl<'a> Transfers<'a> {
     }
 
     /// Collective.
-    pub(super) fn step(&mut self, rng: &mut Rng) -> Result<Tally> {
+    pub(super) fn step(&mut self, rng: &mut Rng) -> Result<Totals> {
         let script = self.advance(rng);
         self.play(&script)
     }
@@ -71,7 +71,7 @@ impl<'a> Transfers<'a> {
         self.mine().flat_map(|rank| rank.script.iter().copied()).collect()
     }
 
-    fn play(&self, script: &[Instruction]) -> Result<Tally> {
+    fn play(&self, script: &[Instruction]) -> Result<Totals> {
         let (comm, stream) = (self.comm, self.comm.stream()?);
         let (instructions, notes) = (comm.buffer_from(script)?, comm.buffer(script.len())?);
         let call = soak(&instructions, &self.memory, &self.seen, &notes);
@@ -95,7 +95,7 @@ impl<'a> Transfers<'a> {
             compare(&format!("what block {block} saw"), &seen[part], &due.seen)?;
         }
         let sends = |one: &&Instruction| (op::PUT..=op::GET_TO_BUFFER).contains(&one.op);
-        Ok(Tally {
+        Ok(Totals {
             operations: script
                 .iter()
                 .filter(|one| one.op != op::READ && one.op > op::OBSERVE)

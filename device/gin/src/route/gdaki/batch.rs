@@ -8,14 +8,14 @@
 //! No reservation exceeds half the queue, and a holder always rings once half is unrung. So whatever a
 //! producer is waiting to overwrite will be rung without its help.
 
-use warpwire_abi::Act;
-use warpwire_abi::gdaki::Turn;
+use warpwire_abi::OpKind;
+use warpwire_abi::gdaki::ReadyIndex;
 use warpwire_abi::mlx5::{self, Keyed, Request};
 use warpwire_simt::{WARP_SIZE, atomic, mem, thread, warp};
 
 use super::completion;
 use super::queue::Queue;
-use crate::inspect::Sighting;
+use crate::inspect::TraceSpan;
 use crate::{Atomic, DevComm, Gin, Ordering, Scope, Thread, Vec16, fence};
 
 /// The doorbell must not wait for a later operation.
@@ -41,7 +41,7 @@ pub(super) struct Batch {
     /// The position of this lane's first slot, which for the leader is the batch's; or [`FAILED`].
     pub(super) mine: u64,
     /// What the leader saw when it reserved.
-    turn: u64,
+    ready_index: u64,
 }
 
 #[inline(always)]
@@ -55,8 +55,15 @@ impl Batch {
     #[track_caller]
     pub(super) fn form(queue: Queue, how: u32, slots: u32) -> Self {
         let (me, urgent) = (me(), how & URGENT != 0);
-        let alone =
-            Self { lanes: me, applicants: me, slots, before: 0, urgent, mine: FAILED, turn: 0 };
+        let alone = Self {
+            lanes: me,
+            applicants: me,
+            slots,
+            before: 0,
+            urgent,
+            mine: FAILED,
+            ready_index: 0,
+        };
         let active = if how & ALONE != 0 { me } else { warp::active_mask() };
         if active == me {
             return alone;
@@ -104,7 +111,7 @@ impl Batch {
             // These travel together. Stores are never speculative, so the last needs no acquire, which
             // would empty L1.
             self.mine = queue.reserved().fetch_add(self.slots.into(), Ordering::Relaxed);
-            self.turn = queue.turn().load(Ordering::Relaxed);
+            self.ready_index = queue.ready_index().load(Ordering::Relaxed);
             let (end, completed) =
                 (self.mine + u64::from(self.slots), queue.completed().load(Ordering::Relaxed));
             if end > completed + queue.depth() && !await_room(queue, timeout_ns, end) {
@@ -138,19 +145,20 @@ impl Batch {
         if self.before != 0 {
             return;
         }
-        let (mut turn, end, mut last_in_line) =
-            (Turn::unpack(self.turn), self.mine + u64::from(self.slots), true);
-        if turn.ready != self.mine as u32 {
-            turn = Turn::unpack(await_turn(queue, timeout_ns, self.mine as u32));
-            if turn.ready != self.mine as u32 {
+        let (mut ready_index, end, mut last_in_line) =
+            (ReadyIndex::unpack(self.ready_index), self.mine + u64::from(self.slots), true);
+        if ready_index.ready != self.mine as u32 {
+            ready_index =
+                ReadyIndex::unpack(await_ready_index(queue, timeout_ns, self.mine as u32));
+            if ready_index.ready != self.mine as u32 {
                 return;
             }
             last_in_line = queue.reserved().load(Ordering::Relaxed) == end;
         }
-        let mut next = Turn {
+        let mut next = ReadyIndex {
             ready: end as u32,
-            unrung: turn.unrung + self.slots,
-            owed: turn.owed || self.urgent,
+            unrung: ready_index.unrung + self.slots,
+            owed: ready_index.owed || self.urgent,
         };
         if (next.owed && last_in_line) || u64::from(next.unrung) >= queue.depth() / 2 {
             ring(queue, end);
@@ -158,7 +166,7 @@ impl Batch {
         }
         // This acquires the last holder's requests, and releases them with ours, and the doorbell, to the next.
         fence(Ordering::AcqRel, if how & IN_BLOCK != 0 { Scope::Block } else { Scope::Gpu });
-        queue.turn().store(next.pack(), Ordering::Relaxed);
+        queue.ready_index().store(next.pack(), Ordering::Relaxed);
     }
 }
 
@@ -209,25 +217,25 @@ fn await_room(queue: Queue, timeout_ns: u64, end: u64) -> bool {
         return true;
     }
     let gin = Gin::new(DevComm::current(), queue.context() as u32);
-    let sighting = Sighting::begin(gin, Act::Stall, 0).towards(queue.peer() as u32);
+    let trace = TraceSpan::begin(gin, OpKind::Stall, 0).towards(queue.peer() as u32);
     let what = "waiting for room in the queue of context {} to rank {}";
-    sighting.end(Thread::new(), queue.wait(timeout_ns, what, || completion::reach(queue, needed)))
+    trace.end(Thread::new(), queue.wait(timeout_ns, what, || completion::reach(queue, needed)))
 }
 
-/// Returns the [`Turn`], which after a fault is somebody else's.
+/// Returns the [`ReadyIndex`], which after a fault is somebody else's.
 #[inline(never)]
 #[track_caller]
-fn await_turn(queue: Queue, timeout_ns: u64, first: u32) -> u64 {
-    let mut turn = 0;
+fn await_ready_index(queue: Queue, timeout_ns: u64, first: u32) -> u64 {
+    let mut ready_index = 0;
     queue.wait(
         timeout_ns,
         "waiting for earlier producers in the queue of context {} to rank {}",
         || {
-            turn = queue.turn().load(Ordering::Relaxed);
-            Turn::unpack(turn).ready == first
+            ready_index = queue.ready_index().load(Ordering::Relaxed);
+            ReadyIndex::unpack(ready_index).ready == first
         },
     );
-    turn
+    ready_index
 }
 
 /// Posts a dump, or else a request that does nothing, and returns the position after it.

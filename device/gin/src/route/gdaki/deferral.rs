@@ -3,7 +3,7 @@
 //! There is no thread with a timer here. Instead a block remembers the one queue that it has left unrung,
 //! and rings that at its next operation that is not deferred, at its next wait, or as it ends.
 
-use warpwire_abi::gdaki::Turn;
+use warpwire_abi::gdaki::ReadyIndex;
 use warpwire_simt::thread;
 
 use super::batch::{bare, has_room};
@@ -57,8 +57,8 @@ fn ring_held(timeout_ns: u64) {
 #[inline(always)]
 #[track_caller]
 pub(super) fn nudge(queue: Queue, timeout_ns: u64, insist: bool) {
-    let turn = Turn::unpack(queue.turn().load(Ordering::Relaxed));
-    if turn.unrung != 0 && !turn.owed && (insist || has_room(queue)) {
+    let ready_index = ReadyIndex::unpack(queue.ready_index().load(Ordering::Relaxed));
+    if ready_index.unrung != 0 && !ready_index.owed && (insist || has_room(queue)) {
         bare(queue, timeout_ns, false);
     }
 }

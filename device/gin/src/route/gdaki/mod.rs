@@ -20,7 +20,7 @@ pub(crate) use self::completion::{collect_ticks, tend};
 pub(crate) use self::deferral::release;
 use self::post::{INLINE, NONE, Operation, READ, VALUE, WRITE};
 use self::queue::Queue;
-use crate::fault::verdict;
+use crate::fault::outcome_of;
 use crate::gin::DEFERRED;
 use crate::memory::Table;
 use crate::{Coop, CounterTick, Gin, LocalMemory, Notify, Peer, Result, Sharing, SignalAdd, View};
@@ -150,7 +150,7 @@ fn send(
     later: Option<CounterTick>,
 ) -> Result<()> {
     coop.sync();
-    // After a fault some of the data may be missing, so no signal may vouch for it.
+    // After a fault some of the data may be missing, so no signal may guarantee it.
     if coop.is_leader() && !block_faulted() {
         let queue = operation.queue;
         if let Some(CounterTick(counter)) = later {
@@ -169,5 +169,5 @@ fn send(
             tick.now();
         }
     }
-    verdict(coop.all(!block_faulted()))
+    outcome_of(coop.all(!block_faulted()))
 }

@@ -2,7 +2,7 @@
 
 use core::mem::offset_of;
 
-use warpwire_abi::gdaki::{self, Fixed, Seldom};
+use warpwire_abi::gdaki::{self, ColdFields, Fixed};
 use warpwire_abi::mlx5::SLOT_BYTES;
 use warpwire_simt::mem;
 
@@ -45,8 +45,8 @@ impl Queue {
     }
 
     constants!(requests completions ticks record doorbell silence depth pair staging_key peer context ranks);
-    words!(gdaki::Queue, 0; reserved turn completed);
-    words!(Seldom, offset_of!(gdaki::Queue, seldom); ticking read dumped failure mark marked_flush flushed);
+    words!(gdaki::Queue, 0; reserved ready_index completed);
+    words!(ColdFields, offset_of!(gdaki::Queue, cold); ticking read dumped failure mark marked_flush flushed);
 
     #[inline(always)]
     fn slot(self, position: u64) -> u64 {

@@ -11,7 +11,7 @@ use super::batch::{URGENT, bare};
 use super::completion::{explain, fault, reach};
 use super::post::{KIND, Operation, READ};
 use super::queue::Queue;
-use crate::fault::verdict;
+use crate::fault::outcome_of;
 use crate::{Atomic, Coop, DevComm, Ordering, Result, Scope, Span};
 
 /// Carries out a write or a read whose local offset is an address. When this returns, a source is free
@@ -39,12 +39,13 @@ fn in_chunks(
     coop.sync();
     while done < bytes {
         // A lane that has stopped would leave its share out, and a stopped leader would take no chunk.
-        verdict(coop.all(!block_faulted()))?;
-        let turn = coop.broadcast(if coop.is_leader() { pool.take(queue, timeout_ns) } else { 0 });
-        verdict(coop.all(!block_faulted()))?;
+        outcome_of(coop.all(!block_faulted()))?;
+        let ticket =
+            coop.broadcast(if coop.is_leader() { pool.take(queue, timeout_ns) } else { 0 });
+        outcome_of(coop.all(!block_faulted()))?;
 
         let (offset, piece) = (
-            pool.offset(turn),
+            pool.offset(ticket),
             (bytes - done).min(pool.constant(offset_of!(Staging, chunk_bytes))),
         );
         // SAFETY: both are in bounds, and outlive the launch.
@@ -77,22 +78,22 @@ fn in_chunks(
                     explain(queue);
                 }
             } else {
-                pool.give(turn, queue.0, end);
+                pool.give(ticket, queue.0, end);
             }
         }
         if reads {
             coop.sync();
-            verdict(coop.all(!block_faulted()))?;
+            outcome_of(coop.all(!block_faulted()))?;
             ours.copy_share(coop, staged);
             coop.sync();
             if coop.is_leader() {
-                pool.give(turn, 0, 0);
+                pool.give(ticket, 0, 0);
             }
         }
         done += piece;
     }
     coop.sync();
-    verdict(coop.all(!block_faulted()))
+    outcome_of(coop.all(!block_faulted()))
 }
 
 /// The address of the [`Staging`].
@@ -106,22 +107,23 @@ impl Pool {
         unsafe { mem::load_constant((self.0 + field as u64) as *const u64) }
     }
 
-    /// The chunk of use number `turn`, and how many uses that has had before.
+    /// The chunk of use number `ticket`, and how many uses that has had before.
     #[inline(always)]
-    fn chunk(self, turn: u64) -> (u64, u64) {
+    fn chunk(self, ticket: u64) -> (u64, u64) {
         let chunks = self.constant(offset_of!(Staging, chunks));
-        (turn & (chunks - 1), turn >> chunks.trailing_zeros())
+        (ticket & (chunks - 1), ticket >> chunks.trailing_zeros())
     }
 
     #[inline(always)]
-    fn offset(self, turn: u64) -> u64 {
-        Staging::FIRST_CHUNK + self.chunk(turn).0 * self.constant(offset_of!(Staging, chunk_bytes))
+    fn offset(self, ticket: u64) -> u64 {
+        Staging::FIRST_CHUNK
+            + self.chunk(ticket).0 * self.constant(offset_of!(Staging, chunk_bytes))
     }
 
     #[inline(always)]
-    fn state(self, turn: u64, field: usize) -> Atomic<u64> {
+    fn state(self, ticket: u64, field: usize) -> Atomic<u64> {
         let state = self.constant(offset_of!(Staging, states))
-            + self.chunk(turn).0 * size_of::<Chunk>() as u64;
+            + self.chunk(ticket).0 * size_of::<Chunk>() as u64;
         // SAFETY: there is one for each chunk, and they outlive the launch.
         unsafe { Atomic::global(state + field as u64, Scope::Gpu) }
     }
@@ -133,14 +135,14 @@ impl Pool {
         // SAFETY: the field outlives the launch.
         let uses =
             unsafe { Atomic::<u64>::global(self.0 + offset_of!(Staging, uses) as u64, Scope::Gpu) };
-        let turn = uses.fetch_add(1, Ordering::Relaxed);
-        let word = |field, order| self.state(turn, field).load(order);
+        let ticket = uses.fetch_add(1, Ordering::Relaxed);
+        let word = |field, order| self.state(ticket, field).load(order);
         queue.wait(
             timeout_ns,
             "waiting for staging for the queue of context {} to rank {}",
             || {
                 // This acquires `give`.
-                word(offset_of!(Chunk, posted), Ordering::Acquire) == self.chunk(turn).1
+                word(offset_of!(Chunk, posted), Ordering::Acquire) == self.chunk(ticket).1
                     && match word(offset_of!(Chunk, queue), Ordering::Relaxed) {
                         0 => true,
                         last => {
@@ -149,15 +151,15 @@ impl Pool {
                     }
             },
         );
-        turn
+        ticket
     }
 
     /// Ends a use. The chunk is free once `queue`, if it is not zero, has reached `position`.
     #[inline(always)]
-    fn give(self, turn: u64, queue: u64, position: u64) {
-        self.state(turn, offset_of!(Chunk, queue)).store(queue, Ordering::Relaxed);
-        self.state(turn, offset_of!(Chunk, position)).store(position, Ordering::Relaxed);
-        self.state(turn, offset_of!(Chunk, posted))
-            .store(self.chunk(turn).1 + 1, Ordering::Release);
+    fn give(self, ticket: u64, queue: u64, position: u64) {
+        self.state(ticket, offset_of!(Chunk, queue)).store(queue, Ordering::Relaxed);
+        self.state(ticket, offset_of!(Chunk, position)).store(position, Ordering::Relaxed);
+        self.state(ticket, offset_of!(Chunk, posted))
+            .store(self.chunk(ticket).1 + 1, Ordering::Release);
     }
 }

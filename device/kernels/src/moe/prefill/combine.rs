@@ -5,7 +5,7 @@ use warpwire_device::BulkBuffer;
 use warpwire_device::prelude::*;
 
 use super::pass::{self, Direction, Ends};
-use super::twigs::Twigs;
+use super::scatter_list::ScatterList;
 use super::{Exchange, Routes, Transfer};
 use crate::moe::unit::Unit;
 
@@ -43,33 +43,39 @@ impl Direction for Sum {
     const OUTWARD: bool = false;
 
     #[inline(always)]
-    fn fan(self, warp: Warp, _: &mut BulkBuffer<Warp>, trunk: Span<u8>, twigs: Twigs<u8>) {
+    fn fan(
+        self,
+        warp: Warp,
+        _: &mut BulkBuffer<Warp>,
+        trunk: Span<u8>,
+        scatter_list: ScatterList<u8>,
+    ) {
         match self {
-            Self::F32 => add::<f32, 1>(warp, trunk, twigs),
-            Self::Bf16 => add::<Bf16, 2>(warp, trunk, twigs),
-            Self::EightBf16 => add::<Vec16, 4>(warp, trunk, twigs),
+            Self::F32 => add::<f32, 1>(warp, trunk, scatter_list),
+            Self::Bf16 => add::<Bf16, 2>(warp, trunk, scatter_list),
+            Self::EightBf16 => add::<Vec16, 4>(warp, trunk, scatter_list),
         }
     }
 }
 
-/// Adds in `f32` and in the order of the twigs. A lane has `DEPTH` loads in flight from each of six.
+/// Adds in `f32` and in the order of the pieces. A lane has `DEPTH` loads in flight from each of six.
 #[inline(always)]
-fn add<U: Unit, const DEPTH: usize>(warp: Warp, trunk: Span<u8>, twigs: Twigs<u8>) {
-    let twigs = twigs.cast::<U>(warp);
+fn add<U: Unit, const DEPTH: usize>(warp: Warp, trunk: Span<u8>, scatter_list: ScatterList<u8>) {
+    let scatter_list = scatter_list.cast::<U>(warp);
     let Some(to) = trunk.cast::<U>() else { panic!("a sum is not aligned for its elements") };
-    assert!(twigs.len() == to.len(), "a row is not aligned for its elements");
+    assert!(scatter_list.len() == to.len(), "a row is not aligned for its elements");
     let mut at = warp.thread_rank();
     while at < to.len() {
         let (mut sums, mut first) = ([U::ZERO; DEPTH], 0);
-        while first < twigs.count() {
-            let end = twigs.count().min(first + 6);
-            // Each level loads a twig, lets the deeper ones load and add the earlier twigs, and then
-            // adds its own. Unlike a loop over an array, that spends nothing on twigs that are missing.
+        while first < scatter_list.count() {
+            let end = scatter_list.count().min(first + 6);
+            // Each level loads a piece, lets the deeper ones load and add the earlier pieces, and then
+            // adds its own. Unlike a loop over an array, that spends nothing on pieces that are missing.
             macro_rules! levels {
                 () => {};
                 ($back:literal $($deeper:literal)*) => {
                     if end - first >= $back {
-                        let units: [U; DEPTH] = fetch(twigs.get(end - $back), at);
+                        let units: [U; DEPTH] = fetch(scatter_list.get(end - $back), at);
                         levels!($($deeper)*);
                         for depth in 0..DEPTH {
                             units[depth].add_to(&mut sums[depth], |total, next| total + next);

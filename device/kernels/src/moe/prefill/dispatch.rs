@@ -4,7 +4,7 @@ use warpwire_device::BulkBuffer;
 use warpwire_device::prelude::*;
 
 use super::pass::{self, Direction, Ends};
-use super::twigs::Twigs;
+use super::scatter_list::ScatterList;
 use super::{Exchange, Routes, Transfer};
 
 /// Sends the rows of `tokens` along `routes`, and fills `rows` with those that come. If `window` is
@@ -31,12 +31,18 @@ impl Direction for Spread {
     const OUTWARD: bool = true;
 
     #[inline(always)]
-    fn fan(self, _: Warp, buffer: &mut BulkBuffer<Warp>, trunk: Span<u8>, twigs: Twigs<u8>) {
-        if twigs.count() > 0 {
+    fn fan(
+        self,
+        _: Warp,
+        buffer: &mut BulkBuffer<Warp>,
+        trunk: Span<u8>,
+        scatter_list: ScatterList<u8>,
+    ) {
+        if scatter_list.count() > 0 {
             buffer.load(trunk);
         }
-        for twig in 0..twigs.count() {
-            buffer.store(twigs.get(twig));
+        for scatter_piece in 0..scatter_list.count() {
+            buffer.store(scatter_list.get(scatter_piece));
         }
     }
 }

@@ -18,8 +18,8 @@ mod neighbours;
 mod pass;
 mod phase;
 mod route;
+mod scatter_list;
 mod tables;
-mod twigs;
 
 pub use combine::combine;
 pub use dispatch::dispatch;

@@ -9,7 +9,7 @@ use warpwire_device::prelude::*;
 
 use super::neighbours::Neighbours;
 use super::phase::{Pass, Worker};
-use super::twigs::Twigs;
+use super::scatter_list::ScatterList;
 use super::{Exchange, PIECE_BYTES, Routes, Transfer};
 use crate::moe::MAX_TOPK;
 
@@ -21,8 +21,14 @@ pub(super) trait Direction: Copy {
     /// Whether rows move away from their tokens.
     const OUTWARD: bool;
 
-    /// Copies `trunk` to each of `twigs`, or fills it with their sum.
-    fn fan(self, warp: Warp, buffer: &mut BulkBuffer<Warp>, trunk: Span<u8>, twigs: Twigs<u8>);
+    /// Copies `trunk` to each of `scatter_list`, or fills it with their sum.
+    fn fan(
+        self,
+        warp: Warp,
+        buffer: &mut BulkBuffer<Warp>,
+        trunk: Span<u8>,
+        scatter_list: ScatterList<u8>,
+    );
 }
 
 /// The rows at the two ends of a pass.

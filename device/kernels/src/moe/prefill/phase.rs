@@ -7,8 +7,8 @@ use warpwire_device::prelude::*;
 
 use super::neighbours::Neighbours;
 use super::pass::{Direction, Ends};
+use super::scatter_list::ScatterList;
 use super::tables::{mapped, tokens_of};
-use super::twigs::Twigs;
 use super::{PIECE_BYTES, Routes, Shape, Transfer};
 
 /// Warps divide rows at multiples of this.
@@ -117,28 +117,29 @@ impl Pass {
 
     /// Lists `columns` of a token's row in each flow of the gateway's `source`, with a lane for each.
     #[inline(always)]
-    fn twigs<D: Direction>(
+    fn scatter_list<D: Direction>(
         self,
         worker: &mut Worker,
         source: usize,
         (step, token): (Step, u32),
         columns: Range<usize>,
-    ) -> Result<Twigs<u8>> {
-        let (warp, mut twigs) = (worker.warp, Twigs::none(worker.list, columns.len()));
+    ) -> Result<ScatterList<u8>> {
+        let (warp, mut scatter_list) = (worker.warp, ScatterList::none(worker.list, columns.len()));
         let mut flows = self.near.exchange.shape.fan_of(source);
         while !flows.is_empty() {
-            let (index, mut twig) = (flows.start + warp.thread_rank(), self.ends.rows.slice(..0));
+            let (index, mut scatter_piece) =
+                (flows.start + warp.thread_rank(), self.ends.rows.slice(..0));
             if index < flows.end
                 && let (row, away) = self.row::<D>(index, step, token)?
                 && !row.is_empty()
             {
-                twig = row.slice(columns.clone());
-                worker.sent_bytes += if away { twig.len() as u64 } else { 0 };
+                scatter_piece = row.slice(columns.clone());
+                worker.sent_bytes += if away { scatter_piece.len() as u64 } else { 0 };
             }
-            twigs.extend(warp, twig);
+            scatter_list.extend(warp, scatter_piece);
             flows.start += 32;
         }
-        Ok(twigs)
+        Ok(scatter_list)
     }
 
     /// The gateway's work, for each of its sources. Each warp takes an equal run of a step's grains.
@@ -174,8 +175,9 @@ impl Pass {
                 }
                 let byte = |grain: u32| row_bytes.min(grain * GRAIN_BYTES) as usize;
                 let columns = byte(first)..byte(first + count);
-                let twigs = pass.twigs::<D>(worker, source, (step, token), columns.clone())?;
-                direction.fan(warp, &mut worker.buffer, trunk.slice(columns), twigs);
+                let scatter_list =
+                    pass.scatter_list::<D>(worker, source, (step, token), columns.clone())?;
+                direction.fan(warp, &mut worker.buffer, trunk.slice(columns), scatter_list);
             }
         }
         Ok(())

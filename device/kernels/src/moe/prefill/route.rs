@@ -24,7 +24,7 @@ pub fn route(
     let exchange = exchange.specialised(comm);
     let near = Neighbours::greet(block, comm, exchange, tag)?;
     for expert in block.each(exchange.shape.local_experts as usize) {
-        tally(near, exchange.shape.ranks as usize + expert).store(0, 0);
+        totals(near, exchange.shape.ranks as usize + expert).store(0, 0);
     }
     post_choices(near, sent)?;
     share_choices(near)?;
@@ -52,8 +52,8 @@ pub fn route(
 
 /// This block's count for a source or, past those, for an expert.
 #[inline(always)]
-fn tally(Neighbours { block, exchange, .. }: Neighbours, index: usize) -> Span<u32> {
-    exchange.tallies.at(index * block.count() + block.index())
+fn totals(Neighbours { block, exchange, .. }: Neighbours, index: usize) -> Span<u32> {
+    exchange.block_counts.at(index * block.count() + block.index())
 }
 
 /// A mailbox's tokens.
@@ -112,7 +112,7 @@ fn share_choices(near: Neighbours) -> Result<()> {
     near.meet_host()
 }
 
-/// Fills the running counts and the tallies. Gives the most tokens in any mailbox.
+/// Fills the running counts and the counts. Gives the most tokens in any mailbox.
 #[inline(always)]
 fn count_flows(near: Neighbours, routes: Routes) -> u32 {
     let Neighbours { block, comm, exchange, .. } = near;
@@ -139,7 +139,7 @@ fn count_flows(near: Neighbours, routes: Routes) -> u32 {
                     false => shape.host_of(exchange.host_of, expert) == host,
                 };
                 if wanted && arrives {
-                    let count = tally(near, (shape.ranks + local) as usize);
+                    let count = totals(near, (shape.ranks + local) as usize);
                     count.atomic(0, Scope::Block).add(1, Ordering::Relaxed);
                 }
                 goes |= wanted;
@@ -152,7 +152,7 @@ fn count_flows(near: Neighbours, routes: Routes) -> u32 {
             total += going.count_ones();
         }
         if arrives && warp.is_leader() {
-            tally(near, flow.source as usize).store(0, total);
+            totals(near, flow.source as usize).store(0, total);
         }
     }
     longest
@@ -169,7 +169,7 @@ fn place_arrivals(near: Neighbours, routes: Routes) -> Result<u32> {
     for source in warp.deal(shape.ranks as usize) {
         let (index, until) =
             (shape.arrivals().start + source, source * block.count() + block.index());
-        row += sum(warp, exchange.tallies.slice(summed..until));
+        row += sum(warp, exchange.block_counts.slice(summed..until));
         summed = until;
         if warp.is_leader() {
             let flow = exchange.flows.load(index);
@@ -177,7 +177,7 @@ fn place_arrivals(near: Neighbours, routes: Routes) -> Result<u32> {
             mapped(comm, reports, flow.peer)?.store(flow.there as usize, row);
         }
     }
-    Ok(row + sum(warp, exchange.tallies.slice(summed..shape.ranks as usize * block.count())))
+    Ok(row + sum(warp, exchange.block_counts.slice(summed..shape.ranks as usize * block.count())))
 }
 
 #[inline(always)]
@@ -200,7 +200,8 @@ fn publish_counts(near: Neighbours, routes: Routes, rows: u32, alignment: u32) {
         routes.counts.store(0, rows.cast_signed());
     }
     for expert in warp.deal(shape.local_experts as usize) {
-        let count = sum(warp, exchange.tallies.row(shape.ranks as usize + expert, block.count()));
+        let count =
+            sum(warp, exchange.block_counts.row(shape.ranks as usize + expert, block.count()));
         if warp.is_leader() {
             routes.counts.store(1 + expert, (count.div_ceil(alignment) * alignment).cast_signed());
         }

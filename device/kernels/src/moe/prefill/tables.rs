@@ -109,7 +109,7 @@ pub struct Exchange {
     /// `[blocks, banks and slots, slot_bytes]`
     pub staging: View<u8>,
     /// `[ranks + local_experts, blocks]`: what each block has counted for a source or an expert.
-    pub tallies: Span<u32>,
+    pub block_counts: Span<u32>,
     /// How many blocks have ever reached this rank's own barrier.
     pub arrived: Span<u64>,
     /// The bytes of rows ever sent to other ranks: directly, and across the network.

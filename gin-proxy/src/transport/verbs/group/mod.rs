@@ -13,7 +13,7 @@ use super::batches::Batches;
 use super::link::Link;
 use super::mailbox::{Mailbox, Shape};
 use super::pinned::Pinned;
-use super::queue::{Completions, Path, Queue};
+use super::queue::{Completions, Path, QueuePair};
 use super::request::Keyed;
 
 /// Contexts share queue pairs beyond this many to one peer, or this many to all.
@@ -114,7 +114,7 @@ impl Group {
         for rank in 0..spec.ranks {
             let first = links.len() as u32;
             for _ in 0..spec.links_to(rank) {
-                links.push(Link::new(rank as u32, Queue::new(&completions, depth)?));
+                links.push(Link::new(rank as u32, QueuePair::new(&completions, depth)?));
             }
             by_rank.push(first..links.len() as u32);
         }

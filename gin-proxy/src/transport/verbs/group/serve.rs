@@ -9,14 +9,14 @@ use crate::transport::verbs::control::{Message, Step};
 use crate::transport::verbs::in_place::Translator;
 use crate::transport::verbs::link::{Failure, Link};
 use crate::transport::verbs::mailbox::{Mailbox, Receiving};
-use crate::transport::{Motion, Token, Work};
+use crate::transport::{Opcode, Token, Work};
 
 impl Group {
-    /// The link to `rank` of the engine's `lane`th context.
+    /// The link to `rank` of the engine's `nth`th context.
     #[inline]
-    fn link_to(&self, rank: u32, lane: u32) -> Option<u32> {
+    fn link_to(&self, rank: u32, nth: u32) -> Option<u32> {
         let links = self.by_rank.get(rank as usize)?;
-        Some(links.start + lane.checked_rem(links.end - links.start)?)
+        Some(links.start + nth.checked_rem(links.end - links.start)?)
     }
 
     #[inline]
@@ -42,10 +42,10 @@ impl Group {
         }
     }
 
-    /// Starts a batch of the engine's `lane`th context.
+    /// Starts a batch of the engine's `nth`th context.
     pub(in crate::transport::verbs) fn post(
         &mut self,
-        lane: u32,
+        nth: u32,
         token: Token,
         batch: &[Work],
         shared: &mut Shared,
@@ -61,7 +61,7 @@ impl Group {
             known: &mut shared.known,
         };
         for work in batch {
-            let ordered = self.link_to(work.peer, lane).and_then(|index| {
+            let ordered = self.link_to(work.peer, nth).and_then(|index| {
                 self.activate(index);
                 match self.mailboxes.get_mut(index as usize) {
                     Some(mailbox) => mailbox.order(work, &staging, ticket, &mut self.batches),
@@ -75,7 +75,7 @@ impl Group {
             });
             // As on TCP, what is for a window that is gone is dropped.
             if ordered.is_none()
-                && matches!(work.motion, Motion::ReadToStaging(_) | Motion::ReadToWindow(_))
+                && matches!(work.opcode, Opcode::ReadToStaging(_) | Opcode::ReadToWindow(_))
             {
                 self.batches.hold(ticket);
                 self.batches.fail(ticket, work.peer);

@@ -2,7 +2,7 @@
 //!
 //! Each end of a link has a *mailbox* in pinned memory. The sender's NIC writes payloads and the TCP
 //! route's frames into it, and then adds to the count of frames. The receiver checks each frame, lists
-//! it in the inbox, and returns those that the GPU has carried out as credit. It is all writes and
+//! it in the receive ring, and returns those that the GPU has carried out as credit. It is all writes and
 //! adds, so such a link recovers like any other.
 
 mod receive;

@@ -15,7 +15,7 @@ use crate::{Region, Windows};
 
 /// A frame that has been taken.
 pub(super) struct Applying {
-    /// The inbox's position after it, if the GPU has a part in it.
+    /// The receive ring's position after it, if the GPU has a part in it.
     position: Option<u32>,
     owed: u64,
     /// The read that it answers.
@@ -28,7 +28,7 @@ pub(super) struct Question {
     like: u64,
     /// Where the bytes are, unless the window is gone.
     source: Option<(u64, Arc<Region>)>,
-    /// Where the GPU is copying them, and the inbox's position after that.
+    /// Where the GPU is copying them, and the receive ring's position after that.
     staged: Option<(Arc<Lease>, u32)>,
 }
 
@@ -63,7 +63,7 @@ impl Mailbox {
         self.taken != self.arrived
     }
 
-    /// Takes frames while the inbox has room, and says whether there were any.
+    /// Takes frames while the receive ring has room, and says whether there were any.
     pub(in crate::transport::verbs) fn take(
         &mut self,
         with: &mut Receiving<'_>,

@@ -12,7 +12,7 @@ use crate::transport::verbs::batches::{Batches, Ticket};
 use crate::transport::verbs::link::Link;
 use crate::transport::verbs::pinned::Pinned;
 use crate::transport::verbs::request::{Keyed, Request, Verb};
-use crate::transport::{Motion, Work};
+use crate::transport::{Opcode, Work};
 
 /// A frame that waits for credit.
 #[derive(Clone, Copy)]
@@ -49,13 +49,13 @@ impl Mailbox {
                 let read = Read { to: to + start, bytes, in_window, ticket };
                 (frame(Kind::Read, read.to % 16), Keyed::default(), Some(read))
             };
-            let (mut frame, payload, read) = match work.motion {
+            let (mut frame, payload, read) = match work.opcode {
                 _ if bytes == 0 => (Frame::bare(Kind::Value), Keyed::default(), None),
-                Motion::None => unreachable!("work that moves nothing has no bytes"),
-                Motion::Value(value) => (frame(Kind::Value, value), Keyed::default(), None),
-                Motion::Write(from) => (frame(Kind::Write, 0), staging.local(from + start), None),
-                Motion::ReadToStaging(to) => read(to, false),
-                Motion::ReadToWindow(to) => read(to, true),
+                Opcode::None => unreachable!("work that moves nothing has no bytes"),
+                Opcode::Value(value) => (frame(Kind::Value, value), Keyed::default(), None),
+                Opcode::Write(from) => (frame(Kind::Write, 0), staging.local(from + start), None),
+                Opcode::ReadToStaging(to) => read(to, false),
+                Opcode::ReadToWindow(to) => read(to, true),
             };
             let add = work.add.filter(|_| start + u64::from(bytes) == work.bytes);
             frame.add = add.map(|add| (add.at, add.value));

@@ -6,16 +6,16 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 use warpwire_abi::mlx5;
-use warpwire_bootstrap::{Context, Result, error};
+use warpwire_bootstrap::{OrCannot, Result, error};
 use warpwire_rdma::Nic;
 use warpwire_rdma::devx::Uar;
 use warpwire_simt::mmio::device_fence;
 
 use crate::cuda::{Gpu, cu, cu_get, retire, sys};
 use crate::device::Device;
-use crate::settings::Ringer;
+use crate::settings::DoorbellMode;
 
-impl Ringer {
+impl DoorbellMode {
     /// The GPU, if it can map a UAR and nothing else was `named`.
     pub(super) fn choose(
         named: Option<Self>,
@@ -115,7 +115,7 @@ impl Assisted {
     /// # Safety
     /// Its addresses are valid.
     pub(super) unsafe fn is_asked(&self) -> bool {
-        // SAFETY: the caller vouches for the address.
+        // SAFETY: the caller guarantees the address.
         let asked = unsafe { AtomicU64::from_ptr(self.asked as *mut u64) };
         asked.load(Ordering::Relaxed) != self.rung.load(Ordering::Relaxed)
     }
@@ -125,7 +125,7 @@ impl Assisted {
     /// # Safety
     /// Its addresses are valid.
     pub(super) unsafe fn serve(&self) -> bool {
-        // SAFETY: the caller vouches for both. The load acquires the fence in the device's `ring`.
+        // SAFETY: the caller guarantees both. The load acquires the fence in the device's `ring`.
         let (asked, record) = unsafe {
             let record = AtomicU32::from_ptr((self.record + mlx5::SEND_RECORD) as *mut u32);
             (AtomicU64::from_ptr(self.asked as *mut u64).load(Ordering::Acquire), record)

@@ -7,9 +7,9 @@ use std::sync::atomic::Ordering;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::Duration;
 
-use warpwire_abi::gdaki::{Fixed, Queue, Turn};
+use warpwire_abi::gdaki::{Fixed, Queue, ReadyIndex};
 use warpwire_abi::mlx5::{SLOT_BYTES, Syndrome, Tail};
-use warpwire_bootstrap::{Context, Result};
+use warpwire_bootstrap::{OrCannot, Result};
 use warpwire_task::clock::Instant;
 use warpwire_task::{Idler, Runner, Step, Task, Waker};
 
@@ -127,13 +127,22 @@ fn look(queues: &Queues) -> Result<Vec<Progress>> {
     queues.memory.control.read_at(queues.shape.queue(0), &mut bytes)?;
     let progress = |queue: &[u8]| {
         let word = |offset: usize| bytemuck::pod_read_unaligned::<u64>(&queue[offset..][..8]);
-        let (turn, completed) =
-            (Turn::unpack(word(offset_of!(Queue, turn))), word(offset_of!(Queue, completed)));
-        let ready = completed
-            .wrapping_add_signed(turn.ready.wrapping_sub(completed as u32).cast_signed().into());
+        let (ready_index, completed) = (
+            ReadyIndex::unpack(word(offset_of!(Queue, ready_index))),
+            word(offset_of!(Queue, completed)),
+        );
+        let ready = completed.wrapping_add_signed(
+            ready_index.ready.wrapping_sub(completed as u32).cast_signed().into(),
+        );
         let completions = word(offset_of!(Queue, fixed) + offset_of!(Fixed, completions));
         let peer = word(offset_of!(Queue, fixed) + offset_of!(Fixed, peer));
-        Progress { completions, peer, ready, rung: ready - u64::from(turn.unrung), completed }
+        Progress {
+            completions,
+            peer,
+            ready,
+            rung: ready - u64::from(ready_index.unrung),
+            completed,
+        }
     };
     Ok(bytes.chunks(size_of::<Queue>()).map(progress).collect())
 }

@@ -15,14 +15,14 @@ use warpwire_rdma::{Address, Nic};
 pub(crate) use self::drain::Drain;
 pub(crate) use self::queues::Queues;
 use self::watch::Watcher;
-use crate::collective::Collective;
+use crate::collective::CollectiveCall;
 use crate::device::Device;
 use crate::network::Losses;
-use crate::network_config::Plan;
+use crate::network_config::NetworkConfig;
 use crate::rank::Rank;
 use crate::route::Route;
 use crate::settings;
-use crate::settings::Ringer;
+use crate::settings::DoorbellMode;
 
 /// One rank's GDAKI route.
 pub(crate) struct Gdaki {
@@ -34,7 +34,7 @@ pub(crate) struct Gdaki {
     /// The network peers, in order, with their ports.
     peers: Vec<(usize, Address)>,
     device: Device,
-    ringer: Ringer,
+    doorbell_mode: DoorbellMode,
     /// The UARs are ordinary memory.
     soft: bool,
 }
@@ -46,38 +46,38 @@ struct Devcomms(Mutex<Vec<Weak<Queues>>>);
 impl Gdaki {
     /// Collective. A thread that rings doorbells polls for `alert` after any work.
     pub(crate) fn start(
-        call: &mut Collective<'_>,
+        call: &mut CollectiveCall<'_>,
         rank: &Rank,
         (route, nic): (Route, Arc<Nic>),
-        (plan, peers): (&Plan, &[usize]),
+        (net_config, peers): (&NetworkConfig, &[usize]),
         (losses, alert): (Losses, Duration),
     ) -> Result<Self> {
         let (device, soft) = (rank.device, route.is_soft());
         let prepare = || {
             ensure!(
-                !plan.for_all(),
+                !net_config.for_all(),
                 "chaos mode needs a proxy; the software NIC has `reorder` instead"
             );
             device.gpu().map_or(Ok(()), |gpu| gpu.check_rdma_order(soft))?;
-            Ringer::choose(rank.settings.value(&settings::DOORBELL)?.0, &nic, device, soft)
+            DoorbellMode::choose(rank.settings.value(&settings::DOORBELL)?.0, &nic, device, soft)
         };
-        let ringer = call.all_ok(prepare())?;
+        let doorbell_mode = call.all_ok(prepare())?;
         let addresses = call.gather(Ok(bytemuck::bytes_of(&nic.address).to_vec()))?;
         let peers =
             peers.iter().map(|&peer| (peer, bytemuck::pod_read_unaligned(&addresses[peer])));
         let (peers, devcomms) = (peers.collect(), Arc::new(Devcomms::default()));
-        let alert = if ringer == Ringer::Cpu { alert } else { Duration::ZERO };
+        let alert = if doorbell_mode == DoorbellMode::Cpu { alert } else { Duration::ZERO };
         let start = || {
             let watcher = Watcher::start(devcomms.clone(), nic.to_string(), losses, alert)?;
             Ok((watcher, drain::Drainer::start(devcomms.clone())?))
         };
         let (watcher, drainer) = call.all_ok(start())?;
-        Ok(Self { drainer, watcher, devcomms, nic, peers, device, ringer, soft })
+        Ok(Self { drainer, watcher, devcomms, nic, peers, device, doorbell_mode, soft })
     }
 
     /// A kernel is about to start.
     pub(crate) fn wake(&self) {
-        if self.ringer == Ringer::Cpu {
+        if self.doorbell_mode == DoorbellMode::Cpu {
             self.watcher.wake();
         }
     }

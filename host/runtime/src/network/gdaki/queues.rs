@@ -9,18 +9,18 @@ use parking_lot::Mutex;
 use warpwire_abi::CommHeader;
 use warpwire_abi::gdaki::{Chunk, Fixed, Queue, Staging};
 use warpwire_abi::mlx5::{MAX_DEPTH, SLOT_BYTES, Tail};
-use warpwire_bootstrap::{Context, Result, ensure};
+use warpwire_bootstrap::{OrCannot, Result, ensure};
 use warpwire_proxy::Owner;
 use warpwire_rdma::devx::{Endpoint, QueuePair, Rings, Uar, Umem};
 use warpwire_rdma::{MemoryRegion, Ordering, Source};
 
 use super::doorbell::{Assisted, Mapping};
-use super::{Gdaki, Ringer};
-use crate::collective::Collective;
+use super::{DoorbellMode, Gdaki};
+use crate::collective::CollectiveCall;
 use crate::cuda::retire::Quiet;
 use crate::memory::Memory;
 use crate::network::keys;
-use crate::network_config::Plan;
+use crate::network_config::NetworkConfig;
 use crate::requirements::Requirements;
 use crate::status::StatusPage;
 
@@ -116,13 +116,13 @@ impl Gdaki {
     /// once another all-gather has followed. Also returns what its kernels need alive.
     pub(crate) fn open(
         &self,
-        call: &mut Collective<'_>,
-        (wanted, plan): (Requirements, &Plan),
+        call: &mut CollectiveCall<'_>,
+        (wanted, net_config): (Requirements, &NetworkConfig),
         header: &mut CommHeader,
         (status, owner): (&Arc<StatusPage>, Arc<dyn Owner>),
     ) -> Result<(Arc<Queues>, Arc<dyn Any + Send + Sync>)> {
         let made = self
-            .shape(wanted, header.size as usize, plan)
+            .shape(wanted, header.size as usize, net_config)
             .and_then(|shape| self.make(shape, status, owner));
         let queues = Arc::new(call.all_ok(made)?);
         let mut offers: Vec<_> = self.peers.iter().map(|(peer, _)| (*peer, Vec::new())).collect();
@@ -132,7 +132,7 @@ impl Gdaki {
         // Ranks are each other's network peers, and have agreed on the number of contexts.
         let offers = call.deal(Ok(offers))?;
 
-        let class = wanted.traffic_class.unwrap_or(plan.traffic_class);
+        let class = wanted.traffic_class.unwrap_or(net_config.traffic_class);
         let connected = self.places(queues.shape).zip(queues.pairs.lock().iter()).try_for_each(
             |((index, at), pair)| {
                 let ((peer, address), context) = (&self.peers[at], index / queues.shape.ranks);
@@ -158,7 +158,12 @@ impl Gdaki {
         })
     }
 
-    fn shape(&self, wanted: Requirements, ranks: usize, plan: &Plan) -> Result<Shape> {
+    fn shape(
+        &self,
+        wanted: Requirements,
+        ranks: usize,
+        net_config: &NetworkConfig,
+    ) -> Result<Shape> {
         let (floor, pairs) =
             (|count: usize| 1 << count.ilog2(), wanted.contexts * self.peers.len());
         let depth = wanted.queue_depth.unwrap_or((SLOTS / pairs).clamp(SLOTS_EACH.0, SLOTS_EACH.1));
@@ -167,8 +172,8 @@ impl Gdaki {
             pairs <= 1 << 16,
             "a GDAKI devcomm has at most 65,536 queue pairs, one for each context and network peer, not {pairs}"
         );
-        let chunk_bytes = floor(plan.staging_bytes / 2).min(CHUNK_BYTES);
-        let chunks = floor(plan.staging_bytes / chunk_bytes);
+        let chunk_bytes = floor(net_config.staging_bytes / 2).min(CHUNK_BYTES);
+        let chunks = floor(net_config.staging_bytes / chunk_bytes);
         Ok(Shape { ranks, queues: wanted.contexts * ranks, pairs, depth, chunks, chunk_bytes })
     }
 
@@ -178,7 +183,8 @@ impl Gdaki {
         status: &Arc<StatusPage>,
         owner: Arc<dyn Owner>,
     ) -> Result<Queues> {
-        let (nic, device, by_cpu) = (&self.nic, self.device, self.ringer == Ringer::Cpu);
+        let (nic, device, by_cpu) =
+            (&self.nic, self.device, self.doorbell_mode == DoorbellMode::Cpu);
         // These are declared first, so that after an error they are freed last.
         let control = Memory::private(device, shape.ticks(shape.pairs))?;
         let arena =

@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use warpwire_abi::mlx5::Syndrome;
-use warpwire_bootstrap::{Context, Result};
+use warpwire_bootstrap::{OrCannot, Result};
 use warpwire_task::{Idler, Runner, Step, Task};
 
 use super::{Devcomms, Queues};

@@ -78,7 +78,7 @@ struct Access {
 }
 
 impl Access {
-    /// A signal vouches for the target of a put, and a flush for any other side of a transfer.
+    /// A signal guarantees the target of a put, and a flush for any other side of a transfer.
     fn is_delivery(&self) -> bool {
         self.writes && matches!(self.call.op, op::PUT | op::PUT_VALUE)
     }

@@ -7,53 +7,53 @@ use std::time::Duration;
 
 use anyhow::Result;
 use warpwire::{Communicator, Grid};
-use warpwire_harness_kernels::bench::Court;
+use warpwire_harness_kernels::bench::Placement;
 
 use super::{Bench, over_network};
 
-const COURTS: usize = 173;
+const PLACEMENTS: usize = 173;
 const BYTES_APART: usize = 4224;
 /// What a signal takes up.
 pub(super) const SIGNAL_BYTES: usize = 64;
-/// The room that all courts need, beyond that of one.
-pub(super) const SPREAD_BYTES: usize = COURTS * BYTES_APART;
+/// The room that all placements need, beyond that of one.
+pub(super) const SPREAD_BYTES: usize = PLACEMENTS * BYTES_APART;
 /// The launches in a sample.
 const LAUNCHES: u64 = 8;
 
-pub(super) struct Courts {
+pub(super) struct Placements {
     rank: usize,
     /// The blocks that take turns.
-    seats: usize,
+    players: usize,
     launches: usize,
-    played: [u64; COURTS],
+    played: [u64; PLACEMENTS],
 }
 
 /// One launch's place.
-pub(super) struct Turn {
+pub(super) struct PlacedLaunch {
     /// The offset of its bytes in every buffer.
     pub(super) at: usize,
-    pub(super) court: Court,
+    pub(super) placement: Placement,
     pub(super) grid: Grid,
 }
 
-impl Courts {
+impl Placements {
     pub(super) fn new(comm: &Communicator) -> Self {
-        let seats = if comm.gpu().is_some() { comm.sms().max(1) } else { 1 };
-        Self { rank: comm.rank(), seats, launches: 0, played: [0; COURTS] }
+        let players = if comm.gpu().is_some() { comm.sms().max(1) } else { 1 };
+        Self { rank: comm.rank(), players, launches: 0, played: [0; PLACEMENTS] }
     }
 
-    pub(super) fn next(&mut self, threads: usize, rounds: u64) -> Turn {
+    pub(super) fn next(&mut self, threads: usize, rounds: u64) -> PlacedLaunch {
         self.launches += 1;
-        let (index, seat) =
-            (self.launches % COURTS, self.launches * (1 + 6 * self.rank) % self.seats);
+        let (index, player) =
+            (self.launches % PLACEMENTS, self.launches * (1 + 6 * self.rank) % self.players);
         let (at, played) = (index * BYTES_APART, self.played[index]);
         self.played[index] += rounds;
-        let court = [(at / SIGNAL_BYTES) as u64, played, seat as u64];
-        Turn { at, court, grid: Grid::new(self.seats, threads.next_multiple_of(32)) }
+        let placement = [(at / SIGNAL_BYTES) as u64, played, player as u64];
+        PlacedLaunch { at, placement, grid: Grid::new(self.players, threads.next_multiple_of(32)) }
     }
 }
 
-/// Collective: the microseconds of a round trip of `bytes`. `play` times that many rounds on the next court.
+/// Collective: the microseconds of a round trip of `bytes`. `play` times that many rounds on the next placement.
 pub(super) fn round_trip(
     bench: &Bench<'_>,
     bytes: usize,

@@ -1,4 +1,4 @@
-//! How a successor's hub finds out that a rank which has not joined it never will.
+//! How a successor's bootstrap root finds out that a rank which has not joined it never will.
 
 use std::collections::BTreeMap;
 use std::io;

@@ -1,4 +1,4 @@
-//! The hub's end of one link. It never waits, since all hubs of a process share a thread.
+//! The bootstrap root's end of one link. It never waits, since all bootstrap roots of a process share a thread.
 
 use std::collections::VecDeque;
 use std::net::TcpStream;

@@ -14,7 +14,7 @@ const PIN: usize = 2;
 /// Forgetting a guard costs only another.
 const GUARDS_REMEMBERED: usize = 16;
 
-pub(crate) struct Presence {
+pub(crate) struct Residency {
     name: String,
     /// [`SUSPENDED`], and a [`PIN`] for each use.
     state: AtomicUsize,
@@ -25,9 +25,9 @@ pub(crate) struct Presence {
 }
 
 /// Keeps a window from being suspended.
-pub(crate) struct Pin(Arc<Presence>);
+pub(crate) struct Pin(Arc<Residency>);
 
-impl Presence {
+impl Residency {
     pub(crate) fn new(name: &str, flag: Buffer<u32>) -> Self {
         Self { name: name.to_owned(), state: AtomicUsize::new(0), flag, guarded: Mutex::default() }
     }

@@ -1,4 +1,4 @@
-//! One lane's connections to all peers, driven by one task.
+//! One substream's connections to all peers, driven by one task.
 
 use std::io;
 use std::mem::MaybeUninit;
@@ -14,7 +14,7 @@ use super::landing::Landing;
 use super::receive::Receiving;
 use super::{Shared, Socket};
 
-pub(super) struct Lane {
+pub(super) struct Substream {
     index: usize,
     /// `None` once closed.
     connections: Vec<Option<Connection>>,
@@ -32,7 +32,7 @@ pub(super) struct Lane {
     closing: bool,
 }
 
-impl Lane {
+impl Substream {
     pub(super) fn new(index: usize, shared: Arc<Shared>) -> io::Result<Self> {
         Ok(Self {
             index,
@@ -42,7 +42,7 @@ impl Lane {
             is_active: Vec::new(),
             polled: Vec::new(),
             epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?,
-            landing: Landing::new(shared.inbox.as_ref())?,
+            landing: Landing::new(shared.receive_ring.as_ref())?,
             shared,
             losses_seen: 0,
             closing: false,
@@ -132,7 +132,7 @@ impl Lane {
                 connection,
                 landing: &mut self.landing,
                 shared: &self.shared,
-                lane: self.index,
+                substream: self.index,
             };
             match receiving.run() {
                 // What the peer sent before it went may still be unread, and reading finds the end too.
@@ -181,7 +181,7 @@ impl Lane {
                 }
             }
         }
-        // The lane holds the memory that its deliveries point to.
+        // The substream holds the memory that its deliveries point to.
         self.connections.iter().all(Option::is_none) && !self.landing.is_waiting()
     }
 }

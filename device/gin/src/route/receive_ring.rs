@@ -2,11 +2,11 @@
 //!
 //! A proxy cannot rely on CUDA's copies: they block while the application frees memory or loads a
 //! kernel, and that in turn waits for the kernel that is waiting for the copy. So every wait serves
-//! the inbox as it polls, and the host launches a short relay kernel when nobody does.
+//! the receive ring as it polls, and the host launches a short progress kernel kernel when nobody does.
 
 use core::mem::offset_of;
 
-use warpwire_abi::{Delivery, InboxRing, InboxState, Slot};
+use warpwire_abi::{Delivery, ReceiveRingLayout, ReceiveRingState, Slot};
 use warpwire_simt::thread::{self, block_faulted};
 use warpwire_simt::{WARP_SIZE, atomic, mem};
 
@@ -21,15 +21,19 @@ const SMALL_BYTES: u32 = 16 << 10;
 
 const HELD: u64 = 1;
 
-/// Serves the inbox once, if there is one and nobody else is at it. Says whether anything was done.
+/// Serves the receive ring once, if there is one and nobody else is at it. Says whether anything was done.
 #[inline(always)]
 pub(crate) fn serve(comm: DevComm, coop: impl Coop) -> bool {
     let proxy = comm.header.proxy;
-    comm.has_inbox() && serve_once(Inbox { ring: proxy.inbox_ring, state: proxy.inbox_state }, coop)
+    comm.has_receive_ring()
+        && serve_once(
+            ReceiveRing { ring: proxy.receive_ring, state: proxy.receive_ring_state },
+            coop,
+        )
 }
 
 #[derive(Clone, Copy)]
-struct Inbox {
+struct ReceiveRing {
     ring: u64,
     state: u64,
 }
@@ -47,13 +51,13 @@ enum Found {
 }
 
 #[inline(never)]
-fn serve_once(inbox: Inbox, coop: impl Coop) -> bool {
+fn serve_once(receive_ring: ReceiveRing, coop: impl Coop) -> bool {
     // A lane that has stopped would leave its share out.
     coop.sync();
     if !coop.all(!block_faulted()) {
         return false;
     }
-    let news = coop.broadcast(if coop.is_leader() { inbox.look(coop.size()) } else { 0 });
+    let news = coop.broadcast(if coop.is_leader() { receive_ring.look(coop.size()) } else { 0 });
     let (found, next) = (news >> 32, news as u32);
     if found < Found::One as u64 {
         return found == Found::Trifle as u64;
@@ -62,21 +66,21 @@ fn serve_once(inbox: Inbox, coop: impl Coop) -> bool {
     let mut count = 1;
     if found == Found::Many as u64 {
         let ahead = coop.thread_rank();
-        if (1..InboxState::BATCH).contains(&ahead) {
-            match inbox.fetch(next.wrapping_add(ahead as u32)) {
+        if (1..ReceiveRingState::BATCH).contains(&ahead) {
+            match receive_ring.fetch(next.wrapping_add(ahead as u32)) {
                 Some(slot) if Delivery::decode(&slot).bytes <= SMALL_BYTES => {
-                    inbox.hold(ahead, slot)
+                    receive_ring.hold(ahead, slot)
                 }
-                _ => drop(inbox.count().fetch_min(ahead as u64, Ordering::Relaxed)),
+                _ => drop(receive_ring.count().fetch_min(ahead as u64, Ordering::Relaxed)),
             }
         }
         coop.sync();
-        count = inbox.count().load(Ordering::Relaxed) as usize;
+        count = receive_ring.count().load(Ordering::Relaxed) as usize;
     }
     let team = if count == 1 { coop.size() } else { coop.size().min(WARP_SIZE as usize) }.max(1);
     let mut index = coop.thread_rank() / team;
     while index < count {
-        copy(inbox.held(index), coop.thread_rank() % team, team);
+        copy(receive_ring.held(index), coop.thread_rank() % team, team);
         index += (coop.size() / team).max(1);
     }
     coop.sync();
@@ -84,16 +88,16 @@ fn serve_once(inbox: Inbox, coop: impl Coop) -> bool {
         // Every copy comes before any add, which is never wrong, and the adds keep their order.
         for index in 0..count {
             thread::keep_rolled();
-            add(inbox.held(index), Ordering::Release);
+            add(receive_ring.held(index), Ordering::Release);
         }
         fence(Ordering::Release, Scope::System);
-        inbox.finish(next.wrapping_add(count as u32));
+        receive_ring.finish(next.wrapping_add(count as u32));
     }
     coop.sync();
     true
 }
 
-impl Inbox {
+impl ReceiveRing {
     #[inline(always)]
     fn word(self, offset: usize) -> Atomic<u64> {
         // SAFETY: the offsets are of the state's fields, and it outlives the launch.
@@ -102,18 +106,18 @@ impl Inbox {
 
     #[inline(always)]
     fn lock(self) -> Atomic<u64> {
-        self.word(offset_of!(InboxState, lock))
+        self.word(offset_of!(ReceiveRingState, lock))
     }
 
     #[inline(always)]
     fn count(self) -> Atomic<u64> {
-        self.word(offset_of!(InboxState, count))
+        self.word(offset_of!(ReceiveRingState, count))
     }
 
     #[inline(always)]
     fn batch(self, index: usize) -> *mut [u64; 4] {
-        let batch = (self.state + offset_of!(InboxState, batch) as u64) as *mut [u64; 4];
-        batch.wrapping_add(index % InboxState::BATCH)
+        let batch = (self.state + offset_of!(ReceiveRingState, batch) as u64) as *mut [u64; 4];
+        batch.wrapping_add(index % ReceiveRingState::BATCH)
     }
 
     /// Keeps a fetched slot for the group. The fence acquires the proxy's writes to its staging.
@@ -132,8 +136,8 @@ impl Inbox {
 
     #[inline(always)]
     fn fetch(self, position: u32) -> Option<Slot> {
-        let slots = (self.ring + InboxRing::FIRST_SLOT as u64) as *mut u64;
-        let [first, second] = Slot::halves(position, InboxRing::SLOTS);
+        let slots = (self.ring + ReceiveRingLayout::FIRST_SLOT as u64) as *mut u64;
+        let [first, second] = Slot::halves(position, ReceiveRingLayout::SLOTS);
         // SAFETY: both halves lie in the ring, which outlives the launch.
         let ([a, b], [c, d]) = unsafe {
             (
@@ -141,7 +145,7 @@ impl Inbox {
                 atomic::load_pair(slots.byte_add(second), Ordering::Relaxed),
             )
         };
-        Slot::untagged([a, b, c, d], position, InboxRing::SLOTS)
+        Slot::untagged([a, b, c, d], position, ReceiveRingLayout::SLOTS)
     }
 
     /// The leader's part: what it [`Found`], above the position. It keeps the lock if there is work.
@@ -164,7 +168,7 @@ impl Inbox {
         };
         let delivery = Delivery::decode(&slot);
         let found = if second.is_some() && threads > 1 && delivery.bytes <= SMALL_BYTES {
-            self.count().store(threads.min(InboxState::BATCH) as u64, Ordering::Relaxed);
+            self.count().store(threads.min(ReceiveRingState::BATCH) as u64, Ordering::Relaxed);
             Found::Many
         } else if delivery.immediate {
             copy(delivery, 0, 1);
@@ -185,7 +189,7 @@ impl Inbox {
             return true;
         }
         let (since, now) =
-            (self.word(offset_of!(InboxState, passed_over_ns)), thread::now_ns() | 1);
+            (self.word(offset_of!(ReceiveRingState, passed_over_ns)), thread::now_ns() | 1);
         match since.load(Ordering::Relaxed) {
             0 => since.store(now, Ordering::Relaxed),
             then if now.saturating_sub(then) >= PASS_OVER_NS => return true,
@@ -198,10 +202,10 @@ impl Inbox {
     /// followed the copies.
     #[inline(always)]
     fn finish(self, next: u32) {
-        self.word(offset_of!(InboxState, passed_over_ns)).store(0, Ordering::Relaxed);
+        self.word(offset_of!(ReceiveRingState, passed_over_ns)).store(0, Ordering::Relaxed);
         // SAFETY: the word lies in the ring.
         let applied = unsafe {
-            Atomic::new((self.ring + InboxRing::APPLIED as u64) as *mut u32, Scope::System)
+            Atomic::new((self.ring + ReceiveRingLayout::APPLIED as u64) as *mut u32, Scope::System)
         };
         applied.store(next, Ordering::Relaxed);
         // The next holder's adds, and its store to `applied`, must follow ours.

@@ -3,7 +3,7 @@
 use warpwire_device::now_ns;
 use warpwire_device::prelude::*;
 
-/// Threads in the relay's one block: enough to take the largest delivery.
+/// Threads in the progress kernel's one block: enough to take the largest delivery.
 pub const THREADS: usize = 256;
 
 /// It ends after this long without work.
@@ -11,9 +11,9 @@ const IDLE_NS: u64 = 300_000;
 /// And after this long in any case, since freeing GPU memory waits for every kernel.
 const LIFE_NS: u64 = 5_000_000;
 
-/// Serves the inbox for a short while.
+/// Serves the receive ring for a short while.
 #[kernel(max_threads = 256)]
-pub fn relay(block: Block, comm: DevComm) -> Result<()> {
+pub fn progress(block: Block, comm: DevComm) -> Result<()> {
     let born = now_ns();
     let mut busy = born;
     loop {

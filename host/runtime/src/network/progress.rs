@@ -1,11 +1,11 @@
-//! Launches a short kernel to serve the inbox when none of the application's does.
+//! Launches a short kernel to serve the receive ring when none of the application's does.
 
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use warpwire_bootstrap::{Context, Result};
-use warpwire_kernels::relay::{THREADS, relay};
-use warpwire_proxy::Inbox;
+use warpwire_bootstrap::{OrCannot, Result};
+use warpwire_kernels::progress::{THREADS, progress};
+use warpwire_proxy::ReceiveRing;
 use warpwire_task::Backlog;
 use warpwire_task::{Idler, Runner, Step, Task};
 
@@ -18,7 +18,7 @@ const GRACE: Duration = Duration::from_micros(100);
 /// The task rests after this many quiet looks. Until then, waking it costs the proxy nothing.
 const LOOKS_BEFORE_RESTING: u32 = 50;
 
-pub(super) struct Relay {
+pub(super) struct ProgressKernel {
     /// Dropped first, which ends the task.
     _alive: Arc<()>,
     _runner: Runner,
@@ -27,29 +27,29 @@ pub(super) struct Relay {
 struct Worker {
     stream: Queue,
     resources: Arc<Resources>,
-    inbox: Arc<Inbox>,
+    receive_ring: Arc<ReceiveRing>,
     control: Weak<Control>,
     alive: Weak<()>,
-    /// The inbox's end at the last look, and for how many looks it has been there.
+    /// The receive ring's end at the last look, and for how many looks it has been there.
     pushed: u32,
     quiet: u32,
 }
 
-impl Relay {
-    pub(super) fn start(network: &Network, inbox: Arc<Inbox>) -> Result<Self> {
-        let resources = Arc::new(Resources::for_relay(
+impl ProgressKernel {
+    pub(super) fn start(network: &Network, receive_ring: Arc<ReceiveRing>) -> Result<Self> {
+        let resources = Arc::new(Resources::for_progress(
             network.device,
             network.proxy,
-            network.inbox_memory.clone(),
+            network.receive_ring_memory.clone(),
         )?);
         let (stream, alive) = (Queue::new(network.device)?, Arc::new(()));
         let idler = Idler::new(Duration::ZERO).cannot("make an event")?;
-        inbox.set_relay(idler.waker());
-        let (control, pushed) = (network.control.clone(), inbox.pushed());
+        receive_ring.set_progress(idler.waker());
+        let (control, pushed) = (network.control.clone(), receive_ring.pushed());
         let worker = Worker {
             stream,
             resources,
-            inbox,
+            receive_ring,
             control,
             alive: Arc::downgrade(&alive),
             pushed,
@@ -57,38 +57,38 @@ impl Relay {
         };
         Ok(Self {
             _alive: alive,
-            _runner: Runner::start(worker, idler).cannot("start the relay's thread")?,
+            _runner: Runner::start(worker, idler).cannot("start the progress kernel's thread")?,
         })
     }
 }
 
 impl Task for Worker {
     fn name(&self) -> &'static str {
-        "warpwire-relay"
+        "warpwire-recv"
     }
 
     fn step(&mut self) -> Step {
         if self.alive.strong_count() == 0 {
             return Step::Finished;
         }
-        let pushed = self.inbox.pushed();
+        let pushed = self.receive_ring.pushed();
         let same = std::mem::replace(&mut self.pushed, pushed) == pushed;
         self.quiet = if same { self.quiet.saturating_add(1) } else { 0 };
-        if self.quiet > LOOKS_BEFORE_RESTING && self.inbox.has_applied(pushed) {
+        if self.quiet > LOOKS_BEFORE_RESTING && self.receive_ring.has_applied(pushed) {
             return Step::Idle { watching: false, timer: None };
         }
         std::thread::sleep(GRACE);
-        if self.inbox.has_applied(pushed) {
+        if self.receive_ring.has_applied(pushed) {
             return Step::Worked;
         }
-        let launched = self.stream.launch(&self.resources, Grid::new(1, THREADS), &relay());
+        let launched = self.stream.launch(&self.resources, Grid::new(1, THREADS), &progress());
         let Err(cause) =
             launched.and_then(|()| self.stream.synchronize(&mut Waiter::new(Awaited::default())))
         else {
             return Step::Worked;
         };
         if let Some(control) = self.control.upgrade() {
-            control.link.fail(None, &format!("its relay kernel failed: {cause}"));
+            control.link.fail(None, &format!("its progress kernel failed: {cause}"));
         }
         Step::Finished
     }

@@ -1,4 +1,4 @@
-//! The CPU's end of a rank's inbox. See `warpwire_abi::Delivery`.
+//! The CPU's end of a rank's receive ring. See `warpwire_abi::Delivery`.
 
 use std::any::Any;
 use std::ops::Range;
@@ -8,43 +8,43 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use warpwire_abi::ring::reached;
-use warpwire_abi::{Delivery, InboxRing, Slot};
+use warpwire_abi::{Delivery, ReceiveRingLayout, Slot};
 use warpwire_task::Backlog;
 use warpwire_task::Waker;
 
 /// The ring of deliveries, and the pinned staging that they point to.
-pub struct Inbox {
+pub struct ReceiveRing {
     address: u64,
     /// The staging that no transport has taken yet.
     spare: Mutex<Range<u64>>,
     /// The next position. Writers hold the lock, so positions are in the order of arrival.
     pushing: Mutex<()>,
     pushed: AtomicU32,
-    relay: OnceLock<Waker>,
+    progress: OnceLock<Waker>,
     _owner: Arc<dyn Any + Send + Sync>,
 }
 
-impl Inbox {
+impl ReceiveRing {
     /// Uses `bytes` bytes at `address`: the ring, and staging in the rest.
     ///
     /// # Safety
     /// They are zeroed, aligned to 256, and valid for the CPU and the GPU while `owner` lives.
     pub unsafe fn new(address: u64, bytes: usize, owner: Arc<dyn Any + Send + Sync>) -> Self {
-        assert!(bytes >= InboxRing::BYTES);
-        let spare = Mutex::new(address + InboxRing::BYTES as u64..address + bytes as u64);
+        assert!(bytes >= ReceiveRingLayout::BYTES);
+        let spare = Mutex::new(address + ReceiveRingLayout::BYTES as u64..address + bytes as u64);
         Self {
             address,
             spare,
             pushing: Mutex::new(()),
             pushed: AtomicU32::new(0),
-            relay: OnceLock::new(),
+            progress: OnceLock::new(),
             _owner: owner,
         }
     }
 
     /// Names the task to wake when a delivery is added.
-    pub fn set_relay(&self, relay: Waker) {
-        self.relay.get_or_init(|| relay);
+    pub fn set_progress(&self, progress: Waker) {
+        self.progress.get_or_init(|| progress);
     }
 
     pub(crate) fn take_staging(&self, bytes: usize) -> Option<u64> {
@@ -61,16 +61,16 @@ impl Inbox {
         let turn = self.pushing.lock();
         let position = self.pushed.load(Relaxed);
         let after = position.wrapping_add(1);
-        if !self.has_applied(after.wrapping_sub(InboxRing::SLOTS)) {
+        if !self.has_applied(after.wrapping_sub(ReceiveRingLayout::SLOTS)) {
             return None;
         }
         // Released to the device's `hold`, for the bytes in staging.
         fence(Release);
-        let words = delivery.encode().tagged(position, InboxRing::SLOTS);
+        let words = delivery.encode().tagged(position, ReceiveRingLayout::SLOTS);
         for (half, words) in
-            Slot::halves(position, InboxRing::SLOTS).into_iter().zip(words.chunks(2))
+            Slot::halves(position, ReceiveRingLayout::SLOTS).into_iter().zip(words.chunks(2))
         {
-            let at = (self.address + (InboxRing::FIRST_SLOT + half) as u64) as *mut u64;
+            let at = (self.address + (ReceiveRingLayout::FIRST_SLOT + half) as u64) as *mut u64;
             for (index, word) in words.iter().enumerate() {
                 // SAFETY: the word lies in the ring.
                 unsafe { AtomicU64::from_ptr(at.add(index)) }.store(*word, Relaxed);
@@ -78,20 +78,21 @@ impl Inbox {
         }
         self.pushed.store(after, Release);
         drop(turn);
-        self.relay.get().inspect(|relay| relay.wake());
+        self.progress.get().inspect(|progress| progress.wake());
         Some(after)
     }
 }
 
-impl Backlog for Inbox {
+impl Backlog for ReceiveRing {
     fn pushed(&self) -> u32 {
         self.pushed.load(Acquire)
     }
 
     fn has_applied(&self, position: u32) -> bool {
         // SAFETY: the word lies in the ring. This acquires the device's `finish`.
-        let applied =
-            unsafe { AtomicU32::from_ptr((self.address + InboxRing::APPLIED as u64) as *mut u32) };
+        let applied = unsafe {
+            AtomicU32::from_ptr((self.address + ReceiveRingLayout::APPLIED as u64) as *mut u32)
+        };
         reached(applied.load(Acquire), position)
     }
 }

@@ -7,7 +7,7 @@ use warpwire_device::prelude::*;
 
 /// The same piece of one token's row in each flow that takes it, in the order of the flows.
 #[derive(Clone, Copy)]
-pub(super) struct Twigs<T> {
+pub(super) struct ScatterList<T> {
     /// Shared memory of this warp alone. Of its 32 words, the first `count` start spans of `len`.
     starts: Span<u64>,
     count: usize,
@@ -15,22 +15,22 @@ pub(super) struct Twigs<T> {
     _elements: PhantomData<T>,
 }
 
-impl Twigs<u8> {
+impl ScatterList<u8> {
     #[inline(always)]
     pub(super) fn none(starts: Span<u64>, len: usize) -> Self {
         Self { starts: starts.slice(..32), count: 0, len, _elements: PhantomData }
     }
 
-    /// Adds those of the lanes' twigs that have the list's length, in the order of the lanes.
+    /// Adds those of the lanes' pieces that have the list's length, in the order of the lanes.
     #[inline(always)]
-    pub(super) fn extend(&mut self, warp: Warp, twig: Span<u8>) {
-        let fits = twig.len() == self.len;
+    pub(super) fn extend(&mut self, warp: Warp, scatter_piece: Span<u8>) {
+        let fits = scatter_piece.len() == self.len;
         // The last list has been read. A lane that has faulted casts no vote.
         warp.sync();
         let taken = warp.ballot(fits);
         if fits {
             let earlier = (taken & ((1 << warp.thread_rank()) - 1)).count_ones();
-            self.starts.store(self.count + earlier as usize, twig.as_ptr() as u64);
+            self.starts.store(self.count + earlier as usize, scatter_piece.as_ptr() as u64);
         }
         self.count = self.starts.len().min(self.count + taken.count_ones() as usize);
         warp.sync();
@@ -38,16 +38,16 @@ impl Twigs<u8> {
 
     /// The same bytes as elements of `U`: as many as fit, or none unless every address allows it.
     #[inline(always)]
-    pub(super) fn cast<U: Pod>(self, warp: Warp) -> Twigs<U> {
+    pub(super) fn cast<U: Pod>(self, warp: Warp) -> ScatterList<U> {
         let Self { starts, count, len, .. } = self;
         let start = self.get(warp.thread_rank()).as_ptr().cast::<U>();
         let aligned = warp.all(warp.thread_rank() >= count || start.is_aligned());
         let len = if aligned { len / size_of::<U>() } else { 0 };
-        Twigs { starts, count: if aligned { count } else { 0 }, len, _elements: PhantomData }
+        ScatterList { starts, count: if aligned { count } else { 0 }, len, _elements: PhantomData }
     }
 }
 
-impl<T: Pod> Twigs<T> {
+impl<T: Pod> ScatterList<T> {
     #[inline(always)]
     pub(super) fn count(self) -> usize {
         self.count
@@ -59,7 +59,7 @@ impl<T: Pod> Twigs<T> {
         self.len
     }
 
-    /// A twig, or past the last an empty span. An `Option` would cost registers in every enclosing loop.
+    /// A piece, or past the last an empty span. An `Option` would cost registers in every enclosing loop.
     #[inline(always)]
     pub(super) fn get(self, index: usize) -> Span<T> {
         let (start, len) = match index < self.count && index < self.starts.len() {

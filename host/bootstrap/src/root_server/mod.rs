@@ -1,4 +1,4 @@
-//! The hub: a task on rank 0, or on its successor, that serves every rank's link.
+//! The bootstrap root: a task on rank 0, or on its successor, that serves every rank's link.
 
 mod admission;
 mod connection;
@@ -16,17 +16,17 @@ use warpwire_task::clock::Instant;
 pub(super) use self::admission::turn_away;
 use self::connection::{Connection, Role};
 use self::probes::Probes;
-use super::reactor::{HUBS, Task};
+use super::reactor::{ROOT_SERVERS, Task};
 use super::round::{self, Part};
-use super::wire::{self, Farewell, FromHub, Key, ToHub};
-use crate::{Context, Result};
+use super::wire::{self, DepartureKind, FromRoot, Key, ToRoot};
+use crate::{OrCannot, Result};
 
 /// How long ranks have to answer a roll call.
 const ROLL_PATIENCE: Duration = Duration::from_millis(500);
 /// The most callers that are taken between two looks at all sockets.
 const CALLERS_PER_TURN: usize = 16;
 
-struct Hub {
+struct Root {
     /// The rank in whose process it runs.
     host: usize,
     /// Closed once every rank has joined.
@@ -37,10 +37,10 @@ struct Hub {
     /// The ranks that callers with a wrong key claimed to be.
     refused: BTreeSet<usize>,
     /// Ranks that have left the communicator, one way or another.
-    departed: Vec<Option<Farewell>>,
+    departed: Vec<Option<DepartureKind>>,
     /// Those of them that will send nothing more.
     ended: Vec<bool>,
-    /// Ranks whose goodbye to an earlier hub may not have been repeated yet.
+    /// Ranks whose goodbye to an earlier bootstrap root may not have been repeated yet.
     resuming: Vec<bool>,
     probes: Probes,
     /// The round under way, by rank, and when its most impatient member gives up.
@@ -58,10 +58,10 @@ struct Hub {
 
 /// Serves until every rank that joined has closed its link.
 pub(super) fn spawn(listener: TcpListener, size: usize, key: Key) -> Result<()> {
-    HUBS.spawn(Hub::new(listener, (0, size), key)?)
+    ROOT_SERVERS.spawn(Root::new(listener, (0, size), key)?)
 }
 
-/// The same on rank `host`, after an earlier hub has ended. Only it and the ranks that are `awaited` are
+/// The same on rank `host`, after an earlier bootstrap root has ended. Only it and the ranks that are `awaited` are
 /// left, and those listen at these addresses.
 pub(super) fn succeed(
     listener: TcpListener,
@@ -70,15 +70,17 @@ pub(super) fn succeed(
     awaited: &[(usize, SocketAddr)],
 ) -> Result<()> {
     warpwire_task::fork::close_in_children(&listener);
-    let mut hub = Hub::new(listener, (host, size), key)?;
+    let mut root_server = Root::new(listener, (host, size), key)?;
     let mut left = vec![false; size];
     left[host] = true;
-    awaited.iter().for_each(|&(rank, address)| left[rank] = hub.probes.start(rank, address));
-    (0..size).filter(|&rank| !left[rank]).for_each(|rank| hub.write_off(rank));
-    HUBS.spawn(hub)
+    awaited
+        .iter()
+        .for_each(|&(rank, address)| left[rank] = root_server.probes.start(rank, address));
+    (0..size).filter(|&rank| !left[rank]).for_each(|rank| root_server.write_off(rank));
+    ROOT_SERVERS.spawn(root_server)
 }
 
-impl Task for Hub {
+impl Task for Root {
     fn watch<'a>(&'a self, watched: &mut Vec<PollFd<'a>>) -> Option<Duration> {
         watched.extend(self.connections.iter().map(|connection| {
             let room = connection.stalled.map_or(PollFlags::empty(), |_| PollFlags::OUT);
@@ -110,19 +112,19 @@ impl Task for Hub {
         if let Some((_, silent)) =
             self.roll.take_if(|(end, silent)| silent.is_empty() || *end <= Instant::now())
         {
-            self.announce(&FromHub::Silent(silent.into_iter().collect()));
+            self.announce(&FromRoot::Silent(silent.into_iter().collect()));
         }
         if self.deadline.take_if(|deadline| *deadline <= Instant::now()).is_some() {
             self.explain_refusals();
             let missing = (0..self.joined.len()).filter(|rank| !self.parts.contains_key(rank));
-            self.announce(&FromHub::TimedOut { missing: missing.collect() });
+            self.announce(&FromRoot::TimedOut { missing: missing.collect() });
         }
         self.sweep();
         (!self.joined[self.host] && self.listener.is_some()) || self.members().next().is_some()
     }
 }
 
-impl Hub {
+impl Root {
     fn new(listener: TcpListener, (host, size): (usize, usize), key: Key) -> Result<Self> {
         listener.set_nonblocking(true).cannot("set up the listener")?;
         Ok(Self {
@@ -156,7 +158,7 @@ impl Hub {
             for connection in closed {
                 match connection.role {
                     Role::Member { rank } if self.resuming[rank] => self.write_off(rank),
-                    Role::Member { rank } => self.end(rank, Farewell::Lost),
+                    Role::Member { rank } => self.end(rank, DepartureKind::Lost),
                     Role::Stranger { .. } => {}
                 }
             }
@@ -190,47 +192,47 @@ impl Hub {
                 (_, None) => return Ok(()),
                 (
                     &Role::Stranger { challenge },
-                    Some(ToHub::Hello { version, rank, size, nonce, proof }),
+                    Some(ToRoot::Hello { version, rank, size, nonce, proof }),
                 ) => {
                     let socket = &self.connections[index].socket;
                     admission::welcome(socket, self.key, [challenge, nonce], proof)
                         .inspect_err(|cause| self.note_refusal(rank, cause))?;
                     self.admit(index, version, rank, size)?;
                 }
-                (&Role::Member { rank }, Some(ToHub::Round { part, timeout })) => {
+                (&Role::Member { rank }, Some(ToRoot::Round { part, timeout })) => {
                     self.bring(rank, part, timeout)
                 }
-                (&Role::Member { rank }, Some(ToHub::Depart { devcomm, how })) => {
+                (&Role::Member { rank }, Some(ToRoot::Depart { devcomm, how })) => {
                     self.depart(rank, devcomm, how)
                 }
-                (Role::Member { .. }, Some(ToHub::CallRoll)) if self.roll.is_some() => {}
-                (Role::Member { .. }, Some(ToHub::CallRoll)) => {
+                (Role::Member { .. }, Some(ToRoot::CallRoll)) if self.roll.is_some() => {}
+                (Role::Member { .. }, Some(ToRoot::CallRoll)) => {
                     self.roll = Some((Instant::now() + ROLL_PATIENCE, self.present().collect()));
-                    self.announce(&FromHub::RollCall);
+                    self.announce(&FromRoot::RollCall);
                 }
-                (&Role::Member { rank }, Some(ToHub::Present)) => self.strike_off(rank),
-                (&Role::Member { rank }, Some(ToHub::Retire { id })) => {
+                (&Role::Member { rank }, Some(ToRoot::Present)) => self.strike_off(rank),
+                (&Role::Member { rank }, Some(ToRoot::Retire { id })) => {
                     if !self.retiring.contains_key(&id) {
                         self.retiring.insert(id, self.present().collect());
                     }
                     self.release(rank, Some(id));
                 }
-                (&Role::Member { rank }, Some(ToHub::Resumed)) => {
+                (&Role::Member { rank }, Some(ToRoot::Resumed)) => {
                     self.resuming[rank] = false;
                     if rank == self.host {
-                        self.announce(&FromHub::HostResumed);
+                        self.announce(&FromRoot::HostResumed);
                     }
                 }
-                (&Role::Member { rank }, Some(ToHub::End)) if self.resuming[rank] => {
+                (&Role::Member { rank }, Some(ToRoot::End)) if self.resuming[rank] => {
                     self.write_off(rank)
                 }
-                (&Role::Member { rank }, Some(ToHub::End)) => self.end(rank, Farewell::Lost),
-                (&Role::Member { rank }, Some(ToHub::LastCalls(calls))) => {
-                    self.announce(&FromHub::LastCalls { rank, calls })
+                (&Role::Member { rank }, Some(ToRoot::End)) => self.end(rank, DepartureKind::Lost),
+                (&Role::Member { rank }, Some(ToRoot::LastCalls(calls))) => {
+                    self.announce(&FromRoot::LastCalls { rank, calls })
                 }
-                (Role::Member { .. }, Some(ToHub::Expel { rank, reason })) => {
+                (Role::Member { .. }, Some(ToRoot::Expel { rank, reason })) => {
                     if self.departed.get(rank) == Some(&None) {
-                        self.depart(rank, None, Farewell::Failed(reason));
+                        self.depart(rank, None, DepartureKind::Failed(reason));
                     }
                 }
                 _ => return Err(io::Error::other("a message out of turn")),
@@ -246,7 +248,7 @@ impl Hub {
             let parts = std::mem::take(&mut self.parts).into_values().collect();
             let answers = round::settle(parts, wire::ANSWER_LIMIT).into_iter();
             let frames: Vec<Arc<[u8]>> =
-                answers.map(|one| wire::frame(&FromHub::Answer(one)).into()).collect();
+                answers.map(|one| wire::frame(&FromRoot::Answer(one)).into()).collect();
             // An answer follows all earlier news.
             self.publish();
             self.members()
@@ -254,11 +256,11 @@ impl Hub {
         }
     }
 
-    fn depart(&mut self, rank: usize, devcomm: Option<u64>, how: Farewell) {
+    fn depart(&mut self, rank: usize, devcomm: Option<u64>, how: DepartureKind) {
         let is_news = |earlier| devcomm.is_none() && how.supersedes(earlier);
         if self.departed[rank].as_ref().is_none_or(is_news) {
             self.departed[rank] = devcomm.is_none().then(|| how.clone());
-            self.announce(&FromHub::Departed { rank, devcomm, how });
+            self.announce(&FromRoot::Departed { rank, devcomm, how });
             if devcomm.is_none() {
                 self.release(rank, None);
                 self.strike_off(rank);
@@ -267,17 +269,17 @@ impl Hub {
     }
 
     /// `rank` will send nothing more. If it has not departed yet, it does so like this.
-    fn end(&mut self, rank: usize, how: Farewell) {
+    fn end(&mut self, rank: usize, how: DepartureKind) {
         self.depart(rank, None, how);
         if !std::mem::replace(&mut self.ended[rank], true) {
-            self.announce(&FromHub::Ended { rank });
+            self.announce(&FromRoot::Ended { rank });
         }
     }
 
-    /// `rank` has ended between two hubs. Its goodbye may have been lost, so this counts as no failure.
+    /// `rank` has ended between two bootstrap roots. Its goodbye may have been lost, so this counts as no failure.
     fn write_off(&mut self, rank: usize) {
         self.joined[rank] = true;
-        self.end(rank, Farewell::Left { after: None });
+        self.end(rank, DepartureKind::Left { after: None });
     }
 
     fn strike_off(&mut self, rank: usize) {
@@ -292,11 +294,11 @@ impl Hub {
             only.is_none_or(|only| only == *id) && users.remove(&rank) && users.is_empty()
         });
         for (id, _) in free.collect::<Vec<_>>() {
-            self.announce(&FromHub::Retired { id });
+            self.announce(&FromRoot::Retired { id });
         }
     }
 
-    fn announce(&mut self, message: &FromHub) {
+    fn announce(&mut self, message: &FromRoot) {
         self.unpublished.extend(wire::frame(message));
     }
 

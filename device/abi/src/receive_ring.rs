@@ -1,7 +1,7 @@
 //! What the proxy asks of the GPU.
 //!
 //! Where the CPU cannot touch windows, the proxy leaves what arrives in pinned staging and lists it
-//! in the rank's *inbox*, a ring of [`Delivery`]s. GPU threads carry those out, under a lock.
+//! in the rank's *receive ring*, a ring of [`Delivery`]s. GPU threads carry those out, under a lock.
 
 use crate::packed::{Field, Slot};
 
@@ -58,10 +58,10 @@ impl Delivery {
     }
 }
 
-/// The inbox's part in host memory.
-pub struct InboxRing;
+/// The receive ring's part in host memory.
+pub struct ReceiveRingLayout;
 
-impl InboxRing {
+impl ReceiveRingLayout {
     /// Slots in the ring.
     pub const SLOTS: u32 = 4096;
     /// The offset of a `u32` that the GPU writes: the first delivery that it has not carried out.
@@ -72,9 +72,9 @@ impl InboxRing {
     pub const BYTES: usize = Self::FIRST_SLOT + 32 * Self::SLOTS as usize;
 }
 
-/// The inbox's part in GPU memory. All but `lock` belongs to the lock's holder.
+/// The receive ring's part in GPU memory. All but `lock` belongs to the lock's holder.
 #[repr(C)]
-pub struct InboxState {
+pub struct ReceiveRingState {
     /// Twice the next delivery's position, plus one while a group is carrying deliveries out.
     pub lock: u64,
     /// When a group first left the next delivery to a larger one, or zero.
@@ -85,7 +85,7 @@ pub struct InboxState {
     pub batch: [Slot; Self::BATCH],
 }
 
-impl InboxState {
+impl ReceiveRingState {
     /// The most deliveries that a group takes at once.
     pub const BATCH: usize = 32;
 }

@@ -1,7 +1,7 @@
-//! A listener on every rank, so that the survivors can find each other when the hub is gone.
+//! A listener on every rank, so that the survivors can find each other when the bootstrap root is gone.
 //!
-//! No thread serves a door. The system queues its callers until the rank comes to a
-//! [muster](super::muster), and refuses them once the rank has died.
+//! No thread serves a recovery listener. The system queues its callers until the rank comes to a
+//! [membership agreement](super::membership agreement), and refuses them once the rank has died.
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
@@ -11,20 +11,20 @@ use parking_lot::Mutex;
 
 use super::wire::Key;
 use super::{Link, Token, job};
-use crate::{Context, Result, error};
+use crate::{OrCannot, Result, error};
 
 const PROBE_PATIENCE: Duration = Duration::from_secs(2);
 
-/// This rank's door, before it knows the others'.
-pub struct Door {
+/// This rank's recovery listener, before it knows the others'.
+pub struct RecoveryListener {
     listener: TcpListener,
     /// A loopback address in a job of several machines stands for rank 0's machine.
     pub address: SocketAddr,
 }
 
-/// The doors of a communicator. Those that shrink from it use the same, and so ranks can meet even
-/// if a shrink has succeeded on only some. A *seat* is a rank of the first.
-pub struct Doors {
+/// The recovery listeners of a communicator. Those that shrink from it use the same, and so ranks can meet even
+/// if a shrink has succeeded on only some. A *candidate* is a rank of the first.
+pub struct RecoveryListeners {
     pub(super) listener: TcpListener,
     pub(super) key: Key,
     pub(super) me: usize,
@@ -36,13 +36,13 @@ pub struct Doors {
 
 #[derive(Default)]
 pub(super) struct History {
-    /// That of the last verdict.
+    /// That of the last new view.
     pub(super) generation: u64,
-    /// The seats that verdicts have left out. They never return.
+    /// The candidates that new views have left out. They never return.
     pub(super) out: BTreeSet<usize>,
 }
 
-impl Door {
+impl RecoveryListener {
     /// Listens on the address from which this rank reaches rank 0.
     pub fn open(link: &Link, one_machine: bool) -> Result<Self> {
         let own = link.ends.0;
@@ -63,7 +63,7 @@ impl Door {
         mut addresses: Vec<SocketAddr>,
         remote: &[usize],
         nonce: Token,
-    ) -> Doors {
+    ) -> RecoveryListeners {
         let root = link.ends.1.ip();
         for &rank in remote {
             if addresses[rank].ip().is_loopback() {
@@ -80,7 +80,7 @@ impl Door {
             })
         };
         let reachable = remote.get(link.rank % remote.len().max(1)).map_or(Ok(()), probe);
-        Doors {
+        RecoveryListeners {
             listener: self.listener,
             key: Key::new(&link.derive_key(nonce)),
             me: link.rank,
@@ -91,8 +91,8 @@ impl Door {
     }
 }
 
-impl Doors {
-    /// A listener for a new hub, which the others reach as they reach this door, and its port.
+impl RecoveryListeners {
+    /// A listener for a new bootstrap root, which the others reach as they reach this recovery listener, and its port.
     pub fn listen_beside(&self) -> Result<(TcpListener, u16)> {
         let port_of = |listener: &TcpListener| listener.local_addr().cannot("read an address");
         let listener = listen(port_of(&self.listener)?.ip())?;
@@ -105,9 +105,9 @@ impl Doors {
         self.reachable.is_ok()
     }
 
-    /// Where this rank reaches such a listener of `seat`.
-    pub fn beside(&self, seat: usize, port: u16) -> SocketAddr {
-        SocketAddr::new(self.addresses[seat].ip(), port)
+    /// Where this rank reaches such a listener of `candidate`.
+    pub fn beside(&self, candidate: usize, port: u16) -> SocketAddr {
+        SocketAddr::new(self.addresses[candidate].ip(), port)
     }
 }
 

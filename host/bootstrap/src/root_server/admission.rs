@@ -1,4 +1,4 @@
-//! Who becomes a member of the hub.
+//! Who becomes a member of the bootstrap root.
 
 use std::io;
 use std::net::{TcpListener, TcpStream};
@@ -7,13 +7,13 @@ use std::time::Duration;
 use warpwire_task::clock::Instant;
 
 use super::connection::WRITE_PATIENCE;
-use super::{Connection, Hub, Role};
-use crate::wire::{self, FromHub, Key, ToHub, Token};
-use crate::{Context, Error, error, name_ranks, secret, warn_once};
+use super::{Connection, Role, Root};
+use crate::wire::{self, FromRoot, Key, ToRoot, Token};
+use crate::{Error, OrCannot, error, name_ranks, secret, warn_once};
 
 /// Connections that may be waiting to say hello, beyond one for each rank. The oldest makes room.
 const SPARE_STRANGERS: usize = 64;
-/// How long a rank 0 that can run no hub stays, to tell the others why.
+/// How long a rank 0 that can run no bootstrap root stays, to tell the others why.
 const TURNING_AWAY: Duration = Duration::from_secs(2);
 
 /// Sets a caller's socket up, and sends it a challenge.
@@ -21,7 +21,7 @@ fn challenge(socket: &TcpStream) -> io::Result<Token> {
     socket.set_nodelay(true)?;
     socket.set_write_timeout(Some(WRITE_PATIENCE))?;
     let nonce = wire::random_token().map_err(io::Error::other)?;
-    wire::send(socket, &FromHub::Challenge { nonce }).map(|()| nonce)
+    wire::send(socket, &FromRoot::Challenge { nonce }).map(|()| nonce)
 }
 
 /// Answers a hello. It is an error unless the caller has the key.
@@ -32,21 +32,21 @@ pub(super) fn welcome(
     proof: [u8; 32],
 ) -> io::Result<()> {
     if key.proof("member", challenge, nonce) != proof {
-        wire::send(socket, &FromHub::WrongKey)?;
+        wire::send(socket, &FromRoot::WrongKey)?;
         return Err(io::Error::new(io::ErrorKind::PermissionDenied, "wrong job key"));
     }
-    wire::send(socket, &FromHub::Welcome { proof: key.proof("hub", challenge, nonce).into() })
+    wire::send(socket, &FromRoot::Welcome { proof: key.proof("root", challenge, nonce).into() })
 }
 
-/// In place of a hub: gives `cause` to the other ranks, one at a time, as far as they come soon.
+/// In place of a bootstrap root: gives `cause` to the other ranks, one at a time, as far as they come soon.
 pub(crate) fn turn_away(listener: &TcpListener, size: usize, key: Key, cause: &Error) {
-    let fatal = FromHub::Fatal(error!(PeerFailed, "`connect` failed on rank 0: {cause}"));
+    let fatal = FromRoot::Fatal(error!(PeerFailed, "`connect` failed on rank 0: {cause}"));
     let tell = || {
         listener.set_nonblocking(true)?;
         let (socket, _) = listener.accept()?;
         socket.set_read_timeout(Some(TURNING_AWAY / 4))?;
         let challenge = challenge(&socket)?;
-        let ToHub::Hello { nonce, proof, .. } = wire::receive(&socket, wire::HANDSHAKE_LIMIT)?
+        let ToRoot::Hello { nonce, proof, .. } = wire::receive(&socket, wire::HANDSHAKE_LIMIT)?
         else {
             return Err(io::Error::other("a message out of turn"));
         };
@@ -62,7 +62,7 @@ pub(crate) fn turn_away(listener: &TcpListener, size: usize, key: Key, cause: &E
     }
 }
 
-impl Hub {
+impl Root {
     /// Takes one caller, and says whether there was one.
     pub(super) fn accept(&mut self) -> bool {
         let Some(listener) = &self.listener else { return false };
@@ -74,7 +74,7 @@ impl Hub {
             Err(cause) if cause.raw_os_error() == Some(libc::EMFILE) => {
                 self.listener = None;
                 let fatal = Err::<(), _>(cause).cannot("accept a rank on rank 0").unwrap_err();
-                self.announce(&FromHub::Fatal(fatal));
+                self.announce(&FromRoot::Fatal(fatal));
                 return false;
             }
             Err(_) => return false,
@@ -107,7 +107,7 @@ impl Hub {
         let refused = missing.iter().copied().filter(|rank| self.refused.contains(rank));
         let refused = Vec::from_iter(refused);
         if !refused.is_empty() {
-            self.announce(&FromHub::Fatal(error!(
+            self.announce(&FromRoot::Fatal(error!(
                 Mismatch,
                 "`connect` timed out waiting for {}, after rank 0 turned away {} because they have \
                  different job keys; {}",
@@ -144,7 +144,7 @@ impl Hub {
             None
         };
         if let Some(objection) = &objection {
-            self.announce(&FromHub::Fatal(objection.clone()));
+            self.announce(&FromRoot::Fatal(objection.clone()));
         }
         self.publish();
         self.connections[index].send(&self.news);
