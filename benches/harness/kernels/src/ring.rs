@@ -25,8 +25,7 @@ pub fn ring_round_trips(
 }
 
 /// The first `lanes` lanes of each warp put `rounds` values each, with the release fence if `fence`
-/// is not zero. A thread's values are 1, 2, 3 and so on. The first `idle` blocks do nothing, which
-/// moves the others to other SMs.
+/// is not zero. A thread's values are 1, 2, 3 and so on.
 #[kernel]
 pub fn ring_flood(
     block: Block,
@@ -35,11 +34,7 @@ pub fn ring_flood(
     lanes: u32,
     rounds: u32,
     fence: u32,
-    idle: u32,
 ) -> Result<()> {
-    if block.index() < idle as usize {
-        return Ok(());
-    }
     let (gin, me, to) = (comm.gin(0)?, comm.world().me(), to.at(0));
     if block.warp().thread_rank() < lanes as usize {
         match fence {

@@ -61,22 +61,17 @@ fn measure(comm: &Communicator, totals: &[AtomicU64; 2], iters: usize) -> Result
         Row::new("ring_over_word", &[], round_trip / floor, "ratio"),
     ];
 
-    // A reservation takes a tenth longer from an SM that is far from its word in L2.
-    let placements = if on_gpu { 13 } else { 1 };
     for fence in [0, 1] {
         for (blocks, threads, lanes) in PATTERNS {
             let producers = blocks * threads / 32 * lanes;
             let rounds = if on_gpu { ((1 << 20) / producers).min(2048) } else { 2 };
-            let flood = |placement: usize| {
-                let idle = placement * comm.sms().saturating_sub(blocks) / placements;
-                let call =
-                    ring_flood(&window, lanes as u32, rounds as u32, fence as u32, idle as u32);
-                let grid = Grid::new(idle + blocks, threads);
-                let elapsed = stream.time(|| devcomm.launch(&stream, grid, &call))?;
+            let call = ring_flood(&window, lanes as u32, rounds as u32, fence as u32);
+            let seconds = timing::median(iters, || {
+                let elapsed =
+                    stream.time(|| devcomm.launch(&stream, Grid::new(blocks, threads), &call))?;
                 check(producers, rounds as u64).map(|()| elapsed)
-            };
-            let seconds = timing::median(iters, || (0..placements).map(flood).sum())?;
-            let rate = (placements * producers * rounds) as f64 / seconds / 1e6;
+            })?;
+            let rate = (producers * rounds) as f64 / seconds / 1e6;
             rows.push(Row::new(
                 "ring_rate",
                 &[("producers", producers), ("fence", fence)],
