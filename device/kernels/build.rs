@@ -1,5 +1,5 @@
-//! Compiles the kernels to PTX.
+//! Compiles the kernels for the GPU. A process loads those that it uses.
 
 fn main() {
-    warpwire_build::compile();
+    warpwire_build::Build::new().load_on_demand().compile();
 }

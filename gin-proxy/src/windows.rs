@@ -77,13 +77,6 @@ impl Bounds {
         offset >= self.start && offset.checked_add(bytes).is_some_and(|end| end <= self.common_end)
     }
 
-    /// The first offset at which `bytes` bytes are open on every rank, and how far beyond it the last
-    /// one is.
-    #[inline]
-    pub(crate) fn offsets(&self, bytes: u64) -> Option<(u64, u64)> {
-        Some((self.start, self.common_end.checked_sub(self.start)?.checked_sub(bytes)?))
-    }
-
     /// The address of an aligned `u64` at `offset`, if it is open.
     #[inline]
     pub(crate) fn locate_word(&self, offset: u64) -> Option<u64> {

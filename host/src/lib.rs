@@ -29,7 +29,7 @@ pub use moe::prefill::{
     Prefill, PrefillBuilder, PrefillLayout, PrefillTraffic, RoutedCounts, Routing, TopK,
 };
 pub use moe::{Batch, ExpertOutputs, Moe, MoeBuilder, MoeFormat, MoeShape, SentCall};
-pub use warpwire_bootstrap::{Error, ErrorKind, Job, MAX_RANKS, Rendezvous, Result};
+pub use warpwire_bootstrap::{Error, ErrorCode, ErrorKind, Job, MAX_RANKS, Rendezvous, Result};
 pub use warpwire_device::{Bf16, E4m3, F16, Pod};
 pub use warpwire_runtime::communicator::Communicator;
 pub use warpwire_runtime::cuda::{GpuInfo, gpus};
@@ -52,5 +52,7 @@ pub use warpwire_simt::launcher::{Arg, Call};
 pub mod __private {
     pub use warpwire_kernels::HAS_PTX;
 
+    pub use crate::collectives::{any_tag, standing_for};
+    pub use crate::moe::prefill::dispatch_as;
     pub use crate::moe::raw::RawPlan;
 }

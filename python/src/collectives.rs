@@ -1,6 +1,7 @@
 //! Collectives, and sends and receives.
 
 use pyo3::prelude::*;
+use warpwire::__private::{any_tag, standing_for};
 use warpwire::{Communicator, DType, Operand, ReduceOp, Transfer};
 
 use crate::comm::Comm;
@@ -68,7 +69,7 @@ impl Collectives {
             None => Operand::from(&place.local(&self.0.0)?),
         };
         let (operand, Elements(taken_for, name)) = (operand.with_dtype(dtype), elements);
-        Ok(if name == taken_for { operand } else { operand.__standing_for(name) })
+        Ok(if name == taken_for { operand } else { standing_for(operand, name) })
     }
 }
 
@@ -148,7 +149,7 @@ impl Collectives {
             let all =
                 transfers.iter().zip(dtypes).map(|((sends, place, elements, peer, tag), dtype)| {
                     let make = if *sends { Transfer::send } else { Transfer::recv };
-                    Ok(make(self.operand(place, dtype, elements)?, *peer).__any_tag(tag))
+                    Ok(any_tag(make(self.operand(place, dtype, elements)?, *peer), tag))
                 });
             self.0.1.batch(stream, &all.collect::<warpwire::Result<Vec<_>>>()?)
         })

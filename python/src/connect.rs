@@ -93,7 +93,9 @@ fn builder((settings, gpu): Options) -> PyResult<Builder> {
 
     let builder = gpu.into_iter().fold(Communicator::builder(), Builder::gpu);
     Ok(settings.iter().fold(builder, |builder, (name, value)| match name.as_str() {
-        "timeout argument" => builder.__timeout_argument(value),
+        "timeout argument" => {
+            warpwire_runtime::lifecycle::builder::timeout_argument(builder, value)
+        }
         _ => builder.set(name, value),
     }))
 }

@@ -76,7 +76,8 @@ impl Prefill {
         rows: Array,
     ) -> PyResult<()> {
         stream.enqueue(py, |stream| {
-            self.0.1.__dispatch_as::<u8>(
+            warpwire::__private::dispatch_as::<u8>(
+                &self.0.1,
                 stream,
                 &routing.0,
                 (&row.0, row.1),

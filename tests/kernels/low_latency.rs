@@ -22,7 +22,7 @@ pub fn all_to_all(
     let world = comm.world();
     let mut exchange = comm.gin(0)?.low_latency(block, world, slots)?;
     if skip > 0 {
-        exchange.__skip_to_wrap(skip as u16);
+        warpwire_device::__private::skip_to_wrap(&mut exchange, skip as u16);
     }
     let (me, places) = (world.me().rank(), width * world.size());
     for epoch in 0..outgoing.len() / places.max(1) {

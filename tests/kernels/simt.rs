@@ -221,7 +221,7 @@ pub fn multiply_add(
 
 /// Plain data, as a kernel's parameter.
 #[repr(C)]
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Plain {
     /// Eight bytes.
     pub long: u64,
@@ -230,11 +230,6 @@ pub struct Plain {
     /// Two bytes, twice.
     pub shorts: [u16; 2],
 }
-
-// SAFETY: numbers only, in descending size, with no padding.
-unsafe impl Zeroable for Plain {}
-// SAFETY: as above.
-unsafe impl Pod for Plain {}
 
 /// Memory and a number, as a kernel's parameter.
 #[repr(C)]

@@ -126,7 +126,7 @@ fn put_at<T: Pod>(block: Block, comm: DevComm, inbox: View<u8>, at: usize, value
 
 /// One put or get, in bytes.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct Transfer {
     /// The rank that makes the call.
     pub caller: usize,
@@ -141,11 +141,6 @@ pub struct Transfer {
     /// How many bytes.
     pub len: usize,
 }
-
-// SAFETY: integers of one size.
-unsafe impl Zeroable for Transfer {}
-// SAFETY: as above.
-unsafe impl Pod for Transfer {}
 
 impl Transfer {
     /// Starts it, if this rank is its caller. A put adds one to the peer's signal 0.

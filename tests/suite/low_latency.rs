@@ -67,7 +67,7 @@ fn values_arrive_epoch_after_epoch_and_kernel_after_kernel() {
 #[test]
 fn direct_and_network_peers_mix() {
     let two_hosts = Setup::mapped().with(|job| job.hosts(2));
-    for setup in [two_hosts.clone(), two_hosts.with(|job| job.__staged())] {
+    for setup in [two_hosts.clone(), two_hosts.with(|job| job.set("WARPWIRE_STAGING", "always"))] {
         setup.run(3, |rank| Exchange::new(rank)?.check(0, 5, 40, 0));
     }
 }

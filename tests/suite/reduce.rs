@@ -207,7 +207,7 @@ fn a_team_reduces_and_copies() {
 #[test]
 fn network_peers_are_reduced_tile_by_tile() {
     let hosts = |hosts| Setup::mapped().with(|job| job.hosts(hosts));
-    for setup in [hosts(2), hosts(3), hosts(2).with(|job| job.__staged())] {
+    for setup in [hosts(2), hosts(3), hosts(2).with(|job| job.set("WARPWIRE_STAGING", "always"))] {
         setup.run(3, |rank| {
             check_all_reduce(rank, 1, 2000, 1000)?;
             check_all_reduce(rank, 2, 777, 301)?;

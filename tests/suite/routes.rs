@@ -132,8 +132,8 @@ impl Route {
             Self::Mixed => job.hosts(2),
             Self::Chaos => job.chaos(1),
             Self::ChaosMixed => job.hosts(2).chaos(2).proxy_threads(2),
-            Self::TcpStaged => job.hosts(ranks).__staged(),
-            Self::ChaosStaged => job.chaos(3).__staged(),
+            Self::TcpStaged => job.hosts(ranks).set("WARPWIRE_STAGING", "always"),
+            Self::ChaosStaged => job.chaos(3).set("WARPWIRE_STAGING", "always"),
             Self::Plugin => job.hosts(ranks).set("WARPWIRE_PLUGIN", &*crate::plugin::LIBRARY),
             Self::GdakiSoft => {
                 job.hosts(ranks).net(Net::GdakiSoft).set("WARPWIRE_SOFTNIC", "late-reads")

@@ -1,6 +1,6 @@
 //! The compiler keeps barriers, orderings and wide accesses as they were written.
 
-const PTX: &str = include_str!(env!("WARPWIRE_PTX"));
+const PTX: &str = include_str!(env!("WARPWIRE_PTX_SM_90"));
 
 /// The opcodes of a kernel in `tests/kernels/codegen.rs`.
 fn opcodes(kernel: &str) -> Vec<&'static str> {

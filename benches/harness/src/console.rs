@@ -60,3 +60,10 @@ pub(crate) fn print_aside(text: &str) {
     // If stderr is gone, there is nobody left to tell.
     let _ = io::stderr().write_all(text.as_bytes());
 }
+
+/// An error with its causes. One of the library's has its own in its message already.
+pub fn describe(error: &anyhow::Error) -> String {
+    let ours = error.chain().position(<dyn std::error::Error>::is::<warpwire::Error>);
+    let causes = error.chain().take(ours.map_or(usize::MAX, |at| at + 1));
+    Vec::from_iter(causes.map(ToString::to_string)).join(": ")
+}

@@ -7,6 +7,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use warpwire::{Builder, Communicator, DeviceKind, Job, MAX_RANKS};
 
+use crate::console::describe;
 use crate::setup::{RanksAs, Setup};
 
 #[derive(clap::Args)]
@@ -107,7 +108,7 @@ impl Ranks<'_> {
     /// would otherwise wait for this one until their deadline.
     pub(crate) fn withdraw(&self, cause: anyhow::Error) -> anyhow::Error {
         if let Some(Ok(comm)) = self.job.as_ref().map(|job| self.builder.join(job)) {
-            comm.abort(&format!("{cause:#}"));
+            comm.abort(&describe(&cause));
         }
         cause
     }
@@ -141,7 +142,7 @@ impl Ranks<'_> {
         // Peers are told an error's plain text, which would leave out its causes.
         let results = self
             .builder
-            .run(self.count, |comm| rank(comm).map_err(|error| anyhow!("{error:#}")))?;
+            .run(self.count, |comm| rank(comm).map_err(|error| anyhow!(describe(&error))))?;
         Ok(results.into_iter().next().filter(|_| self.include_first()))
     }
 }

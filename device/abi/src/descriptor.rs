@@ -100,52 +100,6 @@ pub struct Descriptor {
     pub deferred: bool,
 }
 
-/// What differs among the descriptors that a warp or a loop makes from one line of code.
-#[derive(Clone, Copy, Debug)]
-pub struct Variation {
-    /// The peer's rank.
-    pub peer: u32,
-    /// The remote place's offset.
-    pub remote_offset: u64,
-    /// The value, or the offset in the local window.
-    pub local: u64,
-}
-
-/// Recognises descriptors that are the same as one short one but for a [`Variation`].
-#[derive(Clone, Copy)]
-pub struct Pattern {
-    model: Slot,
-    /// The bits that have to be the same.
-    fixed: [u64; 4],
-    /// Where in its field the local offset starts.
-    shift: u32,
-}
-
-impl Pattern {
-    /// `model` is a short descriptor of a value, or of a put or get with a window on this side.
-    #[inline(always)]
-    pub fn new(model: Slot, is_value: bool) -> Self {
-        let shift = if is_value { 0 } else { 24 };
-        let free = Slot::default()
-            .with(PEER, u64::MAX)
-            .with(REMOTE_OFFSET, u64::MAX)
-            .with(LOCAL, u64::MAX << shift);
-        let [a, b, c, d] = free.0;
-        Self { model, fixed: [!a, !b, !c, !d], shift }
-    }
-
-    /// How `slot` differs from the model, if it is in no other way.
-    #[inline(always)]
-    pub fn variation(&self, slot: &Slot) -> Option<Variation> {
-        let differs = |i: usize| (slot.0[i] ^ self.model.0[i]) & self.fixed[i];
-        (differs(0) | differs(1) | differs(2) | differs(3) == 0).then(|| Variation {
-            peer: slot.get(PEER) as u32,
-            remote_offset: slot.get(REMOTE_OFFSET),
-            local: slot.get(LOCAL) >> self.shift,
-        })
-    }
-}
-
 /// Why slots are no descriptor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum BadDescriptor {

@@ -18,8 +18,7 @@ pub use comm::{
     BarrierKind, BarrierSlot, Clock, CommHeader, Layout, Members, NOT_MAPPED, Proxy, SignalWords,
 };
 pub use descriptor::{
-    Addition, BadDescriptor, Descriptor, Local, OWN_DEVCOMM, Pattern, Place, Transfer, Variation,
-    WINDOW_IDS,
+    Addition, BadDescriptor, Descriptor, Local, OWN_DEVCOMM, Place, Transfer, WINDOW_IDS,
 };
 pub use fault::{
     ANY_PEER, Details, FaultKind, FaultRecord, LONGEST_GAP_NS, NO_PEER, RankList, Status, Text,
@@ -29,7 +28,7 @@ pub use packed::Slot;
 pub use receive_ring::{Delivery, ReceiveRingLayout, ReceiveRingState};
 
 /// The version of these layouts and of the wire protocol, checked at module load and at connect.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 
 /// The global variable in which each PTX module states its [`VERSION`].
 pub const VERSION_SYMBOL: &core::ffi::CStr = c"warpwire_abi_version";

@@ -1,4 +1,4 @@
-//! The second cargo build, for the GPU.
+//! The nested cargo build, for the GPU.
 //!
 //! It builds a generated package that depends on the caller's. That leaves the caller's folder and
 //! lock file untouched, which matters when they lie in cargo's registry cache.
@@ -14,25 +14,45 @@ use crate::{Arch, Error, Result, at, update, variable};
 
 const TARGET: &str = "nvptx64-nvidia-cuda";
 
-/// Returns the PTX, and tells cargo which files it came from.
-pub(crate) fn build(arch: Arch, rust_src: &Path) -> Result<String> {
-    let source = PathBuf::from(variable("CARGO_MANIFEST_DIR")?);
-    let features = env::var("CARGO_CFG_FEATURE").unwrap_or_default();
-    let mut hasher = DefaultHasher::new();
-    (&source, &features).hash(&mut hasher);
-    let package = variable("CARGO_PKG_NAME")?;
-    let name = format!("{}_{:08x}", package.replace('-', "_"), hasher.finish() as u32);
+/// A folder of the calling package's that lasts from build to build. Its other builds wait for this one.
+pub(crate) struct Locked {
+    pub(crate) folder: PathBuf,
+    _lock: fs::File,
+}
 
-    // One target folder serves every crate and profile, so `core` is compiled once.
+fn features() -> String {
+    env::var("CARGO_CFG_FEATURE").unwrap_or_default()
+}
+
+/// Tells the calling package, with its features, from any other.
+pub(crate) fn unique_name() -> Result<String> {
+    let mut hasher = DefaultHasher::new();
+    (variable("CARGO_MANIFEST_DIR")?, features()).hash(&mut hasher);
+    Ok(format!("{}_{:08x}", variable("CARGO_PKG_NAME")?.replace('-', "_"), hasher.finish() as u32))
+}
+
+/// One folder called `group` serves every crate and profile, so that `core` is compiled once.
+pub(crate) fn lock_folder(group: &str) -> Result<Locked> {
     let out_dir = PathBuf::from(variable("OUT_DIR")?);
-    let outer = out_dir.ancestors().find(|dir| dir.join("CACHEDIR.TAG").is_file());
-    let target_dir = outer.unwrap_or(&out_dir).join("warpwire").join(arch.name());
-    let folder = target_dir.join(&name);
+    let outer = out_dir.ancestors().filter(|dir| dir.join("CACHEDIR.TAG").is_file());
+    // A cross build has a tag in its target's folder too.
+    let outer = outer.take(if variable("HOST")? == variable("TARGET")? { 1 } else { 2 }).last();
+    let folder = outer.unwrap_or(&out_dir).join("warpwire").join(group).join(unique_name()?);
     fs::create_dir_all(&folder).map_err(at(&folder))?;
     let lock = fs::File::open(&folder).map_err(at(&folder))?;
     lock.lock().map_err(at(&folder))?;
+    Ok(Locked { folder, _lock: lock })
+}
 
-    let manifest = manifest(&name, &package, &source, &features) + &stand_ins(&folder)?;
+/// Returns the PTX, and tells cargo which files it came from.
+pub(crate) fn build(arch: Arch, rust_src: &Path) -> Result<String> {
+    let [source, out_dir] =
+        [variable("CARGO_MANIFEST_DIR")?, variable("OUT_DIR")?].map(PathBuf::from);
+    let (name, package, features) = (unique_name()?, variable("CARGO_PKG_NAME")?, features());
+    let Locked { folder, _lock } = lock_folder(&arch.name())?;
+    let target_dir = folder.parent().expect("it lies in its group's").to_owned();
+
+    let manifest = manifest(&name, &package, &source, &features) + stand_in(&folder)?;
     update(&folder.join("Cargo.toml"), &manifest)?;
     update(&folder.join("lib.rs"), "#![no_std]\nextern crate kernels;\n")?;
     let pinned = out_dir.ancestors().chain(source.ancestors()).map(|dir| dir.join("Cargo.lock"));
@@ -129,20 +149,16 @@ warpwire-build = {{ path = {} }}
     text
 }
 
-/// Makes empty crates in place of warpwire's host-side ones, and gives their patches. The GPU needs
-/// none of them, but cargo looks them all up, and the caller's own patches do not apply here.
-fn stand_ins(folder: &Path) -> Result<String> {
-    let mut patches = String::new();
-    for name in ["warpwire", "warpwire-kernels", "warpwire-proxy"] {
-        let (dir, version) = (folder.join(name), env!("CARGO_PKG_VERSION"));
-        fs::create_dir_all(dir.join("src")).map_err(at(&dir))?;
-        let manifest =
-            format!("[package]\nname = \"{name}\"\nversion = \"{version}\"\nedition = \"2024\"\n");
-        update(&dir.join("Cargo.toml"), &manifest)?;
-        update(&dir.join("src/lib.rs"), "#![no_std]\n")?;
-        patches += &format!("{name} = {{ path = \"{name}\" }}\n");
-    }
-    Ok(patches)
+/// Makes an empty crate in place of `warpwire`, and gives its patch. The GPU does not need that crate, but
+/// cargo looks it up, and the caller's own patches do not apply here.
+fn stand_in(folder: &Path) -> Result<&'static str> {
+    let (dir, version) = (folder.join("warpwire"), env!("CARGO_PKG_VERSION"));
+    fs::create_dir_all(dir.join("src")).map_err(at(&dir))?;
+    let manifest =
+        format!("[package]\nname = \"warpwire\"\nversion = \"{version}\"\nedition = \"2024\"\n");
+    update(&dir.join("Cargo.toml"), &manifest)?;
+    update(&dir.join("src/lib.rs"), "#![no_std]\n")?;
+    Ok("warpwire = { path = \"warpwire\" }\n")
 }
 
 /// The files after the colon of a Makefile rule, in which spaces within a name are escaped.

@@ -1,12 +1,17 @@
 //! Adds to rustc's PTX what Rust cannot express, and takes out what is meant for the host's build.
 
+use std::collections::BTreeMap;
+
 use crate::{Error, Result};
 
 /// How the global variable begins in which `#[kernel]` states the fingerprint of its parameters' layout.
 const LAYOUT: &str = "warpwire_layout_";
 
-/// The module without those variables, and the name and value of each. Every kernel must have one.
-pub(crate) fn take_layouts(ptx: &str) -> Result<(String, Vec<(&str, u64)>)> {
+/// The name and the value of each such variable.
+pub(crate) type Layouts = BTreeMap<String, u64>;
+
+/// The module without those variables, which join `all`. Every kernel must have one.
+pub(crate) fn take_layouts(ptx: &str, all: &mut Layouts) -> Result<String> {
     let (mut module, mut layouts) = (String::with_capacity(ptx.len()), Vec::new());
     for line in ptx.split_inclusive('\n') {
         match layout(line) {
@@ -14,7 +19,7 @@ pub(crate) fn take_layouts(ptx: &str) -> Result<(String, Vec<(&str, u64)>)> {
             None => module += line,
         }
     }
-    for entry in ptx.lines().filter_map(|line| line.strip_prefix(".visible .entry ")) {
+    for entry in entries(ptx) {
         // The routes and the thread limit follow the kernel's own name.
         if let [_, "direct", kernel] = entry.rsplitn(3, '_').collect::<Vec<_>>()[..]
             && !layouts.iter().any(|(name, _)| name[LAYOUT.len()..] == *kernel)
@@ -22,7 +27,17 @@ pub(crate) fn take_layouts(ptx: &str) -> Result<(String, Vec<(&str, u64)>)> {
             return Err(Error::Layout(kernel.to_owned()));
         }
     }
-    Ok((module, layouts))
+    for (name, value) in layouts {
+        if all.insert(name.to_owned(), value).is_some_and(|other| other != value) {
+            return Err(Error::Layouts(name[LAYOUT.len()..].to_owned()));
+        }
+    }
+    Ok(module)
+}
+
+/// The names of a module's entry points. Each ends in its routes and its thread limit, as in `_proxy_t256`.
+pub(crate) fn entries(ptx: &str) -> impl Iterator<Item = &str> {
+    ptx.lines().filter_map(|line| line.strip_prefix(".visible .entry ")?.split('(').next())
 }
 
 /// Reads `.visible .global .align 8 .b8 NAME[8] = {1, 2};`, in which trailing zeros are left out.
@@ -63,12 +78,17 @@ mod tests {
         let variable = |name| format!(".visible .global .align 8 .b8 {name}[8] = {{1, 0, 255}};\n");
         let (name, rest) = ("warpwire_layout_to_direct_0a", variable("table") + ENTRY);
         let ptx = variable(name) + &rest;
-        assert_eq!(super::take_layouts(&ptx).unwrap(), (rest, vec![(name, 0xff_00_01)]));
+        let mut all = super::Layouts::new();
+        assert_eq!(super::take_layouts(&ptx, &mut all).unwrap(), rest);
+        assert_eq!(all, [(name.to_owned(), 0xff_00_01)].into());
+
+        let error = super::take_layouts(&ptx.replace("255", "254"), &mut all).unwrap_err();
+        assert!(error.to_string().contains("differently for sm_80 and for sm_90"), "{error}");
     }
 
     #[test]
     fn a_kernel_cannot_escape_the_comparison() {
-        let error = super::take_layouts(ENTRY).unwrap_err().to_string();
+        let error = super::take_layouts(ENTRY, &mut Default::default()).unwrap_err().to_string();
         assert!(error.contains("`to_direct_0a`"), "{error}");
     }
 

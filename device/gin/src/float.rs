@@ -6,11 +6,6 @@ use warpwire_simt::float;
 /// What every float has that is a transparent `$bits` with a `to_f32`.
 macro_rules! bits {
     ($float:ident, $bits:ty) => {
-        // SAFETY: a transparent integer.
-        unsafe impl Zeroable for $float {}
-        // SAFETY: as above.
-        unsafe impl Pod for $float {}
-
         impl $float {
             /// The value with these bits.
             #[inline(always)]
@@ -36,7 +31,7 @@ macro_rules! bits {
 /// A 16-bit float with the exponent range of `f32`. It has the layout of `half::bf16` and of
 /// PyTorch's `bfloat16`. `==` compares bits.
 #[repr(transparent)]
-#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
 pub struct Bf16(u16);
 
 bits!(Bf16, u16);
@@ -70,7 +65,7 @@ impl Bf16 {
 /// An IEEE 754 half-precision float. It has the layout of `half::f16` and of PyTorch's `float16`.
 /// `==` compares bits.
 #[repr(transparent)]
-#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
 pub struct F16(u16);
 
 bits!(F16, u16);
@@ -92,7 +87,7 @@ impl F16 {
 /// An FP8 with four bits of exponent and three of mantissa, and no infinity. It has the layout of
 /// PyTorch's `float8_e4m3fn`. `==` compares bits.
 #[repr(transparent)]
-#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
 pub struct E4m3(u8);
 
 bits!(E4m3, u8);

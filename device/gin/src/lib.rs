@@ -133,6 +133,7 @@ pub fn now_ns() -> u64 {
 pub mod __private {
     pub use crate::entry::enter;
     pub use crate::fault::{Number, Origin, raise, record};
+    pub use crate::low_latency::skip_to_wrap;
     pub use warpwire_abi::CommHeader;
     pub use warpwire_simt as simt;
     pub use warpwire_simt::{Limits, kernel};

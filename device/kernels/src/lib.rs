@@ -10,4 +10,4 @@ pub mod progress;
 pub mod rma;
 
 /// Whether the build made PTX. Without it, these kernels run only on the emulator.
-pub const HAS_PTX: bool = option_env!("WARPWIRE_PTX_BUILT").is_some();
+pub const HAS_PTX: bool = option_env!("WARPWIRE_PTX_MISSING").is_none();

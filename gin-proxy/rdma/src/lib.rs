@@ -39,5 +39,16 @@ pub fn done(call: &str, status: i32) -> io::Result<()> {
 
 fn failed(call: &str, cause: io::Error) -> io::Error {
     let why = PROVIDERS_REASON.take().map(|why| format!(": {why}")).unwrap_or_default();
-    io::Error::new(cause.kind(), format!("{call} failed: {cause}{why}"))
+    explained(format!("{call} failed: {cause}{why}"), cause)
+}
+
+/// An error with a fuller `message` than its `source`, which it keeps, and so its `errno` too.
+pub fn explained(message: String, source: io::Error) -> io::Error {
+    #[derive(Debug, thiserror::Error)]
+    #[error("{message}")]
+    struct Explained {
+        message: String,
+        source: io::Error,
+    }
+    io::Error::new(source.kind(), Explained { message, source })
 }

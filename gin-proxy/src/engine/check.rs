@@ -4,10 +4,7 @@
 use std::sync::Arc;
 
 use warpwire_abi::ring::STAGING_UNIT;
-use warpwire_abi::{
-    Addition, BadDescriptor, Descriptor, Local, OWN_DEVCOMM, Pattern, Place, Slot, Transfer,
-    Variation,
-};
+use warpwire_abi::{Addition, BadDescriptor, Descriptor, Local, OWN_DEVCOMM, Place, Transfer};
 
 use super::ContextSpec;
 use crate::transport::{Opcode, Work};
@@ -52,44 +49,6 @@ pub(super) struct Known {
     id: u32,
     bounds: Bounds,
     region: Arc<Region>,
-}
-
-/// Descriptors that are like one that has been checked.
-struct Run {
-    first: Slot,
-    work: Work,
-    remote: Bounds,
-    ranks: u32,
-}
-
-impl Run {
-    #[inline(never)]
-    fn extend<const IS_VALUE: bool>(
-        self,
-        all: &mut Vec<Work>,
-        (most, slot): (u32, impl Fn(u32) -> Option<Slot>),
-        opcode: impl Fn(u64) -> Option<Opcode>,
-    ) {
-        let Self { first, work, remote, ranks } = self;
-        // Kept in memory, it is copied with a few wide moves and leaves the registers to the loop.
-        let work = std::hint::black_box(&work);
-        let pattern = Pattern::new(first, IS_VALUE);
-        let Some(offsets) = remote.offsets(work.bytes) else { return };
-        all.reserve(most as usize);
-        let (room, mut count) = (&mut all.spare_capacity_mut()[..most as usize], 0);
-        while count < room.len()
-            && let Some(slot) = slot(count as u32)
-            && let Some(Variation { peer, remote_offset: offset, local }) = pattern.variation(&slot)
-            && (peer < ranks && offset.wrapping_sub(offsets.0) <= offsets.1)
-            && let Some(opcode) = opcode(local)
-        {
-            let next = room[count].write(*work);
-            (next.peer, next.opcode, next.remote.offset) = (peer, opcode, offset);
-            count += 1;
-        }
-        // SAFETY: that many were written.
-        unsafe { all.set_len(all.len() + count) };
-    }
 }
 
 impl Draft {
@@ -185,54 +144,6 @@ impl Draft {
             add,
         });
         Ok(())
-    }
-
-    /// Of `slots`, a count and a way to read them, adds the first that vary only in peer, offsets or value from `model`, which was added
-    /// last, and says how many. Most do, and they need a quarter of the instructions. One that would be
-    /// refused is left for [`add`](Self::add) to explain.
-    #[inline(never)]
-    pub(super) fn add_alike(
-        &mut self,
-        first: Slot,
-        model: &Descriptor,
-        slots: (u32, impl Fn(u32) -> Option<Slot>),
-        ranks: u32,
-        most_bytes: u64,
-    ) -> u32 {
-        let bounds = |window: u32| {
-            self.regions.iter().find(|known| known.id == window).map(|known| known.bounds)
-        };
-        let (Some(&work), Some(remote), None) =
-            (self.work.last(), bounds(model.remote.window), model.counter)
-        else {
-            return 0;
-        };
-        let fitting = most_bytes.saturating_sub(self.bytes) / work.bytes.max(1);
-        let slots = (fitting.min(slots.0.into()) as u32, slots.1);
-        let run = Run { work, remote, ranks, first };
-        let before = self.work.len();
-        let within = |at: Place| {
-            bounds(at.window).map(|bounds| move |offset| bounds.locate(offset, work.bytes))
-        };
-        match model.transfer {
-            Transfer::Value(_) => {
-                run.extend::<true>(&mut self.work, slots, |value| Some(Opcode::Value(value)))
-            }
-            Transfer::Put(Local::Window(from)) if let Some(locate) = within(from) => {
-                run.extend::<false>(&mut self.work, slots, |offset| {
-                    locate(offset).map(Opcode::Write)
-                });
-            }
-            Transfer::Get(Local::Window(to)) if let Some(locate) = within(to) => {
-                run.extend::<false>(&mut self.work, slots, |offset| {
-                    locate(offset).map(Opcode::ReadToWindow)
-                });
-            }
-            _ => {}
-        }
-        let added = self.work.len() - before;
-        self.bytes += added as u64 * work.bytes;
-        added as u32
     }
 
     /// A signal that carries no data joins the one before it, if that is the same word.

@@ -136,11 +136,6 @@ impl Context {
             draft.add(descriptor, spec, windows)?;
             deferred &= descriptor.deferred;
             count += 1 + u32::from(second.is_some());
-            if second.is_none() && count < ready {
-                let ring = *ring;
-                let following = (ready - count, move |ahead| ring.peek(count + ahead));
-                count += draft.add_alike(first, &descriptor, following, spec.ranks, BATCH_BYTES);
-            }
         }
         Ok((count, deferred))
     }

@@ -76,15 +76,6 @@ pub fn descriptors(input: &[u8]) -> usize {
         if draft.add(descriptor, &spec, &windows).is_ok() {
             accepted += 1;
             added = added.wrapping_add(descriptor.signal.map_or(0, |add| add.value));
-            // The quick path may take the next slot only as the full check would.
-            let next = slots.clone().next().filter(|_| second.is_none());
-            if draft.add_alike(first, &descriptor, (1, |_| next), RANKS, u64::MAX) == 1 {
-                let (quick, next) = (draft.work.pop(), next.expect("it was taken"));
-                let mut full = Draft::default();
-                let decoded = Descriptor::decode(&next, None).expect("it is like one that decodes");
-                assert!(full.add(decoded, &spec, &windows).is_ok() && !Descriptor::is_long(&next));
-                assert_eq!(quick, full.work.pop());
-            }
         }
     }
 

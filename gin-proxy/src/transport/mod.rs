@@ -1,7 +1,6 @@
 //! What moves the bytes. Checks, credits, counters and the order of completion are the engine's.
 
 mod chaos;
-mod discard;
 pub mod plugin;
 pub mod tcp;
 pub mod verbs;
@@ -10,7 +9,6 @@ use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 pub use chaos::Chaos;
-pub use discard::Discard;
 use warpwire_abi::{Addition, Place};
 use warpwire_task::Waker;
 

@@ -1,7 +1,10 @@
 //! The one error type.
 
 use std::fmt::Display;
+use std::io;
+use std::sync::Arc;
 
+use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 /// What kind of thing went wrong.
@@ -26,26 +29,92 @@ pub enum ErrorKind {
     System,
 }
 
-/// An error, with a message that names its cause.
-#[derive(Clone, Serialize, Deserialize, thiserror::Error)]
-#[error("{message}")]
+/// The number with which the system or the driver refused a call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum ErrorCode {
+    /// An `errno`, from the operating system or from libibverbs.
+    Os(i32),
+    /// A `CUresult`, from the CUDA driver.
+    Cuda(u32),
+    /// The syndrome of a failed completion that a kernel read from its NIC, with the vendor's in the high byte.
+    Nic(u16),
+}
+
+/// The error of any host call.
+///
+/// Its message is complete: it names the call and the cause, and often the remedy. To act on an error, match
+/// on its [`kind`](Self::kind) and its [`code`](Self::code). [`source`](std::error::Error::source) gives the
+/// error that caused it, such as an [`io::Error`], or that of the rank that failed first.
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Error {
     kind: ErrorKind,
     message: String,
+    code: Option<ErrorCode>,
+    #[serde(skip)]
+    source: Option<Arc<dyn std::error::Error + Send + Sync>>,
 }
 
 /// The result of a host call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Makes an error. Users cannot.
+/// What can be kept as the source of an [`Error`].
+type Cause = Box<dyn std::error::Error + Send + Sync>;
+
+/// Makes an error. It is no method, so that users cannot.
 pub fn new_error(kind: ErrorKind, message: impl Into<String>) -> Error {
-    Error { kind, message: message.into() }
+    Error { kind, message: message.into(), code: None, source: None }
+}
+
+/// Gives `error` a code.
+pub fn with_code(error: Error, code: ErrorCode) -> Error {
+    Error { code: Some(code), ..error }
+}
+
+/// Gives `error` its source, and the first code in that source's chain.
+pub fn with_source(error: Error, source: impl Into<Cause>) -> Error {
+    let source = Arc::<dyn std::error::Error + Send + Sync>::from(source.into());
+    Error { code: code_of(&*source), source: Some(source), ..error }
+}
+
+/// Gives `error` another message, and keeps its kind, its code and its source.
+pub fn reword(error: Error, message: impl FnOnce(&str) -> String) -> Error {
+    Error { message: message(&error.message), ..error }
+}
+
+fn code_of(cause: &(dyn std::error::Error + 'static)) -> Option<ErrorCode> {
+    let errno = cause.downcast_ref().and_then(io::Error::raw_os_error);
+    let errno = errno.or(cause.downcast_ref().copied().map(Errno::raw_os_error));
+    let own = errno.map(ErrorCode::Os).or(cause.downcast_ref().and_then(Error::code));
+    own.or_else(|| code_of(cause.source()?))
 }
 
 impl Error {
-    /// What kind of thing went wrong.
+    /// Says what kind of thing went wrong, much as an `ncclResult_t` does.
     pub fn kind(&self) -> ErrorKind {
         self.kind
+    }
+
+    /// Gives the `errno`, `CUresult` or NIC syndrome behind the error, if there is one. When a collective call
+    /// fails because of another rank, it is that rank's code.
+    pub fn code(&self) -> Option<ErrorCode> {
+        self.code
+    }
+}
+
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.source.as_deref().map(|source| source as _)
+    }
+}
+
+// An error never changes.
+impl std::panic::UnwindSafe for Error {}
+impl std::panic::RefUnwindSafe for Error {}
+
+impl Display for Error {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.message)
     }
 }
 
@@ -56,9 +125,12 @@ impl std::fmt::Debug for Error {
     }
 }
 
-/// `error!(Kind, "format", args)`
+/// `error!(Kind, "format", args)`, or `error!(Kind, source: cause, "format", args)`
 #[macro_export]
 macro_rules! error {
+    ($kind:ident, source: $source:expr, $($message:tt)*) => {
+        $crate::with_source($crate::new_error($crate::ErrorKind::$kind, format!($($message)*)), $source)
+    };
     ($kind:ident, $($message:tt)*) => {
         $crate::new_error($crate::ErrorKind::$kind, format!($($message)*))
     };
@@ -80,16 +152,14 @@ pub trait OrCannot<T> {
     fn cannot(self, what: impl Display) -> Result<T>;
 }
 
-impl<T, E: Display> OrCannot<T> for Result<T, E> {
+impl<T, E: Into<Cause>> OrCannot<T> for Result<T, E> {
     fn cannot(self, what: impl Display) -> Result<T> {
-        self.map_err(|cause| refused(format!("cannot {what}: {cause}")))
-    }
-}
-
-fn refused(message: String) -> Error {
-    match crate::limits::behind(&message) {
-        Some(limit) => error!(System, "{message}; {limit}"),
-        None => new_error(ErrorKind::System, message),
+        self.map_err(|cause| {
+            let cause = cause.into();
+            let limit = code_of(&*cause).and_then(crate::limits::behind);
+            let limit = limit.map(|limit| format!("; {limit}")).unwrap_or_default();
+            error!(System, source: cause, "cannot {what}: {cause}{limit}")
+        })
     }
 }
 

@@ -146,7 +146,7 @@ impl std::fmt::Debug for Job {
 pub(super) fn resolve(root: &str) -> Result<Vec<SocketAddr>> {
     let found = root.to_socket_addrs();
     Ok(found
-        .map_err(|cause| error!(Invalid, "rank 0's address `{root}` is no host:port: {cause}"))?
+        .map_err(|cause| error!(Invalid, source: cause, "rank 0's address `{root}` is no host:port: {cause}"))?
         .collect())
 }
 

@@ -26,7 +26,10 @@ mod secret;
 pub mod variables;
 mod wire;
 
-pub use error::{Error, ErrorKind, OrCannot, Result, name_ranks, name_some_ranks, new_error};
+pub use error::{
+    Error, ErrorCode, ErrorKind, OrCannot, Result, name_ranks, name_some_ranks, new_error, reword,
+    with_code, with_source,
+};
 pub use job::{Job, connect, key_of, launcher_settings, open_root};
 pub use launchers::local_rank;
 pub use limits::{MAX_RANKS, check_place};

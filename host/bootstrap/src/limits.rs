@@ -7,7 +7,7 @@ use std::io::{BufRead, BufReader};
 use parking_lot::Mutex;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::{Result, ensure};
+use crate::{ErrorCode, Result, ensure};
 
 /// For listeners, memory on its way to a peer, and the like.
 const SPARE_DESCRIPTORS: usize = 16;
@@ -43,14 +43,13 @@ pub fn mappings() -> Option<usize> {
     fs::read_to_string("/proc/sys/vm/max_map_count").ok()?.trim().parse().ok()
 }
 
-/// The limit behind the system error that ends `message`, if there is one.
-pub(crate) fn behind(message: &str) -> Option<String> {
-    let code = message.strip_suffix(')')?.rsplit_once("(os error ")?.1.parse().ok()?;
+/// The limit that a call has met if it fails with `code`, if there is one.
+pub(crate) fn behind(code: ErrorCode) -> Option<String> {
     match code {
-        libc::EMFILE | libc::ETOOMANYREFS => {
+        ErrorCode::Os(libc::EMFILE | libc::ETOOMANYREFS) => {
             Some(format!("this process may have {} file descriptors (`ulimit -n`)", descriptors()))
         }
-        libc::ENOMEM => {
+        ErrorCode::Os(libc::ENOMEM) => {
             let held = BufReader::new(File::open("/proc/self/maps").ok()?).split(b'\n');
             let (held, most) = (held.map_while(Result::ok).count(), mappings()?);
             (held >= most)

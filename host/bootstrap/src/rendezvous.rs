@@ -82,7 +82,9 @@ pub fn connect_through(rendezvous: &mut dyn Rendezvous, timeout: Duration) -> Re
 /// Rank 0's address, if all ranks are ready and have the same secret. All come to the same new view.
 fn agree(offers: Vec<Result<Offer>>) -> Result<String> {
     let blame = |(rank, offer): (usize, Result<Offer>)| {
-        offer.map_err(|cause| error!(PeerFailed, "`connect` failed on rank {rank}: {cause}"))
+        offer.map_err(
+            |cause| error!(PeerFailed, source: cause, "`connect` failed on rank {rank}: {cause}"),
+        )
     };
     let offers: Vec<_> = offers.into_iter().enumerate().map(blame).collect::<Result<_>>()?;
     let differs = |rank: &usize| offers[*rank].fingerprint != offers[0].fingerprint;

@@ -140,6 +140,7 @@ fn network(route: Route, remedy: &'static str) -> Verdict {
 fn exchange(builder: warpwire::Builder, remedy: &'static str, optional: bool) -> Verdict {
     let routes = builder.timeout(DEADLINE).run_threads(2, |comm| {
         let stream = comm.stream()?;
+        comm.load_kernels(&["warpwire_harness_kernels::bench::thread_ping_pong"])?;
         PingPong::new(comm, 8)?.play(&stream, 1)?;
         comm.barrier()?;
         anyhow::Ok(comm.route(1 - comm.rank()))
@@ -157,7 +158,7 @@ fn exchange(builder: warpwire::Builder, remedy: &'static str, optional: bool) ->
             } else {
                 Status::Broken
             };
-            Verdict { status, detail: format!("{why:#}"), remedy: Some(remedy) }
+            Verdict { status, detail: console::describe(&why), remedy: Some(remedy) }
         }
     }
 }

@@ -40,7 +40,7 @@ enum Command {
 /// The process has no other thread yet.
 pub unsafe fn main(args: impl Iterator<Item = OsString>) -> u8 {
     run(args).unwrap_or_else(|error| {
-        console::complain(format_args!("{error:#}"));
+        console::complain(console::describe(&error));
         1
     })
 }

@@ -7,8 +7,8 @@ use parking_lot::MutexGuard;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use warpwire_bootstrap as bootstrap;
-use warpwire_bootstrap::new_error;
 use warpwire_bootstrap::{Answer, Broken, Error, OrCannot, Part, Payload, Result, error};
+use warpwire_bootstrap::{reword, with_source};
 
 use crate::control::Control;
 use crate::deadline::Deadline;
@@ -90,7 +90,7 @@ impl CollectiveCall<'_> {
         let deadline = patience.as_ref().unwrap_or(&self.control.deadline);
         let outcome = outcome.map_err(|cause| deadline.advise(cause));
         let own = outcome.as_ref().err().cloned();
-        let outcome = outcome.map_err(|cause| new_error(cause.kind(), shorten(cause.to_string())));
+        let outcome = outcome.map_err(|cause| reword(cause, |text| shorten(text.to_owned())));
         let part = Part { fields: std::mem::take(&mut self.fields), outcome };
         let call = format!("`{}` on rank {}", self.name, link.rank);
         let explain = |symptom| report::root_cause(self.control, symptom);
@@ -106,7 +106,8 @@ impl CollectiveCall<'_> {
         match answer.map_err(explain)? {
             Answer::Refused(error) => Err(explain(error)),
             Answer::Failed { rank, cause } => Err(own.unwrap_or_else(|| {
-                self.control.blame_a_peer(format!("`{}` failed on rank {rank}: {cause}", self.name))
+                let message = format!("`{}` failed on rank {rank}: {cause}", self.name);
+                with_source(self.control.blame_a_peer(message), cause)
             })),
             Answer::Gathered(values) | Answer::Dealt(values) => Ok(values),
         }

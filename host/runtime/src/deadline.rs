@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use warpwire_bootstrap::{Error, ErrorKind, Result, new_error};
+use warpwire_bootstrap::{Error, ErrorKind, Result, reword};
 
 use crate::settings::{self, SettingSource, Settings};
 
@@ -41,7 +41,7 @@ impl Deadline {
     pub(crate) fn advise(&self, error: Error) -> Error {
         match error.kind() {
             ErrorKind::Timeout if !error.to_string().contains(ADVICE) => {
-                new_error(ErrorKind::Timeout, format!("{error}; {}", self.advice()))
+                reword(error, |text| format!("{text}; {}", self.advice()))
             }
             _ => error,
         }

@@ -31,7 +31,7 @@ impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Cpu => f.write_str("the CPU emulator"),
-            Self::Cuda(gpu) => write!(f, "GPU {} ({})", gpu.info.ordinal, gpu.info.name),
+            Self::Cuda(gpu) => gpu.fmt(f),
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::borrow::Borrow;
 
-use warpwire_bootstrap::{Result, ensure};
+use warpwire_bootstrap::{Result, ensure, error};
 use warpwire_simt::launcher::Call;
 use warpwire_simt::launcher::Kernel;
 
@@ -14,8 +14,8 @@ use crate::queue::Grid;
 use crate::stream::Stream;
 use crate::window::Registration;
 
-/// What a block of an H100 can have, less the 512 bytes that warpwire keeps.
-const EMULATED_SHARED_BYTES: usize = (227 << 10) - 512;
+/// What a block of an H100 can have, and how much of that warpwire keeps.
+const EMULATED_SHARED_BYTES: (usize, usize) = (227 << 10, 512);
 
 impl DevComm {
     /// Enqueues a kernel on `stream`, and returns at once. Its fault, if any, comes from
@@ -75,6 +75,27 @@ impl DevComm {
         Ok(self.comm.0.device.gpu().map(function).transpose()?.map(|one| one.registers))
     }
 
+    /// Gives the most shared memory that a launch of `call` can ask for with [`Grid::shared_bytes`]. That is
+    /// a little under 227 KiB on Hopper, on a B200 and on the emulator, 163 KiB on an A100, and 99 KiB on an L40S or
+    /// an RTX card. CUDA's equivalent is `cudaDevAttrMaxSharedMemoryPerBlockOptin`.
+    ///
+    /// # Errors
+    /// [`Unavailable`](warpwire_bootstrap::ErrorKind::Unavailable) if the kernel cannot run on this GPU.
+    pub fn max_shared_bytes(&self, call: &Call) -> Result<usize> {
+        self.shared_room(call.kernel())
+    }
+
+    fn shared_room(&self, kernel: &'static Kernel) -> Result<usize> {
+        let (all, taken) = match self.comm.0.device {
+            Device::Cpu => EMULATED_SHARED_BYTES,
+            Device::Cuda(gpu) => (
+                gpu.info.max_shared_bytes,
+                gpu.function(kernel, self.resources.routes)?.static_shared_bytes,
+            ),
+        };
+        Ok(all.min(self.comm.0.max_shared_bytes) - taken)
+    }
+
     fn resident(&self, kernel: &'static Kernel, grid: Grid) -> Result<usize> {
         let topology = &self.comm.0.topology;
         match self.comm.0.device {
@@ -109,10 +130,7 @@ impl DevComm {
             (32..=most).contains(&threads) && threads.is_multiple_of(32),
             "kernel `{name}` takes a multiple of 32 threads up to {most}, not {threads}"
         );
-        let most = match self.comm.0.device {
-            Device::Cpu => EMULATED_SHARED_BYTES,
-            Device::Cuda(gpu) => gpu.function(kernel, self.resources.routes)?.max_shared_bytes,
-        };
+        let most = self.shared_room(kernel)?;
         ensure!(
             shared_bytes <= most,
             "kernel `{name}` can have {most} bytes of shared memory, not {shared_bytes}"
@@ -128,19 +146,16 @@ impl DevComm {
             rank.device,
             stream.device()
         );
-        for held in &call.holds().0 {
+        if let Some(refusal) = &call.holds().refusal {
+            return Err(error!(Invalid, "kernel `{name}` is refused: {refusal}"));
+        }
+        for held in &call.holds().memory {
             if let Some(Memory { device, .. }) = held.downcast_ref() {
                 ensure!(
                     *device == rank.device,
                     "kernel `{name}` runs on {}, but a buffer is on {device}",
                     rank.device
                 );
-            }
-            if let Some(refusal) = held.downcast_ref::<warpwire_bootstrap::Error>() {
-                return Err(warpwire_bootstrap::error!(
-                    Invalid,
-                    "kernel `{name}` is refused: {refusal}"
-                ));
             }
             if let Some(Registration { owner, name: window, .. }) = held.downcast_ref() {
                 ensure!(

@@ -1,8 +1,11 @@
 //! What the layers above need of the runtime's types, beyond what users see of them.
 
+use std::sync::Arc;
+
 use bytemuck::Pod;
 use warpwire_abi::FaultRecord;
 use warpwire_bootstrap::{Link, Result, Token, error};
+use warpwire_proxy::Transport;
 
 use crate::collective::CollectiveCall;
 use crate::communicator::Communicator;
@@ -53,4 +56,14 @@ pub fn place<T: Pod>(window: &Window<T>) -> (u64, usize) {
 /// Its [`place`], if every rank has all of it.
 pub fn common_place<T: Pod>(window: &Window<T>) -> Option<(u64, usize)> {
     (0..window.comm.size()).all(|rank| window.check_on(rank).is_ok()).then(|| place(window))
+}
+
+/// Gives context 0 of all later devcomms to `transport`. The communicator has a proxy, and no other handle.
+pub fn replace_transport(comm: &mut Communicator, transport: impl Transport) -> Result<()> {
+    let member = Arc::get_mut(&mut comm.0);
+    let found = member.and_then(|member| Some((member.network.as_mut()?, &member.rank)));
+    let (network, rank) =
+        found.ok_or_else(|| error!(Invalid, "the transport cannot be replaced"))?;
+    network.engines.insert(0, network.engine(transport, rank)?);
+    Ok(())
 }

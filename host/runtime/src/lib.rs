@@ -49,6 +49,8 @@ mod stall;
 
 pub mod communicator;
 
+mod loading;
+
 pub mod window;
 
 pub mod devcomm;

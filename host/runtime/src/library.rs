@@ -1,17 +1,19 @@
 //! Kernels from a shared library, with arguments that are checked at run time.
 
+use std::collections::BTreeMap;
 use std::mem::MaybeUninit;
 use std::path::Path;
 
+use parking_lot::Mutex;
 use warpwire_bootstrap::{Result, ensure, error};
 use warpwire_device::{Span, UnevenView, View};
-use warpwire_simt::Routes;
 use warpwire_simt::form::Kind;
 use warpwire_simt::launcher::Kernel;
 use warpwire_simt::launcher::{Arg, Call, Holds};
 use warpwire_simt::library::{Exports, Field, SYMBOL};
 
 use crate::communicator::Communicator;
+use crate::loading;
 use crate::memory::Buffer;
 use crate::window::Window;
 
@@ -58,13 +60,22 @@ pub unsafe fn load(comm: &Communicator, path: &Path) -> Result<Vec<LoadedKernel>
     if theirs != ours {
         return Err(refuse(&format_args!("its layouts have version {theirs}, and ours {ours}")));
     }
-    let kernels = crate::cuda::libraries::kernels(exports).iter();
-    let kernels = Vec::from_iter(kernels.map(|(kernel, fields)| LoadedKernel { kernel, fields }));
+    let kernels = kernels_of(exports);
     if let Some(gpu) = comm.0.device.gpu() {
-        let routes = comm.0.network.as_ref().map_or(Routes::Direct, |net| net.net_config.routes());
+        let (routes, theirs) = (comm.0.routes(), kernels.iter().map(|one| one.kernel));
+        gpu.load(&Vec::from_iter(theirs.chain(loading::ready_made(gpu, routes))), routes);
         kernels.iter().try_for_each(|one| gpu.function(one.kernel, routes).map(drop))?;
     }
     Ok(kernels)
+}
+
+fn kernels_of(exports: &'static Exports) -> Vec<LoadedKernel> {
+    type Kernels = &'static [(Kernel, Vec<Field>)];
+    static LOADED: Mutex<BTreeMap<usize, Kernels>> = Mutex::new(BTreeMap::new());
+    let mut loaded = LOADED.lock();
+    let known = loaded.entry(std::ptr::from_ref(exports).addr());
+    let kernels = *known.or_insert_with(|| Vec::leak(exports.kernels().collect()));
+    kernels.iter().map(|(kernel, fields)| LoadedKernel { kernel, fields }).collect()
 }
 
 impl LoadedKernel {

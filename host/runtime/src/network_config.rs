@@ -2,7 +2,6 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 
 use warpwire_bootstrap::{Result, error};
 use warpwire_proxy::transport::plugin::Transport;
@@ -17,8 +16,6 @@ use crate::settings::{self, DeviceKind, Settings};
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Options {
     pub(crate) plugin: Option<Plugin>,
-    pub(crate) staged: bool,
-    pub(crate) discard: Option<Arc<[AtomicU64; 2]>>,
 }
 
 #[derive(Clone, Debug)]
@@ -27,7 +24,6 @@ pub(crate) struct NetworkConfig {
     pub(crate) net: Option<Route>,
     pub(crate) plugin: Option<Plugin>,
     pub(crate) chaos: Option<u64>,
-    pub(crate) discard: Option<Arc<[AtomicU64; 2]>>,
     /// The CPU does not touch windows.
     pub(crate) staged: bool,
     /// Nor does a NIC, even if it can.
@@ -53,14 +49,14 @@ impl Options {
         let plugin =
             self.plugin.clone().map_or_else(|| Plugin::load(settings), |one| Ok(Some(one)))?;
         let net = settings.value(&settings::NET)?.0.or(plugin.as_ref().map(|_| Route::Plugin));
-        let proxied = self.discard.is_none() && !net.is_some_and(Route::is_gdaki);
+        let proxied = !net.is_some_and(Route::is_gdaki);
+        let always_staged = settings.value(&settings::STAGING)?.0.is_some();
         Ok(NetworkConfig {
             net,
             plugin,
             chaos: settings.read(&settings::CHAOS)?,
-            discard: self.discard.clone(),
-            staged: proxied && (self.staged || device == DeviceKind::Cuda),
-            always_staged: self.staged,
+            staged: proxied && (always_staged || device == DeviceKind::Cuda),
+            always_staged,
             threads: settings.value(&settings::PROXY_THREADS)?,
             substreams: settings.read(&settings::TCP_SOCKETS)?.unwrap_or(substreams),
             interfaces: settings.read(&settings::INTERFACES)?.unwrap_or_default(),
@@ -73,7 +69,7 @@ impl Options {
 impl NetworkConfig {
     /// Whether direct peers, and the rank itself, are reached through the proxy too.
     pub(crate) fn for_all(&self) -> bool {
-        self.chaos.is_some() || self.discard.is_some()
+        self.chaos.is_some()
     }
 
     /// The variant of the kernels, if there is a network.
@@ -84,8 +80,7 @@ impl NetworkConfig {
     pub(crate) fn compare(&self, call: &mut CollectiveCall<'_>) {
         call.expect("plugin", self.plugin.as_ref().map_or("none".into(), |one| format!("{one:?}")));
         call.expect("network route", self.net.map_or("auto".into(), |net| net.to_string()));
-        call.expect("use of chaos mode", self.chaos.is_some())
-            .expect("use of a transport", self.discard.is_none());
+        call.expect("use of chaos mode", self.chaos.is_some());
         call.expect("number of proxy threads", self.threads)
             .expect("number of TCP sockets", self.substreams);
     }
@@ -105,7 +100,7 @@ impl Plugin {
         let load = |path: String| {
             // SAFETY: whoever names a library guarantees it, as with `LD_PRELOAD`.
             let loaded = unsafe { warpwire_proxy::transport::plugin::load(&path, &options) };
-            loaded.map_err(|cause| error!(Unavailable, "cannot load the plugin {path:?}: {cause}"))
+            loaded.map_err(|cause| error!(Unavailable, source: cause, "cannot load the plugin {path:?}: {cause}"))
         };
         Ok(settings.read(&settings::PLUGIN)?.map(load).transpose()?.map(Self))
     }

@@ -18,6 +18,8 @@ pub(crate) struct Rank {
     pub(crate) device: Device,
     pub(crate) topology: Topology,
     pub(crate) seed: u64,
+    /// `WARPWIRE_SHARED_BYTES`, which launches would otherwise parse.
+    pub(crate) max_shared_bytes: usize,
     pub(crate) settings: Settings,
 }
 

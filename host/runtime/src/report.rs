@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use warpwire_abi::mlx5::Syndrome;
 use warpwire_abi::{ANY_PEER, FaultKind, FaultRecord, NO_PEER, RankList};
-use warpwire_bootstrap::new_error;
 use warpwire_bootstrap::{
     Departure, DepartureKind, Error, ErrorKind, Result, error, name_ranks, name_some_ranks,
 };
+use warpwire_bootstrap::{ErrorCode, new_error, reword, with_code};
 
 use crate::control::Control;
 use crate::deadline::Deadline;
@@ -163,7 +163,7 @@ pub(crate) fn root_cause(control: &Control, symptom: Error) -> Error {
             .then(|| control.blame_a_peer(control.describe(&who)))
     });
     match cause {
-        Some(cause) => new_error(cause.kind(), format!("{cause}\n  after that, {symptom}")),
+        Some(cause) => reword(cause, |cause| format!("{cause}\n  after that, {symptom}")),
         None => symptom,
     }
 }
@@ -200,7 +200,13 @@ fn fault(control: &Control, status: &StatusPage, record: &FaultRecord) -> Error 
     if timed_out {
         let _ = write!(message, "\n  {}", advice(status, record));
     }
-    if blamed.is_some() { control.blame_a_peer(message) } else { new_error(kind, message) }
+    match FaultKind::decode(record.kind) {
+        Some(FaultKind::Nic) => {
+            with_code(new_error(kind, message), ErrorCode::Nic(record.cause as u16))
+        }
+        _ if blamed.is_some() => control.blame_a_peer(message),
+        _ => new_error(kind, message),
+    }
 }
 
 /// Describes an abort that no kernel has noticed.

@@ -84,10 +84,9 @@ impl Requirements {
     pub fn traffic_class(self, class: u8) -> Self {
         Self { traffic_class: Some(class), ..self }
     }
+}
 
-    /// Starts the internal counts of barriers and rings here, so that tests can see them wrap. Not part of the API.
-    #[doc(hidden)]
-    pub fn __first_epoch(self, first_epoch: u64) -> Self {
-        Self { first_epoch, ..self }
-    }
+/// Starts the internal counts of barriers and rings at `first_epoch`, so that tests can see them wrap.
+pub fn starting_at(first_epoch: u64, requirements: Requirements) -> Requirements {
+    Requirements { first_epoch, ..requirements }
 }

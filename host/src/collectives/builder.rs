@@ -158,6 +158,7 @@ impl CollectivesBuilder {
         };
         let (staging, slots) = (part(0)?, part(2)?.cast()?);
         let workspace = Workspace { slots, block_slots, staging, bank_bytes, states, splits };
+        comm.load_kernels(&["warpwire_kernels::collectives"])?;
         let new = || Sequence::new(comm);
         let (sequence, directions) = (new(), (0..ranks).map(|_| [new(), new()]).collect());
         let algorithm = self.algorithm;

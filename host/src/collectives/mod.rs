@@ -11,9 +11,9 @@ use std::fmt;
 
 pub use builder::CollectivesBuilder;
 pub use choice::Algorithm;
-pub use operand::{Element, Operand};
-pub use pairs::Transfer;
-use warpwire_bootstrap::new_error;
+pub use operand::{Element, Operand, standing_for};
+pub use pairs::{Transfer, any_tag};
+use warpwire_bootstrap::reword;
 use warpwire_kernels::collectives::BlockState;
 pub use warpwire_kernels::collectives::{DType, ReduceOp};
 use warpwire_runtime::stream::Sequence;
@@ -196,8 +196,7 @@ impl Collectives {
     fn or_abort(&self, operation: Operation, launch: impl FnOnce() -> Result<()>) -> Result<()> {
         self.check()?;
         launch().map_err(|cause| {
-            let error =
-                new_error(cause.kind(), format!("{} was refused: {cause}", operation.name()));
+            let error = reword(cause, |cause| format!("{} was refused: {cause}", operation.name()));
             self.abort(&error.to_string());
             error
         })

@@ -70,14 +70,6 @@ impl Operand {
         Self { dtype, elements: Elements::of(dtype), ..self }
     }
 
-    /// Has ranks compare `name`, that of a type which is no [`DType`] and travels as one. Not part of
-    /// the API.
-    #[doc(hidden)]
-    #[must_use]
-    pub fn __standing_for(self, name: &str) -> Self {
-        Self { elements: Elements::named(name), ..self }
-    }
-
     /// How many elements the operand called `name` has.
     pub(super) fn count(&self, name: &str) -> Result<usize> {
         let (bytes, dtype) = (self.bytes.len(), self.dtype);
@@ -104,4 +96,10 @@ impl Operand {
         let end = |operand: &Self| operand.address() + operand.bytes.len();
         self.address().max(other.address()) < end(self).min(end(other))
     }
+}
+
+/// Has ranks compare `name`, that of a type which is no [`DType`] and travels as one.
+#[must_use]
+pub fn standing_for(operand: Operand, name: &str) -> Operand {
+    Operand { elements: Elements::named(name), ..operand }
 }

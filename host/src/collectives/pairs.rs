@@ -38,18 +38,6 @@ impl Transfer {
         Self { tag: (if tag == 0 { TagForm::Zero } else { TagForm::Positive }, tag as u64), ..self }
     }
 
-    /// Like [`tag`](Self::tag), for any integer, in decimal. Not part of the API.
-    #[doc(hidden)]
-    pub fn __any_tag(self, tag: &str) -> Self {
-        match (tag.parse(), tag.parse::<i64>()) {
-            (Ok(natural), _) => self.tag(natural),
-            (_, Ok(negative)) => {
-                Self { tag: (TagForm::Negative, negative.cast_unsigned()), ..self }
-            }
-            _ => Self { tag: (TagForm::Huge, digest(tag)), ..self },
-        }
-    }
-
     /// The code and the note of its label.
     fn label(&self) -> (u32, u64) {
         let ((form, tag), elements) = (self.tag, self.data.elements);
@@ -167,5 +155,16 @@ impl Collectives {
         }
         rounds.sort_by_key(|(round, _)| *round);
         Ok(rounds)
+    }
+}
+
+/// Like [`tag`](Transfer::tag), for any integer, in decimal.
+pub fn any_tag(transfer: Transfer, tag: &str) -> Transfer {
+    match (tag.parse(), tag.parse::<i64>()) {
+        (Ok(natural), _) => transfer.tag(natural),
+        (_, Ok(negative)) => {
+            Transfer { tag: (TagForm::Negative, negative.cast_unsigned()), ..transfer }
+        }
+        _ => Transfer { tag: (TagForm::Huge, digest(tag)), ..transfer },
     }
 }

@@ -55,6 +55,7 @@ impl MoeBuilder {
         let parts = Exchange::new(comm, bytes, blocks, self.masking)
             .and_then(|exchange| Ok((exchange, comm.buffer_from(&[1])?)));
         let (exchange, one) = layer::begin(comm, "Moe::new").all_ok(parts)?;
+        comm.load_kernels(&["warpwire_kernels::moe::dispatch", "warpwire_kernels::moe::combine"])?;
         Ok(Moe { devcomm, exchange, sequence: Sequence::new(comm), blocks, one })
     }
 

@@ -39,8 +39,10 @@ fn sub_teams_share_one_barrier_at_once_and_in_turn() {
 fn a_barriers_epoch_crosses_each_power_of_two() {
     job(3, |rank| {
         [16, 31, 32, 63, 64].into_iter().try_for_each(|bits| {
-            let wanted =
-                Requirements::new().barriers(1).__first_epoch(((1_u128 << bits) - 3) as u64);
+            let wanted = warpwire_runtime::requirements::starting_at(
+                ((1_u128 << bits) - 3) as u64,
+                Requirements::new().barriers(1),
+            );
             check_rounds(rank, &rank.devcomm(wanted)?, THREADS, 1)
         })
     });

@@ -95,7 +95,7 @@ fn the_indices_of_a_ring_and_its_staging_cross_each_power_of_two() {
     const LEN: usize = 1000;
     job(2, |rank| {
         for bits in [16, 31, 32] {
-            let wanted = depth(8).__first_epoch((1 << bits) - 3);
+            let wanted = warpwire_runtime::requirements::starting_at((1 << bits) - 3, depth(8));
             STORM.check(rank, wanted)?;
 
             let (player, peer) = (Player::with(rank, 7 * LEN, wanted)?, rank.next());

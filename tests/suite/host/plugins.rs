@@ -95,7 +95,8 @@ impl Channel for End {
 
 #[test]
 fn one_in_rust_works_in_place_staged_in_chaos_and_after_a_shrink() {
-    let options: [fn(Builder) -> Builder; 3] = [|job| job, Builder::__staged, |job| job.chaos(4)];
+    let options: [fn(Builder) -> Builder; 3] =
+        [|job| job, |job| job.set("WARPWIRE_STAGING", "always"), |job| job.chaos(4)];
     for option in options {
         Setup::mapped().with(|job| option(job).hosts(3).plugin(Queues::default())).run(3, |rank| {
             assert_eq!(rank.route(rank.next()), Some(Route::Plugin));
@@ -146,7 +147,9 @@ fn a_wrong_library_is_refused_with_the_reason() {
     }
     let job =
         |job: Builder| job.set("WARPWIRE_PLUGIN", &example).set("WARPWIRE_PLUGIN_OPTIONS", 2048);
-    Setup::mapped().with(|setup| job(setup).hosts(2).__staged()).run(2, check_transfers_work);
+    Setup::mapped()
+        .with(|setup| job(setup).hosts(2).set("WARPWIRE_STAGING", "always"))
+        .run(2, check_transfers_work);
     let none = Setup::emulated().with(|job| job.hosts(2).net(Route::Plugin));
     assert_error(none.try_run(2, |_| Ok(())), ErrorKind::Unavailable, &["set WARPWIRE_PLUGIN"]);
 }

@@ -47,7 +47,7 @@ fn tags() {
         let all = small(rank)?;
         // A slot's old tag does not stand in for a message that has none.
         for tag in ["1", "4096", "-1", huge[0], "0", "0"] {
-            all.batch(&rank.stream, &[transfer().__any_tag(tag)])?;
+            all.batch(&rank.stream, &[warpwire::__private::any_tag(transfer(), tag)])?;
         }
         rank.stream.synchronize()?;
         for (tags, words) in [
@@ -57,7 +57,10 @@ fn tags() {
             (huge, "rank 0 gave a number of more than 64 bits"),
         ] {
             let all = small(rank)?;
-            all.batch(&rank.stream, &[transfer().__any_tag(tags[rank.rank()])])?;
+            all.batch(
+                &rank.stream,
+                &[warpwire::__private::any_tag(transfer(), tags[rank.rank()])],
+            )?;
             let outcome = rank.stream.synchronize();
             if !sends {
                 assert_error(outcome, ErrorKind::Mismatch, &["disagree on the tag", words]);
@@ -75,8 +78,10 @@ fn types_that_travel_as_bytes() {
         for names in
             [["float8_e4m3fn", "float8_e5m2"], ["bool", "U8"], ["<U1", "|S4"], ["<U1", "U8"]]
         {
-            let (all, data) =
-                (small(rank)?, Operand::from(&data).__standing_for(names[rank.rank()]));
+            let (all, data) = (
+                small(rank)?,
+                warpwire::__private::standing_for(Operand::from(&data), names[rank.rank()]),
+            );
             let call = all.all_to_all_uneven(&rank.stream, &data, &data, &[1, 1], &[1, 1]);
             assert_told(rank, call, "ranks disagree on the element type")?;
         }

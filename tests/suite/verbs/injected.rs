@@ -35,7 +35,7 @@ fn job(
 }
 
 fn staged_if(staged: bool) -> impl Fn(Builder) -> Builder + Sync {
-    move |job| if staged { job.__staged() } else { job }
+    move |job| if staged { job.set("WARPWIRE_STAGING", "always") } else { job }
 }
 
 #[test]

@@ -20,7 +20,7 @@ const HANG_GUARD: Duration = Duration::from_secs(180);
 /// A request fails after 4 tries, 34 ms apart.
 fn job(ranks: usize, staged: bool) -> Setup {
     Setup::emulated().with(|job| {
-        let job = if staged { job.__staged() } else { job };
+        let job = if staged { job.set("WARPWIRE_STAGING", "always") } else { job };
         let job = job.hosts(ranks).timeout(HANG_GUARD).net(Route::Verbs);
         let job = job.set("WARPWIRE_RECOVERY_MS", HANG_GUARD.as_millis());
         job.set("WARPWIRE_RDMA_TIMEOUT", 13).set("WARPWIRE_RDMA_RETRIES", 3)

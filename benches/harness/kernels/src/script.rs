@@ -59,7 +59,7 @@ pub mod flag {
 
 /// One call, by one block.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[allow(missing_docs, reason = "each op says what it uses")]
 pub struct Instruction {
     pub block: usize,
@@ -73,11 +73,6 @@ pub struct Instruction {
     pub signal: usize,
     pub value: u64,
 }
-
-// SAFETY: integers of one size.
-unsafe impl Zeroable for Instruction {}
-// SAFETY: as above.
-unsafe impl Pod for Instruction {}
 
 /// Byte `index` of what [`op::FILL`] stores. It is never zero.
 #[inline(always)]

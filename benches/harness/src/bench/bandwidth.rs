@@ -12,7 +12,7 @@ use crate::timing::flying_start;
 
 /// Each case starts this much further into the source, so that none passes on what another left.
 const SHIFT: usize = 4096;
-/// What a block gives the copy engine.
+/// What a block gives the copy engine, if the GPU has that much.
 const BULK_BYTES: usize = 129 << 10;
 /// The blocks whose puts are measured against their size.
 const SWEEP_BLOCKS: usize = 24;
@@ -69,8 +69,9 @@ pub(super) fn run(bench: &Bench<'_>) -> Result<Vec<Row>> {
                 (Grid::new(blocks, threads), call, n)
             }
             Manner::Bulk => {
-                let grid = Grid::new(blocks, 32).shared_bytes(BULK_BYTES);
-                (grid, bulk_puts(&target, &from, last, BULK_BYTES), 1)
+                let call = |bytes| bulk_puts(&target, &from, last, bytes);
+                let bytes = BULK_BYTES.min(devcomm.max_shared_bytes(&call(0))? & !1023);
+                (Grid::new(blocks, 32).shared_bytes(bytes), call(bytes), 1)
             }
         };
         let puts = gb_per_s(format!("bandwidth, {blocks} blocks"), &mut || {

@@ -9,7 +9,7 @@ use warpwire::Requirements;
 use warpwire_harness_kernels::bench::flag_ping_pong;
 
 use super::latency::SIZES;
-use super::placements::{self, Placements, SIGNAL_BYTES, SPREAD_BYTES, Turn};
+use super::placements::{self, PlacedLaunch, Placements, SIGNAL_BYTES, SPREAD_BYTES};
 use super::{Bench, Row, compare, random};
 use crate::timing::{self, flying_start};
 
@@ -20,7 +20,7 @@ pub(super) fn direct(bench: &Bench<'_>) -> Result<Vec<Row>> {
     let (devcomm, elapsed_ns) = (comm.devcomm(Requirements::new().barriers(1))?, comm.buffer(1)?);
     let mut placements = Placements::new(comm);
     let us = placements::round_trip(bench, size_of::<u64>(), |rounds| {
-        let Turn { at, placement, grid } = placements.next(1, rounds);
+        let PlacedLaunch { at, placement, grid } = placements.next(1, rounds);
         let flags = flags.slice(at..at + SIGNAL_BYTES + size_of::<u64>())?.cast()?;
         devcomm.launch(stream, grid, flag_ping_pong(&flags, placement, rounds, &elapsed_ns))?;
         Ok(Duration::from_nanos(stream.read(&elapsed_ns)?[0]))

@@ -6,7 +6,7 @@ use anyhow::Result;
 use warpwire::{Buffer, Communicator, DevComm, Requirements, Stream, Window};
 use warpwire_harness_kernels::bench::{block_ping_pong, thread_ping_pong};
 
-use super::placements::{self, Placements, SIGNAL_BYTES, SPREAD_BYTES, Turn};
+use super::placements::{self, PlacedLaunch, Placements, SIGNAL_BYTES, SPREAD_BYTES};
 use super::{Bench, Row, compare, random};
 
 pub(super) const SIZES: [usize; 5] = [8, 256, 4 << 10, 64 << 10, 1 << 20];
@@ -57,7 +57,7 @@ impl<'a> PingPong<'a> {
     /// Collective: sends a new message there and back `rounds` times, and checks it at both ends.
     /// On rank 0 the result is the time of all rounds.
     pub fn play(&mut self, stream: &Stream, rounds: u64) -> Result<Duration> {
-        let Turn { at, placement, grid } = self.placements.next(self.threads, rounds);
+        let PlacedLaunch { at, placement, grid } = self.placements.next(self.threads, rounds);
         let Self { comm, devcomm, elapsed_ns, threads, bytes, .. } = &*self;
         let part = || at..at + bytes;
         let (inbox, echo) = (&self.inbox.slice(part())?, &self.echo.slice(part())?);

@@ -4,6 +4,7 @@ mod bandwidth;
 mod barrier;
 mod collectives;
 mod compare;
+mod discard;
 mod floors;
 pub mod latency;
 mod network;
@@ -79,6 +80,7 @@ pub fn main(args: &Args) -> Result<()> {
     let ranks = args.flags.ranks(2)?;
     let report = ranks.run("bench", &[("the benchmarks", names.join(" "))], |comm, setup| {
         let iters = args.flags.iters.unwrap_or(if setup.is_fast() { 21 } else { 3 });
+        comm.load_kernels(&["warpwire_harness_kernels::bench", "warpwire_harness_kernels::posts"])?;
         let progress = progress_bar(comm)?;
         let bench = Bench { comm, setup: &setup, stream: comm.stream()?, iters, progress };
         let mut rows = Vec::new();

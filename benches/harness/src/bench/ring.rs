@@ -5,9 +5,11 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use warpwire::{Communicator, Grid, Requirements, Stream};
+use warpwire::{Communicator, Grid, Job, Requirements, Route, Stream};
 use warpwire_harness_kernels::ring::{ring_flood, ring_round_trips, word_round_trips};
+use warpwire_runtime::layer;
 
+use super::discard::Discard;
 use super::{Bench, Row};
 use crate::timing;
 
@@ -20,11 +22,14 @@ pub(super) fn run(bench: &Bench<'_>) -> Result<Vec<Row>> {
     let mut rows = Vec::new();
     if bench.comm.rank() == 0 {
         let totals = Arc::new([AtomicU64::new(0), AtomicU64::new(0)]);
-        let builder = Communicator::builder().device(bench.comm.device()).__discard(totals.clone());
+        // Chaos mode sends a lone rank's puts to itself through the proxy, whose transport is then replaced.
+        let builder = Communicator::builder().device(bench.comm.device()).net(Route::Tcp).chaos(1);
         let builder = bench.comm.gpu().map_or(builder.clone(), |gpu| builder.gpu(gpu.ordinal));
-        let iters = bench.iters.min(5);
+        let mut comm = builder.proxy_threads(1).join(&Job::new(0, 1, "127.0.0.1:0", ""))?;
+        layer::replace_transport(&mut comm, Discard::new(totals.clone()))?;
+        comm.load_kernels(&["warpwire_harness_kernels::ring"])?;
         bench.progress.set_message("ring");
-        rows = builder.run_threads(1, |comm| measure(comm, &totals, iters))?.remove(0);
+        rows = measure(&comm, &totals, bench.iters.min(5))?;
     }
     bench.comm.barrier()?;
     Ok(rows)

@@ -78,9 +78,15 @@ pub fn main(args: &Args) -> Result<()> {
     arguments.push(("whether there is an --output", args.output.is_some().to_string()));
     arguments.extend([("--mode", name_of(&args.mode)), ("--dtype", name_of(&args.dtype))]);
 
-    let outcome = ranks.run("moe", &arguments, |comm, setup| match args.mode {
-        Mode::Decode => decode::run(comm, setup, args, &workload),
-        Mode::Prefill => prefill::run(comm, setup, args, &workload),
+    let outcome = ranks.run("moe", &arguments, |comm, setup| {
+        comm.load_kernels(&[
+            "warpwire_harness_kernels::expert",
+            "warpwire_harness_kernels::prefill",
+        ])?;
+        match args.mode {
+            Mode::Decode => decode::run(comm, setup, args, &workload),
+            Mode::Prefill => prefill::run(comm, setup, args, &workload),
+        }
     })?;
     let Some((report, y)) = outcome else { return Ok(()) };
     if let Some(output) = output {

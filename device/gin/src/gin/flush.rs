@@ -33,11 +33,7 @@ impl Gin {
             return self
                 .wait_flushed(coop, Ticket { context: self.context, mark, _here: PhantomData });
         }
-        let ticket = self.flush_async(coop);
-        if self.comm.network && coop.is_leader() {
-            ring::let_proxy_look();
-        }
-        self.wait_flushed(coop, ticket)
+        self.wait_flushed(coop, self.flush_async(coop))
     }
 
     /// Begins a [`flush`](Self::flush) without waiting. The same group tests or awaits the ticket.

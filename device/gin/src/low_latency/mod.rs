@@ -219,15 +219,6 @@ impl<C: Coop, T: Pod> LowLatency<C, T> {
         outcome_of(self.coop.all(!block_faulted()))
     }
 
-    /// Jumps ahead to `pairs` pairs of epochs before the wrap, on the same bank. Not part of the API.
-    #[doc(hidden)]
-    #[inline(always)]
-    #[track_caller]
-    pub fn __skip_to_wrap(&mut self, pairs: u16) {
-        self.coop.sync();
-        self.enter(EPOCHS - 2 * u32::from(pairs.max(1)) + self.epoch % 2);
-    }
-
     #[inline(always)]
     #[track_caller]
     fn enter(&mut self, epoch: u32) {
@@ -236,4 +227,12 @@ impl<C: Coop, T: Pod> LowLatency<C, T> {
             self.slots.local().store(0, epoch.into());
         }
     }
+}
+
+/// Jumps ahead to `pairs` pairs of epochs before the wrap, on the same bank, so that tests can see it.
+#[inline(always)]
+#[track_caller]
+pub fn skip_to_wrap<C: Coop, T: Pod>(exchange: &mut LowLatency<C, T>, pairs: u16) {
+    exchange.coop.sync();
+    exchange.enter(EPOCHS - 2 * u32::from(pairs.max(1)) + exchange.epoch % 2);
 }

@@ -10,13 +10,8 @@ pub(super) const HEADER: usize = 4;
 
 /// What the window of a [`LowLatency`] exchange is made of. A new window is ready for use.
 #[repr(transparent)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct LowLatencySlot(u64);
-
-// SAFETY: a transparent `u64`.
-unsafe impl Zeroable for LowLatencySlot {}
-// SAFETY: as above.
-unsafe impl Pod for LowLatencySlot {}
 
 impl LowLatencySlot {
     /// How many slots an exchange needs for each member to receive `values` of `T` in an epoch.

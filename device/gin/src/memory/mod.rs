@@ -24,13 +24,8 @@ use crate::sealed::Sealed;
 
 /// Sixteen bytes that move in one access. Cast a [`Span`] or [`View`] to it.
 #[repr(C, align(16))]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct Vec16(pub [u32; 4]);
-
-// SAFETY: four `u32`s without padding.
-unsafe impl Zeroable for Vec16 {}
-// SAFETY: as above.
-unsafe impl Pod for Vec16 {}
 
 /// The local side of a put or get: a [`View`], an [`UnevenView`] or a [`Span`].
 pub trait LocalMemory<T>: Copy + Sealed {

@@ -91,15 +91,6 @@ impl ProducerMemory for RingMemory {
     }
 }
 
-/// Waits before a flush first asks the host. A read that follows a descriptor at once reaches the
-/// host right behind it, so it cannot find it complete, and the next has to wait a trip across PCIe.
-#[inline(always)]
-pub(crate) fn let_proxy_look() {
-    const HOLD_OFF_NS: u64 = 400;
-    let until = thread::now_ns() + HOLD_OFF_NS;
-    while thread::now_ns() < until {}
-}
-
 /// Posts a descriptor that needs no staging, from the calling thread. No user code runs between
 /// reserving and publishing, so only a fault, which poisons the devcomm, leaves a hole in the ring.
 #[inline(always)]

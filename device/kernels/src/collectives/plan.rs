@@ -62,18 +62,13 @@ pub struct Plan {
 
 /// What a block keeps from call to call.
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct BlockState {
     /// The payload that it has sent to other ranks.
     pub bytes_sent: u64,
     /// The bank of staging that it writes to next.
     next_bank: u64,
 }
-
-// SAFETY: two `u64`s.
-unsafe impl Zeroable for BlockState {}
-// SAFETY: as above.
-unsafe impl Pod for BlockState {}
 
 /// The memory of the collectives. Each block has its own row of `slots` and of `staging`.
 #[repr(C)]

@@ -29,7 +29,7 @@ pub enum Format {
 
 /// What one launch does.
 #[repr(transparent)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Phases(usize);
 
 #[allow(missing_docs, reason = "the names say it")]
@@ -49,7 +49,7 @@ impl Phases {
 /// They are whole words because the compiler reads some as such. A read that straddles two words of a
 /// parameter sends it to local memory.
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Layout {
     /// Ranks in the world.
     pub ranks: usize,
@@ -84,15 +84,6 @@ pub struct Layout {
     /// The least that a region must hold.
     pub region_bytes: usize,
 }
-
-// SAFETY: these two hold 64-bit numbers only.
-unsafe impl Zeroable for Layout {}
-// SAFETY: as above.
-unsafe impl Pod for Layout {}
-// SAFETY: as above.
-unsafe impl Zeroable for Phases {}
-// SAFETY: as above.
-unsafe impl Pod for Phases {}
 
 impl Layout {
     /// The sizes are experts, hidden, top-k and most tokens. Each is within its limits.

@@ -3,6 +3,7 @@
 use core::ops::Range;
 
 use warpwire_device::prelude::*;
+use warpwire_device::{Pod, Zeroable};
 
 /// The quotient and remainder of numbers below 2^32, which a GPU finds several times faster.
 #[inline(always)]
@@ -13,7 +14,7 @@ fn divide(value: usize, by: usize) -> (usize, usize) {
 
 /// A number below 2^31 that the host knows, with which dividing takes one multiplication.
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub(super) struct Divisor {
     by: usize,
     /// `2^63 / by`, rounded up.

@@ -40,19 +40,26 @@ macro_rules! kernel {
                 }
             }
 
+            unsafe extern "C" {
+                #[link_name = ::core::env!(
+                    "WARPWIRE_PTX_SYMBOL",
+                    "a crate with kernels needs a build.rs that calls warpwire_build::compile()"
+                )]
+                static __CODE: $crate::code::Code;
+            }
+
             #[$crate::launcher::linkme::distributed_slice($crate::launcher::LINKED)]
             #[linkme(crate = $crate::launcher::linkme)]
             static __KERNEL: $crate::launcher::Kernel = $crate::launcher::Kernel {
                 name: ::core::stringify!($name),
                 symbols: [$direct, $proxy, $gdaki],
-                // With the NUL, the linker keeps one copy for all kernels of the crate.
-                ptx: ::core::concat!(
-                    ::core::include_str!(::core::env!(
-                        "WARPWIRE_PTX",
-                        "a crate with kernels needs a build.rs that calls warpwire_build::compile()"
-                    )),
-                    "\0"
-                ),
+                path: ::core::concat!(::core::module_path!(), "::", ::core::stringify!($name)),
+                code: match (::core::option_env!($layout), ::core::option_env!("WARPWIRE_PTX_MISSING")) {
+                    // SAFETY: the build script has linked it in, and it never changes.
+                    (::core::option::Option::Some(_), _) => ::core::result::Result::Ok(unsafe { &__CODE }),
+                    (_, ::core::option::Option::Some(reason)) => ::core::result::Result::Err(reason),
+                    _ => ::core::result::Result::Err("only kernels in a package's library are compiled to PTX"),
+                },
                 limits: $limits,
                 bytes: ::core::mem::size_of::<__Params>(),
                 parameters: {

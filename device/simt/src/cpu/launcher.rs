@@ -7,6 +7,7 @@ use std::sync::Arc;
 #[doc(hidden)]
 pub use linkme;
 
+use crate::code::Code;
 use crate::emulator::{self, Failure, Grid};
 use crate::form::Form;
 use crate::library::Exports;
@@ -17,10 +18,12 @@ use crate::{Limits, Routes};
 pub struct Kernel {
     /// The function's name.
     pub name: &'static str,
-    /// Its entry points in `ptx`, in the order of the [`Routes`].
+    /// Its name with its crate and modules, if it is linked.
+    pub path: &'static str,
+    /// Its entry points in `code`, in the order of the [`Routes`].
     pub symbols: [&'static str; 3],
-    /// Its crate's PTX and a NUL. If the build could make none, the reason stands in its place.
-    pub ptx: &'static str,
+    /// Its crate's code for GPUs, or why it is in none.
+    pub code: Result<&'static Code, &'static str>,
     /// What it asks of a launch.
     pub limits: Limits,
     /// The size of its parameter block.
@@ -66,8 +69,7 @@ impl Kernel {
     }
 }
 
-/// Every kernel in this program. The host loads them all before it launches any, because CUDA
-/// stalls a kernel's first launch behind any kernel that is spinning.
+/// Every kernel in this program.
 #[linkme::distributed_slice]
 pub static LINKED: [Kernel];
 
@@ -99,14 +101,19 @@ unsafe impl<T: bytemuck::Pod> Arg<T> for T {
     }
 }
 
-/// The memory that a call keeps alive.
+/// What binding a call's arguments has found.
 #[derive(Clone)]
-pub struct Holds(#[doc(hidden)] pub Vec<Arc<dyn Any + Send + Sync>>);
+pub struct Holds {
+    /// The memory that the call keeps alive.
+    pub memory: Vec<Arc<dyn Any + Send + Sync>>,
+    /// Why an argument cannot be passed, if one cannot. The launch is then refused.
+    pub refusal: Option<String>,
+}
 
 impl Default for Holds {
     /// With room for those of an MoE call, whose launch would otherwise grow it three times.
     fn default() -> Self {
-        Self(Vec::with_capacity(24))
+        Self { memory: Vec::with_capacity(24), refusal: None }
     }
 }
 

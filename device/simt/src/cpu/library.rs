@@ -6,6 +6,7 @@
 use std::ffi::CStr;
 use std::mem::MaybeUninit;
 
+use crate::code::Code;
 use crate::emulator::{Failure, FailureKind, Grid};
 use crate::form::Kind;
 use crate::launcher::{Emulate, Kernel, LINKED};
@@ -33,7 +34,9 @@ struct Text(*const u8, usize);
 struct Entry {
     name: Text,
     symbols: [Text; 3],
-    ptx: Text,
+    code: Option<&'static Code>,
+    /// Why there is none.
+    missing: Text,
     limits: Limits,
     bytes: usize,
     parameters: usize,
@@ -109,11 +112,13 @@ impl Exports {
             let mut out = MaybeUninit::uninit();
             // SAFETY: it is filled if there is such a kernel, with the library's constants.
             (self.kernel)(index, &mut out).then(|| unsafe {
-                let Entry { name, symbols, ptx, limits, bytes, parameters } = out.assume_init();
+                let Entry { name, symbols, code, missing, limits, bytes, parameters } =
+                    out.assume_init();
                 let kernel = Kernel {
                     name: name.get(),
                     symbols: symbols.map(|symbol| symbol.get()),
-                    ptx: ptx.get(),
+                    path: name.get(),
+                    code: code.ok_or(missing.get()),
                     limits,
                     bytes,
                     parameters: &[],
@@ -153,7 +158,8 @@ extern "C" fn kernel(index: usize, out: &mut MaybeUninit<Entry>) -> bool {
     let entry = LINKED.get(index).map(|kernel| Entry {
         name: Text::of(kernel.name),
         symbols: kernel.symbols.map(Text::of),
-        ptx: Text::of(kernel.ptx),
+        code: kernel.code.ok(),
+        missing: Text::of(kernel.code.err().unwrap_or_default()),
         limits: kernel.limits,
         bytes: kernel.bytes,
         parameters: kernel.parameters.len(),

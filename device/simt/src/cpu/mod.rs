@@ -2,6 +2,7 @@
 
 pub mod atomic;
 pub mod bulk;
+pub mod code;
 pub mod emulator;
 mod entry;
 pub mod float;

@@ -9,13 +9,8 @@ use super::thread::keep_rolled;
 const IN_FLIGHT: usize = 4;
 
 #[repr(C, align(16))]
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Pod, Zeroable)]
 struct Wide([u32; 4]);
-
-// SAFETY: four `u32`s without padding.
-unsafe impl Zeroable for Wide {}
-// SAFETY: as above.
-unsafe impl Pod for Wide {}
 
 /// Does the part of a copy that falls to thread `rank` of `threads`. It does not synchronise.
 ///

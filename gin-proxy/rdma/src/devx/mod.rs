@@ -69,7 +69,7 @@ fn explain(cause: io::Error, answer: &[u8]) -> io::Error {
     let (status, syndrome) = (fields::STATUS.get(answer), fields::SYNDROME.get(answer));
     let message =
         format!("{cause}; the firmware's status is {status:#x}, and its syndrome {syndrome:#x}");
-    if status == 0 { cause } else { io::Error::new(cause.kind(), message) }
+    if status == 0 { cause } else { crate::explained(message, cause) }
 }
 
 impl Drop for Object {

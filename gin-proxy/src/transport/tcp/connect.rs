@@ -88,10 +88,17 @@ pub fn dial(
     for address in addresses {
         match attempt(address, patience) {
             Ok(socket) => return Ok(socket),
-            Err(cause) => failures.push(format!("{address}: {cause}")),
+            Err(cause) => failures.push((address.to_string(), cause)),
         }
     }
-    Err(io::Error::other(format!("tried {}", failures.join("; "))))
+    Err(all_failed(failures))
+}
+
+/// Lists what was tried, and keeps the last error as the source.
+fn all_failed(mut failures: Vec<(String, io::Error)>) -> io::Error {
+    let tried = Vec::from_iter(failures.iter().map(|(what, cause)| format!("{what}: {cause}")));
+    let last = failures.pop().map_or(io::ErrorKind::NotFound.into(), |(_, cause)| cause);
+    warpwire_rdma::explained(format!("tried {}", tried.join("; ")), last)
 }
 
 /// A rank's listeners, which are open only during set-up.
@@ -109,11 +116,11 @@ impl Listeners {
             });
             match opened {
                 Ok(listener) => listeners.push(listener),
-                Err(cause) => failures.push(format!("{name} {address}: {cause}")),
+                Err(cause) => failures.push((format!("{name} {address}"), cause)),
             }
         }
         if listeners.is_empty() {
-            return Err(io::Error::other(format!("tried {}", failures.join("; "))));
+            return Err(all_failed(failures));
         }
         Ok(Self(listeners))
     }

@@ -166,7 +166,7 @@ fn the_remote_side_is_checked_against_the_peers_own_size() {
     rig.submit(&[store(1, 504), store(1, 512), store(0, 1016), store(2, 4088), add]);
     assert_eq!((rig.transport.work().len(), rig.ring.completed()), (5, rig.next));
 
-    // Each follows one like it, so the short check sees it first.
+    // Each follows a good one that is like it.
     let add = Descriptor { peer: 1, ..signal(strong(at(7, 520), 1)) };
     for wrong in [store(1, 513), store(0, 1017), store(2, 4089), add] {
         assert_refused(false, "outside window 7", |rig| {

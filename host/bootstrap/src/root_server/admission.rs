@@ -40,7 +40,9 @@ pub(super) fn welcome(
 
 /// In place of a bootstrap root: gives `cause` to the other ranks, one at a time, as far as they come soon.
 pub(crate) fn turn_away(listener: &TcpListener, size: usize, key: Key, cause: &Error) {
-    let fatal = FromRoot::Fatal(error!(PeerFailed, "`connect` failed on rank 0: {cause}"));
+    let fatal = FromRoot::Fatal(
+        error!(PeerFailed, source: cause.clone(), "`connect` failed on rank 0: {cause}"),
+    );
     let tell = || {
         listener.set_nonblocking(true)?;
         let (socket, _) = listener.accept()?;

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use bytemuck::Pod;
 use warpwire_bootstrap::{Result, ensure};
+use warpwire_simt::Routes;
 
 use self::lineage::Lineage;
 use crate::identity::element_name;
@@ -47,6 +48,11 @@ impl Deref for Member {
 }
 
 impl Member {
+    /// Which variant of each kernel runs.
+    pub(crate) fn routes(&self) -> Routes {
+        self.network.as_ref().map_or(Routes::Direct, |network| network.net_config.routes())
+    }
+
     pub(crate) fn route(&self, peer: usize) -> Route {
         let mapped = self.topology.direct.binary_search(&peer).is_ok();
         let network =

@@ -6,7 +6,7 @@ use std::fmt::Display;
 use std::path::Path;
 
 use libloading::Library;
-use warpwire_bootstrap::{Error, Result, error, variables};
+use warpwire_bootstrap::{Error, ErrorCode, Result, error, variables, with_code};
 
 use super::sys::CUresult;
 
@@ -23,6 +23,12 @@ pub(super) fn start() -> Result<(u32, u32)> {
     // The driver's threads run its code, so it is never unloaded.
     let library: &Library = Box::leak(Box::new(open()?));
     let lacks = |cause| broken(words(&cause));
+    let failed = |call: &str, code| {
+        with_code(
+            broken(format!("{call} failed with {}", name_of(library, code))),
+            ErrorCode::Cuda(code),
+        )
+    };
     // SAFETY: these are the functions' signatures in cuda.h, and the pointers are to live variables.
     let version = unsafe {
         let init = library.get::<unsafe extern "C" fn(c_uint) -> u32>(b"cuInit").map_err(lacks)?;
@@ -30,16 +36,13 @@ pub(super) fn start() -> Result<(u32, u32)> {
             0 => {}
             NO_DEVICE => return Err(absent("the driver shows none")),
             STUB => return Err(no_driver("the libcuda that was found is the toolkit's stub")),
-            code => return Err(broken(format!("cuInit failed with {}", name_of(library, code)))),
+            code => return Err(failed("cuInit", code)),
         }
         let ask = library.get::<unsafe extern "C" fn(*mut c_int) -> u32>(b"cuDriverGetVersion");
         let mut version = 0;
         match ask.map_err(lacks)?(&raw mut version) {
             0 => version.cast_unsigned(),
-            code => {
-                let name = name_of(library, code);
-                return Err(broken(format!("cuDriverGetVersion failed with {name}")));
-            }
+            code => return Err(failed("cuDriverGetVersion", code)),
         }
     };
     let (major, minor) = (version / 1000, version % 1000 / 10);

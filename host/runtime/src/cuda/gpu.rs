@@ -1,18 +1,15 @@
 //! The GPUs of this machine.
 
-use std::collections::HashMap;
 use std::ffi::CStr;
 use std::sync::OnceLock;
 
 use parking_lot::Mutex;
 use sys::CUdevice_attribute::*;
-use warpwire_bootstrap::{Result, ensure, error, variables, warn_once};
-use warpwire_simt::Routes;
-use warpwire_simt::launcher::{Emulate, Kernel, LINKED};
+use warpwire_bootstrap::{Result, ensure, error, variables, warn_once, with_source};
 
 use super::current::Current;
-use super::module::Modules;
-use super::{Function, Handle, cu, cu_get, driver, retire, sys};
+use super::loader::Loader;
+use super::{Handle, cu, cu_get, driver, retire, sys};
 
 /// What a GPU is.
 #[derive(Clone, Debug)]
@@ -46,7 +43,7 @@ pub fn gpus() -> Result<&'static [GpuInfo]> {
     static GPUS: OnceLock<Result<Vec<GpuInfo>>> = OnceLock::new();
     let found = GPUS.get_or_init(|| match list(driver::start()?) {
         Ok(gpus) if gpus.is_empty() => Err(driver::absent("the driver shows none")),
-        listed => listed.map_err(driver::broken),
+        listed => listed.map_err(|cause| with_source(driver::broken(&cause), cause)),
     });
     found.as_deref().map_err(Clone::clone)
 }
@@ -87,10 +84,7 @@ pub(crate) struct Gpu {
     pub(crate) info: GpuInfo,
     context: Handle<sys::CUctx_st>,
     process: warpwire_task::fork::Process,
-    /// For each of the [`Routes`].
-    modules: [OnceLock<Modules>; 3],
-    /// By the address of a library's exports, and the routes.
-    libraries: Mutex<HashMap<(usize, usize), Modules>>,
+    pub(super) loader: Loader,
     /// For zeroing and filling new memory, so that set-up never waits behind a kernel.
     service: OnceLock<Handle<sys::CUstream_st>>,
     /// Streams are reused, because each new one may come to share a hardware queue with a rank's.
@@ -98,6 +92,12 @@ pub(crate) struct Gpu {
 }
 
 static OPEN: Mutex<Vec<&'static Gpu>> = Mutex::new(Vec::new());
+
+impl std::fmt::Display for Gpu {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "GPU {} ({})", self.info.ordinal, self.info.name)
+    }
+}
 
 impl PartialEq for Gpu {
     fn eq(&self, other: &Self) -> bool {
@@ -118,14 +118,14 @@ impl Gpu {
             return Ok(gpu);
         }
         let info = all[ordinal].clone();
+        let loader = Loader::new(&info)?;
         // SAFETY: the handle is a device's.
         let context = Handle(unsafe { cu_get!(cuDevicePrimaryCtxRetain(info.handle)) }?);
         let gpu = Self {
             info,
             context,
             process: warpwire_task::fork::Process::current(),
-            modules: Default::default(),
-            libraries: Mutex::default(),
+            loader,
             service: OnceLock::new(),
             spare_streams: Mutex::default(),
         };
@@ -161,26 +161,6 @@ impl Gpu {
         // SAFETY: the context is current.
         unsafe { cu!(cuMemGetInfo_v2(&raw mut free, &raw mut total)) }?;
         Ok(total - free)
-    }
-
-    /// Compiles and loads one variant of every kernel, unless that has been done.
-    pub(crate) fn load_kernels(&self, routes: Routes) -> &Modules {
-        self.modules[routes as usize].get_or_init(|| Modules::load(self, routes, LINKED.iter()))
-    }
-
-    pub(crate) fn function(&self, kernel: &'static Kernel, routes: Routes) -> Result<Function> {
-        let Emulate::Loaded(exports, _) = kernel.emulate else {
-            return self.load_kernels(routes).function(kernel);
-        };
-        let key = (std::ptr::from_ref(exports).addr(), routes as usize);
-        let load = || {
-            Modules::load(
-                self,
-                routes,
-                crate::cuda::libraries::kernels(exports).iter().map(|one| &one.0),
-            )
-        };
-        self.libraries.lock().entry(key).or_insert_with(load).function(kernel)
     }
 
     /// Why this GPU cannot map another's memory and add to it atomically, if it cannot.

@@ -5,7 +5,8 @@ mod current;
 mod driver;
 mod event;
 mod gpu;
-pub(crate) mod libraries;
+mod images;
+mod loader;
 mod module;
 pub(crate) mod mps;
 pub(crate) mod retire;
@@ -17,7 +18,7 @@ pub(crate) use event::Event;
 pub(crate) use gpu::Gpu;
 pub use gpu::{GpuInfo, gpus};
 pub(crate) use module::Function;
-use warpwire_bootstrap::{Result, error};
+use warpwire_bootstrap::{ErrorCode, Result, error, with_code};
 
 /// Calls the driver, and names the call in its error. It needs an `unsafe` block around it.
 macro_rules! cu {
@@ -38,7 +39,10 @@ pub(crate) use {cu, cu_get};
 pub(crate) fn check(call: &str, result: sys::CUresult) -> Result<()> {
     match result {
         sys::CUresult::CUDA_SUCCESS => Ok(()),
-        failure => Err(error!(System, "{call} failed with {}", name_of(failure))),
+        failure => {
+            let error = error!(System, "{call} failed with {}", name_of(failure));
+            Err(with_code(error, ErrorCode::Cuda(failure as u32)))
+        }
     }
 }
 

@@ -185,3 +185,15 @@ pub(crate) fn is_idle(stream: Handle<sys::CUstream_st>) -> bool {
     // SAFETY: tracked streams are valid. Querying one that is being captured would spoil its graph.
     !is_capturing(stream) && unsafe { sys::cuStreamQuery(stream.0) } == sys::CUresult::CUDA_SUCCESS
 }
+
+/// Whether any stream that we know of has work on `gpu`. One that is being captured has none.
+pub(crate) fn is_busy(gpu: &Gpu) -> bool {
+    let _current = gpu.enter();
+    let is_busy = |(on, work): &(&Gpu, Work)| match *work {
+        _ if *on != gpu => false,
+        Work::Stream(stream) => !is_capturing(stream) && !is_idle(stream),
+        // SAFETY: the event lives as long as its entry.
+        Work::Event(event) => unsafe { cu!(cuEventQuery(event.0)) }.is_err(),
+    };
+    WORK.lock().iter().any(is_busy)
+}

@@ -7,7 +7,6 @@ use std::sync::Arc;
 
 use warpwire_abi::{CommHeader, Members};
 use warpwire_bootstrap::Result;
-use warpwire_simt::Routes;
 
 use crate::communicator::Communicator;
 use crate::deadline::Deadline;
@@ -88,10 +87,7 @@ impl Communicator {
         let resources = Resources {
             header,
             status,
-            routes: rank
-                .network
-                .as_ref()
-                .map_or(Routes::Direct, |network| network.net_config.routes()),
+            routes: rank.routes(),
             emulation: Emulation { workers, lanes, seed: rank.seed },
             holds: on_fault == OnFault::Exit,
             version,

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use warpwire_bootstrap as bootstrap;
@@ -54,12 +54,6 @@ impl Builder {
     /// The deadline of waits and collective calls. The default is `WARPWIRE_TIMEOUT_MS`, or 30 s.
     pub fn timeout(self, timeout: Duration) -> Self {
         self.set(settings::TIMEOUT_MS.0.name, settings::Milliseconds(timeout))
-    }
-
-    /// Has timeouts name `argument` as the way to wait longer. Not part of the API.
-    #[doc(hidden)]
-    pub fn __timeout_argument(self, argument: &str) -> Self {
-        Self { timeout_argument: Some(argument.to_owned()), ..self }
     }
 
     /// Treats the ranks as this many hosts, as evenly as they divide. Ranks of different hosts do
@@ -114,21 +108,6 @@ impl Builder {
     /// The settings that connecting now would use.
     pub fn settings(&self) -> Settings {
         self.given.over_env()
-    }
-
-    /// Makes the emulator stage its network transfers as a GPU has to. Not part of the API.
-    #[doc(hidden)]
-    pub fn __staged(mut self) -> Self {
-        self.network.staged = true;
-        self
-    }
-
-    /// Gives the proxy a transport that sends nothing, to measure its ring. `tally` gets the count
-    /// and the sum of the values put. Not part of the API.
-    #[doc(hidden)]
-    pub fn __discard(mut self, tally: Arc<[AtomicU64; 2]>) -> Self {
-        self.network.discard = Some(tally);
-        self
     }
 
     /// Joins `job` over TCP.
@@ -234,4 +213,9 @@ impl Builder {
         let link = link(deadline.span).map_err(|cause| deadline.advise(cause))?;
         config.found(link, None)
     }
+}
+
+/// Has timeouts name `argument`, of a layer above, as the way to wait longer.
+pub fn timeout_argument(builder: Builder, argument: &str) -> Builder {
+    Builder { timeout_argument: Some(argument.to_owned()), ..builder }
 }

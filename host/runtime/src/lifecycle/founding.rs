@@ -5,6 +5,7 @@ use std::sync::atomic::AtomicU64;
 
 use warpwire_bootstrap as bootstrap;
 use warpwire_bootstrap::{ErrorKind, Link, Mailbox, RecoveryListener, Result, ensure};
+use warpwire_simt::Routes;
 
 use super::route_choice;
 use crate::collective::CollectiveCall;
@@ -14,6 +15,7 @@ use crate::control::Control;
 use crate::cuda;
 use crate::deadline::Deadline;
 use crate::inspector::{self, Outputs};
+use crate::loading;
 use crate::rank::Rank;
 use crate::settings::{self, DeviceKind, SettingSource, Settings};
 use crate::topology::{self, Place, Wishes};
@@ -76,6 +78,11 @@ impl RankConfig {
         let ordinal = kept.map(|gpu| gpu.ordinal).or(self.gpu);
         let wishes = Wishes { kind, ordinal, share: self.share };
         let (device, topology) = topology::discover(&mut call, me, places, wishes, &net_config)?;
+        if let Some(gpu) = device.gpu() {
+            let network = topology.direct.len() < size || net_config.for_all();
+            let routes = if network { net_config.routes() } else { Routes::Direct };
+            loading::at_connect(&mut call, gpu, routes, topology.threads_on_device(me))?;
+        }
         let kept = self.parent.as_ref().map(|parent| &parent.outputs);
         let outputs = Outputs::agree(&mut call, (me, &topology), &settings, kept)?;
         drop(call);
@@ -84,7 +91,9 @@ impl RankConfig {
         tracing::debug!(rank = me, size, %device, direct = ?topology.direct, "connected");
         let lineage =
             Lineage { config: self, roster, parent_ranks, aborts: AtomicU64::new(0), outputs };
-        let rank = Rank { id, control, mailbox, device, topology, seed, settings };
+        let max_shared_bytes = settings.read(&settings::SHARED_BYTES)?.unwrap_or(usize::MAX);
+        let rank =
+            Rank { id, control, mailbox, device, topology, seed, max_shared_bytes, settings };
         let member = Member { network: None, inspector: None, rank, lineage };
         let mut member = route_choice::establish(member, &net_config)?;
         member.inspector =

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use warpwire_bootstrap::{Error, Result, error, new_error, warn_once};
+use warpwire_bootstrap::{Error, Result, error, reword, warn_once};
 use warpwire_kernels::preflight::{THREADS, WORDS, preflight};
 
 use crate::communicator::{Communicator, Member};
@@ -40,7 +40,7 @@ pub(super) fn establish(mut rank: Member, net_config: &NetworkConfig) -> Result<
     NEEDED.store(true, Ordering::Relaxed);
     let registry = Registry::new(&rank.control);
     // GDAKI is not tried unasked, since it has never run on a real NIC.
-    if net_config.net.is_none() && apart && net_config.discard.is_none() {
+    if net_config.net.is_none() && apart {
         match attempt(rank, net_config, Route::Verbs, &registry, true) {
             Ok(rank) => return Ok(rank),
             Err(failed) => {
@@ -120,9 +120,7 @@ fn attempt(
         Err(cause) => return Err(failed(rank, cause)),
     }
     let rank = Arc::new(rank);
-    // A transport that sends nothing cannot pass.
-    let outcome =
-        if net_config.discard.is_some() { Ok(()) } else { trial(&Communicator(rank.clone())) };
+    let outcome = trial(&Communicator(rank.clone()));
     let mut rank = Arc::into_inner(rank).expect("the trial keeps no handle");
     if let Err(cause) = outcome {
         rank.network = None;
@@ -133,7 +131,7 @@ fn attempt(
 }
 
 fn unusable(route: Route, cause: &Error) -> Error {
-    new_error(cause.kind(), format!("the {route} route does not work: {cause}"))
+    reword(cause.clone(), |cause| format!("the {route} route does not work: {cause}"))
 }
 
 /// Collective: each rank puts to, signals and gets from every other.

@@ -98,7 +98,7 @@ impl<T: Pod> Buffer<T> {
 // SAFETY: `Span` is `repr(C)`, and `holds` gets its memory.
 unsafe impl<T: Pod> Arg<Span<T>> for &Buffer<T> {
     unsafe fn bind(self, holds: &mut Holds) -> Span<T> {
-        holds.0.push(self.memory.clone());
+        holds.memory.push(self.memory.clone());
         self.span()
     }
 }

@@ -181,7 +181,9 @@ impl Mapping {
                         Device::Cuda(_) => vmm::unmap(address, part.bytes),
                     }
                 }
-                .map_err(|cause| error!(System, "cannot give memory back: {cause}"))?;
+                .map_err(
+                    |cause| error!(System, source: cause, "cannot give memory back: {cause}"),
+                )?;
                 *mapped = false;
             }
         }

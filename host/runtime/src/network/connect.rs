@@ -10,6 +10,7 @@ use serde::de::DeserializeOwned;
 use warpwire_bootstrap as bootstrap;
 use warpwire_bootstrap::{OrCannot, Result, Token};
 use warpwire_proxy::transport::tcp::{self, Greeting, Listeners};
+use warpwire_rdma::explained;
 
 use super::NetworkConfig;
 use crate::collective::CollectiveCall;
@@ -78,8 +79,8 @@ pub(super) fn all_peers<A: Serialize + DeserializeOwned, S: Send>(
                 let due = warpwire_task::clock::Instant::now() + control.deadline.span;
                 let socket = dial(peer, &mut offers[peer].0, greeting, &key).map_err(|cause| {
                     match due.remaining().is_zero() {
-                        true => format!("{cause}; {}", control.deadline.advice()),
-                        false => cause.to_string(),
+                        true => explained(format!("{cause}; {}", control.deadline.advice()), cause),
+                        false => cause,
                     }
                 });
                 let socket = socket.cannot(format_args!("connect rank {me} to rank {peer}"))?;

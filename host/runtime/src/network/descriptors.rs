@@ -12,7 +12,7 @@ pub(crate) fn make_room(rank: &Rank, net_config: &NetworkConfig, route: Route) -
     // A rank's connection to itself has two ends.
     let peers =
         teams.iter().map(|direct| if net_config.for_all() { size + 1 } else { size - direct });
-    let peers = if net_config.discard.is_some() { 0 } else { peers.sum() };
+    let peers: usize = peers.sum();
     let sockets = match route {
         Route::Tcp => net_config.threads * net_config.substreams,
         Route::Verbs | Route::VerbsSoft => net_config.threads,

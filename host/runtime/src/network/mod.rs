@@ -22,8 +22,8 @@ pub(crate) use registration::{Registered, Registry};
 pub(crate) use softnic::soft_nic_is_blocked;
 use warpwire_abi::{Proxy, ReceiveRingLayout, ReceiveRingState};
 use warpwire_bootstrap::{OrCannot, Result, error};
+use warpwire_proxy::transport::Chaos;
 use warpwire_proxy::transport::tcp::{SUBSTREAM_STAGING_BYTES, Socket, Tcp};
-use warpwire_proxy::transport::{Chaos, Discard};
 use warpwire_proxy::{Engine, ReceiveRing, Transport};
 use warpwire_rdma::Nic;
 
@@ -44,7 +44,7 @@ const CROWDED_ALERT: Duration = Duration::from_micros(50);
 
 pub(crate) struct Network {
     /// Dropped first, because sending what is left can need the progress kernel.
-    engines: Vec<Engine>,
+    pub(crate) engines: Vec<Engine>,
     _progress: Option<ProgressKernel>,
     gdaki: Option<Gdaki>,
     registry: Arc<Registry>,
@@ -78,7 +78,7 @@ impl Network {
             if net_config.for_all() { 0 } else { direct[direct.len() - 1] + 1 - direct[0] } as u32;
         let peers = (0..rank.control.link.size)
             .filter(|peer| net_config.for_all() || direct.binary_search(peer).is_err());
-        let peers: Vec<_> = peers.filter(|_| net_config.discard.is_none()).collect();
+        let peers: Vec<_> = peers.collect();
         let mut network = Self {
             engines: Vec::new(),
             _progress: None,
@@ -131,10 +131,6 @@ impl Network {
         let start = || {
             let receive_ring = self.open_receive_ring()?;
             for sockets in sockets {
-                if let Some(tally) = self.net_config.discard.clone() {
-                    self.spawn(Discard::new(tally), rank)?;
-                    continue;
-                }
                 let (size, windows) = (rank.control.link.size, self.registry.windows.clone());
                 let spare_cores = self.has_spare_cores(rank);
                 let tcp = Tcp::new(
@@ -183,20 +179,18 @@ impl Network {
 
     /// Starts the next engine, in chaos mode if the configuration says so.
     fn spawn(&mut self, transport: impl Transport, rank: &Rank) -> Result<()> {
+        let which = rank.control.link.rank << 8 | self.engines.len();
+        self.engines.push(match self.net_config.chaos {
+            Some(seed) => self.engine(Chaos::new(transport, seed << 24 ^ which as u64), rank),
+            None => self.engine(transport, rank),
+        }?);
+        Ok(())
+    }
+
+    pub(crate) fn engine(&self, transport: impl Transport, rank: &Rank) -> Result<Engine> {
         let (losses, windows) = (self.losses.clone(), self.registry.windows.clone());
         let lost = move |peer: usize, cause: Option<&str>| losses.lose(peer, cause);
-        let (alert, which) = (self.alert(rank), rank.control.link.rank << 8 | self.engines.len());
-        let engine = match self.net_config.chaos.filter(|_| self.net_config.discard.is_none()) {
-            Some(seed) => Engine::spawn(
-                Chaos::new(transport, seed << 24 ^ which as u64),
-                windows,
-                alert,
-                lost,
-            ),
-            None => Engine::spawn(transport, windows, alert, lost),
-        };
-        self.engines.push(engine.cannot("start the proxy's thread")?);
-        Ok(())
+        Engine::spawn(transport, windows, self.alert(rank), lost).cannot("start the proxy's thread")
     }
 
     /// A kernel is about to start.

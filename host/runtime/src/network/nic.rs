@@ -47,7 +47,7 @@ pub(crate) fn open(rank: &Rank, route: Route) -> Result<Option<Arc<Nic>>> {
 }
 
 fn unavailable(cause: io::Error) -> warpwire_bootstrap::Error {
-    error!(Unavailable, "{cause}")
+    error!(Unavailable, source: cause, "{cause}")
 }
 
 fn library(settings: &Settings, route: Route, device: Device) -> Result<Api> {

@@ -65,6 +65,7 @@ impl RmaBuilder {
             .expect("number of signals", signals)
             .all_ok(prepare())?;
         let devcomm = comm.devcomm(requirements.signals(signals * comm.size()).barriers(1))?;
+        comm.load_kernels(&["warpwire_kernels::rma"])?;
         let (sequence, waits) = (Sequence::new(comm), Default::default());
         Ok(Rma { devcomm, signals, sms: sms.min(comm.sms()), nothing, sequence, waits })
     }

@@ -9,7 +9,7 @@ use warpwire_proxy::transport::tcp::InterfaceFilter;
 use warpwire_rdma::NicFilter;
 
 use super::declared::{Spec, declare};
-use super::types::{DeviceKind, DoorbellMode, Milliseconds, OnFault, OrAuto};
+use super::types::{Always, Arch, DeviceKind, DoorbellMode, Milliseconds, OnFault, OrAuto};
 use crate::route::Route;
 
 declare! {
@@ -20,6 +20,8 @@ declare! {
     /// What follows a kernel's fault on a stream that another library can reach. With `exit`, the stream
     /// stops there, and the process ends unless it waits for the stream through warpwire within a second.
     ON_FAULT: OnFault = Spec::of("exit or continue").default("exit");
+    /// The most shared memory that a block may have. 101376 gives any GPU, or the emulator, the limit of an L40S.
+    SHARED_BYTES: usize = Spec::between(48 << 10, 1 << 20).otherwise("the GPU's");
 
     /// This process's rank.
     RANK: usize = Spec::between(0, MAX_RANKS - 1).otherwise(FROM_LAUNCHER).environment_only();
@@ -43,6 +45,9 @@ declare! {
     PROXY_THREADS: usize = Spec::between(1, 64).default("1").shared();
     /// Sockets to each peer, for each proxy thread.
     TCP_SOCKETS: usize = Spec::between(1, 17).otherwise("5; 3 on the emulator").shared();
+    /// With `always`, the proxy's transfers pass through pinned staging even where the NIC, or on the
+    /// emulator the CPU, could reach the windows. It turns GPUDirect RDMA off for the verbs route.
+    STAGING: OrAuto<Always> = Spec::of("auto or always").default("auto");
     /// The staging of each devcomm: pinned, or with GDAKI on the GPU.
     STAGING_BYTES: usize = Spec::between(8 << 10, 1 << 30).default("8388608");
 
@@ -95,8 +100,12 @@ declare! {
     /// How often the inspector writes its files. It also does at close.
     INSPECTOR_INTERVAL_MS: Milliseconds = Spec::of("milliseconds").default("10000");
 
-    /// At build time: the architecture of every crate's PTX.
-    ARCH: String = Spec::of("sm_80 or sm_90").otherwise("the build script's").environment_only();
+    /// At build time: the one architecture for which every crate makes PTX. At run time, `sm_80` makes a later
+    /// GPU run the code of an A100.
+    ARCH: Arch = Spec::of("sm_80 or sm_90").otherwise("both").environment_only();
+    /// At build time: the architectures to make cubins for, as in `sm_90,sm_100`, or `none`. `auto` is sm_80,
+    /// sm_90, sm_100 and sm_120, if ptxas is installed.
+    CUBINS: String = Spec::of("auto, none or a list").default("auto").environment_only();
     /// At build time: rust-src's `library` folder.
     RUST_SRC: PathBuf = Spec::of("path").otherwise("the toolchain's").environment_only();
 }

@@ -119,3 +119,29 @@ impl FromStr for DoorbellMode {
         }
     }
 }
+
+/// The word `always`.
+pub(crate) struct Always;
+
+impl FromStr for Always {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        (text == "always").then_some(Self).ok_or("it can be auto or always")
+    }
+}
+
+/// An architecture that PTX is made for: 80 for `sm_80`.
+pub(crate) struct Arch(pub(crate) u32);
+
+impl FromStr for Arch {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text {
+            "sm_80" => Ok(Self(80)),
+            "sm_90" => Ok(Self(90)),
+            _ => Err("it can be sm_80, sm_90 or both"),
+        }
+    }
+}

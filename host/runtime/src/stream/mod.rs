@@ -82,10 +82,7 @@ impl Stream {
     fn new(rank: &Rank, queue: Queue) -> Self {
         static MADE: AtomicU64 = AtomicU64::new(0);
         let (id, owner) = (MADE.fetch_add(1, Ordering::Relaxed), Arc::downgrade(&rank.control));
-        let places = &rank.topology.places;
-        let is_thread =
-            |one: &&usize| places[**one].process == places[rank.control.link.rank].process;
-        let threads = rank.topology.sharers.iter().filter(is_thread).count();
+        let threads = rank.topology.threads_on_device(rank.control.link.rank);
         let list = |queue: &cuda::CudaQueue| {
             Listing::new(queue.gpu, (id, queue.handle), rank.mailbox.name, threads > 1)
         };

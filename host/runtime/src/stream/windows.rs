@@ -14,7 +14,7 @@ use crate::window::Registration;
 
 /// The windows among what `call` holds, whether as views or as spans.
 pub(super) fn of(call: &Call) -> Vec<Arc<Residency>> {
-    let memory = call.holds().0.iter().filter_map(|held| match held.downcast_ref() {
+    let memory = call.holds().memory.iter().filter_map(|held| match held.downcast_ref() {
         Some(Registration { memory, .. }) => Some(&*memory.own),
         None => held.downcast_ref::<Memory>(),
     });

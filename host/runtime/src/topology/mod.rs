@@ -5,7 +5,6 @@ pub(crate) mod lanes;
 use serde::{Deserialize, Serialize};
 use warpwire_bootstrap as bootstrap;
 use warpwire_bootstrap::{Result, Token, warn_once};
-use warpwire_simt::Routes;
 
 use crate::collective::CollectiveCall;
 use crate::cuda::{self, Gpu};
@@ -142,9 +141,7 @@ pub(crate) fn discover(
             on_device.len(),
             on_device.iter().copied().filter(in_process).count(),
             network,
-        )?;
-        gpu.load_kernels(if network { net_config.routes() } else { Routes::Direct });
-        Ok(())
+        )
     });
     let progress =
         if network && net_config.staged { warpwire_kernels::progress::THREADS } else { 0 };
@@ -182,6 +179,12 @@ pub(crate) fn discover(
 }
 
 impl Topology {
+    /// How many ranks of `me`'s process use its device, itself included.
+    pub(crate) fn threads_on_device(&self, me: usize) -> usize {
+        let is_thread = |rank: &&usize| self.places[**rank].process == self.places[me].process;
+        self.sharers.iter().filter(is_thread).count()
+    }
+
     pub(crate) fn share(&self) -> Share {
         Share { on_device: self.on_device, sms: self.sms, lanes: self.lanes, cores: self.cores }
     }

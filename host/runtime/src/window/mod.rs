@@ -13,7 +13,7 @@ pub use builder::WindowBuilder;
 use bytemuck::Pod;
 pub(crate) use registration::{Offloaded, Registration};
 pub use usage::WindowMemory;
-use warpwire_bootstrap::{Result, ensure, error};
+use warpwire_bootstrap::{Result, ensure};
 use warpwire_device::{SignalCell, UnevenView, View};
 use warpwire_simt::launcher::{Arg, Holds};
 
@@ -119,8 +119,7 @@ impl<T: Pod> Window<T> {
         if TypeId::of::<T>() == TypeId::of::<SignalCell>()
             && self.segments().iter().any(|segment| segment.location == Location::Host)
         {
-            let refusal = error!(Invalid, "the signals of {self:?} lie in a host segment");
-            holds.0.push(Arc::new(refusal));
+            holds.refusal = Some(format!("the signals of {self:?} lie in a host segment"));
         }
     }
 
@@ -136,7 +135,7 @@ impl<T: Pod> Window<T> {
     /// # Safety
     /// As for `Arg::bind`. The kernel touches only those of `places` that a rank has.
     unsafe fn view(&self, places: &Buffer<T>, holds: &mut Holds) -> View<T> {
-        holds.0.push(self.registration.clone());
+        holds.memory.push(self.registration.clone());
         // SAFETY: that is the window's table, and the caller guarantees the rest.
         unsafe { View::__new(self.registration.tables()[0], places.offset, places.span()) }
     }
@@ -149,9 +148,7 @@ unsafe impl<T: Pod> Arg<View<T>> for &Window<T> {
         if self.bytes().end > common
             && let Some(cause) = (0..self.comm.size()).find_map(|rank| self.check_on(rank).err())
         {
-            // The launch finds this, and refuses.
-            let refusal = error!(Invalid, "{cause}; slice it, or take it as an UnevenView");
-            holds.0.push(Arc::new(refusal));
+            holds.refusal = Some(format!("{cause}; slice it, or take it as an UnevenView"));
         }
         self.refuse_host_signals(holds);
         // SAFETY: every rank has these.

@@ -81,6 +81,7 @@ impl PrefillBuilder {
         )?;
         let exchange = Exchange::new(comm, shape, &hosts);
         let exchange = layer::begin(comm, "Prefill::new").all_ok(exchange)?;
+        comm.load_kernels(&["warpwire_kernels::moe::prefill"])?;
         let (sequence, routed) = (Sequence::new(comm), AtomicU64::new(0));
         Ok(Prefill { devcomm, exchange, sequence, hosts, shape: self.shape, routed })
     }

@@ -197,26 +197,7 @@ impl Prefill {
         x: &Buffer<T>,
         rows: &Buffer<T>,
     ) -> Result<()> {
-        self.__dispatch_as(stream, routing, (&element_name::<T>(), width), x, rows)
-    }
-
-    /// Like [`dispatch`](Self::dispatch), for elements that stand for the type called `element`. Not
-    /// part of the API.
-    #[doc(hidden)]
-    pub fn __dispatch_as<T: Pod>(
-        &self,
-        stream: &Stream,
-        routing: &Routing,
-        (element, width): (&str, usize),
-        x: &Buffer<T>,
-        rows: &Buffer<T>,
-    ) -> Result<()> {
-        self.launch(stream, MOVING, || {
-            let transfer =
-                self.transfer(Kind::Dispatch(element), routing, width, ("x", x), ("rows", rows))?;
-            let (x, rows, none) = (x.cast()?, rows.cast()?, self.exchange.staging.slice(..0)?);
-            Ok(kernels::dispatch(&self.exchange, &routing.routes, transfer, &x, &rows, &none))
-        })
+        dispatch_as(self, stream, routing, (&element_name::<T>(), width), x, rows)
     }
 
     /// Like [`dispatch`](Self::dispatch), into the same part of a window on every rank. Senders write
@@ -291,8 +272,14 @@ impl Prefill {
     ) -> Result<()> {
         // More lanes would only cost the emulator time.
         let threads = if self.devcomm.comm().gpu().is_some() { threads } else { 64 };
-        let grid = Grid::new(self.sms(), threads).shared_bytes(threads / 32 * warp_shared_bytes);
-        let launched = self.sequence.run(stream, || self.devcomm.launch(stream, grid, call()?));
+        let launched = self.sequence.run(stream, || {
+            let call = call()?;
+            // A GPU with less shared memory gets fewer warps. They divide the same work, in the same order.
+            let fitting = self.devcomm.max_shared_bytes(&call)? / warp_shared_bytes.max(1);
+            let warps = fitting.min(threads / 32);
+            let grid = Grid::new(self.sms(), 32 * warps).shared_bytes(warps * warp_shared_bytes);
+            self.devcomm.launch(stream, grid, call)
+        });
         launched.inspect_err(|error| self.devcomm.abort(&error.to_string()))
     }
 
@@ -305,4 +292,21 @@ impl std::fmt::Debug for Prefill {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Prefill").field("shape", &self.shape).finish_non_exhaustive()
     }
+}
+
+/// Like [`dispatch`](Prefill::dispatch), for elements that stand for the type called `element`.
+pub fn dispatch_as<T: Pod>(
+    prefill: &Prefill,
+    stream: &Stream,
+    routing: &Routing,
+    (element, width): (&str, usize),
+    x: &Buffer<T>,
+    rows: &Buffer<T>,
+) -> Result<()> {
+    prefill.launch(stream, MOVING, || {
+        let transfer =
+            prefill.transfer(Kind::Dispatch(element), routing, width, ("x", x), ("rows", rows))?;
+        let (x, rows, none) = (x.cast()?, rows.cast()?, prefill.exchange.staging.slice(..0)?);
+        Ok(kernels::dispatch(&prefill.exchange, &routing.routes, transfer, &x, &rows, &none))
+    })
 }

@@ -162,7 +162,7 @@ fn together(
 
 /// Ends the peers' waits if `outcome` is an error, and tells them why.
 fn or_abort<T>(comm: &Communicator, outcome: Result<T>) -> Result<T> {
-    outcome.inspect_err(|error| comm.abort(&format!("{error:#}")))
+    outcome.inspect_err(|error| comm.abort(&console::describe(error)))
 }
 
 fn compare(what: &str, found: &[u8], due: &[u8]) -> Result<()> {

@@ -23,7 +23,13 @@ pub(super) struct Way {
 impl Way {
     /// Collective: a new communicator of the ranks of `job`.
     pub(super) fn connect(&self, job: &Communicator) -> warpwire::Result<Communicator> {
-        self.builder.connect(&mut Through(job))
+        let comm = self.builder.connect(&mut Through(job))?;
+        comm.load_kernels(&[
+            "warpwire_harness_kernels::soak",
+            "warpwire_harness_kernels::expert",
+            "warpwire_harness_kernels::prefill",
+        ])
+        .map(|()| comm)
     }
 }
 

@@ -12,7 +12,7 @@ const NETWORK_BANKS: usize = 3;
 
 /// The sizes of an exchange. All but `neighbours` and `sources` are the same on every rank.
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Shape {
     /// The room of a flow for the rows of one step: a multiple of 128.
     pub slot_bytes: u64,
@@ -44,7 +44,7 @@ pub struct Shape {
 
 /// One end of a flow.
 #[repr(C, align(16))]
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 pub struct Flow {
     /// The rank whose tokens it carries.
     pub source: u32,
@@ -58,7 +58,7 @@ pub struct Flow {
 
 /// An expert that a token selects.
 #[repr(C, align(8))]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Choice {
     pub(super) expert: u32,
     pub(super) weight: f32,
@@ -66,7 +66,7 @@ pub struct Choice {
 
 /// What one dispatch or combine moves.
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Transfer {
     /// Tells this call from any other. Neighbours compare it.
     pub tag: u64,
@@ -79,16 +79,6 @@ pub struct Transfer {
     /// Takes the place of padding.
     pub spare: u32,
 }
-
-macro_rules! plain_data {
-    ($($name:ident)*) => {$(
-        // SAFETY: numbers without padding.
-        unsafe impl Zeroable for $name {}
-        // SAFETY: as above.
-        unsafe impl Pod for $name {}
-    )*};
-}
-plain_data!(Shape Flow Choice Transfer);
 
 /// What lasts as long as the exchange.
 #[repr(C)]

@@ -170,7 +170,7 @@ impl Group {
                     .queue
                     .connect(path, Link::FIRST_PSN, Link::FIRST_PSN)
                     .map_err(|cause| {
-                        io::Error::new(cause.kind(), format!("to rank {rank}: {cause}"))
+                        warpwire_rdma::explained(format!("to rank {rank}: {cause}"), cause)
                     })?;
                 if let Some((shape, memory)) = &self.mail {
                     let (own, theirs) =

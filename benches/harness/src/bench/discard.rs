@@ -3,18 +3,18 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::{Event, Opcode, Token, Transport, Work};
+use warpwire_proxy::transport::{Event, Opcode, Token, Transport, Work};
 
 /// Completes every write at once, without sending it. Reads fail.
-pub struct Discard {
+pub(super) struct Discard {
     events: Vec<Event>,
-    tally: Arc<[AtomicU64; 2]>,
+    totals: Arc<[AtomicU64; 2]>,
 }
 
 impl Discard {
-    /// It adds the count and the sum of the values that it is given to `tally`, for checking.
-    pub fn new(tally: Arc<[AtomicU64; 2]>) -> Self {
-        Self { events: Vec::new(), tally }
+    /// It adds the count and the sum of the values that it is given to `totals`, for checking.
+    pub(super) fn new(totals: Arc<[AtomicU64; 2]>) -> Self {
+        Self { events: Vec::new(), totals }
     }
 }
 
@@ -30,8 +30,8 @@ impl Transport for Discard {
                 Opcode::None | Opcode::Write(_) => {}
             }
         }
-        self.tally[0].fetch_add(count, Ordering::Relaxed);
-        self.tally[1].fetch_add(sum, Ordering::Relaxed);
+        self.totals[0].fetch_add(count, Ordering::Relaxed);
+        self.totals[1].fetch_add(sum, Ordering::Relaxed);
         self.events.push(event);
     }
 
