@@ -50,13 +50,38 @@ need_linters() {
     rustup component add rustfmt clippy >&2
 }
 
-# Puts NVIDIA's assembler on the PATH. It needs no GPU.
+# Puts NVIDIA's assembler first on the PATH. It needs no GPU. 12.9 is the last whose cubins a driver with
+# CUDA 12 can load, and it knows Blackwell.
 need_ptxas() {
-    PATH=$PATH:/usr/local/cuda/bin:$tools/ptxas/bin:$tools/ptxas-wheel/nvidia/cu13/bin
-    have ptxas && return
-    have micromamba && conda_install ptxas cuda-nvcc-tools=13.0 && return
-    python3 -m pip install --quiet --no-deps --target "$tools/ptxas-wheel" 'nvidia-cuda-nvcc==13.0.*' >&2 ||
-        fail "ptxas is missing, and neither micromamba nor pip could install it"
+    local folder=$tools/ptxas-12.9
+    PATH=$folder/nvidia/cuda_nvcc/bin:$PATH
+    [ -x "$folder/nvidia/cuda_nvcc/bin/ptxas" ] ||
+        python3 -m pip install --quiet --no-deps --target "$folder" nvidia-cuda-nvcc-cu12==12.9.86 >&2 ||
+        fail "ptxas is missing, and pip could not install it"
+}
+
+# need_target TRIPLE: lets cargo build for another CPU.
+need_target() {
+    local version sysroot flags=CARGO_TARGET_${1//-/_}_RUSTFLAGS
+    version=$(rustc --version | cut -d' ' -f2) sysroot=$tools/rust-std-$1-$version
+    [ -d "$(rustc --print target-libdir --target "$1")" ] && return
+    if [ -d "$sysroot" ] || { have micromamba && conda_install "rust-std-$1-$version" "rust-std-$1=$version"; }; then
+        export "${flags^^}=--sysroot=$sysroot"
+    else
+        rustup target add "$1" >&2 || fail "neither micromamba nor rustup could install Rust's library for $1"
+    fi
+}
+
+# need_system_packages WHY PACKAGE...: installs them, by Debian's names, for the whole machine.
+need_system_packages() {
+    local why=$1 as_root=()
+    shift
+    [ "$(id -u)" = 0 ] || as_root=(sudo)
+    echo "warpwire: installing $*" >&2
+    { have apt-get && "${as_root[@]}" apt-get update --quiet &&
+        "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+            apt-get install --quiet --yes --no-install-recommends "$@"; } >&2 ||
+        fail "$why need $* (Debian's names), and apt-get could not install that"
 }
 
 # need_python REQUIREMENT...: installs them into .tools/venv, and puts that first on the PATH.
@@ -70,18 +95,12 @@ need_python() {
 
 # The launcher tests run mpirun and make network namespaces. These are system packages.
 need_launchers() {
-    local packages=() as_root=()
+    local packages=()
     PATH=$PATH:/usr/sbin:/sbin
     have mpirun.openmpi || have ompi_info || packages+=(openmpi-bin)
     have ip || packages+=(iproute2)
     { have unshare && have nsenter; } || packages+=(util-linux)
-    [ ${#packages[@]} -gt 0 ] || return 0
-    [ "$(id -u)" = 0 ] || as_root=(sudo)
-    echo "warpwire: installing ${packages[*]}" >&2
-    { have apt-get && "${as_root[@]}" apt-get update --quiet &&
-        "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
-            apt-get install --quiet --yes --no-install-recommends "${packages[@]}"; } >&2 ||
-        fail "the launcher tests need ${packages[*]} (Debian's names), and apt-get could not install that"
+    [ ${#packages[@]} -eq 0 ] || need_system_packages "the launcher tests" "${packages[@]}"
 }
 
 # own_package_lists FOLDER: makes it afresh, and sets `own` to options with which apt needs no root.

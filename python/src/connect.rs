@@ -23,13 +23,13 @@ enum News {
 }
 
 /// Has the caller's thread run each all-gather, so that it sees that thread's state and signals.
-struct ProgressKernel {
+struct CallerRendezvous {
     place: (usize, usize),
     address: Option<IpAddr>,
     caller: Sender<News>,
 }
 
-impl Rendezvous for ProgressKernel {
+impl Rendezvous for CallerRendezvous {
     fn rank(&self) -> usize {
         self.place.0
     }
@@ -59,7 +59,7 @@ pub(crate) fn connect(
     address: Option<IpAddr>,
 ) -> PyResult<Comm> {
     let builder = builder(options)?;
-    let work = move |caller| builder.connect(&mut ProgressKernel { place, address, caller });
+    let work = move |caller| builder.connect(&mut CallerRendezvous { place, address, caller });
     serve(py, work, |part, timeout| {
         Python::attach(|py| all_gather.call1(py, (part, timeout.as_secs_f64()))?.extract(py))
     })
@@ -71,7 +71,7 @@ pub(crate) fn join(py: Python<'_>, options: Options) -> PyResult<Comm> {
     let (builder, job) = (builder(options)?, Job::from_env().or_raise()?);
     let work = move |caller| match job {
         Some(job) => builder.join(&job),
-        None => builder.connect(&mut ProgressKernel { place: (0, 1), address: None, caller }),
+        None => builder.connect(&mut CallerRendezvous { place: (0, 1), address: None, caller }),
     };
     serve(py, work, |part, _| Ok(vec![part]))
 }

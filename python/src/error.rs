@@ -1,7 +1,8 @@
 //! Errors as the package's exceptions.
 
-use pyo3::{PyErr, PyResult, import_exception};
-use warpwire::ErrorKind;
+use pyo3::import_exception;
+use pyo3::prelude::*;
+use warpwire::{ErrorCode, ErrorKind};
 
 import_exception!(warpwire._errors, Error);
 import_exception!(warpwire._errors, InvalidError);
@@ -31,7 +32,13 @@ impl<T> OrRaise<T> for warpwire::Result<T> {
                 ErrorKind::System => SystemCallError::new_err,
                 _ => Error::new_err,
             };
-            raise(error.to_string())
+            let raised = raise(error.to_string());
+            let (name, number) = match error.code() {
+                Some(ErrorCode::Os(errno)) => ("errno", i64::from(errno)),
+                Some(ErrorCode::Cuda(result)) => ("cuda_error", i64::from(result)),
+                _ => return raised,
+            };
+            Python::attach(|py| raised.value(py).setattr(name, number)).err().unwrap_or(raised)
         })
     }
 }

@@ -2,7 +2,16 @@
 
 
 class Error(RuntimeError):
-    """Any failure of warpwire. The message names the cause."""
+    """Any failure of warpwire. The message names the cause.
+
+    Where the system or the driver refused a call, on this rank or on the one that failed first,
+    its number is in one of the attributes. Both are None otherwise.
+    """
+
+    #: From the operating system or libibverbs, as in the `errno` module.
+    errno: int | None = None
+    #: The CUDA driver's `CUresult`.
+    cuda_error: int | None = None
 
 
 class InvalidError(Error, ValueError):

@@ -117,3 +117,31 @@ pub fn count_from(
     }
     gin.flush(block)
 }
+
+/// The waits of [`announce_and_wait`].
+#[allow(missing_docs, reason = "the names say it")]
+pub mod until {
+    pub const SIGNAL_0: u32 = 0;
+    pub const BARRIER_0: u32 = 1;
+    pub const POLLED: u32 = 2;
+    pub const RANK_1_SIGNALS: u32 = 3;
+}
+
+/// Each thread sets its word of `begun`, which is host memory, and then waits as `how` says.
+#[kernel]
+pub fn announce_and_wait(block: Block, comm: DevComm, how: u32, begun: Span<u32>) -> Result<()> {
+    let (gin, signal) = (comm.gin(0)?, comm.signal(0)?);
+    let me = block.index() * block.size() + block.thread_rank();
+    begun.atomic(me, Scope::System).store(1, Ordering::Relaxed);
+    match how {
+        until::SIGNAL_0 => gin.wait(block, signal, 1),
+        until::BARRIER_0 => comm.barrier(block, comm.world(), 0)?.sync(),
+        until::POLLED => {
+            comm.wait_until("waiting for news", || (gin.read(signal) != 0).then_some(()))
+        }
+        _ => match gin.try_wait_for(block, comm.world().peer(1)?, comm.signal(1)?, 1)? {
+            true => Ok(()),
+            false => Err(fault!("rank 1 was given up")),
+        },
+    }
+}

@@ -262,3 +262,24 @@ macro_rules! place {
     }};
 }
 pub(crate) use place;
+
+/// Launches a kernel that waits `until` something happens, and returns once all its threads are waiting.
+pub(crate) fn start_waiting(
+    rank: &Rank,
+    devcomm: &DevComm,
+    [blocks, threads]: [usize; 2],
+    until: u32,
+) -> Result<()> {
+    let (begun, started) = (rank.host_buffer::<u32>(blocks * threads)?, std::time::Instant::now());
+    let call = warpwire_suite::signals::announce_and_wait(until, &begun);
+    devcomm.launch(&rank.stream, Grid::new(blocks, threads), call)?;
+    for thread in 0..begun.len() {
+        // SAFETY: the word lies in host memory, and the kernel's store is atomic too.
+        let word = unsafe { std::sync::atomic::AtomicU32::from_ptr(begun.as_ptr().add(thread)) };
+        while word.load(std::sync::atomic::Ordering::Relaxed) == 0 {
+            assert!(started.elapsed() < Duration::from_secs(60), "thread {thread} never began");
+            std::thread::yield_now();
+        }
+    }
+    Ok(())
+}

@@ -1,5 +1,5 @@
 //! A user's copy of the template builds and runs, and the compiler explains their mistakes.
-//! `scripts/release-check` also builds one from nothing, and for sm_80.
+//! `scripts/release-check` also builds one from nothing, and for sm_80 alone.
 
 use std::fs::{self, File};
 use std::os::unix::fs::PermissionsExt;
@@ -43,8 +43,11 @@ impl Package {
         // The checkout's versions and profile, so that other people's crates need no second build.
         let workspace = read("Cargo.toml");
         let profile = &workspace[workspace.find("[profile.dev]").unwrap()..];
-        let ours = ["my-kernels", "warpwire", "warpwire-kernels", "warpwire-proxy"]
-            .map(|name| format!("[profile.dev.package.{name}]\nopt-level = 0\ndebug = false\n"));
+        let ours =
+            ["my-kernels", "warpwire", "warpwire-kernels", "warpwire-proxy", "warpwire-runtime"]
+                .map(|name| {
+                    format!("[profile.dev.package.{name}]\nopt-level = 0\ndebug = false\n")
+                });
         let manifest = read("examples/template/Cargo.toml");
         let manifest = manifest.replace("\"../../", &format!("\"{CHECKOUT}/"));
         write("Cargo.toml", &[&manifest, profile, &ours.concat()].concat());
@@ -124,7 +127,8 @@ fn it_runs_without_rust_src_and_holds_ptx_once_that_is_there() {
     package.rust_src = true;
     let messages = package.run();
     assert!(!messages.contains("warning"), "{messages}");
-    assert!(package.holds(".target sm_90") && package.holds(".entry pass_on_"));
+    assert!(package.holds(".target sm_80") && package.holds(".target sm_90"));
+    assert!(package.holds(".entry pass_on_"));
 }
 
 #[test]

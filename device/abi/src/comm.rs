@@ -22,6 +22,8 @@ pub struct CommHeader {
     pub timeout_ns: u64,
     /// On the GDAKI route, the address of a [`Queue`](crate::gdaki::Queue) for each context and rank.
     pub queues: u64,
+    /// Which of the library's calls this launch serves, or zero. A fault's record repeats it.
+    pub call: u64,
     /// How to reach the proxy.
     pub proxy: Proxy,
     /// This rank.

@@ -107,6 +107,8 @@ pub struct FaultRecord {
     pub thread: u32,
     /// The source line.
     pub line: u32,
+    /// The launch's [`CommHeader::call`](crate::CommHeader::call).
+    pub call: u32,
     /// The numbers that belong in `message`.
     pub details: Details,
     /// The source file.

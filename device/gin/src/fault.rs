@@ -77,12 +77,20 @@ pub struct Origin<'a> {
     pub block: u32,
     /// The thread, within its block.
     pub thread: u32,
+    /// Which of the library's calls the launch serves, or zero.
+    pub call: u32,
 }
 
 impl<'a> Origin<'a> {
     #[inline(always)]
     pub(crate) fn here(file: &'a str, line: u32) -> Self {
-        Self { file, line, block: thread::block_idx(), thread: thread::thread_idx() }
+        Self {
+            file,
+            line,
+            block: thread::block_idx(),
+            thread: thread::thread_idx(),
+            call: thread::label(),
+        }
     }
 }
 
@@ -191,6 +199,7 @@ pub unsafe fn record(
         let record = &mut (*status).record;
         (record.kind, record.cause, record.details) = (kind as u32, cause, details);
         (record.block, record.thread, record.line) = (origin.block, origin.thread, origin.line);
+        record.call = origin.call;
         record.file.set(origin.file, thread::keep_rolled);
         record.message.set(message, thread::keep_rolled);
         Atomic::new(&raw mut (*status).recorded, Scope::System).store(1, Ordering::Release);

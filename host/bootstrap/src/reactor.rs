@@ -12,7 +12,7 @@ use crate::{OrCannot, Result};
 
 /// Serves every bootstrap root. It is apart from the links' thread, which sometimes waits for a bootstrap root to read.
 pub(super) static ROOT_SERVERS: Reactor =
-    Reactor { name: "warpwire-hubs", inlet: PerProcess::new() };
+    Reactor { name: "warpwire-roots", inlet: PerProcess::new() };
 pub(super) static LINKS: Reactor = Reactor { name: "warpwire-links", inlet: PerProcess::new() };
 
 /// Work that shares a thread, and so must not wait.

@@ -10,6 +10,7 @@ use warpwire_proxy::Transport;
 use crate::collective::CollectiveCall;
 use crate::communicator::Communicator;
 use crate::devcomm::DevComm;
+use crate::queue::Grid;
 use crate::window::Window;
 
 /// Begins a collective call on the host.
@@ -66,4 +67,9 @@ pub fn replace_transport(comm: &mut Communicator, transport: impl Transport) -> 
         found.ok_or_else(|| error!(Invalid, "the transport cannot be replaced"))?;
     network.engines.insert(0, network.engine(transport, rank)?);
     Ok(())
+}
+
+/// Has a fault of this launch name the user's call, such as `all_reduce`, before it names a source line.
+pub fn for_call(name: &'static str, grid: Grid) -> Grid {
+    grid.for_call(name)
 }

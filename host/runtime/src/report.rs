@@ -4,6 +4,7 @@ use std::fmt::Write;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use parking_lot::RwLock;
 use warpwire_abi::mlx5::Syndrome;
 use warpwire_abi::{ANY_PEER, FaultKind, FaultRecord, NO_PEER, RankList};
 use warpwire_bootstrap::{
@@ -20,11 +21,29 @@ const PATIENCE_FOR_REASON: Duration = Duration::from_millis(250);
 const MOST_NOTES: usize = 4;
 const GAVE_UP: &str = "gave up on rank";
 
+/// The names of the library's calls that have launched a kernel. Each one's number is its index plus one.
+static CALLS: RwLock<Vec<&str>> = RwLock::new(Vec::new());
+
+/// The number by which a fault's record will name this call.
+pub(crate) fn number_call(name: &'static str) -> u32 {
+    let known = CALLS.read().iter().position(|other| *other == name);
+    known.map_or_else(
+        || {
+            let mut calls = CALLS.write();
+            calls.push(name);
+            calls.len()
+        },
+        |index| index + 1,
+    ) as u32
+}
+
 /// A fault record in words.
 struct Account {
     kind: ErrorKind,
-    /// "timed out after 10 s at moe.rs:88"
+    /// "timed out after 10 s at moe.rs:88", or for the library's kernels "timed out after 10 s in `all_reduce`"
     event: String,
+    /// The source line, if the event names a call instead.
+    source: Option<String>,
     detail: String,
 }
 
@@ -45,9 +64,11 @@ impl Account {
             Some(FaultKind::Invalid) | None => (ErrorKind::Kernel, "faulted".into()),
         };
         let file = String::from_utf8_lossy(record.file.bytes());
-        if !file.is_empty() {
-            let _ = write!(event, " at {file}:{line}");
-        }
+        let place = if file.is_empty() { String::new() } else { format!(" at {file}:{line}") };
+        let call =
+            record.call.checked_sub(1).and_then(|index| CALLS.read().get(index as usize).copied());
+        event += &call.map_or(place.clone(), |call| format!(" in `{call}`"));
+        let source = call.map(|_| place);
         let mut detail = String::new();
         let _ = details.render(&String::from_utf8_lossy(record.message.bytes()), &mut detail);
         if let (Some(start), Some(last)) =
@@ -64,8 +85,8 @@ impl Account {
                     .into();
         }
         match status.explain.get().and_then(|explain| explain(record)) {
-            Some(detail) => Self { kind: ErrorKind::Mismatch, event, detail },
-            None => Self { kind, event, detail },
+            Some(detail) => Self { kind: ErrorKind::Mismatch, event, source, detail },
+            None => Self { kind, event, source, detail },
         }
     }
 }
@@ -73,7 +94,7 @@ impl Account {
 /// A fault in one line, for the peers.
 pub(crate) fn summary(status: &StatusPage, record: &FaultRecord) -> String {
     match Account::new(status, record) {
-        Account { kind: ErrorKind::Timeout, event, detail } => {
+        Account { kind: ErrorKind::Timeout, event, detail, .. } => {
             format!("it {event}: {detail}; {}", advice(status, record))
         }
         Account { event, detail, .. } => format!("it {event}: {detail}"),
@@ -171,11 +192,15 @@ pub(crate) fn root_cause(control: &Control, symptom: Error) -> Error {
 /// Describes a kernel's fault, and tells the peers of it.
 fn fault(control: &Control, status: &StatusPage, record: &FaultRecord) -> Error {
     let me = control.link.rank;
-    let (Account { kind, event, detail }, FaultRecord { block, thread, .. }) =
+    let (Account { kind, event, source, detail }, FaultRecord { block, thread, .. }) =
         (Account::new(status, record), record);
     control.link.fail(Some(status.devcomm), &summary(status, record));
 
-    let mut message = format!("rank {me} {event} (block {block}, thread {thread})\n  {detail}");
+    let threads = format!("(block {block}, thread {thread})");
+    let mut message = match source {
+        Some(_) => format!("rank {me} {event}: {detail}"),
+        None => format!("rank {me} {event} {threads}\n  {detail}"),
+    };
     let timed_out = kind == ErrorKind::Timeout;
     if timed_out && let Some(note) = awaited(control, status, record, &detail) {
         let _ = write!(message, "\n  {note}");
@@ -199,6 +224,9 @@ fn fault(control: &Control, status: &StatusPage, record: &FaultRecord) -> Error 
     }
     if timed_out {
         let _ = write!(message, "\n  {}", advice(status, record));
+    }
+    if let Some(source) = source {
+        let _ = write!(message, "\n  warpwire's kernel stopped{source} {threads}");
     }
     match FaultKind::decode(record.kind) {
         Some(FaultKind::Nic) => {

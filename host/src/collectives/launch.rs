@@ -231,7 +231,11 @@ impl Collectives {
                 let first = index * SPLITS_AT_ONCE;
                 let splits = self.workspace.splits.slice(first..first + some.len())?;
                 let call = kernels::store_splits(&splits, values);
-                self.devcomm.launch(stream, Grid::new(1, SPLITS_AT_ONCE), call)?;
+                self.devcomm.launch(
+                    stream,
+                    layer::for_call(request.operation.name(), Grid::new(1, SPLITS_AT_ONCE)),
+                    call,
+                )?;
             }
             // No rank knows the others' sizes, so the division cannot depend on them.
             let division = Division { blocks: geometry.blocks, piece_bytes: geometry.piece_bytes };
@@ -245,6 +249,7 @@ impl Collectives {
         let nothing = self.workspace.splits.slice(..0)?;
         let mut empty = Request::new(Operation::Barrier, &nothing, &nothing);
         let mut plan = empty.outline(self.devcomm.comm().rank(), self.geometry.ranks)?;
+        empty.operation = request.operation;
         (plan.label.call, plan.label.note) = (real.label.call, name | TYPE_NOTE);
         self.launch_staged(stream, plan, self.geometry.divide_staged(0), &empty)
     }
@@ -256,7 +261,7 @@ impl Collectives {
         let call =
             kernels::flagged(&self.workspace, plan, &request.output.bytes, &request.input.bytes);
         let grid = Grid::new(blocks, self.geometry.threads).shared_bytes(shared_bytes);
-        self.devcomm.launch(stream, grid, call)
+        self.devcomm.launch(stream, layer::for_call(request.operation.name(), grid), call)
     }
 
     fn launch_staged(
@@ -264,7 +269,7 @@ impl Collectives {
         stream: &Stream,
         mut plan: Plan,
         Division { blocks, piece_bytes }: Division,
-        Request { output, input, .. }: &Request,
+        Request { operation, output, input, .. }: &Request,
     ) -> Result<()> {
         let (bytes, most) = (plan.part_bytes, MAX_PIECES as usize * blocks * piece_bytes);
         ensure!(bytes <= most, "a part has {bytes} bytes; with this staging the limit is {most}");
@@ -281,7 +286,7 @@ impl Collectives {
             output.window.as_ref().unwrap_or(&none),
             input.window.as_ref().unwrap_or(&none),
         );
-        let grid = Grid::new(blocks, self.geometry.threads);
+        let grid = layer::for_call(operation.name(), Grid::new(blocks, self.geometry.threads));
         self.devcomm.launch(stream, grid.shared_bytes(kernels::STAGED_SHARED_BYTES), call)
     }
 }

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use warpwire_bootstrap::ensure;
 use warpwire_kernels::collectives::{self as kernels, BATCH, MAX_COUNT};
 use warpwire_runtime::identity::digest;
+use warpwire_runtime::layer;
 use warpwire_runtime::stream::Sequence;
 
 use super::call::{Elements, Operation, TagForm};
@@ -120,7 +121,16 @@ impl Collectives {
                 })
                 .collect();
             let grid = Grid::new(launch.iter().map(|one| one.1).sum(), self.geometry.threads);
-            self.devcomm.launch(stream, grid, kernels::transfer(channels, Launch(&launch)))?;
+            let name = match &launch[..] {
+                [(only, _)] if only.sends => "send",
+                [_] => "recv",
+                _ => "batch",
+            };
+            self.devcomm.launch(
+                stream,
+                layer::for_call(name, grid),
+                kernels::transfer(channels, Launch(&launch)),
+            )?;
             rest = &rest[count..];
         }
         Ok(())

@@ -186,7 +186,7 @@ impl Moe {
         check_len("topk_idx", ids, tokens, topk)?;
         batch.tokens = Some(tokens);
         let Batch { routing, delivery, .. } = &*batch;
-        Ok((self.grid(layout, THREADS), move |phases| {
+        Ok((self.dispatching_grid(layout), move |phases| {
             kernels::dispatch(&self.exchange, layout, routing, phases, tokens, x, ids, delivery)
         }))
     }
@@ -212,10 +212,14 @@ impl Moe {
         }))
     }
 
+    fn dispatching_grid(&self, layout: Layout) -> Grid {
+        layer::for_call("dispatch", self.grid(layout, THREADS))
+    }
+
     /// Warps that find no work still hold up the others, so a small call gets half as many.
     fn combining_grid(&self, layout: Layout) -> Grid {
         let small = layout.max_tokens * layout.topk * layout.hidden <= self.blocks * SMALL_SHARE;
-        self.grid(layout, if small { THREADS / 2 } else { THREADS })
+        layer::for_call("combine", self.grid(layout, if small { THREADS / 2 } else { THREADS }))
     }
 
     fn grid(&self, layout: Layout, threads: usize) -> Grid {

@@ -4,7 +4,7 @@
 
 use warpwire_bootstrap::ensure;
 use warpwire_device::Span;
-use warpwire_kernels::moe::{self as kernels, Phases, THREADS};
+use warpwire_kernels::moe::{self as kernels, Phases};
 
 use super::batch::BatchPlan;
 use super::buffers::Outputs;
@@ -69,7 +69,7 @@ impl RawPlan {
             let routing = self.routing(rest)?;
             let (x, ids) =
                 (span(x, tokens * layout.hidden * 2)?, span(ids, tokens * layout.topk * 8)?);
-            Ok((moe.grid(layout, THREADS), move |phases| {
+            Ok((moe.dispatching_grid(layout), move |phases| {
                 let (routing, x, ids, to) = (Bare(routing), Bare(x), Bare(ids), Bare(delivery));
                 kernels::dispatch(&moe.exchange, layout, routing, phases, tokens, x, ids, to)
             }))

@@ -5,10 +5,10 @@ use std::time::{Duration, Instant};
 use warpwire::{Call, DevComm, ErrorKind, Requirements, Result};
 use warpwire_suite::barriers;
 use warpwire_suite::faults::{self, FAULT};
-use warpwire_suite::signals::{self, FAULTED, MISSED, REACHED};
+use warpwire_suite::signals::{self, FAULTED, MISSED, until};
 use warpwire_suite::support::{THREADS, WIDTHS};
 
-use crate::common::{Rank, SHORT, assert_error, job, place};
+use crate::common::{Rank, SHORT, assert_error, job, place, start_waiting};
 
 /// The deadline of waits that something else must end.
 const LONG: Duration = Duration::from_secs(40);
@@ -24,11 +24,6 @@ fn finish_early(rank: &Rank) -> Result<()> {
     let outcome = rank.stream.synchronize();
     assert!(started.elapsed() < LONG / 2, "the wait went on, and ended with {outcome:?}");
     outcome
-}
-
-/// Gives kernels that were just launched the time to start waiting.
-fn let_waits_begin() {
-    std::thread::sleep(Duration::from_millis(30));
 }
 
 fn fault(rank: &Rank, devcomm: &DevComm) -> Result<()> {
@@ -127,14 +122,15 @@ fn all_lanes_of_a_group_get_the_same_result() {
 #[test]
 fn a_peers_fault_ends_each_kind_of_wait_and_gives_the_reason() {
     job(2, |rank| {
-        for call in [signals::wait(0, 1), barriers::meet(0), signals::poll(&rank.buffer(THREADS)?)]
-        {
+        for until in [until::SIGNAL_0, until::BARRIER_0, until::POLLED] {
             let devcomm = patient(rank)?;
+            if rank.rank() == 0 {
+                start_waiting(rank, &devcomm, [1, THREADS], until)?;
+            }
+            rank.barrier()?;
             if rank.rank() == 1 {
-                let_waits_begin();
                 fault(rank, &devcomm)?;
             } else {
-                rank.launch(&devcomm, call)?;
                 assert_error(
                     finish_early(rank),
                     ErrorKind::PeerFailed,
@@ -156,14 +152,11 @@ fn a_peers_fault_ends_each_kind_of_wait_and_gives_the_reason() {
 fn aborting_a_devcomm_from_another_thread_ends_its_waits_and_no_others() {
     job(2, |rank| {
         let (doomed, other) = (patient(rank)?, patient(rank)?);
-        rank.launch(&doomed, signals::wait(0, 1))?;
+        start_waiting(rank, &doomed, [1, THREADS], until::SIGNAL_0)?;
         rank.barrier()?;
         let outcome = std::thread::scope(|scope| {
             if rank.rank() == 0 {
-                scope.spawn(|| {
-                    let_waits_begin();
-                    doomed.abort("the user pressed stop");
-                });
+                scope.spawn(|| doomed.abort("the user pressed stop"));
             }
             finish_early(rank)
         });
@@ -177,10 +170,9 @@ fn aborting_a_devcomm_from_another_thread_ends_its_waits_and_no_others() {
 fn aborting_a_communicator_ends_its_waits_launches_and_collective_calls() {
     job(2, |rank| {
         let (devcomm, idle) = (patient(rank)?, patient(rank)?);
-        rank.launch(&devcomm, signals::wait(0, 1))?;
+        start_waiting(rank, &devcomm, [1, THREADS], until::SIGNAL_0)?;
         rank.barrier()?;
         if rank.rank() == 0 {
-            let_waits_begin();
             rank.abort("the disk is full");
             assert_error(
                 rank.launch(&idle, signals::wait(0, 0)),
@@ -211,23 +203,22 @@ fn try_wait_for_gives_up_at_its_deadline_and_poisons_nothing() {
 #[test]
 fn try_wait_for_masks_a_failed_peer_and_still_hears_the_others() {
     job(3, |rank| {
-        let (dead, alive, devcomm) = (rank.buffer(THREADS)?, rank.buffer(THREADS)?, patient(rank)?);
+        let (dead, devcomm) = (rank.buffer(THREADS)?, patient(rank)?);
         match rank.rank() {
             0 => {
                 rank.launch(&devcomm, signals::try_wait_for(2, &dead))?;
                 finish_early(rank)?;
                 assert_eq!(rank.read(&dead)?, [MISSED; THREADS]);
-                rank.launch(&devcomm, signals::try_wait_for(1, &alive))?;
+                start_waiting(rank, &devcomm, [1, THREADS], until::RANK_1_SIGNALS)?;
             }
             2 => fault(rank, &devcomm)?,
             _ => {}
         }
         rank.barrier()?;
         if rank.rank() == 1 {
-            let_waits_begin();
             rank.run(&devcomm, signals::add(0, 1, 1))?;
         } else if rank.rank() == 0 {
-            assert_eq!(rank.read(&alive)?, [REACHED; THREADS]);
+            rank.stream.synchronize()?;
         }
         rank.barrier()
     });

@@ -154,8 +154,7 @@ fn cycles_leave_descriptors_threads_mappings_memory_and_affinity_as_they_were() 
     // The emulator pools its stacks, and how many it needs at once depends on the schedule.
     Setup::emulated().run(1, |rank| {
         let devcomm = rank.devcomm(Requirements::new().signals(1))?;
-        devcomm.launch(&rank.stream, Grid::new(2, 1024), signals::wait(0, 1))?;
-        std::thread::sleep(Duration::from_millis(200));
+        crate::common::start_waiting(rank, &devcomm, [2, 1024], signals::until::SIGNAL_0)?;
         devcomm.abort("its stacks are mapped");
         assert_error(rank.stream.synchronize(), ErrorKind::Aborted, &["stacks"]);
         Ok(())

@@ -50,7 +50,12 @@ fn too_many_descriptors_are_refused_before_they_are_opened() {
     Setup::emulated().run(1, |rank| {
         let _all: Vec<_> = std::iter::from_fn(|| File::open("/").ok()).collect();
         let words = ["cannot create shared memory", "may have 128 file descriptors (`ulimit -n`)"];
-        assert_error(rank.window::<u8>("one more", 1), ErrorKind::System, &words);
+        let outcome = rank.window::<u8>("one more", 1);
+        let error = outcome.as_ref().unwrap_err().clone();
+        assert_error(outcome, ErrorKind::System, &words);
+        assert_eq!(error.code(), Some(warpwire::ErrorCode::Os(libc::EMFILE)));
+        let source = std::error::Error::source(&error).expect("its cause");
+        assert!(source.to_string().contains("Too many open files"), "{source}");
         Ok(())
     });
 }

@@ -1,11 +1,13 @@
 //! Ranks are killed or stopped before and during split, shrink and grow. They are processes on the
 //! emulator, and the survivors are threads of the test.
 
+use std::io::{self, Read};
+use std::net::TcpStream;
 use std::sync::Barrier;
 use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
-use warpwire::{Builder, Communicator, ErrorKind, Result};
+use warpwire::{Builder, Communicator, ErrorKind, Result, plugin};
 
 use super::children::{Process, child_case, idle};
 use super::{HANG_GUARD, KEY, Root, on_threads};
@@ -188,9 +190,17 @@ fn an_old_rank_killed_during_a_grow() -> Result<()> {
     for victim in [0, 1] {
         Cast::play(TEST, 3, &[victim], |cast, comm| {
             std::thread::scope(|scope| {
-                let growing = scope.spawn(|| grow(&comm));
-                std::thread::sleep(Duration::from_millis(50));
-                cast.once(|| cast.kill(0));
+                let invitation = comm.invite(1).unwrap();
+                let variables = invitation.jobs()[0].variables();
+                let growing = scope.spawn(|| comm.grow(invitation));
+                cast.once(|| {
+                    // The new root greets its callers only once every old rank is in `grow`.
+                    let root = variables.iter().find(|(name, _)| *name == "WARPWIRE_ROOT").unwrap();
+                    let mut socket = TcpStream::connect(&root.1).unwrap();
+                    socket.set_read_timeout(Some(HANG_GUARD)).unwrap();
+                    socket.read_exact(&mut [0]).unwrap();
+                    cast.kill(0);
+                });
                 let words = format!("rank {victim} (pid");
                 assert_error(growing.join().unwrap(), ErrorKind::PeerFailed, &[&words]);
             });
@@ -202,27 +212,40 @@ fn an_old_rank_killed_during_a_grow() -> Result<()> {
     Ok(())
 }
 
+/// Ends its process when it is asked for its name, which a rank does after its first all-gather.
+struct Fatal;
+
+impl plugin::Transport for Fatal {
+    fn name(&self) -> &str {
+        rustix::process::kill_process(rustix::process::getpid(), Signal::KILL).unwrap();
+        unreachable!("the process has ended")
+    }
+
+    fn listen(&self) -> io::Result<Box<dyn plugin::Listener>> {
+        unreachable!("its name comes first")
+    }
+
+    fn dial(&self, _: &[u8], _: Duration) -> io::Result<Box<dyn plugin::Channel>> {
+        unreachable!("its name comes first")
+    }
+}
+
 #[test]
 fn a_new_rank_killed_during_a_grow() -> Result<()> {
     if child_case().is_some() {
-        return builder(HANG_GUARD).run(1, Communicator::barrier).map(drop);
+        return builder(HANG_GUARD).plugin(Fatal).run(1, Communicator::barrier).map(drop);
     }
     let root = Root::reserve();
     Setup::emulated().with(|job| job.hosts(2)).try_run(2, |rank| {
-        // The other new rank never comes, so this one is still waiting when it dies.
-        let invitation = rank.invite_at(2, &root.address.to_string(), KEY)?.timeout(BRIEF);
-        std::thread::scope(|scope| {
-            let test = "recovery::a_new_rank_killed_during_a_grow";
-            let start = || Process::rank(test, root.address, 2, 4, true);
-            let process = (rank.rank() == 0).then(start);
-            scope.spawn(move || {
-                std::thread::sleep(Duration::from_millis(500));
-                drop(process);
-            });
-            let error = rank.grow(invitation).unwrap_err().to_string();
-            // On a busy machine it can die before it has joined.
-            assert!(error.contains("rank 2 closed") || error.contains("ranks 2 and 3"), "{error}");
-        });
+        let invitation = rank.invite_at(1, &root.address.to_string(), KEY)?.timeout(HANG_GUARD);
+        let test = "recovery::a_new_rank_killed_during_a_grow";
+        let _process = (rank.rank() == 0).then(|| Process::rank(test, root.address, 2, 3, true));
+        assert_error(
+            rank.grow(invitation),
+            ErrorKind::PeerFailed,
+            &["rank 2 closed its connection"],
+        );
+        rank.barrier()?;
         check_transfers_work(rank)
     })?;
     Ok(())

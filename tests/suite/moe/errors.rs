@@ -120,7 +120,8 @@ fn a_rank_that_never_dispatches() {
         let layer = Layer::with(rank, Moe::builder().timeout(SHORT), SHAPE)?;
         if rank.rank() == 0 {
             layer.dispatch(&mut layer.new_step(&inputs(SHAPE, &[2; 2], 0))?)?;
-            let words = ["rank 0 timed out after 0.1 s at ", "moe/dispatch.rs:"];
+            let words =
+                ["rank 0 timed out after 0.1 s in `dispatch`: waiting for ", "moe/dispatch.rs:"];
             assert_error(rank.stream.synchronize(), ErrorKind::Timeout, &words);
         }
         rank.barrier()

@@ -148,3 +148,16 @@ fn the_window_grows_with_tokens_only_by_their_choices() {
     assert_eq!(bytes(4096) >> 20, 64 + 2);
     assert_eq!(bytes(40_960) - bytes(4096), 8 * (40_960 - 4096) * 8 * 8);
 }
+
+#[test]
+fn less_shared_memory_gives_the_same_rows() {
+    let shape = MoeShape { experts: 40, hidden: 7176, topk: 8, max_tokens: 19 };
+    // Room for one warp, and an L40S's.
+    for bytes in [20 << 10, 99 << 10] {
+        Setup::mapped().with(|job| job.set("WARPWIRE_SHARED_BYTES", bytes)).run(2, |rank| {
+            let prefill = Prefill::builder(shape).sms(2).build(rank)?;
+            let model = Model::random(shape, &[19, 11], 4);
+            Batch::new(rank, &prefill, model, 0)?.run_and_check(&Route::Direct.hosts(2))
+        });
+    }
+}

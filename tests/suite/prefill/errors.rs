@@ -118,7 +118,7 @@ fn a_rank_that_never_comes() {
         let mut batch = Batch::new(rank, &prefill, Model::random(SHAPE, &[2; 2], 0), 0)?;
         if rank.rank() == 0 {
             batch.route(1)?;
-            let words = ["rank 0 timed out after 0.1 s at ", "moe/prefill/"];
+            let words = ["rank 0 timed out after 0.1 s in `route`: ", "moe/prefill/"];
             assert_error(rank.stream.synchronize(), ErrorKind::Timeout, &words);
         }
         rank.barrier()

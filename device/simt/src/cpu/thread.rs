@@ -55,8 +55,8 @@ pub fn pause() {
 pub fn keep_rolled() {}
 
 /// Sets the block up. Every thread calls this first.
-pub fn enter(context: u64) {
-    lane::with(|lane| lane.block.context.set(context));
+pub fn enter(context: u64, label: u32) {
+    lane::with(|lane| lane.block.context.set((context, label)));
 }
 
 /// Every thread calls this last. The scheduler needs no telling.
@@ -79,7 +79,12 @@ pub fn peek_block_word() -> u64 {
 
 /// What [`enter`] was given.
 pub fn context() -> u64 {
-    lane::with(|lane| lane.block.context.get())
+    lane::with(|lane| lane.block.context.get().0)
+}
+
+/// The label that [`enter`] was given.
+pub fn label() -> u32 {
+    lane::with(|lane| lane.block.context.get().1)
 }
 
 /// Notes that this block has faulted, so that its threads may leave barriers unvisited.

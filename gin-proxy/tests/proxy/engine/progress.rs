@@ -121,27 +121,44 @@ fn a_deferred_operation_goes_even_if_no_doorbell_follows() {
     assert_values_in_order(&rig, 1);
 }
 
-/// How many batches it takes if a second operation comes right after the engine has read the first.
-fn batches_for_a_pair(deferred: bool) -> usize {
-    let mut rig = Rig::new();
+/// Publishes one operation on the engine's own thread, and a second at the first poll after the engine has
+/// read that. Gives the number of batches, and the time between the two.
+fn batches_for_a_pair(deferred: bool) -> (usize, Duration) {
+    let rig = Rig::new();
     rig.transport.flow();
-    let ring = rig.ring.clone();
+    let (ring, times) =
+        (rig.ring.clone(), std::sync::Arc::new(parking_lot::Mutex::new(Vec::new())));
+    let noted = times.clone();
     rig.transport.0.lock().on_poll = Some(Box::new(move || {
-        if ring.credit().slot == 1 {
-            ring.store(1, value(1).encode().0);
+        let mut noted = noted.lock();
+        let index = noted.len() as u32;
+        if index < 2 && ring.credit().slot == index {
+            noted.push(std::time::Instant::now());
+            let deferred = deferred && index == 0;
+            ring.store(index, Descriptor { deferred, ..value(index.into()) }.encode().0);
         }
     }));
-    rig.publish(&[Descriptor { deferred, ..value(0) }]);
-    until("both are complete", || rig.ring.completed() == 2);
+    until("both are complete", || {
+        rig.engine.handle().wake();
+        rig.ring.completed() == 2
+    });
     assert_values_in_order(&rig, 2);
-    rig.transport.tokens().len()
+    let times = times.lock();
+    (rig.transport.tokens().len(), times[1] - times[0])
 }
 
 #[test]
-fn a_deferred_operation_waits_for_the_doorbell() {
-    assert_eq!(batches_for_a_pair(false), 2);
-    // An engine that loses its core at the wrong moment rightly stops waiting.
-    assert!((0..100).any(|_| batches_for_a_pair(true) == 1));
+fn a_deferred_operation_waits_20_microseconds_for_the_doorbell() {
+    assert_eq!(batches_for_a_pair(false).0, 2);
+    let trials = Vec::from_iter((0..100).map(|_| batches_for_a_pair(true)));
+    // An engine that loses its core at the wrong moment rightly stops waiting, but none may do so sooner.
+    for &(batches, gap) in &trials {
+        assert!(
+            batches == 1 || gap >= Duration::from_micros(20),
+            "it was sent alone after {gap:?}"
+        );
+    }
+    assert!(trials.iter().any(|&(batches, _)| batches == 1));
 }
 
 #[test]

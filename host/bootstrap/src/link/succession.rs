@@ -40,7 +40,7 @@ impl Link {
 /// Looks for the next bootstrap root, on a thread that ends when it has found one or the link is closed.
 pub(super) fn begin(shared: Arc<Shared>) {
     let Some(successors) = shared.state.lock().successors.take() else { return };
-    let thread = std::thread::Builder::new().name("warpwire-heir".into());
+    let thread = std::thread::Builder::new().name("warpwire-next".into());
     if let Err(cause) = thread.spawn(move || successors.find_root_server(&shared)) {
         tracing::warn!(%cause, "this rank will not hear of further ranks that end");
     }

@@ -15,8 +15,11 @@ int cuDriverGetVersion(int *version) { *version = given("VERSION", 13000); retur
 int cuGetErrorName(int code, const char **name) { return 1; }
 int cuDeviceGetCount(int *count) { *count = given("GPUS", 4); return 0; }
 int cuDeviceGet(int *device, int ordinal) { *device = ordinal; return 0; }
-int cuDeviceGetName(char *name, int length, int device) { return 0; }
-int cuDeviceGetAttribute(int *value, int which, int device) { *value = 9; return 0; }
+int cuDeviceGetName(char *name, int length, int device) { strcpy(name, "Tesla Stand-in"); return 0; }
+int cuDeviceGetAttribute(int *value, int which, int device) {
+    *value = which == 75 ? given("MAJOR", 9) : which == 76 ? given("MINOR", 0) : 9;
+    return 0;
+}
 int cuDeviceTotalMem_v2(size_t *bytes, int device) { return 0; }
 int cuDeviceGetUuid_v2(char *uuid, int device) { memset(uuid, device, 16); return 0; }
 int cuDevicePrimaryCtxRetain(void **context, int device) {
@@ -58,6 +61,14 @@ fn a_faulty_driver_is_an_error_and_not_the_emulator() {
     // The job's own flag asks for the emulator.
     let with_driver = format!("INIT=999 LD_LIBRARY_PATH={}", folder.path("").display());
     rank(&folder, &with_driver).finish().succeeds(&[]);
+}
+
+#[test]
+fn a_gpu_before_ampere_is_refused_by_name() {
+    let folder = machine();
+    let words = ["GPU 0 (Tesla Stand-in) is sm_75", "needs sm_80", "WARPWIRE_DEVICE=cpu"];
+    on(&folder, MOE, "MAJOR=7 MINOR=5").fails(&words);
+    on(&folder, MOE, "MAJOR=8 MINOR=0").fails(&["opening GPU 0"]);
 }
 
 #[test]

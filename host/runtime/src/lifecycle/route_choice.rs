@@ -147,7 +147,11 @@ fn trial(comm: &Communicator) -> Result<()> {
     // No rank gets past this before all have filled their part.
     let devcomm = comm.devcomm(Requirements::new().signals(1).queue_depth(64).timeout(deadline))?;
     let outcome = filled.and_then(|stream| {
-        devcomm.launch(&stream, Grid::new(1, THREADS), preflight(&offered, &arrived))?;
+        devcomm.launch(
+            &stream,
+            Grid::new(1, THREADS).for_call("connect"),
+            preflight(&offered, &arrived),
+        )?;
         let (seen, due) = (stream.read(&arrived.local())?, (0..size).flat_map(words).cycle());
         match seen.into_iter().zip(due).position(|(seen, due)| seen != due) {
             None => Ok(()),

@@ -6,7 +6,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use warpwire_abi::{Details, FaultKind, NO_PEER};
+use warpwire_abi::{CommHeader, Details, FaultKind, NO_PEER};
 use warpwire_bootstrap::{OrCannot, Result, ensure};
 use warpwire_device::__private::{Origin, record};
 use warpwire_simt::emulator::{self, Failure, FailureKind};
@@ -53,6 +53,7 @@ impl CpuQueue {
 
     pub(crate) fn launch(&self, resources: &Arc<Resources>, grid: Grid, call: &Call) -> Result<()> {
         let (kernel, Emulation { workers, lanes, seed }) = (call.kernel(), resources.emulation);
+        let header = CommHeader { call: grid.call.into(), ..resources.header };
         let room = lanes / grid.threads;
         let turn = self.launches.replace(self.launches.get() + 1);
         let grid = emulator::Grid {
@@ -66,7 +67,7 @@ impl CpuQueue {
                 ^ u64::from(resources.header.rank),
         };
         let (resources, holds) = (resources.clone(), call.holds().clone());
-        let params = call.params(resources.header);
+        let params = call.params(header);
         self.push(Arc::new(move || {
             let _keep_alive = &holds;
             let report = |Failure { kind, block, thread, file, line, message }| {
@@ -75,7 +76,7 @@ impl CpuQueue {
                     FailureKind::Divergence => FaultKind::Divergence,
                     FailureKind::OutOfStacks => FaultKind::Invalid,
                 };
-                let origin = Origin { file: &file, line, block, thread };
+                let origin = Origin { file: &file, line, block, thread, call: header.call as u32 };
                 // SAFETY: this task holds the resource block, which is host memory.
                 unsafe {
                     record(

@@ -22,12 +22,18 @@ pub struct Grid {
     pub(crate) blocks: usize,
     pub(crate) threads: usize,
     pub(crate) shared_bytes: usize,
+    /// The number, from `report::number_call`, of the library's call that the launch serves; or zero.
+    pub(crate) call: u32,
 }
 
 impl Grid {
+    pub(crate) fn for_call(self, name: &'static str) -> Self {
+        Self { call: crate::report::number_call(name), ..self }
+    }
+
     /// `blocks` blocks of `threads` threads, which is a multiple of 32.
     pub fn new(blocks: usize, threads: usize) -> Self {
-        Self { blocks, threads, shared_bytes: 0 }
+        Self { blocks, threads, shared_bytes: 0, call: 0 }
     }
 
     /// Gives each block this much shared memory.

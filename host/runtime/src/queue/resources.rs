@@ -120,6 +120,7 @@ pub(crate) fn header_for(
         inspection: 0,
         timeout_ns: timeout.as_nanos() as u64,
         queues: 0,
+        call: 0,
         proxy: Proxy::default(),
         rank: rank as u32,
         size: size as u32,

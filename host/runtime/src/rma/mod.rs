@@ -184,7 +184,7 @@ impl Rma {
 
         let (remote, buffer) = (remote.cast::<u8>()?, buffer.cast::<u8>()?);
         let window = window.map(Window::cast::<u8>).transpose()?;
-        let grid = self.grid(peer, buffer.len());
+        let grid = self.grid(peer, buffer.len()).for_call(what);
         // Blocks cannot know which of them is last, so where there are several, the signal is a
         // launch of its own.
         let (fused, apart) = if grid.blocks == 1 { (signal, None) } else { (None, signal) };
@@ -224,7 +224,12 @@ impl Rma {
         let copies = op != op::SIGNAL && self.devcomm.resources.header.proxy.receive_ring != 0;
         let grid = Grid::new(1, if copies { warpwire_kernels::progress::THREADS } else { 32 });
         let call = kernels::meet(op, peer, peers, signal, count, &self.nothing);
-        self.devcomm.launch(stream, grid, call)
+        let name = match op {
+            op::SIGNAL => "signal",
+            op::WAIT => "wait_signal",
+            _ => "barrier",
+        };
+        self.devcomm.launch(stream, grid.for_call(name), call)
     }
 
     fn check_peer(&self, peer: usize) -> Result<()> {

@@ -21,7 +21,7 @@ declare! {
     /// stops there, and the process ends unless it waits for the stream through warpwire within a second.
     ON_FAULT: OnFault = Spec::of("exit or continue").default("exit");
     /// The most shared memory that a block may have. 101376 gives any GPU, or the emulator, the limit of an L40S.
-    SHARED_BYTES: usize = Spec::between(48 << 10, 1 << 20).otherwise("the GPU's");
+    SHARED_BYTES: usize = Spec::between(16 << 10, 1 << 20).otherwise("the GPU's");
 
     /// This process's rank.
     RANK: usize = Spec::between(0, MAX_RANKS - 1).otherwise(FROM_LAUNCHER).environment_only();

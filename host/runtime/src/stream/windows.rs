@@ -68,7 +68,7 @@ impl Stream {
         let capture = [id, stream, devcomm.resources.header.resources];
         windows.iter().filter(|window| window.needs_guard(capture)).try_for_each(|window| {
             let call = meet(op::GUARD, 0, 0, 0, 0, &window.flag);
-            self.queue.launch(&devcomm.resources, Grid::new(1, 32), &call)
+            self.queue.launch(&devcomm.resources, Grid::new(1, 32).for_call("replay"), &call)
         })
     }
 }

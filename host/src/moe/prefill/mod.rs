@@ -141,7 +141,7 @@ impl Prefill {
         topk_idx: &Buffer<i64>,
         layout: PrefillLayout<'_>,
     ) -> Result<()> {
-        self.launch(stream, COUNTING, || {
+        self.launch(stream, "layout", COUNTING, || {
             let (shape, tokens) = (self.exchange.shape, self.count_tokens(topk_idx)?);
             check_len("per_rank", layout.per_rank, 1, shape.ranks as usize)?;
             check_len("per_host", layout.per_host, 1, shape.hosts as usize)?;
@@ -167,7 +167,7 @@ impl Prefill {
         expert_alignment: usize,
         routing: &mut Routing,
     ) -> Result<()> {
-        self.launch(stream, COUNTING, || {
+        self.launch(stream, "route", COUNTING, || {
             let topk = self.exchange.shape.topk as usize;
             self.check_owner(routing)?;
             let tokens = self.count_tokens(sent.ids)?;
@@ -210,7 +210,7 @@ impl Prefill {
         x: &Buffer<T>,
         rows: &Window<T>,
     ) -> Result<()> {
-        self.launch(stream, MOVING, || {
+        self.launch(stream, "dispatch", MOVING, || {
             let (element, local) = (element_name::<T>(), rows.local());
             let kind = Kind::DispatchToWindow(&element, layer::place(rows));
             let transfer = self.transfer(kind, routing, width, ("x", x), ("rows", &local))?;
@@ -256,7 +256,7 @@ impl Prefill {
         rows: &Buffer<T>,
         y: &Buffer<T>,
     ) -> Result<()> {
-        self.launch(stream, MOVING, || {
+        self.launch(stream, "combine", MOVING, || {
             let transfer = self.transfer(kind, routing, width, ("y", y), ("rows", rows))?;
             let (y, rows, element) = (y.cast()?, rows.cast()?, size_of::<T>());
             Ok(kernels::combine(&self.exchange, &routing.routes, transfer, &y, &rows, element))
@@ -267,6 +267,7 @@ impl Prefill {
     fn launch(
         &self,
         stream: &Stream,
+        name: &'static str,
         (threads, warp_shared_bytes): (usize, usize),
         call: impl FnOnce() -> Result<Call>,
     ) -> Result<()> {
@@ -278,7 +279,7 @@ impl Prefill {
             let fitting = self.devcomm.max_shared_bytes(&call)? / warp_shared_bytes.max(1);
             let warps = fitting.min(threads / 32);
             let grid = Grid::new(self.sms(), 32 * warps).shared_bytes(warps * warp_shared_bytes);
-            self.devcomm.launch(stream, grid, call)
+            self.devcomm.launch(stream, layer::for_call(name, grid), call)
         });
         launched.inspect_err(|error| self.devcomm.abort(&error.to_string()))
     }
@@ -303,7 +304,7 @@ pub fn dispatch_as<T: Pod>(
     x: &Buffer<T>,
     rows: &Buffer<T>,
 ) -> Result<()> {
-    prefill.launch(stream, MOVING, || {
+    prefill.launch(stream, "dispatch", MOVING, || {
         let transfer =
             prefill.transfer(Kind::Dispatch(element), routing, width, ("x", x), ("rows", rows))?;
         let (x, rows, none) = (x.cast()?, rows.cast()?, prefill.exchange.staging.slice(..0)?);
