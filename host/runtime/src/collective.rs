@@ -14,7 +14,7 @@ use crate::control::Control;
 use crate::deadline::Deadline;
 use crate::report;
 
-/// The most of a field, or of an error, that other ranks get to see.
+/// The most bytes of an argument or an error message that are sent to other ranks.
 const LONGEST_TEXT: usize = 8 << 10;
 
 /// One collective call, which can take several all-gathers.
@@ -25,7 +25,8 @@ pub struct CollectiveCall<'a> {
     fields: Vec<(String, String)>,
     /// The deadline of the next all-gather, if not the usual one.
     patience: Option<Deadline>,
-    /// A forked child has none, and its first all-gather is refused.
+    /// The call's number, whose lock admits one call at a time. A forked child has none, and its first all-gather is
+    /// refused.
     number: Option<MutexGuard<'a, u64>>,
 }
 
@@ -44,7 +45,7 @@ impl Control {
 }
 
 impl CollectiveCall<'_> {
-    /// The same on every rank, and different for every call.
+    /// Returns the call's number, which is the same on every rank and different for every call.
     pub(crate) fn number(&self) -> u64 {
         self.number.as_deref().copied().unwrap_or(0)
     }
@@ -64,16 +65,16 @@ impl CollectiveCall<'_> {
         self.patience = patience;
     }
 
-    /// Every rank's value. If any rank has an error instead, all get one, so none is left waiting.
-    /// A value that neighbouring ranks have in common travels once.
+    /// All-gathers: returns every rank's value, in rank order. If any rank has an error instead, all get one, so none
+    /// is left waiting. A value that neighbouring ranks have in common is sent once.
     pub fn gather<T: Serialize + DeserializeOwned>(&mut self, mine: Result<T>) -> Result<Vec<T>> {
         let runs = self.round(mine.map(|value| Payload::ToAll(bootstrap::encode(&value))))?;
         let values = runs.iter().flat_map(|(count, bytes)| std::iter::repeat_n(bytes, *count));
         values.map(|bytes| read(bytes)).collect()
     }
 
-    /// Gives some ranks a value each, and returns by sender those that this one was given. It fails as
-    /// [`gather`](Self::gather) does.
+    /// A sparse all-to-all: sends each listed rank its value, and returns the values sent to this rank, by sender. It
+    /// fails as [`gather`](Self::gather) does.
     pub(crate) fn deal<T: Serialize + DeserializeOwned>(
         &mut self,
         mine: Result<Vec<(usize, T)>>,
@@ -113,7 +114,7 @@ impl CollectiveCall<'_> {
         }
     }
 
-    /// This rank's value, if every rank has one.
+    /// Returns `mine` if every rank has succeeded, and otherwise an error on all ranks.
     pub fn all_ok<T>(&mut self, mine: Result<T>) -> Result<T> {
         self.round(mine.as_ref().map(|_| Payload::ToAll(Vec::new())).map_err(Error::clone))?;
         mine
@@ -124,7 +125,7 @@ fn read<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     bootstrap::decode(bytes).cannot("read a rank's message")
 }
 
-/// Keeps a user's long text from swelling a message. Texts that differ still do.
+/// Truncates a long text and appends its hash, so that texts that differ still compare unequal.
 fn shorten(text: String) -> String {
     if text.len() <= LONGEST_TEXT {
         return text;

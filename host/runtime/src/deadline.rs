@@ -20,7 +20,7 @@ impl Deadline {
         Self { span, origin: origin.to_owned() }
     }
 
-    /// A communicator's. `argument` is how a layer above the builder names it to its own users.
+    /// Returns a communicator's deadline. `argument` is what a layer above the builder, such as Python, calls it.
     pub(crate) fn of(settings: &Settings, argument: Option<&str>) -> Result<Self> {
         let variable = settings::TIMEOUT_MS.0.name;
         let origin = match (argument, settings.get(variable)?.source) {

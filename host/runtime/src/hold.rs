@@ -1,8 +1,9 @@
 //! Keeps a program from using the result of a kernel that has failed.
 //!
-//! Other libraries know nothing of our faults, and would read on. So once a devcomm has run on a stream
-//! that they can reach, its kernels that fail do not end, and that holds up all work behind them. One of
-//! our own waits lets them go, since it then returns the error. If none does, the process is ended.
+//! Other libraries know nothing of our faults, and would go on to read the result. So once a devcomm has run on a
+//! stream that they can use, its failed kernels *hold* the stream: they do not exit, which blocks all work behind
+//! them. One of our own waits releases them, since it then returns the error. If none does, the watchdog ends the
+//! process.
 
 use std::io::Write;
 use std::mem::offset_of;
@@ -18,7 +19,7 @@ use crate::cuda::mps;
 use crate::report;
 use crate::status::{Hold, StatusPage};
 
-/// How many of the watchdog's ticks a program has to wait for a stream that is held: a second.
+/// How many watchdog ticks a program is given to synchronise a held stream and get the error: one second.
 const GRACE_TICKS: u32 = 10;
 /// The full report asks the peers, who may not answer.
 const PATIENCE_FOR_REPORT: Duration = Duration::from_millis(500);
@@ -26,12 +27,12 @@ const PATIENCE_FOR_REPORT: Duration = Duration::from_millis(500);
 const LINGER: Duration = Duration::from_millis(300);
 
 fn this_thread() -> u64 {
-    // SAFETY: it has no conditions.
+    // SAFETY: `pthread_self` has no preconditions.
     unsafe { libc::pthread_self() }
 }
 
 impl StatusPage {
-    /// Goes before a launch. From now on, kernels that fail hold their streams.
+    /// Makes kernels that fail hold their streams from now on. Call it before a launch.
     pub(crate) fn arm_hold(&self) {
         self.hold.launcher.store(this_thread(), Ordering::Relaxed);
         if !self.is_armed() {
@@ -49,7 +50,7 @@ impl StatusPage {
         self.hold.replayable.store(true, Ordering::Relaxed);
     }
 
-    /// Nothing is published with this word.
+    /// The flag orders no other memory, so the store is relaxed.
     fn set_hold(&self, holds: bool) {
         self.word(offset_of!(Status, hold)).store(holds.into(), Ordering::Relaxed);
     }
@@ -59,24 +60,25 @@ impl StatusPage {
     }
 }
 
-/// Devcomms whose failed kernels may end, for as long as this lives.
+/// A guard that lets the failed kernels of some devcomms exit, for as long as it lives.
 #[derive(Default)]
 pub(crate) struct Released {
     devcomms: Vec<Arc<StatusPage>>,
-    /// The program knows of their failure, so only its own graphs can still launch them in vain.
+    /// Whether the program knows of the failure. If so, only the caller's own graphs can still launch on these
+    /// devcomms.
     known: bool,
 }
 
 impl Released {
-    /// All of a rank's, for a program that is recovering.
+    /// Releases all of a rank's devcomms, for a program that is recovering.
     pub(crate) fn all(control: &Control) -> Self {
         let devcomms = control.statuses();
         devcomms.iter().for_each(|status| status.set_hold(false));
         Self { devcomms, known: true }
     }
 
-    /// Adds those of a rank that hold a stream now, if this thread launched them or their numbers are
-    /// `awaited`. Any other's result may be for another thread, which would not get the error.
+    /// Releases the rank's devcomms that hold a stream now, if this thread launched them or their numbers are
+    /// `awaited`. The result of any other may be meant for another thread, which would not get the error.
     pub(crate) fn add_holding(&mut self, control: &Control, awaited: &[u64]) {
         for status in control.statuses() {
             let ours = awaited.contains(&status.devcomm)
@@ -90,7 +92,7 @@ impl Released {
         }
     }
 
-    /// The first of their errors, for the program.
+    /// Returns the first error among the released devcomms, to be passed to the program.
     pub(crate) fn report(mut self, control: &Control) -> Result<()> {
         self.known = true;
         self.devcomms.iter().try_for_each(|status| report::check(control, status))
@@ -107,7 +109,7 @@ impl Drop for Released {
     }
 }
 
-/// The watchdog's part: ends the process if a kernel has held its stream for too long.
+/// Runs at each watchdog tick, and ends the process if a kernel has held its stream for too long.
 pub(crate) fn tick(status: &Arc<StatusPage>, control: &Weak<Control>) {
     let (Hold { heartbeat, ticks, .. }, now) =
         (&status.hold, status.held().load(Ordering::Relaxed));
@@ -138,6 +140,7 @@ fn end_process(report: &str, under_mps: bool) -> ! {
     if under_mps {
         mps::terminate_this_client();
     }
-    // SAFETY: it runs no exit handler, which would wait for the GPU, or save the program's state.
+    // SAFETY: `_exit` has no preconditions. It skips the exit handlers, which would wait for the GPU or save the
+    // program's state.
     unsafe { libc::_exit(1) }
 }

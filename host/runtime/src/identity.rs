@@ -1,15 +1,15 @@
-//! How ranks tell each other of a type, or of anything else that does not fit a kernel's word.
+//! Names of types and hashes of values, which ranks compare to check that they agree.
 
 use std::hash::{Hash, Hasher};
 
-/// The name of `T`, less the names of crates: the ranks of a job can be different programs.
+/// Returns the name of `T` without the names of crates, since the ranks of a job can be different programs.
 pub fn element_name<T>() -> String {
     let in_path = |letter: char| letter.is_alphanumeric() || matches!(letter, '_' | ':');
     let pieces = std::any::type_name::<T>().split_inclusive(|letter| !in_path(letter));
     pieces.map(|piece| piece.split_once("::").map_or(piece, |(_, rest)| rest)).collect()
 }
 
-/// A word that depends on every bit of `value`, in the same way on every rank.
+/// Returns a 64-bit hash of `value` that is the same on every rank.
 pub fn digest(value: impl Hash) -> u64 {
     struct Blake(blake3::Hasher);
 

@@ -14,15 +14,26 @@ use crate::queue::Grid;
 use crate::stream::Stream;
 use crate::window::Registration;
 
-/// What a block of an H100 can have, and how much of that warpwire keeps.
+/// The shared memory that a block of an H100 can have, and how much of that warpwire reserves.
 const EMULATED_SHARED_BYTES: (usize, usize) = (227 << 10, 512);
 
 impl DevComm {
-    /// Enqueues a kernel on `stream`, and returns at once. Its fault, if any, comes from
-    /// [`Stream::synchronize`] or [`check`](Self::check).
+    /// Enqueues a kernel on `stream` and returns at once, like `nvshmemx_collective_launch`, or a CUDA launch with an
+    /// `ncclDevComm` as an argument. The kernel's fault, if any, is reported by [`Stream::synchronize`] or
+    /// [`check`](Self::check).
     ///
-    /// A grid whose blocks could not all be resident is refused, since the running ones could wait
-    /// for ever on the rest. A refusal poisons nothing.
+    /// # Errors
+    /// A launch that is refused poisons nothing. It returns:
+    /// - `Invalid` if the blocks could not all be resident at once, since the running ones could wait for ever on the
+    ///   rest. See [`max_blocks`](Self::max_blocks). A kernel that is declared never to wait is exempt.
+    /// - `Invalid` if the grid is empty, if its threads are not a multiple of 32 up to the kernel's limit, if it has
+    ///   too much shared memory, or if the kernel needs more barriers or signals than the devcomm has.
+    /// - `Invalid` if the stream or a buffer is on another device, or if a window belongs to another communicator or
+    ///   is suspended. A window passed as a `View` must also be whole on every rank, and hold no signals in host
+    ///   memory.
+    /// - `Unavailable` if the kernel cannot run on this GPU, and `System` if the driver refuses the launch.
+    /// - `Timeout` if the kernel is not loaded yet, and another one keeps running, so that CUDA cannot load it.
+    /// - The error of [`check`](Self::check), if the devcomm is poisoned.
     pub fn launch(&self, stream: &Stream, grid: Grid, call: impl Borrow<Call>) -> Result<()> {
         let call = call.borrow();
         let Kernel { name, limits, .. } = call.kernel();
@@ -46,7 +57,7 @@ impl DevComm {
                 "kernel `{name}` needs {needed} {what} for {blocks} blocks, and the devcomm has {reserved}"
             );
         }
-        // One block on each of its own SMs always fits a GPU, and asking costs time.
+        // One block for each SM of this rank's share always fits, which saves the slow occupancy query.
         let surely_fits = self.comm.gpu().is_some() && blocks <= self.comm.sms();
         if !surely_fits {
             let most = self.resident(call.kernel(), grid)?;
@@ -62,22 +73,30 @@ impl DevComm {
         stream.launch(self, grid, call)
     }
 
-    /// The most blocks that a launch of `call` can have resident, with the threads and shared
-    /// memory of `grid`.
+    /// Returns the most blocks of `call` that can be resident at once, with the threads and shared memory of `grid`,
+    /// like `nvshmemx_collective_launch_query_gridsize`.
+    ///
+    /// # Errors
+    /// `Invalid` if the kernel cannot have those threads or that shared memory, and `Unavailable` if it cannot run on
+    /// this GPU.
     pub fn max_blocks(&self, grid: Grid, call: &Call) -> Result<usize> {
         self.check_block(call.kernel(), grid)?;
         self.resident(call.kernel(), grid)
     }
 
-    /// How many registers each thread of `call` has with this devcomm's routes, or `None` on the emulator.
+    /// Returns how many registers each thread of `call` uses with this devcomm's routes, or `None` on the emulator.
+    /// CUDA's equivalent is `cudaFuncAttributes::numRegs`.
+    ///
+    /// # Errors
+    /// `Unavailable` if the kernel cannot run on this GPU.
     pub fn registers(&self, call: &Call) -> Result<Option<usize>> {
         let function = |gpu: &Gpu| gpu.function(call.kernel(), self.resources.routes);
         Ok(self.comm.0.device.gpu().map(function).transpose()?.map(|one| one.registers))
     }
 
-    /// Gives the most shared memory that a launch of `call` can ask for with [`Grid::shared_bytes`]. That is
-    /// a little under 227 KiB on Hopper, on a B200 and on the emulator, 163 KiB on an A100, and 99 KiB on an L40S or
-    /// an RTX card. CUDA's equivalent is `cudaDevAttrMaxSharedMemoryPerBlockOptin`.
+    /// Returns the most shared memory that a launch of `call` can ask for with [`Grid::shared_bytes`]. That is a
+    /// little under 227 KiB on Hopper, on a B200 and on the emulator, 163 KiB on an A100, and 99 KiB on an L40S or an
+    /// RTX card. CUDA's equivalent is `cudaDevAttrMaxSharedMemoryPerBlockOptin`.
     ///
     /// # Errors
     /// [`Unavailable`](warpwire_bootstrap::ErrorKind::Unavailable) if the kernel cannot run on this GPU.

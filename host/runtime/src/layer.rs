@@ -17,7 +17,7 @@ pub fn begin<'a>(comm: &'a Communicator, name: &'static str) -> CollectiveCall<'
     comm.0.control.begin(name)
 }
 
-/// The rank's control link.
+/// Returns the rank's control link. It fails in a forked child.
 pub fn link(comm: &Communicator) -> Result<&Link> {
     comm.0.control.link.refuse_child().map(|()| &comm.0.control.link)
 }
@@ -28,32 +28,32 @@ pub fn check_present(comm: &Communicator, ranks: &[usize]) -> Result<()> {
     gone.map_or(Ok(()), |who| Err(error!(PeerFailed, "{}", comm.0.control.describe(&who))))
 }
 
-/// The lowest rank whose memory this one maps.
+/// Returns the lowest rank whose memory this one maps.
 pub fn first_direct_rank(comm: &Communicator) -> usize {
     comm.0.topology.direct[0]
 }
 
-/// The memory that all processes use of this rank's GPU, or zero on the emulator.
+/// Returns how much of this rank's GPU's memory all processes use, or zero on the emulator.
 pub fn gpu_bytes_in_use(comm: &Communicator) -> Result<usize> {
     comm.0.device.gpu().map_or(Ok(0), |gpu| gpu.bytes_in_use())
 }
 
-/// Tells a devcomm from all others of the process.
+/// Returns a key that is unique to the devcomm within the process.
 pub fn identity(devcomm: &DevComm) -> (u64, Token) {
     (devcomm.resources.status.devcomm, devcomm.comm.0.id)
 }
 
-/// Has `explain` word the faults of `devcomm` that are mismatches between ranks.
+/// Sets the function that describes those faults of `devcomm` that are mismatches between ranks.
 pub fn explain_mismatches(devcomm: &DevComm, explain: fn(&FaultRecord) -> Option<String>) {
     devcomm.resources.status.explain.get_or_init(|| explain);
 }
 
-/// Which window a slice is part of, and where it starts there. That is the same on every rank.
+/// Returns the window's number and the slice's offset in bytes, which are the same on every rank.
 pub fn place<T: Pod>(window: &Window<T>) -> (u64, usize) {
     (window.registration.number, window.bytes().start)
 }
 
-/// Its [`place`], if every rank has all of it.
+/// Returns the slice's [`place`], if every rank has all of its elements.
 pub fn common_place<T: Pod>(window: &Window<T>) -> Option<(u64, usize)> {
     (0..window.comm.size()).all(|rank| window.check_on(rank).is_ok()).then(|| place(window))
 }

@@ -20,9 +20,9 @@ use crate::window::Window;
 /// A kernel of a library. Libraries are never unloaded.
 #[derive(Clone, Copy)]
 pub struct LoadedKernel {
-    /// The function.
+    /// The kernel's entry points and limits.
     pub kernel: &'static Kernel,
-    /// Its own parameters.
+    /// The parameters that a caller passes.
     pub fields: &'static [Field],
 }
 
@@ -36,7 +36,12 @@ pub enum Argument {
     Window(Window<u8>),
 }
 
-/// The kernels of the library at `path`, ready for launches on `comm`.
+/// Loads the library at `path`, and returns its kernels, ready for launches on `comm`. It has the role of
+/// `cuModuleLoad`.
+///
+/// # Errors
+/// `Invalid` if the file cannot be loaded, was not built with `warpwire-device`, or has layouts of another version,
+/// and `Unavailable` if a kernel cannot run on this GPU.
 ///
 /// # Safety
 /// The file is a crate of kernels, built as a `cdylib`. Loading any other runs its code.
@@ -47,7 +52,8 @@ pub unsafe fn load(comm: &Communicator, path: &Path) -> Result<Vec<LoadedKernel>
     };
     // A bare name would be looked for among the system's libraries.
     let file = path.canonicalize().map_err(|cause| refuse(&cause))?;
-    // SAFETY: the caller guarantees the file, and the library is leaked.
+    // SAFETY: the caller guarantees that the file is a crate of kernels, so the symbol is an `Exports`. The library
+    // is leaked, so that stays valid.
     let exports: &'static Exports = unsafe {
         let library = libloading::Library::new(file)
             .map_err(|error| refuse(&std::error::Error::source(&error).unwrap_or(&error)))?;
@@ -79,7 +85,10 @@ fn kernels_of(exports: &'static Exports) -> Vec<LoadedKernel> {
 }
 
 impl LoadedKernel {
-    /// A call with one argument for each parameter.
+    /// Binds one argument to each parameter, and returns the call to launch.
+    ///
+    /// # Errors
+    /// `Invalid` if the number of arguments is wrong, or if one has the wrong kind, size or alignment.
     pub fn call(&self, arguments: &[Argument]) -> Result<Call> {
         let (name, wanted, given) = (self.kernel.name, self.fields.len(), arguments.len());
         ensure!(wanted == given, "kernel `{name}` takes {wanted} arguments, not {given}");
@@ -95,7 +104,8 @@ impl LoadedKernel {
     }
 }
 
-/// Memory of bytes has the layout of memory of any elements, once its length counts those.
+/// Writes `argument` into `room`. A span or view of bytes has the layout of one of any element type, once its length
+/// counts those elements.
 fn bind(
     field: &Field,
     argument: &Argument,

@@ -24,17 +24,17 @@ pub(crate) struct NetworkConfig {
     pub(crate) net: Option<Route>,
     pub(crate) plugin: Option<Plugin>,
     pub(crate) chaos: Option<u64>,
-    /// The CPU does not touch windows.
+    /// Whether the proxy stages transfers through host memory, and leaves it to kernels to read and write windows.
     pub(crate) staged: bool,
-    /// Nor does a NIC, even if it can.
+    /// Whether to stage even where the NIC could reach the windows directly.
     pub(crate) always_staged: bool,
     pub(crate) threads: usize,
     /// Connections to each peer, for each thread.
     pub(crate) substreams: usize,
     pub(crate) interfaces: InterfaceFilter,
-    /// For each devcomm.
+    /// The size of each devcomm's staging buffers.
     pub(crate) staging_bytes: usize,
-    /// Of a devcomm that names none.
+    /// The traffic class of a devcomm whose requirements name none.
     pub(crate) traffic_class: u8,
 }
 
@@ -98,7 +98,8 @@ impl Plugin {
     fn load(settings: &Settings) -> Result<Option<Self>> {
         let options: String = settings.read(&settings::PLUGIN_OPTIONS)?.unwrap_or_default();
         let load = |path: String| {
-            // SAFETY: whoever names a library guarantees it, as with `LD_PRELOAD`.
+            // SAFETY: the user who names a library in the settings guarantees that it is a sound plugin, as with
+            // `LD_PRELOAD`.
             let loaded = unsafe { warpwire_proxy::transport::plugin::load(&path, &options) };
             loaded.map_err(|cause| error!(Unavailable, source: cause, "cannot load the plugin {path:?}: {cause}"))
         };

@@ -18,7 +18,7 @@ pub(crate) struct Rank {
     pub(crate) device: Device,
     pub(crate) topology: Topology,
     pub(crate) seed: u64,
-    /// `WARPWIRE_SHARED_BYTES`, which launches would otherwise parse.
+    /// `WARPWIRE_SHARED_BYTES`, parsed once so that launches need not.
     pub(crate) max_shared_bytes: usize,
     pub(crate) settings: Settings,
 }

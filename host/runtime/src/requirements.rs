@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-/// What a devcomm must provide. By default it has one context and nothing else.
+/// The resources that a devcomm must provide, like `ncclDevCommRequirements`. By default it has one context and
+/// nothing else. The ranges below are checked by
+/// [`Communicator::devcomm`](crate::communicator::Communicator::devcomm).
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Requirements {
@@ -27,7 +29,7 @@ impl Requirements {
     /// The newest version of devcomm that this library makes.
     pub const VERSION: u32 = warpwire_abi::VERSION;
 
-    /// The defaults.
+    /// Returns the default requirements, like `NCCL_DEV_COMM_REQUIREMENTS_INITIALIZER`.
     pub fn new() -> Self {
         Self {
             version: Self::VERSION,
@@ -42,45 +44,47 @@ impl Requirements {
         }
     }
 
-    /// The version that the kernels were written for. A library that is older refuses it.
+    /// Sets the version of devcomm that the kernels were written for. A library whose [`VERSION`](Self::VERSION) is
+    /// older refuses it.
     pub fn version(self, version: u32) -> Self {
         Self { version, ..self }
     }
 
-    /// How many contexts: 1 to 1,024.
+    /// Sets the number of contexts, from 1 to 1,024, like `ginContextCount`.
     pub fn contexts(self, contexts: usize) -> Self {
         Self { contexts, ..self }
     }
 
-    /// How many signals: up to 2^24.
+    /// Sets the number of signals, up to 2^24, like `ginSignalCount`.
     pub fn signals(self, signals: usize) -> Self {
         Self { signals, ..self }
     }
 
-    /// How many counters: up to 2^20.
+    /// Sets the number of counters, up to 2^20, like `ginCounterCount`.
     pub fn counters(self, counters: usize) -> Self {
         Self { counters, ..self }
     }
 
-    /// How many barriers: up to 2^14. Groups that synchronise at the same time need one each.
+    /// Sets the number of barriers, up to 2^14, like `barrierCount`. Groups that synchronise at the same time need
+    /// one each.
     pub fn barriers(self, barriers: usize) -> Self {
         Self { barriers, ..self }
     }
 
-    /// How many operations each context's queue to the proxy holds: a power of two from 4 to 2^20.
-    /// The default is 4,096, or fewer where there are many contexts. With GDAKI it is the depth of each
+    /// Sets how many operations each context's queue to the proxy holds, like `ginQueueDepth`: a power of two from 4
+    /// to 2^20. The default is 4,096, or fewer where there are many contexts. With GDAKI it is the depth of each
     /// queue pair, up to 2^15.
     pub fn queue_depth(self, slots: usize) -> Self {
         Self { queue_depth: Some(slots), ..self }
     }
 
-    /// The deadline of each wait. The default is the communicator's.
+    /// Sets the timeout of each wait in a kernel: above zero, and at most a year. The default is the communicator's.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout: Some(timeout), ..self }
     }
 
-    /// The traffic class of its packets on the RDMA routes; on RoCE, four times the DSCP. The default
-    /// is `WARPWIRE_TRAFFIC_CLASS`, or 0.
+    /// Sets the traffic class of the devcomm's packets on the RDMA routes, like `ginTrafficClass`. On RoCE it is four
+    /// times the DSCP. The default is `WARPWIRE_TRAFFIC_CLASS`, or 0.
     pub fn traffic_class(self, class: u8) -> Self {
         Self { traffic_class: Some(class), ..self }
     }

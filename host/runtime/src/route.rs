@@ -5,19 +5,19 @@ use std::str::FromStr;
 
 use warpwire_bootstrap::{Error, Result, error};
 
-/// How a rank's puts reach a peer.
+/// How a rank's puts reach a peer. NCCL calls these transports, and GIN backends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 pub enum Route {
-    /// The calling threads store into the peer's mapped memory.
+    /// The calling threads store into the peer's mapped memory, as within NCCL's LSA team.
     Direct,
     /// Kernels write descriptors into a ring, and a CPU thread sends them over TCP.
     Tcp,
-    /// The same ring, and a CPU thread posts them to an RDMA NIC.
+    /// Kernels write descriptors into a ring, and a CPU thread posts them to an RDMA NIC, like NCCL's GIN proxy.
     Verbs,
     /// [`Verbs`](Self::Verbs) on the software NIC, for tests and development on one machine.
     VerbsSoft,
-    /// Kernels write a ConnectX's work requests and ring its doorbell.
+    /// Kernels write a ConnectX's work requests and ring its doorbell, like NCCL's GDAKI and NVSHMEM's IBGDA.
     Gdaki,
     /// [`Gdaki`](Self::Gdaki) on the software NIC, for tests and development on one machine.
     GdakiSoft,

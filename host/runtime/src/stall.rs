@@ -1,4 +1,4 @@
-//! Names the stalls that CUDA gives no way out of, long before a deadline would blame a peer.
+//! Detects deadlocks that CUDA offers no way out of, and names their cause long before a timeout would blame a peer.
 //!
 //! In each, a kernel waits for work that cannot start until that kernel has ended. The watchdog looks
 //! for them only while a kernel has been waiting for over a second.
@@ -70,7 +70,7 @@ impl Drop for LongWait {
 }
 
 impl Detector {
-    /// There is none where no such stall can be.
+    /// Returns `None` where no such stall can happen.
     pub(crate) fn new(rank: &Rank, soft_nic: bool) -> Option<Arc<Self>> {
         let (gpu, me, topology) = (rank.device.gpu()?, rank.control.link.rank, &rank.topology);
         let sharer = |rank: usize| {
@@ -86,7 +86,7 @@ impl Detector {
         })
     }
 
-    /// The watchdog's part. A look calls CUDA, which can block, and so has a thread of its own.
+    /// Runs at each watchdog tick. A look calls CUDA, which can block, and so runs on a thread of its own.
     pub(crate) fn tick(self: &Arc<Self>, status: &StatusPage, control: &Weak<Control>) {
         let ((heartbeat, blocks), mut seen) = (status.long_wait(), self.seen.lock());
         *seen = (heartbeat, if seen.0 == heartbeat { 0 } else { seen.1 + 1 });
@@ -149,7 +149,8 @@ impl Detector {
         ))
     }
 
-    /// Only if no rank is merely late, whose coming would end the waits.
+    /// Detects a rank whose stream is stuck in a shared hardware queue. It reports nothing while any rank is merely
+    /// late, since that rank's arrival could end the waits.
     fn shared_queue(&self) -> Option<String> {
         let waiting = WAITING.lock().clone();
         let others = self.sharers.iter().filter(|one| !waiting.contains(&one.mailbox));
@@ -201,8 +202,8 @@ impl Detector {
     }
 }
 
-/// The process of one of `ranks` that is not among the `waiters`, if strangers among those leave it too
-/// few of the `sms` for its `blocks`.
+/// Returns the process of one of `ranks` that is not among the `waiters`, if waiters of other jobs leave it too few
+/// of the `sms` for its `blocks`.
 fn crowded_out(
     waiters: &[(Token, usize)],
     ranks: &[Token],

@@ -26,17 +26,17 @@ pub(crate) struct StatusPage {
     /// The program has no handle to the devcomm any more.
     pub(crate) dropped: AtomicBool,
     pub(crate) hold: Hold,
-    /// Words a fault that is a mismatch between the ranks of the layer that owns the devcomm.
+    /// Describes a fault that is a mismatch between ranks. The layer that owns the devcomm sets it.
     pub(crate) explain: OnceLock<fn(&FaultRecord) -> Option<String>>,
     /// Its kernels' deadlines pass only while the watchdog runs.
     _watchdog: Lease,
 }
 
-/// The host's side of a devcomm's hold.
+/// The host's state for blocking a stream behind a failed kernel; see [`crate::hold`].
 #[derive(Default)]
 pub(crate) struct Hold {
     pub(crate) armed: AtomicBool,
-    /// The thread that made the last launch on such a stream.
+    /// The thread that last launched on a stream that other libraries can use.
     pub(crate) launcher: AtomicU64,
     /// A graph of the caller's can launch its kernels, and cannot be refused.
     pub(crate) replayable: AtomicBool,
@@ -90,13 +90,13 @@ impl StatusPage {
         unsafe { AtomicU64::from_ptr((self.address() + offset as u64) as *mut u64) }
     }
 
-    /// Lets the clock of the kernels' deadlines run on.
+    /// Advances the clock against which kernels check their deadlines.
     fn publish_time(&self, now: Instant) {
         let word = self.long_word(offset_of!(Status, running_ns));
         word.store(now.since_origin().as_nanos() as u64, Ordering::Relaxed);
     }
 
-    /// A number that changes for as long as a kernel has been waiting long, and that kernel's blocks.
+    /// Returns a heartbeat that keeps changing while a kernel is in a long wait, and that kernel's number of blocks.
     pub(crate) fn long_wait(&self) -> (u64, usize) {
         let word = self.long_word(offset_of!(Status, long_wait)).load(Ordering::Relaxed);
         (word, word as u32 as usize)

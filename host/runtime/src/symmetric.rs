@@ -28,7 +28,7 @@ static OFFERED: Mutex<BTreeMap<Token, Weak<Memory>>> = Mutex::new(BTreeMap::new(
 pub(crate) enum Source {
     /// Parts of these sizes, in order.
     New(Vec<(Location, usize)>),
-    /// The caller.
+    /// The caller's own memory.
     Borrowed { address: u64, bytes: usize },
 }
 
@@ -87,13 +87,13 @@ fn mapping(memory: &Memory) -> &Mapping {
     memory.mapping().expect("symmetric memory is made of parts")
 }
 
-/// The same for all ranks of a team.
+/// Returns how many descriptors a rank sends in each round. That is the same for all ranks of a direct team.
 fn steps_per_round(rank: &Rank) -> usize {
     (FD_MESSAGES_PER_MACHINE / rank.topology.on_machine).clamp(1, FD_MESSAGES_PER_RANK)
 }
 
 impl Symmetric {
-    /// Memory like a window's, on this rank alone.
+    /// Allocates memory like a window's on this rank alone, to test whether a NIC can register it.
     pub(crate) fn sample(rank: &Rank, bytes: usize) -> Result<Arc<Memory>> {
         Ok(Offer::new(rank, Source::New(vec![(Location::Device, bytes)]))?.memory.clone())
     }
@@ -166,7 +166,7 @@ impl Symmetric {
                     .cannot(format_args!("share memory with rank {peer}"))
             });
             let posted = call.all_ok(posted);
-            // Even after a failure, since a message keeps its memory from being freed.
+            // Empty the mailbox even after a failure, since a queued descriptor keeps its memory from being freed.
             let fd_messages = rank.mailbox.collect().cannot("receive shared memory");
             posted?;
 
@@ -216,7 +216,7 @@ impl Symmetric {
         if all.is_empty() {
             return Ok(());
         }
-        // SAFETY: the caller guarantees the memory, and `when_idle` makes the context current.
+        // SAFETY: the caller guarantees that no rank touches the memory, and `when_idle` makes the context current.
         let vacate =
             move || all.iter().try_for_each(|one| unsafe { mapping(one).vacate(locations) });
         match self.own.device {
@@ -231,7 +231,7 @@ impl Symmetric {
         self.share(rank, call, &physical)
     }
 
-    /// Each rank's address here, as kernels look it up.
+    /// Returns the table that kernels read: the address at which each rank's memory is mapped in this process.
     pub(crate) fn table(&self) -> Vec<u64> {
         self.mapped
             .iter()

@@ -13,7 +13,7 @@ use warpwire_task::fork::PerProcess;
 
 use crate::cuda::retire::Quiet;
 
-/// Half of the longest gap that the clock bears, so that a late tick costs no time.
+/// Half of the longest gap between ticks that the clock still counts in full, so that a late tick loses no time.
 const PERIOD: Duration = Duration::from_nanos(warpwire_abi::LONGEST_GAP_NS / 2);
 
 static WATCHDOG: PerProcess<Watchdog> = PerProcess::new();

@@ -12,7 +12,7 @@ use crate::network_config;
 use crate::settings::Settings;
 use crate::topology::Share;
 
-/// What a rank brings to a new communicator.
+/// A rank's options for a new communicator.
 #[derive(Clone)]
 pub(crate) struct RankConfig {
     pub(crate) settings: Settings,
@@ -20,13 +20,13 @@ pub(crate) struct RankConfig {
     pub(crate) network: network_config::Options,
     pub(crate) gpu: Option<usize>,
     pub(crate) parent: Option<Parent>,
-    /// The most that it may use of its device, because other groups of a split use that too.
+    /// The most that the rank may use of its device, which other groups of a split use too.
     pub(crate) share: Option<Share>,
     /// How long to wait for all ranks to come, if not the usual deadline.
     pub(crate) patience: Option<Duration>,
 }
 
-/// What a rank was in the communicator that this one comes from.
+/// The rank's number, host, device and output files in the parent communicator.
 #[derive(Clone)]
 pub(crate) struct Parent {
     pub(crate) rank: usize,
@@ -35,19 +35,20 @@ pub(crate) struct Parent {
     pub(crate) outputs: Outputs,
 }
 
-/// A communicator's recovery listeners, and the candidate of each of its ranks.
+/// A communicator's recovery listeners, which the survivors of a failure use to agree on a new membership.
 #[derive(Clone)]
 pub(crate) struct Roster {
     pub(crate) recovery_listeners: Arc<RecoveryListeners>,
+    /// For each rank, the index of its listener. It stays the same through a shrink, which renumbers the ranks.
     pub(crate) candidates: Vec<usize>,
 }
 
-/// What a communicator needs in order to have children.
+/// What a communicator needs in order to split, shrink and grow.
 pub(crate) struct Lineage {
     pub(crate) config: RankConfig,
     pub(crate) roster: Roster,
     pub(crate) parent_ranks: Vec<Option<usize>>,
-    /// Counts the calls of `abort`, which end a shrink too.
+    /// Counts the calls of `abort`, so that a shrink in progress notices a new one.
     pub(crate) aborts: AtomicU64,
     pub(crate) outputs: Outputs,
 }

@@ -20,17 +20,29 @@ use crate::rank::Rank;
 use crate::route::Route;
 use crate::settings::{DeviceKind, Settings};
 
-/// One rank's handle to its group. Clones are the same rank.
+/// One rank's handle to its group of ranks, like `ncclComm_t`. Clones are the same rank.
 ///
-/// The rank leaves the group when its last handle, window, devcomm and stream are dropped. That waits
-/// only until its last puts have left: for at most two seconds if a peer takes none. Peers go on, but
-/// their waits for what it never sent end with an error, and across a network they cannot get from it.
+/// The rank leaves the group when its last handle, window, devcomm and stream are dropped, which takes the place of
+/// `ncclCommDestroy`. Leaving waits only until the rank's last puts have been sent, and for at most two seconds if a
+/// peer accepts none. Peers go on, but their waits for what it never sent end with an error, and across a network
+/// they can no longer get from it.
 ///
-/// A forked child is not the rank. Its calls on what it has inherited are refused, and it can drop that.
+/// A forked child is not the rank. Its calls on the handles that it has inherited are refused, but it can drop them.
+///
+/// # Errors
+/// Any call that can fail, here or on what was made from a communicator, can return:
+/// - `Invalid` in a forked child;
+/// - `System` if the operating system or the CUDA driver refuses, as when memory runs out.
+///
+/// Every rank must make each *collective* call, in the same order. Such a call can also return:
+/// - `Mismatch` if the ranks make different calls, or differ in an argument that they must share;
+/// - `Timeout` if a rank does not arrive within the [`timeout`](Self::timeout);
+/// - `PeerFailed` if the call fails on another rank, or if another rank has aborted, died or left;
+/// - `Aborted` if this rank has aborted.
 #[derive(Clone)]
 pub struct Communicator(pub(crate) Arc<Member>);
 
-/// A rank with all that it has set up.
+/// A [`Rank`] together with its network and its inspector.
 pub(crate) struct Member {
     /// Dropped before `rank`, so that the last puts are sent before the rank says that it has left.
     pub(crate) network: Option<Network>,
@@ -48,7 +60,7 @@ impl Deref for Member {
 }
 
 impl Member {
-    /// Which variant of each kernel runs.
+    /// Returns which variant of each kernel this rank launches.
     pub(crate) fn routes(&self) -> Routes {
         self.network.as_ref().map_or(Routes::Direct, |network| network.net_config.routes())
     }
@@ -62,52 +74,56 @@ impl Member {
 }
 
 impl Communicator {
-    /// This rank.
+    /// Returns this rank's number, from 0, like `ncclCommUserRank` and `nvshmem_my_pe`.
     pub fn rank(&self) -> usize {
         self.0.control.link.rank
     }
 
-    /// How many ranks there are.
+    /// Returns the number of ranks, like `ncclCommCount` and `nvshmem_n_pes`.
     pub fn size(&self) -> usize {
         self.0.control.link.size
     }
 
-    /// Where kernels run. It is the same for all ranks.
+    /// Returns whether kernels run on a GPU or on the emulator. That is the same for all ranks.
     pub fn device(&self) -> DeviceKind {
         self.0.device.kind()
     }
 
-    /// This rank's GPU, or `None` on the emulator.
+    /// Returns this rank's GPU, or `None` on the emulator. Its `ordinal` is what `ncclCommCuDevice` gives.
     pub fn gpu(&self) -> Option<&crate::cuda::GpuInfo> {
         self.0.device.gpu().map(|gpu| &gpu.info)
     }
 
-    /// How many ranks run on this rank's GPU, or on its machine's CPUs. It counts this one.
+    /// Returns how many ranks share this rank's GPU, or on the emulator its machine. The count includes this rank.
     pub fn ranks_on_device(&self) -> usize {
         self.0.topology.on_device
     }
 
-    /// This rank's share of the SMs. A kernel that waits can always have this many blocks.
+    /// Returns this rank's share of the GPU's SMs. A kernel that waits for peers can always have this many blocks.
     pub fn sms(&self) -> usize {
         self.0.topology.sms
     }
 
-    /// The default deadline of waits and collective calls.
+    /// Returns the default timeout of kernels' waits and of collective calls.
     pub fn timeout(&self) -> Duration {
         self.0.control.deadline.span
     }
 
-    /// The settings as they were when this rank connected.
+    /// Returns the settings as they were when this rank connected.
     pub fn settings(&self) -> &Settings {
         &self.0.settings
     }
 
-    /// How puts reach `peer`, or `None` if there is no such rank.
+    /// Returns the route by which puts reach `peer`, or `None` if there is no such rank.
     pub fn route(&self, peer: usize) -> Option<Route> {
         (peer < self.size()).then(|| self.0.route(peer))
     }
 
-    /// `len` zeroed elements of this rank's own.
+    /// Allocates `len` zeroed elements on this rank's device, like `cudaMalloc`. Peers cannot access them.
+    ///
+    /// # Errors
+    /// `Invalid` if they take 2^48 bytes or more, `System` if memory runs out, and the other
+    /// [common errors](Communicator#errors).
     pub fn buffer<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
         self.0.control.link.refuse_child()?;
         Ok(Buffer::whole(
@@ -116,28 +132,43 @@ impl Communicator {
         ))
     }
 
-    /// Like [`buffer`](Self::buffer), in pinned host memory: the CPU and this rank's kernels both reach
-    /// it at [`Buffer::as_ptr`]. They must never both make atomic updates to one word.
+    /// Allocates `len` zeroed elements of pinned host memory, like `cudaHostAlloc`. The CPU and this rank's kernels
+    /// both reach them at [`Buffer::as_ptr`], but must never both make atomic updates to one word.
+    ///
+    /// # Errors
+    /// Fails as [`buffer`](Self::buffer) does.
     pub fn host_buffer<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
         self.0.control.link.refuse_child()?;
         let memory = Memory::pinned(self.0.device, memory::bytes_of::<T>(len)?.max(1))?;
         Ok(Buffer::whole(Arc::new(memory), len))
     }
 
-    /// A buffer that holds `data`.
+    /// Allocates a buffer on this rank's device and copies `data` into it, like `cudaMalloc` and `cudaMemcpy`.
+    ///
+    /// # Errors
+    /// Fails as [`buffer`](Self::buffer) does.
     pub fn buffer_from<T: Pod>(&self, data: &[T]) -> Result<Buffer<T>> {
         let buffer = self.buffer(data.len())?;
         buffer.memory.initialise(bytemuck::cast_slice(data))?;
         Ok(buffer)
     }
 
-    /// Collective: waits for the host side of every rank. It waits for no stream.
+    /// Collective: blocks the calling thread until every rank has called it, like `MPI_Barrier`. Unlike
+    /// `nvshmem_barrier_all`, it waits for no put, and for no stream. NCCL has no barrier on the host.
+    ///
+    /// # Errors
+    /// Returns the [errors of a collective call](Communicator#errors).
     pub fn barrier(&self) -> Result<()> {
         self.0.control.begin("barrier").all_ok(Ok(()))
     }
 
-    /// Collective: every rank's `part`, in rank order. The parts can differ in length. They pass
-    /// through rank 0, so this suits results and settings, up to 128 MiB in all.
+    /// Collective: returns every rank's `part`, in rank order, like `MPI_Allgatherv`. The parts can differ in length.
+    /// They pass through rank 0's host, so this suits results and settings; `ncclAllGather`'s equivalent is
+    /// `Collectives::all_gather`.
+    ///
+    /// # Errors
+    /// `Invalid` if the parts exceed 128 MiB in all, `Mismatch` if the ranks differ in `T`, and the other
+    /// [errors of a collective call](Communicator#errors).
     pub fn all_gather<T: Pod>(&self, part: &[T]) -> Result<Vec<Vec<T>>> {
         let mut call = self.0.control.begin("all_gather");
         call.expect("element size", size_of::<T>()).expect("element type", element_name::<T>());
@@ -155,7 +186,10 @@ impl fmt::Debug for Communicator {
 }
 
 impl<T: Pod> Buffer<T> {
-    /// Wraps memory that the caller owns, such as a PyTorch tensor.
+    /// Wraps device memory that the caller owns, such as a PyTorch tensor, without copying it.
+    ///
+    /// # Errors
+    /// `Invalid` if `start` is not aligned for `T`, or if the elements take 2^48 bytes or more.
     ///
     /// # Safety
     /// `start` is valid for reads and writes of `len` elements on `comm`'s device, for as long as
@@ -171,8 +205,8 @@ impl<T: Pod> Buffer<T> {
     }
 }
 
-/// A forked child frees nothing of its parent's. That would wait for threads that it does not have, and take
-/// memory away from the parent's NIC.
+/// A forked child leaks the communicator. Freeing it would join threads that the child does not have, and deregister
+/// memory from the parent's NIC.
 impl Drop for Communicator {
     fn drop(&mut self) {
         if self.0.control.link.is_inherited() {

@@ -1,4 +1,4 @@
-//! A rank's control link, and what it knows of the others through that.
+//! A rank's control link to the bootstrap root, and what it learns of the other ranks through it.
 
 pub(crate) mod parting;
 
@@ -54,7 +54,7 @@ impl Control {
         self.blamed.load(Ordering::Relaxed)
     }
 
-    /// Tells the devcomm's kernels of departures, and counts it among the [`statuses`](Self::statuses).
+    /// Registers a devcomm's status page, so that its kernels hear when a rank fails or leaves.
     pub(crate) fn adopt(&self, status: &Arc<StatusPage>) {
         self.link.watch(status.clone());
         let mut all = self.statuses.lock();
@@ -78,7 +78,7 @@ impl Control {
         self.link.silent().into_iter().map(describe)
     }
 
-    /// "rank 1 (pid 4121 on node-b) closed its connection 9.8 s ago"
+    /// Describes a departure, as in "rank 1 (pid 4121 on node-b) closed its connection 9.8 s ago".
     pub(crate) fn describe(&self, departure: &Departure) -> String {
         let Departure { rank, how, at, .. } = departure;
         let address = self.address(*rank);

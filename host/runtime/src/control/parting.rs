@@ -1,4 +1,4 @@
-//! Work that outlasts its stream. Its rank may leave meanwhile, and peers must still wait for it.
+//! Delays a rank's leaving until its work in flight is over, since that work may still send what peers wait for.
 
 use std::any::Any;
 use std::sync::Weak;
@@ -9,7 +9,7 @@ use warpwire_bootstrap::Link;
 
 const NAP: Duration = Duration::from_millis(5);
 
-/// Keeps `leases` for as long as some work `is_ahead`.
+/// Keeps `leases` alive, on a thread of its own, for as long as `is_ahead` says that work is pending.
 pub(crate) fn outlast(leases: impl Send + 'static, is_ahead: impl Fn() -> bool + Send + 'static) {
     if is_ahead() {
         let thread = std::thread::Builder::new().name("warpwire-parting".into());
@@ -24,7 +24,7 @@ pub(crate) fn outlast(leases: impl Send + 'static, is_ahead: impl Fn() -> bool +
 
 /// Calls that the caller's own graphs can replay.
 pub(crate) trait Replays: Send + Sync {
-    /// Whether one has been launched, and is not over.
+    /// Returns whether a replay has been launched and has not finished.
     fn are_ahead(&self) -> bool;
 }
 

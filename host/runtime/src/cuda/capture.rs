@@ -9,10 +9,10 @@ use crate::cuda::{Handle, cu, cu_get, sys};
 
 pub(crate) type Node = Handle<sys::CUgraphNode_st>;
 
-/// A capture that is under way on a stream. The nodes passed to it are its own.
+/// A capture that is under way on a stream. Nodes passed to its methods must belong to its graph.
 #[derive(Clone, Copy)]
 pub(crate) struct Capture {
-    /// Tells it from any other in the process.
+    /// The driver's id for the capture, which is unique in the process.
     pub(crate) id: u64,
     pub(crate) graph: sys::CUgraph,
     stream: sys::CUstream,
@@ -37,7 +37,7 @@ impl Capture {
         Ok(active.then_some(capture))
     }
 
-    /// The nodes that the stream's next one will follow.
+    /// Returns the nodes on which the stream's next node will depend.
     pub(crate) fn ends(&self) -> Result<Vec<Node>> {
         let mut status = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
         let (mut nodes, mut count) = (null(), 0);

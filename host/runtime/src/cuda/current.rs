@@ -8,7 +8,7 @@ use super::{Handle, cu, cu_get, sys};
 
 /// Keeps a GPU's context current, and then restores the caller's.
 pub(crate) struct Current {
-    /// The thread's own capture mode, while it has another.
+    /// The thread's earlier capture mode, to restore if it was changed.
     mode: Option<sys::CUstreamCaptureMode>,
     /// Whether the thread had another context, or none.
     pushed: bool,
@@ -19,7 +19,7 @@ impl Current {
     /// # Safety
     /// The context outlives the result.
     pub(super) unsafe fn new(context: Handle<sys::CUctx_st>) -> Result<Self> {
-        // SAFETY: the caller guarantees the context.
+        // SAFETY: the caller guarantees that the context outlives the result, whose drop pops it.
         let pushed = unsafe {
             let another = cu_get!(cuCtxGetCurrent())? != context.0;
             another.then(|| cu!(cuCtxPushCurrent_v2(context.0))).transpose()?.is_some()
@@ -27,8 +27,8 @@ impl Current {
         Ok(Self { mode: None, pushed, _here: PhantomData })
     }
 
-    /// By default a graph capture on any stream of the process forbids all threads to allocate, wait
-    /// or ask how far work has got, and is spoilt by an attempt. This exempts the calling thread.
+    /// Puts the thread in the relaxed capture mode. By default, a graph capture on any stream of the process forbids
+    /// all threads to allocate, synchronise or query, and an attempt invalidates the capture.
     pub(super) fn despite_captures(mut self) -> Result<Self> {
         let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: the mode is valid.

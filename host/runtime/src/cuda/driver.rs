@@ -14,8 +14,8 @@ const OLDEST: (u32, u32) = (12, 3);
 const NO_DEVICE: u32 = CUresult::CUDA_ERROR_NO_DEVICE as u32;
 const STUB: u32 = CUresult::CUDA_ERROR_STUB_LIBRARY as u32;
 
-/// The driver's CUDA version. It calls the library by itself, since the bindings panic at a function
-/// that an old or damaged driver lacks.
+/// Initialises the driver, and returns its CUDA version. It bypasses the bindings, which panic at a function that an
+/// old or damaged driver lacks.
 pub(super) fn start() -> Result<(u32, u32)> {
     if variables::foreign("CUDA_VISIBLE_DEVICES").is_some_and(|list| matches!(&*list, "" | "-1")) {
         return Err(absent("CUDA_VISIBLE_DEVICES hides all"));

@@ -15,7 +15,7 @@ impl Event {
         Self::with(gpu, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING)
     }
 
-    /// One that knows when it happened.
+    /// Creates an event with timing enabled.
     pub(crate) fn timed(gpu: &'static Gpu) -> Result<Self> {
         Self::with(gpu, sys::CUevent_flags::CU_EVENT_DEFAULT)
     }
@@ -25,7 +25,7 @@ impl Event {
         Ok(Self { gpu, handle: Handle(unsafe { cu_get!(cuEventCreate(flags as u32)) }?) })
     }
 
-    /// Moves it to the end of what `stream` holds now.
+    /// Records the event after the work now in `stream`.
     pub(crate) fn record(&self, stream: Handle<sys::CUstream_st>) -> Result<()> {
         // SAFETY: the event is ours, and the stream is valid.
         unsafe { cu!(cuEventRecord(self.handle.0, stream.0)) }
@@ -33,15 +33,16 @@ impl Event {
 
     /// Makes later work on `stream` wait for it, if it has been recorded.
     pub(crate) fn hold_up(&self, stream: Handle<sys::CUstream_st>) -> Result<()> {
-        // SAFETY: as above.
+        // SAFETY: the event is ours, and the stream is valid.
         unsafe { cu!(cuStreamWaitEvent(stream.0, self.handle.0, 0)) }
     }
 
+    /// Returns whether the event is still pending. A failed query counts as not pending.
     pub(crate) fn is_ahead(&self) -> bool {
         self.has_happened().is_ok_and(|happened| !happened)
     }
 
-    /// This makes the context current by itself.
+    /// Queries the event. Unlike the other methods, it makes the context current itself.
     pub(crate) fn has_happened(&self) -> Result<bool> {
         let _current = self.gpu.enter()?;
         // SAFETY: the event is ours.

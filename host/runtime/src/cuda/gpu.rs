@@ -11,7 +11,7 @@ use super::current::Current;
 use super::loader::Loader;
 use super::{Handle, cu, cu_get, driver, retire, sys};
 
-/// What a GPU is.
+/// The properties of a GPU: a part of CUDA's `cudaDeviceProp`.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct GpuInfo {
@@ -21,11 +21,11 @@ pub struct GpuInfo {
     pub name: String,
     /// Its compute capability, such as `(9, 0)`.
     pub capability: (u32, u32),
-    /// Its streaming multiprocessors.
+    /// The number of its streaming multiprocessors.
     pub sms: usize,
-    /// Its memory.
+    /// The size of its memory.
     pub memory_bytes: usize,
-    /// Whether this process uses it through MPS. Without that, processes on one GPU take turns.
+    /// Whether this process uses it through MPS. Without MPS, processes on one GPU are time-sliced.
     pub mps: bool,
     /// The CUDA version of its driver, such as `(13, 0)`.
     pub driver: (u32, u32),
@@ -34,7 +34,8 @@ pub struct GpuInfo {
     pub(crate) max_shared_bytes: usize,
 }
 
-/// The GPUs that this process can see. There is at least one, or the error says why not.
+/// Returns the GPUs that this process can see, like `cudaGetDeviceCount` and `cudaGetDeviceProperties`. The list is
+/// never empty.
 ///
 /// # Errors
 /// [`Unavailable`](warpwire_bootstrap::ErrorKind::Unavailable) if there is no driver or no visible GPU, and
@@ -85,7 +86,7 @@ pub(crate) struct Gpu {
     context: Handle<sys::CUctx_st>,
     process: warpwire_task::fork::Process,
     pub(super) loader: Loader,
-    /// For zeroing and filling new memory, so that set-up never waits behind a kernel.
+    /// A stream for zeroing and filling new memory, so that set-up never waits behind a kernel.
     service: OnceLock<Handle<sys::CUstream_st>>,
     /// Streams are reused, because each new one may come to share a hardware queue with a rank's.
     spare_streams: Mutex<Vec<Handle<sys::CUstream_st>>>,
@@ -119,7 +120,7 @@ impl Gpu {
         }
         let info = all[ordinal].clone();
         let loader = Loader::new(&info)?;
-        // SAFETY: the handle is a device's.
+        // SAFETY: the handle came from `cuDeviceGet`.
         let context = Handle(unsafe { cu_get!(cuDevicePrimaryCtxRetain(info.handle)) }?);
         let gpu = Self {
             info,
@@ -140,22 +141,23 @@ impl Gpu {
         OPEN.lock().iter().copied().find(|gpu| gpu.info.uuid == uuid)
     }
 
-    /// Lets this thread make any call, even while the application captures a graph.
+    /// Makes the context current, and lets this thread make any driver call, even while the application captures a
+    /// graph.
     pub(crate) fn enter(&self) -> Result<Current> {
         self.enter_to_enqueue()?.despite_captures()
     }
 
-    /// Cheaper, and enough for the calls that any capture allows.
+    /// Makes the context current. It is cheaper than `enter`, and enough for the calls that a graph capture allows.
     pub(crate) fn enter_to_enqueue(&self) -> Result<Current> {
         ensure!(
             !self.process.is_ancestor(),
             "this process is a forked child, and CUDA cannot be used here once its parent has"
         );
-        // SAFETY: the context is retained for good.
+        // SAFETY: the primary context was retained in `open`, and is never released.
         unsafe { Current::new(self.context) }
     }
 
-    /// By all processes.
+    /// Returns how much of the GPU's memory all processes together use.
     pub(crate) fn bytes_in_use(&self) -> Result<usize> {
         let (_current, mut free, mut total) = (self.enter()?, 0, 0);
         // SAFETY: the context is current.
@@ -163,7 +165,7 @@ impl Gpu {
         Ok(total - free)
     }
 
-    /// Why this GPU cannot map another's memory and add to it atomically, if it cannot.
+    /// Returns why this GPU cannot map the memory of the GPU `uuid` and use atomics on it, or `None` if it can.
     pub(crate) fn obstacle_to(&self, uuid: [u8; 16]) -> Option<&'static str> {
         use sys::CUdevice_P2PAttribute::*;
         if uuid == self.info.uuid {
@@ -182,20 +184,20 @@ impl Gpu {
                 "the link between their GPUs has no native atomics, which NVLink has",
             ),
         ];
-        // SAFETY: both handles are devices'.
+        // SAFETY: both handles came from `cuDeviceGet`.
         let ask = |need| unsafe {
             cu_get!(cuDeviceGetP2PAttribute(need, self.info.handle, other.handle))
         };
         needs.into_iter().find(|&(need, _)| ask(need).unwrap_or(0) == 0).map(|(_, why)| why)
     }
 
-    /// Whether a running kernel sees a NIC's writes in their order. The error says why not. A `soft`
-    /// NIC writes by the driver's copies, so the driver's word on GPUDirect does not concern it.
+    /// Fails unless a running kernel sees a NIC's writes in order. A `soft` NIC writes with the driver's copies, so
+    /// the driver's GPUDirect attribute does not apply to it.
     pub(crate) fn check_rdma_order(&self, soft: bool) -> Result<()> {
         const FOR_OWNER: i32 =
             sys::CUGPUDirectRDMAWritesOrdering::CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER as i32;
         let which = CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING;
-        // SAFETY: the handle is a device's.
+        // SAFETY: the handle came from `cuDeviceGet`.
         let ordering = unsafe { cu_get!(cuDeviceGetAttribute(which, self.info.handle)) }?;
         let why = match self.info.capability {
             (..9, _) => "it is older than compute capability 9.0",
@@ -205,7 +207,7 @@ impl Gpu {
         Err(error!(Unavailable, "a kernel on this GPU can see a NIC's writes out of order: {why}"))
     }
 
-    /// A stream takes the least used of them at its first launch, and keeps that.
+    /// Returns how many hardware queues the process has. A stream is bound to the least used one at its first launch.
     pub(crate) fn hardware_queues(&self) -> Result<usize> {
         const QUEUES: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
         let usual: usize = if self.info.mps { 2 } else { 8 };
@@ -219,8 +221,8 @@ impl Gpu {
             "{ranks} ranks cannot share a GPU with {} SMs",
             self.info.sms
         );
-        // Streams that share a hardware queue block each other, and set-up needs one too.
-        // A progress kernel that shares one is only late, so a lone rank can do without.
+        // Streams that share a hardware queue block each other, and set-up needs a queue too. A progress kernel that
+        // shares one is merely delayed, so a process with a single rank needs no check.
         let needed = threads * (1 + usize::from(network)) + 1;
         let queues = self.hardware_queues()?;
         ensure!(
@@ -236,19 +238,19 @@ impl Gpu {
         Ok(())
     }
 
-    /// The SMs of each of `ranks` that share it, of which `threads` are in this process.
+    /// Returns the SMs that each rank gets when `ranks` share the GPU, of which `threads` are in this process.
     pub(crate) fn sms_each(&self, ranks: usize, threads: usize) -> usize {
-        // The percentage must not be divided twice.
+        // Under MPS, `sms` is already scaled by the percentage, which must not be applied twice.
         let sharing = (ranks as f64 * self.percentage() / 100.0).max(threads as f64);
         (self.info.sms as f64 / sharing) as usize
     }
 
-    /// Those that this process does not see included.
+    /// Returns the number of SMs of the whole GPU, including those that MPS hides from this process.
     pub(crate) fn all_sms(&self) -> usize {
         (self.info.sms as f64 * 100.0 / self.percentage()).ceil() as usize
     }
 
-    /// MPS shows a process only this part of the SMs.
+    /// Returns the percentage of the SMs that MPS shows this process.
     fn percentage(&self) -> f64 {
         let percent = std::env::var("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE").ok();
         let percent = percent.and_then(|text| text.parse::<f64>().ok()).filter(|_| self.info.mps);
@@ -263,7 +265,7 @@ impl Gpu {
         unsafe { cu!(cuStreamSynchronize(stream)) }
     }
 
-    /// An idle stream that does not synchronise with the legacy one.
+    /// Returns an idle stream that does not synchronise with the legacy default stream.
     pub(crate) fn take_stream(&'static self) -> Result<Handle<sys::CUstream_st>> {
         let _current = self.enter()?;
         let mut spare = self.spare_streams.lock();

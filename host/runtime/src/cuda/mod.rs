@@ -46,7 +46,7 @@ pub(crate) fn check(call: &str, result: sys::CUresult) -> Result<()> {
     }
 }
 
-/// The answer of a query about a stream or an event.
+/// Turns the result of `cuStreamQuery` or `cuEventQuery` into whether the work is done.
 pub(crate) fn is_done(call: &str, state: sys::CUresult) -> Result<bool> {
     match state {
         sys::CUresult::CUDA_ERROR_NOT_READY => Ok(false),
@@ -54,7 +54,7 @@ pub(crate) fn is_done(call: &str, state: sys::CUresult) -> Result<bool> {
     }
 }
 
-/// The driver is asked, since it has codes that are newer than the bindings.
+/// Asks the driver for an error's name, since the driver has codes that are newer than the bindings.
 fn name_of(failure: sys::CUresult) -> String {
     let mut name = std::ptr::null();
     // SAFETY: the name is a static string, or stays null.

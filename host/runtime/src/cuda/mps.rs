@@ -1,4 +1,4 @@
-//! Leaves an MPS server with a kernel in flight. A client that just exits faults all the others.
+//! Disconnects from an MPS server while a kernel is in flight. A client that just exits then faults all the others.
 
 use std::io::{self, Write};
 use std::process::{Command, Stdio};

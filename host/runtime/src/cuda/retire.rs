@@ -35,7 +35,8 @@ thread_local! {
     static QUIET: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Holds freeing off. It can be nested, since nothing ever queues for the exclusive side.
+/// Returns a guard that keeps memory from being freed. Guards can be nested, since `collect` never queues for the
+/// lock.
 pub(crate) fn enqueueing() -> RwLockReadGuard<'static, ()> {
     GATE.read()
 }
@@ -44,7 +45,7 @@ pub(crate) fn track(gpu: &'static Gpu, stream: Handle<sys::CUstream_st>) {
     WORK.lock().push((gpu, Work::Stream(stream)));
 }
 
-/// How many different streams we know of.
+/// Returns how many distinct streams are tracked on `gpu`.
 pub(crate) fn streams_on(gpu: &Gpu) -> usize {
     let stream = |(on, work): &(&Gpu, Work)| match work {
         Work::Stream(stream) if *on == gpu => Some(stream.0),
@@ -53,7 +54,7 @@ pub(crate) fn streams_on(gpu: &Gpu) -> usize {
     WORK.lock().iter().filter_map(stream).collect::<HashSet<_>>().len()
 }
 
-/// Stops asking a caller's stream, but still waits for what is in it now.
+/// Stops tracking a caller's stream. An event stands in for the work that is in it now.
 pub(crate) fn untrack(gpu: &'static Gpu, stream: Handle<sys::CUstream_st>) -> Result<()> {
     let mut work = WORK.lock();
     if let Some(index) = work.iter().position(|entry| *entry == (gpu, Work::Stream(stream))) {
@@ -81,7 +82,7 @@ pub(crate) fn later(gpu: &'static Gpu, release: impl FnOnce() -> Result<()> + Se
     }
 }
 
-/// Like [`later`], and waits for the result. If the GPU stays busy for `patience`, `work` never runs.
+/// Runs `work` as [`later`] does, and returns its result. If the GPU stays busy for `patience`, `work` never runs.
 pub(crate) fn when_idle(
     gpu: &'static Gpu,
     patience: Duration,

@@ -1,4 +1,4 @@
-//! The list of each rank's CUDA streams. It keeps set-up out of captures, and finds stalls.
+//! The list of each rank's CUDA streams. It serves to refuse set-up during a graph capture, and to diagnose stalls.
 
 use std::cell::Cell;
 use std::sync::Arc;
@@ -19,7 +19,7 @@ static STREAMS: Mutex<Vec<Entry>> = Mutex::new(Vec::new());
 
 struct Entry {
     id: u64,
-    /// Its rank's.
+    /// The name of its rank's mailbox, which identifies the rank.
     mailbox: Token,
     handle: Handle<sys::CUstream_st>,
     /// Recorded while the stream was idle, so only a blocked hardware queue can keep it from happening.
@@ -30,7 +30,7 @@ struct Entry {
 /// What a stream's thread is doing with a graph.
 #[derive(Clone, Copy)]
 pub(crate) enum GraphCall {
-    /// A capture or a first replay, for which the driver lets all other threads' replays return first.
+    /// A capture or a first replay, which the driver delays until all other threads' replays have returned.
     Preparing = 1,
     /// Any other replay, which does not return while the stream's queue is full.
     Replaying,
@@ -41,7 +41,7 @@ pub(crate) struct Listing {
     id: u64,
     /// The GPU's hardware queues, if its rank shares them with other threads.
     queues: Option<usize>,
-    /// A [`GraphCall`], or zero. Nothing is published with it.
+    /// A [`GraphCall`], or zero. It orders no other memory, so accesses are relaxed.
     graph_call: Arc<AtomicU8>,
 }
 
@@ -51,7 +51,8 @@ impl Drop for Listing {
     }
 }
 
-/// What a graph cannot record must not seem to be part of one.
+/// Fails if this thread, or any stream of the rank with this `mailbox`, is in a capture. Set-up would run at once,
+/// although it seemed to be part of the graph.
 pub(crate) fn refuse_capture(gpu: Option<&Gpu>, mailbox: Token) -> Result<()> {
     let _current = gpu.map(|gpu| gpu.enter()).transpose()?;
     let captured = |one: &Entry| one.mailbox == mailbox && retire::is_capturing(one.handle);
@@ -95,7 +96,7 @@ impl Listing {
         Self { id, queues: gpu.hardware_queues().ok().filter(|_| shared), graph_call }
     }
 
-    /// Runs `work`, and meanwhile shows it to [`is_in`].
+    /// Runs `work`, during which [`is_in`] reports `call`.
     pub(crate) fn shown_as<T>(
         listing: Option<&Self>,
         call: GraphCall,
@@ -108,12 +109,13 @@ impl Listing {
         outcome
     }
 
-    /// Goes before a launch or a replay, for [`is_blocked`].
+    /// Records the event that [`is_blocked`] queries, if streams outnumber hardware queues. Call it before a launch
+    /// or a replay.
     pub(crate) fn probe(&self, gpu: &'static Gpu, stream: Handle<sys::CUstream_st>) -> Result<()> {
         if self.queues.is_some_and(|queues| retire::streams_on(gpu) > queues) {
             let _current = gpu.enter()?;
             if retire::is_idle(stream) {
-                // One without a time would be complete at once, and never pass through the queue.
+                // An event without timing would complete at once, and never pass through the hardware queue.
                 let probe = Event::timed(gpu)?;
                 probe.record(stream)?;
                 let mut streams = STREAMS.lock();

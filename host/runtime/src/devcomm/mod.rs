@@ -23,8 +23,9 @@ use crate::topology::Topology;
 const OWN_TIMEOUT: &str = "the `timeout` of the devcomm's requirements or of its builder, which \
                            overrides WARPWIRE_TIMEOUT_MS";
 
-/// The contexts, signals, counters and barriers that kernels use, and the record of their first
-/// fault. Every launch runs on one.
+/// A device communicator, like `ncclDevComm`: the contexts, signals, counters and barriers that kernels use, and the
+/// record of their first fault. Every launch runs on one. Dropping the last clone takes the place of
+/// `ncclDevCommDestroy`.
 ///
 /// A fault poisons it: launches already queued do nothing, and new ones are refused. Windows are
 /// unharmed, so all ranks can make a new devcomm and go on. Clones are the same devcomm.
@@ -35,7 +36,14 @@ pub struct DevComm {
 }
 
 impl Communicator {
-    /// Collective: a devcomm with its own contexts, signals, counters and barriers.
+    /// Collective: creates a devcomm with its own contexts, signals, counters and barriers, like `ncclDevCommCreate`.
+    ///
+    /// # Errors
+    /// - `Invalid` if a value in `wanted` is outside the range that [`Requirements`] gives, if the devcomm would
+    ///   exceed 4 GiB or with GDAKI 65,536 queue pairs, or during a graph capture.
+    /// - `Mismatch` if the ranks differ in anything in `wanted` but the timeout and the queue depth.
+    /// - `Unavailable` if with GDAKI the NIC cannot reach GPU memory.
+    /// - The other [errors of a collective call](Communicator#errors).
     pub fn devcomm(&self, wanted: Requirements) -> Result<DevComm> {
         let Requirements { version, contexts, signals, counters, barriers, first_epoch, .. } =
             wanted;
@@ -98,24 +106,34 @@ impl Communicator {
 }
 
 impl DevComm {
-    /// The communicator that it was made on.
+    /// Returns the communicator that the devcomm was created on.
     pub fn comm(&self) -> &Communicator {
         &self.comm
     }
 
-    /// The version that its requirements named.
+    /// Returns the version that was set with [`Requirements::version`].
     pub fn version(&self) -> u32 {
         self.resources.version
     }
 
-    /// The fault or abort that poisoned it, if any so far. It waits for no kernel.
+    /// Returns the fault or abort that has poisoned the devcomm, if any, like `ncclCommGetAsyncError`. It waits for
+    /// no kernel.
+    ///
+    /// # Errors
+    /// - `Kernel` if a kernel panicked, diverged, used a bad index or raised a fault.
+    /// - `Timeout` if a kernel's wait passed its deadline.
+    /// - `PeerFailed` if a kernel gave up because another rank had failed or left.
+    /// - `Aborted` if this rank aborted the devcomm or its communicator.
+    /// - `Mismatch` if a kernel found that the ranks had made different calls.
+    /// - `System` if the NIC reported an error to a kernel.
+    /// - `Invalid` in a forked child.
     pub fn check(&self) -> Result<()> {
         self.comm.0.control.link.refuse_child()?;
         report::check(&self.comm.0.control, &self.resources.status)
     }
 
-    /// Poisons it, from any thread. Its waits, here and on the peers, end with an error that gives
-    /// `reason`. Other devcomms are undisturbed.
+    /// Poisons the devcomm, like `ncclCommAbort` for it alone. Its kernels' waits, here and on the peers, end with an
+    /// error that gives `reason`. Any thread can call this, and other devcomms are undisturbed.
     pub fn abort(&self, reason: &str) {
         self.comm.0.control.link.fail(Some(self.resources.status.devcomm), reason);
     }

@@ -26,7 +26,7 @@ pub(super) fn start(
     });
 }
 
-/// From a thread of its own, since the link blocks while rank 0 is stopped.
+/// Reports a fault to the peers from a new thread, since the link blocks while rank 0 is stopped.
 fn tell_peers(control: Weak<Control>, devcomm: u64, reason: String) {
     let tell = move || {
         if let Some(control) = control.upgrade() {

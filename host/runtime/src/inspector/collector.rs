@@ -16,7 +16,7 @@ use crate::device::Device;
 use crate::rank::Rank;
 use crate::route::Route;
 
-/// Each is a series of its own, so only the latest are listed.
+/// Each failure is a Prometheus series of its own, so only this many of the latest are listed.
 const MOST_FAILURES: usize = 64;
 
 pub(super) enum News {
@@ -28,16 +28,16 @@ pub(super) enum News {
 
 struct Followed {
     probe: Arc<Probe>,
-    /// As last read.
+    /// The probe's counters when they were last read.
     all_op_counters: CountersByOp,
     next_event: u64,
 }
 
-/// It holds the last reference to whatever the rank has dropped.
+/// The state of the inspector's thread. It keeps what the rank has dropped alive until it has read it a last time.
 pub(super) struct Collector {
     sinks: Vec<Arc<Sink>>,
     control: Weak<Control>,
-    /// Its counters are those of the devcomms that have closed.
+    /// The base of each snapshot. Its counters are the totals of the devcomms that have closed.
     past: Snapshot,
     most_events: usize,
     /// Makes the device's clock count from 1970, as a GPU's does already.
@@ -45,7 +45,7 @@ pub(super) struct Collector {
     probes: Vec<Followed>,
     queues: Vec<(u32, Arc<Gauge>)>,
     windows: Vec<Listing>,
-    /// The events and the failures in the trace that was last written.
+    /// How many events and failures there were when the trace was last written.
     traced: Option<(u64, usize)>,
     complained: bool,
 }
@@ -190,7 +190,7 @@ impl Collector {
         }
     }
 
-    /// A full disk must not stop the job, nor flood its log.
+    /// Logs only the first error: a full disk must not stop the job, nor flood its log.
     fn complain(&mut self, outcome: Result<()>) {
         if let Err(cause) = outcome
             && !std::mem::replace(&mut self.complained, true)

@@ -15,49 +15,49 @@ type Sampler = fn(&Snapshot) -> Samples;
 /// The name after `warpwire_`, the help, and one rank's samples. Those that end in `_total` are counters.
 const FAMILIES: &[(&str, &str, Sampler)] = &[
     ("operations_total", "Puts, gets and signals that kernels have made.", |rank| {
-        tallied(
+        counted(
             rank,
             |kind_of_op| kind_of_op < OpKind::Stall,
             |op_counters| op_counters.count as f64,
         )
     }),
     ("transferred_bytes_total", "Bytes of puts and gets.", |rank| {
-        tallied(
+        counted(
             rank,
             |kind_of_op| kind_of_op < OpKind::Signal,
             |op_counters| op_counters.amount as f64,
         )
     }),
     ("stalls_total", "Times that an operation found its queue full.", |rank| {
-        tallied(
+        counted(
             rank,
             |kind_of_op| kind_of_op == OpKind::Stall,
             |op_counters| op_counters.count as f64,
         )
     }),
     ("stall_seconds_total", "Time that groups have waited for room in a queue.", |rank| {
-        tallied(
+        counted(
             rank,
             |kind_of_op| kind_of_op == OpKind::Stall,
             |op_counters| op_counters.amount as f64 / 1e9,
         )
     }),
     ("waits_total", "Waits of kernels that have ended.", |rank| {
-        tallied(
+        counted(
             rank,
             |kind_of_op| kind_of_op > OpKind::Stall,
             |op_counters| op_counters.count as f64,
         )
     }),
     ("wait_seconds_total", "Time that groups have spent in those waits.", |rank| {
-        tallied(
+        counted(
             rank,
             |kind_of_op| kind_of_op > OpKind::Stall,
             |op_counters| op_counters.amount as f64 / 1e9,
         )
     }),
     ("errors_total", "Operations and waits that failed.", |rank| {
-        tallied(rank, |_| true, |op_counters| op_counters.failures as f64)
+        counted(rank, |_| true, |op_counters| op_counters.failures as f64)
     }),
     ("queue_depth", "Descriptors that the proxy has taken and not completed.", |rank| {
         rank.queues.iter().map(|(context, queue)| one("context", context, queue.0.into())).collect()
@@ -87,7 +87,7 @@ fn one(label: &'static str, text: impl Display, value: f64) -> (Labels, f64) {
     (vec![(label, text.to_string())], value)
 }
 
-fn tallied(rank: &Snapshot, wanted: fn(OpKind) -> bool, value: fn(&OpCounters) -> f64) -> Samples {
+fn counted(rank: &Snapshot, wanted: fn(OpKind) -> bool, value: fn(&OpCounters) -> f64) -> Samples {
     let labels = |&Cell { kind_of_op, context, peer }: &Cell| {
         let route = peer.and_then(|peer| rank.routes.get(peer as usize));
         vec![

@@ -1,5 +1,5 @@
-//! The inspector: a thread for each rank that reads what its kernels have noted, and writes metrics and
-//! a timeline. Without either file there is none, and kernels note nothing.
+//! The inspector: a thread for each rank that reads its kernels' counters and trace events, and writes metrics and a
+//! timeline. If neither file is asked for, there is no thread, and kernels record nothing.
 
 mod collector;
 mod metrics;
@@ -26,8 +26,8 @@ use crate::rank::Rank;
 use crate::route::Route;
 use crate::settings;
 
-/// Tells the thread what to follow. It follows each thing until the caller has dropped that.
-/// Dropping it writes the files for the last time.
+/// The handle to the inspector's thread, which reads each probe, gauge and window until the caller drops it. Dropping
+/// the handle writes the files for the last time.
 pub(crate) struct Inspector {
     news: Sender<News>,
     device: Device,
@@ -39,7 +39,7 @@ pub(crate) struct Inspector {
 /// A window's name and bytes.
 pub(crate) type Listing = Arc<(String, usize)>;
 
-/// Starts it, if there are files to write. That is after the trial of the route, which is not counted.
+/// Starts the inspector, if there are files to write. It comes after the route's test, whose traffic is not counted.
 pub(crate) fn start(
     rank: &Rank,
     route: impl Fn(usize) -> Route,
@@ -59,7 +59,7 @@ pub(crate) fn start(
 }
 
 impl Inspector {
-    /// Gives a new devcomm the block in which its kernels note what they do.
+    /// Allocates the block in which a new devcomm's kernels record their counters and trace events.
     pub(crate) fn probe(&self, devcomm: u64, header: &mut CommHeader) -> Result<Arc<Probe>> {
         let probe =
             self.follow(Probe::new(self.device, devcomm, header, self.events)?, News::Probe);

@@ -21,7 +21,8 @@ pub(crate) struct Outputs {
 }
 
 impl Outputs {
-    /// Collective. `kept` are those that the rank had in the parent.
+    /// Collective: numbers the ranks for `{rank}`, and opens their files. `kept` are the rank's outputs in the
+    /// parent.
     pub(crate) fn agree(
         call: &mut CollectiveCall<'_>,
         (me, topology): (usize, &Topology),
@@ -54,7 +55,7 @@ impl Outputs {
     }
 }
 
-/// Processes would overwrite each other's figures.
+/// Fails if another process of this machine names the same file, since they would overwrite each other.
 fn check_apart(me: usize, topology: &Topology, names: &[Vec<String>]) -> Result<()> {
     let here = &topology.places[me];
     for (rank, there) in topology.places.iter().enumerate() {

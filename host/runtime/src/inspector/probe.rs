@@ -67,8 +67,8 @@ impl Probe {
             .collect())
     }
 
-    /// The whole events from position `next` on, which moves past them and past those that the ring
-    /// has lost.
+    /// Returns the completely written events from position `next` on, and advances `next` past them and past those
+    /// that the ring has overwritten.
     pub(super) fn events(&self, next: &mut u64) -> Result<Vec<Event>> {
         let cursor = || Ok::<_, warpwire_bootstrap::Error>(self.read(0, 1)?[0]);
         let end = cursor()?;
@@ -90,7 +90,7 @@ impl Probe {
         Ok(events)
     }
 
-    /// Kernels may be running. `count` words at `offset` lie in the block.
+    /// Reads `count` words at `offset`, which must lie in the block. Kernels may be writing them meanwhile.
     fn read(&self, offset: usize, count: usize) -> Result<Vec<u64>> {
         let from = self.address() + offset as u64;
         let Device::Cuda(gpu) = self.memory.device else {

@@ -26,7 +26,7 @@ pub(super) enum Format {
 pub(super) struct Sink {
     pub(super) path: PathBuf,
     pub(super) format: Format,
-    /// In the order in which they first came.
+    /// Each rank's latest snapshot, in the order in which the ranks first reported.
     ranks: Mutex<Vec<Arc<Snapshot>>>,
 }
 
@@ -63,7 +63,7 @@ impl Sink {
         self.write(&ranks)
     }
 
-    /// A reader sees the old file or the new, and never a part.
+    /// Replaces the file atomically, so that a reader never sees a part of it.
     fn write(&self, ranks: &[Arc<Snapshot>]) -> Result<()> {
         let replace = || {
             let mut draft = tempfile::Builder::new();
@@ -84,7 +84,8 @@ fn folder(path: &Path) -> &Path {
     path.parent().unwrap_or(path)
 }
 
-/// The one name of a file that may not exist yet. Renaming must replace neither a link nor a device.
+/// Returns the canonical path of a file that may not exist yet, so that the rename replaces neither a link nor a
+/// device.
 fn locate(path: &Path) -> io::Result<PathBuf> {
     match fs::canonicalize(path) {
         Ok(found) if found.is_file() => Ok(found),

@@ -27,15 +27,15 @@ pub(super) struct Snapshot {
     pub(super) device: DeviceKind,
     pub(super) open: bool,
     pub(super) taken_ns: u64,
-    /// By peer.
+    /// The name of the route to each peer.
     pub(super) routes: Vec<String>,
-    /// Over all devcomms, closed ones too.
+    /// The totals over all devcomms, including closed ones.
     pub(super) all_op_counters: CountersByOp,
     /// By context: the slots in flight, and the most that one devcomm ever had.
     pub(super) queues: BTreeMap<u32, (u32, u32)>,
     pub(super) windows: BTreeMap<String, usize>,
     pub(super) failures: Vec<Failure>,
-    /// The latest, with their devcomms. Their times count from 1970.
+    /// The latest trace events, each with its devcomm's number. Their times count from 1970.
     pub(super) events: VecDeque<(u64, Event)>,
     pub(super) events_lost: u64,
 }

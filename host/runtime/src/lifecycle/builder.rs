@@ -17,14 +17,27 @@ use crate::communicator::lineage::RankConfig;
 use crate::network_config;
 use crate::settings::{self, DeviceKind, Settings};
 
-/// Both ends of a rank's link, its mailbox, its two listeners, and memory that it is about to share.
+/// A rank needs both ends of its control link, its mailbox, its two listeners, and memory that it is about to share.
 const DESCRIPTORS_PER_THREAD: usize = 6;
 
-/// Options for a [`Communicator`], and the ways to connect one. Connecting is collective.
+/// Options for a [`Communicator`], like `ncclConfig_t`, and the calls that connect one.
+///
+/// # Errors
+/// Connecting is collective, and can return:
+/// - `Invalid` if a setting, the rank, the number of ranks or the GPU's number is wrong, or if more ranks share a
+///   device than can run on it;
+/// - `Unavailable` if the device, route or plugin that was asked for is missing;
+/// - `Mismatch` if the ranks differ in the job's size, in warpwire's version or in a setting that they must share, or
+///   if two claim one rank;
+/// - `Timeout` if a rank does not arrive in time;
+/// - `PeerFailed` if connecting fails on another rank;
+/// - `System` if the operating system, the CUDA driver or the NIC refuses.
+///
+/// A network route is tested before it is used, and a test that fails gives its own error.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Builder {
-    /// Only what the builder was told.
+    /// The settings that were given to the builder, without the environment's.
     given: Settings,
     timeout_argument: Option<String>,
     gpu: Option<usize>,
@@ -32,39 +45,39 @@ pub struct Builder {
 }
 
 impl Communicator {
-    /// The way to make one.
+    /// Returns a [`Builder`] with the default options, which connects a communicator.
     pub fn builder() -> Builder {
         Builder::default()
     }
 }
 
 impl Builder {
-    /// Where kernels run. The default is `WARPWIRE_DEVICE`, or else a GPU if there is one. A
-    /// driver that is too old or broken is then an error.
+    /// Sets whether kernels run on a GPU or on the emulator. The default is `WARPWIRE_DEVICE`, or else a GPU if there
+    /// is one. A driver that is too old or broken is then an error.
     pub fn device(self, device: DeviceKind) -> Self {
         self.set(settings::DEVICE.0.name, device)
     }
 
-    /// Runs on this CUDA device. By default the launcher's local rank, such as `LOCAL_RANK`, picks one;
-    /// without that, a machine's ranks take its GPUs in turn.
+    /// Selects the CUDA device, like `cudaSetDevice` before `ncclCommInitRank`. By default the launcher's local rank,
+    /// such as `LOCAL_RANK`, picks one; without that, a machine's ranks take its GPUs round-robin.
     pub fn gpu(self, ordinal: usize) -> Self {
         Self { gpu: Some(ordinal), ..self.device(DeviceKind::Cuda) }
     }
 
-    /// The deadline of waits and collective calls. The default is `WARPWIRE_TIMEOUT_MS`, or 30 s.
+    /// Sets the timeout of kernels' waits and of collective calls. The default is `WARPWIRE_TIMEOUT_MS`, or 30 s.
     pub fn timeout(self, timeout: Duration) -> Self {
         self.set(settings::TIMEOUT_MS.0.name, settings::Milliseconds(timeout))
     }
 
-    /// Treats the ranks as this many hosts, as evenly as they divide. Ranks of different hosts do
-    /// not map each other's memory, and use the network. The default is `WARPWIRE_HOSTS`, or 1.
+    /// Divides the ranks among this many simulated hosts, as evenly as possible. Ranks of different hosts do not map
+    /// each other's memory, and use the network. The default is `WARPWIRE_HOSTS`, or 1.
     pub fn hosts(self, hosts: usize) -> Self {
         self.set(settings::HOSTS.0.name, hosts)
     }
 
-    /// The route between hosts: it is used, or connecting fails and says why. The default is
-    /// `WARPWIRE_NET`, or else the first of verbs and TCP that works. [`Route::Direct`](crate::route::Route::Direct)
-    /// allows no network.
+    /// Sets the route between hosts, like `NCCL_NET`. If that route does not work, connecting fails and says why. The
+    /// default is `WARPWIRE_NET`, or else the first of verbs and TCP that works.
+    /// [`Route::Direct`](crate::route::Route::Direct) allows no network.
     pub fn net(self, route: crate::route::Route) -> Self {
         self.set(settings::NET.0.name, route)
     }
@@ -81,18 +94,19 @@ impl Builder {
         self.set(settings::CHAOS.0.name, if seed == 0 { "00".to_owned() } else { seed.to_string() })
     }
 
-    /// How many proxy threads serve a rank's contexts. The default is `WARPWIRE_PROXY_THREADS`, or 1.
+    /// Sets how many proxy threads serve a rank's contexts. The default is `WARPWIRE_PROXY_THREADS`, or 1.
     pub fn proxy_threads(self, threads: usize) -> Self {
         self.set(settings::PROXY_THREADS.0.name, threads)
     }
 
-    /// The network interfaces to use, best first, as in `WARPWIRE_INTERFACES`: a list such as
-    /// `ib0,eth*,10.0.0.0/8,^docker*`.
+    /// Sets the network interfaces to use, best first, like `NCCL_SOCKET_IFNAME`. `list` has the form of
+    /// `WARPWIRE_INTERFACES`, such as `ib0,eth*,10.0.0.0/8,^docker*`.
     pub fn interfaces(self, list: &str) -> Self {
         self.set(settings::INTERFACES.0.name, list)
     }
 
-    /// Carries the traffic between hosts over `transport`, in place of any `WARPWIRE_PLUGIN`.
+    /// Carries the traffic between hosts over `transport`, in place of any `WARPWIRE_PLUGIN`. It has the role of
+    /// `NCCL_NET_PLUGIN`, with another interface.
     pub fn plugin(mut self, transport: impl warpwire_proxy::transport::plugin::Transport) -> Self {
         self.network.plugin = Some(network_config::Plugin(Arc::new(transport)));
         self
@@ -105,23 +119,38 @@ impl Builder {
         self
     }
 
-    /// The settings that connecting now would use.
+    /// Returns the settings that connecting now would use: the builder's, and the environment's for the rest.
     pub fn settings(&self) -> Settings {
         self.given.over_env()
     }
 
-    /// Joins `job` over TCP.
+    /// Collective: connects this process as the rank of `job`, like `ncclCommInitRankConfig`. The ranks meet over TCP
+    /// at rank 0's address.
+    ///
+    /// # Errors
+    /// Returns the [errors of connecting](Builder#errors).
     pub fn join(&self, job: &Job) -> Result<Communicator> {
         self.finish(|timeout| bootstrap::connect(job, timeout))
     }
 
-    /// Connects to the other ranks of `rendezvous`.
+    /// Collective: connects to the other ranks of `rendezvous`, which carries the bootstrap's messages. It takes the
+    /// place of broadcasting an `ncclUniqueId` and calling `ncclCommInitRank`.
+    ///
+    /// # Errors
+    /// Returns the [errors of connecting](Builder#errors), and those of `rendezvous`.
     pub fn connect(&self, rendezvous: &mut dyn Rendezvous) -> Result<Communicator> {
         self.finish(|timeout| bootstrap::connect_through(rendezvous, timeout))
     }
 
-    /// Runs `ranks` ranks as threads of this process, and returns their results in order. The first
-    /// to fail or panic aborts the others, and its error or panic is the one passed on.
+    /// Connects `ranks` ranks as threads of this process, like `ncclCommInitAll`, calls `rank` on each, and returns
+    /// their results in rank order.
+    ///
+    /// # Errors
+    /// Returns the [errors of connecting](Builder#errors), or the error of the first rank to fail, which aborts the
+    /// others.
+    ///
+    /// # Panics
+    /// If the first rank to fail panics, that aborts the others too, and the panic is passed on.
     pub fn run_threads<T, E>(
         &self,
         ranks: usize,
@@ -149,11 +178,11 @@ impl Builder {
                 Err(_) => "it panicked".to_owned(),
             };
             // A kernel's fault reaches the peers before its own host, so being first is not enough.
-            let knock_on = match &comm {
+            let secondary = match &comm {
                 Ok(comm) => comm.0.control.blamed_a_peer(),
                 Err(error) => error.kind() == warpwire_bootstrap::ErrorKind::PeerFailed,
             };
-            let order = (knock_on, outcome.is_ok(), failures.fetch_add(1, Ordering::Relaxed));
+            let order = (secondary, outcome.is_ok(), failures.fetch_add(1, Ordering::Relaxed));
             comm.iter().for_each(|comm| comm.abort(&reason));
             (Some(order), outcome)
         };
@@ -178,8 +207,13 @@ impl Builder {
             .collect()
     }
 
-    /// Under a launcher, runs this process's rank of [`Job::from_env`]. Otherwise runs `ranks`
-    /// threads, as [`run_threads`](Self::run_threads) does. Returns the results of this process.
+    /// Connects and calls `rank`, with or without a launcher, and returns the results of this process's ranks. Under
+    /// a launcher, it joins [`Job::from_env`] as one rank, like `nvshmem_init`. Otherwise it runs `ranks` threads, as
+    /// [`run_threads`](Self::run_threads) does.
+    ///
+    /// # Errors
+    /// `Invalid` if the launcher's variables are wrong, the [errors of connecting](Builder#errors), or the error of
+    /// `rank`, which aborts the other ranks.
     pub fn run<T, E>(
         &self,
         ranks: usize,
@@ -215,7 +249,7 @@ impl Builder {
     }
 }
 
-/// Has timeouts name `argument`, of a layer above, as the way to wait longer.
+/// Makes timeout errors advise raising `argument`, which is what a layer above, such as Python, calls the timeout.
 pub fn timeout_argument(builder: Builder, argument: &str) -> Builder {
     Builder { timeout_argument: Some(argument.to_owned()), ..builder }
 }

@@ -1,4 +1,4 @@
-//! Split and grow: new communicators from one that works.
+//! Split and grow, which make new communicators from a healthy one.
 
 use std::fmt;
 use std::net::{SocketAddr, TcpListener};
@@ -12,16 +12,17 @@ use crate::communicator::Communicator;
 use crate::communicator::lineage::RankConfig;
 use crate::settings;
 
-/// A new bootstrap root's port, and the nonce of its key.
+/// A new bootstrap root's port, and the nonce from which its key is derived.
 type Offer = (u16, Token);
 
-/// Room for new ranks, from [`Communicator::invite`]. Each joins with one of its [`jobs`](Self::jobs),
-/// and the old ranks pass it to [`Communicator::grow`]. Dropping it takes the offer back.
+/// An offer for new ranks to join, from [`Communicator::invite`]. It has the role of the id from
+/// `ncclCommGetUniqueId`. Each new rank joins with one of its [`jobs`](Self::jobs), and the old ranks pass it to
+/// [`Communicator::grow`]. Dropping it withdraws the offer.
 pub struct Invitation {
     owner: Token,
-    /// Rank 0's.
+    /// The new bootstrap root's listener, which only rank 0 has.
     listener: Option<TcpListener>,
-    /// Where rank 0 listens, for this rank and for the newcomers.
+    /// Where rank 0 listens: as addresses for this rank, and as `host:port` for the new ranks.
     root: (Vec<SocketAddr>, String),
     key: String,
     ranks: std::ops::Range<usize>,
@@ -29,8 +30,8 @@ pub struct Invitation {
 }
 
 impl Invitation {
-    /// The place of each new rank, for [`Builder::join`](crate::lifecycle::Builder::join), or through
-    /// [`Job::variables`] for another process.
+    /// Returns a [`Job`] for each new rank. Pass it to [`Builder::join`](crate::lifecycle::Builder::join), or to
+    /// another process through [`Job::variables`].
     pub fn jobs(&self) -> Vec<Job> {
         self.ranks
             .clone()
@@ -38,7 +39,7 @@ impl Invitation {
             .collect()
     }
 
-    /// How long `grow` waits for the new ranks to come. The default is the communicator's deadline.
+    /// Sets how long [`Communicator::grow`] waits for the new ranks. The default is the communicator's timeout.
     #[must_use]
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { patience: Some(timeout), ..self }
@@ -53,17 +54,18 @@ impl fmt::Debug for Invitation {
 }
 
 impl Communicator {
-    /// For each rank, its rank in the communicator that this one was split, shrunk or grown from.
-    /// New ranks have none.
+    /// Returns, for each rank, its number in the communicator that this one was split, shrunk or grown from. A new
+    /// rank has `None`. NCCL has no equivalent; NVSHMEM's is `nvshmem_team_translate_pe`.
     pub fn parent_ranks(&self) -> &[Option<usize>] {
         &self.0.lineage.parent_ranks
     }
 
-    /// Collective: a new communicator for each `colour`, with its ranks in the order of `key`, and
-    /// then in their old order. A rank without a colour gets none.
+    /// Collective: makes a new communicator for each `colour`, and returns this rank's, like `ncclCommSplit`. Its
+    /// ranks are in the order of `key`, and then in their old order. A rank whose colour is `None`, as with
+    /// `NCCL_SPLIT_NOCOLOR`, gets `None`.
     ///
-    /// Each rank keeps its device, its share of that, and its settings. The new communicator has its own
-    /// windows and devcomms, and it and this one fail, and are dropped, independently.
+    /// Each rank keeps its device, its share of that device, and its settings. The new communicator has its own
+    /// windows and devcomms. It and this one fail, and are dropped, independently.
     ///
     /// ```
     /// let places = warpwire::Communicator::builder().run_threads(3, |comm| {
@@ -73,6 +75,10 @@ impl Communicator {
     /// assert_eq!(places, [(0, 2), (0, 1), (1, 2)]);
     /// # Ok::<(), warpwire::Error>(())
     /// ```
+    ///
+    /// # Errors
+    /// Returns the [errors of a collective call](Communicator#errors), and
+    /// [those of connecting](crate::lifecycle::Builder#errors).
     pub fn split(&self, colour: Option<usize>, key: i64) -> Result<Option<Self>> {
         let (mut call, timeout) = (self.0.control.begin("split"), self.timeout());
         let wishes = call.gather(Ok((colour, key)))?;
@@ -93,8 +99,12 @@ impl Communicator {
         call.all_ok(child.transpose())
     }
 
-    /// Collective: makes room for `count` new ranks, at an address and with a key that are chosen now.
-    /// If the job is on loopback, so is that address.
+    /// Collective: invites `count` new ranks, at an address and with a key that are chosen now, like
+    /// `ncclCommGetUniqueId`. If the job is on loopback, so is that address.
+    ///
+    /// # Errors
+    /// `Invalid` if the ranks would exceed [`MAX_RANKS`](warpwire_bootstrap::MAX_RANKS), `Mismatch` if the ranks
+    /// differ in `count`, and the other [errors of a collective call](Communicator#errors).
     pub fn invite(&self, count: usize) -> Result<Invitation> {
         let mut call = self.0.control.begin("invite");
         let ranks = self.room(&mut call, count)?;
@@ -111,8 +121,12 @@ impl Communicator {
         Ok(Invitation { owner: self.0.id, listener, root, key, ranks, patience: None })
     }
 
-    /// Like [`invite`](Self::invite), at a `root` and with a `key` as in [`Job::new`]. The new ranks can
-    /// then be started beforehand, by anybody who knows those.
+    /// Collective: invites `count` new ranks as [`invite`](Self::invite) does, at the address `root` and with `key`,
+    /// as in [`Job::new`]. Anybody who knows those can start the new ranks beforehand. NCCL has no equivalent.
+    ///
+    /// # Errors
+    /// Fails as `invite` does, with `Invalid` if `root` is not a `host:port`, and with `System` if rank 0 cannot
+    /// listen there.
     pub fn invite_at(&self, count: usize, root: &str, key: &str) -> Result<Invitation> {
         let mut call = self.0.control.begin("invite_at");
         let ranks = self.room(&mut call, count)?;
@@ -124,9 +138,15 @@ impl Communicator {
         Ok(Invitation { owner: self.0.id, listener, root, key, ranks, patience: None })
     }
 
-    /// Collective: a new communicator of these ranks, which keep their numbers, and the invited ones.
-    /// Those call [`Builder::join`](crate::lifecycle::Builder::join), with the same shared settings. This
-    /// communicator goes on working, also if they never come.
+    /// Collective: returns a new communicator of these ranks, which keep their numbers, and the invited ones, like
+    /// `ncclCommGrow`. The invited ranks call [`Builder::join`](crate::lifecycle::Builder::join), with the same
+    /// shared settings. This communicator goes on working, even if they never come.
+    ///
+    /// # Errors
+    /// - `Invalid` if the invitation belongs to another communicator, or if its timeout is zero or over a year.
+    /// - `Timeout` if an invited rank does not arrive in time.
+    /// - The other [errors of a collective call](Communicator#errors), and
+    ///   [those of connecting](crate::lifecycle::Builder#errors).
     pub fn grow(&self, invitation: Invitation) -> Result<Self> {
         let Invitation { owner, listener, root, key, ranks, patience } = invitation;
         let (mut call, timeout) = (self.0.control.begin("grow"), self.timeout());
@@ -151,7 +171,8 @@ impl Communicator {
         Ok(self.size()..size)
     }
 
-    /// Collective: the listener, if this rank `leads`, and every leader's offer.
+    /// Collective: opens a new bootstrap root's listener if this rank `leads` a group. Returns it and every rank's
+    /// offer.
     fn open_root_servers(
         &self,
         call: &mut CollectiveCall<'_>,
@@ -172,8 +193,8 @@ impl Communicator {
         (roster.recovery_listeners.beside(roster.candidates[leader], port), key)
     }
 
-    /// `members` are the child's first ranks. One that fails before it has joined the new bootstrap root is known
-    /// only to the old one.
+    /// Connects the new communicator, whose first ranks are `members` of this one. If one of those fails before it
+    /// has joined the new bootstrap root, only the old root hears of it, so its reports are forwarded meanwhile.
     fn found(&self, config: RankConfig, link: Link, members: Vec<usize>) -> Result<Self> {
         let _news = link.hear_from(&self.0.control.link, members);
         config.found(link, None)

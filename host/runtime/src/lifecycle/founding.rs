@@ -1,4 +1,4 @@
-//! Turns a link into a communicator: for the builder, and for split, shrink and grow.
+//! Turns a connected control link into a communicator: for the builder, and for split, shrink and grow.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -20,15 +20,16 @@ use crate::rank::Rank;
 use crate::settings::{self, DeviceKind, SettingSource, Settings};
 use crate::topology::{self, Place, Wishes};
 
-/// What a membership agreement has agreed on.
+/// The membership that the survivors of a failure have agreed on.
 pub(super) struct Survivors {
     pub(super) roster: Roster,
-    /// As this rank knows them. Those that saw an earlier attempt succeed have another parent.
+    /// Each survivor's old rank, as this rank knows it. A rank on which an earlier attempt succeeded has a different
+    /// parent communicator, and so different numbers.
     pub(super) parent_ranks: Vec<Option<usize>>,
 }
 
 impl Communicator {
-    /// What this rank brings to a child.
+    /// Returns this rank's options for a communicator that is split, shrunk or grown from this one.
     pub(super) fn config(&self) -> RankConfig {
         let (rank, Member { lineage, rank: Rank { topology, device, .. }, .. }) =
             (self.rank(), &*self.0);
@@ -43,7 +44,8 @@ impl RankConfig {
         Deadline::of(&self.settings, self.timeout_argument.as_deref())
     }
 
-    /// Collective. Ranks that are no `survivors` open new recovery listeners.
+    /// Collective: sets the communicator up. After a shrink, `survivors` brings the recovery listeners; otherwise new
+    /// ones are opened.
     pub(super) fn found(self, link: Link, survivors: Option<Survivors>) -> Result<Communicator> {
         let (me, size, settings) = (link.rank, link.size, self.settings.clone());
         settings.warn_once();
@@ -132,7 +134,8 @@ fn open_recovery_listeners(
     Ok(Roster { recovery_listeners, candidates: (0..link.size).collect() })
 }
 
-/// Collective: lets another rank take over the news if rank 0's process ends. That takes two others.
+/// Collective: lets another rank take over reporting failures if rank 0's process ends. With under three ranks there
+/// would be nobody to report to.
 fn name_successors(call: &mut CollectiveCall<'_>, link: &Link, roster: &Roster) -> Result<()> {
     let Roster { recovery_listeners, candidates } = roster;
     if link.size < 3 {

@@ -16,17 +16,24 @@ use crate::report;
 const ATTEMPTS: usize = 4;
 
 impl Communicator {
-    /// Ends this rank's part in the job, from any thread. All waits, here and on the peers, end with
-    /// an error that gives `reason`, and so do later launches and collective calls. Only
-    /// [`shrink`](Self::shrink) works afterwards. Other communicators are undisturbed.
+    /// Aborts the communicator, like `ncclCommAbort`, though it frees nothing. All waits, here and on the peers, end
+    /// with an error that gives `reason`, and so do later launches and collective calls. Only
+    /// [`shrink`](Self::shrink) works afterwards. Any thread can call this, and other communicators are undisturbed.
     pub fn abort(&self, reason: &str) {
         self.0.lineage.aborts.fetch_add(1, Ordering::Relaxed);
         self.0.control.link.fail(None, reason);
     }
 
-    /// What has gone wrong so far, if anything: a fault in one of this rank's devcomms, an abort, a
-    /// rank that died, or a collective call that timed out. It waits for no kernel and no collective
-    /// call, so a watchdog thread can poll it. A rank that has merely left is no error.
+    /// Returns the first failure known so far, if any, like `ncclCommGetAsyncError`. It waits for no kernel and no
+    /// collective call, so a watchdog thread can poll it. A rank that has merely left is no failure.
+    ///
+    /// # Errors
+    /// - The error of [`DevComm::check`](crate::devcomm::DevComm::check), if one of this rank's devcomms is poisoned.
+    /// - `Aborted` if this rank has aborted.
+    /// - `PeerFailed` if another rank has aborted or died, or has had a fault on a devcomm that this rank still
+    ///   holds.
+    /// - `Timeout` if a collective call has timed out.
+    /// - `Invalid` in a forked child.
     pub fn check(&self) -> Result<()> {
         self.0.control.link.refuse_child()?;
         let (control, mut live) = (&self.0.control, self.0.control.statuses());
@@ -43,7 +50,8 @@ impl Communicator {
         }
     }
 
-    /// The ranks that have died or aborted, as far as this one has heard, in order.
+    /// Returns the ranks that have died or aborted, as far as this one has heard, in ascending order. NCCL has no
+    /// equivalent.
     pub fn failed_ranks(&self) -> Vec<usize> {
         let whole = self.failures().into_iter().filter(|who| who.devcomm.is_none());
         Vec::from_iter(whole.map(|who| who.rank).collect::<BTreeSet<_>>())
@@ -55,14 +63,12 @@ impl Communicator {
         all
     }
 
-    /// Collective among the survivors: aborts this communicator, and makes a new one of all the ranks
-    /// that call this, in their old order. Any rank can have died, rank 0 too, and all who get a
-    /// communicator get the same one. It needs new windows and devcomms.
+    /// Collective among the survivors: aborts this communicator, and returns a new one of all the ranks that call
+    /// this, in their old order, like `ncclCommShrink` with `NCCL_SHRINK_ABORT`. Any rank can have died, rank 0 too,
+    /// and all ranks that get a communicator get the same one. It needs new windows and devcomms.
     ///
-    /// Ranks whose process has ended, or that have dropped this communicator, cost no time. Those that
-    /// are merely silent are awaited until the deadline, unless some caller names them in `without`.
-    /// They get an error if they come later. If they are more than the callers, or as many and have
-    /// the lowest rank, this fails: they may be alive beyond a broken network, and shrinking too.
+    /// Ranks whose process has ended, or that have dropped this communicator, cost no time. Those that are merely
+    /// silent are awaited until the timeout, unless some caller names them in `without`.
     ///
     /// ```
     /// let sizes = warpwire::Communicator::builder().run_threads(3, |comm| match comm.rank() {
@@ -72,6 +78,15 @@ impl Communicator {
     /// assert_eq!(sizes, [0, 2, 2]);
     /// # Ok::<(), warpwire::Error>(())
     /// ```
+    ///
+    /// # Errors
+    /// - `Invalid` if `without` names this rank or one that is out of range, or in a forked child.
+    /// - `PeerFailed` if this rank comes after the others have shrunk without it.
+    /// - `Timeout` if the silent ranks outnumber the callers, or are as many and include the lowest rank. They may be
+    ///   alive beyond a broken network, and shrinking too.
+    /// - `Aborted` if another thread calls [`abort`](Self::abort) meanwhile.
+    /// - `Unavailable` if a recovery listener on another machine was unreachable at connect, as behind a firewall.
+    /// - The [errors of connecting](crate::lifecycle::Builder#errors), if four attempts fail.
     pub fn shrink(&self, without: &[usize]) -> Result<Self> {
         self.0.control.link.refuse_child()?;
         let (me, size, lineage) = (self.rank(), self.size(), &self.0.lineage);

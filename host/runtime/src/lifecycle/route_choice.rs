@@ -16,10 +16,10 @@ use crate::requirements::Requirements;
 use crate::route::Route;
 use crate::settings::{self, SettingSource};
 
-/// The trial's deadline is a third of the communicator's, so that the ranks can still tell each other
-/// how it went, and within these bounds.
+/// The bounds of the trial's timeout. Within them it is a third of the communicator's, so that the ranks still have
+/// time to tell each other how it went.
 const TRIAL: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(10));
-/// Its work grows with the job, and so does the upper bound once this is more.
+/// The trial's work grows with the job, so the upper bound is at least this much for each rank.
 const TRIAL_PER_RANK: Duration = Duration::from_millis(250);
 
 /// Whether any communicator of this process has needed a network.
@@ -52,8 +52,8 @@ pub(super) fn establish(mut rank: Member, net_config: &NetworkConfig) -> Result<
     attempt(rank, net_config, last, &registry, false).map_err(|failed| failed.cause)
 }
 
-/// It is no error, since one environment serves jobs of every size. A group that is part of a job with
-/// a network, such as the ranks of one host, has nothing to say.
+/// Warns that the route that was named is unused. That is no error, since one environment serves jobs of every size.
+/// A group that is part of a job with a network, such as the ranks of one host, gives no warning.
 fn explain_unused(rank: &Member, route: Route) {
     let inherited = rank.settings.source(&settings::NET) != SettingSource::Builder;
     let is_part =
@@ -66,7 +66,7 @@ fn explain_unused(rank: &Member, route: Route) {
     }
 }
 
-/// One machine that only plays several hosts is not expected to have a NIC.
+/// Logs the fallback to TCP, as a warning if a NIC was expected. One machine that simulates several hosts needs none.
 fn explain_fallback(Failed { rank, cause, had_nic }: &Failed) {
     let given = |source| source != SettingSource::Default;
     let expected = *had_nic
@@ -81,13 +81,14 @@ fn explain_fallback(Failed { rank, cause, had_nic }: &Failed) {
 }
 
 struct Failed {
-    /// Without a network again.
+    /// The rank, with its network removed again.
     rank: Member,
     cause: Error,
     had_nic: bool,
 }
 
-/// While a route is `tentative`, a peer that it cannot reach does not count as lost.
+/// Collective: connects `route` and runs its trial. While it is `tentative`, a peer that it cannot reach does not
+/// count as lost.
 fn attempt(
     mut rank: Member,
     net_config: &NetworkConfig,

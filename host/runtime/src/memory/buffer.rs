@@ -12,14 +12,15 @@ use warpwire_simt::launcher::{Arg, Holds};
 
 use crate::memory::{self, Location, Memory};
 
-/// Elements on this rank's device. A kernel takes `&Buffer<T>` as a `Span<T>`.
+/// An array on this rank's device, like memory from `cudaMalloc`, which peers cannot access. A kernel takes
+/// `&Buffer<T>` as a `Span<T>`.
 ///
 /// Clones and slices share the memory, and launches and graphs keep it alive. Read and write it
 /// through a [`Stream`](crate::stream::Stream).
 #[derive(Clone)]
 pub struct Buffer<T> {
     pub(crate) memory: Arc<Memory>,
-    /// Bytes from the start of `memory`.
+    /// The offset in bytes from the start of `memory`.
     pub(crate) offset: usize,
     len: usize,
     _elements: PhantomData<T>,
@@ -30,22 +31,25 @@ impl<T: Pod> Buffer<T> {
         Self { memory, offset: 0, len, _elements: PhantomData }
     }
 
-    /// The address of the first element, on the device.
+    /// Returns the device address of the first element.
     pub fn as_ptr(&self) -> *mut T {
         (self.memory.address + self.offset as u64) as *mut T
     }
 
-    /// How many elements there are.
+    /// Returns the number of elements.
     pub fn len(&self) -> usize {
         self.len
     }
 
-    /// Whether there are none.
+    /// Returns whether the buffer has no elements.
     pub fn is_empty(&self) -> bool {
         self.len == 0
     }
 
-    /// The elements in `range`.
+    /// Returns a buffer of the elements in `range`, which shares their memory.
+    ///
+    /// # Errors
+    /// `Invalid` if `range` is reversed or out of bounds.
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
         let start = match range.start_bound() {
             Bound::Included(&start) => start,
@@ -65,7 +69,10 @@ impl<T: Pod> Buffer<T> {
         Ok(Self { offset: self.offset + start * size_of::<T>(), len: end - start, ..self.clone() })
     }
 
-    /// The same bytes as elements of `U`. Their address and size must allow it.
+    /// Returns a buffer of the same bytes as elements of `U`.
+    ///
+    /// # Errors
+    /// `Invalid` if the address is not aligned for `U`, or if the bytes are not a whole number of `U`s.
     pub fn cast<U: Pod>(&self) -> Result<Buffer<U>> {
         let len = self.span().cast::<U>().map(Span::len).ok_or_else(|| {
             error!(
@@ -83,12 +90,12 @@ impl<T: Pod> Buffer<T> {
         Self { len: len.min(self.len), ..self.clone() }
     }
 
-    /// Its bytes, cut wherever they pass between the device's memory and the host's.
+    /// Returns its byte ranges, split wherever the location changes between device and host memory.
     pub(crate) fn stretches(&self) -> Vec<(Range<usize>, Location)> {
         self.memory.stretches(self.offset, self.len * size_of::<T>())
     }
 
-    /// For a kernel's use only.
+    /// Returns the span to pass to a kernel. The host must not access memory through it.
     pub(crate) fn span(&self) -> Span<T> {
         // SAFETY: the range lies in `memory`. The host never loads or stores through the span.
         unsafe { Span::from_raw_parts(self.as_ptr(), self.len) }

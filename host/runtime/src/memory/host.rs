@@ -12,14 +12,14 @@ use super::Memory;
 use super::mapping::Part;
 use crate::device::Device;
 
-/// Addresses, with no memory behind them.
+/// The flags that reserve addresses with no memory behind them.
 const NOTHING: i32 = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
 
 pub(super) fn private(bytes: usize) -> Result<Memory> {
     anonymous(&mut MmapOptions::new(), bytes)
 }
 
-/// Pageable host memory that is about to be filled, so its pages come at once and not one by one.
+/// Allocates pageable host memory with all its pages faulted in at once, for a caller that is about to fill it.
 pub(crate) fn committed(bytes: usize) -> Result<Memory> {
     anonymous(MmapOptions::new().populate(), bytes)
 }
@@ -36,7 +36,7 @@ pub(super) fn page() -> usize {
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }
 
-/// The kernel lets a memfd have any size, and kills the process that fills it.
+/// Refuses more bytes than the machine has. Linux lets a memfd have any size, and kills the process that fills it.
 pub(crate) fn check_room(bytes: usize) -> Result<()> {
     let system = rustix::system::sysinfo();
     let total = (system.totalram + system.totalswap) as usize * system.mem_unit as usize;
@@ -53,7 +53,8 @@ pub(super) fn shareable(bytes: usize) -> Result<OwnedFd> {
 /// # Safety
 /// With `MAP_FIXED`, the range is ours to replace.
 unsafe fn mmap(at: u64, bytes: usize, access: i32, flags: i32, file: (i32, u64)) -> Result<u64> {
-    // SAFETY: the caller guarantees the range.
+    // SAFETY: with `MAP_FIXED`, the caller guarantees that the range is ours to replace. Otherwise nothing is
+    // replaced.
     match unsafe { libc::mmap(at as *mut _, bytes, access, flags, file.0, file.1 as _) } {
         libc::MAP_FAILED => {
             Err(io::Error::last_os_error()).cannot(format_args!("map {bytes} bytes"))
@@ -71,7 +72,7 @@ pub(super) fn reserve(bytes: usize) -> Result<u64> {
 /// The range is reserved, and nothing uses it.
 pub(super) unsafe fn map(address: u64, part: Part, fd: &OwnedFd) -> Result<()> {
     let (access, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED | libc::MAP_FIXED);
-    // SAFETY: the caller guarantees the range.
+    // SAFETY: the caller guarantees that the range is reserved and unused.
     unsafe { mmap(address, part.bytes, access, flags, (fd.as_raw_fd(), part.file_offset)) }
         .map(drop)
 }
@@ -81,13 +82,13 @@ pub(super) unsafe fn map(address: u64, part: Part, fd: &OwnedFd) -> Result<()> {
 /// # Safety
 /// As for [`map`].
 pub(super) unsafe fn unmap(address: u64, bytes: usize) -> Result<()> {
-    // SAFETY: the caller guarantees the range.
+    // SAFETY: the caller guarantees that the range is reserved and unused.
     unsafe { mmap(address, bytes, libc::PROT_NONE, NOTHING | libc::MAP_FIXED, (-1, 0)) }.map(drop)
 }
 
 /// # Safety
 /// This is one whole reservation, and nothing uses it.
 pub(super) unsafe fn release(address: u64, bytes: usize) {
-    // SAFETY: the caller guarantees the range.
+    // SAFETY: the caller guarantees that the range is one whole reservation, which nothing uses.
     unsafe { libc::munmap(address as *mut _, bytes) };
 }

@@ -11,16 +11,16 @@ use super::{Location, Memory, Residency, host, vmm};
 use crate::cuda::{Gpu, retire};
 use crate::device::Device;
 
-/// Parts meet at multiples of this, on either machine: it is a GPU's page.
+/// Parts meet at multiples of a GPU's page size, on the emulator too.
 const BOUNDARY: usize = 2 << 20;
 
 /// One physical allocation's place in a range.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct Part {
     pub(crate) location: Location,
-    /// Whole pages.
+    /// Its size, in whole pages.
     pub(crate) bytes: usize,
-    /// Where it starts in its file. Only the caller's memory on the emulator has any but zero.
+    /// Its offset in its file. That is zero except in the caller's memory on the emulator.
     pub(crate) file_offset: u64,
 }
 
@@ -32,7 +32,7 @@ pub(crate) struct Shape {
     pub(crate) skip: usize,
 }
 
-/// It lasts until the last handle, mapping and descriptor in any process is gone.
+/// A handle to physical memory, which lasts until the last handle, mapping and descriptor in any process is gone.
 pub(crate) enum Physical {
     File(OwnedFd),
     Cuda(vmm::Physical),
@@ -45,13 +45,13 @@ pub(crate) struct Mapping {
     /// The GPUs of this process that use it.
     users: Vec<&'static Gpu>,
     mapped: Mutex<Vec<bool>>,
-    /// Only a window has one.
+    /// Set only for a window.
     pub(crate) residency: OnceLock<Arc<Residency>>,
 }
 
 impl Shape {
-    /// For new memory of these sizes. Each part ends at the first boundary that is not before its
-    /// last byte, and the last at a page.
+    /// Plans the parts of new memory of these sizes. Each part's end is rounded up to a [`BOUNDARY`], and the last
+    /// one's to a page.
     pub(crate) fn plan(device: Device, sizes: &[(Location, usize)]) -> Result<Self> {
         let page = match device {
             Device::Cpu => host::page(),
@@ -128,7 +128,7 @@ impl Mapping {
         self.mapped.lock().get(index) == Some(&true)
     }
 
-    /// Gives each part that lacks it new, zeroed memory, and returns that by part.
+    /// Allocates and maps zeroed memory for each part that is unmapped, and returns the new handles by part.
     pub(crate) fn allocate(&self) -> Result<Vec<Option<Physical>>> {
         let allocate = |index: usize| {
             let (address, part) = self.part(index);
@@ -174,7 +174,8 @@ impl Mapping {
         let mut mapped = self.mapped.lock();
         for ((address, part), mapped) in self.parts().zip(mapped.iter_mut()) {
             if *mapped && locations.contains(&part.location) {
-                // SAFETY: the part is mapped, and the caller vouches that it is unused.
+                // SAFETY: the part is mapped, and the caller guarantees that nothing uses it and that a GPU's context
+                // is current.
                 unsafe {
                     match self.device {
                         Device::Cpu => host::unmap(address, part.bytes),

@@ -1,4 +1,4 @@
-//! Memory that kernels can reach, on either machine.
+//! Memory that kernels can reach, on a GPU or on the emulator.
 
 pub(crate) mod borrowed;
 mod buffer;
@@ -22,11 +22,11 @@ use warpwire_bootstrap::{Result, error};
 use crate::cuda::cu;
 use crate::device::Device;
 
-/// Where a segment of a window lies.
+/// Where a segment of a window lies, like CUDA's `CUmemLocationType`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Location {
-    /// In the GPU's memory. The emulator treats some of the host's as that.
+    /// In the GPU's memory. On the emulator, ordinary host memory stands in for it.
     Device,
     /// In pinned host memory, on the NUMA node nearest to the GPU.
     Host,
@@ -45,20 +45,20 @@ impl fmt::Display for Location {
 pub(crate) struct Memory {
     pub(crate) device: Device,
     pub(crate) address: u64,
-    /// What was mapped, which is at least what was asked for.
+    /// The mapped size, which is at least the size that was asked for.
     pub(crate) bytes: usize,
-    /// Frees it.
+    /// Frees the memory when it is dropped.
     _owner: Box<dyn Any + Send + Sync>,
 }
 
-/// A part of some memory that lies in one place.
+/// A range of a [`Memory`] that lies in one physical allocation.
 pub(crate) struct Segment {
     /// Its offsets from the memory's address.
     pub(crate) bytes: Range<usize>,
     pub(crate) on_host: bool,
 }
 
-/// The size of `len` elements.
+/// Returns the size in bytes of `len` elements, or fails if that exceeds the address space.
 pub(crate) fn bytes_of<T>(len: usize) -> Result<usize> {
     const {
         assert!(
@@ -73,7 +73,7 @@ pub(crate) fn bytes_of<T>(len: usize) -> Result<usize> {
 }
 
 impl Memory {
-    /// Memory of this rank alone.
+    /// Allocates device memory that no peer maps.
     pub(crate) fn private(device: Device, bytes: usize) -> Result<Self> {
         match device {
             Device::Cpu => host::private(bytes.max(1)),
@@ -81,7 +81,7 @@ impl Memory {
         }
     }
 
-    /// Host memory that kernels reach at the same address.
+    /// Allocates pinned host memory, which kernels reach at the same address.
     pub(crate) fn pinned(device: Device, bytes: usize) -> Result<Self> {
         match device {
             Device::Cpu => host::private(bytes),
@@ -89,12 +89,12 @@ impl Memory {
         }
     }
 
-    /// Memory that somebody else owns.
+    /// Wraps memory that the caller owns, and never frees it.
     pub(crate) fn foreign(device: Device, address: u64, bytes: usize) -> Self {
         Self { device, address, bytes, _owner: Box::new(()) }
     }
 
-    /// In order. A NIC has to register each by itself.
+    /// Returns its segments in order. A NIC has to register each separately.
     pub(crate) fn segments(&self) -> Vec<Segment> {
         let emulated = self.device == Device::Cpu;
         let Some(mapping) = self.mapping() else {
@@ -122,16 +122,16 @@ impl Memory {
     /// Reads memory that kernels or a NIC may be writing meanwhile.
     pub(crate) fn read_at(&self, offset: usize, data: &mut [u8]) -> Result<()> {
         assert!(offset + data.len() <= self.bytes);
-        // SAFETY: as above.
+        // SAFETY: the range was just checked, and `data` is borrowed exclusively.
         unsafe { self.copy_now(data.as_mut_ptr() as u64, self.address + offset as u64, data.len()) }
     }
 
     /// Copies between this memory and the host's, outside any stream of the caller's.
     ///
     /// # Safety
-    /// Both ranges are valid, and apart.
+    /// Both ranges are valid for `bytes` bytes, and do not overlap.
     pub(crate) unsafe fn copy_now(&self, to: u64, from: u64, bytes: usize) -> Result<()> {
-        // SAFETY: the caller guarantees the ranges, and `serve` waits for the copy.
+        // SAFETY: the caller guarantees that the ranges are valid and do not overlap, and `serve` waits for the copy.
         unsafe {
             match self.device {
                 Device::Cpu => warpwire_simt::racy::copy(to as *mut u8, from as *const u8, bytes),
@@ -141,17 +141,17 @@ impl Memory {
         Ok(())
     }
 
-    /// Its parts, if it is a window's or a devcomm's.
+    /// Returns its mapping, if it is a window's or a devcomm's.
     pub(crate) fn mapping(&self) -> Option<&Mapping> {
         self._owner.downcast_ref()
     }
 
-    /// Whether it is there, if it is a window's.
+    /// Returns the state that says whether it is suspended, if it is a window's.
     pub(crate) fn residency(&self) -> Option<Arc<Residency>> {
         self.mapping()?.residency.get().cloned()
     }
 
-    /// The `bytes` bytes at `offset`, counted from there, and cut wherever their location changes.
+    /// Splits the `bytes` bytes at `offset` wherever their location changes. The ranges count from `offset`.
     pub(crate) fn stretches(&self, offset: usize, bytes: usize) -> Vec<(Range<usize>, Location)> {
         let Some(mapping) = self.mapping() else { return vec![(0..bytes, Location::Device)] };
         let within =

@@ -1,4 +1,4 @@
-//! Whether a window's memory is there, and who is counting on that.
+//! Whether a window is resident or suspended, and how much work is using it.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -11,14 +11,14 @@ use crate::memory::Buffer;
 
 const SUSPENDED: usize = 1;
 const PIN: usize = 2;
-/// Forgetting a guard costs only another.
+/// How many captures are remembered. One that is forgotten merely gets a second guard kernel.
 const GUARDS_REMEMBERED: usize = 16;
 
 pub(crate) struct Residency {
     name: String,
     /// [`SUSPENDED`], and a [`PIN`] for each use.
     state: AtomicUsize,
-    /// One word that says the same to the device, and is never suspended itself.
+    /// A word in device memory that is non-zero while the window is suspended. It is never unmapped itself.
     pub(crate) flag: Buffer<u32>,
     /// The caller's captures that test the flag already: each one's id, stream and devcomm.
     guarded: Mutex<VecDeque<[u64; 3]>>,
@@ -53,11 +53,12 @@ impl Residency {
         self.state.fetch_or(SUSPENDED, Ordering::Relaxed);
     }
 
-    /// Tells the caller's graphs, which the host cannot refuse.
+    /// Writes the flag that the caller's own graphs test, since the host cannot refuse their replays.
     pub(crate) fn set_flag(&self, suspended: bool) -> Result<()> {
         self.flag.memory.initialise_at(self.flag.offset, &u32::from(suspended).to_ne_bytes())
     }
 
+    /// Allows new pins again.
     pub(crate) fn admit(&self) {
         self.state.fetch_and(!SUSPENDED, Ordering::Release);
     }

@@ -25,7 +25,7 @@ fn place(gpu: &Gpu, location: Location) -> sys::CUmemLocation {
         }
         Location::Host => {
             let nearest = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID;
-            // SAFETY: the handle is a device's.
+            // SAFETY: the handle came from `cuDeviceGet`.
             let node = unsafe { cu_get!(cuDeviceGetAttribute(nearest, gpu.info.handle)) };
             // A machine without NUMA says -1, and has node 0.
             let id = node.unwrap_or(0).max(0);
@@ -37,7 +37,7 @@ fn place(gpu: &Gpu, location: Location) -> sys::CUmemLocation {
 fn properties(gpu: &Gpu, location: Location) -> sys::CUmemAllocationProp {
     let for_nics =
         sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED;
-    // SAFETY: the handle is a device's.
+    // SAFETY: the handle came from `cuDeviceGet`.
     let for_nics = unsafe { cu_get!(cuDeviceGetAttribute(for_nics, gpu.info.handle)) };
     let mut properties = sys::CUmemAllocationProp {
         type_: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
@@ -52,7 +52,7 @@ fn properties(gpu: &Gpu, location: Location) -> sys::CUmemAllocationProp {
     properties
 }
 
-/// The size of which allocations in all of `locations` are multiples.
+/// Returns the allocation granularity that suits all of `locations`.
 pub(super) fn page(gpu: &Gpu, locations: impl Iterator<Item = Location>) -> Result<usize> {
     let _current = gpu.enter()?;
     let recommended = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_RECOMMENDED;
@@ -74,21 +74,22 @@ pub(super) fn reserve(gpu: &Gpu, bytes: usize) -> Result<u64> {
 /// # Safety
 /// This is one whole mapping, which nothing uses, and the context is current.
 pub(super) unsafe fn unmap(address: u64, bytes: usize) -> Result<()> {
-    // SAFETY: the caller guarantees it.
+    // SAFETY: the caller guarantees that this is one whole, unused mapping, and that the context is current.
     unsafe { cu!(cuMemUnmap(address, bytes)) }
 }
 
 /// # Safety
 /// This is one whole reservation, with nothing mapped, and the context is current.
 pub(super) unsafe fn release(address: u64, bytes: usize) -> Result<()> {
-    // SAFETY: the caller guarantees it.
+    // SAFETY: the caller guarantees that this is one whole, unmapped reservation, and that the context is current.
     unsafe { cu!(cuMemAddressFree(address, bytes)) }
 }
 
 /// # Safety
 /// `part` is mapped at `address`, and nothing else uses it.
 pub(super) unsafe fn zero(gpu: &Gpu, address: u64, part: Part) -> Result<()> {
-    // SAFETY: the caller guarantees the range, and `map` has let the CPU reach host memory.
+    // SAFETY: the caller guarantees that the part is mapped and unused, and `map` has given the CPU access to host
+    // memory.
     unsafe {
         if part.location == Location::Host {
             (address as *mut u8).write_bytes(0, part.bytes);
@@ -143,8 +144,8 @@ impl Physical {
         Ok((start, Part { location, bytes, file_offset: 0 }, physical))
     }
 
-    /// Where its `bytes` bytes of host memory start, which include `address`. The driver gives zero
-    /// for that, so this walks back while the pages are its own. The context is current.
+    /// Returns where this allocation of `bytes` bytes of host memory starts, given an `address` in it. The driver
+    /// reports zero for that, so this walks back while the pages belong to it. The context must be current.
     fn first_page(&self, address: u64, bytes: usize) -> Result<u64> {
         let page = page(self.gpu, [Location::Host].into_iter())? as u64;
         let is_ours = |at: u64| {
@@ -186,7 +187,7 @@ impl Physical {
         let places = users.iter().map(|user| place(user, Location::Device)).chain(cpu);
         let access: Vec<_> =
             places.map(|location| sys::CUmemAccessDesc { location, flags }).collect();
-        // SAFETY: the context is current, and the caller guarantees the range.
+        // SAFETY: the context is current, and the caller guarantees that the range is reserved and empty.
         unsafe {
             cu!(cuMemMap(address, part.bytes, 0, self.handle, 0))?;
             cu!(cuMemSetAccess(address, part.bytes, access.as_ptr(), access.len()))

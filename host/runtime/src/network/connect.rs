@@ -1,4 +1,4 @@
-//! Connects a rank to its network peers. It dials those up to itself, and accepts the rest.
+//! Connects a rank to its network peers. It dials the ranks up to its own number, and accepts the rest.
 
 use std::collections::HashSet;
 use std::io;
@@ -17,7 +17,7 @@ use crate::collective::CollectiveCall;
 use crate::control::Control;
 use crate::topology::Topology;
 
-/// One engine's, as peer, substream and socket.
+/// One proxy engine's connections, each as its peer, its substream and its socket.
 pub(super) type Sockets<S = TcpStream> = Vec<(usize, usize, S)>;
 
 pub(super) fn sockets(
@@ -46,7 +46,8 @@ pub(super) fn sockets(
     all_peers(call, (control, net_config, peers), addresses, dial, accept)
 }
 
-/// Collective. This rank listens at `address`, and `dial` can narrow a peer's down for the next time.
+/// Collective: connects each engine's substreams to all `peers`. This rank listens at `address`. `dial` may narrow a
+/// peer's address down to the one that worked, for the next connection.
 pub(super) fn all_peers<A: Serialize + DeserializeOwned, S: Send>(
     call: &mut CollectiveCall<'_>,
     (control, net_config, peers): (&Control, &NetworkConfig, &[usize]),

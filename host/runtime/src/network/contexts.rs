@@ -24,7 +24,7 @@ const SLOTS: usize = 65_536;
 const SLOTS_EACH: (usize, usize) = (256, 4096);
 const LEAST_UNITS: usize = 64;
 
-/// What the engines hold of a devcomm.
+/// The proxy engines' handle to a devcomm. It keeps the memory alive, and reports failures.
 struct Contexts {
     status: Quiet<Arc<StatusPage>>,
     control: Weak<Control>,
@@ -144,7 +144,8 @@ impl Contexts {
 }
 
 impl Owner for Contexts {
-    /// A faulting kernel can tell only its direct peers, and its host may be busy for long.
+    /// Reports a kernel's fault to all peers. The kernel can tell only its direct peers, and the program may not look
+    /// for a long time.
     fn tend(&self) {
         if !self.told.load(Ordering::Relaxed)
             && let Some(record) = self.status.fault()

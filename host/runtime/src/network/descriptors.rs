@@ -6,7 +6,8 @@ use super::NetworkConfig;
 use crate::rank::Rank;
 use crate::route::Route;
 
-/// Makes room for all ranks of this process, none of which has begun to connect.
+/// Checks, and if need be raises, the limit on descriptors for all ranks of this process, before any of them
+/// connects.
 pub(crate) fn make_room(rank: &Rank, net_config: &NetworkConfig, route: Route) -> Result<()> {
     let (size, teams) = (rank.control.link.size, &rank.topology.teams_in_process);
     // A rank's connection to itself has two ends.
@@ -19,7 +20,7 @@ pub(crate) fn make_room(rank: &Rank, net_config: &NetworkConfig, route: Route) -
         // A plugin's channels need not be descriptors.
         Route::Direct | Route::Gdaki | Route::GdakiSoft | Route::Plugin => 0,
     };
-    // A thread polls its sockets through one, and is woken through another.
+    // Each proxy thread needs one descriptor to poll its sockets, and another to be woken.
     let own = teams.len() * 2 * sockets;
     let each = sockets + if route.is_soft() { 2 } else { 0 };
     let fewer = match route {

@@ -15,9 +15,9 @@ use crate::cuda::{Gpu, cu, sys};
 use crate::device::Device;
 use crate::memory::{Location, Memory};
 
-/// Calls `register` with each way in which the kernel might find the `bytes` of `memory`, until one
-/// works. A GPU's are found through a dma-buf, or else by nvidia-peermem. Its host segments are
-/// mapped for the CPU too, and are found like any host memory.
+/// Calls `register` with each way in which the operating system might find the `bytes` of `memory`, until one works.
+/// GPU memory is found through a dma-buf, or else by nvidia-peermem. Host segments are mapped for the CPU too, and
+/// are found like any host memory.
 pub(crate) fn find<T>(
     memory: &Memory,
     bytes: Range<usize>,
@@ -77,21 +77,22 @@ pub(crate) unsafe fn register(
     ordering: Ordering,
 ) -> Result<MemoryRegion> {
     let addresses = base(memory) + bytes.start as u64..base(memory) + bytes.end as u64;
-    // SAFETY: the caller guarantees the memory.
+    // SAFETY: the caller guarantees that `memory` outlives the region.
     find(memory, bytes, |source| unsafe {
         MemoryRegion::new(nic, source, addresses.clone(), ordering)
     })
 }
 
-/// A NIC's addresses and the CPU's have to agree within a page.
+/// Returns the NIC's address (IOVA) for the start of `memory`. It must have the same offset in a page as the CPU's.
 pub(crate) fn base(memory: &Memory) -> u64 {
     memory.address % rustix::param::page_size() as u64
 }
 
 /// Collective: lets peers reach the bytes `open` of `memory`.
 ///
-/// Any bytes of a window can be a signal, so each segment is registered twice. A GPU's data in host memory is
-/// strictly ordered too, or a signal in the GPU's could overtake it.
+/// Any bytes of a window can be a signal, so each segment is registered twice: with relaxed ordering for data, and
+/// strict ordering for signals. A GPU's data in host memory is strictly ordered too, or a signal in GPU memory could
+/// overtake it.
 ///
 /// # Safety
 /// `memory` outlives the result.
@@ -109,7 +110,7 @@ pub(super) unsafe fn exchange(
             if bytes.is_empty() {
                 continue;
             }
-            // SAFETY: the caller guarantees the memory.
+            // SAFETY: the caller guarantees that `memory` outlives the result, which holds the regions.
             let with = |ordering| unsafe { register(nic, memory, bytes.clone(), ordering) };
             let strict = with(Ordering::Strict)?;
             let relaxed = (!segment.on_host || memory.device == Device::Cpu)
@@ -134,7 +135,7 @@ pub(super) unsafe fn exchange(
     Ok(Keys { local: endless(local), remote, regions })
 }
 
-/// So that a search for an offset always ends. The NIC checks the bounds.
+/// Extends the last segment to `u64::MAX`, so that a search for an offset always ends. The NIC checks the bounds.
 fn endless(mut segments: Vec<Segment>) -> Vec<Segment> {
     let last = segments.pop().unwrap_or_default();
     segments.push(Segment { end: u64::MAX, ..last });

@@ -13,7 +13,7 @@ type Loss = (usize, Option<String>);
 #[derive(Clone)]
 pub(crate) struct Losses {
     control: Weak<Control>,
-    /// While another route may yet reach them, they are kept here.
+    /// While the route is on trial, losses are kept here, since another route may yet reach those peers.
     held: Arc<Mutex<Option<Vec<Loss>>>>,
 }
 
@@ -38,7 +38,7 @@ impl Losses {
         self.held.lock().is_some()
     }
 
-    /// The route has been chosen.
+    /// Ends the route's trial, and reports the losses that were kept back.
     pub(crate) fn confirm(&self) {
         let held = self.held.lock().take();
         held.into_iter().flatten().for_each(|(peer, cause)| self.lose(peer, cause.as_deref()));

@@ -38,7 +38,7 @@ use crate::network_config::NetworkConfig;
 use crate::rank::Rank;
 use crate::route::Route;
 
-/// How long an engine polls without napping after any work: with a core of its own, and without.
+/// How long a proxy engine busy-polls after any work before it sleeps: with a core of its own, and without.
 const ALERT: Duration = Duration::from_millis(20);
 const CROWDED_ALERT: Duration = Duration::from_micros(50);
 
@@ -64,7 +64,7 @@ pub(crate) struct Network {
 }
 
 impl Network {
-    /// Collective.
+    /// Collective: connects the rank to its network peers over `route`, and starts the threads that serve it.
     pub(crate) fn connect(
         call: &mut CollectiveCall<'_>,
         rank: &Rank,
@@ -121,7 +121,7 @@ impl Network {
         Ok(network)
     }
 
-    /// Collective.
+    /// Collective: starts a proxy engine on each set of `sockets`.
     fn start_tcp(
         &mut self,
         call: &mut CollectiveCall<'_>,
@@ -193,7 +193,7 @@ impl Network {
         Engine::spawn(transport, windows, self.alert(rank), lost).cannot("start the proxy's thread")
     }
 
-    /// A kernel is about to start.
+    /// Wakes the proxy's threads, since a kernel is about to start.
     pub(crate) fn wake(&self) {
         self.engines.iter().for_each(|engine| engine.handle().wake());
         self.gdaki.iter().for_each(Gdaki::wake);

@@ -64,7 +64,7 @@ fn library(settings: &Settings, route: Route, device: Device) -> Result<Api> {
     api.with_mlx5(&settings.value(&settings::MLX5_LIBRARY)?).map_err(unavailable)
 }
 
-/// Its path names the PCIe bridges above the GPU. A container may not show it.
+/// Returns the GPU's folder in sysfs, whose path names the PCIe bridges above it. A container may not show it.
 fn sysfs_folder(gpu: &Gpu) -> Result<Option<PathBuf>> {
     let mut id = [0_u8; 32];
     // SAFETY: the length leaves the last NUL alone.

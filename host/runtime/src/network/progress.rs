@@ -1,4 +1,4 @@
-//! Launches a short kernel to serve the receive ring when none of the application's does.
+//! Launches the progress kernel, which drains the receive ring when none of the application's kernels does.
 
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -13,9 +13,9 @@ use super::Network;
 use crate::control::Control;
 use crate::queue::{Awaited, Grid, Queue, Resources, Waiter};
 
-/// How long the application's own waits get to take a delivery.
+/// How long the application's kernels get to drain the ring before the progress kernel is launched.
 const GRACE: Duration = Duration::from_micros(100);
-/// The task rests after this many quiet looks. Until then, waking it costs the proxy nothing.
+/// The task sleeps after this many polls with no new delivery. Until then, waking it costs the proxy nothing.
 const LOOKS_BEFORE_RESTING: u32 = 50;
 
 pub(super) struct ProgressKernel {
@@ -30,7 +30,7 @@ struct Worker {
     receive_ring: Arc<ReceiveRing>,
     control: Weak<Control>,
     alive: Weak<()>,
-    /// The receive ring's end at the last look, and for how many looks it has been there.
+    /// The receive ring's tail at the last poll, and for how many polls it has not moved.
     pushed: u32,
     quiet: u32,
 }

@@ -23,14 +23,14 @@ use crate::device::Device;
 use crate::memory::Memory;
 use crate::network::gdaki::{Drain, Gdaki};
 
-/// A rank's entries. It lasts from one route that is tried to the next, since news of them may be on
-/// its way.
+/// A rank's entries. The registry is kept from the trial of one route to the next, since messages that retire its
+/// entries may still be on their way.
 #[derive(Default)]
 pub(crate) struct Registry {
     pub(super) windows: Arc<Windows>,
-    /// Only rank 0's counts.
+    /// The last id that was chosen. Only rank 0's is used.
     last_id: AtomicU32,
-    /// What goes with an entry.
+    /// What is to be dropped when each entry is retired, such as a devcomm's queue pairs.
     kept: Mutex<HashMap<u32, Box<dyn Send>>>,
 }
 
@@ -67,12 +67,12 @@ pub(crate) struct Registered {
     control: Weak<Control>,
 }
 
-/// Tells the hub when it is dropped.
+/// Tells the bootstrap root, when it is dropped, that this rank is done with the entry.
 struct Retirement(u32, Weak<Control>);
 
 impl Network {
-    /// Collective. Rank 0 chooses the id. Whatever has left its table has left the others' by the time
-    /// they hear of the choice, since both pieces of news come down one link.
+    /// Collective: takes a free id, which rank 0 chooses. An id that is free on rank 0 is free on the others by the
+    /// time they hear of the choice, since its retirement reaches them earlier on the same link.
     pub(crate) fn register(&self, call: &mut CollectiveCall<'_>) -> Result<Registered> {
         let Registry { windows, last_id, .. } = &*self.registry;
         let next = || last_id.fetch_add(1, Ordering::Relaxed) % (WINDOW_IDS - 1) + 1;
@@ -126,7 +126,7 @@ impl Registered {
         Ok(())
     }
 
-    /// Closes all its bytes, and lets go of the memory and the keys. The id stays taken.
+    /// Denies peers all access, and drops the memory and the NIC's keys. The id stays taken.
     pub(crate) fn withdraw(&self) {
         if let Some(windows) = self.windows.upgrade() {
             // SAFETY: no bytes are open.
@@ -134,7 +134,8 @@ impl Registered {
         }
     }
 
-    /// New keys go where the old were, so captured graphs find them.
+    /// Writes the keys into the table that kernels read. New keys overwrite the old in place, so captured graphs find
+    /// them.
     fn publish(&self, keys: &Keys, me: usize) -> Result<()> {
         let words = keys::table(keys, me);
         if self.key_table.get().is_none() {
@@ -143,7 +144,8 @@ impl Registered {
         self.key_table.wait().initialise(bytemuck::cast_slice(&words))
     }
 
-    /// The words that stand before the table of ranks, once it has been exposed.
+    /// Returns the key table's address and the id, which precede the table of ranks' addresses. Call it after
+    /// `expose`.
     pub(crate) fn table_prefix(&self) -> [u64; 2] {
         [self.key_table.get().map_or(0, |table| table.address), self.id.into()]
     }

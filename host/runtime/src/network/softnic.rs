@@ -20,7 +20,7 @@ const BOUNCE_BYTES: usize = 1 << 20;
 /// No batch of copies takes this long by itself.
 const BLOCKED: Duration = Duration::from_secs(1);
 
-/// All the NICs of a process share one for each GPU, since every stream takes a hardware queue.
+/// The copy engine of one GPU. All software NICs of a process share it, since every stream takes a hardware queue.
 struct Copier {
     gpu: &'static Gpu,
     stream: Handle<sys::CUstream_st>,
@@ -123,7 +123,8 @@ impl CopyEngine for Copier {
         let _current = self.gpu.enter().map_err(|cause| cause.to_string())?;
         let bounce = self.bounce.lock();
         *self.began.lock() = Some(Instant::now());
-        // SAFETY: the caller guarantees the steps.
+        // SAFETY: the caller guarantees that each step's GPU memory is mapped. The context is current, and the bounce
+        // buffer is locked.
         let copied = unsafe { self.copy(&bounce, steps, staged) };
         *self.began.lock() = None;
         copied.map_err(|cause| cause.to_string())

@@ -35,7 +35,7 @@ pub(super) struct Ports {
 struct Teardown(u32, Vec<(Groups, Handle)>);
 
 impl Network {
-    /// Collective.
+    /// Collective: exchanges the ports' addresses, decides whether to stage, and starts the proxy engines.
     pub(super) fn start_verbs(
         &mut self,
         call: &mut CollectiveCall<'_>,
@@ -173,7 +173,7 @@ fn pin(nic: &Arc<Nic>, memory: &Arc<Memory>) -> Result<Pinned> {
         .cannot(format_args!("register {bytes} bytes with the NIC (is `ulimit -l` enough?)"))
 }
 
-/// Whether the NIC can be left to read and write this rank's windows. The error says why not.
+/// Fails, with the reason, unless the NIC can read and write this rank's windows directly (GPUDirect RDMA).
 fn reach_windows(rank: &Rank, nic: &Arc<Nic>, soft: bool) -> Result<()> {
     const BYTES: usize = 4096;
     let Device::Cuda(gpu) = rank.device else { return Ok(()) };

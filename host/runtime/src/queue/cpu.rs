@@ -54,7 +54,7 @@ impl CpuQueue {
     pub(crate) fn launch(&self, resources: &Arc<Resources>, grid: Grid, call: &Call) -> Result<()> {
         let (kernel, Emulation { workers, lanes, seed }) = (call.kernel(), resources.emulation);
         let room = lanes / grid.threads;
-        let turn = self.launches.replace(self.launches.get() + 1);
+        let launch = self.launches.replace(self.launches.get() + 1);
         let grid = emulator::Grid {
             blocks: grid.blocks as u32,
             threads: grid.threads as u32,
@@ -62,7 +62,7 @@ impl CpuQueue {
             resident: if kernel.limits.never_waits { room.min(2 * workers) } else { room } as u32,
             workers: workers as u32,
             seed: seed.wrapping_mul(0x9e37_79b9_7f4a_7c15)
-                ^ turn << 12
+                ^ launch << 12
                 ^ u64::from(resources.header.rank),
         };
         let (resources, holds) = (resources.clone(), call.holds().clone());
@@ -111,7 +111,7 @@ impl CpuQueue {
         self.push(Arc::new(move || _ = end.lock().recv()))
     }
 
-    /// Gives the time at which the stream gets this far.
+    /// Returns a channel that receives the time at which the stream gets this far.
     pub(crate) fn mark(&self) -> Result<Receiver<Instant>> {
         ensure!(
             self.captured.borrow().is_none(),

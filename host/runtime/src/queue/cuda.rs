@@ -67,7 +67,7 @@ impl CudaQueue {
         work(capture)
     }
 
-    /// In a capture, `before` is first given its id.
+    /// Launches `call`. During a capture, it first calls `before` with the capture's id.
     pub(crate) fn launch(
         &self,
         resources: &Arc<Resources>,
@@ -81,7 +81,8 @@ impl CudaQueue {
         let [blocks, threads, shared] =
             [grid.blocks, grid.threads, grid.shared_bytes].map(|count| count as u32);
         let holds = || (call.holds().clone(), resources.clone());
-        // SAFETY: the kernel takes this one block, and what it points to is retired, not freed.
+        // SAFETY: the kernel takes this one parameter block. What that points to is freed only once the stream is
+        // idle.
         self.enqueue(holds, |capture| unsafe {
             capture.map_or(Ok(()), |capture| before(capture.id))?;
             cu!(cuLaunchKernel(
@@ -104,7 +105,7 @@ impl CudaQueue {
         if to.is_empty() {
             return Ok(());
         }
-        // SAFETY: the buffers have one length, and are retired, not freed.
+        // SAFETY: the buffers have one length, and are freed only once the stream is idle.
         self.enqueue(
             || (to.clone(), from.clone()),
             |_| unsafe {
@@ -123,12 +124,12 @@ impl CudaQueue {
     pub(crate) unsafe fn copy_now(&self, to: u64, from: u64, bytes: usize) -> Result<()> {
         // A copy of pageable memory may itself wait.
         let _current = self.gpu.enter()?;
-        // SAFETY: the caller guarantees the ranges, and we wait for the copy.
+        // SAFETY: the caller guarantees that both ranges are valid, and we wait for the copy.
         self.enqueue(|| (), |_| unsafe { cu!(cuMemcpyAsync(to, from, bytes, self.handle.0)) })?;
         self.synchronize(&mut Waiter::new(Awaited::default()))
     }
 
-    /// An event at what is now its end. There is none during a capture.
+    /// Returns an event recorded after the work now in the stream, or `None` during a capture.
     pub(crate) fn end(&self) -> Result<Option<Event>> {
         let _current = self.gpu.enter()?;
         if retire::is_capturing(self.handle) {
@@ -158,7 +159,7 @@ impl CudaQueue {
         Ok(())
     }
 
-    /// `wait` synchronises.
+    /// Times what `work` enqueues. `wait` must synchronise the stream.
     pub(crate) fn time(
         &self,
         work: impl FnOnce() -> Result<()>,
@@ -176,7 +177,7 @@ impl CudaQueue {
         Ok(Duration::from_secs_f64(f64::from(milliseconds.max(0.0)) / 1e3))
     }
 
-    /// `work` does not panic.
+    /// Captures what `work` enqueues. `work` must not panic, or the capture would never end.
     pub(crate) fn capture(&self, work: impl FnOnce() -> Result<()>) -> Result<Executable> {
         let (_gate, _current) = (retire::enqueueing(), self.gpu.enter()?);
         ensure!(Capture::of(self.handle)?.is_none(), "the stream is already being captured");

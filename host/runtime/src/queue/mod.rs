@@ -1,4 +1,5 @@
-//! Launches and copies in order, on either machine. A [`Stream`](crate::stream::Stream) adds the checks.
+//! Runs launches and copies in order, on a GPU or on the emulator. A [`Stream`](crate::stream::Stream) adds the
+//! checks.
 
 pub(crate) mod cpu;
 pub(crate) mod cuda;
@@ -15,7 +16,7 @@ pub(crate) use self::waiter::{Awaited, Waiter};
 use crate::device::Device;
 use crate::memory::Buffer;
 
-/// The shape of a launch.
+/// The shape of a launch, like CUDA's `<<<blocks, threads, shared_bytes>>>` in one dimension.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Grid {
@@ -25,12 +26,12 @@ pub struct Grid {
 }
 
 impl Grid {
-    /// `blocks` blocks of `threads` threads, which is a multiple of 32.
+    /// Returns a grid of `blocks` blocks of `threads` threads each. A launch needs `threads` to be a multiple of 32.
     pub fn new(blocks: usize, threads: usize) -> Self {
         Self { blocks, threads, shared_bytes: 0 }
     }
 
-    /// Gives each block this much shared memory.
+    /// Gives each block this many bytes of dynamic shared memory. The default is none.
     pub fn shared_bytes(self, shared_bytes: usize) -> Self {
         Self { shared_bytes, ..self }
     }

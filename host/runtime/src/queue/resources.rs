@@ -23,7 +23,7 @@ pub(crate) struct Resources {
     /// Which variant of a kernel runs.
     pub(crate) routes: Routes,
     pub(crate) emulation: Emulation,
-    /// Whether its kernels that fail are to hold a stream that another library can reach.
+    /// Whether a failed kernel is to block a stream that other libraries can use; see [`crate::hold`].
     pub(crate) holds: bool,
     pub(crate) version: u32,
     /// All that the header points to.
@@ -81,7 +81,7 @@ impl Drop for Resources {
     }
 }
 
-/// The header, but for its addresses.
+/// Validates `wanted`, and returns the devcomm's header with its addresses still zero.
 pub(crate) fn header_for(
     wanted: Requirements,
     (rank, size): (usize, usize),

@@ -8,7 +8,7 @@ use warpwire_bootstrap::Result;
 use crate::control::Control;
 use crate::hold::Released;
 
-/// A wait spins this long, and then naps for a 64th of its length so far, up to the same.
+/// A wait spins this long. After that it sleeps for a 64th of the time waited so far, and at most this long.
 const SPIN: Duration = Duration::from_millis(1);
 /// How often it looks for failed kernels that hold their streams.
 const LOOK_EVERY: Duration = Duration::from_millis(10);
@@ -46,7 +46,7 @@ impl Waiter {
         }
     }
 
-    /// Ends the wait, with the error of any kernel that it has let go.
+    /// Ends the wait, and returns the error of any failed kernel that it has released.
     pub(crate) fn finish(&mut self) -> Result<()> {
         let released = std::mem::take(&mut self.released);
         self.awaited.owner.upgrade().map_or(Ok(()), |control| released.report(&control))

@@ -11,7 +11,7 @@ use crate::stream::Sequence;
 
 const MOST_SIGNALS: usize = 4096;
 
-/// Options for an [`Rma`].
+/// Options for an [`Rma`]. NCCL has no equivalent.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct RmaBuilder {
@@ -27,17 +27,17 @@ impl Default for RmaBuilder {
 }
 
 impl RmaBuilder {
-    /// How many signals there are: up to 4,096, and 8 by default. All ranks give the same.
+    /// Sets the number of signals: up to 4,096, and 8 by default. All ranks must give the same.
     pub fn signals(self, signals: usize) -> Self {
         Self { signals, ..self }
     }
 
-    /// The most SMs that a transfer uses. The default is the rank's whole share.
+    /// Sets the most SMs that a transfer uses. The default is the rank's whole share.
     pub fn sms(self, sms: usize) -> Self {
         Self { sms, ..self }
     }
 
-    /// The deadline of each wait. The default is the communicator's.
+    /// Sets the timeout of each wait. The default is the communicator's.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { requirements: self.requirements.timeout(timeout), ..self }
     }
@@ -46,7 +46,14 @@ impl RmaBuilder {
         Self { requirements: self.requirements.contexts(contexts), ..self }
     }
 
-    /// Collective: makes it.
+    /// Collective: creates the [`Rma`] on `comm`.
+    ///
+    /// # Errors
+    /// - `Invalid` if there are over 4,096 signals or no SMs, if the timeout is zero or over a year, or during a
+    ///   graph capture.
+    /// - `Mismatch` if the ranks differ in the number of signals.
+    /// - `Unavailable` if its kernels cannot run on this GPU.
+    /// - The other errors of [`Communicator::devcomm`].
     pub fn build(self, comm: &Communicator) -> Result<Rma> {
         let Self { signals, sms, requirements } = self;
         let prepare = || {

@@ -5,8 +5,8 @@ use bytemuck::Pod;
 use crate::memory::Buffer;
 use crate::window::Window;
 
-/// This rank's side of a put or get: a [`Buffer`] or a [`Window`]. A NIC can move a window's bytes
-/// in place, and a buffer's go through staging.
+/// This rank's side of a put or get: a [`Buffer`] or a [`Window`]. A NIC can move a window's bytes in place, whereas
+/// a buffer's are copied through a staging buffer. NCCL takes a plain pointer here.
 pub trait LocalMemory<T>: sealed::Sealed {
     #[doc(hidden)]
     fn parts(&self) -> (Buffer<T>, Option<&Window<T>>);

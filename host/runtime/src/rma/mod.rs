@@ -26,20 +26,27 @@ use crate::window::Window;
 
 /// A block moves this much in about the time that a second launch takes.
 const BYTES_PER_BLOCK: usize = 64 << 10;
-/// More would only queue for the network.
+/// More blocks than this would only queue for the network.
 const NETWORK_BLOCKS: usize = 4;
-/// More lanes would only cost the emulator time.
+/// More threads than this would only cost the emulator time.
 const EMULATED_THREADS: usize = 32;
 
-/// Puts, gets, signals and barriers that take their turn on a [`Stream`], like copies.
+/// One-sided puts, gets, signals and barriers that the host enqueues on a [`Stream`], like NCCL's `ncclPutSignal` and
+/// NVSHMEM's `_on_stream` calls.
 ///
-/// Each call enqueues and returns. None waits on the host, and all can be captured in a graph that
-/// is replayed any number of times. A wait has a deadline, and its error comes from
-/// [`Stream::synchronize`] or [`check`](Self::check). That poisons the `Rma`; a call that is refused
-/// poisons nothing. Clones are the same `Rma`.
+/// Each call enqueues and returns. None waits on the host, and all can be captured in a graph that is replayed any
+/// number of times. Clones are the same `Rma`.
 ///
-/// Puts, gets, signals and barriers run in the order of their calls, on whatever streams and in whatever
-/// graphs. So do the waits for one signal of one sender, which hold up no other stream.
+/// Puts, gets, signals and barriers run in the order of their calls, on whatever streams and in whatever graphs. So
+/// do the waits for one signal of one sender, which block no other stream.
+///
+/// # Errors
+/// Every call that enqueues returns `Invalid` if the stream is on another device or in a forked child, `System` if
+/// the CUDA driver refuses, and the error of [`check`](Self::check) if the `Rma` is poisoned. A call that is refused
+/// poisons nothing.
+///
+/// A failure on the stream, such as a wait's `Timeout`, comes later, from [`Stream::synchronize`] or `check`. It
+/// poisons the `Rma`.
 #[derive(Clone)]
 pub struct Rma {
     devcomm: DevComm,
@@ -47,25 +54,33 @@ pub struct Rma {
     sms: usize,
     /// Stands in for the arguments that a call does not use.
     nothing: Buffer<u32>,
-    /// Of all calls but the waits, which may depend on calls that are made after them.
+    /// Orders all calls but the waits, since a wait may depend on calls that are made after it.
     sequence: Sequence,
-    /// Of the waits, by signal and sender.
+    /// Orders the waits, separately for each signal and sender.
     waits: Arc<Mutex<HashMap<(usize, usize), Sequence>>>,
 }
 
 impl Rma {
-    /// Collective: one with the default options.
+    /// Collective: creates an `Rma` on `comm` with the default options.
+    ///
+    /// # Errors
+    /// Fails as [`RmaBuilder::build`] does.
     pub fn new(comm: &Communicator) -> Result<Self> {
         Self::builder().build(comm)
     }
 
-    /// The way to set options.
+    /// Returns an [`RmaBuilder`] with the default options.
     pub fn builder() -> RmaBuilder {
         RmaBuilder::default()
     }
 
-    /// Copies `from`, on this rank, into `to` on `peer`. The two have the same length. Later work on
+    /// Enqueues a copy of `from`, on this rank, into `to` on `peer`, like `nvshmemx_putmem_on_stream`. Later work on
     /// the stream can reuse `from`; the peer sees the data after a later signal or barrier.
+    ///
+    /// # Errors
+    /// `Invalid` if `peer` is out of range, if the lengths differ, if a buffer is on another device, or if a window
+    /// is suspended, belongs to another communicator or is too short on its rank. See also the
+    /// [common errors](Rma#errors).
     pub fn put<T: Pod>(
         &self,
         stream: &Stream,
@@ -76,7 +91,11 @@ impl Rma {
         self.transfer(stream, peer, to, from, 0, None)
     }
 
-    /// A [`put`](Self::put), and then a [`signal`](Self::signal).
+    /// Enqueues a [`put`](Self::put) and then a [`signal`](Self::signal), like `ncclPutSignal` and
+    /// `nvshmemx_putmem_signal_on_stream`.
+    ///
+    /// # Errors
+    /// Fails as `put` does, and with `Invalid` if `signal` is out of range.
     pub fn put_signal<T: Pod>(
         &self,
         stream: &Stream,
@@ -89,8 +108,11 @@ impl Rma {
         self.transfer(stream, peer, to, from, 0, Some(signal))
     }
 
-    /// Copies `from`, on `peer`, into `to` on this rank. The two have the same length. Later work on
+    /// Enqueues a copy of `from`, on `peer`, into `to` on this rank, like `nvshmemx_getmem_on_stream`. Later work on
     /// the stream can read `to`.
+    ///
+    /// # Errors
+    /// Fails as [`put`](Self::put) does.
     pub fn get<T: Pod>(
         &self,
         stream: &Stream,
@@ -101,16 +123,24 @@ impl Rma {
         self.transfer(stream, peer, from, to, how::GET, None)
     }
 
-    /// Sends `peer` one of `signal`. It arrives after this `Rma`'s earlier puts and signals to that
-    /// peer.
+    /// Enqueues an increment of `signal` on `peer`, like `ncclSignal`. It arrives after this `Rma`'s earlier puts and
+    /// signals to that peer.
+    ///
+    /// # Errors
+    /// `Invalid` if `peer` or `signal` is out of range, and the [common errors](Rma#errors).
     pub fn signal(&self, stream: &Stream, peer: usize, signal: usize) -> Result<()> {
         self.check_peer(peer)?;
         self.check_signal(signal)?;
         self.sequence.run(stream, || self.meet(stream, op::SIGNAL, [peer, 1, signal], 0))
     }
 
-    /// Holds the stream until each of `peers` has sent `count` more of `signal` than earlier waits
-    /// have taken, and takes them. Later work on the stream sees the puts that came before those.
+    /// Blocks the stream until each of `peers` has sent `signal` `count` more times than earlier waits have consumed,
+    /// and consumes those, like `ncclWaitSignal`. Later work on the stream sees the puts that came before those
+    /// signals.
+    ///
+    /// # Errors
+    /// `Invalid` if `signal` or a peer is out of range, if a peer is listed twice, or if `count` is 2^62 or more. See
+    /// also the [common errors](Rma#errors).
     pub fn wait_signal(
         &self,
         stream: &Stream,
@@ -139,19 +169,26 @@ impl Rma {
         Ok(())
     }
 
-    /// Collective: holds the stream until every rank's has come this far. Later work on it sees this
-    /// `Rma`'s earlier puts to this rank.
+    /// Collective: blocks the stream until every rank's stream has reached this call, like
+    /// `nvshmemx_barrier_all_on_stream`. Later work on it sees this `Rma`'s earlier puts to this rank.
+    ///
+    /// # Errors
+    /// Returns the [common errors](Rma#errors).
     pub fn barrier(&self, stream: &Stream) -> Result<()> {
         self.sequence.run(stream, || self.meet(stream, op::BARRIER, [0; 3], 0))
     }
 
-    /// The fault or abort that poisoned it, if any so far. It waits for no stream.
+    /// Returns the fault or abort that has poisoned the `Rma`, if any, like `ncclCommGetAsyncError`. It waits for no
+    /// stream.
+    ///
+    /// # Errors
+    /// Fails as [`DevComm::check`] does.
     pub fn check(&self) -> Result<()> {
         self.devcomm.check()
     }
 
-    /// Poisons it, from any thread. Its waits, here and on the peers, end with an error that gives
-    /// `reason`.
+    /// Poisons the `Rma`, like `ncclCommAbort` for it alone. Its waits, here and on the peers, end with an error that
+    /// gives `reason`. Any thread can call this.
     pub fn abort(&self, reason: &str) {
         self.devcomm.abort(reason);
     }
@@ -206,7 +243,7 @@ impl Rma {
         let comm = &self.devcomm.comm;
         let direct = comm.route(peer) == Some(Route::Direct);
         let most = if direct { self.sms } else { self.sms.min(NETWORK_BLOCKS) };
-        // The signal's own launch has to be worth it.
+        // Several blocks need a second launch for the signal, which only a large transfer repays.
         let blocks = match bytes {
             ..=BYTES_PER_BLOCK => 1,
             _ => bytes.div_ceil(BYTES_PER_BLOCK / 2).min(most),

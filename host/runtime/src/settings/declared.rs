@@ -11,7 +11,7 @@ pub(super) struct Spec {
     range: Option<(usize, usize)>,
     /// The text that stands in for a missing value, or else a description of what happens then.
     pub(super) default: Result<&'static str, &'static str>,
-    /// Further words for that description.
+    /// Other words that ask for the default.
     synonyms: &'static [&'static str],
     pub(super) shared: bool,
     pub(super) secret: bool,
@@ -19,7 +19,7 @@ pub(super) struct Spec {
 }
 
 impl Spec {
-    /// Whatever the type can parse. `kind` says what that is.
+    /// Declares a setting that takes whatever its type can parse. `kind` describes that in words.
     pub(super) const fn of(kind: &'static str) -> Self {
         let (default, synonyms) = (Err("none"), &[]);
         Self {
@@ -51,12 +51,12 @@ impl Spec {
         Self { synonyms, ..self }
     }
 
-    /// It turns something on, which is off by default.
+    /// Declares a feature that is off by default, so that `off`, `0` and the like leave it unset.
     pub(super) const fn switch(self) -> Self {
         self.or(&["off", "none", "no", "false", "0"])
     }
 
-    /// Tells users that the ranks must agree on it. Its reader compares it.
+    /// Documents that the ranks must agree on the setting. The code that reads it does the comparison.
     pub(super) const fn shared(self) -> Self {
         Self { shared: true, ..self }
     }
@@ -71,7 +71,7 @@ impl Spec {
         Self { environment_only: true, ..self }
     }
 
-    /// Whether `text` is no value, but the manual's words for the absence of one.
+    /// Returns whether `text` means that the setting is unset: it is empty, or names a default that is not a value.
     pub(super) fn means_unset(&self, text: &str) -> bool {
         let is = |word: &&str| word.eq_ignore_ascii_case(text.trim());
         text.is_empty() || self.default.err().iter().chain(self.synonyms).any(is)

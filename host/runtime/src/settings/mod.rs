@@ -16,14 +16,15 @@ use warpwire_bootstrap as bootstrap;
 use warpwire_bootstrap::{Error, Result, ensure, error, warn_once};
 
 const PREFIX: &str = "WARPWIRE_";
-/// Names that are no settings and no mistakes: the tests' own, and the one that build scripts set.
+/// Prefixes of variables that are not settings but get no warning: the tests' own, and the one that build scripts
+/// set.
 const RESERVED: [&str; 2] = ["WARPWIRE_TEST_", "WARPWIRE_PTX"];
 
 /// Where a setting's value came from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum SettingSource {
-    /// Nobody gave one.
+    /// The setting was not given, and has its default.
     Default,
     /// Its environment variable.
     Environment,
@@ -44,7 +45,7 @@ impl Display for SettingSource {
     }
 }
 
-/// One setting: its declaration and its value.
+/// One setting, with its description and its value: what NCCL calls a parameter.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Setting {
@@ -58,15 +59,15 @@ pub struct Setting {
     pub help: &'static str,
     /// Whether it must be the same on all ranks.
     pub shared: bool,
-    /// `None` if it is not set and has no fixed default. A secret reads `<hidden>`.
+    /// Its value, or `None` if it is not set and has no fixed default. A secret reads `<hidden>`.
     pub value: Option<String>,
     /// Where the value came from.
     pub source: SettingSource,
-    /// What is wrong with the value.
+    /// Why the value is invalid, if it is.
     pub error: Option<Error>,
 }
 
-/// The values of all settings at one moment. `Display` dumps them, one on each line.
+/// The values of all settings at one moment. `Display` prints them, one on each line, like `ncclParamDumpAll`.
 ///
 /// ```
 /// use warpwire::{Communicator, SettingSource};
@@ -79,13 +80,13 @@ pub struct Setting {
 /// ```
 #[derive(Clone, Default)]
 pub struct Settings {
-    /// By name, declared or not.
+    /// The values that were given, by name, including names that are not settings.
     given: BTreeMap<String, (String, SettingSource)>,
 }
 
 impl Settings {
-    /// What the environment says now. A variable counts as unset if it is empty, or spells out a
-    /// default that is no value, such as `off`.
+    /// Reads the settings from the environment. A variable counts as unset if it is empty, or if it spells out a
+    /// default that is the absence of a value, such as `off`.
     pub fn from_env() -> Self {
         let mut given = BTreeMap::new();
         for (name, value) in bootstrap::launcher_settings() {
@@ -100,17 +101,20 @@ impl Settings {
         Self { given }
     }
 
-    /// Every setting, in the order of the manual.
+    /// Returns every setting, in the order of the manual, like `ncclParamGetAllParameterKeys`.
     pub fn iter(&self) -> impl Iterator<Item = Setting> {
         ALL.iter().map(|declaration| self.describe(declaration))
     }
 
-    /// The setting called `name`. If there is none, the error suggests the nearest.
+    /// Returns the setting called `name`, like `ncclParamGetParameter`.
+    ///
+    /// # Errors
+    /// `Invalid` if there is no such setting. The message suggests the nearest name.
     pub fn get(&self, name: &str) -> Result<Setting> {
         find(name).map(|declaration| self.describe(declaration))
     }
 
-    /// A warning for each `WARPWIRE_` variable that is no setting, with the nearest that is.
+    /// Returns a warning for each `WARPWIRE_` variable that is not a setting, with the nearest name that is.
     pub fn warnings(&self) -> Vec<String> {
         let names = self.given.iter().filter(|(name, (_, source))| {
             *source == SettingSource::Environment
@@ -119,7 +123,11 @@ impl Settings {
         names.filter_map(|(name, _)| Some(find(name).err()?.to_string())).collect()
     }
 
-    /// Fails at the first bad value, as connecting does.
+    /// Validates every value, as connecting does. NCCL has no equivalent.
+    ///
+    /// # Errors
+    /// `Invalid` at the first bad value, or if a builder was given a name that is not a setting or that only the
+    /// environment can set.
     pub fn check(&self) -> Result<()> {
         for (name, _) in
             self.given.iter().filter(|(_, (_, source))| *source == SettingSource::Builder)
@@ -132,7 +140,7 @@ impl Settings {
         self.iter().find_map(|setting| setting.error).map_or(Ok(()), Err)
     }
 
-    /// Notes what a builder was told.
+    /// Records a value that was given to a builder.
     pub(crate) fn set(&mut self, name: &str, value: impl Display) {
         self.given.insert(name.to_owned(), (value.to_string(), SettingSource::Builder));
     }
@@ -160,7 +168,7 @@ impl Settings {
         self.read(setting)?.ok_or_else(|| error!(Invalid, "{} is not set", setting.0.name))
     }
 
-    /// Gives each of the warnings, once in a process.
+    /// Logs each of the warnings, once per process.
     pub(crate) fn warn_once(&self) {
         self.warnings().into_iter().for_each(warn_once);
     }

@@ -49,13 +49,13 @@ pub(crate) fn checked_timeout(name: &str, timeout: Duration) -> Result<Duration>
     Ok(timeout)
 }
 
-/// Where kernels run.
+/// Where kernels run. NCCL and NVSHMEM have no equivalent, since they always need a GPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum DeviceKind {
     /// An NVIDIA GPU.
     Cuda,
-    /// The emulator.
+    /// The emulator, which runs kernels on the CPU.
     Cpu,
 }
 
@@ -99,7 +99,7 @@ impl FromStr for OnFault {
     }
 }
 
-/// Who stores to the UAR.
+/// Who rings the NIC's doorbell, which is a store to its user access region (UAR).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum DoorbellMode {
     /// The kernel.

@@ -1,4 +1,4 @@
-//! Waiting for a point in a stream, a little at a time and without holding the stream.
+//! Points in a stream, like CUDA events, which can be waited for in short steps and without borrowing the stream.
 
 use std::ffi::c_void;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, TryRecvError};
@@ -11,12 +11,12 @@ use crate::cuda::{Event, Handle, retire};
 use crate::devcomm::DevComm;
 use crate::queue::{Awaited, Queue, Waiter};
 
-/// The end of what a stream held at some moment.
+/// The point after the work that a stream held at some moment.
 pub struct Mark {
     point: Point,
     used: Vec<DevComm>,
     awaited: Awaited,
-    /// From the first wait on.
+    /// Created by the first wait.
     waiter: Option<Waiter>,
 }
 
@@ -33,7 +33,8 @@ pub fn mark(stream: &Stream) -> Result<Mark> {
     Ok(Mark { used: stream.used.take(), ..mark })
 }
 
-/// Like [`mark`], but the stream keeps its faults. There is none during a capture.
+/// Marks the end of `stream` as [`mark`] does, but leaves the stream to report its faults. During a CUDA capture it
+/// returns `None`.
 pub fn point(stream: &Stream) -> Result<Option<Mark>> {
     let point = match &stream.queue {
         Queue::Cpu(queue) => Some(Point::Cpu(queue.mark()?)),
@@ -42,13 +43,13 @@ pub fn point(stream: &Stream) -> Result<Option<Mark>> {
     Ok(point.map(|point| Mark { point, used: Vec::new(), waiter: None, awaited: stream.awaited() }))
 }
 
-/// The first fault so far among the launches of `stream` since it was last synchronised.
+/// Returns the first fault so far among the launches on `stream` since it was last synchronised.
 pub fn check(stream: &Stream) -> Result<()> {
     stream.used.borrow().iter().try_for_each(DevComm::check)
 }
 
-/// Keeps `held` until `stream` has run what it holds now. On a GPU it is let go by a later call of this
-/// or of [`release`], and during a capture at once: a graph's memory is the caller's to keep.
+/// Keeps `held` alive until the work now in `stream` is over. On a GPU, a later call of this or of [`release`] drops
+/// it. During a CUDA capture it is dropped at once, since the caller must keep a graph's memory alive.
 pub fn keep(stream: &Stream, held: impl Send + Sync + 'static) -> Result<()> {
     let queue = match &stream.queue {
         Queue::Cpu(queue) => return queue.keep(held),
@@ -61,7 +62,7 @@ pub fn keep(stream: &Stream, held: impl Send + Sync + 'static) -> Result<()> {
     Ok(())
 }
 
-/// Lets go of what was kept for work that is over.
+/// Drops what [`keep`] has kept for work that is over.
 pub fn release(stream: &Stream) -> Result<()> {
     let Queue::Cuda(queue) = &stream.queue else { return Ok(()) };
     let mut kept = queue.kept.borrow_mut();
@@ -72,7 +73,7 @@ pub fn release(stream: &Stream) -> Result<()> {
 }
 
 impl Mark {
-    /// Whether the stream has got this far.
+    /// Returns whether the stream has reached the mark, like `cudaEventQuery`.
     pub fn is_reached(&self) -> Result<bool> {
         match &self.point {
             Point::Cpu(passed) => Ok(passed.try_recv() != Err(TryRecvError::Empty)),
@@ -80,7 +81,8 @@ impl Mark {
         }
     }
 
-    /// Whether the stream gets this far within `patience`.
+    /// Waits for at most `patience`, and returns whether the stream has reached the mark. If so, it reports the
+    /// faults.
     pub fn wait(&mut self, patience: Duration) -> Result<bool> {
         let waiter = self.waiter.get_or_insert_with(|| Waiter::new(self.awaited.clone()));
         match &self.point {
@@ -104,8 +106,8 @@ impl Mark {
         self.used.iter().try_for_each(DevComm::check).and(released).map(|()| true)
     }
 
-    /// Makes later work on a CUDA stream wait for it, and says so. It cannot on the emulator, nor while
-    /// that stream is being captured.
+    /// Makes later work on the CUDA stream `stream` wait for the mark, like `cudaStreamWaitEvent`. It returns
+    /// `false`, and does nothing, on the emulator or while that stream is being captured.
     ///
     /// # Safety
     /// `stream` is a stream of the same GPU's primary context.

@@ -1,4 +1,4 @@
-//! Streams and graphs, on either machine.
+//! Streams and graphs, on a GPU or on the emulator.
 
 pub mod mark;
 mod sequence;
@@ -27,24 +27,24 @@ use crate::memory::{Buffer, Residency};
 use crate::queue::{Awaited, Grid, Queue, Waiter, cpu, cuda};
 use crate::rank::Rank;
 
-/// A queue of launches and copies that run in order, on a GPU or on the emulator.
+/// A queue of launches and copies that run in order, on a GPU or on the emulator, like `cudaStream_t`.
 ///
 /// Dropping it does not wait: the work goes on, and keeps its memory alive.
 pub struct Stream {
-    /// Dropped before the queue, which gives its stream away.
+    /// Dropped before the queue, which returns its CUDA stream to the pool.
     listing: Option<Listing>,
     queue: Queue,
     /// The devcomms used since the last synchronisation, or in the capture under way.
     used: RefCell<Vec<DevComm>>,
-    /// There is one while a capture that [`Self::capture`] began is under way.
+    /// Set while a capture that [`Self::capture`] began is under way.
     captured: RefCell<Option<Needs>>,
-    /// Tells it from any other. CUDA reuses its handles.
+    /// Unique in the process, unlike CUDA's handles, which are reused.
     id: u64,
-    /// Its rank's.
+    /// The control link of the rank that made it.
     owner: Weak<Control>,
-    /// Other libraries can reach it, and know nothing of our faults.
+    /// Whether other libraries can enqueue on it. They know nothing of our faults.
     shared: Cell<bool>,
-    /// The launches that the caller is capturing just now belong to a [`Sequence`].
+    /// Whether the launches that the caller is capturing just now belong to a [`Sequence`].
     sequenced: Cell<bool>,
 }
 
@@ -55,7 +55,7 @@ struct Needs {
     sequences: Vec<Sequence>,
 }
 
-/// Launches and copies that were captured once and can be replayed: a CUDA graph, on a GPU. It
+/// Launches and copies that were captured once and can be replayed, like `cudaGraphExec_t`, which it is on a GPU. It
 /// keeps their memory alive.
 pub struct Graph {
     recording: Recording,
@@ -71,7 +71,10 @@ enum Recording {
 }
 
 impl Communicator {
-    /// A new stream on this rank's device.
+    /// Creates a stream on this rank's device, like `cudaStreamCreateWithFlags` with `cudaStreamNonBlocking`.
+    ///
+    /// # Errors
+    /// Returns the [common errors](Communicator#errors).
     pub fn stream(&self) -> Result<Stream> {
         self.0.control.link.refuse_child()?;
         Ok(Stream::new(&self.0, Queue::new(self.0.device)?))
@@ -94,9 +97,12 @@ impl Stream {
     /// Wraps the caller's `CUstream` or `cudaStream_t`, such as PyTorch's current stream. Launches on
     /// it can be captured in the caller's own CUDA graphs.
     ///
-    /// A kernel that fails on it holds it up, so that no other library reads the result. Unless this rank
-    /// then waits for one of its streams within a second, and so gets the error, the process prints the
-    /// report and ends. `WARPWIRE_ON_FAULT=continue` turns that off.
+    /// A kernel that fails on the stream blocks it, so that no other library reads the result. Unless this rank then
+    /// waits for one of its streams within a second, and so gets the error, the process prints the report and exits.
+    /// `WARPWIRE_ON_FAULT=continue` turns that off.
+    ///
+    /// # Errors
+    /// `Invalid` if `comm` runs on the emulator.
     ///
     /// # Safety
     /// `stream` is null or a stream of the primary context of `comm`'s GPU, and outlives the result.
@@ -111,8 +117,8 @@ impl Stream {
         Ok(stream)
     }
 
-    /// Its `CUstream`, or `None` on the emulator. From then on, a kernel that fails holds it up, as with
-    /// [`from_raw`](Self::from_raw).
+    /// Returns the `CUstream`, or `None` on the emulator. From then on, a kernel that fails blocks the stream, as
+    /// with [`from_raw`](Self::from_raw).
     pub fn as_raw(&self) -> Option<*mut c_void> {
         self.shared.set(true);
         self.used.borrow().iter().for_each(|devcomm| self.arm(devcomm));
@@ -165,7 +171,13 @@ impl Stream {
         Awaited { owner: self.owner.clone(), devcomms }
     }
 
-    /// Waits for all that was enqueued, and reports the first fault among its launches.
+    /// Waits for all work that was enqueued, like `cudaStreamSynchronize`, and reports the first fault among its
+    /// launches.
+    ///
+    /// # Errors
+    /// - The error of [`DevComm::check`], for a devcomm that was launched on since the last synchronisation.
+    /// - `Invalid` while the stream is being captured.
+    /// - The [common errors](Communicator#errors).
     pub fn synchronize(&self) -> Result<()> {
         let mut waiter = Waiter::new(self.awaited());
         self.queue.synchronize(&mut waiter)?;
@@ -173,7 +185,11 @@ impl Stream {
         self.used.take().iter().try_for_each(DevComm::check).and(released)
     }
 
-    /// Synchronises, and returns the contents of `buffer`.
+    /// Synchronises, and returns the contents of `buffer`, like a `cudaMemcpy` to the host.
+    ///
+    /// # Errors
+    /// `Invalid` if `buffer` is on another device or in a suspended window, and the errors of
+    /// [`synchronize`](Self::synchronize).
     pub fn read<T: Pod>(&self, buffer: &Buffer<T>) -> Result<Vec<T>> {
         self.check_operand(buffer, buffer.len())?;
         self.synchronize()?;
@@ -183,7 +199,10 @@ impl Stream {
         Ok(data)
     }
 
-    /// Synchronises, and fills `buffer` with `data`, which has the same length.
+    /// Synchronises, and copies `data` into `buffer`, like a `cudaMemcpy` to the device.
+    ///
+    /// # Errors
+    /// `Invalid` if the lengths differ, and the errors of [`read`](Self::read).
     pub fn write<T: Pod>(&self, buffer: &Buffer<T>, data: &[T]) -> Result<()> {
         self.check_operand(buffer, data.len())?;
         self.synchronize()?;
@@ -192,6 +211,9 @@ impl Stream {
     }
 
     /// Copies between the host and `buffer`, which is one of the sides, on a stream that is idle.
+    ///
+    /// # Safety
+    /// `to` and `from` are each valid for `buffer.len()` elements.
     unsafe fn copy_now<T: Pod>(
         &self,
         buffer: &Buffer<T>,
@@ -203,7 +225,7 @@ impl Stream {
             let (to, from) = (to as u64 + bytes.start as u64, from as u64 + bytes.start as u64);
             match &self.queue {
                 _ if bytes.is_empty() => {}
-                // SAFETY: the caller guarantees both ranges.
+                // SAFETY: the caller guarantees that both sides are as long as `buffer`, within which `bytes` lies.
                 Queue::Cpu(_) => unsafe {
                     warpwire_simt::racy::copy(to as *mut u8, from as *const u8, bytes.len())
                 },
@@ -214,7 +236,11 @@ impl Stream {
         Ok(())
     }
 
-    /// Enqueues a copy between two buffers of one length, which do not overlap.
+    /// Enqueues a copy of `from` into `to`, like `cudaMemcpyAsync`.
+    ///
+    /// # Errors
+    /// `Invalid` if the buffers differ in length or overlap, or if one is on another device or in a suspended window.
+    /// See also the [common errors](Communicator#errors).
     pub fn copy<T: Pod>(&self, to: &Buffer<T>, from: &Buffer<T>) -> Result<()> {
         self.check_operand(to, from.len())?;
         self.check_operand(from, to.len())?;
@@ -249,7 +275,11 @@ impl Stream {
         Ok(())
     }
 
-    /// Synchronises, and returns how long the device took over what `work` enqueued.
+    /// Calls `work`, synchronises, and returns how long the device took over what `work` enqueued, like
+    /// `cudaEventElapsedTime` between two events around it.
+    ///
+    /// # Errors
+    /// Returns the error of `work`, or those of [`synchronize`](Self::synchronize).
     pub fn time(&self, work: impl FnOnce() -> Result<()>) -> Result<Duration> {
         match &self.queue {
             Queue::Cpu(queue) => {
@@ -259,7 +289,12 @@ impl Stream {
         }
     }
 
-    /// Records what `work` enqueues on this stream, without running it.
+    /// Records what `work` enqueues on this stream into a graph, without running it, like `cudaStreamBeginCapture`,
+    /// `cudaStreamEndCapture` and `cudaGraphInstantiate`.
+    ///
+    /// # Errors
+    /// `Invalid` if the stream is already being captured, the error of `work`, and the
+    /// [common errors](Communicator#errors).
     pub fn capture(&self, work: impl FnOnce() -> Result<()>) -> Result<Graph> {
         let before = self.used.take();
         // A panic waits until the capture has ended, so that the stream stays usable.
@@ -296,7 +331,13 @@ impl Stream {
         })
     }
 
-    /// Enqueues all that `graph` recorded.
+    /// Enqueues all that `graph` recorded, like `cudaGraphLaunch`.
+    ///
+    /// # Errors
+    /// - `Invalid` if the graph is on another device or uses a suspended window, or while the stream is being
+    ///   captured.
+    /// - The error of [`DevComm::check`], if a devcomm of the graph is poisoned.
+    /// - The [common errors](Communicator#errors).
     pub fn replay(&self, graph: &Graph) -> Result<()> {
         let (ours, theirs) = (self.device(), graph.device);
         ensure!(ours == theirs, "the stream is on {ours}, but the graph is on {theirs}");
@@ -317,7 +358,8 @@ impl Stream {
     }
 }
 
-/// Its rank may leave while its work goes on, and peers must still wait for that.
+/// The rank may drop its communicator while the stream's work goes on. Peers must not see it leave until that is
+/// over.
 impl Drop for Stream {
     fn drop(&mut self) {
         let links = self.used.get_mut().iter().map(|devcomm| &devcomm.comm.0.control.link);

@@ -35,9 +35,9 @@ pub struct Sequence {
 struct Last {
     /// The id of its stream.
     stream: Option<u64>,
-    /// On the emulator: disconnected at its end.
+    /// On the emulator: a channel that is disconnected when the call ends.
     end: Option<Receiver<()>>,
-    /// On a GPU: recorded at its end.
+    /// On a GPU: an event that is recorded when the call ends.
     event: Option<Event>,
     /// The caller's latest captures. If there are any, the last call may have been in a replay.
     captures: Vec<Captured>,
@@ -53,7 +53,7 @@ struct Captured {
 }
 
 impl Sequence {
-    /// An empty one, for calls on `comm`.
+    /// Returns an empty sequence, for calls on `comm`.
     pub fn new(comm: &Communicator) -> Self {
         Self { device: comm.0.device, process: Process::current(), last: Arc::default() }
     }
@@ -63,7 +63,8 @@ impl Sequence {
         Self::run_in_all(&mut [self], stream, enqueue)
     }
 
-    /// The same for a call that belongs to all of `sequences`, each of which is listed once.
+    /// Runs `enqueue` as [`run`](Self::run) does, after the last call of each of `sequences`. None may be listed
+    /// twice.
     pub fn run_in_all(
         sequences: &mut [&Self],
         stream: &Stream,
@@ -109,8 +110,8 @@ impl PartialEq for Sequence {
 }
 
 impl Stream {
-    /// Whether [`Stream::capture`] is under way. Its graph then takes its turn in `sequences` when it
-    /// is replayed.
+    /// Returns whether [`Stream::capture`] is under way. If so, it notes `sequences`, so that each replay of the
+    /// graph runs as one call in them.
     fn note_sequences(&self, sequences: &[&Sequence]) -> bool {
         let Some(captured) = &mut *self.captured.borrow_mut() else { return false };
         for &sequence in sequences {
@@ -121,7 +122,7 @@ impl Stream {
         true
     }
 
-    /// Runs `capture`, and has the rank stay for the replays that `sequences` will show.
+    /// Runs `capture`, and keeps the rank from leaving while the events of `sequences` show a replay in flight.
     fn in_callers_graph(
         &self,
         sequences: &[&Sequence],
@@ -139,7 +140,7 @@ impl Stream {
     }
 }
 
-// In these three, a call that is refused half way still ends after what it has enqueued.
+// In these three functions, if `enqueue` fails half way, the next call still waits for what it has enqueued.
 
 fn emulate(
     lasts: &mut [impl DerefMut<Target = Last>],

@@ -1,4 +1,4 @@
-//! Keeps streams off windows that are suspended.
+//! Keeps streams from using windows that are suspended.
 
 use std::sync::Arc;
 
@@ -22,7 +22,7 @@ pub(super) fn of(call: &Call) -> Vec<Arc<Residency>> {
 }
 
 impl Stream {
-    /// Lets `enqueue` use `windows`, unless one is suspended. None can be until that work is over.
+    /// Runs `enqueue`, unless one of `windows` is suspended. None of them can be suspended until that work is over.
     pub(super) fn using(
         &self,
         windows: &[Arc<Residency>],
@@ -48,8 +48,8 @@ impl Stream {
         }
     }
 
-    /// The caller replays its own graphs unseen. So in those, a kernel that faults if a window is
-    /// suspended goes before the first launch that uses it, and the launches then do nothing.
+    /// Guards a launch in one of the caller's own graphs, whose replays the host cannot refuse. A kernel that faults
+    /// if a window is suspended goes before the first launch that uses the window, and the launches then do nothing.
     pub(super) fn guard(
         &self,
         devcomm: &DevComm,

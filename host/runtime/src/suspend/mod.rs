@@ -1,4 +1,4 @@
-//! Giving windows' memory back, and taking it again at the same addresses.
+//! Suspend and resume: freeing windows' physical memory, and mapping new memory at the same addresses.
 
 mod settle;
 
@@ -15,8 +15,8 @@ use crate::memory::{Location, host};
 use crate::window::Window;
 use crate::window::{Offloaded, Registration};
 
-/// Windows to suspend or resume together. They can have any element types, and belong to several
-/// ranks of this process, so that one thread can act for all of those.
+/// Windows to suspend or resume together, where `ncclCommSuspend` takes a whole communicator. They can have any
+/// element types, and belong to several ranks of this process, so that one thread can act for all of those.
 ///
 /// A slice stands for its whole window. The set keeps its windows alive.
 #[derive(Clone, Default)]
@@ -34,7 +34,7 @@ struct Member {
     rest: bool,
 }
 
-/// By number, which is the same order on every rank.
+/// Keyed by the windows' numbers, which gives the same order on every rank.
 type Chosen = BTreeMap<u64, (Arc<Registration>, Contents)>;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -44,21 +44,33 @@ enum Contents {
 }
 
 impl<T: bytemuck::Pod> Window<T> {
-    /// Collective: [`WindowSet::suspend`] of this whole window alone, which keeps its contents.
+    /// Collective: frees this whole window's device memory, and keeps its contents on the host, like
+    /// `ncclCommSuspend` for one window.
+    ///
+    /// # Errors
+    /// Fails as [`WindowSet::suspend`] does.
     pub fn suspend(&self) -> Result<()> {
         WindowSet::new().keep(self).suspend()
     }
 
-    /// Collective: [`WindowSet::resume`] of this whole window alone.
+    /// Collective: restores this whole window's memory at the same addresses, like `ncclCommResume` for one window.
+    ///
+    /// # Errors
+    /// Fails as [`WindowSet::resume`] does.
     pub fn resume(&self) -> Result<()> {
         WindowSet::new().keep(self).resume()
     }
 
-    /// Collective: drops the window on all ranks together. If no clone, launch or graph holds it
-    /// any longer, its memory is free when this returns, or across a network soon after.
+    /// Collective: drops the window on all ranks together, like `ncclCommWindowDeregister` and `nvshmem_free`. If no
+    /// clone, launch or graph holds it any longer, its memory is free when this returns, or across a network soon
+    /// after.
     ///
-    /// For the caller's own memory, it first waits as [`WindowSet::suspend`] does, so that nothing
+    /// For a window of the caller's own memory, it first waits as [`WindowSet::suspend`] does, so that nothing
     /// enqueued so far can write that memory later.
+    ///
+    /// # Errors
+    /// `Mismatch` if the ranks close different windows, `Timeout` if that wait takes over half the communicator's
+    /// timeout, and the other [errors of a collective call](Communicator#errors).
     pub fn close(self) -> Result<()> {
         let (comm, registration) = (self.comm.clone(), &self.registration);
         let which = registration.describe();
@@ -73,24 +85,24 @@ impl<T: bytemuck::Pod> Window<T> {
 }
 
 impl WindowSet {
-    /// An empty set.
+    /// Returns an empty set.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Adds a window whose contents wait in host memory while it is suspended.
+    /// Adds a window whose contents are kept in host memory while it is suspended.
     pub fn keep<T>(self, window: &Window<T>) -> Self {
         self.with(window, Contents::Kept)
     }
 
-    /// Adds a window that gives up its host segments too, and comes back zeroed.
+    /// Adds a window whose contents are discarded. Suspending frees its host segments too, and it comes back zeroed.
     pub fn discard<T>(self, window: &Window<T>) -> Self {
         self.with(window, Contents::Discarded)
     }
 
-    /// Adds all other windows of `comm`, such as those inside a [`Moe`](crate::Moe), and keeps their
-    /// contents. It passes over those of the caller's memory, those that some rank has dropped, and
-    /// those that are already suspended, or for a resume are not.
+    /// Adds all other windows of `comm`, such as those inside a `Moe`, and keeps their contents. It skips windows of
+    /// the caller's memory, those that some rank has dropped, and those that are already suspended, or for a resume
+    /// already resumed.
     pub fn keep_all(mut self, comm: &Communicator) -> Self {
         self.member(comm).rest = true;
         self
@@ -111,18 +123,31 @@ impl WindowSet {
         &mut self.members[index]
     }
 
-    /// Collective: gives the windows' device memory back. Their addresses stay reserved, and any use
-    /// of them is an error until they are resumed.
+    /// Collective: frees the windows' device memory, like `ncclCommSuspend`. Their addresses stay reserved, and any
+    /// use of them is an error until they are resumed.
     ///
-    /// It first waits, for at most half the deadline, until the work enqueued on them is over and its
-    /// puts have landed. On a GPU that means all of this process's work. If that fails, or there is
-    /// no room for the contents, no rank suspends anything.
+    /// It first waits until the work enqueued on them is over and its puts have landed. On a GPU that means all of
+    /// this process's work. If that fails, or there is no room for the contents, no rank suspends anything.
+    ///
+    /// # Errors
+    /// - `Invalid` if a window is already suspended or is the caller's memory, or during a graph capture.
+    /// - `Mismatch` if the ranks name different windows, or differ in which they discard.
+    /// - `Timeout` if the wait takes over half the communicator's timeout.
+    /// - `System` if the host has no room for the contents.
+    /// - The other [errors of a collective call](Communicator#errors).
     pub fn suspend(&self) -> Result<()> {
         self.on_each(Member::suspend)
     }
 
-    /// Collective: puts memory back at the same addresses, so that launches and graphs work as
-    /// before. If any rank lacks the memory, all the windows stay suspended, and it can be tried again.
+    /// Collective: maps memory at the windows' old addresses and restores the contents that were kept, like
+    /// `ncclCommResume`. Launches and graphs then work as before.
+    ///
+    /// # Errors
+    /// - `Invalid` if a window is not suspended, or during a graph capture.
+    /// - `Mismatch` if the ranks name different windows.
+    /// - `System` if this rank lacks the memory. If any rank does, all the windows stay suspended, and the call can
+    ///   be tried again.
+    /// - The other [errors of a collective call](Communicator#errors).
     pub fn resume(&self) -> Result<()> {
         self.on_each(Member::resume)
     }
@@ -150,7 +175,8 @@ impl WindowSet {
 }
 
 impl Member {
-    /// Collective: the windows that all ranks mean, which are `suspended` or are not.
+    /// Collective: agrees on the windows to act on. All are suspended now if `suspended` is set, and otherwise none
+    /// is.
     fn agree(&self, what: &'static str, suspended: bool) -> Result<Chosen> {
         let rank = &self.comm.0;
         let mut rest = if self.rest { Registration::all_of(rank) } else { Vec::new() };
@@ -183,8 +209,8 @@ impl Member {
         Ok(chosen)
     }
 
-    /// Whether the others know of a step's failure. After a timeout they may have gone on instead, so
-    /// the windows have to stay barred, and mapped.
+    /// Returns whether all ranks know that a step failed. After a timeout the others may have gone on instead, so the
+    /// windows have to stay mapped, and keep refusing new work.
     fn is_unanimous(&self) -> bool {
         self.comm.0.control.link.check().is_ok()
     }
@@ -220,7 +246,7 @@ impl Member {
             call.all_ok(windows().try_for_each(|window| window.residency.set_flag(false)))
         });
         if restored.is_err() {
-            // The next attempt does whatever this cannot.
+            // Errors are ignored here, since the next attempt repeats these steps.
             for window in windows().filter(|_| self.is_unanimous()) {
                 let _ = window.residency.set_flag(true).and_then(|()| window.vacate(comm));
             }
@@ -237,7 +263,7 @@ impl Member {
 }
 
 impl Registration {
-    /// The window is barred, and settled.
+    /// Copies the contents to the host, if they are kept. The window refuses new work, and `settle` has returned.
     fn offload(&self, contents: Contents) -> Result<Offloaded> {
         self.residency.set_flag(true)?;
         if contents == Contents::Discarded {
@@ -261,12 +287,12 @@ impl Registration {
     fn vacate(&self, comm: &Communicator) -> Result<()> {
         let Some(Offloaded { locations, .. }) = *self.offloaded.lock() else { return Ok(()) };
         self.withdraw();
-        // SAFETY: a window has an offloaded state from when all ranks have barred and settled it until all
-        // have restored it.
+        // SAFETY: `offloaded` is set only after all ranks have stopped using the window, and is cleared before any
+        // uses it again.
         unsafe { self.memory.vacate(locations, patience(comm)) }
     }
 
-    /// Collective.
+    /// Collective: maps new memory, copies the kept contents back, and registers the window with the network again.
     fn restore(&self, comm: &Communicator, call: &mut CollectiveCall<'_>) -> Result<()> {
         call.all_ok(self.vacate(comm))?;
         self.memory.refill(&comm.0, call)?;

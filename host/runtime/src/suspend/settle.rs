@@ -11,13 +11,13 @@ use crate::cuda::{cu, retire};
 use crate::rma::Rma;
 use crate::window::Registration;
 
-/// How long a rank waits for its own work: short enough that the others are still there to hear.
+/// Returns how long a rank waits for its own work: short enough that the others have not timed out waiting for it.
 pub(super) fn patience(comm: &Communicator) -> Duration {
     comm.timeout() / 2
 }
 
-/// Collective: all that any rank had enqueued on `windows` is over, and its puts have landed. Every
-/// rank has stopped enqueueing by now.
+/// Collective: waits until all work that any rank has enqueued on `windows` is over, and its puts have landed. Every
+/// rank must have stopped enqueueing.
 pub(super) fn settle(
     comm: &Communicator,
     what: &'static str,

@@ -4,7 +4,8 @@ use warpwire_bootstrap::limits::mappings;
 use warpwire_bootstrap::{Result, ensure};
 use warpwire_simt::emulator::MAX_LANES;
 
-/// What the emulator's stacks leave to the program, and to each rank's threads and windows.
+/// The memory mappings (see `vm.max_map_count`) that the emulator's stacks leave to the program, and to each rank's
+/// threads and windows.
 const SPARE_MAPPINGS: usize = 4096;
 const MAPPINGS_PER_RANK: usize = 48;
 /// A stack and its guard page.

@@ -21,9 +21,9 @@ pub(crate) struct Place {
     pub(crate) process: Token,
     pub(crate) mailbox: Token,
     pub(crate) address: String,
-    /// Ranks of one machine are treated as apart if they differ in this.
+    /// Its simulated host. Ranks of one machine use the network if they differ in this.
     pub(crate) host: usize,
-    /// The GPU that it has from an earlier communicator.
+    /// The UUID of the GPU that it had in the parent communicator.
     kept: Option<[u8; 16]>,
     /// The number that a launcher gave its process on its host.
     local_rank: Option<usize>,
@@ -57,7 +57,7 @@ pub(crate) struct Topology {
     pub(crate) teams_in_process: Vec<usize>,
     pub(crate) on_machine: usize,
     pub(crate) on_device: usize,
-    /// The ranks of this communicator among those, itself included.
+    /// The ranks of this communicator that use this rank's device, itself included.
     pub(crate) sharers: Vec<usize>,
     pub(crate) sms: usize,
     /// Emulated threads that this rank can have resident. Zero on a GPU.
@@ -201,8 +201,8 @@ fn warn_of_detour(why: &str) {
     ));
 }
 
-/// The GPU of local rank `mine`, among the `visible` ones. Local ranks that repeat on a machine were
-/// only inherited, by threads or through a launcher that sets none, and so pick nothing.
+/// Returns the GPU of local rank `mine`, among the `visible` ones. If local ranks repeat on a machine, they were only
+/// inherited, by threads or through a launcher that sets none, and this returns `None`.
 fn by_local_rank(
     mine: Option<usize>,
     on_machine: impl Iterator<Item = Option<usize>>,

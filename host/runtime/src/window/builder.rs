@@ -15,7 +15,7 @@ use crate::window::Window;
 
 const MOST_SEGMENTS: usize = 64;
 
-/// Options for a [`Window`].
+/// Options for a [`Window`], and the calls that allocate or register one.
 #[derive(Clone)]
 #[must_use]
 pub struct WindowBuilder<T> {
@@ -26,30 +26,34 @@ pub struct WindowBuilder<T> {
 }
 
 impl<T: Pod> Window<T> {
-    /// The way to make a window of several segments, of sizes that differ by rank, or of the
-    /// caller's own memory. Ranks compare `name`.
+    /// Returns a builder for a window of several segments, of sizes that differ by rank, or of the caller's own
+    /// memory. All ranks must give the same `name`.
     pub fn builder(name: &str) -> WindowBuilder<T> {
         WindowBuilder { name: name.into(), segments: Vec::new(), uneven: false, _of: PhantomData }
     }
 }
 
 impl<T: Pod> WindowBuilder<T> {
-    /// Adds `len` elements in `location`, right after those so far; up to 64 times. Ranks need to
-    /// agree only on the total.
+    /// Appends a segment of `len` elements in `location`. A window has up to 64, and the ranks need to agree only on
+    /// their total length.
     ///
-    /// Segments meet at a multiple of 2 MiB, so one can take over the first elements of the next.
-    /// [`Window::segments`] says where each lies.
+    /// Each boundary between segments is rounded up to a multiple of 2 MiB, so a segment can take over the first
+    /// elements of the next. [`Window::segments`] says where each lies.
     pub fn segment(mut self, location: Location, len: usize) -> Self {
         self.segments.push((location, len));
         self
     }
 
-    /// Lets each rank have its own number of elements. All ranks say so.
+    /// Lets each rank have its own number of elements. All ranks must call this, or none.
     pub fn uneven(self) -> Self {
         Self { uneven: true, ..self }
     }
 
-    /// Collective: allocates the segments, zeroed.
+    /// Collective: allocates the segments, zeroed, and makes a window of them, like `ncclMemAlloc` and
+    /// `ncclCommWindowRegister`.
+    ///
+    /// # Errors
+    /// `Invalid` if there are over 64 segments, and the errors of [`Communicator::window`].
     pub fn build(self, comm: &Communicator) -> Result<Window<T>> {
         let len = self.segments.iter().fold(0, |len: usize, one| len.saturating_add(one.1));
         self.make(comm, "window", len, |_| {
@@ -64,12 +68,17 @@ impl<T: Pod> WindowBuilder<T> {
         })
     }
 
-    /// Collective: makes a window of the `len` elements at `start`, and leaves them as they are.
+    /// Collective: makes a window of the caller's `len` elements at `start`, and keeps their contents, like
+    /// `ncclCommWindowRegister` and `nvshmemx_buffer_register_symmetric`.
     ///
-    /// They are any part, aligned to 256 bytes, of memory that the caller has mapped with `cuMemMap`,
-    /// from any number of allocations on this rank's GPU or its host. On the emulator, they are part
-    /// of shared mappings of open files. The window maps that memory again at addresses of its own,
-    /// and so keeps it alive even if the caller unmaps it.
+    /// The elements can be any part, aligned to 256 bytes, of memory that the caller has mapped with `cuMemMap`, from
+    /// up to 16,384 allocations on this rank's GPU or its host. On the emulator, they must lie in shared mappings of
+    /// open files. The window maps that memory again at addresses of its own, and so keeps it alive even if the
+    /// caller unmaps it.
+    ///
+    /// # Errors
+    /// `Invalid` if the memory is not of that kind or not aligned, or if the builder was given segments. It also
+    /// returns the errors of [`Communicator::window`].
     ///
     /// # Safety
     /// Peers can write the elements at any time, until [`Window::close`] has succeeded for the last

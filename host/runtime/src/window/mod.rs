@@ -20,8 +20,9 @@ use warpwire_simt::launcher::{Arg, Holds};
 use crate::communicator::Communicator;
 use crate::memory::{Buffer, Location};
 
-/// Elements at the same place on every rank, which peers can put to and get from. A kernel takes
-/// `&Window<T>` as a `View<T>` if every rank has all of them, and always as an `UnevenView<T>`.
+/// A symmetric array: each rank has its own elements, which peers can put to and get from by their index. It is like
+/// an `ncclWindow_t`, or memory from `nvshmem_malloc`. A kernel takes `&Window<T>` as a `View<T>` if every rank has
+/// all the elements, and always as an `UnevenView<T>`.
 ///
 /// Clones and slices share the memory, and launches and graphs keep it alive. Dropping a window
 /// waits for nobody, and is safe while peers still put to it: each rank's part is freed once the
@@ -30,11 +31,12 @@ use crate::memory::{Buffer, Location};
 pub struct Window<T> {
     pub(crate) comm: Communicator,
     pub(crate) registration: Arc<Registration>,
-    /// It can reach past the end of this rank's memory, so it is never handed out as it is.
+    /// The elements of the longest rank. It can reach past the end of this rank's memory, so it is never handed out
+    /// as it is.
     places: Buffer<T>,
 }
 
-/// A stretch of a window's memory on this rank.
+/// A range of this rank's part of a window that lies in one [`Location`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Segment {
@@ -45,8 +47,16 @@ pub struct Segment {
 }
 
 impl Communicator {
-    /// Collective: a symmetric window of `len` zeroed elements on each rank. Ranks compare `name`
-    /// too, which shows when they make their windows in different orders.
+    /// Collective: allocates a symmetric window of `len` zeroed elements on each rank, like `nvshmem_calloc`, or
+    /// `ncclMemAlloc` and `ncclCommWindowRegister`. The ranks compare `name`, which catches windows that they make in
+    /// different orders.
+    ///
+    /// # Errors
+    /// - `Invalid` if the elements take 2^48 bytes or more, if their host memory would exceed the machine's, or
+    ///   during a graph capture.
+    /// - `Mismatch` if the ranks differ in `name`, `T` or `len`.
+    /// - `System` if memory runs out or cannot be shared, and `Unavailable` if the NIC cannot reach it.
+    /// - The other [errors of a collective call](Communicator#errors).
     pub fn window<T: Pod>(&self, name: &str, len: usize) -> Result<Window<T>> {
         Window::builder(name).segment(Location::Device, len).build(self)
     }
@@ -59,17 +69,17 @@ impl<T: Pod> Window<T> {
         Self { comm: comm.clone(), registration, places }
     }
 
-    /// How many elements each rank has, or if they differ, the most that any has.
+    /// Returns how many elements each rank has, or if they differ, the most that any has.
     pub fn len(&self) -> usize {
         self.places.len()
     }
 
-    /// Whether there are none.
+    /// Returns whether no rank has any elements.
     pub fn is_empty(&self) -> bool {
         self.places.is_empty()
     }
 
-    /// How many of the elements `rank` has, or `None` if there is no such rank. They are the first.
+    /// Returns how many of the elements `rank` has, counted from the first, or `None` if there is no such rank.
     pub fn len_on(&self, rank: usize) -> Option<usize> {
         self.registration.sizes.get(rank).map(|&bytes| self.len_within(bytes))
     }
@@ -93,23 +103,31 @@ impl<T: Pod> Window<T> {
         Ok(())
     }
 
-    /// This rank's elements.
+    /// Returns this rank's elements as a buffer, which shares their memory. For a kernel, NCCL has
+    /// `ncclGetLocalPointer`.
     pub fn local(&self) -> Buffer<T> {
         self.places.first(self.len_within(self.registration.sizes[self.comm.rank()]))
     }
 
-    /// Where this rank's elements lie, in order.
+    /// Returns the segments of this rank's elements, in order.
     pub fn segments(&self) -> Vec<Segment> {
         let stretches = self.local().stretches().into_iter();
         stretches.map(|(bytes, location)| Segment { bytes, location }).collect()
     }
 
-    /// The elements in `range`, on every rank that has them.
+    /// Returns a window of the elements in `range`, on every rank that has them. It takes the place of the offset
+    /// that NCCL's calls take beside a window.
+    ///
+    /// # Errors
+    /// `Invalid` if `range` is reversed or reaches past [`len`](Self::len).
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
         Ok(self.with(self.places.slice(range)?))
     }
 
-    /// The same bytes as elements of `U`. Their address and size must allow it.
+    /// Returns a window of the same bytes as elements of `U`.
+    ///
+    /// # Errors
+    /// `Invalid` if the address is not aligned for `U`, or if the bytes are not a whole number of `U`s.
     pub fn cast<U: Pod>(&self) -> Result<Window<U>> {
         Ok(self.with(self.places.cast()?))
     }
@@ -127,7 +145,7 @@ impl<T: Pod> Window<T> {
         Window { comm: self.comm.clone(), registration: self.registration.clone(), places }
     }
 
-    /// Whether it has given its memory back.
+    /// Returns whether the window is suspended.
     pub fn is_suspended(&self) -> bool {
         self.registration.residency.is_suspended()
     }
@@ -136,7 +154,8 @@ impl<T: Pod> Window<T> {
     /// As for `Arg::bind`. The kernel touches only those of `places` that a rank has.
     unsafe fn view(&self, places: &Buffer<T>, holds: &mut Holds) -> View<T> {
         holds.memory.push(self.registration.clone());
-        // SAFETY: that is the window's table, and the caller guarantees the rest.
+        // SAFETY: that is the window's table of addresses, and `holds` keeps it alive. The caller guarantees that the
+        // view goes only into the call that takes `holds`, and stays within each rank's elements.
         unsafe { View::__new(self.registration.tables()[0], places.offset, places.span()) }
     }
 }
@@ -151,12 +170,12 @@ unsafe impl<T: Pod> Arg<View<T>> for &Window<T> {
             holds.refusal = Some(format!("{cause}; slice it, or take it as an UnevenView"));
         }
         self.refuse_host_signals(holds);
-        // SAFETY: every rank has these.
+        // SAFETY: every rank has the first `common` bytes, and the view covers no more.
         unsafe { self.view(&self.places.first(self.len_within(common)), holds) }
     }
 }
 
-// SAFETY: as above.
+// SAFETY: `UnevenView` is `repr(C)`, and `holds` gets the tables and all the memory that they list.
 unsafe impl<T: Pod> Arg<UnevenView<T>> for &Window<T> {
     unsafe fn bind(self, holds: &mut Holds) -> UnevenView<T> {
         let ([_, sizes], own) =

@@ -21,11 +21,11 @@ pub(crate) struct Registration {
     pub(crate) owner: Token,
     pub(crate) name: String,
     pub(crate) memory: Symmetric,
-    /// The collective call that made it.
+    /// The number of the collective call that made it.
     pub(crate) number: u64,
     /// The bytes of each rank.
     pub(crate) sizes: Vec<usize>,
-    /// The least of them.
+    /// The least of `sizes`, which every rank has.
     pub(crate) common: usize,
     /// Whether the memory is the caller's.
     pub(crate) borrowed: bool,
@@ -43,7 +43,7 @@ pub(crate) struct Registration {
 const HEAD: usize = 2;
 
 impl Registration {
-    /// Collective.
+    /// Collective: allocates or maps the memory, exposes it to the network, and writes the kernels' table.
     pub(crate) fn new(
         rank: &Member,
         call: &mut CollectiveCall<'_>,
@@ -113,15 +113,15 @@ impl Registration {
         [HEAD, HEAD + self.sizes.len()].map(|words| self.table.address + 8 * words as u64)
     }
 
-    /// The same on every rank, and on no other window.
+    /// Returns a description that is the same on every rank, and differs from any other window's.
     pub(crate) fn describe(&self) -> String {
         format!("{:?} (made in collective call {})", self.name, self.number)
     }
 }
 
-/// What is left of a suspended window.
+/// The offloaded state of a suspended window.
 pub(crate) struct Offloaded {
-    /// What was given back.
+    /// The locations whose memory was freed.
     pub(crate) locations: &'static [Location],
     /// Copies in host memory, each with its address and size in the window.
     pub(crate) copies: Vec<(Memory, u64, usize)>,

@@ -4,8 +4,8 @@ use super::Registration;
 use crate::communicator::Communicator;
 use crate::memory::Location;
 
-/// The bytes, in whole pages, that were allocated for one rank's windows. The caller's own memory
-/// does not count.
+/// The bytes, in whole pages, that were allocated for one rank's windows, as `ncclCommMemStats` reports for a
+/// communicator. The caller's own memory does not count.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct WindowMemory {
@@ -18,7 +18,7 @@ pub struct WindowMemory {
 }
 
 impl Communicator {
-    /// What this rank's windows take just now.
+    /// Returns how much memory this rank's windows take now, like `ncclCommMemStats`.
     pub fn window_memory(&self) -> WindowMemory {
         let mut sum = WindowMemory::default();
         for window in Registration::all_of(&self.0).iter().filter(|window| !window.borrowed) {

@@ -16,7 +16,8 @@ use crate::device::Device;
 use crate::settings::DoorbellMode;
 
 impl DoorbellMode {
-    /// The GPU, if it can map a UAR and nothing else was `named`.
+    /// Returns the mode that was `named`. By default the GPU rings if it can map the NIC's doorbell page (UAR), and
+    /// otherwise the CPU.
     pub(super) fn choose(
         named: Option<Self>,
         nic: &Arc<Nic>,
@@ -47,7 +48,7 @@ static PAGES: Mutex<BTreeMap<u64, usize>> = Mutex::new(BTreeMap::new());
 
 /// A doorbell that kernels can ring.
 pub(super) struct Mapping {
-    /// Where they store.
+    /// The device address to which kernels store.
     pub(super) address: u64,
     uar: Arc<Uar>,
     gpu: Option<&'static Gpu>,
@@ -110,22 +111,23 @@ pub(super) struct Assisted {
 }
 
 impl Assisted {
-    /// Whether there is anything new.
+    /// Returns whether kernels have submitted requests since the doorbell was last rung.
     ///
     /// # Safety
-    /// Its addresses are valid.
+    /// The memory at `asked` and `record` is still allocated.
     pub(super) unsafe fn is_asked(&self) -> bool {
-        // SAFETY: the caller guarantees the address.
+        // SAFETY: the caller guarantees that the word at `asked` is still allocated.
         let asked = unsafe { AtomicU64::from_ptr(self.asked as *mut u64) };
         asked.load(Ordering::Relaxed) != self.rung.load(Ordering::Relaxed)
     }
 
-    /// Rings if there is anything new, and says whether there was.
+    /// Rings the doorbell if kernels have submitted new requests, and returns whether it did.
     ///
     /// # Safety
-    /// Its addresses are valid.
+    /// The memory at `asked` and `record` is still allocated.
     pub(super) unsafe fn serve(&self) -> bool {
-        // SAFETY: the caller guarantees both. The load acquires the fence in the device's `ring`.
+        // SAFETY: the caller guarantees that both words are still allocated. The load acquires the fence in the
+        // device's `ring`.
         let (asked, record) = unsafe {
             let record = AtomicU32::from_ptr((self.record + mlx5::SEND_RECORD) as *mut u32);
             (AtomicU64::from_ptr(self.asked as *mut u64).load(Ordering::Acquire), record)

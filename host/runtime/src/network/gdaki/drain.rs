@@ -16,7 +16,7 @@ use warpwire_task::{Idler, Runner, Step, Task, Waker};
 use super::{Devcomms, Queues};
 
 const PAUSE: Duration = Duration::from_micros(200);
-/// At the end, how long the NIC may go without completing any of what is left.
+/// At shutdown, how long to wait for a NIC that completes none of the remaining requests.
 const LINGER: Duration = Duration::from_secs(2);
 
 type Guard = Arc<dyn Send + Sync>;
@@ -27,14 +27,14 @@ pub(super) struct Drainer {
     _runner: Runner,
 }
 
-/// Gives it its orders. `None` is the last.
+/// Sends the drainer the guards to drop. `None` tells it to shut down.
 #[derive(Clone)]
 pub(crate) struct Drain(Sender<Option<Guard>>, Waker);
 
 struct Worker {
     devcomms: Arc<Devcomms>,
     queued: Receiver<Option<Guard>>,
-    /// Those that came while it waited for earlier ones.
+    /// The guards that arrived while it was waiting on behalf of earlier ones.
     orders: Vec<Option<Guard>>,
 }
 
@@ -96,18 +96,20 @@ impl Task for Worker {
 struct Progress {
     completions: u64,
     peer: u64,
-    /// The positions before which all is written, rung, and known to kernels to have completed.
+    /// The positions up to which requests have been written, have had their doorbell rung, and are known to kernels
+    /// to have completed.
     ready: u64,
     rung: u64,
     completed: u64,
 }
 
-/// Waits for all that is written now, unless `given_up` says otherwise after a time without progress.
+/// Waits until the requests written so far have completed, or until `given_up` accepts the time since the last
+/// progress.
 fn settle(queues: &Queues, mut given_up: impl FnMut(Duration) -> bool) -> Result<()> {
     let goals: Vec<_> = look(queues)?.iter().map(|queue| queue.ready).collect();
     let (mut before, mut since) = (u64::MAX, Instant::now());
     loop {
-        // After a fault, what is unrung may stay so.
+        // After a fault, requests whose doorbell has not been rung may never be.
         let (faulted, mut left) = (queues.status.fault().is_some(), 0);
         for (queue, &goal) in look(queues)?.iter().zip(&goals) {
             left += outstanding(queues, queue, if faulted { goal.min(queue.rung) } else { goal })?;
@@ -162,7 +164,7 @@ fn outstanding(queues: &Queues, queue: &Progress, goal: u64) -> Result<u64> {
     };
     let outcome =
         |position: u64| Tail(word(position, Tail::OFFSET)).outcome(position, depth as u32);
-    // No kernel may be left to find this.
+    // Report a failed completion here, since no kernel may be left to poll it.
     if let Some(failed) = (queue.completed..goal).find(|position| outcome(*position) == Some(false))
     {
         let syndrome = Syndrome::decode(word(failed, Syndrome::OFFSET));

@@ -35,7 +35,7 @@ pub(crate) struct Gdaki {
     peers: Vec<(usize, Address)>,
     device: Device,
     doorbell_mode: DoorbellMode,
-    /// The UARs are ordinary memory.
+    /// Whether the NIC is the software one, whose doorbell pages are ordinary memory.
     soft: bool,
 }
 
@@ -44,7 +44,7 @@ pub(crate) struct Gdaki {
 struct Devcomms(Mutex<Vec<Weak<Queues>>>);
 
 impl Gdaki {
-    /// Collective. A thread that rings doorbells polls for `alert` after any work.
+    /// Collective: starts the route. A thread that rings doorbells busy-polls for the time `alert` after any work.
     pub(crate) fn start(
         call: &mut CollectiveCall<'_>,
         rank: &Rank,
@@ -75,7 +75,7 @@ impl Gdaki {
         Ok(Self { drainer, watcher, devcomms, nic, peers, device, doorbell_mode, soft })
     }
 
-    /// A kernel is about to start.
+    /// Wakes the thread that rings doorbells, if there is one, since a kernel is about to start.
     pub(crate) fn wake(&self) {
         if self.doorbell_mode == DoorbellMode::Cpu {
             self.watcher.wake();
@@ -96,8 +96,8 @@ impl Devcomms {
 }
 
 impl Drop for Devcomms {
-    /// The queue pairs go before any window does. So a peer's late put meets silence, which it
-    /// forgives a rank that has left, and not an access error.
+    /// Destroys the queue pairs before any window is deregistered. A peer's late put then gets no answer, which is
+    /// tolerated from a rank that has left, in place of an access error.
     fn drop(&mut self) {
         self.all().iter().for_each(|queues| queues.pairs.lock().clear());
     }

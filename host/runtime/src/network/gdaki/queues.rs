@@ -45,7 +45,7 @@ pub(crate) struct Queues {
 }
 
 impl Queues {
-    /// The word that takes the syndrome with which `peer` was lost.
+    /// Returns the word that receives the completion's error syndrome when `peer` stops answering.
     pub(super) fn unanswered(&self, peer: usize) -> &AtomicU32 {
         assert!(peer < self.shape.ranks);
         // SAFETY: the memory starts with a word for each rank, and all accesses to those are atomic.
@@ -59,7 +59,7 @@ pub(super) struct Parts {
     pub(super) control: Memory,
     /// What the NIC reaches, from its first whole GPU page on.
     pub(super) arena: Memory,
-    /// For each rank, the word for its silence; then the doorbell records, if the CPU keeps those.
+    /// Each rank's [`Queues::unanswered`] word, and then the doorbell records if the CPU rings.
     pub(super) host: Memory,
     _doorbells: Vec<Mapping>,
 }
@@ -101,7 +101,8 @@ impl Shape {
         start..start + Staging::FIRST_CHUNK as usize + self.chunks * self.chunk_bytes
     }
 
-    /// In host memory: a pair's records, and after all those, the word in which its kernels ask.
+    /// In host memory: a pair's doorbell records. After all of those come the words in which kernels ask the CPU to
+    /// ring.
     fn host_records(self, pair: usize) -> usize {
         (4 * self.ranks).next_multiple_of(GPU_PAGE) + pair * Self::RECORDS
     }
@@ -217,7 +218,7 @@ impl Gdaki {
         // Pinned memory need not start on a page.
         let first_page = in_host(shape.host_records(0)) / page as u64 * page as u64;
         let records = match by_cpu {
-            // SAFETY: as above.
+            // SAFETY: `Queues` frees `host` after the queue pairs, which hold this registration.
             true => unsafe {
                 Umem::new(
                     nic,

@@ -1,4 +1,5 @@
-//! The task that looks after a rank's queues. It makes no CUDA call, so nothing can hold it up.
+//! The task that rings doorbells for a rank's kernels and reports its queues' failures. It makes no CUDA call, so
+//! nothing can block it.
 
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
@@ -85,7 +86,7 @@ impl Task for Worker {
     }
 }
 
-/// Passes on the peers that a kernel's queues found silent, and then its fault, which that may explain.
+/// Reports the peers that stopped answering, and then the kernel's fault, of which they may be the cause.
 fn tend(queues: &Queues, port: &str, losses: &Losses) {
     for peer in 0..queues.shape.ranks {
         let word = queues.unanswered(peer);
