@@ -12,25 +12,25 @@ use super::{Algorithm, Collectives};
 use crate::bind::bind_fields;
 use crate::{Buffer, Communicator, DeviceKind, Requirements, Result, Route, Window};
 
-/// More lanes would only cost the emulator time.
+/// The block size on the emulator, where more threads would only cost time.
 const EMULATED_THREADS: usize = 64;
 /// Staging is laid out in multiples of this.
 pub(super) const LINE: usize = 128;
-/// The vectors that a block of the flagged kernel can receive: 32 KiB of shared memory.
+/// How many vectors a block of the `LowLatency` kernel, `flagged`, can receive: 32 KiB of shared memory.
 const FLAGGED_VECTORS: usize = 2048;
 
 /// What differs between direct peers and a network, whose transfers are fast only when large.
 struct Defaults {
     blocks: usize,
     staging_bytes: usize,
-    /// By default, there are fewer blocks before pieces get smaller than this.
+    /// Unless the caller sets `sms`, fewer blocks are used so that pieces are at least this large.
     piece_bytes: usize,
 }
 
 const DIRECT: Defaults = Defaults { blocks: 32, staging_bytes: 64 << 20, piece_bytes: 4 << 10 };
 const NETWORK: Defaults = Defaults { blocks: 16, staging_bytes: 128 << 20, piece_bytes: 256 << 10 };
 
-/// Options for [`Collectives`].
+/// Sets the options of a [`Collectives`], much as `ncclConfig_t` and NCCL's variables do.
 #[derive(Clone, Copy, Debug, Default)]
 #[must_use]
 pub struct CollectivesBuilder {
@@ -47,11 +47,11 @@ pub(super) struct Geometry {
     pub(super) networked: bool,
     pub(super) threads: usize,
     pub(super) blocks: usize,
-    /// A block's bank has two of these for each rank.
+    /// The largest piece. Each of a block's two staging banks holds two pieces for each rank.
     pub(super) piece_bytes: usize,
-    /// It is not worth a block to move less.
+    /// A call uses fewer blocks rather than give each less than this to move.
     pub(super) least_piece_bytes: usize,
-    /// The largest piece of the flagged kernel: a power of two, or zero.
+    /// The largest piece of the `LowLatency` kernel: a power of two, or zero if that kernel cannot be used.
     pub(super) flagged_bytes: usize,
 }
 
@@ -73,29 +73,37 @@ pub(super) struct Channels {
 }
 
 impl CollectivesBuilder {
-    /// The most SMs that a collective uses. The default is 32, or 16 with a network, and never more
-    /// than the smallest rank's share.
+    /// Sets the most SMs that a collective uses, like `maxCTAs` in `ncclConfig_t`. The default is 32, or 16 with a
+    /// network. A collective never uses more than the smallest share of a GPU that any rank has.
     pub fn sms(self, sms: usize) -> Self {
         Self { sms: Some(sms), ..self }
     }
 
-    /// The device memory through which data passes, half of it for sends and receives. The default is
-    /// 64 MiB, or 128 with a network. At least 1 KiB for each rank is taken.
+    /// Sets the size of the staging, the device memory through which data passes. Half of it is for sends and
+    /// receives. The default is 64 MiB, or 128 with a network. At least 1 KiB for each rank is taken.
     pub fn staging_bytes(self, staging_bytes: usize) -> Self {
         Self { staging_bytes: Some(staging_bytes), ..self }
     }
 
-    /// Uses `algorithm` wherever it can serve, rather than the fastest. The results are the same.
+    /// Uses `algorithm` for every call that it can serve, rather than the fastest, much like `NCCL_ALGO` and
+    /// `NCCL_PROTO`. The results are the same.
     pub fn algorithm(self, algorithm: Algorithm) -> Self {
         Self { algorithm: Some(algorithm), ..self }
     }
 
-    /// The deadline of each wait. The default is the communicator's.
+    /// Sets how long each wait in a kernel may take. The default is the communicator's timeout.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { requirements: self.requirements.timeout(timeout), ..self }
     }
 
-    /// Collective: allocates the staging.
+    /// Allocates the staging and returns the [`Collectives`]. Every rank must call it. NCCL does this as part of
+    /// `ncclCommInitRankConfig`.
+    ///
+    /// # Errors
+    /// - `Invalid` if `sms` is 0, or `staging_bytes` is over 4 GiB.
+    /// - `Mismatch` if the ranks set different options.
+    /// - Those of [`Communicator::devcomm`] and [`Communicator::window`], such as `System` if memory runs out,
+    ///   `Timeout` if a rank does not call, and `PeerFailed` if the call fails on another rank.
     pub fn build(self, comm: &Communicator) -> Result<Collectives> {
         let ranks = comm.size();
         let networked = (0..ranks).any(|peer| comm.route(peer) != Some(Route::Direct));

@@ -1,4 +1,4 @@
-//! The code in which ranks tell each other of a call, and the words for when they disagree.
+//! Packs a call's description into the code that ranks compare, and explains it when their codes differ.
 
 use warpwire_abi::FaultRecord;
 use warpwire_kernels::collectives::{Disagreement, ROOT_SHIFT};
@@ -21,7 +21,7 @@ pub(super) enum Operation {
     Transfer,
 }
 
-/// These three start in the order of their enums.
+/// `OPERATIONS`, `TYPES` and `REDUCTIONS` start with the variants of their enums, in order.
 const OPERATIONS: [&str; 11] = [
     "all_reduce",
     "reduce",
@@ -35,7 +35,7 @@ const OPERATIONS: [&str; 11] = [
     "barrier",
     "send or recv",
 ];
-/// Those after [`DType`]'s are moved as another type.
+/// The types after [`DType`]'s come from Python, and the kernels move them as one of [`DType`]'s.
 const TYPES: [&str; 23] = [
     "F64",
     "F32",
@@ -73,16 +73,16 @@ const FIELDS: [(&str, u32, &[&str]); 4] = [
 
 const _: () = assert!(FIELDS[0].1 + FIELDS[1].1 + FIELDS[2].1 == ROOT_SHIFT);
 
-/// The elements of a call, as ranks compare them.
+/// The element type of a call, as ranks compare it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Elements {
-    /// One of [`TYPES`].
+    /// An index into [`TYPES`].
     Listed(u32),
-    /// The digest of any other type's name. A label's code has no room for it, so it travels as a note.
+    /// The hash of any other type's name. A label's code has no room for it, so it travels in the label's `note`.
     Unlisted(u64),
 }
 
-/// In a collective's note: it is the digest of a type, and not of a window.
+/// Set in a label's `note` when that is the hash of a type's name, rather than the identity of a window.
 pub(super) const TYPE_NOTE: u64 = 1 << 63;
 
 impl Elements {
@@ -142,7 +142,7 @@ impl Operation {
     }
 }
 
-/// The fault in words, if it is a disagreement that a collective's kernel found.
+/// Explains the fault, if it is a mismatch between ranks that a collective's kernel found.
 pub(super) fn explain_disagreement(record: &FaultRecord) -> Option<String> {
     if !record.message.bytes().starts_with(Disagreement::MESSAGE.as_bytes()) {
         return None;

@@ -4,16 +4,17 @@ use warpwire_kernels::collectives::VECTOR_BYTES;
 
 use super::builder::{Geometry, LINE};
 
-/// How a collective moves its data. By default the fastest is chosen, by size, route and ranks.
+/// Says how a collective moves its data. By default the fastest is chosen, by size, route and number of ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Algorithm {
-    /// One hop, with a flag in every word and no fence. It serves small sizes among direct peers.
+    /// Sends in one hop, with a flag in every word and no fence, like NCCL's LL protocol. It serves small sizes
+    /// among direct peers.
     LowLatency,
-    /// A pipeline through staging, in which every rank sends straight to those that need its data.
+    /// Pipelines the data through staging. Every rank sends straight to those that need its data.
     OneHop,
-    /// For `all_reduce`, `reduce` and `broadcast`: each rank gets one part and passes its result on,
-    /// so no link carries more than it must. Other collectives take one hop.
+    /// Gives each rank one part of an `all_reduce`, `reduce` or `broadcast`, and has it pass its result on, so no
+    /// link carries more than it must. Other collectives take one hop.
     TwoHops,
 }
 
@@ -30,7 +31,8 @@ pub(super) struct Division {
 }
 
 impl Geometry {
-    /// For a collective that takes `part_bytes` from rank to rank if it has one hop.
+    /// Chooses the algorithm for a collective that, in one hop, would send `part_bytes` from each rank to each
+    /// other.
     pub(super) fn choose(&self, part_bytes: usize, wanted: Option<Algorithm>) -> Algorithm {
         let received = part_bytes.saturating_mul(self.ranks);
         let can_flag = !self.networked && part_bytes <= self.blocks * self.flagged_bytes;
@@ -44,7 +46,7 @@ impl Geometry {
         }
     }
 
-    /// While there are blocks to spare, no thread waits for two vectors in turn.
+    /// Divides a `LowLatency` call. While there are blocks to spare, each thread waits for at most one vector.
     pub(super) fn divide_flagged(&self, part_bytes: usize) -> Division {
         let at_once = self.threads.saturating_sub(self.ranks.next_multiple_of(32)) / self.ranks;
         let least = VECTOR_BYTES << at_once.max(1).ilog2();
@@ -53,7 +55,7 @@ impl Geometry {
         Division { blocks: part_bytes.div_ceil(piece_bytes.max(1)).max(1), piece_bytes }
     }
 
-    /// Equal pieces, as few for each block as the staging allows.
+    /// Divides a staged call into equal pieces, as few for each block as the staging allows.
     pub(super) fn divide_staged(&self, part_bytes: usize) -> Division {
         let least = self.least_piece_bytes.min(self.piece_bytes);
         let blocks = (part_bytes / least).clamp(1, self.blocks);

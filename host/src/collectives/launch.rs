@@ -40,7 +40,7 @@ impl Request {
         Self { operation, output: output.into(), input: input.into(), op: ReduceOp::Sum, root: 0 }
     }
 
-    /// Those of the operand that every rank has.
+    /// The element type, read from the operand that every rank must give.
     fn elements(&self) -> Elements {
         if self.operation == Operation::Scatter {
             self.output.elements
@@ -49,7 +49,7 @@ impl Request {
         }
     }
 
-    /// Checks the operands, and returns the plan of one hop, but for its division into pieces.
+    /// Checks the operands, and returns the one-hop plan. The caller still has to divide it into pieces.
     fn outline(&mut self, me: usize, ranks: usize) -> Result<Plan> {
         use Operation::*;
         let Self { operation, op, root, .. } = *self;
@@ -63,7 +63,7 @@ impl Request {
             Broadcast => (only_root, others),
             _ => (all, all),
         };
-        // How many parts each side has. One that only the root has is ignored on the others.
+        // How many parts the input and the output have. An operand that only the root needs has 0 elsewhere.
         let on_root = |parts| if me == root { parts } else { 0 };
         let (input_parts, output_parts) = match operation {
             Reduce => (1, on_root(1)),
@@ -128,17 +128,18 @@ impl Request {
         })
     }
 
-    /// A note that is the same on ranks whose outputs can be written to straight from their peers, or
-    /// zero. It also says whether they are.
+    /// Returns a number that identifies the output's place in a window, for ranks to compare, and whether peers may
+    /// write straight into the output. The number is zero if the output counts as a buffer.
     fn window_note(&self, plan: &Plan) -> (u64, bool) {
         use Operation::*;
         let for_all = matches!(self.operation, AllReduce | AllGather | AllToAll | Broadcast);
         let Some(window) = self.output.window.as_ref().filter(|_| for_all) else {
             return (0, false);
         };
-        // There a peer would overwrite what this rank has yet to send.
+        // In an all-to-all in place, a peer would overwrite what this rank has yet to send.
         let writable = !(self.operation == AllToAll && plan.in_place);
-        // The three fit a note as they are, until a job has made millions of collective calls.
+        // The window's number, the offset and the flag fit in a note without hashing, until a job has made millions
+        // of collective calls.
         let note = match layer::common_place(window) {
             Some((number @ ..0x20_0000, offset @ ..0x100_0000_0000)) => {
                 number << 41 | (offset as u64) << 1 | u64::from(writable)
@@ -186,7 +187,7 @@ impl Collectives {
         })
     }
 
-    /// `splits` are the elements of the output and of the input for each rank.
+    /// Runs `all_to_all_uneven`. The splits count the elements of the output and of the input for each rank.
     pub(super) fn run_uneven(
         &self,
         stream: &Stream,
@@ -239,7 +240,8 @@ impl Collectives {
         })
     }
 
-    /// If the type has no code, an empty call goes ahead of the real one, with the type as its note.
+    /// If the element type is not in `TYPES`, launches an empty call ahead of the real one, so that ranks compare
+    /// the hash of the type's name.
     fn compare_unlisted_type(&self, stream: &Stream, request: &Request, real: &Plan) -> Result<()> {
         let Elements::Unlisted(name) = request.elements() else { return Ok(()) };
         let nothing = self.workspace.splits.slice(..0)?;

@@ -23,19 +23,29 @@ use self::call::Operation;
 use self::launch::Request;
 use crate::{Communicator, DevComm, Result, Stream};
 
-/// All-reduce and its kin among all ranks of a communicator, and sends and receives between any two.
+/// Runs NCCL's collectives among all ranks of a communicator, and sends and receives between any two.
 ///
-/// Each call enqueues kernels and returns. None waits on the host or allocates device memory, and all
-/// can be captured in a graph. All ranks make the same collective calls in the same order. They run in
-/// that order, on whatever streams and in whatever graphs. Transfers are apart from them, and each
-/// direction between two ranks keeps an order of its own.
+/// Each call enqueues kernels and returns. None waits on the host or allocates device memory, and all can be
+/// captured in a graph. All ranks must make the same collective calls in the same order. The calls run in that
+/// order, on whatever streams and in whatever graphs. Sends and receives are independent of the collectives, and
+/// each direction between two ranks keeps an order of its own.
 ///
-/// Outputs come before inputs. To work in place, pass the same memory for both, or for the shorter
-/// one this rank's part of the longer.
+/// Outputs come before inputs, which is the reverse of NCCL's order. To work in place, pass the same memory for
+/// both, or pass this rank's part of the longer operand as the shorter one.
 ///
-/// Ranks that disagree on a call get an [`ErrorKind::Mismatch`](crate::ErrorKind::Mismatch) from
-/// [`Stream::synchronize`] or [`check`](Self::check). That, like any fault or refused call, poisons
-/// the `Collectives` and ends the peers' waits.
+/// # Errors
+/// Every call that enqueues a kernel can fail at once, with these [`ErrorKind`](crate::ErrorKind)s:
+/// - `Invalid` if the operands differ in type, overlap other than in place, or are not whole elements; if a part is
+///   too long (the limit is 2^40 elements, or less with very little staging); or if the stream or a buffer is on
+///   another device.
+/// - `System` if CUDA refuses the launch.
+/// - The earlier error, if the `Collectives` is poisoned.
+///
+/// What a kernel finds comes later, from [`Stream::synchronize`], [`check`](Self::check) or the next call:
+/// - `Mismatch` if the ranks disagree on the call, or on its type, reduction, root, size or window.
+/// - `Timeout` if a peer is late, `PeerFailed` if one has failed, and `Aborted` after [`abort`](Self::abort).
+///
+/// Any of these poisons the `Collectives` and ends the peers' waits. Make a new one to go on.
 pub struct Collectives {
     devcomm: DevComm,
     geometry: Geometry,
@@ -48,17 +58,25 @@ pub struct Collectives {
 }
 
 impl Collectives {
-    /// Collective: with the default options.
+    /// Makes a `Collectives` with the default options. Every rank must call it. In NCCL the communicator itself
+    /// runs the collectives.
+    ///
+    /// # Errors
+    /// Those of [`CollectivesBuilder::build`].
     pub fn new(comm: &Communicator) -> Result<Self> {
         Self::builder().build(comm)
     }
 
-    /// The way to set options.
+    /// Returns a builder, for setting options.
     pub fn builder() -> CollectivesBuilder {
         CollectivesBuilder::default()
     }
 
-    /// Fills `output` with the reduction of all ranks' `input`s. All get the same bits.
+    /// Reduces every rank's `input` with `op` into every rank's `output`, like `ncclAllReduce`. All ranks get the
+    /// same bits.
+    ///
+    /// # Errors
+    /// `Invalid` if the operands differ in length, and the [shared errors](Self#errors).
     pub fn all_reduce(
         &self,
         stream: &Stream,
@@ -69,7 +87,11 @@ impl Collectives {
         self.run(stream, Request { op, ..Request::new(Operation::AllReduce, output, input) })
     }
 
-    /// The same on `root` alone. The other ranks' `output` is ignored.
+    /// Reduces every rank's `input` with `op` into `output` on `root`, like `ncclReduce`. Other ranks' `output` is
+    /// ignored.
+    ///
+    /// # Errors
+    /// `Invalid` if `root` is out of range or its operands differ in length, and the [shared errors](Self#errors).
     pub fn reduce(
         &self,
         stream: &Stream,
@@ -81,7 +103,11 @@ impl Collectives {
         self.run(stream, Request { op, root, ..Request::new(Operation::Reduce, output, input) })
     }
 
-    /// `input` has an equal part for each rank. Fills `output` with the reduction of this rank's parts.
+    /// Reduces part `r` of every rank's `input` with `op` into `output` on rank `r`, like `ncclReduceScatter`.
+    /// `input` has one part for each rank, each as long as `output`.
+    ///
+    /// # Errors
+    /// `Invalid` if `input` has another length, and the [shared errors](Self#errors).
     pub fn reduce_scatter(
         &self,
         stream: &Stream,
@@ -92,7 +118,10 @@ impl Collectives {
         self.run(stream, Request { op, ..Request::new(Operation::ReduceScatter, output, input) })
     }
 
-    /// Fills `output` with all ranks' `input`s, in rank order.
+    /// Concatenates every rank's `input`, in rank order, into every rank's `output`, like `ncclAllGather`.
+    ///
+    /// # Errors
+    /// `Invalid` unless `output` is as long as all inputs together, and the [shared errors](Self#errors).
     pub fn all_gather(
         &self,
         stream: &Stream,
@@ -102,7 +131,12 @@ impl Collectives {
         self.run(stream, Request::new(Operation::AllGather, output, input))
     }
 
-    /// The same on `root` alone. The other ranks' `output` is ignored.
+    /// Concatenates every rank's `input`, in rank order, into `output` on `root`, like `ncclGather`. Other ranks'
+    /// `output` is ignored.
+    ///
+    /// # Errors
+    /// `Invalid` if `root` is out of range or its `output` is not as long as all inputs together, and the
+    /// [shared errors](Self#errors).
     pub fn gather(
         &self,
         stream: &Stream,
@@ -113,7 +147,12 @@ impl Collectives {
         self.run(stream, Request { root, ..Request::new(Operation::Gather, output, input) })
     }
 
-    /// Fills `output` with this rank's part of `root`'s `input`. The other ranks' `input` is ignored.
+    /// Copies part `r` of `root`'s `input` into `output` on rank `r`, like `ncclScatter`. Other ranks' `input` is
+    /// ignored.
+    ///
+    /// # Errors
+    /// `Invalid` if `root` is out of range or its `input` is not as long as all outputs together, and the
+    /// [shared errors](Self#errors).
     pub fn scatter(
         &self,
         stream: &Stream,
@@ -124,13 +163,21 @@ impl Collectives {
         self.run(stream, Request { root, ..Request::new(Operation::Scatter, output, input) })
     }
 
-    /// Fills `data` with `root`'s.
+    /// Copies `root`'s `data` into every other rank's `data`, like `ncclBroadcast` in place.
+    ///
+    /// # Errors
+    /// `Invalid` if `root` is out of range, and the [shared errors](Self#errors).
     pub fn broadcast(&self, stream: &Stream, data: impl Into<Operand>, root: usize) -> Result<()> {
         let data = data.into();
         self.run(stream, Request { root, ..Request::new(Operation::Broadcast, &data, &data) })
     }
 
-    /// Both have an equal part for each rank. Part `r` of `output` is what rank `r` had for this one.
+    /// Sends part `r` of `input` to rank `r`, and receives part `r` of `output` from it, like `ncclAlltoAll`. All
+    /// parts have the same length.
+    ///
+    /// # Errors
+    /// `Invalid` if the operands differ in length or do not divide among the ranks, and the
+    /// [shared errors](Self#errors).
     pub fn all_to_all(
         &self,
         stream: &Stream,
@@ -140,8 +187,16 @@ impl Collectives {
         self.run(stream, Request::new(Operation::AllToAll, output, input))
     }
 
-    /// The same with parts of any lengths, one after another: `input_splits[r]` elements go to rank
-    /// `r`, and `output_splits[r]` come from it. In place, the two are equal.
+    /// Sends `input_splits[r]` elements of `input` to each rank `r`, and receives `output_splits[r]` elements of
+    /// `output` from it. The parts lie one after another, in rank order.
+    ///
+    /// This is torch's `all_to_all_single` with split sizes. In NCCL it takes a group of `ncclSend`s and
+    /// `ncclRecv`s.
+    ///
+    /// # Errors
+    /// - `Invalid` if a list of splits does not have one entry for each rank or does not add up to its operand's
+    ///   length, if the two entries for this rank differ, or if the call is in place and the lists differ.
+    /// - The [shared errors](Self#errors), with `Mismatch` if a rank sends another count than its peer expects.
     pub fn all_to_all_uneven(
         &self,
         stream: &Stream,
@@ -154,35 +209,46 @@ impl Collectives {
         self.run_uneven(stream, request, [output_splits, input_splits])
     }
 
-    /// Holds `stream` up until every rank's has got here. Synchronise it to hold the host up too.
+    /// Makes later work on `stream` wait until every rank's stream has reached this call, like
+    /// `nvshmemx_sync_all_on_stream`. Synchronise the stream to make the host wait too.
+    ///
+    /// # Errors
+    /// The [shared errors](Self#errors).
     pub fn barrier(&self, stream: &Stream) -> Result<()> {
         let nothing = self.workspace.splits.slice(..0)?;
         self.run(stream, Request::new(Operation::Barrier, &nothing, &nothing))
     }
 
-    /// The algorithm of an [`all_reduce`](Self::all_reduce) of `bytes` on each rank.
+    /// Returns the algorithm that an [`all_reduce`](Self::all_reduce) of `bytes` on each rank uses.
     pub fn algorithm(&self, bytes: usize) -> Algorithm {
         self.geometry.choose(bytes, self.algorithm)
     }
 
-    /// Synchronises, and returns the payload that this rank's kernels have sent to other ranks so far.
+    /// Synchronises `stream`, and returns how many bytes of payload this rank's kernels have sent to other ranks so
+    /// far. NCCL has no equivalent.
+    ///
+    /// # Errors
+    /// Those of [`Stream::read`].
     pub fn bytes_sent(&self, stream: &Stream) -> Result<u64> {
         let states = stream.read(&self.workspace.states.cast::<BlockState>()?)?;
         Ok(states.iter().map(|state| state.bytes_sent).sum())
     }
 
-    /// The fault or abort that poisoned it, if any so far. It waits for no kernel.
+    /// Reports whether the `Collectives` is poisoned, without waiting for any kernel, like `ncclCommGetAsyncError`.
+    ///
+    /// # Errors
+    /// The fault or abort that poisoned it: see the [shared errors](Self#errors).
     pub fn check(&self) -> Result<()> {
         self.devcomm.check()
     }
 
-    /// Poisons it, from any thread. Its waits, here and on the peers, end with an error that gives
-    /// `reason`.
+    /// Poisons the `Collectives`, from any thread. Its waits, here and on the peers, end with an error that gives
+    /// `reason`. It is like `ncclCommAbort`, but frees nothing and leaves the communicator usable.
     pub fn abort(&self, reason: &str) {
         self.devcomm.abort(reason);
     }
 
-    /// Launches a collective after the last one.
+    /// Launches a collective so that it runs after the previous one, on whatever stream that was.
     fn in_order(
         &self,
         stream: &Stream,
@@ -192,7 +258,7 @@ impl Collectives {
         self.or_abort(operation, || self.sequence.run(stream, launch))
     }
 
-    /// The peers have launched their side and would wait for ours, so a refusal is told to them.
+    /// Runs `launch`, and aborts if that fails, since the peers' kernels would otherwise wait for this rank's.
     fn or_abort(&self, operation: Operation, launch: impl FnOnce() -> Result<()>) -> Result<()> {
         self.check()?;
         launch().map_err(|cause| {

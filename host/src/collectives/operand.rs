@@ -7,9 +7,10 @@ use super::DType;
 use super::call::Elements;
 use crate::{Bf16, Buffer, F16, Pod, Result, Window};
 
-/// The types that have a [`DType`].
+/// Marks the Rust types that collectives take as elements: those with a [`DType`], which is NCCL's
+/// `ncclDataType_t`.
 pub trait Element: Pod + sealed::Sealed {
-    /// This type.
+    /// The [`DType`] that stands for this type.
     const DTYPE: DType;
 }
 
@@ -30,7 +31,8 @@ macro_rules! elements {
 elements!(f64: F64, f32: F32, F16: F16, Bf16: Bf16, i64: I64, i32: I32, i16: I16, i8: I8);
 elements!(u64: U64, u32: U32, u16: U16, u8: U8);
 
-/// An input or output of a collective: a `&Buffer<T>` or a `&Window<T>`, with any alignment.
+/// An input or output of a collective. It is made from a `&Buffer<T>` or a `&Window<T>`, with any alignment, and
+/// stands for NCCL's pointer, count and `ncclDataType_t`.
 #[derive(Clone, Debug)]
 pub struct Operand {
     pub(super) bytes: Buffer<u8>,
@@ -49,7 +51,7 @@ impl<T: Element> From<&Buffer<T>> for Operand {
 
 impl<T: Element> From<&Window<T>> for Operand {
     fn from(window: &Window<T>) -> Self {
-        // Where some rank lacks part of it, it is a buffer like any other.
+        // If some rank's window is too short to have this slice, it counts as an ordinary buffer.
         Self {
             window: layer::common_place(window).and(window.cast().ok()),
             ..Self::from(&window.local())
@@ -64,7 +66,7 @@ impl From<&Self> for Operand {
 }
 
 impl Operand {
-    /// The same bytes as elements of `dtype`, for a type that is known only at run time.
+    /// Reinterprets the operand's bytes as elements of `dtype`, for a type that is known only at run time.
     #[must_use]
     pub fn with_dtype(self, dtype: DType) -> Self {
         Self { dtype, elements: Elements::of(dtype), ..self }
@@ -98,7 +100,8 @@ impl Operand {
     }
 }
 
-/// Has ranks compare `name`, that of a type which is no [`DType`] and travels as one.
+/// Marks `operand` as holding the type called `name`, which has no [`DType`]. The kernels move it as the operand's
+/// own `DType`, and the ranks compare `name`.
 #[must_use]
 pub fn standing_for(operand: Operand, name: &str) -> Operand {
     Operand { elements: Elements::named(name), ..operand }

@@ -11,7 +11,7 @@ use super::call::{Elements, Operation, TagForm};
 use super::{Collectives, Operand, ReduceOp};
 use crate::{Arg, Grid, Holds, Result, Stream};
 
-/// A send or a receive, for [`Collectives::batch`].
+/// Describes a send or a receive for [`Collectives::batch`], like one `ncclSend` or `ncclRecv` in a group.
 #[derive(Clone, Debug)]
 #[must_use = "pass this to Collectives::batch"]
 pub struct Transfer {
@@ -22,23 +22,25 @@ pub struct Transfer {
 }
 
 impl Transfer {
-    /// Sends `data` to `peer`.
+    /// Describes a send of `data` to `peer`.
     pub fn send(data: impl Into<Operand>, peer: usize) -> Self {
         Self { data: data.into(), peer, sends: true, tag: (TagForm::Zero, 0) }
     }
 
-    /// Fills `data` with the next message from `peer`, which has the same type and length.
+    /// Describes a receive into `data` of the next message from `peer`, which must have the same type and length.
     pub fn recv(data: impl Into<Operand>, peer: usize) -> Self {
         Self { data: data.into(), peer, sends: false, tag: (TagForm::Zero, 0) }
     }
 
-    /// Has the receiver compare `tag`. Messages still arrive in the order of their
-    /// sends, so a receive with another tag is a mismatch. The default is 0.
+    /// Sets a tag, which must be equal in a send and its receive. The default is 0. NCCL has no tags.
+    ///
+    /// Unlike MPI's tags it never selects a message. Messages arrive in the order of their sends, and a receive
+    /// with another tag is a `Mismatch`.
     pub fn tag(self, tag: usize) -> Self {
         Self { tag: (if tag == 0 { TagForm::Zero } else { TagForm::Positive }, tag as u64), ..self }
     }
 
-    /// The code and the note of its label.
+    /// Returns the call's code and the tag's word, which the two ends compare.
     fn label(&self) -> (u32, u64) {
         let ((form, tag), elements) = (self.tag, self.data.elements);
         let (form, note) = match elements {
@@ -58,7 +60,7 @@ unsafe impl Arg<kernels::Transfers> for Launch<'_> {
         let mut next_block = 0;
         let mut all: Vec<_> = (self.0.iter())
             .map(|&(transfer @ Transfer { data, peer, sends, .. }, blocks)| kernels::Transfer {
-                // SAFETY: the caller's promise covers it.
+                // SAFETY: the caller uses the result only as a parameter of the call that `holds` belongs to.
                 data: unsafe { data.bytes.bind(holds) },
                 count: (data.bytes.len() / data.dtype.size()) as u64,
                 tag: transfer.label().1,
@@ -78,21 +80,32 @@ unsafe impl Arg<kernels::Transfers> for Launch<'_> {
 }
 
 impl Collectives {
-    /// Sends `data` to `peer`. Messages from one rank to another arrive in order.
+    /// Sends `data` to `peer`, like `ncclSend`. Messages from one rank to another arrive in order.
     ///
-    /// A short message waits in the peer's staging. A long one, or the fifth in a row, holds the
-    /// stream up until the peer receives, so ranks that send to each other use a [`batch`](Self::batch).
+    /// A short message waits in the peer's staging. A long one, or the fifth in a row, blocks the stream until the
+    /// peer receives, so ranks that send to each other must use a [`batch`](Self::batch).
+    ///
+    /// # Errors
+    /// `Invalid` if `peer` is out of range, and the [shared errors](Self#errors).
     pub fn send(&self, stream: &Stream, data: impl Into<Operand>, peer: usize) -> Result<()> {
         self.batch(stream, &[Transfer::send(data, peer)])
     }
 
-    /// Fills `data` with the next message from `peer`, which has the same type and length.
+    /// Receives the next message from `peer` into `data`, like `ncclRecv`.
+    ///
+    /// # Errors
+    /// `Invalid` if `peer` is out of range, and the [shared errors](Self#errors), with `Mismatch` if the message
+    /// has another type, length or tag.
     pub fn recv(&self, stream: &Stream, data: impl Into<Operand>, peer: usize) -> Result<()> {
         self.batch(stream, &[Transfer::recv(data, peer)])
     }
 
-    /// Runs sends and receives together, so that their order among different peers does not matter.
-    /// Only the ranks that they name take part. No receive may overlap another of the transfers.
+    /// Runs sends and receives together, as if between `ncclGroupStart` and `ncclGroupEnd`, so that their order
+    /// among different peers does not matter. Only the ranks that they name take part.
+    ///
+    /// # Errors
+    /// `Invalid` if a peer is out of range or a receive overlaps another of the transfers, and the
+    /// [shared errors](Self#errors).
     pub fn batch(&self, stream: &Stream, transfers: &[Transfer]) -> Result<()> {
         self.or_abort(Operation::Transfer, || {
             let rounds = self.rounds(transfers)?;
@@ -126,9 +139,9 @@ impl Collectives {
         Ok(())
     }
 
-    /// Checks the transfers, and sorts them into rounds: by how many came before on their channel,
-    /// and then by how far round the ring they go. Both ends find the same round, so a batch that
-    /// takes several launches cannot deadlock.
+    /// Checks the transfers, and sorts them into rounds: first by how many earlier ones have the same peer and
+    /// direction, and then by the distance from sender to receiver, modulo the ranks. Both ends find the same
+    /// round, so a batch that takes several launches cannot deadlock.
     fn rounds<'a>(&self, transfers: &'a [Transfer]) -> Result<Vec<((usize, usize), &'a Transfer)>> {
         let (me, ranks) = (self.devcomm.comm().rank(), self.geometry.ranks);
         let (mut repeats, mut rounds) = (HashMap::new(), Vec::new());
@@ -158,7 +171,7 @@ impl Collectives {
     }
 }
 
-/// Like [`tag`](Transfer::tag), for any integer, in decimal.
+/// Sets the tag as [`Transfer::tag`] does, but to an integer of any size and sign, written in decimal.
 pub fn any_tag(transfer: Transfer, tag: &str) -> Transfer {
     match (tag.parse(), tag.parse::<i64>()) {
         (Ok(natural), _) => transfer.tag(natural),

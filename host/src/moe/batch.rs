@@ -8,45 +8,57 @@ use warpwire_kernels::moe::Layout;
 use super::buffers::{ALIGN, Delivery, Exchange, Routing};
 use crate::{Buffer, Moe, MoeFormat, MoeShape, Pod, Result};
 
-/// What one dispatch delivered to this rank's experts, and the way back. Reuse it from call to
-/// call, or keep several to have several batches in flight.
+/// Holds what one dispatch delivered to this rank's experts, and the routing that a combine needs to send their
+/// outputs back. It stands for the tensors and the handle that DeepEP's `low_latency_dispatch` returns.
+///
+/// Reuse it from call to call, or keep several to have several batches in flight.
 pub struct Batch {
     pub(super) layout: Layout,
     pub(super) delivery: Delivery,
     pub(super) routing: Routing,
     pub(super) owner: super::Identity,
-    /// The tokens of the last dispatch.
+    /// How many tokens this rank sent in the last dispatch.
     pub(super) tokens: Option<usize>,
     experts: Range<usize>,
 }
 
 impl Batch {
-    /// The experts of this rank.
+    /// Returns the ids of this rank's experts.
     pub fn local_experts(&self) -> Range<usize> {
         self.experts.clone()
     }
 
-    /// `[local experts, ranks * max_tokens, hidden]`, as [`Bf16`](crate::Bf16) or
-    /// [`E4m3`](crate::E4m3), whichever the format has. Each expert's rows come first, in no
-    /// particular order; the rest are left as they were.
+    /// Returns the received rows, `[local experts, ranks * max_tokens, hidden]`, as [`Bf16`](crate::Bf16) or
+    /// [`E4m3`](crate::E4m3), whichever the format has. An expert's first [`counts`](Self::counts) rows are valid,
+    /// in no particular order; the rest are left as they were.
+    ///
+    /// # Errors
+    /// `Invalid` if `T` does not have the size of the format's elements.
     pub fn rows<T: Pod>(&self) -> Result<Buffer<T>> {
         let (theirs, ours) = (size_of::<T>(), self.layout.row_bytes / self.layout.hidden);
         ensure!(theirs == ours, "the batch's elements have {ours} byte(s), not {theirs}");
         self.delivery.rows.cast()
     }
 
-    /// `[local experts, scales of a row, ranks * max_tokens]`, as `f32`, or as `u32` for UE8M0. That
-    /// is column-major, as FP8 matrix products want. It is empty for BF16.
+    /// Returns the rows' FP8 scales, `[local experts, scales of a row, ranks * max_tokens]`, as `f32`, or as `u32`
+    /// for UE8M0. That is column-major, as FP8 matrix products want. It is empty for BF16.
+    ///
+    /// # Errors
+    /// `Invalid` if the scales' size or alignment does not suit `T`.
     pub fn scales<T: Pod>(&self) -> Result<Buffer<T>> {
         self.delivery.scales.cast()
     }
 
-    /// `[local experts]`: how many rows each has.
+    /// Returns how many rows each expert received, `[local experts]`, in device memory.
     pub fn counts(&self) -> &Buffer<i32> {
         &self.delivery.counts
     }
 
-    /// Makes later dispatches of this batch add their counts to `totals`, `[local experts]`.
+    /// Makes later dispatches of this batch add their counts to `totals`, `[local experts]`, like DeepEP's
+    /// `cumulative_local_expert_recv_stats`. `None` turns that off.
+    ///
+    /// # Errors
+    /// `Invalid` if `totals` has another length.
     pub fn set_statistics(&mut self, totals: Option<&Buffer<i32>>) -> Result<()> {
         if let Some(totals) = totals {
             super::check_len("totals", totals, 1, self.experts.len())?;
@@ -66,18 +78,29 @@ pub(super) struct BatchPlan {
 }
 
 impl Moe {
-    /// Room for the result of a dispatch. It fails if `shape` does not fit the window.
+    /// Allocates a [`Batch`], for dispatches of `shape` in `format` to fill. DeepEP's dispatch allocates its own
+    /// results.
+    ///
+    /// # Errors
+    /// Those of [`batch_bytes`](Self::batch_bytes) and [`Communicator::buffer`](crate::Communicator::buffer).
     pub fn batch(&self, shape: MoeShape, format: MoeFormat) -> Result<Batch> {
         self.batch_in(shape, format, &self.devcomm.comm().buffer(self.batch_bytes(shape, format)?)?)
     }
 
-    /// The memory that such a batch takes on this rank.
+    /// Returns how many bytes a [`Batch`] of `shape` and `format` takes on this rank.
+    ///
+    /// # Errors
+    /// `Invalid` if `shape` is past the limits of [`MoeShape`], or does not fit the window.
     pub fn batch_bytes(&self, shape: MoeShape, format: MoeFormat) -> Result<usize> {
         self.plan(shape, format).map(|plan| plan.bytes)
     }
 
-    /// A batch in the caller's `memory`, which starts on a multiple of 16 bytes and can hold
-    /// anything. This allocates nothing, so it can be called for each dispatch, and during a capture.
+    /// Makes a [`Batch`] in the caller's `memory`, whose contents do not matter. This allocates nothing, so it can
+    /// be called for each dispatch, and during a capture.
+    ///
+    /// # Errors
+    /// `Invalid` if `memory` is not aligned to 16 bytes or is shorter than [`batch_bytes`](Self::batch_bytes), or
+    /// if that call fails.
     pub fn batch_in(
         &self,
         shape: MoeShape,

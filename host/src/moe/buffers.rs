@@ -1,11 +1,11 @@
-//! The host's owners of what the MoE kernels take.
+//! The host structs that own the memory of the decode kernels' arguments.
 
 use warpwire_kernels::moe::{self as kernels, BANKS, Layout, MAX_EXPERTS, THREADS};
 
 use crate::bind::bind_fields;
 use crate::{Bf16, Buffer, Communicator, Result, Window};
 
-/// The start of each part of a window or a batch. Matrix kernels want at least 128.
+/// The alignment of each part of a window or a batch. Matrix kernels want at least 128.
 pub(super) const ALIGN: usize = 256;
 
 pub(super) struct Exchange {
@@ -33,8 +33,8 @@ pub(super) struct Delivery {
     pub(super) statistics: Buffer<i32>,
 }
 
-/// The experts' outputs, for a combine: a `&Buffer<Bf16>` or a `&Window<Bf16>`. A network reads a
-/// window's rows where they lie, so that is the zero-copy form.
+/// The experts' outputs for a combine, made from a `&Buffer<Bf16>` or a `&Window<Bf16>`. A network sends a window's
+/// rows from where they lie, so that form is like DeepEP's `zero_copy`.
 #[derive(Clone, Debug)]
 pub struct ExpertOutputs {
     pub(super) rows: Buffer<Bf16>,

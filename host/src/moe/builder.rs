@@ -1,4 +1,4 @@
-//! Sizing and setting up an exchange.
+//! Sizing and setting up a `Moe`.
 
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ use warpwire_runtime::stream::Sequence;
 use super::buffers::Exchange;
 use crate::{Communicator, Moe, MoeFormat, MoeShape, Requirements, Result};
 
-/// Options for a [`Moe`].
+/// Sets the options of a [`Moe`], as the arguments of DeepEP's `Buffer` do.
 #[derive(Clone, Copy, Debug, Default)]
 #[must_use]
 pub struct MoeBuilder {
@@ -20,12 +20,12 @@ pub struct MoeBuilder {
 }
 
 impl MoeBuilder {
-    /// The most SMs to use. The default is the rank's whole share.
+    /// Sets the most SMs that a call uses. The default is the rank's whole share of its GPU.
     pub fn sms(self, sms: usize) -> Self {
         Self { sms: Some(sms), ..self }
     }
 
-    /// The deadline of each wait. The default is the communicator's.
+    /// Sets how long each wait in a kernel may take. The default is the communicator's timeout.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { requirements: self.requirements.timeout(timeout), ..self }
     }
@@ -36,14 +36,26 @@ impl MoeBuilder {
         Self { masking, ..self }
     }
 
-    /// The bytes that the window needs on each of `ranks` for calls of `shape`, in any format.
+    /// Returns how many bytes the window needs on each of `ranks` ranks for calls of `shape`, in any format, like
+    /// DeepEP's `get_low_latency_rdma_size_hint`.
+    ///
+    /// # Errors
+    /// `Invalid` if `shape` is past the limits of [`MoeShape`], or `ranks` is 0 or over
+    /// [`MAX_RANKS`](crate::MAX_RANKS).
     pub fn window_bytes(&self, shape: MoeShape, ranks: usize) -> Result<usize> {
-        // FP8's messages are never the longer, once they are padded. The blocks change no size.
+        // A padded FP8 message is never longer than a BF16 one, and no size depends on the number of blocks.
         let layout = shape.layout([ranks, 1], MoeFormat::Bf16, self.masking)?;
         Ok(Exchange::bytes(ranks, layout.region_bytes))
     }
 
-    /// Collective: allocates a window of `bytes` on each rank. It serves every shape that fits.
+    /// Allocates a window of `bytes` on each rank and returns the [`Moe`], which serves every shape that fits.
+    /// Every rank must call it. It is like making DeepEP's `Buffer` with `low_latency_mode`.
+    ///
+    /// # Errors
+    /// - `Invalid` if `bytes` is too few for any call, or `sms` is 0.
+    /// - `Mismatch` if the ranks differ in `bytes` or in `masking`.
+    /// - Those of [`Communicator::devcomm`] and [`Communicator::window`], such as `System` if memory runs out,
+    ///   `Timeout` if a rank does not call, and `PeerFailed` if the call fails on another rank.
     pub fn build(self, comm: &Communicator, bytes: usize) -> Result<Moe> {
         let mut call = layer::begin(comm, "Moe::new");
         call.expect("size in bytes", bytes).expect("masking", self.masking);

@@ -19,31 +19,46 @@ use warpwire_runtime::stream::Sequence;
 use self::buffers::{Exchange, Outputs};
 use crate::{Bf16, Buffer, Call, Communicator, DevComm, Grid, Pod, Result, Stream};
 
-/// More lanes would only cost the emulator time.
+/// The block size on the emulator, where more threads would only cost time.
 const EMULATED_THREADS: usize = 64;
-/// Elements of a combine for each block that half its warps move in one step.
+/// A combine with at most this many elements for each block is small: half the warps move it in one step.
 const SMALL_SHARE: usize = 8192;
 
-/// The all-to-all of a mixture-of-experts layer, for decoding.
+/// Runs the all-to-all of a mixture-of-experts layer for decoding. It corresponds to the low-latency mode of DeepEP
+/// V1. NCCL's and NVSHMEM's core APIs have no equivalent.
 ///
-/// [`dispatch`](Self::dispatch) and [`combine`](Self::combine) are collective, and each is one
-/// kernel. They never wait on the host, and can be captured in a graph. All ranks send the same
-/// calls in the same order. They run in that order, on whatever streams and in whatever graphs.
+/// [`dispatch`](Self::dispatch) and [`combine`](Self::combine) are collective, and each is one kernel. They never
+/// wait on the host, and can be captured in a graph. All ranks must send the same calls in the same order. The
+/// calls run in that order, on whatever streams and in whatever graphs.
 ///
-/// A call that is refused, like one that faults, poisons the `Moe` and ends the peers' waits.
+/// # Errors
+/// A dispatch, a combine or either half of one can fail at once, with these [`ErrorKind`](crate::ErrorKind)s:
+/// - `Invalid` if a buffer does not have the shape that the call states, if the batch is of another `Moe`, or if
+///   the stream or a buffer is on another device.
+/// - `System` if CUDA refuses the launch.
+/// - The earlier error, if the `Moe` is poisoned.
+///
+/// What a kernel finds comes later, from [`Stream::synchronize`], [`check`](Self::check) or the next call:
+/// - `Kernel` if an expert's id is out of range, if the ranks differ in their call, shape, format or batch, or if a
+///   [`SentCall`] was not received in time.
+/// - `Timeout` if a peer is late, and `PeerFailed` if one has failed, unless [masking](MoeBuilder::masking) is on.
+/// - `Aborted` after [`abort`](Self::abort).
+///
+/// Any of these poisons the `Moe` and ends the peers' waits. Make a new one to go on.
 pub struct Moe {
     devcomm: DevComm,
     exchange: Exchange,
     sequence: Sequence,
     blocks: usize,
-    /// What [`Moe::mask`] copies.
+    /// Holds a 1, which [`Moe::mask`] copies into the mask.
     one: Buffer<u32>,
 }
 
-/// The number of a `Moe`'s devcomm, and its rank.
+/// Identifies a `Moe`: the number of its devcomm, and the id of its rank.
 type Identity = (u64, warpwire_bootstrap::Token);
 
-/// A call that has been sent. Pass it to [`Moe::receive`], before sending the call after the next.
+/// A dispatch or combine of which only the send half has been enqueued, like DeepEP's receive hook. Pass it to
+/// [`Moe::receive`] before sending the call after the next, and before combining its batch.
 #[derive(Debug)]
 #[must_use = "the call is not over until it is received"]
 pub struct SentCall {
@@ -53,7 +68,11 @@ pub struct SentCall {
 }
 
 impl Moe {
-    /// Collective: an exchange with the default options, and just large enough for `shape`.
+    /// Makes a `Moe` with the default options, and a window just large enough for `shape`. Every rank must call it.
+    ///
+    /// # Errors
+    /// `Invalid` if `shape` is past the limits of [`MoeShape`], `Mismatch` if the ranks' shapes differ, and those
+    /// of [`MoeBuilder::build`].
     pub fn new(comm: &Communicator, shape: MoeShape) -> Result<Self> {
         let MoeShape { experts, hidden, topk, max_tokens } = shape;
         let mut call = layer::begin(comm, "Moe::new");
@@ -64,15 +83,18 @@ impl Moe {
         Self::builder().build(comm, bytes)
     }
 
-    /// The way to set options, and to size the window in bytes.
+    /// Returns a builder, for setting options and for giving the window's size in bytes.
     pub fn builder() -> MoeBuilder {
         MoeBuilder::default()
     }
 
-    /// Sends each token of `x` (`[tokens, hidden]`) to the experts in its row of `topk_idx`
-    /// (`[tokens, topk]`), and fills `batch` with what this rank's experts get.
+    /// Sends each token of `x` (`[tokens, hidden]`) to the experts in its row of `topk_idx` (`[tokens, topk]`), and
+    /// fills `batch` with what this rank's experts get, like DeepEP's `low_latency_dispatch`.
     ///
     /// An id of -1 selects nothing, and an id repeated in one token gives one row.
+    ///
+    /// # Errors
+    /// `Invalid` if `x` has more than `max_tokens` tokens, and the [shared errors](Self#errors).
     pub fn dispatch(
         &self,
         stream: &Stream,
@@ -83,8 +105,12 @@ impl Moe {
         self.launch(stream, self.dispatching(x, topk_idx, batch), Phases::BOTH).map(drop)
     }
 
-    /// The first half of a [`dispatch`](Self::dispatch). It waits for no peer, so other kernels can
-    /// have the whole GPU while the rows travel. `x` and `topk_idx` are free once it has run.
+    /// Enqueues the send half of a [`dispatch`](Self::dispatch), like DeepEP's `low_latency_dispatch` with
+    /// `return_recv_hook`. It waits for no peer, so other kernels can have the whole GPU while the rows travel. `x`
+    /// and `topk_idx` can be reused once it has run.
+    ///
+    /// # Errors
+    /// Those of [`dispatch`](Self::dispatch).
     pub fn send_dispatch(
         &self,
         stream: &Stream,
@@ -95,12 +121,15 @@ impl Moe {
         self.send(stream, self.dispatching(x, topk_idx, batch))
     }
 
-    /// Fills `y` (`[tokens, hidden]`) with the sum of each token's experts' `outputs`, times its
-    /// `topk_weights` (`[tokens, topk]`). The outputs are laid out like [`Batch::rows`], and may be
-    /// those very rows.
+    /// Fills `y` (`[tokens, hidden]`) with the sum of each token's experts' `outputs`, times its `topk_weights`
+    /// (`[tokens, topk]`), like DeepEP's `low_latency_combine`. The outputs are laid out like [`Batch::rows`], and
+    /// may be those very rows.
     ///
     /// It adds in `f32`, in the order of the selections, and rounds once. So the result is the same,
     /// bit for bit, on every run and with any number of ranks.
+    ///
+    /// # Errors
+    /// `Invalid` if no dispatch has filled `batch`, and the [shared errors](Self#errors).
     pub fn combine(
         &self,
         stream: &Stream,
@@ -113,8 +142,12 @@ impl Moe {
         self.launch(stream, calls, Phases::BOTH).map(drop)
     }
 
-    /// The first half of a [`combine`](Self::combine). It waits for no peer. `outputs` and
-    /// `topk_weights` must stay unchanged until the second half has run.
+    /// Enqueues the send half of a [`combine`](Self::combine), like DeepEP's `low_latency_combine` with
+    /// `return_recv_hook`. It waits for no peer. `outputs` and `topk_weights` must stay unchanged until the receive
+    /// half has run.
+    ///
+    /// # Errors
+    /// Those of [`combine`](Self::combine).
     pub fn send_combine(
         &self,
         stream: &Stream,
@@ -126,14 +159,19 @@ impl Moe {
         self.send(stream, self.combining(batch, outputs.into(), topk_weights, y))
     }
 
-    /// The second half of a call: waits for the peers, and writes the results.
+    /// Enqueues the receive half of `call`, which waits for the peers and writes the results. It is like calling
+    /// DeepEP's receive hook.
+    ///
+    /// # Errors
+    /// `Invalid` if `call` is of another `Moe`, and the [shared errors](Self#errors).
     pub fn receive(&self, stream: &Stream, call: SentCall) -> Result<()> {
         let SentCall { owner, grid, receive } = call;
         let calls = self.check_owner("call", owner).map(|()| (grid, |_| receive.clone()));
         self.launch(stream, calls, Phases::RECEIVE).map(drop)
     }
 
-    /// `[ranks]`: non-zero for each that is masked; empty without [`MoeBuilder::masking`].
+    /// Returns a flag for each rank, in device memory, which is not zero if that rank is masked. The buffer is
+    /// empty without [`MoeBuilder::masking`].
     ///
     /// A masked rank is sent nothing and not waited for, and its experts add nothing to a combine.
     /// It stays masked for the life of this `Moe`, so never clear an element.
@@ -141,7 +179,12 @@ impl Moe {
         &self.exchange.mask
     }
 
-    /// Masks `rank` for this rank's later calls, without waiting for it to miss a deadline.
+    /// Masks `rank` for this rank's later calls, without waiting for it to miss a deadline, like DeepEP's
+    /// `low_latency_update_mask_buffer`.
+    ///
+    /// # Errors
+    /// `Invalid` if masking is off, or if `rank` is out of range or is this rank; and those of [`Stream::copy`].
+    /// They do not poison the `Moe`.
     pub fn mask(&self, stream: &Stream, rank: usize) -> Result<()> {
         let (comm, mask) = (self.devcomm.comm(), self.masked());
         ensure!(!mask.is_empty(), "this Moe was built without masking");
@@ -150,24 +193,34 @@ impl Moe {
         self.sequence.run(stream, || stream.copy(&mask.slice(rank..=rank)?, &self.one))
     }
 
-    /// Copies [`masked`](Self::masked) into `flags`, as it is after all earlier calls.
+    /// Enqueues a copy of [`masked`](Self::masked) into `flags`, after all earlier calls, like DeepEP's
+    /// `low_latency_query_mask_buffer`.
+    ///
+    /// # Errors
+    /// Those of [`Stream::copy`], such as `Invalid` if the lengths differ. They do not poison the `Moe`.
     pub fn copy_masked(&self, stream: &Stream, flags: &Buffer<u32>) -> Result<()> {
         self.sequence.run(stream, || stream.copy(flags, self.masked()))
     }
 
-    /// The fault or abort that poisoned it, if any so far. It waits for no kernel.
+    /// Reports whether the `Moe` is poisoned, without waiting for any kernel, like `ncclCommGetAsyncError`.
+    ///
+    /// # Errors
+    /// The fault or abort that poisoned it: see the [shared errors](Self#errors).
     pub fn check(&self) -> Result<()> {
         self.devcomm.check()
     }
 
-    /// Poisons it, from any thread. Its waits, here and on the peers, end with an error that gives
-    /// `reason`.
+    /// Poisons the `Moe`, from any thread. Its waits, here and on the peers, end with an error that gives `reason`.
+    /// It is like `ncclCommAbort`, but frees nothing and leaves the communicator usable.
     pub fn abort(&self, reason: &str) {
         self.devcomm.abort(reason);
     }
 
-    /// Synchronises, and returns how many bytes of rows, scales and selections this rank's kernels
-    /// have sent to other ranks so far.
+    /// Synchronises `stream`, and returns how many bytes of rows, scales and selections this rank's kernels have
+    /// sent to other ranks so far.
+    ///
+    /// # Errors
+    /// Those of [`Stream::read`].
     pub fn bytes_sent(&self, stream: &Stream) -> Result<u64> {
         Ok(stream.read(&self.exchange.traffic)?.iter().sum())
     }
@@ -232,7 +285,8 @@ impl Moe {
         Ok(SentCall { owner: self.identity(), grid, receive: call(Phases::RECEIVE) })
     }
 
-    /// The peers have launched their side and would wait for ours, so a refusal is told to them.
+    /// Launches these `phases` after the previous call. If that fails it aborts, since the peers' kernels would
+    /// otherwise wait for this rank's.
     fn launch<F: Fn(Phases) -> Call>(
         &self,
         stream: &Stream,

@@ -15,10 +15,10 @@ use crate::{
 /// A shape and a format that fit one [`Moe`].
 pub struct RawPlan(BatchPlan, super::Identity);
 
-/// A parameter whose memory the caller keeps.
+/// A kernel argument of raw addresses. The launch does not keep their memory alive; the caller does.
 struct Bare<P>(P);
 
-// SAFETY: those who make one guarantee its addresses.
+// SAFETY: only `RawPlan`'s unsafe calls make one, and their callers keep its memory valid until the call is over.
 unsafe impl<P> Arg<P> for Bare<P> {
     unsafe fn bind(self, _: &mut Holds) -> P {
         self.0
@@ -30,22 +30,23 @@ unsafe impl<P> Arg<P> for Bare<P> {
 unsafe fn span<T: Pod>(address: usize, bytes: usize) -> Result<Span<T>> {
     let start = if bytes == 0 { std::ptr::dangling_mut() } else { address as *mut T };
     ensure!(start.is_aligned() && !start.is_null(), "an array at {start:?} is not aligned");
-    // SAFETY: the caller guarantees the range.
+    // SAFETY: `start` is aligned, and the caller guarantees that its `bytes` stay valid while the kernel runs.
     Ok(unsafe { Span::from_raw_parts(start, bytes / size_of::<T>()) })
 }
 
 impl RawPlan {
-    /// It fails if `shape` does not fit the window.
+    /// Lays out a batch of `shape` and `format`. It fails with `Invalid` where [`Moe::batch_bytes`] does.
     pub fn new(moe: &Moe, shape: MoeShape, format: MoeFormat) -> Result<Self> {
         Ok(Self(moe.plan(shape, format)?, moe.identity()))
     }
 
-    /// The bytes of a batch but for its rows and scales. They start with its counts.
+    /// Returns the size of `rest`: all of a batch but its rows and scales. It starts with the experts' counts.
     pub fn rest_bytes(&self) -> usize {
         self.0.bytes - self.0.parts[2].start
     }
 
-    /// Like [`Moe::dispatch`], or with `split` like [`Moe::send_dispatch`]. `totals` can be zero.
+    /// Runs [`Moe::dispatch`] on raw addresses, or [`Moe::send_dispatch`] if `split` is set. A `totals` of zero
+    /// turns the statistics off.
     ///
     /// # Safety
     /// Each address has as much memory as this plan and `tokens` say, on the rank's device, until the
@@ -58,7 +59,7 @@ impl RawPlan {
         split: bool,
     ) -> Result<Option<SentCall>> {
         let BatchPlan { layout, ref parts, .. } = self.0;
-        // SAFETY: the caller guarantees the addresses.
+        // SAFETY: the caller guarantees that each address has the bytes given here until the call is over.
         let calls = self.check(moe, tokens).and_then(|()| unsafe {
             let delivery = kernels::Delivery {
                 rows: span(rows, parts[0].len())?,
@@ -77,7 +78,7 @@ impl RawPlan {
         run(moe, stream, calls, split)
     }
 
-    /// Like [`Moe::combine`], or with `split` like [`Moe::send_combine`].
+    /// Runs [`Moe::combine`] on raw addresses, or [`Moe::send_combine`] if `split` is set.
     ///
     /// # Safety
     /// As for [`dispatch`](Self::dispatch), which has filled `rest` for as many tokens.
@@ -89,7 +90,7 @@ impl RawPlan {
         split: bool,
     ) -> Result<Option<SentCall>> {
         let (layout, rows) = (self.0.layout, self.0.experts.len() * self.0.layout.expert_rows());
-        // SAFETY: the caller guarantees the addresses.
+        // SAFETY: the caller guarantees that each address has the bytes given here until the call is over.
         let calls = self.check(moe, tokens).and_then(|()| unsafe {
             let rows = span(outputs, rows * layout.hidden * 2)?;
             let outputs = Outputs {
@@ -127,7 +128,7 @@ impl RawPlan {
     unsafe fn routing(&self, rest: usize) -> Result<kernels::Routing> {
         let [_, _, counts, calls, returned, returns, selections, own_rows] = &self.0.parts;
         let at = |part: &std::ops::Range<usize>| rest + part.start - counts.start;
-        // SAFETY: the parts lie within those bytes.
+        // SAFETY: the caller guarantees `rest_bytes` bytes at `rest`, and each part lies within them.
         unsafe {
             Ok(kernels::Routing {
                 calls: span(at(calls), calls.len())?,

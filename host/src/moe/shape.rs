@@ -7,39 +7,44 @@ use warpwire_kernels::moe::{Format, Layout, MAX_EXPERTS, MAX_TOPK};
 
 use crate::Result;
 
-/// The sizes of a layer's all-to-all. They are the same on all ranks, and each is at least one.
+/// Gives the sizes of a layer's all-to-all. They must be the same on all ranks, and each at least one.
+///
+/// [`Moe`](crate::Moe) also needs fewer than 2^31 rows in a batch, and fewer than about 2^38 elements in `ranks *
+/// max_tokens * topk * hidden`. [`Prefill`](crate::Prefill) needs `ranks * max_tokens` to be at most 2^30.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MoeShape {
-    /// Experts on all ranks together.
+    /// The number of experts on all ranks together: up to 65,536.
     pub experts: usize,
-    /// Elements in a token.
+    /// The number of elements in a token: up to 2^24.
     pub hidden: usize,
-    /// Experts that a token selects: up to 32.
+    /// The number of experts that a token selects: up to 32.
     pub topk: usize,
-    /// The most tokens that one rank dispatches in one call.
+    /// The most tokens that one rank dispatches in one call: up to 2^24.
     pub max_tokens: usize,
 }
 
-/// How a dispatch sends and delivers its rows.
+/// Says in which format a dispatch sends and delivers its rows, as DeepEP's `use_fp8`, `round_scale` and
+/// `use_ue8m0` do.
 ///
 /// In the FP8 formats, each group of 128 elements has a scale, and an element is about its
 /// [`E4m3`](crate::E4m3) times that. A row's last group can be shorter.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum MoeFormat {
-    /// As they are.
+    /// Rows stay BF16, and have no scales.
     Bf16,
-    /// A scale is an `f32`: the group's largest magnitude, or 1e-4 if that is more, over 448.
+    /// FP8, where a scale is an `f32`: the group's largest magnitude, or 1e-4 if that is more, over 448.
     Fp8,
-    /// That scale, rounded up to a power of two.
+    /// FP8, with each scale rounded up to a power of two.
     Fp8PowerOfTwo,
-    /// The exponent byte of that power of two. Four fill a `u32`, the first in its low byte.
+    /// FP8, with each scale rounded up to a power of two and stored as its exponent byte. Four fill a `u32`, the
+    /// first in its low byte.
     Fp8Ue8m0,
 }
 
 impl MoeShape {
-    /// The experts of `rank`, of `ranks`. Expert `e` lives on rank `e / ceil(experts / ranks)`, so
-    /// the last ranks can have fewer, or none.
+    /// Returns the ids of the experts on `rank`, in a job of `ranks` ranks. Expert `e` lives on rank `e /
+    /// ceil(experts / ranks)`, so the last ranks can have fewer, or none.
     pub fn experts_of(self, rank: usize, ranks: usize) -> Range<usize> {
         let share = self.experts.div_ceil(ranks.max(1));
         let first = |rank: usize| rank.saturating_mul(share).min(self.experts);

@@ -1,4 +1,4 @@
-//! The host's owners of what the prefill kernels take.
+//! The host structs that own the memory of the prefill kernels' arguments.
 
 use std::ops::Range;
 
@@ -8,26 +8,26 @@ use super::flows::Hosts;
 use crate::bind::bind_fields;
 use crate::{Buffer, Communicator, Result, Window};
 
-/// The selections of some tokens or rows.
+/// The experts that some tokens or rows select, and their weights: DeepEP's `topk_idx` and `topk_weights`.
 #[derive(Clone, Copy, Debug)]
 pub struct TopK<'a> {
-    /// `[tokens, topk]`: experts, or -1 for none.
+    /// The experts' ids, `[tokens, topk]`. An id of -1 selects none.
     pub ids: &'a Buffer<i64>,
-    /// `[tokens, topk]`: their weights.
+    /// The weight of each selection, `[tokens, topk]`.
     pub weights: &'a Buffer<f32>,
 }
 
-/// Where [`Prefill::layout`](crate::Prefill::layout) writes how many of this rank's tokens each
-/// destination gets.
+/// The buffers into which [`Prefill::layout`](crate::Prefill::layout) writes how many of this rank's tokens each
+/// destination gets. They match the results of DeepEP's `get_dispatch_layout`.
 #[derive(Clone, Copy, Debug)]
 pub struct PrefillLayout<'a> {
-    /// `[ranks]`
+    /// The number of tokens for each rank, `[ranks]`.
     pub per_rank: &'a Buffer<i32>,
-    /// `[hosts]`, in the order of their first ranks.
+    /// The number of tokens for each host, `[hosts]`. Hosts are in the order of their first ranks.
     pub per_host: &'a Buffer<i32>,
-    /// `[experts]`
+    /// The number of tokens for each expert, `[experts]`.
     pub per_expert: &'a Buffer<i32>,
-    /// `[tokens, ranks]`: 1 if the token goes there, else 0.
+    /// Whether each token goes to each rank, as 1 or 0, `[tokens, ranks]`.
     pub in_rank: &'a Buffer<u8>,
 }
 
@@ -56,7 +56,7 @@ pub(super) struct Parts {
     tags: Range<usize>,
     choices: Range<usize>,
     first_rows: Range<usize>,
-    /// The last. Its end saturates, and is then refused as too large.
+    /// The last part. If its end overflows it saturates, and the window is then refused as too large.
     pub(super) staging: Range<usize>,
 }
 
@@ -82,7 +82,7 @@ impl Exchange {
         let parts = Parts::of(shape);
         let window = comm.window::<u8>("prefill", parts.staging.end)?;
         let host_of: Vec<_> = (0..comm.size()).map(|rank| hosts.host_of(rank) as u32).collect();
-        let tallied = (shape.ranks + shape.local_experts) as usize;
+        let counters = (shape.ranks + shape.local_experts) as usize;
         Ok(Self {
             shape,
             flows: comm.buffer_from(&hosts.flows(comm.rank()))?,
@@ -91,7 +91,7 @@ impl Exchange {
             choices: window.slice(parts.choices)?.cast()?,
             first_rows: window.slice(parts.first_rows)?.cast()?,
             staging: window.slice(parts.staging)?,
-            block_counts: comm.buffer(tallied * shape.blocks as usize)?,
+            block_counts: comm.buffer(counters * shape.blocks as usize)?,
             arrived: comm.buffer(1)?,
             traffic: comm.buffer(2)?,
         })

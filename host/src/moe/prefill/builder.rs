@@ -1,4 +1,4 @@
-//! Sizing and setting up an exchange.
+//! Sizing and setting up a `Prefill`.
 
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
@@ -17,7 +17,7 @@ use crate::{Bf16, Communicator, MAX_RANKS, MoeShape, Requirements, Result};
 const DEFAULT_SMS: usize = 24;
 const DEFAULT_STEP_BYTES: usize = 256 << 10;
 
-/// Options for a [`Prefill`].
+/// Sets the options of a [`Prefill`], much as DeepEP's `Config` does.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct PrefillBuilder {
@@ -33,24 +33,30 @@ impl PrefillBuilder {
         Self { shape, sms: DEFAULT_SMS, step_bytes: DEFAULT_STEP_BYTES, requirements }
     }
 
-    /// The most SMs that a call uses, if the rank's share has as many. The default is 24.
+    /// Sets the most SMs that a call uses. It never uses more than the smallest share of a GPU that any rank has.
+    /// The default is 24.
     pub fn sms(self, sms: usize) -> Self {
         Self { sms, ..self }
     }
 
-    /// The most bytes that an SM stages for one peer before it meets its peers; at least one row is.
-    /// The window grows with it, and the share of time spent meeting falls. The default is 256 KiB.
+    /// Sets how many bytes an SM stages for one peer before it synchronises with its peers. A step always has room
+    /// for one row. Larger steps take a larger window and less time in synchronisation. The default is 256 KiB.
     pub fn step_bytes(self, step_bytes: usize) -> Self {
         Self { step_bytes, ..self }
     }
 
-    /// The deadline of each wait. The default is the communicator's.
+    /// Sets how long each wait in a kernel may take. The default is the communicator's timeout.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { requirements: self.requirements.timeout(timeout), ..self }
     }
 
-    /// The size of the window that [`build`](Self::build) makes on each rank, if the ranks have all
-    /// the SMs asked for. `hosts` says how many ranks each host has, in order.
+    /// Returns the size of the window that [`build`](Self::build) makes on each rank, if the ranks have all the SMs
+    /// asked for. `hosts` says how many ranks each host has, in order. It is like DeepEP's
+    /// `get_nvl_buffer_size_hint`.
+    ///
+    /// # Errors
+    /// `Invalid` unless `hosts` adds up to between 1 and [`MAX_RANKS`], or if `build` would refuse the shape or an
+    /// option.
     pub fn window_bytes(&self, hosts: &[usize]) -> Result<usize> {
         let ranks = hosts.iter().fold(0_usize, |sum, &ranks| sum.saturating_add(ranks));
         ensure!((1..=MAX_RANKS).contains(&ranks), "a job has 1 to {MAX_RANKS} ranks, not {ranks}");
@@ -60,7 +66,13 @@ impl PrefillBuilder {
         Ok(Parts::of(self.sizes(&hosts, 0, self.sms)).staging.end)
     }
 
-    /// Collective: allocates the exchange.
+    /// Allocates the window and returns the [`Prefill`], like making DeepEP's `Buffer`. Every rank must call it.
+    ///
+    /// # Errors
+    /// - `Invalid` if the shape is past the limits of [`MoeShape`], `sms` is 0, or `step_bytes` is 0 or over 1 GiB.
+    /// - `Mismatch` if the ranks differ in the shape or in `step_bytes`.
+    /// - Those of [`Communicator::devcomm`] and [`Communicator::window`], such as `System` if memory runs out,
+    ///   `Timeout` if a rank does not call, and `PeerFailed` if the call fails on another rank.
     pub fn build(self, comm: &Communicator) -> Result<Prefill> {
         let MoeShape { experts, hidden, topk, max_tokens } = self.shape;
         let mut call = layer::begin(comm, "Prefill::new");

@@ -1,4 +1,4 @@
-//! What a call must be given, and what the kernels are told of it.
+//! Checks the arguments of prefill's calls, and describes each call to its kernel.
 
 use warpwire_bootstrap::{ensure, error};
 use warpwire_kernels::moe::prefill::Transfer;
@@ -13,9 +13,9 @@ use crate::{Buffer, Pod, Result};
 #[derive(Clone, Copy, Hash)]
 pub(super) enum Kind<'a> {
     Route,
-    /// The type of its elements.
+    /// Has the name of the element type.
     Dispatch(&'a str),
-    /// That, and which part of which window.
+    /// Has the name of the element type, and the target's window and offset.
     DispatchToWindow(&'a str, (u64, usize)),
     Combine,
     CombineWeights,
@@ -41,7 +41,8 @@ impl Prefill {
         Ok(tokens)
     }
 
-    /// Checks the two ends of a dispatch or combine, which are given with their names.
+    /// Checks the buffers of a dispatch or combine: that of this rank's tokens, and that of its experts' rows. Each
+    /// comes with its name, for errors.
     pub(super) fn transfer<T: Pod>(
         &self,
         kind: Kind<'_>,

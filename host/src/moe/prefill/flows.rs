@@ -1,4 +1,7 @@
 //! Who forwards whose tokens: the table of flows that the kernels follow.
+//!
+//! A source rank sends a token once to each host that needs it, to its *gateway* there, which forwards it to that
+//! host's ranks. A *flow* is one such hop of one source's tokens.
 
 use warpwire_kernels::moe::prefill::Flow;
 
@@ -52,8 +55,8 @@ impl Hosts {
         &self.sources[gateway]
     }
 
-    /// The rank at the source's own position, which keeps traffic on its rail. On a smaller host the
-    /// positions wrap around.
+    /// The gateway of `source` on `host`: the rank at the source's own position, which keeps traffic on its rail.
+    /// On a smaller host the positions wrap around.
     fn gateway(&self, source: usize, host: usize) -> usize {
         let ranks = &self.members[host];
         ranks[self.places[source].1 % ranks.len()]
@@ -64,20 +67,24 @@ impl Hosts {
         others.map(move |host| self.gateway(source, host))
     }
 
-    /// The flows of `me`, in the kernels' order: exits, branches, arrivals and entries.
+    /// Returns the flows of `me`, in the kernels' order:
+    /// - exits, from `me` to its gateways on other hosts;
+    /// - branches, from `me` as a gateway to the ranks of its host;
+    /// - arrivals, from the gateways of its host to `me`;
+    /// - entries, from sources on other hosts to `me` as their gateway.
     pub(super) fn flows(&self, me: usize) -> Vec<Flow> {
         let flow = |source: usize, peer: usize, here: usize, there: usize| {
             let [source, peer, here, there] = [source, peer, here, there].map(|n| n as u32);
             Flow { source, peer, here, there }
         };
-        let turn = |gateway: usize, source: usize| {
+        let source_index = |gateway: usize, source: usize| {
             self.sources[gateway].iter().take_while(|&&other| other != source).count()
         };
         let ((host, position), exits) = (self.places[me], self.count() - 1);
         let (neighbours, mut flows) = (self.neighbours(me), Vec::new());
 
         for (exit, gateway) in self.far_gateways(me).enumerate() {
-            flows.push(flow(me, gateway, exit, exits + turn(gateway, me) - 1));
+            flows.push(flow(me, gateway, exit, exits + source_index(gateway, me) - 1));
         }
         for &source in &self.sources[me] {
             for &peer in neighbours {
@@ -86,7 +93,7 @@ impl Hosts {
         }
         for source in 0..self.ranks() {
             let gateway = self.gateway(source, host);
-            let branch = turn(gateway, source) * neighbours.len() + position;
+            let branch = source_index(gateway, source) * neighbours.len() + position;
             flows.push(flow(source, gateway, source, branch));
         }
         for (entry, &source) in self.sources[me][1..].iter().enumerate() {

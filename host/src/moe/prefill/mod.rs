@@ -30,22 +30,34 @@ use crate::{
 const COUNTING: (usize, usize) = (kernels::COUNTING_THREADS, 0);
 const MOVING: (usize, usize) = (kernels::MOVING_THREADS, kernels::WARP_SHARED_BYTES);
 
-/// The all-to-all of a mixture-of-experts layer, for many tokens: prefill and training.
+/// Runs the all-to-all of a mixture-of-experts layer for many tokens, in prefill and training. It corresponds to
+/// the normal (high-throughput) mode of DeepEP V1. NCCL's and NVSHMEM's core APIs have no equivalent.
 ///
-/// [`route`](Self::route) finds where a batch goes. [`dispatch`](Self::dispatch) and
-/// [`combine`](Self::combine) then move rows along that [`Routing`], and each is the other's gradient.
-/// Each call is one kernel, never waits on the host, and can be captured in a graph. All ranks make the
-/// same collective calls in the same order. They run in that order, on whatever streams and in whatever
-/// graphs.
+/// [`route`](Self::route) finds where a batch goes. [`dispatch`](Self::dispatch) and [`combine`](Self::combine)
+/// then move rows along that [`Routing`], and each is the other's gradient. Each call is one kernel, never waits on
+/// the host, and can be captured in a graph. All ranks must make the same collective calls in the same order. The
+/// calls run in that order, on whatever streams and in whatever graphs.
 ///
-/// A call that is refused, like one that faults, poisons the `Prefill` and ends the peers' waits.
+/// # Errors
+/// Every call that enqueues a kernel can fail at once, with these [`ErrorKind`](crate::ErrorKind)s:
+/// - `Invalid` if a buffer does not have the shape that the call states, if there are more than `max_tokens`
+///   tokens, if the routing is of another `Prefill`, or if the stream or a buffer is on another device.
+/// - `System` if CUDA refuses the launch.
+/// - The earlier error, if the `Prefill` is poisoned.
+///
+/// What a kernel finds comes later, from [`Stream::synchronize`], [`check`](Self::check) or the next call:
+/// - `Kernel` if an expert's id is out of range, if a buffer has too few rows for what this rank receives, or if
+///   the ranks differ in their call, routing, row width, element type or window.
+/// - `Timeout` if a peer is late, `PeerFailed` if one has failed, and `Aborted` after [`abort`](Self::abort).
+///
+/// Any of these poisons the `Prefill` and ends the peers' waits. Make a new one to go on.
 pub struct Prefill {
     devcomm: DevComm,
     exchange: Exchange,
     sequence: Sequence,
     hosts: Hosts,
     shape: MoeShape,
-    /// How many routings have been made.
+    /// How many times `route` has been called.
     routed: AtomicU64,
 }
 
@@ -53,78 +65,94 @@ pub struct Prefill {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct PrefillTraffic {
-    /// To ranks of its host, what it forwarded included.
+    /// The bytes sent to ranks of its own host, including those that it forwarded as a gateway.
     pub direct_bytes: u64,
-    /// To other hosts.
+    /// The bytes sent to other hosts.
     pub network_bytes: u64,
 }
 
 impl Prefill {
-    /// Collective: an exchange with the default options. Its rows can be as large as `hidden` BF16s.
+    /// Makes a `Prefill` with the default options, for rows as large as `hidden` BF16s. Every rank must call it.
+    ///
+    /// # Errors
+    /// Those of [`PrefillBuilder::build`].
     pub fn new(comm: &Communicator, shape: MoeShape) -> Result<Self> {
         Self::builder(shape).build(comm)
     }
 
-    /// The way to set options, and to learn sizes.
+    /// Returns a builder, for setting options and for finding the window's size beforehand.
     pub fn builder(shape: MoeShape) -> PrefillBuilder {
         PrefillBuilder::new(shape)
     }
 
-    /// The experts of this rank. Expert `e` lives on rank `e / ceil(experts / ranks)`, so the last
+    /// Returns the ids of this rank's experts. Expert `e` lives on rank `e / ceil(experts / ranks)`, so the last
     /// ranks can have fewer, or none.
     pub fn local_experts(&self) -> Range<usize> {
         self.shape.experts_of(self.devcomm.comm().rank(), self.devcomm.comm().size())
     }
 
-    /// How many hosts there are: groups of ranks that map each other's memory.
+    /// Returns the number of hosts. A host is a group of ranks that map each other's memory.
     pub fn hosts(&self) -> usize {
         self.hosts.count()
     }
 
-    /// The host of `rank`, if there is such a rank. Hosts are in the order of their first ranks.
+    /// Returns the host of `rank`, or `None` if there is no such rank. Hosts are numbered in the order of their
+    /// first ranks.
     pub fn host_of(&self, rank: usize) -> Option<usize> {
         (rank < self.hosts.ranks()).then(|| self.hosts.host_of(rank))
     }
 
-    /// How many SMs a call uses.
+    /// Returns how many SMs a call uses.
     pub fn sms(&self) -> usize {
         self.exchange.shape.blocks as usize
     }
 
-    /// The most rows that a rank can receive: one for each token of each rank.
+    /// Returns the most rows that a rank can receive: one for each token of each rank.
     pub fn max_rows(&self) -> usize {
         self.devcomm.comm().size() * self.shape.max_tokens
     }
 
-    /// Synchronises `stream`, and says what this rank has sent so far.
+    /// Synchronises `stream`, and returns how many bytes this rank has sent so far.
+    ///
+    /// # Errors
+    /// Those of [`Stream::read`].
     pub fn traffic(&self, stream: &Stream) -> Result<PrefillTraffic> {
         let bytes = stream.read(&self.exchange.traffic)?;
         Ok(PrefillTraffic { direct_bytes: bytes[0], network_bytes: bytes[1] })
     }
 
-    /// The fault or abort that poisoned it, if any so far. It waits for no kernel.
+    /// Reports whether the `Prefill` is poisoned, without waiting for any kernel, like `ncclCommGetAsyncError`.
+    ///
+    /// # Errors
+    /// The fault or abort that poisoned it: see the [shared errors](Self#errors).
     pub fn check(&self) -> Result<()> {
         self.devcomm.check()
     }
 
-    /// Poisons it, from any thread. Its waits, here and on the peers, end with an error that gives
-    /// `reason`.
+    /// Poisons the `Prefill`, from any thread. Its waits, here and on the peers, end with an error that gives
+    /// `reason`. It is like `ncclCommAbort`, but frees nothing and leaves the communicator usable.
     pub fn abort(&self, reason: &str) {
         self.devcomm.abort(reason);
     }
 
-    /// Room for a routing.
+    /// Allocates a [`Routing`], for [`route`](Self::route) to fill.
+    ///
+    /// # Errors
+    /// Those of [`Communicator::buffer`].
     pub fn routing(&self) -> Result<Routing> {
         self.routing_in(&self.devcomm.comm().buffer(self.routing_bytes())?)
     }
 
-    /// The memory that a routing takes.
+    /// Returns how many bytes a [`Routing`] takes.
     pub fn routing_bytes(&self) -> usize {
         Routes::ends(self.exchange.shape)[3] * size_of::<u32>()
     }
 
-    /// A routing in the caller's `memory`, which is aligned to 4 bytes and can hold anything. This
-    /// allocates nothing, so it can be called for each batch, and during a capture.
+    /// Makes a [`Routing`] in the caller's `memory`, whose contents do not matter. This allocates nothing, so it
+    /// can be called for each batch, and during a capture.
+    ///
+    /// # Errors
+    /// `Invalid` if `memory` is not aligned to 4 bytes, or is shorter than [`routing_bytes`](Self::routing_bytes).
     pub fn routing_in(&self, memory: &Buffer<u8>) -> Result<Routing> {
         let (bytes, given) = (self.routing_bytes(), memory.len());
         ensure!(given >= bytes, "the routing needs {bytes} bytes, and got {given}");
@@ -133,8 +161,12 @@ impl Prefill {
         Ok(Routing { routes, rows, expert_rows, owner: self.identity(), routed: None })
     }
 
-    /// Counts where the tokens of `topk_idx` (`[tokens, topk]`) go. It involves no other rank, and no
-    /// other call needs it: it is for statistics and load balancing.
+    /// Counts how many tokens of `topk_idx` (`[tokens, topk]`) go to each rank, host and expert, like DeepEP's
+    /// `get_dispatch_layout`. It involves no other rank, and no other call needs it: it is for statistics and load
+    /// balancing.
+    ///
+    /// # Errors
+    /// The [shared errors](Self#errors).
     pub fn layout(
         &self,
         stream: &Stream,
@@ -151,14 +183,19 @@ impl Prefill {
         })
     }
 
-    /// Collective: fills `routing` for the tokens of `sent`, and lists in `received` what will come.
+    /// Fills `routing` for the tokens of `sent`, and lists in `received` the selections of each row that this rank
+    /// will receive. Every rank must call it. It is the first half of DeepEP's `dispatch`.
     ///
-    /// A rank gets one row for each token that selects any of its experts, ordered by source rank and
-    /// then by token. In `received` a row's ids count from this rank's first expert, and the others
-    /// are -1, with weight 0. So is a repeated id, whose weight is added to the first; and so are all
-    /// rows past the last. Too few rows are an error; [`max_rows`](Self::max_rows) always suffice.
+    /// A rank gets one row for each token that selects any of its experts, ordered by source rank and then by
+    /// token. In `received`, ids count from this rank's first expert, and other ranks' experts become -1 with
+    /// weight 0. So does a repeated id, whose weight is added to its first occurrence, and so do all rows past the
+    /// last.
     ///
     /// The routing's count for each expert is rounded up to a multiple of `expert_alignment`.
+    ///
+    /// # Errors
+    /// `Invalid` unless `expert_alignment` is 1 to 2^20, and the [shared errors](Self#errors), with `Kernel` if
+    /// `received` has too few rows. [`max_rows`](Self::max_rows) always suffice.
     pub fn route(
         &self,
         stream: &Stream,
@@ -185,10 +222,15 @@ impl Prefill {
         })
     }
 
-    /// Collective: sends the rows of `x` (`[tokens, width]`) along `routing`, and puts those that come
-    /// at the start of `rows` (`[at least that many, width]`). The rest of `rows` is left alone.
+    /// Sends the rows of `x` (`[tokens, width]`) along `routing`, and writes those that this rank receives at the
+    /// start of `rows` (`[at least that many, width]`). The rest of `rows` is left alone. Every rank must call it.
+    /// It is like DeepEP's `dispatch` with a cached handle.
     ///
     /// Rows are any plain data, of one type on all ranks. For FP8, dispatch the values and then their scales.
+    ///
+    /// # Errors
+    /// `Invalid` if [`route`](Self::route) has not filled `routing`, if the two buffers overlap, or if a row is
+    /// empty or larger than both `hidden` BF16s and `topk` `f32`s; and the [shared errors](Self#errors).
     pub fn dispatch<T: Pod>(
         &self,
         stream: &Stream,
@@ -200,8 +242,12 @@ impl Prefill {
         dispatch_as(self, stream, routing, (&element_name::<T>(), width), x, rows)
     }
 
-    /// Like [`dispatch`](Self::dispatch), into the same part of a window on every rank. Senders write
-    /// each row in its place, which saves a copy. They wait until this rank's stream has reached the call.
+    /// Dispatches as [`dispatch`](Self::dispatch) does, but into a window, of which all ranks pass the same part.
+    /// Senders write each row straight to its place, which saves a copy. They wait until this rank's stream has
+    /// reached the call. DeepEP has no equivalent.
+    ///
+    /// # Errors
+    /// Those of [`dispatch`](Self::dispatch), and `Invalid` if the window is of another communicator.
     pub fn dispatch_to_window<T: Pod>(
         &self,
         stream: &Stream,
@@ -219,11 +265,15 @@ impl Prefill {
         })
     }
 
-    /// Collective: fills `y` (`[tokens, width]`) with each token's sum of its `rows` on all ranks, which
-    /// are laid out as a dispatch leaves them, in a window or not. No weights are applied.
+    /// Sums the `rows` that all ranks hold for each of this rank's tokens into `y` (`[tokens, width]`), like
+    /// DeepEP's `combine`. Every rank must call it. `rows` is laid out as a dispatch leaves it, in a window or not.
+    /// No weights are applied.
     ///
-    /// Sums are in `f32`, and are rounded once for each other host and once at the end. The result is
-    /// the same, bit for bit, on every run with the same hosts.
+    /// Sums are in `f32`, and are rounded once for each other host and once at the end. The result is the same, bit
+    /// for bit, on every run with the same hosts.
+    ///
+    /// # Errors
+    /// Those of [`dispatch`](Self::dispatch).
     pub fn combine(
         &self,
         stream: &Stream,
@@ -235,8 +285,12 @@ impl Prefill {
         self.sum(stream, Kind::Combine, routing, width, rows, y)
     }
 
-    /// Like [`combine`](Self::combine), for rows of `topk` weights. That of the received weights gives
-    /// the sent ones back, and that of their gradients gives the router's.
+    /// Sums rows of `topk` weights into `y` (`[tokens, topk]`) as [`combine`](Self::combine) does, like the
+    /// `topk_weights` of DeepEP's `combine`. Combining the received weights gives back the sent ones, and combining
+    /// their gradients gives the router's gradient.
+    ///
+    /// # Errors
+    /// Those of [`dispatch`](Self::dispatch).
     pub fn combine_weights(
         &self,
         stream: &Stream,
@@ -263,14 +317,15 @@ impl Prefill {
         })
     }
 
-    /// The peers have launched their side and would wait for ours, so a refusal is told to them.
+    /// Launches `call` after the previous one. If that fails it aborts, since the peers' kernels would otherwise
+    /// wait for this rank's.
     fn launch(
         &self,
         stream: &Stream,
         (threads, warp_shared_bytes): (usize, usize),
         call: impl FnOnce() -> Result<Call>,
     ) -> Result<()> {
-        // More lanes would only cost the emulator time.
+        // On the emulator, more threads would only cost time.
         let threads = if self.devcomm.comm().gpu().is_some() { threads } else { 64 };
         let launched = self.sequence.run(stream, || {
             let call = call()?;
@@ -294,7 +349,7 @@ impl std::fmt::Debug for Prefill {
     }
 }
 
-/// Like [`dispatch`](Prefill::dispatch), for elements that stand for the type called `element`.
+/// Runs [`Prefill::dispatch`] with `element` as the name of the type that the ranks compare, in place of `T`'s.
 pub fn dispatch_as<T: Pod>(
     prefill: &Prefill,
     stream: &Stream,
