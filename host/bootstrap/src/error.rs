@@ -7,17 +7,18 @@ use std::sync::Arc;
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
-/// What kind of thing went wrong.
+/// Says what kind of thing went wrong, like `ncclResult_t`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum ErrorKind {
-    /// An argument or a setting is wrong, or past a limit. Nothing was done.
+    /// An argument or a setting is wrong, or past a limit, and nothing was done. It is like `ncclInvalidArgument`.
     Invalid,
-    /// The ranks made different collective calls, or gave different arguments.
+    /// The ranks made different collective calls, or gave different arguments. The nearest in NCCL is
+    /// `ncclInvalidUsage`.
     Mismatch,
     /// A kernel's wait or a collective call passed its deadline.
     Timeout,
-    /// Another rank failed first. Its own error is the cause.
+    /// Another rank failed first, and its own error is the cause. It is like `ncclRemoteError`.
     PeerFailed,
     /// This rank aborted.
     Aborted,
@@ -25,11 +26,12 @@ pub enum ErrorKind {
     Kernel,
     /// This machine or this build lacks what was asked for.
     Unavailable,
-    /// The operating system or the CUDA driver refused.
+    /// The operating system, the NIC or the CUDA driver refused, like `ncclSystemError` or
+    /// `ncclUnhandledCudaError`.
     System,
 }
 
-/// The number with which the system or the driver refused a call.
+/// The number with which the system, the driver or the NIC refused a call. NCCL returns no such number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum ErrorCode {
@@ -41,7 +43,7 @@ pub enum ErrorCode {
     Nic(u16),
 }
 
-/// The error of any host call.
+/// The error of any host call. It holds what NCCL gives as an `ncclResult_t` and through `ncclGetLastError`.
 ///
 /// Its message is complete: it names the call and the cause, and often the remedy. To act on an error, match
 /// on its [`kind`](Self::kind) and its [`code`](Self::code). [`source`](std::error::Error::source) gives the
@@ -61,7 +63,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// What can be kept as the source of an [`Error`].
 type Cause = Box<dyn std::error::Error + Send + Sync>;
 
-/// Makes an error. It is no method, so that users cannot.
+/// Makes an error. This is a free function so that users, who see only `Error`, cannot make one.
 pub fn new_error(kind: ErrorKind, message: impl Into<String>) -> Error {
     Error { kind, message: message.into(), code: None, source: None }
 }
@@ -125,7 +127,8 @@ impl std::fmt::Debug for Error {
     }
 }
 
-/// `error!(Kind, "format", args)`, or `error!(Kind, source: cause, "format", args)`
+/// Makes an [`Error`]: `error!(Kind, "format", args)`, or `error!(Kind, source: cause, "format",
+/// args)`.
 #[macro_export]
 macro_rules! error {
     ($kind:ident, source: $source:expr, $($message:tt)*) => {
@@ -148,7 +151,8 @@ macro_rules! ensure {
 
 /// Turns a system call's error into ours.
 pub trait OrCannot<T> {
-    /// The message is "cannot `what`: cause", and names the limit if the cause is one.
+    /// Makes a `System` error with the message "cannot `what`: cause". If the process has hit a resource limit, the
+    /// message names it.
     fn cannot(self, what: impl Display) -> Result<T>;
 }
 
@@ -168,7 +172,7 @@ pub fn name_ranks(ranks: &[usize]) -> String {
     name_some_ranks(&ranks[..ranks.len().min(8)], ranks.len())
 }
 
-/// The same, when only the `first` few of `count` are known.
+/// Names ranks as [`name_ranks`] does, when only the `first` few of `count` are known.
 pub fn name_some_ranks(first: &[usize], count: usize) -> String {
     let list = |ranks: &[usize]| ranks.iter().map(usize::to_string).collect::<Vec<_>>().join(", ");
     match first {

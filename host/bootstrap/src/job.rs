@@ -7,7 +7,8 @@ use super::secret::{self, Secret};
 use super::{Link, launchers};
 use crate::{OrCannot, Result, check_place, error, variables};
 
-/// One rank's place in a job: enough to find the others over TCP.
+/// Describes one rank's place in a job: enough to find the others over TCP. It stands for the `ncclUniqueId`, rank
+/// and size that `ncclCommInitRank` takes.
 #[derive(Clone)]
 pub struct Job {
     rank: usize,
@@ -20,8 +21,10 @@ pub struct Job {
 }
 
 impl Job {
-    /// Rank `rank` of `size`. Rank 0 listens at `root`, a `host:port`: on that address alone if it
-    /// is numeric or `localhost`, and else on all of its own. Only ranks that have `key` can join.
+    /// Describes rank `rank` of a job of `size` ranks. Nothing is checked until the rank connects.
+    ///
+    /// Rank 0 listens at `root`, a `host:port`, much as with `NCCL_COMM_ID`: on that address alone if it is numeric
+    /// or `localhost`, and otherwise on all of its addresses. Only ranks that have `key` can join.
     ///
     /// An empty `key` stands for the user's secret: `WARPWIRE_JOB_KEY` if it is set, and else the
     /// file `~/.warpwire/key`, which is made on first use. Any other should be long and random.
@@ -29,7 +32,8 @@ impl Job {
         Self { rank, size, root: root.into(), key: key.into(), identity: String::new() }
     }
 
-    /// The job that started this process, or `None` if it was not started as a rank.
+    /// Reads the job from the launcher's variables, or returns `None` if this process was not started as a rank.
+    /// NCCL has no equivalent; it is like torch's `env://`.
     ///
     /// `WARPWIRE_RANK`, `WARPWIRE_WORLD_SIZE`, `WARPWIRE_ROOT` and `WARPWIRE_JOB_KEY` are the
     /// arguments of [`new`](Self::new). Each that is not set comes from the first of these launchers
@@ -49,7 +53,8 @@ impl Job {
     /// home need `WARPWIRE_JOB_KEY`, except under Open MPI 4, which gives each job a secret.
     ///
     /// # Errors
-    /// `Invalid` if the variables show that this process is one of several, but not how to find the others.
+    /// `Invalid` if a variable that is needed is malformed or out of range, or if the variables show that this
+    /// process is one of several, but not how to find the others.
     pub fn from_env() -> Result<Option<Self>> {
         let found = launchers::find_here()?;
         if found.is_none() {
@@ -64,18 +69,18 @@ impl Job {
         }))
     }
 
-    /// This process's rank.
+    /// Returns this process's rank.
     pub fn rank(&self) -> usize {
         self.rank
     }
 
-    /// Ranks in the job.
+    /// Returns the number of ranks in the job.
     pub fn size(&self) -> usize {
         self.size
     }
 
-    /// The environment that gives another process this place. It holds the key, which is empty if the
-    /// user's secret cannot be read.
+    /// Returns the environment variables that give another process this rank. They include the key, which is empty
+    /// if the user's secret cannot be read.
     pub fn variables(&self) -> Vec<(&'static str, String)> {
         let key = (variables::JOB_KEY, key_of(self).unwrap_or_default());
         place_variables(self.rank, self.size, &self.root).into_iter().chain([key]).collect()
@@ -93,8 +98,8 @@ pub fn connect(job: &Job, timeout: Duration) -> Result<Link> {
     }
 }
 
-/// The key that the ranks prove to each other. A job without an identity that is given this one has
-/// the same.
+/// Returns the key that the ranks prove to each other: the job's secret, mixed with its identity if it has one. So
+/// a `Job::new` that is given this key can join the same job.
 pub fn key_of(job: &Job) -> Result<String> {
     let secret = if job.key.is_empty() { Secret::of_user()?.text } else { job.key.clone() };
     Ok(match job.identity.as_bytes() {
@@ -103,7 +108,7 @@ pub fn key_of(job: &Job) -> Result<String> {
     })
 }
 
-/// Rank 0's addresses, and on rank 0 its listener.
+/// Resolves rank 0's addresses and, on rank 0, opens the listener there.
 pub fn open_root(job: &Job) -> Result<(Vec<SocketAddr>, Option<TcpListener>)> {
     let Job { rank, size, root, .. } = job;
     check_place(*rank, *size)?;

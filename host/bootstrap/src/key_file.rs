@@ -9,12 +9,13 @@ use super::wire;
 use crate::{Result, ensure, error};
 
 const NAME: &str = "key";
-/// A key that warpwire makes has twice as many.
+/// The shortest key that is accepted. Those that warpwire makes are twice as long.
 const FEWEST_BYTES: usize = 16;
 const MOST_BYTES: u64 = 4096;
 
-/// The key and its path. It is in the home, which hosts often share. Failing that it is in a folder
-/// of this machine, which still serves a job on one host. `TMPDIR` can differ between ranks.
+/// Returns the key's path and the key. The file is in the home directory, which hosts often share. Failing that it
+/// is in a folder of this machine, which still serves a job on one host. `TMPDIR` is not used, since it can differ
+/// between ranks.
 pub(super) fn read_or_make() -> Result<(PathBuf, Vec<u8>)> {
     // Under `sudo -E` the home is another user's, who could not enter a folder that root had made.
     let borrowed = |home: &Path| user() == 0 && fs::metadata(home).is_ok_and(|it| it.uid() != 0);
@@ -39,7 +40,8 @@ fn first_usable(folders: impl IntoIterator<Item = PathBuf>) -> Result<(PathBuf, 
     ))
 }
 
-/// The user's own file is never passed over, since the other ranks may be using it.
+/// Refuses a key that is short or not private. Falling back on another folder would be wrong, since the other ranks
+/// may be using this file.
 fn checked(path: &Path, facts: &Metadata, text: &[u8]) -> Result<Vec<u8>> {
     let (path, key) = (path.display(), text.trim_ascii());
     ensure!(
@@ -76,7 +78,7 @@ fn load(folder: &Path, path: &Path) -> io::Result<(Metadata, Vec<u8>)> {
     Ok((facts, text))
 }
 
-/// The file appears whole and private. Of the ranks that make it at once, on any host, the first wins.
+/// Creates the file atomically, and private. If several ranks do so at once, on any host, the first wins.
 fn make(folder: &Path, path: &Path) -> io::Result<()> {
     let mut draft = tempfile::NamedTempFile::new_in(folder)?;
     if !is_private(&draft.as_file().metadata()?) {

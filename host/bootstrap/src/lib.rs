@@ -1,9 +1,11 @@
 //! How ranks find each other, and the control connections that they keep.
 //!
-//! Rank 0 runs a bootstrap root, and every rank, 0 too, has one TCP link to it. Collective calls are
-//! rounds through the bootstrap root, which also tells everyone when a rank leaves, aborts or dies.
-//! If rank 0's process ends, the lowest rank that is left takes the news over.
-//! Every rank also has a recovery listener, at which the survivors membership agreement to start a new bootstrap root.
+//! Rank 0 runs the *bootstrap root*, a server to which every rank, 0 too, has one TCP link. The host's collective
+//! calls are rounds through the root, which also tells everyone when a rank leaves, aborts or dies. If rank 0's
+//! process ends, the lowest rank that is left takes over those announcements.
+//!
+//! Every rank also has a *recovery listener*. In a shrink, the survivors connect to each other's, agree on the new
+//! membership, and start a new bootstrap root.
 //!
 //! This crate is internal, and never calls CUDA.
 
@@ -51,7 +53,7 @@ pub fn machine_id() -> Result<String> {
     Ok(format!("{} {}", boot.trim(), network.display()))
 }
 
-/// Whether two of those ids are of one kernel, but of different network namespaces.
+/// Whether two results of [`machine_id`] are of one kernel, but of different network namespaces.
 pub fn are_containers(machine: &str, other: &str) -> bool {
     machine != other && machine.split(' ').next() == other.split(' ').next()
 }
@@ -64,8 +66,8 @@ pub fn process_id() -> Result<Token> {
     Ok((token ^ u128::from(std::process::id())).to_le_bytes())
 }
 
-/// Binds a listener at which all ranks may call at once. Those that overflowed the usual backlog
-/// would try again only after seconds.
+/// Binds a listener with the largest backlog, so that all ranks can connect at once. Those that overflowed the
+/// usual backlog would try again only after seconds.
 fn bind(address: impl std::net::ToSocketAddrs) -> std::io::Result<std::net::TcpListener> {
     let listener = std::net::TcpListener::bind(address)?;
     warpwire_task::fork::close_in_children(&listener);

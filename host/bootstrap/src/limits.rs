@@ -43,7 +43,7 @@ pub fn mappings() -> Option<usize> {
     fs::read_to_string("/proc/sys/vm/max_map_count").ok()?.trim().parse().ok()
 }
 
-/// The limit that a call has met if it fails with `code`, if there is one.
+/// Names the resource limit that made a call fail with `code`, if there is one.
 pub(crate) fn behind(code: ErrorCode) -> Option<String> {
     match code {
         ErrorCode::Os(libc::EMFILE | libc::ETOOMANYREFS) => {
@@ -59,7 +59,7 @@ pub(crate) fn behind(code: ErrorCode) -> Option<String> {
     }
 }
 
-/// The most ranks in a communicator.
+/// The most ranks that a communicator can have.
 pub const MAX_RANKS: usize = 4096;
 
 /// Refuses a rank or a size that no job can have.

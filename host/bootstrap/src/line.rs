@@ -1,4 +1,4 @@
-//! A connection between two ranks at a membership agreement. It never blocks.
+//! A non-blocking, authenticated connection between two survivors, during membership agreement.
 
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpStream};
@@ -11,14 +11,14 @@ use warpwire_task::fork::close_in_children;
 use super::wire::{self, Key};
 
 /// Enough for two lists of all ranks.
-const FD_MESSAGE_LIMIT: usize = 32 << 10;
+const MESSAGE_LIMIT: usize = 32 << 10;
 
 pub(super) struct Line {
     socket: TcpStream,
     key: Key,
     outgoing: Vec<u8>,
     incoming: Vec<u8>,
-    /// The candidate that was dialled, or that has spoken.
+    /// The peer's candidate number. An accepted connection has none until the peer's greeting comes.
     pub(super) candidate: Option<usize>,
     pub(super) heard: bool,
 }
@@ -36,13 +36,13 @@ impl Line {
         Ok(Self { candidate: Some(candidate), ..Self::accepted(start_connecting(address)?, key)? })
     }
 
-    /// Queues `fd_message`, under a seal that takes the key.
-    pub(super) fn post(&mut self, fd_message: &impl Serialize) {
-        let body = wire::encode(fd_message);
+    /// Queues `message`, with a MAC that only a holder of the key can make.
+    pub(super) fn post(&mut self, message: &impl Serialize) {
+        let body = wire::encode(message);
         self.outgoing.extend(wire::frame(&(self.key.seal(&body).as_bytes(), body)));
     }
 
-    /// Whether the system has taken all that was posted, which it does only once connected.
+    /// Whether the socket has taken all that was posted, which it does only once connected.
     pub(super) fn is_sent(&self) -> bool {
         self.outgoing.is_empty()
     }
@@ -55,11 +55,8 @@ impl Line {
         Ok(())
     }
 
-    /// Adds what has come to `fd_messages`. An error ends the line; messages can have come before it.
-    pub(super) fn receive<T: DeserializeOwned>(
-        &mut self,
-        fd_messages: &mut Vec<T>,
-    ) -> io::Result<()> {
+    /// Adds what has come to `messages`. An error ends the connection, but messages can have come before it.
+    pub(super) fn receive<T: DeserializeOwned>(&mut self, messages: &mut Vec<T>) -> io::Result<()> {
         let mut bytes = [0; 4096];
         while let Some(count) = unless_blocked(self.socket.read(&mut bytes))? {
             if count == 0 {
@@ -67,12 +64,12 @@ impl Line {
             }
             self.incoming.extend_from_slice(&bytes[..count]);
             while let Some((seal, body)) =
-                wire::take::<([u8; 32], Vec<u8>)>(&mut self.incoming, FD_MESSAGE_LIMIT)?
+                wire::take::<([u8; 32], Vec<u8>)>(&mut self.incoming, MESSAGE_LIMIT)?
             {
                 if self.key.seal(&body) != seal {
                     return Err(io::Error::other("it is not of this job"));
                 }
-                fd_messages.push(wire::decode(&body)?);
+                messages.push(wire::decode(&body)?);
             }
         }
         Ok(())

@@ -70,7 +70,7 @@ impl Mailbox {
                 Some(RecvAncillaryMessage::ScmRights(mut fds)) => fds.next(),
                 _ => None,
             };
-            // That is all that the system says when it has no descriptor left to give.
+            // A truncated control message is the only sign that this process has run out of descriptors.
             let truncated = read.is_ok_and(|read| read.flags.contains(ReturnFlags::CTRUNC));
             starved |= truncated && fd.is_none();
             fd_messages.extend(fd.map(|fd| (label, fd)));

@@ -1,12 +1,15 @@
-//! Survivors agree on who they are, without the bootstrap root.
+//! Membership agreement: the survivors of a failure agree on who they are, without the bootstrap root.
 //!
-//! Each dials the recovery listeners in order until a lower candidate answers, so the lowest that is present hears from
-//! all. It leads: once every candidate has answered, refused or stayed silent past the deadline, it opens a
-//! new bootstrap root and sends its new view to all. A rank follows one new view at a time, and a bootstrap root works only if
-//! all its members come, so two groups can share no rank.
+//! Ranks go by their *candidate* numbers, which shrinks do not change; see [`RecoveryListeners`].
 //!
-//! A candidate that refuses is dead, but a silent one may be cut off and holding a membership agreement of its own. So the
-//! survivors must be most of those that may be alive.
+//! Leader election: each survivor connects to the recovery listeners in order, until a lower candidate answers. So
+//! the lowest live candidate hears from all, and leads. Once every candidate has answered, refused the connection
+//! or stayed silent past the deadline, the leader opens a new bootstrap root and sends everyone the new *view*: the
+//! members, and the root's port. A rank follows one view at a time, and a root works only if all its members join
+//! it, so two groups can share no rank.
+//!
+//! Quorum: a candidate that refuses connections is dead, but a silent one may be across a network partition,
+//! running an agreement of its own. So the survivors must be a majority of the candidates that may be alive.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -20,15 +23,15 @@ use super::line::Line;
 use super::{Link, RecoveryListeners, Token, wire};
 use crate::{Result, limits};
 
-/// How long a rank that is at the membership agreement may take to answer.
+/// How long a rank that has entered the agreement may take to answer.
 const GRACE: Duration = Duration::from_secs(1);
 const REDIAL: Duration = Duration::from_millis(20);
-/// A rank that comes early must not call everybody.
-const DIALS_PER_TURN: usize = 8;
+/// The most connections started in one pass of the loop, so that a rank which comes early does not call everybody.
+const DIALS_PER_PASS: usize = 8;
 const SPARE_STRANGERS: usize = 64;
 
 #[derive(Serialize, Deserialize)]
-enum FdMessage {
+enum Message {
     Present { candidate: usize, generation: u64, out: BTreeSet<usize>, named: BTreeSet<usize> },
     View(View),
 }
@@ -37,16 +40,17 @@ enum FdMessage {
 struct View {
     generation: u64,
     members: Vec<usize>,
-    /// The new bootstrap root's port and the nonce of its key, or the silent candidates that outnumber the members.
+    /// The new bootstrap root's port and the nonce of its key. Without a quorum, the silent candidates instead.
     root_server: Result<(u16, Token), Vec<usize>>,
 }
 
 /// How a membership agreement ended.
 pub enum Outcome {
-    /// The candidates that go on, and the link to their bootstrap root, unless its rank has failed since.
+    /// These candidates go on. The link to their new bootstrap root is an error if that could not be started or
+    /// joined.
     Agreed(Vec<usize>, Result<Link>),
     LeftOut,
-    /// These candidates are silent, and too many to go on without.
+    /// There is no quorum: these candidates are silent, and too many to go on without.
     Outnumbered(Vec<usize>),
     Interrupted,
 }
@@ -54,19 +58,19 @@ pub enum Outcome {
 #[derive(Clone, Copy, Default)]
 struct Candidate {
     dead: bool,
-    /// It led, and gave no new view.
+    /// It was the leader, and sent no view in time.
     stalled: bool,
-    /// The first time and the last.
+    /// When this rank first tried to connect to it, and when it last did.
     dialled: Option<(Instant, Instant)>,
 }
 
 struct Agreement<'a> {
     recovery_listeners: &'a RecoveryListeners,
     generation: u64,
-    /// The highest that anybody present has.
+    /// The highest generation that any candidate present has reported.
     newest: u64,
     out: BTreeSet<usize>,
-    /// Those that some caller wants left out.
+    /// The candidates that some rank's caller has asked to exclude.
     named: BTreeSet<usize>,
     candidates: Vec<Candidate>,
     lines: Vec<Line>,
@@ -74,7 +78,8 @@ struct Agreement<'a> {
 }
 
 impl RecoveryListeners {
-    /// Meets the other survivors, and waits up to `timeout` for those that are silent and not `named`.
+    /// Agrees with the other survivors on the new membership, which excludes the `named` candidates. It waits up to
+    /// `timeout` for any others that are silent.
     pub fn agree(
         &self,
         named: BTreeSet<usize>,
@@ -82,10 +87,10 @@ impl RecoveryListeners {
         interrupted: impl Fn() -> bool,
     ) -> Result<Outcome> {
         self.reachable.clone()?;
-        // Only the leader needs so many, and its bootstrap root refuses if it cannot have them.
+        // Only the leader needs this many descriptors, and its bootstrap root reports it if they are lacking.
         let _ = limits::make_room(self.addresses.len(), "meeting the survivors");
         let mut history = self.history.lock();
-        let mut agree = Agreement {
+        let mut agreement = Agreement {
             recovery_listeners: self,
             generation: history.generation,
             newest: history.generation,
@@ -97,30 +102,30 @@ impl RecoveryListeners {
         };
         let (started, mut leader) = (Instant::now(), (self.me, Instant::now()));
         let (view, listener) = loop {
-            agree.listen();
-            if let Some(view) = agree.view.take() {
+            agreement.listen();
+            if let Some(view) = agreement.view.take() {
                 break (view, None);
             }
-            if !agree.is_wanted(self.me) {
+            if !agreement.is_wanted(self.me) {
                 history.out.insert(self.me);
                 return Ok(Outcome::LeftOut);
             }
             if interrupted() {
                 return Ok(Outcome::Interrupted);
             }
-            let present = agree.present();
+            let present = agreement.present();
             if present[0] != leader.0 {
                 leader = (present[0], Instant::now());
             }
             if leader.0 != self.me {
-                agree.candidates[leader.0].stalled = leader.1.elapsed() > timeout + 2 * GRACE;
-            } else if agree.is_complete(&present, started.elapsed() >= timeout) {
-                break agree.decide(present)?;
+                agreement.candidates[leader.0].stalled = leader.1.elapsed() > timeout + 2 * GRACE;
+            } else if agreement.is_complete(&present, started.elapsed() >= timeout) {
+                break agreement.decide(present)?;
             }
-            agree.dial(if leader.0 == self.me { self.addresses.len() } else { leader.0 });
+            agreement.dial(if leader.0 == self.me { self.addresses.len() } else { leader.0 });
             std::thread::sleep((started.elapsed() / 8).clamp(REDIAL / 20, REDIAL));
         };
-        drop(agree);
+        drop(agreement);
 
         let View { generation, members, root_server } = view;
         history.generation = generation;
@@ -150,9 +155,9 @@ impl Agreement<'_> {
         !self.out.contains(&candidate) && !self.named.contains(&candidate)
     }
 
-    fn greeting(&self) -> FdMessage {
+    fn greeting(&self) -> Message {
         let (out, named) = (self.out.clone(), self.named.clone());
-        FdMessage::Present {
+        Message::Present {
             candidate: self.recovery_listeners.me,
             generation: self.generation,
             out,
@@ -160,7 +165,7 @@ impl Agreement<'_> {
         }
     }
 
-    /// The candidates that are here and wanted, in order. This rank's is one.
+    /// The candidates that have answered and are neither excluded nor stalled, and this rank, in order.
     fn present(&self) -> Vec<usize> {
         let heard = self.lines.iter().filter(|line| line.heard).filter_map(|line| line.candidate);
         let fit = heard
@@ -168,7 +173,7 @@ impl Agreement<'_> {
         Vec::from_iter(fit.chain([self.recovery_listeners.me]).collect::<BTreeSet<_>>())
     }
 
-    /// Takes the callers, and reads and writes what can be.
+    /// Accepts new connections, and reads and writes on all of them without blocking.
     fn listen(&mut self) {
         let room = 2 * self.candidates.len() + SPARE_STRANGERS;
         let callers =
@@ -177,10 +182,10 @@ impl Agreement<'_> {
             .extend(callers.flat_map(|socket| Line::accepted(socket, self.recovery_listeners.key)));
         let mut excess = self.lines.len().saturating_sub(room);
         for mut line in std::mem::take(&mut self.lines) {
-            let mut fd_messages = Vec::new();
-            let received = line.receive(&mut fd_messages);
-            for fd_message in fd_messages {
-                self.read(fd_message, received.is_ok().then_some(&mut line));
+            let mut messages = Vec::new();
+            let received = line.receive(&mut messages);
+            for message in messages {
+                self.read(message, received.is_ok().then_some(&mut line));
             }
             match received.and_then(|()| line.send()) {
                 Ok(()) if line.candidate.is_none() && excess > 0 => excess -= 1,
@@ -199,10 +204,11 @@ impl Agreement<'_> {
         self.candidates[candidate].dead |= cause.kind() == io::ErrorKind::ConnectionRefused;
     }
 
-    /// Without its `line`, the message is from a rank that has moved on.
-    fn read(&mut self, fd_message: FdMessage, line: Option<&mut Line>) {
-        match (fd_message, line) {
-            (FdMessage::View(view), _) => {
+    /// Handles one message. `line` is `None` if the connection has closed since, so that its sender has left this
+    /// agreement and only a view counts.
+    fn read(&mut self, message: Message, line: Option<&mut Line>) {
+        match (message, line) {
+            (Message::View(view), _) => {
                 let known = self.view.as_ref().map_or(self.generation, |old| old.generation);
                 let concerns_me =
                     view.root_server.is_ok() || view.members.contains(&self.recovery_listeners.me);
@@ -210,7 +216,7 @@ impl Agreement<'_> {
                     self.view = Some(view);
                 }
             }
-            (FdMessage::Present { candidate, generation, out, named }, Some(line)) => {
+            (Message::Present { candidate, generation, out, named }, Some(line)) => {
                 // While nobody listens on a local port, TCP can connect a socket to itself.
                 if line.candidate.replace(candidate).is_none() {
                     line.post(&self.greeting());
@@ -222,12 +228,12 @@ impl Agreement<'_> {
                     self.named.extend(named);
                 }
             }
-            (FdMessage::Present { .. }, None) => {}
+            (Message::Present { .. }, None) => {}
         }
     }
 
-    /// Calls some of the candidates below `end` that have no line. Those that are named are called too, so
-    /// that the new view awaits them if they ever come.
+    /// Connects to some of the candidates below `end` to which there is no connection. That includes the `named`
+    /// ones, so that the view is waiting in their backlog if they ever enter the agreement.
     fn dial(&mut self, end: usize) {
         let connected: BTreeSet<_> = self.lines.iter().filter_map(|line| line.candidate).collect();
         let mut due: Vec<_> = (0..end)
@@ -240,7 +246,7 @@ impl Agreement<'_> {
             })
             .collect();
         due.sort_by_key(|&candidate| self.candidates[candidate].dialled.map(|at| at.1));
-        for candidate in due.into_iter().take(DIALS_PER_TURN) {
+        for candidate in due.into_iter().take(DIALS_PER_PASS) {
             let (now, dialled) = (Instant::now(), &mut self.candidates[candidate].dialled);
             *dialled = Some((dialled.map_or(now, |at| at.0), now));
             match Line::dial(
@@ -292,10 +298,10 @@ impl Agreement<'_> {
             (Err(silent), None)
         };
         let view = View { generation: self.newest + 1, members, root_server };
-        let fd_message = FdMessage::View(view.clone());
+        let message = Message::View(view.clone());
         for line in self.lines.iter_mut().filter(|line| line.candidate.is_some()) {
-            line.post(&fd_message);
-            // A rank that misses it never joins the bootstrap root, and the members membership agreement again.
+            line.post(&message);
+            // A member that misses the view never joins the new bootstrap root, so the others agree again.
             let _ = line.send();
         }
         Ok((view, listener))

@@ -10,22 +10,22 @@ use warpwire_task::fork::PerProcess;
 
 use crate::{OrCannot, Result};
 
-/// Serves every bootstrap root. It is apart from the links' thread, which sometimes waits for a bootstrap root to read.
+/// Serves every bootstrap root. It is not the links' thread, since that sometimes blocks until a root reads.
 pub(super) static ROOT_SERVERS: Reactor =
     Reactor { name: "warpwire-hubs", inlet: PerProcess::new() };
 pub(super) static LINKS: Reactor = Reactor { name: "warpwire-links", inlet: PerProcess::new() };
 
-/// Work that shares a thread, and so must not wait.
+/// Work that shares a thread, and so must not block.
 pub(super) trait Task: Send {
     /// Adds the descriptors that it waits for, and says how long it may sleep, if not for ever.
     fn watch<'a>(&'a self, watched: &mut Vec<PollFd<'a>>) -> Option<Duration>;
 
-    /// Acts on what has happened to each of those, and says whether it goes on. A task that has limited
-    /// its sleep can get a turn sooner.
+    /// Handles the `events` of the descriptors that `watch` added, and says whether the task goes on. A task that
+    /// has limited its sleep can be called before that time is up.
     fn turn(&mut self, events: &[PollFlags]) -> bool;
 }
 
-/// Its thread runs only while it has tasks.
+/// An event loop, whose thread runs only while it has tasks.
 pub(super) struct Reactor {
     name: &'static str,
     inlet: PerProcess<Mutex<Option<Inlet>>>,

@@ -1,7 +1,7 @@
 //! A listener on every rank, so that the survivors can find each other when the bootstrap root is gone.
 //!
-//! No thread serves a recovery listener. The system queues its callers until the rank comes to a
-//! [membership agreement](super::membership agreement), and refuses them once the rank has died.
+//! No thread serves a recovery listener. The OS queues connections in its backlog until the rank enters the
+//! [membership agreement](super::membership), and refuses them once the rank has died.
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
@@ -22,23 +22,27 @@ pub struct RecoveryListener {
     pub address: SocketAddr,
 }
 
-/// The recovery listeners of a communicator. Those that shrink from it use the same, and so ranks can meet even
-/// if a shrink has succeeded on only some. A *candidate* is a rank of the first.
+/// This rank's recovery listener, and the addresses of every rank's.
+///
+/// Communicators that shrink from the one that opened the listeners use the same ones, so ranks can meet even if a
+/// shrink has succeeded on only some. A *candidate* is a rank's number in the communicator that opened them, which
+/// it keeps through shrinks.
 pub struct RecoveryListeners {
     pub(super) listener: TcpListener,
     pub(super) key: Key,
     pub(super) me: usize,
     pub(super) addresses: Vec<SocketAddr>,
-    /// Behind a firewall every peer would look dead, and each rank would go on alone.
+    /// Whether a test connection to another machine worked. Behind a firewall every peer would look dead, and each
+    /// rank would go on alone.
     pub(super) reachable: Result<()>,
     pub(super) history: Mutex<History>,
 }
 
 #[derive(Default)]
 pub(super) struct History {
-    /// That of the last new view.
+    /// The generation of the last view.
     pub(super) generation: u64,
-    /// The candidates that new views have left out. They never return.
+    /// The candidates that earlier views have left out. They never return.
     pub(super) out: BTreeSet<usize>,
 }
 
@@ -56,7 +60,8 @@ impl RecoveryListener {
         Ok(Self { listener, address: SocketAddr::new(own.ip(), port) })
     }
 
-    /// `remote` are the ranks on other machines, and `nonce` is the same on all ranks.
+    /// Adds every rank's address, and tests the connection to one of the `remote` ranks, which are those on other
+    /// machines. `nonce` is the same on all ranks.
     pub fn among(
         self,
         link: &Link,
@@ -92,7 +97,8 @@ impl RecoveryListener {
 }
 
 impl RecoveryListeners {
-    /// A listener for a new bootstrap root, which the others reach as they reach this recovery listener, and its port.
+    /// Opens a listener for a new bootstrap root, at the IP address of this rank's recovery listener, and returns
+    /// it with its port.
     pub fn listen_beside(&self) -> Result<(TcpListener, u16)> {
         let port_of = |listener: &TcpListener| listener.local_addr().cannot("read an address");
         let listener = listen(port_of(&self.listener)?.ip())?;
@@ -105,7 +111,7 @@ impl RecoveryListeners {
         self.reachable.is_ok()
     }
 
-    /// Where this rank reaches such a listener of `candidate`.
+    /// Returns the address of the listener that `candidate` has opened on `port` with `listen_beside`.
     pub fn beside(&self, candidate: usize, port: u16) -> SocketAddr {
         SocketAddr::new(self.addresses[candidate].ip(), port)
     }

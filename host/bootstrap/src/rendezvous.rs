@@ -14,34 +14,41 @@ use super::secret::{self, Secret};
 use super::{Link, Token, job, wire};
 use crate::{OrCannot, Result, check_place, ensure, error, name_ranks};
 
-/// An all-gather of bytes that the ranks already have, such as MPI's or a key-value store. It is
-/// used only while connecting, to pass around rank 0's address.
+/// Lets ranks find each other through an all-gather of bytes that they already have, such as MPI's or a key-value
+/// store's. It is used only while connecting, to pass around rank 0's address, where an NCCL program would
+/// broadcast the result of `ncclGetUniqueId`.
 ///
 /// No secret passes through it. Ranks in different processes must have the same one beforehand:
 /// `WARPWIRE_JOB_KEY` if it is set, and else the file `~/.warpwire/key`, which is made on first use.
 pub trait Rendezvous {
-    /// The caller's rank.
+    /// Returns the caller's rank.
     fn rank(&self) -> usize;
 
-    /// How many ranks there are.
+    /// Returns the number of ranks.
     fn size(&self) -> usize;
 
-    /// Every rank's `part`, in rank order. It fails if that takes longer than `timeout`.
+    /// Sends `part` to every rank, and returns every rank's in rank order, like `MPI_Allgatherv`.
+    ///
+    /// # Errors
+    /// It must fail with [`io::ErrorKind::TimedOut`] if that takes longer than `timeout`. Connecting reports that
+    /// as `Timeout`, and any other error as `System`.
     fn all_gather(&mut self, part: &[u8], timeout: Duration) -> io::Result<Vec<Vec<u8>>>;
 
-    /// The address at which other machines reach this one. By default they look up its host name.
+    /// Returns the address at which other machines reach this one. With `None`, the default, they look up its host
+    /// name.
     fn address(&self) -> Option<IpAddr> {
         None
     }
 }
 
-/// It only makes a refusal prompt. The handshake with rank 0 is what admits a rank.
+/// A fingerprint can be short, since it only reports a wrong key early. The handshake with rank 0 is what admits a
+/// rank.
 const FINGERPRINT_DIGITS: usize = 6;
 
-/// A rank's second part. Anybody may read it.
+/// What a rank gives to the second all-gather. Anybody may read it.
 #[derive(Serialize, Deserialize)]
 struct Offer {
-    /// Of its secret, for this meeting alone.
+    /// A short hash of its secret, salted for this rendezvous alone.
     fingerprint: String,
     /// Where it has its secret from.
     source: String,
@@ -79,7 +86,7 @@ pub fn connect_through(rendezvous: &mut dyn Rendezvous, timeout: Duration) -> Re
     }
 }
 
-/// Rank 0's address, if all ranks are ready and have the same secret. All come to the same new view.
+/// Returns rank 0's address, if all ranks are ready and have the same secret. All reach the same result.
 fn agree(offers: Vec<Result<Offer>>) -> Result<String> {
     let blame = |(rank, offer): (usize, Result<Offer>)| {
         offer.map_err(

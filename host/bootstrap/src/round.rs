@@ -1,7 +1,7 @@
-//! One round of a collective call: what each rank brings to the bootstrap root, and what the bootstrap root answers.
+//! One round of a collective call: what each rank sends to the bootstrap root, and what the root answers.
 //!
-//! The bootstrap root compares, so a rank hears only the new view and the values that are meant for it. Its answer
-//! grows with the job only if those values do.
+//! The root compares the ranks' arguments, so a rank hears only the outcome and the values that are meant for it.
+//! Its answer grows with the job only if those values do.
 
 use serde::{Deserialize, Serialize};
 
@@ -17,23 +17,23 @@ pub struct Part {
 #[derive(Serialize, Deserialize)]
 pub enum Payload {
     ToAll(Vec<u8>),
-    /// By receiver.
+    /// Values for single ranks, each with its receiver.
     ToEach(Vec<(usize, Vec<u8>)>),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Answer {
-    /// The ranks disagree, or have brought too much.
+    /// The ranks disagree, or their values are too large.
     Refused(Error),
     /// The first rank that had an error.
     Failed { rank: usize, cause: Error },
     /// The values in rank order, each with how many ranks in a row gave it.
     Gathered(Vec<(usize, Vec<u8>)>),
-    /// By sender.
+    /// The values for this rank, each with its sender.
     Dealt(Vec<(usize, Vec<u8>)>),
 }
 
-/// One answer for all ranks, or one for each. The values in an answer take at most `limit` bytes.
+/// Returns one answer for all ranks, or one for each. The values in an answer take at most `limit` bytes.
 pub(super) fn settle(parts: Vec<Part>, limit: usize) -> Vec<Answer> {
     if let Some(error) = disagreement(&parts) {
         return vec![Answer::Refused(error)];

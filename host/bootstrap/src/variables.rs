@@ -8,7 +8,7 @@ use crate::{Result, error};
 pub(crate) const JOB_KEY: &str = "WARPWIRE_JOB_KEY";
 /// How the manual words the default of a job's variables. As a value, it counts as unset.
 pub const FROM_LAUNCHER: &str = "the launcher's";
-/// The same for `WARPWIRE_JOB_KEY`.
+/// How the manual words the default of `WARPWIRE_JOB_KEY`. As a value, it too counts as unset.
 pub const FROM_KEY_FILE: &str = "the key file";
 
 /// A variable's text, unless it counts as unset. It can be a setting or not.

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use super::round::{Answer, Part};
 use crate::{Error, OrCannot, Result};
 
-/// The longest frame from a stranger.
+/// The longest frame from a peer that has not proved the key yet.
 pub(super) const HANDSHAKE_LIMIT: usize = 512;
 /// The longest frame from a member.
 pub(super) const FRAME_LIMIT: usize = 256 << 20;
@@ -53,7 +53,7 @@ pub(super) enum ToRoot {
     End,
     /// The rank makes no more calls than these.
     LastCalls(Calls),
-    /// Another rank counts as failed.
+    /// Declares that another rank has failed.
     Expel {
         rank: usize,
         reason: String,
@@ -62,7 +62,7 @@ pub(super) enum ToRoot {
     Resumed,
 }
 
-/// The same goes for these, up to `Fatal`.
+/// The bootstrap root's messages. Those up to `Fatal` never change, so that versions can tell each other apart.
 #[derive(Serialize, Deserialize)]
 pub(super) enum FromRoot {
     Challenge {
@@ -84,7 +84,7 @@ pub(super) enum FromRoot {
         how: DepartureKind,
     },
     RollCall,
-    /// The ranks that did not answer it.
+    /// The ranks that did not answer the roll call.
     Silent(Vec<usize>),
     /// Every rank is done with a window or devcomm, or has departed.
     Retired {
@@ -98,7 +98,7 @@ pub(super) enum FromRoot {
         rank: usize,
         calls: Calls,
     },
-    /// The rank that runs this bootstrap root, which has taken over, has joined it and said all that it had to.
+    /// The rank that has taken over as bootstrap root has joined that root itself, and repeated its own departures.
     HostResumed,
 }
 
@@ -124,13 +124,14 @@ pub enum DepartureKind {
         /// A rank that it knew to have failed. Others can hear of this before they hear of that.
         after: Option<usize>,
     },
-    /// Its connection ended without a word.
+    /// Its connection closed without a `Depart` message.
     Lost,
     Failed(String),
 }
 
 impl DepartureKind {
-    /// A rank that has left can yet exit with a status that says otherwise.
+    /// Whether this replaces `earlier`. A rank that left cleanly can still fail, by exiting with a status other
+    /// than 0.
     pub(super) fn supersedes(&self, earlier: &Self) -> bool {
         matches!((earlier, self), (Self::Left { .. }, Self::Failed(_)))
     }
@@ -144,12 +145,12 @@ impl Key {
         Self(blake3::derive_key("warpwire job key", secret))
     }
 
-    /// Shows that `message` is from a holder of the key.
+    /// Returns a MAC, which shows that `message` is from a holder of the key.
     pub(super) fn seal(&self, message: &[u8]) -> blake3::Hash {
         blake3::keyed_hash(&self.0, &[b"seal", message].concat())
     }
 
-    /// Hashes compare in constant time.
+    /// Returns the proof for the nonce handshake, over both ends' nonces. A `Hash` compares in constant time.
     pub(super) fn proof(&self, role: &str, root_server: Token, member: Token) -> blake3::Hash {
         blake3::keyed_hash(&self.0, &[role.as_bytes(), &root_server, &member].concat())
     }

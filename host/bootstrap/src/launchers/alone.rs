@@ -25,7 +25,7 @@ const SIGNS: [(&str, i64); 16] = [
 ];
 
 impl Environment<'_> {
-    /// For a process without any launcher's full set of variables.
+    /// Checks that a process without any launcher's full set of variables shows no sign of being a rank.
     pub(super) fn check_no_rank(&self) -> Result<()> {
         let says_one = |name: &str| {
             name == "RANK" && self.number(name) == Some(0) && self.number("WORLD_SIZE") == Some(1)
@@ -41,8 +41,8 @@ impl Environment<'_> {
         signs.find(shows).map_or(Ok(()), |(name, _)| Err(self.incomplete(name)))
     }
 
-    /// For the only rank of a job, whose number is in the variable `rank_name`. Its program may be
-    /// another launcher, or a script that has set half of torch's variables.
+    /// Checks that the only rank of a job, whose number is in the variable `rank_name`, really is alone. Its
+    /// program may be another launcher, or a script that has set only some of torch's variables.
     pub(super) fn check_only_rank(&self, rank_name: &str) -> Result<()> {
         let several = |name| self.number(name).is_some_and(|size| size > 1);
         for [rank, size] in Launcher::ALL.map(Launcher::place) {

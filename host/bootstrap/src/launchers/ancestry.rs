@@ -1,7 +1,7 @@
 //! Finds the process that launched this one.
 
-/// The nearest ancestor that does not have `rank_variable` itself, as a wrapper script would. All of a
-/// launcher's ranks on one host have the same.
+/// Returns the launcher's pid: the nearest ancestor without `rank_variable`, which skips wrapper scripts. All of a
+/// launcher's ranks on one host find the same.
 pub(super) fn starter(rank_variable: &str) -> Option<u32> {
     let mut pid = std::os::unix::process::parent_id();
     while was_given(pid, rank_variable) {

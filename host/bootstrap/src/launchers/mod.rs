@@ -46,7 +46,8 @@ pub fn local_rank() -> Result<Option<usize>> {
     HERE.local_rank()
 }
 
-/// For a process that is no rank. A batch script's only process may well be meant to run alone.
+/// Warns if this process runs alone in a Slurm job of several tasks. It is no error, since a batch script's only
+/// process may well be meant to.
 pub(super) fn warn_of_unused_tasks() {
     if let Some(tasks) = HERE.unused_tasks() {
         warn_once(format_args!(
@@ -105,7 +106,7 @@ impl Environment<'_> {
         if launcher.is_none() && !self.has("WARPWIRE_RANK") && !self.has("WARPWIRE_WORLD_SIZE") {
             return self.check_no_rank().map(|()| None);
         }
-        // Without a launcher there is nothing to fall back on, so the explicit variable is missed.
+        // Without a launcher there is nothing to fall back on, so an error names the `WARPWIRE_` variable.
         let fallback = |explicit| launcher.filter(|_| !self.has(explicit));
         let name = |explicit, which: usize| {
             fallback(explicit).map_or(explicit, |launcher| launcher.place()[which])
@@ -149,7 +150,7 @@ impl Environment<'_> {
                 }
         });
         let first = present.next()?;
-        // Half of torch's variables, as scripts export them, yield to a launcher of several ranks.
+        // Scripts often export only some of torch's variables. Those yield to a launcher of several ranks.
         let whole =
             self.has("TORCHELASTIC_RUN_ID") || (self.has("MASTER_ADDR") && self.has("MASTER_PORT"));
         let several = |other: &Launcher| self.number(other.place()[1]) != Some(1);

@@ -1,7 +1,7 @@
 //! The end of a process that closes its communicators before it knows its exit status.
 //!
-//! Python's exit handlers are not told the status. So the links that close from then on stay connected,
-//! and one of the C library's handlers, which is told, has the last word.
+//! Python's exit handlers are not told the status. So the links that are dropped from then on stay connected, and
+//! an `on_exit` handler, which is told the status, reports a failure on them.
 
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;

@@ -51,7 +51,7 @@ impl Link {
         }
     }
 
-    /// Joins a bootstrap root that is known to have been listening, so that a refusal is final.
+    /// Joins a bootstrap root that is known to have been listening, so that a refused connection is not retried.
     pub fn join_now(
         root: &[SocketAddr],
         place: (usize, usize),
@@ -99,7 +99,7 @@ impl Link {
     }
 }
 
-/// Says whether both ends have the key.
+/// Runs the nonce handshake with the bootstrap root, and says whether both ends have the key.
 pub(super) fn handshake(
     socket: &TcpStream,
     (rank, size): (usize, usize),

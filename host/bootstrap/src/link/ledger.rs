@@ -1,7 +1,8 @@
-//! Finding out that a rank which waits for its last calls before it leaves does so in vain.
+//! Detects a deadlock of a rank that is waiting for its last calls to finish before it leaves.
 //!
-//! It may be waiting for a peer that in turn waits for a call which it will never make. No wait can see
-//! that, so the rank says how many calls it has made, and its peers compare that with their own.
+//! It may be waiting for a peer that in turn waits for a call which it will never make. No single wait can see
+//! that, so the leaving rank announces how many calls it has made, and its peers compare that with their own
+//! counts.
 
 use std::collections::BTreeMap;
 
@@ -12,14 +13,15 @@ use crate::wire::{Calls, ToRoot};
 #[derive(Default)]
 pub(super) struct Ledger {
     own: Calls,
-    /// For each rank that makes no more: its collectives, and its sends, receives and signals with this one.
+    /// For each rank that has announced its final counts: its collectives, and its sends, receives and signals with
+    /// this one.
     closed: BTreeMap<usize, [u64; 4]>,
-    /// Some calls are in a graph, whose replays nobody counts.
+    /// Some calls are in a graph, whose replays nobody counts, so the counts are too low.
     partial: bool,
 }
 
 impl Ledger {
-    /// Finds a rank that has made too few calls, once.
+    /// Returns the message that expels a rank whose final counts are too low, once for each such rank.
     fn objection(&mut self, me: usize) -> Option<ToRoot> {
         if self.partial {
             return None;
@@ -39,7 +41,7 @@ impl Ledger {
 }
 
 impl Link {
-    /// Counts a collective, or else these transfers: whether each sends, and its peer.
+    /// Counts `transfers`, each given as whether it sends and its peer. An empty list counts one collective.
     pub fn count(&self, transfers: &[(bool, usize)]) {
         self.shared.audit(|Ledger { own, .. }| {
             own.collectives += u64::from(transfers.is_empty());
@@ -49,7 +51,7 @@ impl Link {
         });
     }
 
-    /// Counts signals that this rank sends to each of `peers`, or else waits for.
+    /// Counts `count` signals for each of `peers`: sent to it if `sends`, and otherwise awaited from it.
     pub fn count_signals(&self, sends: bool, peers: &[usize], count: u64) {
         self.shared.audit(|Ledger { own, .. }| {
             for &peer in peers {
@@ -59,12 +61,12 @@ impl Link {
         });
     }
 
-    /// From now on this rank's counts prove nothing.
+    /// Stops comparing this rank's counts, because some of its calls cannot be counted.
     pub fn void_ledger(&self) {
         self.shared.state.lock().ledger.partial = true;
     }
 
-    /// Says that this rank will count no more calls. It fails as soon as a peer has counted more.
+    /// Announces this rank's final counts. A peer that has counted more then declares this rank failed.
     pub fn close_ledger(&self) {
         let state = self.shared.state.lock();
         let calls = (!state.ledger.partial).then(|| ToRoot::LastCalls(state.ledger.own.clone()));

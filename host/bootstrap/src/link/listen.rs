@@ -13,11 +13,12 @@ use super::{Instant, succession};
 use crate::reactor::Task;
 use crate::wire::{self, DepartureKind};
 
-/// A rank has seen its last puts arrive before it ends. They get this long to pass through this rank's
-/// route, and news of a failure that made it leave gets this long to come first.
+/// How long to wait after a rank has ended. It has seen its last puts arrive, but they may still be passing through
+/// this rank's route, and the news of a failure that made it leave may still be on its way.
 const SETTLING: Duration = Duration::from_millis(250);
 const RECEIVE_RING_NAP: Duration = Duration::from_millis(10);
-/// A receive ring that took this long may have held more back in the sockets, so the wait then starts again.
+/// If the receive ring took this long to drain, more puts may have backed up in the sockets, so the wait starts
+/// again.
 const STALLED: Duration = Duration::from_millis(200);
 
 /// Reads what the bootstrap root sends.
@@ -65,9 +66,9 @@ impl Task for Listener {
 pub(super) struct Settling {
     shared: Arc<Shared>,
     due: Instant,
-    /// How many of the ranks that have ended it is about, once that is fixed.
+    /// How many of the ended ranks this wait covers, once it has started.
     ranks: Option<usize>,
-    /// Where this rank's receive ring stood when their time was up.
+    /// How many entries had been pushed to this rank's receive ring when `due` passed.
     position: Option<u32>,
 }
 

@@ -20,7 +20,7 @@ use super::wire::{self, DepartureKind, Key, ToRoot};
 use super::{Answer, Part};
 use crate::{Error, Result, error, name_ranks};
 
-/// How long after a deadline the bootstrap root's own new view may still arrive. It names the missing ranks.
+/// How long after a deadline the bootstrap root's own timeout message may still arrive. It names the missing ranks.
 const GRACE: Duration = Duration::from_secs(1);
 
 pub struct Link {
@@ -33,7 +33,7 @@ pub struct Link {
     lease: Arc<Lease>,
 }
 
-/// While one lives, the rank's kernels may still send, also if it has left.
+/// Keeps the link open. While one lives, peers expect that the rank's kernels may still send, even if it has left.
 pub struct Lease(Arc<Shared>);
 
 /// Why a round failed.
@@ -43,7 +43,8 @@ pub enum Broken {
 }
 
 impl Link {
-    /// Brings `part` to a round, and waits for the bootstrap root's answer. The caller makes one such call at a time.
+    /// Sends `part` for a round, and waits for the bootstrap root's answer. The caller makes one such call at a
+    /// time.
     pub fn exchange(&self, call: &str, part: Part, timeout: Duration) -> Result<Answer, Broken> {
         let deadline = Instant::now() + timeout + GRACE;
         let mut part = Some(part);
@@ -84,13 +85,13 @@ impl Link {
         self.shared.process.is_ancestor()
     }
 
-    /// Refuses such a caller.
+    /// Fails with `Invalid` if the caller is a forked child of the rank.
     #[inline]
     pub fn refuse_child(&self) -> Result<()> {
         crate::refuse_child(self.shared.process)
     }
 
-    /// A forked child gets none.
+    /// Returns a lease, or `None` in a forked child.
     pub fn lease(&self) -> Option<Arc<Lease>> {
         (!self.is_inherited()).then(|| self.lease.clone())
     }
@@ -100,14 +101,14 @@ impl Link {
         *self.shared.receive_ring.lock() = Some(receive_ring);
     }
 
-    /// How the first of `ranks` departed from which nothing more will come.
+    /// Returns the departure of the first of `ranks` to be gone: it has ended, and all that it sent has landed.
     pub fn first_gone(&self, ranks: &[usize]) -> Option<Departure> {
         let state = self.shared.state.lock();
         let rank = *state.ended[..state.gone].iter().find(|rank| ranks.contains(rank))?;
         state.departures.iter().find(|who| who.rank == rank && who.devcomm.is_none()).cloned()
     }
 
-    /// What has ended collective calls for good, other than a departure.
+    /// Returns the fatal error or timeout that has ended collective calls for good. Departures do not count.
     pub fn check(&self) -> Result<()> {
         let state = self.shared.state.lock();
         let timed_out = state.missing.as_ref().map(|missing| {
@@ -116,7 +117,7 @@ impl Link {
         state.fatal.clone().or(timed_out).map_or(Ok(()), Err)
     }
 
-    /// While the result lives, a failure in `parent` counts here too. Our first ranks are its `members`.
+    /// Makes departures from `parent` count here too, while the result lives. Rank `i` here is `members[i]` there.
     pub fn hear_from(&self, parent: &Self, members: Vec<usize>) -> Arc<dyn Watcher> {
         let news = Arc::new(Forward { to: self.shared.clone(), members });
         parent.watch(news.clone());
@@ -146,7 +147,7 @@ impl Link {
         self.shared.send(&ToRoot::Retire { id });
     }
 
-    /// Has the links' thread call `free` when all ranks are done with one.
+    /// Has the links' thread call `free` with the id of each window or devcomm that all ranks have retired.
     pub fn on_retired(&self, free: impl Fn(u32) + Send + Sync + 'static) {
         self.shared.retired.get_or_init(|| Box::new(free));
     }

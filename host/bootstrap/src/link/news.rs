@@ -17,7 +17,8 @@ use crate::reactor::LINKS;
 use crate::wire::{self, DepartureKind, FromRoot, ToRoot};
 use crate::{Answer, Error, Result};
 
-/// How long the answer to a roll call waits for another thread's message. That counts as an answer too.
+/// How long the answer to a roll call waits for the socket. If another thread is sending, its message counts as the
+/// answer.
 const ANSWER_PATIENCE: Duration = Duration::from_millis(50);
 
 /// News that a rank has stopped taking part.
@@ -56,9 +57,9 @@ pub(super) struct State {
     pub(super) successors: Option<Successors>,
     /// That rank has just taken over, and may have said its goodbye to the old bootstrap root.
     pub(super) root_server_is_new: bool,
-    /// What this rank has said of its own departure, for a bootstrap root that takes over.
+    /// The departures that this rank has announced, to repeat to a bootstrap root that takes over.
     pub(super) told: Vec<(Option<u64>, DepartureKind)>,
-    /// How the bootstrap root has passed that on. `departures` can have it sooner, from `fail`.
+    /// This rank's departure, as the bootstrap root has broadcast it. `departures` can have it sooner, from `fail`.
     announced: Option<DepartureKind>,
     pub(super) ledger: Ledger,
     closing: bool,
@@ -76,7 +77,7 @@ pub(super) struct Shared {
     pub(super) receive_ring: Mutex<Option<Weak<dyn Backlog>>>,
 }
 
-/// Passes a parent's news on to a child, whose first ranks are these `members`.
+/// Passes departures from a parent communicator on to a child, whose first ranks are these `members` of the parent.
 pub(super) struct Forward {
     pub(super) to: Arc<Shared>,
     pub(super) members: Vec<usize>,
@@ -116,7 +117,8 @@ impl Shared {
         LINKS.spawn(Listener { shared: self.clone(), socket, pending: Vec::new() })
     }
 
-    /// If the bootstrap root is gone, the links' thread says so.
+    /// Sends `message` to the bootstrap root. Errors are ignored, since the links' thread reports a root that is
+    /// gone.
     pub(super) fn send(&self, message: &ToRoot) {
         if !self.process.is_ancestor() {
             self.socket.lock().iter().for_each(|socket| _ = wire::send(&**socket, message));
@@ -133,11 +135,11 @@ impl Shared {
         self.send(&ToRoot::Depart { devcomm, how });
     }
 
-    /// The same, as the process may be about to end.
+    /// Tells all ranks that this one leaves the communicator, when the process may be about to end.
     pub(super) fn say_farewell(&self, how: DepartureKind) {
         self.tell(None, how.clone());
         let mut state = self.state.lock();
-        // The bootstrap root ends with its process. Let it pass the word on first, or it would look like a crash.
+        // The bootstrap root ends with its process. Wait for it to broadcast this, or peers would see a crash.
         if state.root_server == self.rank && !state.ended.contains(&self.rank) {
             let untold = |state: &mut State| {
                 state.announced.as_ref().is_none_or(|announced| how.supersedes(announced))

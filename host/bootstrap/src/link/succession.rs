@@ -1,8 +1,8 @@
 //! When the bootstrap root's process has ended, the lowest rank that is left starts another.
 //!
-//! No collective call can succeed any more, but the ranks that go on still hear of each other's ends.
-//! Each has a listener for this, which no thread serves until its turn has come. The others call those
-//! in rank order, and pass over a rank only if the system refuses them, so all arrive at the same.
+//! No collective call can succeed any more, but the remaining ranks still hear when another ends. Each rank has a
+//! listener for this, which no thread serves until that rank becomes the root. The others connect to those
+//! listeners in rank order, and skip a rank only if the connection is refused, so all find the same successor.
 
 use std::io;
 use std::net::{SocketAddr, TcpListener, TcpStream};
@@ -14,11 +14,12 @@ use super::{Link, join};
 use crate::wire::{DepartureKind, Key, ToRoot};
 use crate::{limits, root_server};
 
-/// When a job ends, all ranks leave at about the same time. So they wait this long for each rank.
+/// How long to wait, for each rank in the job, before looking for a successor. When a job ends, all ranks leave at
+/// about the same time, and none is needed.
 const HESITATION: Duration = Duration::from_micros(100);
-/// A rank that waits for an successor looks this often whether it still needs one.
+/// A rank that waits for a successor checks this often whether it still needs one.
 const PATIENCE: Duration = Duration::from_millis(250);
-/// For a call to be put through, and for each answer of a bootstrap root that has begun to speak.
+/// The timeout for connecting, and for each step of the handshake once the new bootstrap root has begun it.
 const CALL_PATIENCE: Duration = Duration::from_secs(2);
 
 pub(super) struct Successors {
@@ -30,7 +31,8 @@ pub(super) struct Successors {
 }
 
 impl Link {
-    /// Keeps the news coming after rank 0's process has ended. `listener` is at this rank's address.
+    /// Lets another rank take over the announcements once rank 0's process has ended. `addresses` has every rank's
+    /// listener for that, and `listener` is this rank's.
     pub fn name_successors(&self, listener: TcpListener, addresses: Vec<SocketAddr>) {
         let successors = Successors { listener: Some(listener), addresses, key: self.key };
         self.shared.state.lock().successors = Some(successors);
@@ -71,7 +73,8 @@ impl Successors {
         }
     }
 
-    /// If this fails the listener stays open, or the others would take this rank for gone.
+    /// Starts a bootstrap root on this rank. If that fails the listener stays open, or the others would take this
+    /// rank for gone.
     fn host(&mut self, shared: &Shared) {
         let (me, ended) = (shared.rank, shared.state.lock().ended.clone());
         let awaited = self.addresses.iter().copied().enumerate().skip(me + 1);
@@ -103,7 +106,7 @@ impl Successors {
         }
     }
 
-    /// Tells the new bootstrap root what this rank may have told the old one in vain.
+    /// Switches to the new bootstrap root, and repeats the departures that the old one may never have passed on.
     fn resume(self, successor: usize, socket: TcpStream, shared: &Arc<Shared>) {
         let mut state = shared.state.lock();
         (state.root_server, state.root_server_is_new, state.successors) =

@@ -1,4 +1,4 @@
-//! Who becomes a member of the bootstrap root.
+//! The bootstrap root's side of the nonce handshake, and its checks on a rank that joins.
 
 use std::io;
 use std::net::{TcpListener, TcpStream};
@@ -11,9 +11,9 @@ use super::{Connection, Role, Root};
 use crate::wire::{self, FromRoot, Key, ToRoot, Token};
 use crate::{Error, OrCannot, error, name_ranks, secret, warn_once};
 
-/// Connections that may be waiting to say hello, beyond one for each rank. The oldest makes room.
+/// How many connections may be waiting to say hello, beyond one for each rank. Past that, the oldest is closed.
 const SPARE_STRANGERS: usize = 64;
-/// How long a rank 0 that can run no bootstrap root stays, to tell the others why.
+/// How long rank 0 keeps listening when it cannot start the bootstrap root, to tell the others why.
 const TURNING_AWAY: Duration = Duration::from_secs(2);
 
 /// Sets a caller's socket up, and sends it a challenge.
@@ -38,7 +38,7 @@ pub(super) fn welcome(
     wire::send(socket, &FromRoot::Welcome { proof: key.proof("root", challenge, nonce).into() })
 }
 
-/// In place of a bootstrap root: gives `cause` to the other ranks, one at a time, as far as they come soon.
+/// Stands in for a bootstrap root that could not start: sends `cause` to each rank that connects soon.
 pub(crate) fn turn_away(listener: &TcpListener, size: usize, key: Key, cause: &Error) {
     let fatal = FromRoot::Fatal(
         error!(PeerFailed, source: cause.clone(), "`connect` failed on rank 0: {cause}"),
@@ -120,7 +120,8 @@ impl Root {
         }
     }
 
-    /// Makes a stranger that has the key a member. If it does not fit the job, all are told why.
+    /// Makes a connection that has proved the key a member. If its version, size or rank is wrong, all are told
+    /// why.
     pub(super) fn admit(
         &mut self,
         index: usize,
@@ -134,7 +135,7 @@ impl Root {
                 "ranks disagree on the {what}: rank 0 has {ours}; rank {rank} has {theirs}"
             )
         };
-        // One that is exiting still has its status to tell.
+        // A rank that is exiting may still join a successor's root, to report its exit status.
         let exiting = self.host != 0 && self.ended.get(rank) == Some(&true);
         let objection = if version != warpwire_abi::VERSION {
             Some(differ("protocol version", warpwire_abi::VERSION as usize, version as usize))

@@ -1,4 +1,4 @@
-//! The bootstrap root's end of one link. It never waits, since all bootstrap roots of a process share a thread.
+//! The bootstrap root's end of one link. It never blocks, since all roots of a process share a thread.
 
 use std::collections::VecDeque;
 use std::net::TcpStream;
@@ -24,7 +24,7 @@ pub(super) struct Connection {
     pub(super) pending: Vec<u8>,
     pub(super) role: Role,
     pub(super) open: bool,
-    /// What the socket has yet to take, and how much it has of the first.
+    /// The frames that are not yet sent in full. `sent` counts the bytes of the first that are.
     outgoing: VecDeque<Arc<[u8]>>,
     sent: usize,
     /// While the socket is full: when to give up on it.

@@ -23,7 +23,7 @@ use crate::{OrCannot, Result};
 
 /// How long ranks have to answer a roll call.
 const ROLL_PATIENCE: Duration = Duration::from_millis(500);
-/// The most callers that are taken between two looks at all sockets.
+/// The most connections that are accepted between two polls of all sockets.
 const CALLERS_PER_TURN: usize = 16;
 
 struct Root {
@@ -43,10 +43,10 @@ struct Root {
     /// Ranks whose goodbye to an earlier bootstrap root may not have been repeated yet.
     resuming: Vec<bool>,
     probes: Probes,
-    /// The round under way, by rank, and when its most impatient member gives up.
+    /// The parts of the round under way, by rank. `deadline` is the earliest of their senders' deadlines.
     parts: BTreeMap<usize, Part>,
     deadline: Option<Instant>,
-    /// What has been announced in this turn.
+    /// The frames that have been announced since the last `publish`.
     unpublished: Vec<u8>,
     /// What ranks that join late must still hear.
     news: Vec<u8>,
@@ -56,13 +56,13 @@ struct Root {
     retiring: HashMap<u32, HashSet<usize>>,
 }
 
-/// Serves until every rank that joined has closed its link.
+/// Starts a bootstrap root on rank 0, which serves until every rank that joined has closed its link.
 pub(super) fn spawn(listener: TcpListener, size: usize, key: Key) -> Result<()> {
     ROOT_SERVERS.spawn(Root::new(listener, (0, size), key)?)
 }
 
-/// The same on rank `host`, after an earlier bootstrap root has ended. Only it and the ranks that are `awaited` are
-/// left, and those listen at these addresses.
+/// Starts a bootstrap root on rank `host`, after an earlier one has ended. Only `host` and the `awaited` ranks are
+/// left, and those listen at the given addresses.
 pub(super) fn succeed(
     listener: TcpListener,
     (host, size): (usize, usize),
@@ -165,7 +165,7 @@ impl Root {
         }
     }
 
-    /// Each with its rank.
+    /// The members' connections, each with its rank.
     fn members(&mut self) -> impl Iterator<Item = (usize, &mut Connection)> {
         self.connections.iter_mut().filter_map(|connection| match connection.role {
             Role::Member { rank } => Some((rank, connection)),
@@ -268,7 +268,7 @@ impl Root {
         }
     }
 
-    /// `rank` will send nothing more. If it has not departed yet, it does so like this.
+    /// Announces that `rank` will send nothing more. If it has not departed yet, it departs as `how` says.
     fn end(&mut self, rank: usize, how: DepartureKind) {
         self.depart(rank, None, how);
         if !std::mem::replace(&mut self.ended[rank], true) {
@@ -276,7 +276,8 @@ impl Root {
         }
     }
 
-    /// `rank` has ended between two bootstrap roots. Its goodbye may have been lost, so this counts as no failure.
+    /// Ends `rank`, which went while one bootstrap root was replacing another. Its goodbye may have been lost, so
+    /// this counts as no failure.
     fn write_off(&mut self, rank: usize) {
         self.joined[rank] = true;
         self.end(rank, DepartureKind::Left { after: None });
@@ -288,7 +289,7 @@ impl Root {
         }
     }
 
-    /// `rank` is done with one id, or with all.
+    /// Notes that `rank` is done with the id `only`, or with all, and announces the ids that no rank uses any more.
     fn release(&mut self, rank: usize, only: Option<u32>) {
         let free = self.retiring.extract_if(|id, users| {
             only.is_none_or(|only| only == *id) && users.remove(&rank) && users.is_empty()
@@ -309,7 +310,7 @@ impl Root {
         if self.joined.contains(&false) {
             self.news.extend_from_slice(&frames);
         }
-        // The host hears last, since its process, and so this task, may end as soon as it has.
+        // The root's own rank hears last, since its process, and so this task, may end as soon as it has.
         let (host, mut all_sent) = (self.host, true);
         let mut members: Vec<_> = self.members().collect();
         members.sort_by_key(|(rank, _)| *rank == host);

@@ -8,8 +8,8 @@ use rustix::event::{PollFd, PollFlags};
 
 use crate::line::start_connecting;
 
-/// Connections to the ranks' own listeners. The system queues them while the rank lives, and then
-/// refuses or resets them.
+/// Connections to the listeners that ranks keep for succession. The OS holds them in the backlog while the rank
+/// lives, and refuses or resets them once it has ended.
 #[derive(Default)]
 pub(super) struct Probes(BTreeMap<usize, TcpStream>);
 
