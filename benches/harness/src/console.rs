@@ -61,7 +61,7 @@ pub(crate) fn print_aside(text: &str) {
     let _ = io::stderr().write_all(text.as_bytes());
 }
 
-/// An error with its causes. One of the library's has its own in its message already.
+/// Formats an error with its causes. A `warpwire::Error` already has its own in its message.
 pub fn describe(error: &anyhow::Error) -> String {
     let ours = error.chain().position(<dyn std::error::Error>::is::<warpwire::Error>);
     let causes = error.chain().take(ours.map_or(usize::MAX, |at| at + 1));

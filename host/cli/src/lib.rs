@@ -59,7 +59,7 @@ fn run(args: impl Iterator<Item = OsString>) -> Result<u8> {
         Command::Bench(args) => bench::main(&args)?,
         Command::Doctor(args) => doctor::main(&args)?,
         Command::Params(args) => params::main(&args)?,
-        // SAFETY: no other thread exists yet.
+        // SAFETY: the caller guarantees that the process has no other thread, and none has been started since.
         Command::Run(args) => return unsafe { launcher::main(&args) },
     }
     Ok(0)

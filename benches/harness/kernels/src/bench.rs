@@ -3,8 +3,8 @@
 use warpwire_device::prelude::*;
 use warpwire_device::{Atomic, BulkBuffer, Pod, now_ns};
 
-/// Where a ping-pong is played: the first of its two signals, the rounds that have been played on them,
-/// and the one block that plays.
+/// The placement of a ping-pong: the first of its two signals, how many rounds have already run on them, and the
+/// one block that takes part.
 pub type Placement = [u64; 3];
 
 /// Rank 0 puts `message` into `inbox` on the last rank, which puts it back into `echo`, `rounds`
@@ -52,7 +52,7 @@ pub fn block_ping_pong(
     Ok(())
 }
 
-/// Whether this block plays. If so, the other ranks' players are there.
+/// Says whether this block takes part. If so, it first waits for the other ranks' blocks.
 #[inline(always)]
 fn meet(block: Block, comm: DevComm, placement: Placement) -> Result<bool> {
     if block.index() as u64 != placement[2] {
@@ -106,8 +106,8 @@ fn rally<T: Pod>(
     gin.flush(coop).map(|()| elapsed)
 }
 
-/// The floor under [`thread_ping_pong`]: each round is only a released word each way, with no payload.
-/// They are the first and the last of `flags`, and take the place of the placement's signals.
+/// Measures the hardware's floor under [`thread_ping_pong`]: each round is only a store-release each way, with no
+/// payload. The words are the first and the last of `flags`, and take the place of the placement's signals.
 #[kernel(max_threads = 32)]
 pub fn flag_ping_pong(
     block: Block,

@@ -42,7 +42,7 @@ pub fn rotate_and_scale_fp8(
     Ok(())
 }
 
-/// `input` gives an element of a local expert's row.
+/// Runs the stand-in experts. `input` gives an element of a local expert's row.
 #[inline(always)]
 fn apply(
     block: Block,

@@ -6,8 +6,8 @@ use warpwire_device::{E4m3, fma};
 /// Elements of FP8 that share a scale.
 const GROUP: usize = 128;
 
-/// Gives each row of `outputs` the weighted sum of what its local experts make of that of `rows`.
-/// Those are FP8 if there are `scales`, and otherwise BF16. This rank's experts start at `first`.
+/// Writes to each row of `outputs` the weighted sum of the local experts' results for that row of `rows`. Those are
+/// FP8 if there are `scales`, and otherwise BF16. This rank's experts start at `first`.
 #[kernel(never_waits)]
 pub fn weigh_experts(
     block: Block,

@@ -1,4 +1,4 @@
-//! The cost of the proxy's ring, and the floor under it.
+//! Kernels that measure the proxy's ring, and the hardware's least round trip between a kernel and the CPU.
 
 use warpwire_device::prelude::*;
 use warpwire_device::{Gin, now_ns};

@@ -23,9 +23,9 @@ pub mod op {
     pub const FLUSH: usize = 7;
     /// `Gin::wait`.
     pub const WAIT: usize = 8;
-    /// Waits for `value` ticks of the block's counter, and notes how many there are.
+    /// Waits for `value` ticks of the block's counter, and records the counter's value.
     pub const COUNT: usize = 9;
-    /// Notes the signal.
+    /// Records the signal's value.
     pub const READ: usize = 10;
     /// A barrier of the team `peer`, where 0 is the world, with the `len` contexts from `from`.
     pub const BARRIER: usize = 11;
@@ -43,7 +43,7 @@ pub mod flag {
     pub const DEFERRED: usize = 8;
     /// `Gin::released`.
     pub const RELEASED: usize = 16;
-    /// The leader makes the fence that [`RELEASED`] promises, first.
+    /// The group's leader first makes the release fence that [`RELEASED`] skips.
     pub const FENCED: usize = 32;
     /// `Sharing::Block`.
     pub const BLOCK_SHARED: usize = 64;
@@ -53,7 +53,7 @@ pub mod flag {
     pub const TICKS: usize = 256;
     /// Each warp puts a share, with the whole add and tick. Only the soak's kernel heeds it.
     pub const BY_WARPS: usize = 512;
-    /// The same for each thread, and for a get too.
+    /// Each thread puts or gets a share, as each warp does with [`BY_WARPS`].
     pub const BY_THREADS: usize = 1024;
 }
 
@@ -93,7 +93,8 @@ impl Instruction {
         if self.has(flag::DEFERRED) {
             gin = gin.deferred();
         }
-        // SAFETY: the models that write scripts set these flags only where their promises hold.
+        // SAFETY: the models that write scripts set `RELEASED` only where no store needs a further release fence,
+        // and the sharing flags only where no other block, or no other thread, uses the context.
         unsafe {
             if self.has(flag::RELEASED) {
                 gin = gin.released();
@@ -113,7 +114,7 @@ impl Instruction {
         if self.has(flag::WEAK) { signal.add(self.value).weak() } else { signal.add(self.value) }
     }
 
-    /// What follows a put.
+    /// The signal's add and the counter's tick that accompany a put, as the flags say.
     #[inline(always)]
     pub(super) fn then(
         self,

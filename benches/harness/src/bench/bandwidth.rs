@@ -10,7 +10,7 @@ use warpwire_harness_kernels::bench::{await_puts, block_puts, bulk_puts};
 use super::{Bench, Row, compare, random};
 use crate::timing::flying_start;
 
-/// Each case starts this much further into the source, so that none passes on what another left.
+/// Each case starts this much further into the source, so that an earlier case's bytes cannot pass its check.
 const SHIFT: usize = 4096;
 /// What a block gives the copy engine, if the GPU has that much.
 const BULK_BYTES: usize = 129 << 10;

@@ -6,8 +6,8 @@ use warpwire::{Algorithm, Bf16, Collectives, DType, Operand, ReduceOp, Route, Wi
 use super::{Bench, Row, compare};
 use crate::timing::{flying_start, slowest};
 
-/// Calls take this many inputs and outputs in turn. Staging has two banks, so with three a call cannot
-/// pass on what an earlier one left there.
+/// Calls rotate through this many inputs and outputs. Staging has two banks, so with three, stale data from an
+/// earlier call cannot pass the check.
 const SETS: usize = 3;
 /// Each input starts this many words after the last.
 const SHIFT: usize = 64;
@@ -101,7 +101,7 @@ fn measure(
 ) -> Result<(f64, u64)> {
     let Bench { comm, stream, .. } = bench;
     let words = case.bytes / 4;
-    // Enough that it hardly counts when each rank's host got round to starting them.
+    // Enough calls that the skew between the ranks' launches hardly counts.
     let direct = (0..comm.size()).all(|peer| comm.route(peer) == Some(Route::Direct));
     let worth = if direct { 1 << 30 } else { 4 << 20 };
     let calls =

@@ -20,6 +20,7 @@ pub(super) fn run(bench: &Bench<'_>) -> Result<Vec<Row>> {
     SIZES.into_iter().map(measure).collect()
 }
 
+/// A put with a signal that goes back and forth between rank 0 and the last rank.
 pub struct PingPong<'a> {
     comm: &'a Communicator,
     devcomm: DevComm,
@@ -34,7 +35,7 @@ pub struct PingPong<'a> {
 }
 
 impl<'a> PingPong<'a> {
-    /// Collective.
+    /// Collective: allocates the buffers and the devcomm for messages of `bytes`.
     pub fn new(comm: &'a Communicator, bytes: usize) -> Result<Self> {
         Ok(Self {
             comm,

@@ -24,6 +24,7 @@ use crate::ranks::{Flags, name_of};
 use crate::setup::Setup;
 use crate::{console, timing};
 
+/// The arguments of `warpwire bench`.
 #[derive(clap::Args)]
 #[command(args_conflicts_with_subcommands = true)]
 pub struct Args {
@@ -67,6 +68,7 @@ enum Benchmark {
     Floors,
 }
 
+/// Runs `warpwire bench`: the chosen benchmarks, the comparison or the soak, and prints the report.
 pub fn main(args: &Args) -> Result<()> {
     match &args.job {
         Some(Job::Compare(args)) => return compare::main(args),
@@ -150,7 +152,7 @@ fn progress_bar(comm: &Communicator) -> Result<ProgressBar> {
     Ok(bar.with_style(style).with_finish(ProgressFinish::AndClear))
 }
 
-/// The same on every rank that gives the same `seed`.
+/// Returns `len` random elements, which are the same on every rank that gives the same `seed`.
 fn random<T: Pod>(len: usize, seed: u64) -> Vec<T> {
     let mut data = bytemuck::zeroed_vec(len);
     fastrand::Rng::with_seed(seed).fill(bytemuck::cast_slice_mut(&mut data));

@@ -1,7 +1,7 @@
-//! Where ping-pongs are played.
+//! The placements of ping-pongs: which SM runs them, and at which addresses.
 //!
-//! On an H100 a round trip varies by half a microsecond with the SMs that play and with where in L2 the
-//! words lie. So launches take turns on many places, and each sample is the mean of several.
+//! On an H100 a round trip varies by half a microsecond with the SMs that take part and with where in L2 the words
+//! lie. So launches rotate through many placements, and each sample is the mean of several.
 
 use std::time::Duration;
 
@@ -22,13 +22,13 @@ const LAUNCHES: u64 = 8;
 
 pub(super) struct Placements {
     rank: usize,
-    /// The blocks that take turns.
+    /// How many blocks there are to rotate through.
     players: usize,
     launches: usize,
     played: [u64; PLACEMENTS],
 }
 
-/// One launch's place.
+/// The placement of one launch.
 pub(super) struct PlacedLaunch {
     /// The offset of its bytes in every buffer.
     pub(super) at: usize,
@@ -53,7 +53,8 @@ impl Placements {
     }
 }
 
-/// Collective: the microseconds of a round trip of `bytes`. `play` times that many rounds on the next placement.
+/// Collective: returns the microseconds of a round trip of `bytes`. `play` times a given number of rounds on the
+/// next placement.
 pub(super) fn round_trip(
     bench: &Bench<'_>,
     bytes: usize,

@@ -36,7 +36,7 @@ impl Accuracy {
     }
 }
 
-/// An expert has as many rows as it has `senders`.
+/// Checks that an expert has as many rows as it has `senders`.
 pub(super) fn count(expert: usize, senders: &[usize], count: i32) -> Result<()> {
     let expected = senders.len();
     ensure!(
@@ -46,7 +46,7 @@ pub(super) fn count(expert: usize, senders: &[usize], count: i32) -> Result<()> 
     Ok(())
 }
 
-/// An expert's `rows` are those of its `senders`, bit for bit, in any order.
+/// Checks that an expert's `rows` are those of its `senders`, bit for bit, in any order.
 pub(super) fn dispatched(
     tokens: &Tokens,
     expert: usize,
@@ -59,7 +59,7 @@ pub(super) fn dispatched(
     })
 }
 
-/// The same, for rows in any form. `row_of` gives a token's.
+/// Checks as [`dispatched`] does, for rows in any form. `row_of` gives a token's row.
 pub(super) fn same_rows<Row: Ord>(
     expert: usize,
     senders: &[usize],
@@ -77,7 +77,7 @@ pub(super) fn same_rows<Row: Ord>(
     Ok(())
 }
 
-/// `y` holds the combined rows of the tokens from `first` on.
+/// Checks `y`, which holds the combined rows of the tokens from `first` on, against the reference.
 pub(super) fn combined(
     tokens: &Tokens,
     experts: usize,

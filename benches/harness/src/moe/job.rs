@@ -9,7 +9,7 @@ use super::tokens::Sizes;
 use crate::setup::Setup;
 use crate::timing;
 
-/// A NaN, which no check passes.
+/// The NaN that fills results beforehand, so that an element which was never written fails its check.
 pub(super) const POISON: Bf16 = Bf16::from_bits(0x7fc0);
 
 /// How much is timed.
@@ -37,7 +37,7 @@ impl Pace {
 pub(super) struct Job<'a> {
     pub(super) comm: &'a Communicator,
     pub(super) sizes: Sizes,
-    /// This rank's.
+    /// The tokens of this rank.
     pub(super) tokens: Range<usize>,
     pub(super) stream: Stream,
 }

@@ -23,9 +23,10 @@ use self::workload::Workload;
 use crate::console;
 use crate::ranks::{Flags, Ranks, from_one_to, name_of};
 
-/// The library's limit on experts and on the hidden size.
+/// The most that the flags take for experts, the hidden size or SMs. The library has a lower limit on experts.
 const LARGEST: usize = 1 << 24;
 
+/// The arguments of `warpwire moe`.
 #[derive(clap::Args)]
 pub struct Args {
     /// Experts on all ranks together; expert e lives on rank e / ceil(E/R)
@@ -71,6 +72,7 @@ enum Dtype {
     Fp8,
 }
 
+/// Runs `warpwire moe`: checks and times the layer, writes `--output` if it is given, and prints the report.
 pub fn main(args: &Args) -> Result<()> {
     let ranks = args.flags.ranks(1)?;
     let (workload, output) = prepare(args, &ranks).map_err(|cause| ranks.withdraw(cause))?;

@@ -51,7 +51,7 @@ impl Output {
     }
 }
 
-/// The same for every name of a file.
+/// The device and inode of a file, which are the same under all its names.
 fn identity(path: &Path) -> Option<(u64, u64)> {
     fs::metadata(path).ok().map(|facts| (facts.dev(), facts.ino()))
 }

@@ -24,7 +24,7 @@ pub(super) struct Report {
     pub(super) dispatch: Timing,
     pub(super) combine: Timing,
     pub(super) dispatch_combine: Timing,
-    /// The same, with each send and each receive a kernel of its own.
+    /// The time of a dispatch and a combine, with each send and each receive a kernel of its own.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) in_phases: Option<Timing>,
     #[serde(flatten)]

@@ -12,7 +12,7 @@ pub(super) struct Workload {
     pub(super) sizes: Sizes,
     /// The tokens of a file, which are round 0.
     given: Option<Tokens>,
-    /// Each is made when it is first needed, by when it is known to fit in memory.
+    /// Each round's tokens are made on first use, after the check that they fit in memory.
     rounds: [OnceLock<Tokens>; MOST_SETS + 1],
 }
 

@@ -10,12 +10,12 @@ use rustix::process::{self, Pid, Signal};
 #[derive(Clone, Copy)]
 pub(super) struct Interruption {
     pub(super) signal: Signal,
-    /// It was typed, so the terminal has sent it to the ranks too.
+    /// It came from the keyboard, so the terminal has sent it to the ranks too.
     pub(super) typed: bool,
 }
 
 impl Interruption {
-    /// A typed one is queued, by which the receiver knows it.
+    /// Sends the signal to `to`. One from the keyboard goes by `sigqueue`, so that the receiver can tell.
     pub(super) fn pass_on(self, to: Pid) -> io::Result<()> {
         if !self.typed {
             return Ok(process::kill_process(to, self.signal)?);
@@ -54,9 +54,9 @@ impl Signals {
         }
     }
 
-    /// For a rank, between fork and exec.
+    /// Restores the original signal mask in a rank, between fork and exec.
     pub(super) fn unblock(&self) {
-        // SAFETY: the set is valid.
+        // SAFETY: `original_mask` is an initialised set, and the old mask is not asked for.
         unsafe {
             libc::sigprocmask(
                 libc::SIG_SETMASK,

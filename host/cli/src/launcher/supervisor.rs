@@ -23,7 +23,7 @@ pub(super) fn run(
     signals: Signals,
 ) -> Result<u8> {
     process::set_child_subreaper(Some(process::getpid())).context("cannot adopt orphans")?;
-    // This only ends a wait. The parent's pid then tells what has happened.
+    // This only wakes the wait for signals. The loop then finds out from the parent's pid what has happened.
     process::set_parent_process_death_signal(Some(Signal::CHILD))
         .context("cannot watch the launcher")?;
     let mut job = Job::default();
@@ -60,7 +60,7 @@ struct Job {
     running: HashMap<Pid, usize>,
     /// The exit code of the first failure.
     failure: Option<u8>,
-    /// The last signal that the ranks were sent. It is no news if they die of it.
+    /// The last signal that the ranks were sent. A rank that dies of it is not reported.
     sent: Option<Signal>,
 }
 
@@ -94,7 +94,7 @@ impl Job {
     fn interrupt(&mut self, Interruption { signal, typed }: Interruption) {
         self.fail(128 + signal.as_raw());
         if typed {
-            // A second one would interrupt the ranks' clean-up.
+            // A second signal would interrupt the ranks' clean-up.
             self.sent = Some(signal);
         } else {
             complain(format_args!("passing {} on to the ranks", name(signal.as_raw())));
@@ -102,7 +102,7 @@ impl Job {
         }
     }
 
-    /// Whether any process is left.
+    /// Reaps the children that have ended, and says whether any process is left.
     fn reap(&mut self) -> Result<bool> {
         loop {
             match process::wait(WaitOptions::NOHANG) {
@@ -132,7 +132,7 @@ impl Job {
         self.failure.get_or_insert(code as u8);
     }
 
-    /// To every descendant, since a wrapper script passes no signal on.
+    /// Sends `signal` to every descendant, since a wrapper script passes no signal on.
     fn send(&mut self, signal: Signal) {
         self.sent = Some(signal);
         let mut seen = HashSet::new();

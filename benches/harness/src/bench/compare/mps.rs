@@ -1,4 +1,4 @@
-//! MPS, without which processes that share a GPU take turns.
+//! Runs CUDA's MPS, without which processes that share a GPU are time-sliced.
 
 use std::io::Write;
 use std::process::{Command, Stdio};

@@ -46,7 +46,7 @@ pub(super) struct Collective<'a> {
 }
 
 impl<'a> Collective<'a> {
-    /// Collective. The staging is small, so that long calls go round it.
+    /// Collective. The staging is small, so that long calls wrap around it.
     pub(super) fn new(comm: &'a Communicator, longest: usize, rng: &mut Rng) -> Result<Self> {
         let mut builder = Collectives::builder().staging_bytes(comm.size() << rng.u32(17..20));
         if rng.bool() {
@@ -69,7 +69,7 @@ impl<'a> Collective<'a> {
         let (me, ranks, rng) = (self.arena.comm.rank(), self.arena.comm.size(), &mut plan.rng);
         let (kind, dtype) = (KINDS[rng.usize(..KINDS.len())], DTYPES[rng.usize(..DTYPES.len())]);
         let op = [ReduceOp::Sum, ReduceOp::Sum, ReduceOp::Min, ReduceOp::Max][rng.usize(..4)];
-        // For sends, `root` is how many places on they go.
+        // For sends, `root` is the distance from sender to receiver.
         let (root, size) = (rng.usize(..ranks), dtype.size());
         let (outputs, inputs) = match kind {
             Kind::ReduceScatter | Kind::Scatter => (1, ranks),

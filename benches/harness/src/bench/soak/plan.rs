@@ -92,7 +92,7 @@ impl<'a> SoakPlan<'a> {
         &mut self.after[rank][part.side as usize][part.bytes.clone()]
     }
 
-    /// The same for all ranks.
+    /// What `part` of each rank holds after the calls so far.
     pub(super) fn all_hold(&mut self, part: &Part) -> Vec<Vec<u8>> {
         (0..self.after.len()).map(|rank| self.holds(rank, part).to_vec()).collect()
     }

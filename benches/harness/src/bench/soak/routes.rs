@@ -9,7 +9,7 @@ use warpwire::{Builder, Communicator, ErrorKind, Rendezvous, Route, SettingSourc
 
 use crate::ranks::{Flags, gather};
 
-/// Far less than the default, so that it is gone round often, and is all resident after the warm-up.
+/// Far less than the default, so that the staging wraps around often, and is all resident after the warm-up.
 const STAGING_BYTES: usize = 1 << 20;
 
 /// A way to connect the ranks.

@@ -41,7 +41,7 @@ impl<'a> Streamed<'a> {
         plan.run()
     }
 
-    /// Each rank's bytes go to the rank some places on. That copies them as soon as it may.
+    /// Adds a put from each rank to the rank some places on, which copies the bytes as soon as it may.
     fn add<'p>(&'p self, plan: &mut SoakPlan<'p>, len: usize) -> Result<()> {
         let (me, ranks, rma) = (self.arena.comm.rank(), self.arena.comm.size(), &self.rma);
         let (kind, shift) = (KINDS[plan.rng.usize(..KINDS.len())], plan.rng.usize(..ranks));

@@ -88,7 +88,7 @@ impl<'a> Rank<'a> {
         let mut hosts = vec![0; prefill.hosts()];
         (0..comm.size()).filter_map(|rank| prefill.host_of(rank)).for_each(|host| hosts[host] += 1);
 
-        // Ranks begin at different rounds, so that these are made side by side.
+        // Ranks begin at different rounds, so that they generate the rounds' tokens in parallel.
         let rounds = (0..rounds).map(|turn| (turn + comm.rank()) % rounds);
         let mine = rounds.map(|round| arrivals(&prefill, workload.round(round)).len());
         let rows =
@@ -234,8 +234,8 @@ impl<'a> Rank<'a> {
         Ok(())
     }
 
-    /// Collective: a token went once to each other host, and once to each other rank. Only a gateway
-    /// that has no use for it adds a step.
+    /// Collective: checks that each token was sent once to each other host and once to each other rank that needs
+    /// it. Only a gateway that does not need the token itself adds a hop.
     fn check_traffic(&self, tokens: &Tokens, rows: usize, sent: [u64; 2]) -> Result<Moved> {
         let (job, me) = (&self.job, self.job.comm.rank());
         let host_of = |expert| self.prefill.host_of(expert / job.sizes.experts_per_rank());

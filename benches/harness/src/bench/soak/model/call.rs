@@ -5,7 +5,7 @@ use fastrand::Rng;
 use super::script::{Instruction, flag, op};
 use super::{GUARD, Shape};
 
-/// Some are there more than once, to be more likely.
+/// The operations to choose from. Some are listed more than once, to be more likely.
 const OPS: [usize; 14] = {
     use op::*;
     [

@@ -78,7 +78,8 @@ struct Access {
 }
 
 impl Access {
-    /// A signal guarantees the target of a put, and a flush for any other side of a transfer.
+    /// Whether this is the write at a put's target, which a signal completes. A flush completes any other side of a
+    /// transfer.
     fn is_delivery(&self) -> bool {
         self.writes && matches!(self.call.op, op::PUT | op::PUT_VALUE)
     }
