@@ -14,8 +14,11 @@ use crate::route::{gdaki, ring};
 use crate::wait::{self, Watch};
 use crate::{Atomic, Coop, DevComm, Gin, Ordering, Peer, Result, Scope, Team, fence};
 
-/// One group's use of a barrier among the ranks of a team. The barrier's state lives in the
-/// devcomm, so sessions can be made and dropped freely, across kernels too.
+/// One group's handle on a barrier among the ranks of a team, made by [`DevComm::barrier`].
+///
+/// It corresponds to NCCL's `ncclLsaBarrierSession` and `ncclGinBarrierSession`, and works on any mix of direct
+/// and network peers. The barrier's state lives in the devcomm, so sessions can be made and dropped freely,
+/// across kernels too.
 #[derive(Clone, Copy)]
 pub struct BarrierSession<C> {
     comm: DevComm,
@@ -26,11 +29,15 @@ pub struct BarrierSession<C> {
     contexts: (u32, u32),
 }
 
-/// A group that has arrived at a barrier, and has yet to wait for the others.
+/// A group's arrival at a barrier, returned by [`BarrierSession::arrive`]. The group has yet to wait for the
+/// other ranks.
 #[must_use = "wait before this barrier is used again"]
 pub struct Arrival<C>(BarrierSession<C>);
 
-/// A barrier among all ranks that goes by direct and rail steps: only one rank of each host uses the
+/// A two-level barrier among all ranks, like NCCL's `ncclBarrierSession`. [`DevComm::hybrid_barrier`] makes
+/// one.
+///
+/// It synchronises within each direct team and then along one rail, so only one rank of each host uses the
 /// network. It makes earlier direct stores visible, and promises nothing about puts.
 #[derive(Clone, Copy)]
 pub struct HybridBarrier<C> {
@@ -43,10 +50,13 @@ impl<C: Coop> BarrierSession<C> {
         Self { comm, coop, team, index, contexts: (0, comm.header.contexts) }
     }
 
-    /// Covers only the puts on these contexts, instead of all. Each context costs a message to every
-    /// network peer; with none, the barrier is *relaxed* and costs one. All members name the same.
+    /// Returns a session that makes visible only the puts on this range of contexts, instead of on all. Every
+    /// member must name the same range.
     ///
-    /// Stops the thread if the devcomm lacks one of them.
+    /// Each context costs a message to every network peer. With an empty range the barrier is *relaxed*, like
+    /// NCCL's `ncclGinFenceLevel::None`: it covers no puts, and costs one message.
+    ///
+    /// Stops the thread if the range is inverted or the devcomm lacks one of its contexts.
     #[inline(always)]
     #[track_caller]
     #[must_use]
@@ -62,15 +72,23 @@ impl<C: Coop> BarrierSession<C> {
         Self { contexts: (start as u32, end as u32), ..self }
     }
 
-    /// Waits for the groups of all members. Their earlier direct stores, and their puts to this rank,
-    /// are then visible.
+    /// Waits until every member's group has reached the barrier. Their earlier direct stores, and their puts to
+    /// this rank on the covered contexts, are then visible.
+    ///
+    /// Like NCCL's `ncclGinBarrierSession::sync` and NVSHMEM's `nvshmem_barrier`.
+    ///
+    /// # Errors
+    /// A [wait fault](crate::Fault#wait-faults) if a member does not arrive. Its message names the missing
+    /// ranks.
     #[inline(always)]
     #[track_caller]
     pub fn sync(self) -> Result<()> {
         self.arrive().wait()
     }
 
-    /// The first half of [`sync`](Self::sync), so that the group can work while the others come.
+    /// Tells the other members that this group has reached the barrier, without waiting for them, like NCCL's
+    /// `ncclLsaBarrierSession::arrive`. The group can do other work before it calls [`Arrival::wait`], which
+    /// also returns any fault of this call.
     #[inline(always)]
     #[track_caller]
     pub fn arrive(self) -> Arrival<C> {
@@ -89,7 +107,8 @@ impl<C: Coop> BarrierSession<C> {
         Arrival(self)
     }
 
-    /// A rank that reaches itself through the proxy has to wait for its own puts too.
+    /// Returns 0 if this rank must also signal and wait for itself, and otherwise 1. A rank that reaches itself
+    /// through the proxy has to wait for its own puts too.
     #[inline(always)]
     fn first_other(self) -> usize {
         usize::from(!self.comm.network || self.comm.header.proxy.direct_span != 0)
@@ -159,7 +178,12 @@ impl<C: Coop> BarrierSession<C> {
 }
 
 impl<C: Coop> Arrival<C> {
-    /// The second half of [`BarrierSession::sync`].
+    /// Waits until every member has arrived, with the guarantees of [`BarrierSession::sync`]. Like NCCL's
+    /// `ncclLsaBarrierSession::wait`.
+    ///
+    /// # Errors
+    /// A [wait fault](crate::Fault#wait-faults) if a member does not arrive. Its message names the missing
+    /// ranks.
     #[inline(always)]
     #[track_caller]
     pub fn wait(self) -> Result<()> {
@@ -194,7 +218,11 @@ impl<C: Coop> HybridBarrier<C> {
         Self { direct: BarrierSession { team, contexts: (0, 0), ..direct } }
     }
 
-    /// Waits for the groups of all ranks.
+    /// Waits until every rank's group has reached the barrier, like NCCL's `ncclBarrierSession::sync` and
+    /// NVSHMEM's `nvshmem_team_sync`.
+    ///
+    /// # Errors
+    /// A [wait fault](crate::Fault#wait-faults) if a rank does not arrive.
     #[inline(always)]
     #[track_caller]
     pub fn sync(self) -> Result<()> {

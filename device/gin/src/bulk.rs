@@ -13,26 +13,27 @@ use crate::{
     Span,
 };
 
-/// The bytes of its memory that a [`BulkBuffer`] keeps for itself: none.
+/// The number of bytes of its memory that a [`BulkBuffer`] reserves for its own state, which is zero.
 pub const BULK_OVERHEAD: usize = 0;
 
-/// The smallest buffer.
+/// The size of the smallest buffer.
 const LEAST_BYTES: usize = 128;
 
 /// The parts of the buffer that a long copy keeps in flight. Each has a barrier.
 const STAGES: usize = BULK_BARRIERS;
 
-/// Shared memory that the SM's copy engine (TMA) fills and empties while the threads do other work.
+/// A buffer in shared memory that the SM's copy engine (TMA) fills and empties while the threads do other work.
+/// It wraps PTX's `cp.async.bulk`; NCCL's device API has no equivalent.
 ///
-/// It belongs to one group, whose threads make each call together. Any copy is right, but the engine
-/// takes only those whose address and size are multiples of 16 bytes, and only from sm_90 on. The
+/// It belongs to one group, whose threads make each call together. Copies of any size and alignment work, but
+/// the engine takes only those whose address and size are multiples of 16 bytes, and only from sm_90 on. The
 /// group's threads do the others themselves.
 ///
 /// The emulator finishes each copy as late as it may, so that a missing [`wait`](Self::wait) or
 /// [`flush`](Self::flush) gives wrong data. A load that outlasts the devcomm's deadline stops the thread.
 ///
-/// A block can have 64 at once. The barriers on which they wait lie where no [`Span`] reaches, in 2 KiB
-/// of shared memory that a kernel with bulk buffers has besides what its launch asks for.
+/// A block can have 64 buffers at once. Their `mbarrier`s lie where no [`Span`] reaches, in 2 KiB of shared
+/// memory that a kernel with bulk buffers has besides what its launch asks for.
 ///
 /// ```
 /// use warpwire_device::{BulkBuffer, prelude::*};
@@ -51,8 +52,8 @@ const STAGES: usize = BULK_BARRIERS;
 pub struct BulkBuffer<C: Coop> {
     coop: C,
     data: Span<u8>,
-    /// Bit `i` is the parity of barrier `i`'s current phase. Above those is the number of the buffer's
-    /// barriers among the block's, which saves a register. Only the leader's counts.
+    /// Bit `i` is the parity of barrier `i`'s current phase. The bits above hold the index of the buffer's set
+    /// of barriers in the block, which saves a register. Only the leader's value is used.
     barriers: u32,
     /// The engine has a load that nobody has waited for.
     in_engine: bool,
@@ -61,9 +62,10 @@ pub struct BulkBuffer<C: Coop> {
 }
 
 impl<C: Coop> BulkBuffer<C> {
-    /// Gives `coop` a buffer in `memory`, which is fastest if aligned to 128 bytes. Stops the thread
-    /// unless that is shared memory, aligned to 16 bytes, and at least 128 bytes long, or if the
-    /// block has too many buffers.
+    /// Creates a buffer for `coop` in `memory`, which is fastest if aligned to 128 bytes.
+    ///
+    /// Stops the thread unless `memory` is shared memory, aligned to 16 bytes and at least 128 bytes long, or
+    /// if the block already has 64 buffers.
     #[inline(always)]
     #[track_caller]
     pub fn new(coop: C, memory: Span<u8>) -> Self {
@@ -79,7 +81,7 @@ impl<C: Coop> BulkBuffer<C> {
         Self { coop, data: memory, barriers, in_engine: false, ordered: false }
     }
 
-    /// The buffer's bytes. Touch them only after a [`wait`](Self::wait), and before the next load or
+    /// Returns the buffer's bytes. Access them only after a [`wait`](Self::wait), and before the next load or
     /// store.
     #[inline(always)]
     pub fn data(&self) -> Span<u8> {
@@ -136,8 +138,8 @@ impl<C: Coop> BulkBuffer<C> {
         }
     }
 
-    /// Waits for all copies. The stores are then like the group's own: it can read them, and a later
-    /// signal or barrier guarantees them.
+    /// Waits for all of the buffer's copies to complete. Its stores then count as the group's own: the group
+    /// can read them, and a later signal or barrier makes them visible to peers.
     #[inline(always)]
     #[track_caller]
     pub fn flush(&mut self) {
@@ -146,8 +148,8 @@ impl<C: Coop> BulkBuffer<C> {
         self.coop.sync();
     }
 
-    /// Copies `from`, of any length, to `to`, and flushes. One thread keeps the whole buffer in
-    /// flight. Stops the thread if the lengths differ.
+    /// Copies `from`, of any length, to `to` through the buffer, and then flushes. One thread drives the copy,
+    /// and keeps the whole buffer in flight. Stops the thread if the lengths differ.
     #[inline(always)]
     #[track_caller]
     pub fn copy<T: Pod>(&mut self, to: Span<T>, from: Span<T>) {
@@ -164,8 +166,8 @@ impl<C: Coop> BulkBuffer<C> {
         self.flush();
     }
 
-    /// For a group that has just synchronised. The engine is another proxy, which only a fence puts
-    /// behind ordinary accesses.
+    /// Orders the engine's next accesses after those of a group that has just synchronised. The engine is PTX's
+    /// async proxy, which only a proxy fence orders with ordinary accesses.
     #[inline(always)]
     fn order_engine(&mut self) {
         if !core::mem::replace(&mut self.ordered, true) && self.coop.is_leader() {
@@ -251,7 +253,7 @@ impl<C: Coop> BulkBuffer<C> {
     }
 }
 
-/// Waits for the engine, which must be done with the memory before anything else has it.
+/// Waits for the engine's copies to end, so that the memory can be reused.
 impl<C: Coop> Drop for BulkBuffer<C> {
     #[inline(always)]
     fn drop(&mut self) {
@@ -268,8 +270,12 @@ impl<C: Coop> Drop for BulkBuffer<C> {
 }
 
 impl Gin {
-    /// A [`put`](Self::put) by the group of `buffer`. To a direct peer it is a
-    /// [`copy`](BulkBuffer::copy), so a single thread can move as much as a block otherwise would.
+    /// Does a [`put`](Self::put) with the group of `buffer`. To a direct peer the data moves by
+    /// [`BulkBuffer::copy`], so a single thread can move as much as a block otherwise would. NCCL has no
+    /// equivalent.
+    ///
+    /// # Errors
+    /// The same as for [`put`](Self::put).
     #[inline(always)]
     #[track_caller]
     pub fn put_bulk<T: Pod>(
@@ -304,7 +310,7 @@ fn taken() -> Atomic<u64> {
     unsafe { Atomic::new(bulk::taken(), Scope::Block) }
 }
 
-/// Opens barriers that no other buffer of the block has, and gives their number.
+/// Claims and initialises a set of barriers that no other buffer of the block has, and returns its index.
 #[inline(always)]
 #[track_caller]
 fn open_barriers() -> u32 {
@@ -323,7 +329,7 @@ fn open_barriers() -> u32 {
         }
     }
     for stage in 0..STAGES {
-        // SAFETY: the bit has made them this thread's.
+        // SAFETY: setting the bit in `taken` gave this thread these barriers, and their last owner closed them.
         unsafe { bulk::open(bulk::barrier(number, stage)) };
     }
     number
@@ -348,7 +354,8 @@ fn by_threads(coop: impl Coop, to: Span<u8>, from: Span<u8>) {
     share(to, from, coop.thread_rank(), coop.size());
 }
 
-/// Takes and gives the time of the first call, or zero. Past the deadline it stops the thread.
+/// Stops the thread if a load has outlasted the deadline. `started` is zero on the first call, and after that
+/// the result of the previous one.
 #[cold]
 #[inline(never)]
 #[track_caller]

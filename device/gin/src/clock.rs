@@ -11,12 +11,12 @@ use warpwire_simt::{ON_GPU, thread};
 
 use crate::{Atomic, DevComm, Ordering, Scope};
 
-/// Of all the threads that read the clock, one looks at host memory in this time.
+/// At most one thread reads the host's running time, which is in host memory, in each period of this length.
 const LOOK_EVERY_NS: u64 = 1 << 22;
 /// The emulator orders every access. It would take a release for progress, and so not sleep in a long wait.
 const RELEASE: Ordering = if ON_GPU { Ordering::Release } else { Ordering::Relaxed };
 
-/// How long a wait has lasted. `started` is zero at first, and belongs to this function.
+/// Returns how long a wait has lasted. The caller starts `started` at zero, and leaves it to this function.
 #[inline(always)]
 pub(crate) fn waited_ns(started: &mut u64) -> u64 {
     let now = running_ns();
@@ -40,7 +40,7 @@ fn running_ns() -> u64 {
         let host = unsafe { Atomic::<u64>::global(at, Scope::System) }.load(Ordering::Relaxed);
         let before = word(offset_of!(Clock, host)).fetch_max(host, Ordering::Relaxed);
         if before < host {
-            // If nobody has looked for long, the host guarantees the time in between.
+            // If no thread has read the host's time for long, count what the host says it ran in between.
             let most =
                 ceiling.load(Ordering::Acquire) + (host - before).saturating_sub(LONGEST_GAP_NS);
             let real = thread::now_ns();

@@ -16,7 +16,8 @@ use crate::{
     Scope, Signal, Team, Thread, fault,
 };
 
-/// The launch's device communicator: its teams, contexts, signals, counters and barriers.
+/// The device communicator (*devcomm*) of a launch, like NCCL's `ncclDevComm`. It gives a kernel its teams,
+/// contexts, signals, counters and barriers.
 #[derive(Clone, Copy)]
 pub struct DevComm {
     pub(crate) header: CommHeader,
@@ -47,8 +48,8 @@ impl DevComm {
         Self { header, network, gdaki, _here: PhantomData }
     }
 
-    /// The launch's devcomm, for functions that are not inlined. They belong to the proxy route,
-    /// or do not care.
+    /// Returns the launch's devcomm, for functions that are not inlined. It claims the proxy route, so the
+    /// caller must be on that route or not depend on the route.
     #[inline(always)]
     pub(crate) fn current() -> Self {
         // SAFETY: `enter` made the resource block the context, and that starts with the header.
@@ -56,8 +57,8 @@ impl DevComm {
         Self::new(header, Routes::Proxy)
     }
 
-    /// The same devcomm with another deadline, for the waits of every context and barrier that is
-    /// made from the result.
+    /// Returns this devcomm with `timeout` as its deadline. That applies to the waits of every context and
+    /// barrier that is made from the result, like the `timeoutCycles` argument of NCCL's waits.
     #[inline(always)]
     #[must_use]
     pub fn with_timeout(self, timeout: Duration) -> Self {
@@ -69,13 +70,14 @@ impl DevComm {
         Self { header: CommHeader { timeout_ns, ..self.header }, ..self }
     }
 
-    /// All ranks.
+    /// Returns the team of all ranks, like `ncclTeamWorld` and `NVSHMEM_TEAM_WORLD`.
     #[inline(always)]
     pub fn world(self) -> Team {
         Team::world(self.header.rank, self.header.size)
     }
 
-    /// The ranks whose windows this rank can load from and store to, itself included.
+    /// Returns the *direct team*: the ranks whose windows this rank can load from and store to, itself
+    /// included. Like `ncclTeamLsa` and `NVSHMEM_TEAM_SHARED`.
     #[inline(always)]
     pub fn direct(self) -> Team {
         let CommHeader { resources, layout, direct, rank, .. } = self.header;
@@ -86,15 +88,20 @@ impl DevComm {
         Team::listed(resources + u64::from(layout.direct), direct, rank, BarrierKind::Direct)
     }
 
-    /// The ranks that have this rank's position in their own direct team. Where hosts are uneven,
-    /// some hosts have no member.
+    /// Returns the *rail*: the ranks that have this rank's position in their own direct team. Like
+    /// `ncclTeamRail` and `NVSHMEMX_TEAM_SAME_MYPE_NODE`.
+    ///
+    /// If hosts have different numbers of ranks, some hosts may have no member.
     #[inline(always)]
     pub fn rail(self) -> Team {
         let CommHeader { resources, layout, rail, rank, .. } = self.header;
         Team::listed(resources + u64::from(layout.rail), rail, rank, BarrierKind::Rail)
     }
 
-    /// Context `index`, through which to put, get and signal.
+    /// Returns context `index`, through which to put, get and signal. Like constructing an `ncclGin`.
+    ///
+    /// # Errors
+    /// Faults if `index` is not below the devcomm's number of contexts.
     #[inline(always)]
     #[track_caller]
     pub fn gin(self, index: usize) -> Result<Gin> {
@@ -102,7 +109,11 @@ impl DevComm {
         Ok(Gin::new(self, reserved(index, self.header.contexts, message)?))
     }
 
-    /// Signal `index`.
+    /// Returns the devcomm's signal `index`, which corresponds to an `ncclGinSignal_t`. All contexts share the
+    /// same signals, whereas NCCL has a set for each.
+    ///
+    /// # Errors
+    /// Faults if `index` is not below the devcomm's number of signals.
     #[inline(always)]
     #[track_caller]
     pub fn signal(self, index: usize) -> Result<Signal> {
@@ -110,7 +121,10 @@ impl DevComm {
         Ok(Signal::indexed(self, reserved(index, self.header.signals, message)?))
     }
 
-    /// Counter `index`.
+    /// Returns the devcomm's counter `index`, which corresponds to an `ncclGinCounter_t`.
+    ///
+    /// # Errors
+    /// Faults if `index` is not below the devcomm's number of counters.
     #[inline(always)]
     #[track_caller]
     pub fn counter(self, index: usize) -> Result<Counter> {
@@ -118,9 +132,14 @@ impl DevComm {
         Ok(Counter::new(self, reserved(index, self.header.counters, message)?))
     }
 
-    /// A session on barrier `index` among `team`, of which this rank is a member. Every member uses
-    /// the same index, and groups that run at the same time use different ones. The world, the direct
-    /// team and the rail each have their own set, which their strided teams share.
+    /// Returns a session on barrier `index` among `team`, like constructing an `ncclLsaBarrierSession` or an
+    /// `ncclGinBarrierSession`.
+    ///
+    /// Every member uses the same index, and groups that run at the same time use different ones. The world,
+    /// the direct team and the rail each have their own set of barriers, which their strided teams share.
+    ///
+    /// # Errors
+    /// Faults if `index` is not below the devcomm's number of barriers, or if this rank is not in `team`.
     #[inline(always)]
     #[track_caller]
     pub fn barrier<C: Coop>(self, coop: C, team: Team, index: usize) -> Result<BarrierSession<C>> {
@@ -132,16 +151,21 @@ impl DevComm {
         Ok(BarrierSession::new(self, coop, team, index))
     }
 
-    /// A session on hybrid barrier `index`. It shares nothing with the other barriers of that index.
+    /// Returns a session on hybrid barrier `index`, like constructing an `ncclBarrierSession`. It shares no
+    /// state with the other barriers of that index.
+    ///
+    /// # Errors
+    /// Faults if `index` is not below the devcomm's number of barriers.
     #[inline(always)]
     #[track_caller]
     pub fn hybrid_barrier<C: Coop>(self, coop: C, index: usize) -> Result<HybridBarrier<C>> {
         self.barrier(coop, self.direct(), index).map(HybridBarrier::new)
     }
 
-    /// Delivers some of what has arrived from the network, and says whether there was any.
+    /// Copies some of the data that has arrived from the network into its windows, and returns whether there
+    /// was any. With GDAKI it rings the block's deferred doorbell instead. NCCL has no equivalent.
     ///
-    /// Every wait does this, and so does a progress kernel kernel whenever there is an SM for it. Call it
+    /// Every wait does this, and so does warpwire's progress kernel whenever there is an SM for it. Call it
     /// only in a kernel that fills the GPU and computes for long without waiting.
     #[inline(always)]
     pub fn progress(self, coop: impl Coop) -> bool {
@@ -149,9 +173,15 @@ impl DevComm {
         receive_ring::serve(self, coop)
     }
 
-    /// Polls `ready` on the calling thread until it gives a value, under the deadline of every
-    /// other wait. Use it in place of a bare loop around an atomic load. `what` is the fault's
-    /// message, such as "waiting for the queue to drain".
+    /// Polls `ready` on the calling thread until it returns `Some`, and returns that value.
+    ///
+    /// Use it in place of a bare loop around an atomic load, since it has the same deadline as every other
+    /// wait. The nearest equivalent is NVSHMEM's `nvshmem_uint64_wait_until`, which takes a comparison instead
+    /// of a closure.
+    ///
+    /// # Errors
+    /// A [wait fault](crate::Fault#wait-faults), with `what` as its message, such as "waiting for the queue to
+    /// drain". The failure of any peer ends the wait.
     #[inline(always)]
     #[track_caller]
     pub fn wait_until<T>(
@@ -199,7 +229,7 @@ impl DevComm {
     }
 }
 
-/// `index`, if it is below `count`. The message takes those two.
+/// Returns `index` if it is below `count`, and otherwise faults with `message`, formatted with those two.
 #[inline(always)]
 #[track_caller]
 fn reserved(index: usize, count: u32, message: &'static str) -> Result<u32> {

@@ -8,17 +8,39 @@ use warpwire_simt::thread;
 
 use crate::{Atomic, DevComm, Ordering, Scope, fence};
 
-/// Proof that a fault has been recorded and the devcomm poisoned. Pass it up with `?`; the host
-/// has the explanation.
+/// The error of every device call. It shows that a fault has been recorded for the host and that the devcomm is
+/// *poisoned*: no later launch runs on it.
+///
+/// It carries no details. Pass it up with `?`, and the host gets an error with the message, the source line,
+/// the block and the thread. The nearest equivalent is an `ncclResult_t` other than `ncclSuccess`.
+///
+/// Where a call's documentation says that it *faults* on a bad argument, or *stops the thread*, the host sees
+/// `ErrorKind::Kernel`. So it does after `fault!` or a panic.
+///
+/// # Wait faults
+/// Any call that waits, whether for a signal, a counter, a flush, other ranks or room in a queue, can fail in
+/// these ways:
+///
+/// | The host's `ErrorKind` | Cause |
+/// |---|---|
+/// | `Timeout` | The deadline passed. |
+/// | `Aborted` | The host aborted, or an earlier fault poisoned the devcomm. |
+/// | `PeerFailed` | A peer that the wait depends on faulted, aborted, died or left, or did not answer a get. |
+/// | `System` | On the GDAKI route, the NIC completed a request with an error. |
+///
+/// Collective calls that transfer, wait or reduce also fail once any thread of the block has faulted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Fault;
 
-/// The result of a device call.
+/// The result of a device call, whose error is always a [`Fault`].
 pub type Result<T> = core::result::Result<T, Fault>;
 
-/// Records a fault of the kernel's own, and gives the [`Fault`] to return. The message takes up to
-/// four integers, each as a plain `{}`.
+/// Records a fault with the kernel's own message, poisons the devcomm, and evaluates to the [`Fault`] to
+/// return. The message takes up to four integers, each as a plain `{}`.
+///
+/// The host sees `ErrorKind::Kernel`. Use it where CUDA code would `assert` or `__trap`; unlike those, it
+/// leaves the CUDA context usable.
 ///
 /// ```
 /// # use warpwire_device::prelude::*;

@@ -1,19 +1,19 @@
-//! 8-bit and 16-bit floats, and the arithmetic that `core` lacks. Both machines give the same bits.
+//! 8-bit and 16-bit floats, and the arithmetic that `core` lacks. The GPU and the emulator give the same bits.
 
 use bytemuck::{Pod, Zeroable};
 use warpwire_simt::float;
 
-/// What every float has that is a transparent `$bits` with a `to_f32`.
+/// Defines the methods common to every float type that wraps a `$bits` and has a `to_f32`.
 macro_rules! bits {
     ($float:ident, $bits:ty) => {
         impl $float {
-            /// The value with these bits.
+            /// Returns the value with this bit pattern.
             #[inline(always)]
             pub const fn from_bits(bits: $bits) -> Self {
                 Self(bits)
             }
 
-            /// The value's bits.
+            /// Returns the value's bit pattern.
             #[inline(always)]
             pub const fn to_bits(self) -> $bits {
                 self.0
@@ -28,8 +28,8 @@ macro_rules! bits {
     };
 }
 
-/// A 16-bit float with the exponent range of `f32`. It has the layout of `half::bf16` and of
-/// PyTorch's `bfloat16`. `==` compares bits.
+/// A 16-bit float with the exponent range of `f32`. It has the layout of CUDA's `__nv_bfloat16`, `half::bf16`
+/// and PyTorch's `bfloat16`. `==` compares bits.
 #[repr(transparent)]
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
 pub struct Bf16(u16);
@@ -37,32 +37,33 @@ pub struct Bf16(u16);
 bits!(Bf16, u16);
 
 impl Bf16 {
-    /// Rounds to nearest, ties to even.
+    /// Converts from `f32`, rounding to nearest with ties to even, like `__float2bfloat16_rn`.
     #[inline(always)]
     pub fn from_f32(value: f32) -> Self {
         Self(float::pack_bf16(value, 0.0) as u16)
     }
 
-    /// Exact.
+    /// Converts to `f32` exactly, like `__bfloat162float`.
     #[inline(always)]
     pub const fn to_f32(self) -> f32 {
         f32::from_bits((self.0 as u32) << 16)
     }
 
-    /// Rounds two values into one word, in memory order, with one instruction on a GPU.
+    /// Rounds two values and packs them into one word in memory order, like `__floats2bfloat162_rn`. It is one
+    /// instruction on a GPU.
     #[inline(always)]
     pub fn pack([first, second]: [f32; 2]) -> u32 {
         float::pack_bf16(first, second)
     }
 
-    /// The two values of a word, in memory order.
+    /// Returns the two values that are packed in `word`, in memory order, like `__bfloat1622float2`.
     #[inline(always)]
     pub const fn unpack(word: u32) -> [f32; 2] {
         [f32::from_bits(word << 16), f32::from_bits(word & 0xffff_0000)]
     }
 }
 
-/// An IEEE 754 half-precision float. It has the layout of `half::f16` and of PyTorch's `float16`.
+/// An IEEE 754 half-precision float. It has the layout of CUDA's `__half`, `half::f16` and PyTorch's `float16`.
 /// `==` compares bits.
 #[repr(transparent)]
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
@@ -71,21 +72,22 @@ pub struct F16(u16);
 bits!(F16, u16);
 
 impl F16 {
-    /// Rounds to nearest, ties to even. A NaN loses its sign and payload.
+    /// Converts from `f32`, rounding to nearest with ties to even, like `__float2half_rn`. A NaN loses its sign
+    /// and payload.
     #[inline(always)]
     pub fn from_f32(value: f32) -> Self {
         Self(float::narrow_f16(value))
     }
 
-    /// Exact, except that a NaN may lose its sign and payload.
+    /// Converts to `f32`, like `__half2float`. It is exact, except that a NaN may lose its sign and payload.
     #[inline(always)]
     pub fn to_f32(self) -> f32 {
         float::widen_f16(self.0)
     }
 }
 
-/// An FP8 with four bits of exponent and three of mantissa, and no infinity. It has the layout of
-/// PyTorch's `float8_e4m3fn`. `==` compares bits.
+/// An FP8 with four bits of exponent and three of mantissa, and no infinity. It has the layout of CUDA's
+/// `__nv_fp8_e4m3` and PyTorch's `float8_e4m3fn`. `==` compares bits.
 #[repr(transparent)]
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
 pub struct E4m3(u8);
@@ -96,26 +98,26 @@ impl E4m3 {
     /// The largest value, 448.
     pub const MAX: Self = Self(0x7e);
 
-    /// Rounds to nearest, ties to even. What is too large, infinity included, becomes
-    /// [`MAX`](Self::MAX) with its sign. A NaN loses its sign.
+    /// Converts from `f32`, rounding to nearest with ties to even, like PTX's `cvt.rn.satfinite`. A value that
+    /// is too large, infinity included, becomes [`MAX`](Self::MAX) with its sign. A NaN loses its sign.
     #[inline(always)]
     pub fn from_f32(value: f32) -> Self {
         Self(float::pack_e4m3(value, 0.0) as u8)
     }
 
-    /// Exact, except that a NaN may lose its sign.
+    /// Converts to `f32`. It is exact, except that a NaN may lose its sign.
     #[inline(always)]
     pub fn to_f32(self) -> f32 {
         float::unpack_e4m3(self.0.into())[0]
     }
 
-    /// Rounds four values into one word, in memory order, with two instructions on an H100.
+    /// Rounds four values and packs them into one word, in memory order. It is two instructions on an H100.
     #[inline(always)]
     pub fn pack([a, b, c, d]: [f32; 4]) -> u32 {
         u32::from(float::pack_e4m3(a, b)) | u32::from(float::pack_e4m3(c, d)) << 16
     }
 
-    /// The four values of a word, in memory order.
+    /// Returns the four values that are packed in `word`, in memory order.
     #[inline(always)]
     pub fn unpack(word: u32) -> [f32; 4] {
         let ([a, b], [c, d]) =
@@ -124,13 +126,13 @@ impl E4m3 {
     }
 }
 
-/// The square root, correctly rounded.
+/// Returns the correctly rounded square root of `value`, like CUDA's `__fsqrt_rn`.
 #[inline(always)]
 pub fn sqrt(value: f32) -> f32 {
     float::sqrt(value)
 }
 
-/// `a * b + c`, rounded once. Rust never fuses the two by itself.
+/// Returns `a * b + c`, rounded once, like CUDA's `fmaf`. Rust never fuses the two operations by itself.
 #[inline(always)]
 pub fn fma(a: f32, b: f32, c: f32) -> f32 {
     float::fma(a, b, c)

@@ -1,5 +1,5 @@
-//! Notes operations and waits for the inspector, above the routes. While that is off, each costs two
-//! uniform branches on a kernel parameter.
+//! Records operations and waits for the inspector, on every route. While that is off, each costs two uniform
+//! branches on a kernel parameter.
 
 use core::mem::offset_of;
 use core::panic::Location;
@@ -9,7 +9,7 @@ use warpwire_simt::thread;
 
 use crate::{Atomic, Coop, DevComm, Gin, Notify, Ordering, Peer, Scope};
 
-/// An act that has begun.
+/// An operation or a wait that has begun, to be recorded when it ends.
 #[derive(Clone, Copy)]
 #[must_use = "end it"]
 pub(crate) struct TraceSpan {
@@ -50,19 +50,19 @@ impl TraceSpan {
         Self { deed: begun.deed.with(Deed::SIGNALS, then.split().0.is_some()), ..begun }
     }
 
-    /// A number that is no rank stands for none.
+    /// Sets the peer. A number that is not a rank means that there is none.
     #[inline(always)]
     pub(crate) fn towards(self, peer: u32) -> Self {
         Self { peer, ..self }
     }
 
-    /// For a failure that has not been raised as a fault.
+    /// Marks a failure that has not been raised as a fault.
     #[inline(always)]
     pub(crate) fn failed(self, failed: bool) -> Self {
         Self { deed: self.deed.with(Deed::FAILED, failed), ..self }
     }
 
-    /// The leader notes it. Gives `outcome` back.
+    /// Records the span from the group's leader, and returns `outcome` unchanged.
     #[inline(always)]
     pub(crate) fn end<T>(self, coop: impl Coop, outcome: T) -> T {
         if self.on {

@@ -1,5 +1,6 @@
-//! The device API of warpwire. Kernels written with it call put, get and signal themselves, and
-//! run unchanged on an NVIDIA GPU or on the CPU emulator.
+//! The device API of warpwire. Kernels written with it call put, get and signal themselves, and run unchanged
+//! on an NVIDIA GPU or on the CPU emulator. It corresponds to NCCL's device API (`nccl_device.h`) and to
+//! NVSHMEM's device calls.
 //!
 //! ```
 //! use warpwire_device::prelude::*;
@@ -19,12 +20,14 @@
 //! }
 //! ```
 //!
-//! A method that takes a [`Coop`] is collective: every thread of that group calls it, with the same
-//! arguments, and all get the same result.
+//! A method that takes a [`Coop`] is collective: every thread of that group calls it, with the same arguments,
+//! and all get the same result. The group's first thread is its *leader*. A *direct peer* is a rank whose
+//! windows this rank can load from and store to (a member of NCCL's LSA team); any other is a *network peer*.
+//! Sizes and offsets count elements, not bytes.
 //!
 //! Safe code cannot write out of bounds, and every wait for a signal, a peer or a queue has a deadline.
-//! A failed call records a [`Fault`] for the host and returns it. A bad index, like a panic, records one
-//! and *stops the thread*.
+//! A failed call records a [`Fault`] for the host and returns it. A bad index, like a panic, records one and
+//! *stops the thread*: the thread exits at once, and the CUDA context stays usable.
 //!
 //! Two mistakes can still hang a kernel with no report. One is a loop of your own that never ends, such
 //! as a spin on a load: use [`DevComm::wait_until`]. The other, on a GPU, is threads of one group at
@@ -75,7 +78,7 @@ pub use reduce::{Reducible, Reduction, Spans, reduce_copy};
 pub use team::{Peer, Team};
 pub use warpwire_simt::Scope;
 
-/// Makes a function a kernel, and gives the host a launcher of the same name.
+/// Turns a function into a kernel, like CUDA's `__global__`, and gives the host a launcher of the same name.
 ///
 /// The function takes a [`Block`], a [`DevComm`] and then its own parameters, and returns
 /// [`Result<()>`]. The launcher takes those own parameters and returns a `warpwire::Call`. Kernels
@@ -84,11 +87,14 @@ pub use warpwire_simt::Scope;
 /// | Option | Meaning |
 /// |---|---|
 /// | `max_threads = N` | The largest block; 1,024 by default. A smaller one leaves each thread more registers. |
-/// | `barriers_per_block = N` | Refuse a launch unless the devcomm has `N` barriers for each block. |
-/// | `signals_per_block = N` | The same for signals. |
-/// | `never_waits` | No block waits for another block or rank, so the grid may exceed what can be resident. A block that does wait for one that has yet to start times out. |
+/// | `barriers_per_block = N` | Refuses a launch unless the devcomm has `N` barriers for each block. |
+/// | `signals_per_block = N` | Refuses a launch unless the devcomm has `N` signals for each block. |
+/// | `never_waits` | Declares that no block waits for another block or rank, so not all need be resident at once. |
 ///
-/// The launcher of an `unsafe fn` is unsafe too, and its caller answers for every launch of the call.
+/// In a `never_waits` kernel, a block that does wait for one that has yet to start times out.
+///
+/// The launcher of an `unsafe fn` is unsafe too: its caller must meet the function's safety conditions at every
+/// launch of the call.
 ///
 /// The crate does not compile if a `cfg` lays a kernel's parameters out differently for the host and
 /// for the GPU, whose build never has `debug_assertions`.
@@ -96,8 +102,8 @@ pub use warpwire_macros::kernel;
 
 /// Lets a kernel take a struct, whose fields are any types that a kernel can take.
 ///
-/// The struct is `#[repr(C)]` and `Copy`. The host gets a twin, with `Arg` at the end of its name,
-/// and fills each field as it would pass that parameter:
+/// The struct must be `#[repr(C)]` and `Copy`. The host gets a matching struct, with `Arg` at the end of its
+/// name, and fills each field as it would pass that parameter:
 ///
 /// ```
 /// use warpwire_device::prelude::*;
@@ -114,7 +120,7 @@ pub use warpwire_macros::kernel;
 /// ```
 pub use warpwire_macros::Param;
 
-/// What most kernels need.
+/// Re-exports the names that most kernels need.
 pub mod prelude {
     pub use crate::{
         Bf16, Block, Coop, DevComm, Ordering, Param, Part, Peer, Result, Scope, Span, Team, Vec16,
@@ -122,7 +128,8 @@ pub mod prelude {
     };
 }
 
-/// Nanoseconds on a monotonic clock that the threads of one rank share.
+/// Returns the time in nanoseconds on a monotonic clock that the threads of one rank share. On a GPU this is
+/// PTX's `%globaltimer`.
 #[inline(always)]
 pub fn now_ns() -> u64 {
     warpwire_simt::thread::now_ns()

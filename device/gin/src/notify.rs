@@ -11,7 +11,8 @@ use crate::memory::Table;
 use crate::sealed::Sealed;
 use crate::{Atomic, DevComm, NotSend, Ordering, Peer, Scope, View, wait};
 
-/// A 64-bit count on each rank that peers add to. It starts at zero and wraps around.
+/// A 64-bit count on each rank that peers add to, like NCCL's `ncclGinSignal_t` or an NVSHMEM signal word. It
+/// starts at zero and wraps around. Peers cannot set it: there is no `NVSHMEM_SIGNAL_SET`.
 ///
 /// It is one of the devcomm's ([`DevComm::signal`]), or lies in a window ([`View::signal`]).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,7 +25,8 @@ pub struct Signal {
     index: Option<u32>,
 }
 
-/// Room for a [`Signal`] in a window. Zeroed, it is a signal of value zero; its layout is private.
+/// The element type of a window that holds [`Signal`]s. A zeroed cell is a signal of value zero. Its layout is
+/// private.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug)]
 pub struct SignalCell(SignalWords);
@@ -34,14 +36,16 @@ unsafe impl Zeroable for SignalCell {}
 // SAFETY: as above.
 unsafe impl Pod for SignalCell {}
 
-/// A 64-bit count of this rank's puts whose sources can be reused. It starts at zero.
+/// A 64-bit count of this rank's puts whose sources can be reused, like NCCL's `ncclGinCounter_t`. It starts at
+/// zero, and counts only the puts that are given its [`tick`](Self::tick).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Counter {
     pub(crate) index: u32,
     pub(crate) local: Words,
 }
 
-/// Asks a put to add to a signal on its peer once the data is visible there.
+/// A request that a put add to a signal on its peer once the data is visible there, like NCCL's
+/// `ncclGin_SignalAdd`. [`Signal::add`] makes one.
 #[derive(Clone, Copy, Debug)]
 #[must_use = "pass this to a put, or to Gin::signal"]
 pub struct SignalAdd {
@@ -50,7 +54,8 @@ pub struct SignalAdd {
     weak: bool,
 }
 
-/// Asks a put to add one to a local counter once its source can be reused.
+/// A request that a put add one to a local counter once its source can be reused, like NCCL's
+/// `ncclGin_CounterInc`. [`Counter::tick`] makes one.
 #[derive(Clone, Copy, Debug)]
 #[must_use = "pass this to a put"]
 pub struct CounterTick(pub(crate) Counter);
@@ -98,10 +103,10 @@ impl Words {
         direct.wrapping_add(proxy)
     }
 
-    /// A short wait for direct peers alone. Gives the value, if that reaches `least` meanwhile.
+    /// Polls briefly for direct peers' adds only. Returns the value, if that reaches `least` meanwhile.
     #[inline(always)]
     pub(crate) fn spin(self, least: u64) -> Option<u64> {
-        // The assembler makes each turn of a polling loop yield, which delays the way out of it.
+        // The assembler makes each iteration of a polling loop yield, which delays the way out of it.
         const IN_A_ROW: u32 = if thread::QUICK_POLLS < 8 { thread::QUICK_POLLS } else { 8 };
         let mut turns = thread::QUICK_POLLS / IN_A_ROW;
         loop {
@@ -138,7 +143,8 @@ impl Signal {
         Self { table: comm.table(), offset: offset as usize, local, index: Some(index) }
     }
 
-    /// The request to add `value`.
+    /// Returns a request to add `value` to this signal on a peer, like NCCL's `ncclGin_SignalAdd`. Nothing
+    /// happens until it is passed to a put or to [`Gin::signal`](crate::Gin::signal).
     #[inline(always)]
     #[expect(clippy::should_implement_trait, reason = "this makes a request, not a sum")]
     pub fn add(self, value: u64) -> SignalAdd {
@@ -147,7 +153,9 @@ impl Signal {
 }
 
 impl View<SignalCell> {
-    /// The signal in element `index`. It can be used with any devcomm of the window's communicator.
+    /// Returns the signal in element `index`, which corresponds to the window and offset of NCCL's
+    /// `ncclGin_VASignalAdd`. It can be used with any devcomm of the window's communicator.
+    ///
     /// Stops the thread if `index` is out of bounds.
     #[inline(always)]
     #[track_caller]
@@ -163,8 +171,8 @@ impl View<SignalCell> {
 }
 
 impl SignalAdd {
-    /// Makes it a *weak* signal, which implies only its own put. The route may then deliver it
-    /// before earlier puts and signals.
+    /// Returns this request as a *weak* signal, like NCCL's `ncclGin_WeakSignalAdd`. That covers only its own
+    /// put, so the route may deliver it before earlier puts and signals.
     #[inline(always)]
     pub fn weak(self) -> Self {
         Self { weak: true, ..self }
@@ -205,7 +213,8 @@ impl Counter {
         }
     }
 
-    /// The request to add one.
+    /// Returns a request to add one to this counter, like NCCL's `ncclGin_CounterInc`. Nothing happens until it
+    /// is passed to a put.
     #[inline(always)]
     pub fn tick(self) -> CounterTick {
         CounterTick(self)
@@ -220,8 +229,10 @@ impl CounterTick {
     }
 }
 
-/// What follows a put: `()`, a [`SignalAdd`], a [`CounterTick`], or a pair of the two. With a pair of
-/// options, a kernel chooses as it runs.
+/// The notifications that follow a put: `()` for none, a [`SignalAdd`], a [`CounterTick`], or a pair of the
+/// two. With a pair of `Option`s, a kernel chooses at run time.
+///
+/// It stands for both the `remoteAction` and the `localAction` of NCCL's `ncclGin::put`.
 pub trait Notify: Copy + Sealed {
     #[doc(hidden)]
     fn split(self) -> (Option<SignalAdd>, Option<CounterTick>);
@@ -248,7 +259,7 @@ notify! {
     (Option<SignalAdd>, Option<CounterTick>): |either| either;
 }
 
-/// A [`Signal`] or a [`Counter`].
+/// A count that a kernel can read, reset or wait for: a [`Signal`] or a [`Counter`].
 pub trait Waitable: Copy + Sealed {
     /// Whether peers add to it.
     #[doc(hidden)]

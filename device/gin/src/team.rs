@@ -8,8 +8,8 @@ use warpwire_simt::mem;
 
 use crate::{NotSend, Result, fault};
 
-/// A rank to communicate with, which may be this one. Only a [`Team`] makes one, so it is always in
-/// range.
+/// A rank to communicate with, which may be this one. It stands for NCCL's pair of a team and a peer index, or
+/// NVSHMEM's PE number. Only a [`Team`] makes one, so it is always in range.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Peer(pub(crate) u32, NotSend);
 
@@ -26,14 +26,14 @@ impl Peer {
         Self(rank, PhantomData)
     }
 
-    /// Its rank in the world.
+    /// Returns the peer's rank in the world, like `ncclTeamRankToWorld`.
     #[inline(always)]
     pub fn rank(self) -> usize {
         self.0 as usize
     }
 }
 
-/// Some ranks, in ascending order. There is at least one.
+/// A set of one or more ranks in ascending order, like NCCL's `ncclTeam` and NVSHMEM's `nvshmem_team_t`.
 #[derive(Clone, Copy, Debug)]
 pub struct Team {
     /// Member `i` is entry `first + i * stride` of this list of `u32` ranks, or, where the address
@@ -68,19 +68,22 @@ impl Team {
         }
     }
 
-    /// How many members there are.
+    /// Returns the number of members, like `nvshmem_team_n_pes`.
     #[inline(always)]
     pub fn size(self) -> usize {
         self.size as usize
     }
 
-    /// This rank, whether or not it is a member.
+    /// Returns this rank as a peer, whether or not it is a member.
     #[inline(always)]
     pub fn me(self) -> Peer {
         self.me
     }
 
-    /// The member at `index`.
+    /// Returns the member at position `index`, like `ncclTeamRankToWorld` and `nvshmem_team_translate_pe`.
+    ///
+    /// # Errors
+    /// Faults if `index` is not below the team's size.
     #[inline(always)]
     #[track_caller]
     pub fn peer(self, index: usize) -> Result<Peer> {
@@ -90,21 +93,22 @@ impl Team {
         Ok(self.member(index as u32))
     }
 
-    /// Every member once, starting with this rank, so that ranks do not all turn to the same peer
-    /// at the same moment.
+    /// Returns every member once. It starts with this rank, or with the first member if this rank is not one,
+    /// so that ranks do not all send to the same peer at the same moment.
     #[inline(always)]
     pub fn peers(self) -> impl ExactSizeIterator<Item = Peer> + Clone {
         (0..self.size).map(move |steps| self.after(steps))
     }
 
-    /// The member `steps` places after this rank, around the ring; before it if negative. A rank
-    /// that is no member counts from the first.
+    /// Returns the member `steps` positions after this rank, wrapping around; before it if `steps` is negative.
+    /// A rank that is not a member counts from the first member.
     #[inline(always)]
     pub fn neighbour(self, steps: i32) -> Peer {
         self.after(steps.rem_euclid(self.size.cast_signed().max(1)).cast_unsigned())
     }
 
-    /// The position of `peer`, if it is a member.
+    /// Returns the position of `peer` in the team, or `None` if it is not a member. Like `ncclTeamRankToTeam`,
+    /// and for this rank `nvshmem_team_my_pe`.
     #[inline(always)]
     pub fn index_of(self, peer: Peer) -> Option<usize> {
         let index = if peer == self.me {
@@ -117,8 +121,11 @@ impl Team {
         index.map(|index| index as usize)
     }
 
-    /// The `size` members at positions `first`, `first + stride` and so on. This rank need not be
-    /// among them.
+    /// Returns the team of the `size` members at positions `first`, `first + stride` and so on. This rank need
+    /// not be among them. Like `nvshmem_team_split_strided`, but it involves no other rank.
+    ///
+    /// # Errors
+    /// Faults if `size` or `stride` is zero, or if the last position is past the end of this team.
     #[inline(always)]
     #[track_caller]
     pub fn strided(self, first: usize, stride: usize, size: usize) -> Result<Team> {

@@ -9,15 +9,15 @@ use crate::fault::{self, Fault};
 use crate::route::{gdaki, receive_ring};
 use crate::{Atomic, Coop, DevComm, Ordering, Peer, Scope, clock};
 
-/// A look at host memory costs a GPU microseconds, so short waits take none.
+/// A read of host memory costs a GPU microseconds, so waits shorter than this make none.
 const QUIET_NS: u64 = 200_000;
-/// The host hears of waits that take this long.
+/// Waits that take this long are reported to the host.
 const LONG_NS: u64 = 1_000_000_000;
-/// Long waits share one look in this time, until it finds something. Reads of one word in host memory
-/// take turns, so a thousand waiters of their own would hold up all that crosses PCIe.
+/// Long waits share one read of the host's status in each such period, until it shows a failure. Reads of one
+/// word in host memory are serialised, so a thousand waiters that each read it would hold up all PCIe traffic.
 const LOOK_EVERY_NS: u64 = 1 << 15;
 
-/// When all other ranks have left, a wait that knows no peer gives this rank's own threads this long.
+/// Once all other ranks have left, a wait that names no peer gives this rank's own threads this long to end it.
 const ALONE_NS: u64 = 1_000_000_000;
 
 /// Whose failure or leaving ends a wait.
@@ -35,7 +35,7 @@ impl Watch {
         Self(peer.0)
     }
 
-    /// Says, for the report of a fault, whether such a wait has been given up.
+    /// Records, for the host's report of a fault, whether a wait for this peer has given up.
     #[inline(always)]
     pub(crate) fn note_given_up(self, comm: DevComm, given_up: bool) {
         let whom = match self {
@@ -99,11 +99,11 @@ impl Patience {
     }
 }
 
-/// Each thread of `coop` calls its `pending` until that says `None`, or there is a reason to give
-/// up. Otherwise it says whom the thread is waiting for.
+/// Polls `pending` on each thread of `coop` until it returns `None`, or there is a reason to give up. While the
+/// thread still has to wait, `pending` returns the peer that it is waiting for.
 ///
-/// Where the receive ring needs serving, the whole group does so meanwhile, and stays until all its threads
-/// are done. Elsewhere a thread returns as soon as it is.
+/// If there is a receive ring, the whole group serves it meanwhile, and stays until all its threads are done.
+/// Otherwise each thread returns as soon as it is done.
 #[inline(always)]
 #[track_caller]
 pub(crate) fn until(
@@ -112,7 +112,7 @@ pub(crate) fn until(
     mut pending: impl FnMut() -> Option<Watch>,
 ) -> Result<(), Interrupt> {
     let mut patience = Patience::new(comm.header.timeout_ns);
-    // Polls go on for a little after bad news, since the peer may have done its part first.
+    // Polling goes on briefly after a failure, since the peer may have sent its signal before it failed.
     let mut interrupt = None;
     gdaki::release(comm);
     // This loop is kept apart because its length adds to every direct latency.

@@ -1,4 +1,4 @@
-//! The largest group and the smallest.
+//! The largest group, a block, and the smallest, a thread.
 
 use core::marker::PhantomData;
 
@@ -9,11 +9,11 @@ use super::{Coop, NotSend, Part};
 use crate::SharedMemory;
 use crate::sealed::Sealed;
 
-/// The calling thread's block.
+/// The calling thread's block as a group, like NCCL's `ncclCoopCta` and NVSHMEM's suffix `_block`.
 #[derive(Clone, Copy, Debug)]
 pub struct Block(NotSend);
 
-/// The calling thread alone.
+/// The calling thread as a group of one, like NCCL's `ncclCoopThread`.
 #[derive(Clone, Copy, Debug)]
 pub struct Thread(NotSend);
 
@@ -30,13 +30,15 @@ impl Block {
         Self(PhantomData)
     }
 
-    /// The calling thread.
+    /// Returns the calling thread as a group of one.
     #[inline(always)]
     pub fn thread(self) -> Thread {
         Thread::new()
     }
 
-    /// All the shared memory that the launch asked for. It starts with arbitrary contents.
+    /// Returns an allocator over all the dynamic shared memory that the launch asked for, which is CUDA's
+    /// `extern __shared__` array. The memory starts with arbitrary contents, and each call starts again at its
+    /// first byte.
     #[inline(always)]
     pub fn shared_memory(self) -> SharedMemory {
         SharedMemory::new()

@@ -14,33 +14,36 @@ pub use warp_group::WarpGroup;
 use crate::NotSend;
 use crate::sealed::Sealed;
 
-/// A group of threads within a block.
+/// A group of threads within a block that make a call together, like the `Coop` argument of NCCL's device API
+/// or one of CUDA's cooperative groups.
 ///
-/// All its threads reach each [`sync`](Self::sync) or vote at the same line. The emulator reports
-/// those that do not. Once a thread of the block has faulted, nobody waits for it any longer.
+/// All its threads must reach each [`sync`](Self::sync) or vote at the same source line. The emulator reports
+/// those that do not. Once a thread of the block has faulted, the others no longer wait for it.
 pub trait Coop: Copy + Sealed {
-    /// The calling thread's position in the group.
+    /// Returns the calling thread's position in the group, like `thread_rank()` in CUDA's cooperative groups.
     fn thread_rank(self) -> usize;
 
-    /// How many threads the group has.
+    /// Returns the number of threads in the group.
     fn size(self) -> usize;
 
-    /// Waits for the whole group. What each thread stored before is visible to all after.
+    /// Waits for the whole group, like `__syncthreads` or `__syncwarp`. What each thread stored before the call
+    /// is visible to all after it.
     #[track_caller]
     fn sync(self);
 
-    /// Like [`sync`](Self::sync), and says whether every thread voted true.
+    /// Synchronises the group and returns whether every thread voted true, like `__syncthreads_and`.
     #[track_caller]
     fn all(self, vote: bool) -> bool;
 
-    /// Like [`sync`](Self::sync), and says whether any thread voted true.
+    /// Synchronises the group and returns whether any thread voted true, like `__syncthreads_or`.
     #[inline(always)]
     #[track_caller]
     fn any(self, vote: bool) -> bool {
         !self.all(!vote)
     }
 
-    /// Like [`sync`](Self::sync), and gives every thread the leader's `value`, of up to 8 bytes.
+    /// Synchronises the group and returns the leader's `value` to every thread, like NCCL's `ncclCoopBcast`.
+    /// `T` can have up to 8 bytes.
     #[inline(always)]
     #[track_caller]
     fn broadcast<T: Pod>(self, value: T) -> T {
@@ -60,13 +63,14 @@ pub trait Coop: Copy + Sealed {
         value
     }
 
-    /// Whether the calling thread is the group's first.
+    /// Returns whether the calling thread is the group's leader, which is its first thread.
     #[inline(always)]
     fn is_leader(self) -> bool {
         self.thread_rank() == 0
     }
 
-    /// The indices below `count` that fall to the calling thread when they are dealt out in turn.
+    /// Returns the calling thread's indices below `count`: its [`thread_rank`](Self::thread_rank), and then
+    /// steps of the group's [`size`](Self::size). This is CUDA's block-stride loop, for any group.
     #[inline(always)]
     fn each(self, count: usize) -> impl Iterator<Item = usize> {
         Dealt { next: self.thread_rank(), step: self.size(), count }
@@ -76,14 +80,14 @@ pub trait Coop: Copy + Sealed {
 /// A group that is one of several equal parts: a block of the grid, or a warp, tile or thread of
 /// the block.
 pub trait Part: Coop {
-    /// Which part this is.
+    /// Returns this part's index: `blockIdx.x` for a block, and otherwise its position in the block.
     fn index(self) -> usize;
 
-    /// How many parts there are.
+    /// Returns the number of parts: `gridDim.x` for a block, and otherwise how many the block has.
     fn count(self) -> usize;
 
-    /// The indices below `count` that fall to this part when they are dealt out in turn. All its
-    /// threads get the same ones.
+    /// Returns this part's indices below `count`: its [`index`](Self::index), and then steps of the number of
+    /// parts. All its threads get the same ones. For a block, this is a grid-stride loop over blocks.
     #[inline(always)]
     fn deal(self, count: usize) -> impl Iterator<Item = usize> {
         Dealt { next: self.index(), step: self.count(), count }

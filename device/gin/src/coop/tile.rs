@@ -8,21 +8,23 @@ use warpwire_simt::{WARP_SIZE, thread, warp};
 use super::{Block, Coop, NotSend, Part};
 use crate::sealed::Sealed;
 
-/// `N` neighbouring lanes of a warp, where `N` is a power of two.
+/// A group of `N` neighbouring lanes of a warp, where `N` is a power of two. Like NCCL's `ncclCoopTile` and
+/// CUDA's `thread_block_tile`.
 #[derive(Clone, Copy, Debug)]
 pub struct Tile<const N: usize>(NotSend);
 
-/// The calling thread's warp.
+/// The calling thread's warp as a group, like NCCL's `ncclCoopWarp` and NVSHMEM's suffix `_warp`.
 pub type Warp = Tile<32>;
 
 impl Block {
-    /// The calling thread's warp.
+    /// Returns the calling thread's warp.
     #[inline(always)]
     pub fn warp(self) -> Warp {
         self.tile()
     }
 
-    /// The calling thread's tile.
+    /// Returns the calling thread's tile of `N` lanes, like CUDA's `tiled_partition`. `N` must be a power of
+    /// two up to 32, or the call does not compile.
     #[inline(always)]
     pub fn tile<const N: usize>(self) -> Tile<N> {
         const { assert!(N.is_power_of_two() && N <= 32, "a tile is a power of two, up to 32") };
@@ -42,21 +44,23 @@ impl<const N: usize> Tile<N> {
         (u32::MAX >> (32 - N)) << self.first()
     }
 
-    /// Bit `i` is the vote of the tile's thread `i`.
+    /// Returns a mask in which bit `i` is the vote of the tile's thread `i`, like `__ballot_sync`.
     #[inline(always)]
     #[track_caller]
     pub fn ballot(self, vote: bool) -> u32 {
         (warp::ballot(self.mask(), vote) & self.mask()) >> self.first()
     }
 
-    /// Bit `i` says whether the tile's thread `i` passed the same `value` as the caller.
+    /// Returns a mask in which bit `i` is set if the tile's thread `i` passed the same `value` as the caller,
+    /// like `__match_any_sync`.
     #[inline(always)]
     #[track_caller]
     pub fn matching(self, value: u32) -> u32 {
         (warp::match_any(self.mask(), value) & self.mask()) >> self.first()
     }
 
-    /// The `value` that the tile's thread `source` passed. `source` wraps around the tile.
+    /// Returns the `value` that the tile's thread `source` passed, like `__shfl_sync`. `source` is taken modulo
+    /// `N`.
     #[inline(always)]
     #[track_caller]
     pub fn shuffle<T: Pod>(self, mut value: T, source: usize) -> T {

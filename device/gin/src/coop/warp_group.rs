@@ -11,8 +11,10 @@ use crate::sealed::Sealed;
 use crate::wait::Interrupt;
 use crate::{DevComm, clock};
 
-/// Consecutive warps that meet at a named barrier. They wait there for at most twice the devcomm's
-/// deadline, even if one of them has a longer one of its own.
+/// A group of consecutive warps that synchronise at a named barrier, like NCCL's `ncclCoopWarpSpan`.
+///
+/// A thread waits there for at most twice the devcomm's deadline, even if another warp is in a wait with a
+/// longer one. It then records a timeout and stops.
 #[derive(Clone, Copy, Debug)]
 pub struct WarpGroup {
     barrier: u32,
@@ -22,8 +24,10 @@ pub struct WarpGroup {
 }
 
 impl Block {
-    /// The group of `warps`, for a thread that is in it. It meets at named barrier `barrier`, from 0
-    /// to 15, which no other group of warps may use until the whole block has synchronised.
+    /// Returns the group of the block's `warps`, or `None` if the calling thread is not in it.
+    ///
+    /// The group synchronises at named barrier `barrier`, from 0 to 15, which no other group of warps may use
+    /// until the whole block has synchronised.
     ///
     /// Stops the thread if the barrier or the warps do not exist.
     #[inline(always)]

@@ -11,19 +11,28 @@ use crate::route::{gdaki, receive_ring, ring};
 use crate::wait::{self, Watch};
 use crate::{Coop, Gin, NotSend, Result};
 
-/// Stands for the operations that a group had begun when it called [`Gin::flush_async`].
+/// A flush in progress, like NCCL's `ncclGinRequest_t`. It covers the operations that a group had begun when it
+/// called [`Gin::flush_async`].
 #[derive(Clone, Copy, Debug)]
 #[must_use = "test the ticket, or wait for it"]
 pub struct Ticket {
     context: u32,
-    /// A slot of the proxy's ring, where only the leader's counts; or the number of a GDAKI flush.
+    /// On the proxy route, a slot of the ring, which only the leader's ticket has. With GDAKI, the flush's
+    /// number.
     mark: u64,
     _here: NotSend,
 }
 
 impl Gin {
-    /// Waits until the group's earlier sources can be reused and its gets can be read. It promises
-    /// nothing about what peers see.
+    /// Waits until the sources of the group's earlier puts on this context can be reused, and the results of
+    /// its gets can be read.
+    ///
+    /// Like NCCL's `ncclGin::flush`. Unlike `nvshmem_quiet`, it does not mean that a peer can see the data: use
+    /// a signal or a barrier for that.
+    ///
+    /// # Errors
+    /// A [wait fault](crate::Fault#wait-faults) if the operations do not complete, or if a peer fails to answer
+    /// a get.
     #[inline(always)]
     #[track_caller]
     pub fn flush(self, coop: impl Coop) -> Result<()> {
@@ -36,7 +45,10 @@ impl Gin {
         self.wait_flushed(coop, self.flush_async(coop))
     }
 
-    /// Begins a [`flush`](Self::flush) without waiting. The same group tests or awaits the ticket.
+    /// Begins a [`flush`](Self::flush) without waiting for it, and returns a ticket that the same group passes
+    /// to [`is_flushed`](Self::is_flushed) or [`wait_flushed`](Self::wait_flushed).
+    ///
+    /// Like NCCL's `ncclGin::flushAsync`, but it covers every peer.
     #[inline(always)]
     #[track_caller]
     pub fn flush_async(self, coop: impl Coop) -> Ticket {
@@ -51,7 +63,12 @@ impl Gin {
         Ticket { context: self.context, mark, _here: PhantomData }
     }
 
-    /// Whether the flush of `ticket` is over. It never waits, but it does help transfers along.
+    /// Returns whether the flush of `ticket` has completed. It does not wait for that, but it does make
+    /// progress on transfers. NCCL has no equivalent.
+    ///
+    /// # Errors
+    /// Fails if a thread of the block has faulted. With GDAKI, it also faults if the NIC has failed a request
+    /// or a peer has not answered a get.
     #[inline(always)]
     #[track_caller]
     pub fn is_flushed(self, coop: impl Coop, ticket: Ticket) -> Result<bool> {
@@ -63,7 +80,10 @@ impl Gin {
         outcome_of(coop.all(!block_faulted())).map(|()| over)
     }
 
-    /// Waits until the flush of `ticket` is over.
+    /// Waits until the flush of `ticket` has completed, like NCCL's `ncclGin::wait`.
+    ///
+    /// # Errors
+    /// The same as for [`flush`](Self::flush).
     #[inline(always)]
     #[track_caller]
     pub fn wait_flushed(self, coop: impl Coop, ticket: Ticket) -> Result<()> {

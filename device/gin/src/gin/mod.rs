@@ -14,10 +14,17 @@ use crate::inspect::TraceSpan;
 use crate::route::{direct, gdaki, proxy};
 use crate::{Coop, DevComm, LocalMemory, Notify, Peer, RemoteMemory, Result, SignalAdd, fault};
 
-/// One of a devcomm's contexts. Ordering holds within a context, from one sender to one peer.
+/// One of a devcomm's contexts, through which a kernel puts, gets, signals and waits. Like NCCL's `ncclGin`.
+/// [`DevComm::gin`] returns one.
 ///
-/// Puts and gets are unordered among themselves. A visible signal implies that its own put is
-/// visible, and so is every earlier put and signal of that sender on that context to that peer.
+/// Ordering holds only within a context, from one sender to one peer. Puts and gets are unordered among
+/// themselves. A visible signal implies that its own put is visible, and so is every earlier put and signal of
+/// that sender on that context to that peer, so there is no `nvshmem_fence`.
+///
+/// # Errors
+/// A put, get or signal to a network peer may have to wait for room in a queue or in a staging buffer, so it
+/// can fail with a [wait fault](crate::Fault#wait-faults). To any peer, it fails and sends no signal if a
+/// thread of the block has faulted.
 #[derive(Clone, Copy)]
 pub struct Gin {
     pub(crate) comm: DevComm,
@@ -41,20 +48,28 @@ impl Gin {
         self.options & option != 0
     }
 
-    /// Holds the doorbell back: more operations follow soon, and the route may send them together.
-    /// The next operation that is not deferred rings it. If none comes, the proxy's short timer does;
-    /// with GDAKI, the block's next wait or its end.
+    /// Returns this context with its doorbell deferred, so that the route may send several operations together.
+    /// Like NCCL's `ncclGinOptFlagsAggregateRequests`.
+    ///
+    /// The next operation that is not deferred rings the doorbell. If none comes, the proxy sends them after a
+    /// short timer; with GDAKI, the block's next wait or its end rings it.
     #[inline(always)]
     #[must_use]
     pub fn deferred(self) -> Self {
         Self { options: self.options | DEFERRED, ..self }
     }
 
-    /// Copies `from`, on this rank, into `to` on `peer`, and then does what `then` asks. The two
-    /// have the same length, which may be zero.
+    /// Starts to copy `from`, on this rank, into `to` on `peer`. The two must have the same length, which may
+    /// be zero. `then` can add to a signal on the peer, tick a local counter, or both; pass `()` for neither.
+    ///
+    /// Like NCCL's `ncclGin::put`, and NVSHMEM's `nvshmem_putmem_nbi` and `nvshmem_putmem_signal_nbi`.
     ///
     /// It sends what the group stored before the call. `from` must stay unchanged until a
     /// [`flush`](Self::flush) or this put's counter tick.
+    ///
+    /// # Errors
+    /// Faults if the lengths differ, and otherwise as [every operation can](Gin#errors). Stops the thread if
+    /// `to` is an [`UnevenView`](crate::UnevenView) with elements that `peer` lacks.
     #[inline(always)]
     #[track_caller]
     pub fn put<T: Pod>(
@@ -91,8 +106,13 @@ impl Gin {
         trace.end(coop, outcome)
     }
 
-    /// Stores the leader's `value`, of up to 8 bytes, in the one element of `to` on `peer`, and then
-    /// does what `then` asks. A `u32` or `u64` arrives in one atomic store.
+    /// Stores the leader's `value`, of up to 8 bytes, in the one element of `to` on `peer`, and then notifies
+    /// as [`put`](Self::put) does. A `u32` or `u64` arrives in one atomic store.
+    ///
+    /// Like NCCL's `ncclGin::putValue` and NVSHMEM's `nvshmem_int_p`.
+    ///
+    /// # Errors
+    /// Faults unless `to` has exactly one element, and otherwise as [`put`](Self::put) does.
     #[inline(always)]
     #[track_caller]
     pub fn put_value<T: Pod>(
@@ -124,11 +144,18 @@ impl Gin {
         trace.end(coop, outcome)
     }
 
-    /// Copies `from`, on `peer`, into `to` on this rank. The two have the same length. The data can
-    /// be read after a [`flush`](Self::flush).
+    /// Starts to copy `from`, on `peer`, into `to` on this rank. The two must have the same length. The data
+    /// can be read after a [`flush`](Self::flush).
+    ///
+    /// Like NCCL's `ncclGin::get` and NVSHMEM's `nvshmem_getmem_nbi`.
     ///
     /// Across a network, gets into a [`View`](crate::View) overlap; a get into a
     /// [`Span`](crate::Span) waits for its data, and holds up the context meanwhile.
+    ///
+    /// # Errors
+    /// Faults if the lengths differ, if the peer does not answer a get into a span, and otherwise as
+    /// [every operation can](Gin#errors). Stops the thread if `from` is an [`UnevenView`](crate::UnevenView)
+    /// with elements that `peer` lacks.
     #[inline(always)]
     #[track_caller]
     pub fn get<T: Pod>(
@@ -162,7 +189,13 @@ impl Gin {
         trace.end(coop, outcome)
     }
 
-    /// Adds to a signal on `peer`, once for the group, after its earlier puts to that peer.
+    /// Adds to a signal on `peer`, once for the whole group. Unless the add is weak, the peer sees it only
+    /// after this context's earlier puts to that peer.
+    ///
+    /// Like NCCL's `ncclGin::signal` and NVSHMEM's `nvshmemx_signal_op` with `NVSHMEM_SIGNAL_ADD`.
+    ///
+    /// # Errors
+    /// Only those that [every operation has](Gin#errors).
     #[inline(always)]
     #[track_caller]
     pub fn signal(self, coop: impl Coop, peer: Peer, add: SignalAdd) -> Result<()> {

@@ -6,7 +6,8 @@ use super::RELEASED;
 use crate::fault::stop;
 use crate::{Coop, Gin, Span};
 
-/// Who uses a context at the same time.
+/// The threads that may use a context at the same time, like NCCL's `ncclGinResourceSharingMode`. See
+/// [`Gin::shared_by`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Sharing {
@@ -19,14 +20,14 @@ pub enum Sharing {
 }
 
 impl Gin {
-    /// Makes the context's queue cheaper, with atomics and fences that reach only `sharing`, like
-    /// NCCL's `ncclGinResourceSharingMode`.
+    /// Returns this context with cheaper access to its queue, whose atomics and fences then reach only the
+    /// threads of `sharing`. Like NCCL's `ncclGinResourceSharingMode`.
     ///
     /// # Safety
-    /// Nobody else uses the context between the last time that these threads synchronised with them and
-    /// the next: no other thread, no other launch on this devcomm, and no barrier of theirs that covers
-    /// it. Otherwise operations are lost, or a NIC reads half of one. The emulator stops a thread that
-    /// it sees breaking this.
+    /// Only the threads of `sharing` may use the context, from one synchronisation with its other users until
+    /// the next. That excludes other threads, other launches on this devcomm, and their barriers that cover the
+    /// context. Otherwise operations are lost, or a NIC reads a half-written one. The emulator stops a thread
+    /// that it sees breaking this rule.
     ///
     /// ```compile_fail,E0133
     /// # use warpwire_device::{Gin, Sharing};
@@ -40,13 +41,13 @@ impl Gin {
         Self { sharing, ..self }
     }
 
-    /// Skips the release fence of each operation, so that one fence can serve many.
+    /// Returns a context whose operations may skip their release fence, so that one fence can serve many.
+    /// NCCL's nearest equivalent is the `givenRelease` argument of `ncclGin::put`.
     ///
     /// # Safety
-    /// After the stores that an operation sends or that its signal guarantees, the calling group has
-    /// synchronised and its leader has made a release [`fence`](crate::fence) at system scope. Otherwise
-    /// the peer may see the signal before the data. The emulator stops a put whose source it sees
-    /// stored with no such fence.
+    /// After the stores that an operation sends or that its signal covers, synchronise the group and make a
+    /// release [`fence`](crate::fence) at system scope on its leader. Otherwise the peer may see the signal
+    /// before the data. The emulator stops a put if it sees a store to the source with no such fence after it.
     ///
     /// ```compile_fail,E0133
     /// # use warpwire_device::Gin;
@@ -60,7 +61,8 @@ impl Gin {
         Self { options: self.options | RELEASED, ..self }
     }
 
-    /// For the thread that is about to use the context's queue, once its group has synchronised.
+    /// Checks the promise of `shared_by` on the emulator. The thread that is about to use the context's queue
+    /// calls it, once its group has synchronised.
     #[inline(always)]
     #[track_caller]
     pub(crate) fn check_sharing(self) {
@@ -68,7 +70,7 @@ impl Gin {
         check_sharers(self.context, Sharers { in_block, alone });
     }
 
-    /// For each thread that begins a put of `source`.
+    /// Checks the promise of `released` on the emulator. Each thread that begins a put of `source` calls it.
     #[inline(always)]
     #[track_caller]
     pub(crate) fn check_released(self, coop: impl Coop, source: Span<u8>) {
@@ -84,7 +86,7 @@ impl Gin {
     }
 }
 
-/// [`Gin::check_sharing`], for a route that has taken its `Gin` apart.
+/// Does what [`Gin::check_sharing`] does, for a route that no longer has the `Gin`.
 #[inline(always)]
 #[track_caller]
 pub(crate) fn check_sharers(context: u32, sharers: Sharers) {

@@ -10,8 +10,10 @@ use crate::wait::{self, Interrupt, Watch};
 use crate::{Coop, Gin, Ordering, Peer, Result, Signal, Thread, Waitable};
 
 impl Gin {
-    /// The value of a signal or counter on this rank. The calling thread sees all that it implies.
-    /// It never waits, but it does help transfers along.
+    /// Returns the value of a signal or counter on this rank, with acquire ordering: the calling thread sees
+    /// the puts that the value covers. It does not wait, but it does make progress on transfers.
+    ///
+    /// Like NCCL's `ncclGin::readSignal` and `readCounter`, and NVSHMEM's `nvshmem_signal_fetch`.
     #[inline(always)]
     pub fn read(self, what: impl Waitable) -> u64 {
         gdaki::release(self.comm);
@@ -19,7 +21,8 @@ impl Gin {
         self.acquire(what)
     }
 
-    /// Like [`read`](Self::read) of a signal, but it only looks, so it suits a test within a wait.
+    /// Returns a signal's value as [`read`](Self::read) does, but makes no progress on transfers. Use it in a
+    /// closure that a wait calls.
     #[inline(always)]
     pub fn peek(self, signal: Signal) -> u64 {
         self.acquire(signal)
@@ -33,15 +36,23 @@ impl Gin {
         what.words().acquire(self.comm)
     }
 
-    /// Sets a signal or counter on this rank, and its shadow, to zero. No add may be under way: put
-    /// a barrier between this and the next.
+    /// Sets a signal or counter on this rank, and its shadow, to zero, like NCCL's `ncclGin::resetSignal` and
+    /// `resetCounter`.
+    ///
+    /// No add may be in flight meanwhile, so put a barrier between the reset and the next add.
     #[inline(always)]
     pub fn reset(self, what: impl Waitable) {
         what.words().reset();
     }
 
-    /// Waits until a signal or counter on this rank has reached `least`, compared with wrap-around.
-    /// The whole group then sees all that it implies.
+    /// Waits until a signal or counter on this rank has reached `least`, compared with wrap-around. The whole
+    /// group then sees the puts that the signal covers, or can reuse the sources that the counter covers.
+    ///
+    /// Like NCCL's `ncclGin::waitSignal` and `waitCounter`, and NVSHMEM's `nvshmem_signal_wait_until` with
+    /// `NVSHMEM_CMP_GE`.
+    ///
+    /// # Errors
+    /// A [wait fault](crate::Fault#wait-faults). The failure of any peer ends a wait for a signal.
     #[inline(always)]
     #[track_caller]
     pub fn wait(self, coop: impl Coop, what: impl Waitable, least: u64) -> Result<()> {
@@ -49,8 +60,12 @@ impl Gin {
         self.reach(coop, what, least, None).map(drop)
     }
 
-    /// Like [`wait`](Self::wait), for a signal that only `peer` adds to. A timeout names that rank, and
-    /// the failure of another does not end the wait.
+    /// Waits as [`wait`](Self::wait) does, for a signal that only `peer` adds to. NCCL's `ncclGin::waitSignal`
+    /// is the nearest equivalent, but names no peer.
+    ///
+    /// # Errors
+    /// A [wait fault](crate::Fault#wait-faults) that names `peer`. The failure of another rank does not end the
+    /// wait.
     #[inline(always)]
     #[track_caller]
     pub fn wait_for(self, coop: impl Coop, peer: Peer, signal: Signal, least: u64) -> Result<()> {
@@ -58,9 +73,15 @@ impl Gin {
         self.reach(coop, signal, least, Some(peer)).map(drop)
     }
 
-    /// Like [`wait`](Self::wait), for a signal that several ranks add to. `lacks` says whether a rank has
-    /// yet to do its part. A timeout names those ranks, and only their failure ends the wait. The leader
-    /// asks, and only when the wait is long.
+    /// Waits as [`wait`](Self::wait) does, for a signal that several ranks add to. NCCL's `ncclGin::waitSignal`
+    /// is the nearest equivalent, but names no peers.
+    ///
+    /// `lacks(peer)` returns whether that rank's add has yet to arrive. Only the leader calls it, and only when
+    /// the wait is long.
+    ///
+    /// # Errors
+    /// A [wait fault](crate::Fault#wait-faults) that names the ranks for which `lacks` is true. The failure of
+    /// another rank does not end the wait.
     #[inline(always)]
     #[track_caller]
     pub fn wait_among(
@@ -103,8 +124,14 @@ impl Gin {
         trace.end(coop, outcome_of(coop.all(!block_faulted())))
     }
 
-    /// Like [`wait_for`](Self::wait_for), in a kernel that can go on without `peer`. If that fails or
-    /// the deadline passes, this gives `Ok(false)` and poisons nothing.
+    /// Waits as [`wait_for`](Self::wait_for) does, and returns whether the signal reached `least`. If `peer`
+    /// fails or the deadline passes, it returns `Ok(false)` and poisons nothing, so the kernel can go on
+    /// without that peer.
+    ///
+    /// The nearest equivalent is NCCL's `ncclGin::waitSignal` with `timeoutCycles`.
+    ///
+    /// # Errors
+    /// Fails if the host has aborted, the devcomm is poisoned, or a thread of the block has faulted.
     #[inline(always)]
     #[track_caller]
     pub fn try_wait_for(
@@ -125,20 +152,27 @@ impl Gin {
         outcome_of(coop.all(!block_faulted())).map(|()| reached)
     }
 
-    /// A signal's *shadow*: a count beside it that only this rank changes, and that lasts from kernel
-    /// to kernel. It saves passing round numbers to kernels, which a replayed graph cannot do.
+    /// Returns a signal's *shadow*, like reading through NCCL's `ncclGin::getSignalShadowPtr`.
+    ///
+    /// The shadow is a count beside the signal that only this rank changes, and that lasts from kernel to
+    /// kernel. Keep the expected value there instead of passing round numbers to kernels, which a replayed
+    /// graph cannot do.
     #[inline(always)]
     pub fn shadow(self, signal: Signal) -> u64 {
         signal.words().shadow().load(Ordering::Relaxed)
     }
 
-    /// Adds `more` to a signal's shadow, from the calling thread.
+    /// Adds `more` to a signal's shadow, like NCCL's `ncclGin::increaseSignalShadow`. It is not collective:
+    /// each thread that calls it adds.
     #[inline(always)]
     pub fn expect(self, signal: Signal, more: u64) {
         signal.words().shadow().add(more, Ordering::Relaxed);
     }
 
-    /// Waits until a signal has reached its shadow.
+    /// Waits until a signal has reached its shadow, like NCCL's `ncclGin::waitSignalMeetShadow`.
+    ///
+    /// # Errors
+    /// The same as for [`wait`](Self::wait).
     #[inline(always)]
     #[track_caller]
     pub fn wait_shadow(self, coop: impl Coop, signal: Signal) -> Result<()> {
@@ -146,8 +180,11 @@ impl Gin {
         self.reach(coop, signal, self.shadow(signal), None).map(drop)
     }
 
-    /// Waits until a signal is at least `ahead` past its shadow, and moves the shadow up to it.
-    /// Returns the values passed over, from the old shadow to the new.
+    /// Waits until a signal is at least `ahead` past its shadow, and sets the shadow to the signal's value.
+    /// Returns the range from the old shadow to the new. Like NCCL's `ncclGin::waitSignalFollowShadow`.
+    ///
+    /// # Errors
+    /// The same as for [`wait`](Self::wait).
     #[inline(always)]
     #[track_caller]
     pub fn follow(
@@ -165,8 +202,8 @@ impl Gin {
         Ok(before..coop.broadcast(seen))
     }
 
-    /// Moves the shadow of a signal that only `peer` adds to on by `count`, and waits until the
-    /// signal is there. A fault calls it signal `shown`. Not part of the API.
+    /// Adds `count` to the shadow of a signal that only `peer` adds to, and waits until the signal reaches the
+    /// new shadow. A fault's message calls it signal `shown`. Not part of the API.
     #[doc(hidden)]
     #[inline(always)]
     #[track_caller]

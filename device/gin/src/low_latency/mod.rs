@@ -24,13 +24,16 @@ const EPOCHS: u32 = u32::MAX - 1;
 const IN_FLIGHT: usize = 4;
 const WAITING: &str = "waiting for a value of a low-latency exchange";
 
-/// One group's end of an exchange of small values among a team, on any route. A value costs one
-/// trip, where a put and its signal cost a fence as well; in return it takes twice the bytes, and
-/// across a network a message for every 4 of its own.
+/// One group's end of an all-to-all exchange of small values among a team, on any route. Like NCCL's
+/// `ncclLLA2ASession`. [`Gin::low_latency`] opens one.
+///
+/// As in NCCL's LL protocol, each 4 bytes of data travel with a 4-byte flag. So a value costs one trip, where a
+/// put and its signal cost a fence as well. In return it takes twice the bytes, and across a network one
+/// message for every 4 bytes of data.
 ///
 /// Time is divided into *epochs*. In each, single threads send values to numbered places on the
 /// members and receive those at their own, and then the group calls [`end_epoch`](Self::end_epoch).
-/// Two rules make barriers needless. Breaking one loses values, and a receive then times out:
+/// Two rules make barriers unnecessary. Breaking one loses values, and a receive then times out:
 ///
 /// - **In every epoch, every member sends to and receives from every other member.** Nobody can then
 ///   be more than one epoch ahead.
@@ -67,10 +70,14 @@ pub struct LowLatency<C, T> {
 }
 
 impl Gin {
-    /// Opens an exchange of `T`s among `team`, of which this rank is a member.
+    /// Opens an exchange of `T`s among `team`, like constructing an `ncclLLA2ASession`.
+    /// [`LowLatencySlot::needed`] gives the length of `slots`.
     ///
     /// The epoch is kept in `slots`, so an exchange carries on from kernel to kernel, and in a
     /// replayed graph. Those slots serve one team, and one group on each member at a time.
+    ///
+    /// # Errors
+    /// Faults if this rank is not in `team`, or if `slots` has fewer than the four elements of its header.
     #[inline(always)]
     #[track_caller]
     pub fn low_latency<C: Coop, T: Pod>(
@@ -89,14 +96,20 @@ impl Gin {
         // The leader may just have ended an epoch.
         coop.sync();
         let epoch = slots.local().load(0) as u32;
-        // SAFETY: a word guarantees nothing but itself, so there is nothing to release.
+        // SAFETY: a flagged word is passed by value and implies nothing about other memory, so no store needs
+        // releasing.
         let gin = unsafe { self.released() };
         Ok(LowLatency { gin, coop, team, slots, epoch, _values: PhantomData })
     }
 }
 
 impl<C: Coop, T: Pod> LowLatency<C, T> {
-    /// Sends `value`, from the calling thread, to place `index` on `peer`, which may be this rank.
+    /// Sends `value`, from the calling thread, to place `index` on `peer`, which may be this rank. Like NCCL's
+    /// `ncclLLA2ASession::send`.
+    ///
+    /// # Errors
+    /// Faults if `peer` is not in the team or `index` is out of range, and otherwise as [`Gin::put_value`]
+    /// does.
     #[inline(always)]
     #[track_caller]
     pub fn send(&self, peer: Peer, index: usize, value: T) -> Result<()> {
@@ -107,7 +120,11 @@ impl<C: Coop, T: Pod> LowLatency<C, T> {
         self.post(peer, index, value)
     }
 
-    /// Sends `value`, from the calling thread, to place `index` on every member, this rank too.
+    /// Sends `value`, from the calling thread, to place `index` on every member, this rank too. Like NCCL's
+    /// `ncclLLA2ASession::bcast`.
+    ///
+    /// # Errors
+    /// Faults if `index` is out of range, and otherwise as [`Gin::put_value`] does.
     #[inline(always)]
     #[track_caller]
     pub fn broadcast(&self, index: usize, value: T) -> Result<()> {
@@ -119,7 +136,12 @@ impl<C: Coop, T: Pod> LowLatency<C, T> {
         Ok(())
     }
 
-    /// Waits, on the calling thread, for this epoch's value at place `index`.
+    /// Waits, on the calling thread, for this epoch's value at place `index`, and returns it. Like NCCL's
+    /// `ncclLLA2ASession::recv`.
+    ///
+    /// # Errors
+    /// Faults if `index` is out of range. A [wait fault](crate::Fault#wait-faults) if the value does not
+    /// arrive; the failure of any peer ends the wait.
     #[inline(always)]
     #[track_caller]
     pub fn receive(&self, index: usize) -> Result<T> {
@@ -134,8 +156,11 @@ impl<C: Coop, T: Pod> LowLatency<C, T> {
         )
     }
 
-    /// Like [`receive`](Self::receive), for a value that `peer` sends. A timeout names that rank, and
-    /// the failure of another does not end the wait.
+    /// Receives as [`receive`](Self::receive) does, for a value that `peer` sends.
+    ///
+    /// # Errors
+    /// Faults if `index` is out of range. A [wait fault](crate::Fault#wait-faults) that names `peer` if the
+    /// value does not arrive; the failure of another rank does not end the wait.
     #[inline(always)]
     #[track_caller]
     pub fn receive_from(&self, peer: Peer, index: usize) -> Result<T> {
@@ -158,8 +183,11 @@ impl<C: Coop, T: Pod> LowLatency<C, T> {
         }
     }
 
-    /// Receives as many values as the team has members, from places `first`, `first + stride` and so
-    /// on, and reduces them in that order.
+    /// Receives as many values as the team has members, from places `first`, `first + stride` and so on, and
+    /// returns their reduction in that order. Like NCCL's `ncclLLA2ASession::recvReduce`.
+    ///
+    /// # Errors
+    /// The same as for [`receive`](Self::receive), for each of those places.
     #[inline(always)]
     #[track_caller]
     #[allow(
@@ -200,8 +228,13 @@ impl<C: Coop, T: Pod> LowLatency<C, T> {
         Ok(T::narrow(total))
     }
 
-    /// Collective for the group, once it has received all that it was sent. It waits for no peer.
-    /// A kernel ends its last epoch too.
+    /// Ends the epoch and begins the next, like NCCL's `ncclLLA2ASession::endEpoch`. It waits for no peer.
+    ///
+    /// The whole group calls it, once it has received all that it was sent. A kernel must end its last epoch
+    /// too.
+    ///
+    /// # Errors
+    /// Fails if a thread of the block has faulted.
     #[inline(always)]
     #[track_caller]
     pub fn end_epoch(&mut self) -> Result<()> {

@@ -5,16 +5,17 @@ use bytemuck::{Pod, Zeroable};
 use super::LowLatency;
 use crate::{Atomic, Coop, Ordering, Peer, Result, Scope, Thread, fault};
 
-/// Slots ahead of the banks. The first holds the epoch, and the rest keep the banks on a sector.
+/// The number of slots before the banks. The first holds the epoch, and the rest align the banks to 32 bytes.
 pub(super) const HEADER: usize = 4;
 
-/// What the window of a [`LowLatency`] exchange is made of. A new window is ready for use.
+/// The element type of the window that a [`LowLatency`] exchange uses. A new window is ready for use.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct LowLatencySlot(u64);
 
 impl LowLatencySlot {
-    /// How many slots an exchange needs for each member to receive `values` of `T` in an epoch.
+    /// Returns how many slots an exchange needs for each member to receive `values` of `T` in an epoch, like
+    /// NCCL's `ncclLLA2ACalcSlots`.
     #[inline(always)]
     pub const fn needed<T>(values: usize) -> usize {
         values.saturating_mul(2 * words::<T>()).saturating_add(HEADER)
@@ -47,7 +48,7 @@ impl<C: Coop, T: Pod> LowLatency<C, T> {
         self.epoch.wrapping_add(1)
     }
 
-    /// For a slot in a bank.
+    /// Returns the word of `slot`, which must lie in a bank.
     #[inline(always)]
     pub(super) fn word(&self, slot: usize) -> Atomic<u64> {
         // SAFETY: the banks lie within the view, and callers have checked their index against them.
@@ -89,7 +90,7 @@ impl<C: Coop, T: Pod> LowLatency<C, T> {
         Ok(())
     }
 
-    /// What is at a checked `index`, and whether all of it is this epoch's.
+    /// Returns the value at a checked `index`, and whether all of its words carry this epoch's flag.
     #[inline(always)]
     pub(super) fn peek(&self, index: usize) -> (T, bool) {
         let (mut value, mut arrived) = (T::zeroed(), true);

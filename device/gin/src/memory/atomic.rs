@@ -10,17 +10,19 @@ pub trait AtomicWord: Word + crate::sealed::Sealed {}
 impl AtomicWord for u32 {}
 impl AtomicWord for u64 {}
 
-/// Orders the calling thread's accesses as `core::sync::atomic::fence` does, among the threads of
-/// `scope`.
+/// Orders the calling thread's accesses as `core::sync::atomic::fence` does, among the threads of `scope`. Like
+/// CUDA's `cuda::atomic_thread_fence`.
 #[inline(always)]
 pub fn fence(order: Ordering, scope: Scope) {
     atomic::fence(order, scope);
 }
 
-/// One element of a [`Span`](crate::Span), with the methods of `core`'s atomics. Use these rather
-/// than `core`'s, whose read-modify-writes lose their ordering on a GPU.
+/// An atomic reference to one element of a [`Span`](crate::Span), like CUDA's `cuda::atomic_ref`. It has the
+/// methods of `core`'s atomics. Use these rather than `core`'s, whose read-modify-writes lose their ordering on
+/// a GPU.
 ///
-/// An ordering that makes no sense for an access counts as the strongest that does.
+/// An ordering that does not apply to an access, such as `Release` on a load, counts as the strongest that
+/// does.
 #[derive(Clone, Copy, Debug)]
 pub struct Atomic<T> {
     at: *mut T,
@@ -32,7 +34,7 @@ macro_rules! updates {
         $(#[$doc])*
         #[inline(always)]
         pub fn $name(self, value: T, order: Ordering) -> T {
-            // SAFETY: `new`'s caller guaranteed the address.
+            // SAFETY: the caller of `new` or `global` guaranteed that `at` is aligned and valid.
             unsafe { T::update(self.at, Update::$update, value, order, self.reach) }
         }
     )*};
@@ -53,7 +55,7 @@ impl<T: AtomicWord> Atomic<T> {
         Self { at: address as *mut T, reach: Reach { scope, global: true } }
     }
 
-    /// The same word, with its address worked out by here.
+    /// Returns the same word, and makes the compiler compute its address here instead of at its first use.
     #[inline(always)]
     pub(crate) fn pinned(self) -> Self {
         Self { at: mem::pin(self.at as u64) as *mut T, ..self }
@@ -64,48 +66,51 @@ impl<T: AtomicWord> Atomic<T> {
         Self { reach: Reach { scope, ..self.reach }, ..self }
     }
 
-    /// Reads the value. To wait for one, call this inside
+    /// Returns the value. To wait for one, call this inside
     /// [`DevComm::wait_until`](crate::DevComm::wait_until).
     #[inline(always)]
     pub fn load(self, order: Ordering) -> T {
-        // SAFETY: `new`'s caller guaranteed the address.
+        // SAFETY: the caller of `new` or `global` guaranteed that `at` is aligned and valid.
         unsafe { T::load(self.at, order, self.reach) }
     }
 
-    /// Writes the value.
+    /// Stores `value`.
     #[inline(always)]
     pub fn store(self, value: T, order: Ordering) {
-        // SAFETY: `new`'s caller guaranteed the address.
+        // SAFETY: the caller of `new` or `global` guaranteed that `at` is aligned and valid.
         unsafe { T::store(self.at, value, order, self.reach.scope) }
     }
 
-    /// Adds without waiting for the old value, which saves a round trip. Like a store, it cannot
-    /// acquire.
+    /// Adds `value` without returning the old one, like PTX's `red`, which saves a round trip. Like a store, it
+    /// cannot acquire.
     #[inline(always)]
     pub fn add(self, value: T, order: Ordering) {
-        // SAFETY: `new`'s caller guaranteed the address.
+        // SAFETY: the caller of `new` or `global` guaranteed that `at` is aligned and valid.
         unsafe { T::add(self.at, value, order, self.reach) }
     }
 
     updates! {
-        /// Adds, wrapping around, and returns the old value.
+        /// Adds `value`, wrapping around, and returns the old value, like `atomicAdd`.
         fetch_add: Add;
-        /// Keeps the smaller value, and returns the old one.
+        /// Stores the minimum of the value and `value`, and returns the old value, like `atomicMin`.
         fetch_min: Min;
-        /// Keeps the larger value, and returns the old one.
+        /// Stores the maximum of the value and `value`, and returns the old value, like `atomicMax`.
         fetch_max: Max;
-        /// Keeps the bits set in both, and returns the old value.
+        /// Stores the bitwise and with `value`, and returns the old value, like `atomicAnd`.
         fetch_and: And;
-        /// Keeps the bits set in either, and returns the old value.
+        /// Stores the bitwise or with `value`, and returns the old value, like `atomicOr`.
         fetch_or: Or;
-        /// Writes the value, and returns the old one.
+        /// Stores `value`, and returns the old value, like `atomicExch`.
         swap: Swap;
     }
 
-    /// Writes `new` if the value is `current`. Returns the old value, as `Ok` if it was replaced.
+    /// Stores `new` if the value is `current`, and returns the old value, like `atomicCAS`.
+    ///
+    /// # Errors
+    /// Returns the value as `Err` if it was not `current`. That is not a fault.
     #[inline(always)]
     pub fn compare_exchange(self, current: T, new: T, order: Ordering) -> Result<T, T> {
-        // SAFETY: `new`'s caller guaranteed the address.
+        // SAFETY: the caller of `new` or `global` guaranteed that `at` is aligned and valid.
         let seen = unsafe { T::swap_if(self.at, current, new, order, self.reach.scope) };
         if seen == current { Ok(seen) } else { Err(seen) }
     }

@@ -22,7 +22,7 @@ pub use view::View;
 use crate::Peer;
 use crate::sealed::Sealed;
 
-/// Sixteen bytes that move in one access. Cast a [`Span`] or [`View`] to it.
+/// Sixteen aligned bytes that move in one access, like CUDA's `uint4`. Cast a [`Span`] or [`View`] to it.
 #[repr(C, align(16))]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct Vec16(pub [u32; 4]);
@@ -68,7 +68,7 @@ pub trait RemoteMemory<T>: Copy + Sealed {
     fn reach(self, peer: Peer) -> Reached<T>;
 }
 
-/// A view that one peer has all of. Other ranks may not, this one included.
+/// A view whose elements one peer is known to have. Other ranks, this one included, may lack some.
 pub struct Reached<T>(pub(crate) View<T>);
 
 impl<T: Pod> RemoteMemory<T> for View<T> {

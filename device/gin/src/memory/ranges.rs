@@ -3,13 +3,13 @@
 /// Defines them for a type that has `len()`, and a `part(start, len)` that checks nothing.
 macro_rules! ranges {
     () => {
-        /// Whether there are no elements.
+        /// Returns whether there are no elements.
         #[inline(always)]
         pub fn is_empty(self) -> bool {
             self.len() == 0
         }
 
-        /// The elements in `range`. Stops the thread if that is out of bounds.
+        /// Returns the elements in `range`. Stops the thread if that is out of bounds.
         #[inline(always)]
         #[track_caller]
         pub fn slice(self, range: impl core::ops::RangeBounds<usize>) -> Self {
@@ -30,7 +30,7 @@ macro_rules! ranges {
             self.part(start, end - start)
         }
 
-        /// The one element at `index`. Stops the thread if that is out of bounds.
+        /// Returns a slice of the one element at `index`. Stops the thread if that is out of bounds.
         #[inline(always)]
         #[track_caller]
         pub fn at(self, index: usize) -> Self {
@@ -40,7 +40,7 @@ macro_rules! ranges {
             self.part(index, 1)
         }
 
-        /// Row `index`, when the elements are rows of `width`. Stops the thread if that is out of
+        /// Returns row `index`, taking the elements as rows of `width`. Stops the thread if that is out of
         /// bounds.
         #[inline(always)]
         #[track_caller]
@@ -56,8 +56,8 @@ macro_rules! ranges {
             self.part(index * width, width)
         }
 
-        /// The part of `peer`, when each member of `team` has an equal one. Stops the thread if
-        /// the length does not divide, or `peer` is no member.
+        /// Splits the elements into one equal chunk for each member of `team`, and returns that of `peer`.
+        /// Stops the thread if the team's size does not divide the length, or if `peer` is not a member.
         #[inline(always)]
         #[track_caller]
         pub fn chunk(self, peer: crate::Peer, team: crate::Team) -> Self {
@@ -71,8 +71,9 @@ macro_rules! ranges {
             }
         }
 
-        /// The share of `part`, when it and its siblings each take a contiguous one. Shares are
-        /// multiples of 128 bytes, which keeps them aligned, so the last ones can be short or empty.
+        /// Splits the elements into contiguous shares, one for each block of the grid or for each warp, tile or
+        /// thread of the block, and returns that of `part`. Shares are multiples of 128 bytes, which keeps them
+        /// aligned, so the last ones can be short or empty.
         #[inline(always)]
         pub fn share_of(self, part: impl crate::Part) -> Self {
             let grain = 128 >> size_of::<T>().trailing_zeros().min(7);

@@ -6,8 +6,8 @@ use warpwire_simt::mem;
 use crate::Span;
 use crate::fault::stop;
 
-/// Hands out a block's shared memory from its start. Threads that take the same sizes in the same
-/// order get the same memory.
+/// A bump allocator over a block's dynamic shared memory, which is CUDA's `extern __shared__` array. Threads
+/// that take the same sizes in the same order get the same memory.
 #[derive(Debug)]
 pub struct SharedMemory {
     start: *mut u8,
@@ -22,7 +22,8 @@ impl SharedMemory {
         Self { start, bytes, used: 0 }
     }
 
-    /// The next `len` elements. Stops the thread if the launch asked for too little.
+    /// Allocates the next `len` elements, aligned for `T`. Stops the thread if the launch asked for too little
+    /// shared memory.
     #[inline(always)]
     #[track_caller]
     pub fn take<T: Pod>(&mut self, len: usize) -> Span<T> {

@@ -7,10 +7,10 @@ use super::ranges::ranges;
 use crate::fault::stop;
 use crate::{Atomic, AtomicWord, Coop, Scope};
 
-/// Elements that the calling thread can load and store: a local buffer, shared memory, this rank's
-/// part of a window, or a direct peer's.
+/// A range of elements that the calling thread can load and store: a local buffer, shared memory, this rank's
+/// part of a window, or a direct peer's. It takes the place of a device pointer and a length in CUDA.
 ///
-/// Every access is checked, in release builds too. A race gives stale values and nothing worse.
+/// Every access is bounds-checked, in release builds too. A race gives stale values and nothing worse.
 #[repr(C)]
 #[derive(Debug)]
 pub struct Span<T> {
@@ -28,7 +28,7 @@ impl<T> Clone for Span<T> {
 impl<T> Copy for Span<T> {}
 
 impl<T: Pod> Span<T> {
-    /// Wraps memory that the kernel got some other way.
+    /// Creates a span of the `len` elements at `start`, for memory that the kernel got some other way.
     ///
     /// # Safety
     /// `start` is aligned, and valid for reads and writes of `len` elements until the kernel ends.
@@ -37,13 +37,13 @@ impl<T: Pod> Span<T> {
         Self { start, len }
     }
 
-    /// The address of the first element.
+    /// Returns the address of the first element.
     #[inline(always)]
     pub fn as_ptr(self) -> *mut T {
         self.start
     }
 
-    /// How many elements there are.
+    /// Returns the number of elements.
     #[inline(always)]
     pub fn len(self) -> usize {
         self.len
@@ -56,7 +56,8 @@ impl<T: Pod> Span<T> {
         Self { start: self.start.wrapping_add(start), len }
     }
 
-    /// The same bytes as elements of `U`, if their address and size allow it.
+    /// Returns the same bytes as elements of `U`, or `None` if they are not aligned for `U` or are not a whole
+    /// number of them.
     #[inline(always)]
     pub fn cast<U: Pod>(self) -> Option<Span<U>> {
         let (start, bytes) = (self.start.cast::<U>(), self.len * size_of::<T>());
@@ -69,7 +70,7 @@ impl<T: Pod> Span<T> {
         Span { start: self.start.cast(), len: self.len * size_of::<T>() }
     }
 
-    /// Reads an element. Stops the thread if `index` is out of bounds.
+    /// Returns the element at `index`. Stops the thread if that is out of bounds.
     #[inline(always)]
     #[track_caller]
     pub fn load(self, index: usize) -> T {
@@ -77,7 +78,7 @@ impl<T: Pod> Span<T> {
         unsafe { mem::load(self.at(index).start) }
     }
 
-    /// Writes an element. Stops the thread if `index` is out of bounds.
+    /// Stores `value` at `index`. Stops the thread if that is out of bounds.
     #[inline(always)]
     #[track_caller]
     pub fn store(self, index: usize, value: T) {
@@ -85,8 +86,8 @@ impl<T: Pod> Span<T> {
         unsafe { mem::store(self.at(index).start, value) }
     }
 
-    /// An element, for atomic access among the threads of `scope`. Stops the thread if `index` is
-    /// out of bounds.
+    /// Returns the element at `index` for atomic access among the threads of `scope`, like constructing a
+    /// `cuda::atomic_ref`. Stops the thread if `index` is out of bounds.
     #[inline(always)]
     #[track_caller]
     pub fn atomic(self, index: usize, scope: Scope) -> Atomic<T>
@@ -97,8 +98,8 @@ impl<T: Pod> Span<T> {
         unsafe { Atomic::new(self.at(index).start, scope) }
     }
 
-    /// Copies `from` here, at any alignment, with the group synchronised before and after. Stops
-    /// the thread if the lengths differ.
+    /// Copies `from` into this span with all the group's threads, at any alignment, like NCCL's
+    /// `ncclLocalCopy`. The group synchronises before and after. Stops the thread if the lengths differ.
     #[inline(always)]
     #[track_caller]
     pub fn copy_from(self, coop: impl Coop, from: Span<T>) {

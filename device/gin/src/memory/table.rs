@@ -27,7 +27,7 @@ impl Table {
         (base != NOT_MAPPED).then_some(base)
     }
 
-    /// The same, if `peer`'s route is the direct one.
+    /// Returns where `peer`'s part is mapped, if `peer`'s route is the direct one.
     ///
     /// Without a network every peer's is, so nothing branches on the entry. A put's load of it then
     /// overlaps the load of the data, which saves a trip to L2.

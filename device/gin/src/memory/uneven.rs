@@ -11,8 +11,11 @@ use crate::fault::stop;
 use crate::sealed::Sealed;
 use crate::{Peer, Span, View};
 
-/// Places in a window whose size differs by rank. It is as long as the longest rank's part, and
-/// each rank has those of its elements that lie within its own.
+/// A range of elements in a window whose size differs by rank. NCCL and NVSHMEM, whose windows and heap are
+/// symmetric, have no equivalent.
+///
+/// The whole window's view is as long as the longest rank's part. Each rank has only those of the elements that
+/// lie within its own part.
 ///
 /// A put or get that names an element which the peer lacks stops the thread.
 #[repr(C)]
@@ -43,13 +46,13 @@ impl<T: Pod> UnevenView<T> {
         Self { places, sizes, own_bytes }
     }
 
-    /// How many places there are.
+    /// Returns the number of elements in the range, including those that some ranks lack.
     #[inline(always)]
     pub fn len(self) -> usize {
         self.places.len()
     }
 
-    /// How many of them `peer` has. They are the first.
+    /// Returns how many of the elements `peer` has. They are the first ones.
     #[inline(always)]
     pub fn len_on(self, peer: Peer) -> usize {
         self.within(self.bytes_on(peer)).len()
@@ -62,20 +65,22 @@ impl<T: Pod> UnevenView<T> {
         Self { places: self.places.part(start, len), ..self }
     }
 
-    /// The same bytes as elements of `U`, if their address and size allow it.
+    /// Returns the same bytes as elements of `U`, or `None` if they are not aligned for `U` or are not a whole
+    /// number of them.
     #[inline(always)]
     pub fn cast<U: Pod>(self) -> Option<UnevenView<U>> {
         let Self { places, sizes, own_bytes } = self;
         Some(UnevenView { places: places.cast()?, sizes, own_bytes })
     }
 
-    /// The elements that this rank has.
+    /// Returns the elements that this rank has, like `ncclGetLocalPointer`.
     #[inline(always)]
     pub fn local(self) -> Span<T> {
         self.within(self.own_bytes).local()
     }
 
-    /// The elements that `peer` has, if it is in the direct team.
+    /// Returns the elements that `peer` has, or `None` if it is not in the direct team. Like
+    /// `ncclGetPeerPointer`.
     #[inline(always)]
     pub fn on(self, peer: Peer) -> Option<Span<T>> {
         self.within(self.bytes_on(peer)).on(peer)

@@ -8,7 +8,8 @@ use super::ranges::ranges;
 use crate::fault::stop;
 use crate::{DevComm, Peer, Span};
 
-/// Elements of a symmetric window. It names the same place on every rank.
+/// A range of elements in a symmetric window, which names the same offsets on every rank. It is an
+/// `ncclSymPtr`, or an NVSHMEM symmetric address, with a length.
 #[repr(C)]
 #[derive(Debug)]
 pub struct View<T> {
@@ -32,11 +33,11 @@ impl<T: Pod> View<T> {
     /// `table` is a window's table, and `local` lies `offset` bytes into this rank's part of it.
     #[doc(hidden)]
     pub unsafe fn __new(table: u64, offset: usize, local: Span<T>) -> Self {
-        // SAFETY: the caller guarantees the table.
+        // SAFETY: the caller guarantees that `table` is the table of a window, which outlives the launch.
         Self { table: unsafe { Table::new(table) }, offset, local }
     }
 
-    /// How many elements there are on each rank.
+    /// Returns the number of elements on each rank.
     #[inline(always)]
     pub fn len(self) -> usize {
         self.local.len()
@@ -53,7 +54,8 @@ impl<T: Pod> View<T> {
         }
     }
 
-    /// The same bytes as elements of `U`, if their address and size allow it.
+    /// Returns the same bytes as elements of `U`, or `None` if they are not aligned for `U` or are not a whole
+    /// number of them.
     #[inline(always)]
     pub fn cast<U: Pod>(self) -> Option<View<U>> {
         // Windows are aligned to 256 bytes, so what is aligned here is aligned on every rank.
@@ -61,20 +63,22 @@ impl<T: Pod> View<T> {
         Some(View { table: self.table, offset: self.offset, local: self.local.cast()? })
     }
 
-    /// The elements on this rank.
+    /// Returns the elements on this rank, like `ncclGetLocalPointer`.
     #[inline(always)]
     pub fn local(self) -> Span<T> {
         self.local
     }
 
-    /// The elements on `peer`, if it is in the direct team. Stores to them are visible to the peer
-    /// after a later signal to it, or a barrier.
+    /// Returns the elements on `peer`, or `None` if it is not in the direct team. Like `ncclGetPeerPointer` and
+    /// `nvshmem_ptr`.
+    ///
+    /// Stores to them are visible to the peer after a later signal to it, or a barrier.
     #[inline(always)]
     pub fn on(self, peer: Peer) -> Option<Span<T>> {
         self.table.base(peer).map(|base| self.mapped_at(base))
     }
 
-    /// The same, if `peer`'s route is the direct one.
+    /// Returns the elements on `peer`, if its route is the direct one.
     #[inline(always)]
     pub(crate) fn direct(self, comm: DevComm, peer: Peer) -> Option<Span<T>> {
         self.table.direct(comm, peer).map(|base| self.mapped_at(base))

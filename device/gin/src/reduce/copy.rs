@@ -12,8 +12,9 @@ use crate::{Coop, Reducible, Reduction, Result, Span, Spans, Vec16, fault};
 const IN_FLIGHT: usize = 4;
 const VECTOR_BYTES: usize = size_of::<Vec16>();
 
-/// Reduces `sources` element by element, from the first to the last, and stores the result in each
-/// of `targets`. The group is synchronised before and after. One source is copied bit for bit.
+/// Reduces `sources` element by element, from the first to the last, and stores the result in each of
+/// `targets`, like NCCL's `ncclLocalReduceSumCopy`. The group is synchronised before and after. A single source
+/// is copied bit for bit.
 ///
 /// All spans have one length. They can be local, shared or a direct peer's, and have any alignment;
 /// accesses are 16 bytes wide if all start equally far past a multiple of 16 bytes. A target may be
@@ -33,6 +34,10 @@ const VECTOR_BYTES: usize = size_of::<Vec16>();
 ///     reduce_copy(warp, Reduction::Max, maxima, (rows, |row| matrix.row(row, maxima.len())))
 /// }
 /// ```
+///
+/// # Errors
+/// Faults if there is no source or the lengths differ, and fails if a thread of the block has faulted. Stops
+/// the thread if a closure returns a span of another length or alignment than it did at first.
 #[inline(always)]
 #[track_caller]
 pub fn reduce_copy<T: Reducible>(
@@ -116,7 +121,7 @@ impl<T: Reducible, Targets: Spans<T>, Sources: Spans<T>> Job<T, Targets, Sources
             for i in 0..IN_FLIGHT {
                 starts[i] = start((next + i * step).min(count - 1));
             }
-            // SAFETY: the caller guarantees `first`.
+            // SAFETY: the caller guarantees that a `P` at each of `starts` is aligned and within `first`.
             let mut pieces = unsafe { load::<T, P>(self.first, starts) };
             if self.sources.count() > 1 {
                 let mut totals = [Totals::<T>::zeroed(); IN_FLIGHT];
@@ -151,7 +156,7 @@ impl<T: Reducible, Targets: Spans<T>, Sources: Spans<T>> Job<T, Targets, Sources
         }
     }
 
-    /// A closure need not give the span that it gave to the survey.
+    /// Checks `span` again, since a closure need not return the span that `survey` saw.
     #[inline(always)]
     #[track_caller]
     fn checked<P>(&self, span: Span<T>) -> Span<T> {
@@ -169,7 +174,7 @@ impl<T: Reducible, Targets: Spans<T>, Sources: Spans<T>> Job<T, Targets, Sources
 unsafe fn load<T: Pod, P: Pod>(span: Span<T>, starts: [usize; IN_FLIGHT]) -> [P; IN_FLIGHT] {
     let mut pieces = [P::zeroed(); IN_FLIGHT];
     for i in 0..IN_FLIGHT {
-        // SAFETY: the caller guarantees it.
+        // SAFETY: the caller guarantees that a `P` at `starts[i]` is aligned and within `span`.
         pieces[i] = unsafe { mem::load(span.as_ptr().add(starts[i]).cast()) };
     }
     pieces

@@ -5,10 +5,11 @@ use bytemuck::Pod;
 use crate::sealed::Sealed;
 use crate::{Bf16, F16};
 
-/// How two elements become one. Pass a constant, and the others cost nothing.
+/// The operation that combines two elements, like NCCL's `ncclRedOp_t`. Pass a constant, so that the compiler
+/// drops the code of the others.
 ///
 /// Integers wrap around. Among floats a NaN makes the result a NaN, for the minimum and maximum too.
-/// Both machines give the same bits, except for the sign and payload of a NaN.
+/// The GPU and the emulator give the same bits, except for the sign and payload of a NaN.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Reduction {

@@ -4,7 +4,8 @@ use crate::Span;
 use crate::sealed::Sealed;
 
 /// The sources or the targets of a [`reduce_copy`](crate::reduce_copy): one [`Span`], an array of
-/// them, or `(count, |index| span)`. The closure is called many times, and gives the same answers.
+/// them, or `(count, |index| span)`. The closure is called many times, and must always return the same span for
+/// an index.
 pub trait Spans<T>: Sealed {
     #[doc(hidden)]
     fn count(&self) -> usize;

@@ -9,11 +9,12 @@ use crate::{
 };
 
 impl Gin {
-    /// Reduces `from` on every member of `team`, in the team's order, into `to` on this rank. The
-    /// result does not depend on the routes, and can be read when this returns.
+    /// Reduces `from` on every member of `team`, in the team's order, into `to` on this rank. The result does
+    /// not depend on the routes, and can be read when this returns. Like NCCL's `ncclLsaReduceSum`, but network
+    /// peers can be members too.
     ///
-    /// It is one-sided: the members call nothing. A barrier or signals must say that their `from` is
-    /// ready, and later that it may change. `to` may be exactly this rank's `from`, if no other rank
+    /// It is one-sided: the members call nothing. Use a barrier or signals to learn that their `from` is ready,
+    /// and later to tell them that it may change. `to` may be exactly this rank's `from`, if no other rank
     /// reads that meanwhile.
     ///
     /// Direct peers are read in place. The others' elements are fetched into `scratch`, which is
@@ -36,6 +37,10 @@ impl Gin {
     ///     gin.flush(block)
     /// }
     /// ```
+    ///
+    /// # Errors
+    /// Faults if `to` and `from` differ in length, or if the team has a network peer and `scratch` is shorter
+    /// than the team's size. Otherwise it fails as [`get`](Self::get) and [`flush`](Self::flush) do.
     #[inline(always)]
     #[track_caller]
     pub fn reduce<T: Reducible>(
@@ -92,8 +97,14 @@ impl Gin {
         }
     }
 
-    /// A [`put`](Self::put) to every member of `team`, this rank too if it is one. Each does what
-    /// `then` asks. `from` may be exactly this rank's `to`.
+    /// Puts `from` into `to` on every member of `team`, this rank too if it is one. Like NCCL's `ncclLsaCopy`,
+    /// but network peers can be members too.
+    ///
+    /// Each [`put`](Self::put) notifies as `then` asks, so a counter ticks once for each member. `from` may be
+    /// exactly this rank's `to`.
+    ///
+    /// # Errors
+    /// The same as for [`put`](Self::put).
     #[inline(always)]
     #[track_caller]
     pub fn put_to_all<T: Pod>(

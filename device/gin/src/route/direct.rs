@@ -34,8 +34,8 @@ pub(crate) fn send(
     let sound = coop.all(sound);
     if coop.is_leader() {
         if let Some((word, value)) = add {
-            // After a fault some of the data may be missing, so no signal may guarantee it. Adding
-            // nothing needs no branch, which would delay the fence. Released to `Words::acquire`.
+            // After a fault some of the data may be missing, so no signal may announce it. Adding zero needs no
+            // branch, which would delay the fence. Released to `Words::acquire`.
             word.add(if sound { value } else { 0 }, Ordering::Release);
         }
         if let (true, Some(tick)) = (sound, tick) {

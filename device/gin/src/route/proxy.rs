@@ -112,7 +112,7 @@ fn post(
     descriptor: impl FnOnce() -> Descriptor,
 ) -> Result<()> {
     coop.sync();
-    // After a fault some of the data may be missing, so no signal may guarantee it.
+    // After a fault some of the data may be missing, so no signal may announce it.
     if coop.is_leader() && !block_faulted() {
         ring::submit(gin, descriptor());
         if let Some(tick) = tick {

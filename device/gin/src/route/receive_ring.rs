@@ -1,8 +1,8 @@
-//! Carries out what the proxy has received, where the CPU cannot touch windows itself.
+//! Copies what the proxy has received into the windows, where the CPU cannot write them itself.
 //!
 //! A proxy cannot rely on CUDA's copies: they block while the application frees memory or loads a
-//! kernel, and that in turn waits for the kernel that is waiting for the copy. So every wait serves
-//! the receive ring as it polls, and the host launches a short progress kernel kernel when nobody does.
+//! kernel, and that in turn waits for the kernel that is waiting for the copy. So every wait serves the receive
+//! ring as it polls, and the host launches a short progress kernel when no wait does.
 
 use core::mem::offset_of;
 
@@ -12,16 +12,17 @@ use warpwire_simt::{WARP_SIZE, atomic, mem};
 
 use crate::{Atomic, Coop, DevComm, Ordering, Scope, fence};
 
-/// A group passes over a delivery that would take it more than this many bytes for each thread,
+/// A group leaves a delivery to larger groups if it would have to copy more than this many bytes per thread.
 const BYTES_PER_THREAD: usize = 1024;
-/// unless nobody else has taken it for this long.
+/// A group takes such a delivery all the same once it has been left for this long.
 const PASS_OVER_NS: u64 = 2_000_000;
 /// A delivery up to this size is one warp's job. A larger one is the whole group's, and is taken alone.
 const SMALL_BYTES: u32 = 16 << 10;
 
 const HELD: u64 = 1;
 
-/// Serves the receive ring once, if there is one and nobody else is at it. Says whether anything was done.
+/// Serves the receive ring once, if there is one and no other group is serving it. Returns whether it delivered
+/// anything.
 #[inline(always)]
 pub(crate) fn serve(comm: DevComm, coop: impl Coop) -> bool {
     let proxy = comm.header.proxy;
@@ -148,7 +149,8 @@ impl ReceiveRing {
         Slot::untagged([a, b, c, d], position, ReceiveRingLayout::SLOTS)
     }
 
-    /// The leader's part: what it [`Found`], above the position. It keeps the lock if there is work.
+    /// Takes the lock and looks at the next delivery, on the leader. Returns a [`Found`] in the high half and
+    /// the ring position in the low half. It keeps the lock if the group has work.
     #[inline(always)]
     fn look(self, threads: usize) -> u64 {
         if self.lock().load(Ordering::Relaxed) & HELD != 0 {

@@ -1,9 +1,9 @@
 //! How many producers share one send queue.
 //!
-//! A producer *reserves* slots with one atomic, waits until their last requests have completed, and
-//! writes its own. Then it waits for its *turn*, which passes on in the order of the slots. Only the
-//! holder of the turn rings the doorbell, so that needs no lock and never goes backwards. A holder who
-//! sees others in line leaves the doorbell to them.
+//! A producer *reserves* slots with one atomic, waits until the requests that last used them have completed,
+//! and writes its own. Then it waits until the queue's *ready index* reaches its first slot, and so becomes the
+//! *holder*, until it advances the index past its slots. Only the holder rings the doorbell, so that needs no
+//! lock and never goes backwards. A holder that sees other producers waiting leaves the doorbell to them.
 //!
 //! No reservation exceeds half the queue, and a holder always rings once half is unrung. So whatever a
 //! producer is waiting to overwrite will be rung without its help.
@@ -85,7 +85,7 @@ impl Batch {
         }
     }
 
-    /// Otherwise this lane only [`part`](Self::part)s, and applies again.
+    /// Returns whether this lane is in the batch. If not, it only calls [`part`](Self::part), and tries again.
     #[inline(always)]
     pub(super) fn admits_me(self) -> bool {
         self.lanes & me() != 0
@@ -137,7 +137,8 @@ impl Batch {
         }
     }
 
-    /// Takes the turn once every lane has written, rings if that is due, and passes the turn on.
+    /// Waits for every lane's requests and for the ready index, rings the doorbell if that is due, and advances
+    /// the ready index.
     #[inline(always)]
     #[track_caller]
     pub(super) fn submit(self, queue: Queue, how: u32, timeout_ns: u64) {
@@ -238,7 +239,7 @@ fn await_ready_index(queue: Queue, timeout_ns: u64, first: u32) -> u64 {
     ready_index
 }
 
-/// Posts a dump, or else a request that does nothing, and returns the position after it.
+/// Posts an mlx5 DUMP request if `dump`, and otherwise a NOP, and returns the position after it.
 #[inline(never)]
 #[track_caller]
 pub(super) fn bare(queue: Queue, timeout_ns: u64, dump: bool) -> u64 {

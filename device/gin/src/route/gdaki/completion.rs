@@ -62,8 +62,8 @@ fn outcome(queue: Queue, position: u64) -> Option<bool> {
         .outcome(position, queue.depth() as u32)
 }
 
-/// Keeps the first failure. A peer that does not answer is the host's to judge: it may simply have left,
-/// and then puts to it count as done.
+/// Records the queue's first failure. If the peer did not answer, the host decides what that means: the peer
+/// may simply have left, and then puts to it count as done.
 #[inline(always)]
 fn fail(queue: Queue, position: u64) {
     let syndrome =

@@ -53,7 +53,8 @@ fn ring_held(timeout_ns: u64) {
     }
 }
 
-/// Rings what nobody has promised to. Only the holder of the turn may, so this takes a slot.
+/// Rings the doorbell for requests that no producer is due to ring for. Only the holder of the ready index may
+/// ring, so this posts a NOP.
 #[inline(always)]
 #[track_caller]
 pub(super) fn nudge(queue: Queue, timeout_ns: u64, insist: bool) {

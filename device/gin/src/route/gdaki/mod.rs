@@ -150,7 +150,7 @@ fn send(
     later: Option<CounterTick>,
 ) -> Result<()> {
     coop.sync();
-    // After a fault some of the data may be missing, so no signal may guarantee it.
+    // After a fault some of the data may be missing, so no signal may announce it.
     if coop.is_leader() && !block_faulted() {
         let queue = operation.queue;
         if let Some(CounterTick(counter)) = later {

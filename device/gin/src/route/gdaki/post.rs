@@ -97,7 +97,8 @@ impl Operation {
 }
 
 /// Posts as much as one request can move, and after the last piece the addition. Returns the position
-/// after them, or zero if it had to stand back, and the bytes.
+/// after them and the bytes moved. The position is zero if the batch had no room for this lane, which tries
+/// again.
 ///
 /// It takes scalars and pairs only, which are passed in registers.
 #[inline(never)]
@@ -218,7 +219,8 @@ fn payload(kind: u32, local: u64, bytes: u32) -> [u32; 7] {
     [word(0), word(4), word(8), word(12), word(16), word(20), word(24)]
 }
 
-/// Keeps the books of flushes and counters. The turn releases this to whoever sees the completion.
+/// Records what flushes and counters need to know of a request. Advancing the ready index releases this to
+/// whoever sees the completion.
 #[inline(always)]
 fn note(queue: Queue, kind: u32, position: u64, counter: u32) {
     if kind == READ {

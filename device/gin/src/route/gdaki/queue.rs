@@ -84,7 +84,7 @@ impl Queue {
         what: &'static str,
         ready: impl FnMut() -> bool,
     ) -> bool {
-        // With no routes, this wait does not turn to the queues itself.
+        // This devcomm claims no network, so that the wait does not poll the queues itself.
         let comm = DevComm { network: false, ..DevComm::current() }.with_timeout_ns(timeout_ns);
         let outcome = wait::leader_until(comm, Thread::new(), Watch::NO_PEER, ready);
         if let Err(why) = outcome {
