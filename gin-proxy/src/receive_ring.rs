@@ -42,7 +42,7 @@ impl ReceiveRing {
         }
     }
 
-    /// Names the task to wake when a delivery is added.
+    /// Sets the task to wake when a delivery is added, which launches the progress kernel.
     pub fn set_progress(&self, progress: Waker) {
         self.progress.get_or_init(|| progress);
     }

@@ -32,15 +32,15 @@ impl Region {
     /// Lets transfers touch the bytes at offsets `open` from `address`.
     ///
     /// # Safety
-    /// Those bytes are valid for reads and writes while `owner` lives: for the CPU, or, if the
-    /// transport has an [`ReceiveRing`](crate::ReceiveRing), for the GPU. Every rank's region of this id has the
-    /// same `open`, unless [`with_ends`](Self::with_ends) says otherwise.
+    /// Those bytes are valid for reads and writes while `owner` lives: for the CPU, or, if the transport has a
+    /// [`ReceiveRing`](crate::ReceiveRing), for the GPU. Every rank's region of this id has the same `open`,
+    /// unless [`with_ends`](Self::with_ends) says otherwise.
     pub unsafe fn new(address: u64, open: Range<u64>, owner: Arc<dyn Any + Send + Sync>) -> Self {
         let bounds = Bounds { address, start: open.start, end: open.end, common_end: open.end };
         Self { bounds, keys: None, _owner: owner, ends: Box::default() }
     }
 
-    /// Gives it its keys.
+    /// Returns the region with the NIC's keys for it.
     #[must_use]
     pub fn with_keys(self, keys: Option<Keys>) -> Self {
         Self { keys, ..self }

@@ -59,17 +59,17 @@ impl CommHeader {
 pub struct Proxy {
     /// Address of the contexts' host memory, [`Geometry::bytes`] each.
     pub rings: u64,
-    /// Address of the rank's [`ReceiveRingLayout`](crate::ReceiveRingLayout). Zero if the proxy reads and writes
-    /// windows in place, so that nothing is staged but sources and targets outside them.
+    /// Address of the rank's [`ReceiveRingLayout`](crate::ReceiveRingLayout). Zero if the proxy reads and
+    /// writes windows in place, so that only sources and targets outside windows are staged.
     pub receive_ring: u64,
     /// Address of the rank's [`ReceiveRingState`](crate::ReceiveRingState).
     pub receive_ring_state: u64,
     /// The sizes of each context.
     pub geometry: Geometry,
-    /// No rank outside the `direct_span` from this one on has the direct route, so kernels need
-    /// not look them up.
+    /// The first of the `direct_span` consecutive ranks that can have the direct route. Kernels need not look
+    /// up any other.
     pub direct_from: u32,
-    /// Zero if mapped peers, and this rank, are reached through the proxy too.
+    /// The length of that range. Zero if mapped peers, and this rank, are reached through the proxy too.
     pub direct_span: u32,
 }
 
@@ -173,9 +173,9 @@ impl Layout {
     pub const POISON: u32 = 192;
     /// A `u32` that a faulting direct peer sets to its rank plus one, if it is still zero.
     pub const FIRST_FAULTED: u32 = 196;
-    /// A `u64`: when a waiting thread last looked at the [`Status`](crate::Status) for all.
+    /// A `u64`: when a waiting thread last read the [`Status`](crate::Status) on behalf of all waiters.
     pub const LOOKED: u32 = 200;
-    /// A `u32` that is set once such a look has found something.
+    /// A `u32` that is set once such a read has found an abort, a failure or a rank that has left.
     pub const NEWS: u32 = 208;
     /// The [`Clock`].
     pub const CLOCK: u32 = 216;

@@ -58,7 +58,7 @@ pub struct Status {
     pub left: u32,
     /// Set by the host: one more than a rank that failed to answer a get.
     pub get_failed: u32,
-    /// Set by the kernel: an access error that it put down to the peer's being gone. The
+    /// Set by the kernel: a remote access error that it attributed to a dead peer. The
     /// [`Syndrome`](crate::mlx5::Syndrome) is the low half, and the peer the high one.
     pub refused: u32,
     /// Set by the host, several times a second: a clock that stands still while it is suspended.
@@ -67,7 +67,8 @@ pub struct Status {
     pub hold: u32,
     /// Set by such a kernel, to a new number every millisecond. The host clears it afterwards.
     pub held: u32,
-    /// Set by a kernel that has been waiting for over a second: its blocks, and above those the time.
+    /// Set by a kernel that has been waiting for over a second: its number of blocks in the low half, and the
+    /// time in the high one.
     pub long_wait: u64,
     /// The first fault.
     pub record: FaultRecord,

@@ -90,7 +90,7 @@ impl Fixed {
     }
 }
 
-/// The words of a queue that plain puts leave alone.
+/// The words of a queue that plain puts never touch, kept off their cache lines.
 #[repr(C, align(128))]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ColdFields {
@@ -98,7 +98,7 @@ pub struct ColdFields {
     pub ticking: u64,
     /// The position after the last read.
     pub read: u64,
-    /// The position after the last dump.
+    /// The position after the last mlx5 DUMP request, which makes the data of earlier reads visible.
     pub dumped: u64,
     /// A [`Failure`], or zero.
     pub failure: u64,
@@ -110,7 +110,8 @@ pub struct ColdFields {
     pub flushed: u64,
 }
 
-/// Whose turn it is to submit, and what earlier producers have left to do.
+/// A queue's ready index: the position at which the next producer may submit, and the doorbell that earlier
+/// producers have left unrung.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ReadyIndex {
     /// The low bits of the position before which all requests are written.
@@ -122,13 +123,13 @@ pub struct ReadyIndex {
 }
 
 impl ReadyIndex {
-    /// As a word.
+    /// Packs it into a word.
     #[inline(always)]
     pub fn pack(self) -> u64 {
         u64::from(self.ready) | u64::from(self.unrung) << 33 | u64::from(self.owed) << 32
     }
 
-    /// From a word.
+    /// Unpacks a word that [`pack`](Self::pack) made.
     #[inline(always)]
     pub fn unpack(word: u64) -> Self {
         Self { ready: word as u32, unrung: (word >> 33) as u32, owed: word >> 32 & 1 != 0 }
@@ -141,7 +142,7 @@ pub struct Tick;
 impl Tick {
     const COUNTER_BITS: u32 = 20;
 
-    /// As a word.
+    /// Packs a request's position and its counter into a word.
     #[inline(always)]
     pub fn pack(position: u64, counter: u32) -> u64 {
         (position + 1) << Self::COUNTER_BITS | u64::from(counter)
@@ -165,13 +166,13 @@ pub struct Failure {
 }
 
 impl Failure {
-    /// As a word that is not zero.
+    /// Packs it into a word that is not zero.
     #[inline(always)]
     pub fn pack(self) -> u64 {
         (self.position + 1) << 16 | u64::from(self.syndrome.0)
     }
 
-    /// From a word.
+    /// Unpacks a word that [`pack`](Self::pack) made, or returns `None` for zero.
     #[inline(always)]
     pub fn unpack(word: u64) -> Option<Self> {
         Some(Self { position: (word >> 16).checked_sub(1)?, syndrome: Syndrome(word as u16) })
@@ -183,7 +184,7 @@ impl Failure {
 #[repr(C, align(128))]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Staging {
-    /// Its address. The first [`Self::FIRST_CHUNK`] bytes are the sink of adds.
+    /// Its address. The first [`Self::FIRST_CHUNK`] bytes take the unused results of RDMA fetch-and-adds.
     pub address: u64,
     /// The address of a [`Chunk`] for each chunk.
     pub states: u64,

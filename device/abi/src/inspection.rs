@@ -1,6 +1,6 @@
-//! What kernels note for the inspector: counters for each context and peer, and a ring of events.
+//! What kernels record for the inspector: counters for each context and peer, and a ring of events.
 
-/// What a group did.
+/// The kind of an operation or wait that a group made.
 #[repr(u32)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum OpKind {
@@ -25,7 +25,7 @@ pub enum OpKind {
 }
 
 impl OpKind {
-    /// In the order of their numbers.
+    /// Every kind, in the order of their numbers.
     pub const ALL: [Self; 9] = {
         use OpKind::*;
         [Put, Get, Signal, Stall, WaitSignal, WaitCounter, Flush, Barrier, Poll]
@@ -43,13 +43,13 @@ impl Deed {
     /// It ended in a fault, or gave up on its peer.
     pub const FAILED: u32 = 1 << 5;
 
-    /// Without flags.
+    /// Returns the word for an operation of this kind at source line `line`, with no flag set.
     #[inline(always)]
     pub fn new(kind_of_op: OpKind, line: u32) -> Self {
         Self(kind_of_op as u32 | line << 8)
     }
 
-    /// With `flag`, if `set`.
+    /// Returns it with `flag` added, if `set`.
     #[inline(always)]
     #[must_use]
     pub fn with(self, flag: u32, set: bool) -> Self {
@@ -62,7 +62,7 @@ impl Deed {
         self.0 & flag != 0
     }
 
-    /// Its act's number.
+    /// Returns the number of its [`OpKind`].
     #[inline(always)]
     pub fn kind_of_op(self) -> u32 {
         self.0 & 15
@@ -74,7 +74,7 @@ impl Deed {
     }
 }
 
-/// The sums of one act, on one context, towards one peer.
+/// The counters of one kind of operation, on one context, to one peer.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct OpCounters {
@@ -86,15 +86,15 @@ pub struct OpCounters {
     pub failures: u64,
 }
 
-/// One act, for the timeline.
+/// One operation or wait, for the timeline.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct Event {
     /// One more than its position in the ring. It is stored last, and so is read first.
     pub tag: u64,
-    /// On the device's clock.
+    /// When it began, on the device's clock.
     pub began_ns: u64,
-    /// Likewise.
+    /// When it ended, on the same clock.
     pub ended_ns: u64,
     /// The bytes of a transfer, or the index of a signal, counter or barrier.
     pub detail: u64,
@@ -122,7 +122,7 @@ pub struct Inspection {
 }
 
 impl Inspection {
-    /// The offset of a set of counters. `peer` is `ranks` for an act that has none.
+    /// The offset of an [`OpCounters`]. `peer` is `ranks` for an operation that has no peer.
     #[inline(always)]
     pub const fn op_counters(context: u32, peer: u32, kind_of_op: u32, ranks: u32) -> usize {
         let index = (context * (ranks + 1) + peer) * OpKind::ALL.len() as u32 + kind_of_op;

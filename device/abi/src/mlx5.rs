@@ -23,7 +23,7 @@ const COMPLETE: u32 = 0x08;
 const FENCE: u32 = 0x40;
 const INLINE: u32 = 1 << 31;
 
-/// An address in registered memory, and the key that opens it.
+/// An address in registered memory, and its memory key.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Keyed {
     /// The address, as the memory was registered.
@@ -117,13 +117,13 @@ fn doorbell_words(pair: u32, position: u64) -> [u32; 2] {
 /// The offset of the send queue's `u32` in a doorbell record.
 pub const SEND_RECORD: u64 = 4;
 
-/// What the doorbell record holds once `submitted` requests have been.
+/// Returns the value of the doorbell record once `submitted` requests have been posted.
 #[inline(always)]
 pub fn record(submitted: u64) -> u32 {
     u32::from(submitted as u16).to_be()
 }
 
-/// What to store to the UAR then, in one access.
+/// Returns the value that rings the doorbell for them, to be stored to the UAR in one access.
 #[inline(always)]
 pub fn doorbell(pair: u32, submitted: u64) -> u64 {
     let [first, second] = doorbell_words(pair, submitted);
@@ -152,7 +152,7 @@ impl Tail {
     }
 }
 
-/// Why a request failed: the syndrome, under the vendor's own.
+/// Why a request failed: the completion's syndrome in the low byte, and the vendor's in the high one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Syndrome(pub u16);
 
@@ -160,7 +160,7 @@ impl Syndrome {
     /// The offset, in a completion, of the `u32` that ends with it.
     pub const OFFSET: u64 = 52;
 
-    /// From that word.
+    /// Extracts it from the word at [`Self::OFFSET`].
     #[inline(always)]
     pub fn decode(word: u32) -> Self {
         Self(u32::from_be(word) as u16)

@@ -1,7 +1,7 @@
-//! What the proxy asks of the GPU.
+//! The receive ring: the copies and additions that the proxy asks the GPU to make.
 //!
-//! Where the CPU cannot touch windows, the proxy leaves what arrives in pinned staging and lists it
-//! in the rank's *receive ring*, a ring of [`Delivery`]s. GPU threads carry those out, under a lock.
+//! Where the CPU cannot touch windows, the proxy leaves what arrives in pinned staging and lists it as a
+//! [`Delivery`] in the rank's *receive ring*. GPU threads carry those out, under a lock.
 
 use crate::packed::{Field, Slot};
 
@@ -33,7 +33,7 @@ impl Delivery {
     /// The longest copy.
     pub const MAX_BYTES: u32 = 1 << 20;
 
-    /// As a slot.
+    /// Encodes it as a slot of the ring.
     pub fn encode(&self) -> Slot {
         Slot::default()
             .with(TO, self.to)
@@ -44,7 +44,7 @@ impl Delivery {
             .with(ADD, self.add)
     }
 
-    /// From a slot.
+    /// Decodes a slot of the ring.
     #[inline(always)]
     pub fn decode(slot: &Slot) -> Self {
         Self {
@@ -77,7 +77,7 @@ impl ReceiveRingLayout {
 pub struct ReceiveRingState {
     /// Twice the next delivery's position, plus one while a group is carrying deliveries out.
     pub lock: u64,
-    /// When a group first left the next delivery to a larger one, or zero.
+    /// When a group first left the next delivery to a larger group, or zero.
     pub passed_over_ns: u64,
     /// How many of `batch` are filled.
     pub count: u64,

@@ -63,13 +63,13 @@ pub struct Position {
 }
 
 impl Position {
-    /// As a word.
+    /// Packs it into a word.
     #[inline(always)]
     pub fn pack(self) -> u64 {
         u64::from(self.unit) << 32 | u64::from(self.slot)
     }
 
-    /// From a word.
+    /// Unpacks a word that [`pack`](Self::pack) made.
     #[inline(always)]
     pub fn unpack(word: u64) -> Self {
         Self { slot: word as u32, unit: (word >> 32) as u32 }

@@ -1,10 +1,10 @@
-//! Tries a network route out before a communicator takes it.
+//! Tests a network route before a communicator adopts it.
 
 use warpwire_device::prelude::*;
 
 /// Threads in its one block.
 pub const THREADS: usize = 32;
-/// What each rank offers: too much to travel inside a request.
+/// The words that each rank sends: too many to be inlined in a work request.
 pub const WORDS: usize = 8;
 
 /// Its sums carry from byte to byte, so a NIC that adds in the wrong byte order gets them wrong.

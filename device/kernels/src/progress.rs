@@ -1,4 +1,4 @@
-//! Delivers what arrives from the network while no other kernel does.
+//! The progress kernel, which serves the receive ring while no other kernel does.
 
 use warpwire_device::now_ns;
 use warpwire_device::prelude::*;
@@ -6,9 +6,9 @@ use warpwire_device::prelude::*;
 /// Threads in the progress kernel's one block: enough to take the largest delivery.
 pub const THREADS: usize = 256;
 
-/// It ends after this long without work.
+/// The kernel ends after this long without work.
 const IDLE_NS: u64 = 300_000;
-/// And after this long in any case, since freeing GPU memory waits for every kernel.
+/// The kernel ends after this long in any case, since freeing GPU memory waits for every kernel.
 const LIFE_NS: u64 = 5_000_000;
 
 /// Serves the receive ring for a short while.

@@ -1,6 +1,6 @@
 //! The one-sided calls that the host puts on a stream.
 //!
-//! There are only two kernels, because every program compiles each of them when it starts.
+//! There are only two kernels, because a job that uses them may have to compile each from PTX.
 
 use warpwire_device::UnevenView;
 use warpwire_device::prelude::*;

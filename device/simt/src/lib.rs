@@ -45,15 +45,16 @@ pub const BULK_BUFFERS: u32 = u64::BITS;
 /// The barriers of each.
 pub const BULK_BARRIERS: usize = 4;
 
-/// The threads for which an atomic operation or a fence holds.
+/// The threads for which an atomic operation or a fence holds, like CUDA's `cuda::thread_scope`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Scope {
-    /// The caller's block.
+    /// The caller's block, like `thread_scope_block`.
     Block,
-    /// The caller's GPU. Ranks may be on different GPUs, so this serves within a rank only.
+    /// The caller's GPU, like `thread_scope_device`. Ranks may be on different GPUs, so this serves within a
+    /// rank only.
     Gpu,
-    /// Every GPU and CPU.
+    /// Every GPU and CPU, like `thread_scope_system`.
     System,
 }
 
@@ -67,7 +68,7 @@ pub struct Reach {
     pub global: bool,
 }
 
-/// Who a thread has promised are the only users of a context's queue.
+/// The threads that a caller has promised are the only users of a context's queue.
 #[derive(Clone, Copy, Debug)]
 pub struct Sharers {
     /// The threads of its block.

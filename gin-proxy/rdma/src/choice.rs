@@ -69,7 +69,7 @@ impl Choice {
         (shared, node(gpu).is_some() && node(gpu) == node(device))
     }
 
-    /// Of the nearest, the one whose turn it is.
+    /// Picks one of the nearest ports, round robin by the rank's position on its machine.
     pub(super) fn pick<T>(&self, mut ports: Vec<((usize, bool), T)>) -> Option<T> {
         let nearest = ports.iter().map(|(nearness, _)| *nearness).max()?;
         ports.retain(|(nearness, _)| *nearness == nearest);

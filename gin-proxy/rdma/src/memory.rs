@@ -62,7 +62,8 @@ impl MemoryRegion {
             };
         let (domain, first, bytes) =
             (nic.domain(), addresses.start, (addresses.end - addresses.start) as usize);
-        // SAFETY: the caller guarantees the memory.
+        // SAFETY: the caller guarantees that the memory outlives the result, and that holders of its keys may
+        // write it.
         let region = unsafe {
             match source {
                 Source::Address(at) => {

@@ -1,4 +1,4 @@
-//! What only the engine knows of a context.
+//! The depth of a context's queue, which only the engine knows.
 
 use std::sync::atomic::{AtomicU32, Ordering};
 

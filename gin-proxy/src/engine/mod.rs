@@ -43,7 +43,7 @@ pub struct Engine {
     _runner: Runner,
 }
 
-/// Gives an engine its orders. Once the engine has ended, they do nothing.
+/// Sends commands to an engine. Once the engine has ended, they do nothing.
 #[derive(Clone)]
 pub struct Handle {
     commands: Sender<Command>,
@@ -51,8 +51,8 @@ pub struct Handle {
 }
 
 impl Engine {
-    /// Starts it. It polls without napping for `alert` after any work, and calls `lost` with
-    /// the rank, and the cause unless it simply closed, when a peer's connection breaks.
+    /// Starts an engine. It polls without sleeping for `alert` after any work. When a peer's connection breaks,
+    /// it calls `lost` with the rank, and with the cause unless the connection simply closed.
     pub fn spawn(
         mut transport: impl Transport,
         windows: Arc<Windows>,
@@ -76,7 +76,7 @@ impl Engine {
         Ok(Self { handle: Handle { commands, waker }, _runner: Runner::start(worker, idler)? })
     }
 
-    /// The way to give it orders.
+    /// Returns the handle that sends it commands.
     pub fn handle(&self) -> &Handle {
         &self.handle
     }
@@ -98,7 +98,7 @@ impl Handle {
         self.send(Command::AfterPosted(guard));
     }
 
-    /// Makes it alert, since a kernel is about to start.
+    /// Makes the engine poll without sleeping for a while, since a kernel is about to start.
     pub fn wake(&self) {
         self.waker.wake();
     }

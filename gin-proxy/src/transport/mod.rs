@@ -1,4 +1,5 @@
-//! What moves the bytes. Checks, credits, counters and the order of completion are the engine's.
+//! The transports, which only move bytes. The engine handles checks, credits, counters and the order of
+//! completion.
 
 mod chaos;
 pub mod plugin;
@@ -12,7 +13,7 @@ pub use chaos::Chaos;
 use warpwire_abi::{Addition, Place};
 use warpwire_task::Waker;
 
-/// This rank's side of a transfer.
+/// What a transfer does, with its local address or its data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Opcode {
     /// Nothing moves.
@@ -66,11 +67,12 @@ pub enum Event {
     Done(Token),
     /// A batch has ended without the data of a read from this peer.
     ReadFailed(Token, u32),
-    /// A peer's connection broke, for this reason if it did not simply close. It is not reported for a peer that says goodbye.
+    /// A peer's connection broke, for this reason if it did not simply close. It is not reported for a peer
+    /// that says goodbye.
     Lost(u32, Option<String>),
 }
 
-/// A transport belongs to one engine.
+/// Moves the bytes of one engine's batches.
 pub trait Transport: Send + 'static {
     /// Starts a batch. Batches can complete in any order.
     ///
@@ -81,7 +83,7 @@ pub trait Transport: Send + 'static {
     /// Makes progress without blocking, and says whether there was any.
     fn poll(&mut self, events: &mut Vec<Event>) -> bool;
 
-    /// Is given the means to end the engine's nap, before any other call.
+    /// Gives the transport the waker that ends the engine's sleep. It is called before any other method.
     fn set_waker(&mut self, _: Waker) {}
 
     /// Learns that the tokens of `context` are those of context `index` of a devcomm.
@@ -92,7 +94,7 @@ pub trait Transport: Send + 'static {
         false
     }
 
-    /// At the end, how much longer than usual the work in flight may take without progress.
+    /// Returns how much longer than usual the engine should wait at shutdown for work that makes no progress.
     fn patience(&self) -> Duration {
         Duration::ZERO
     }

@@ -1,12 +1,13 @@
 //! Reductions whose type and operation are chosen at run time.
 //!
-//! Every kernel is compiled when a job starts, so this is written to be small: the 16-bit floats
+//! A job may have to compile its kernels from PTX, so this is written to be small: the 16-bit floats
 //! share the code of `f32`, and all integers share one loop.
 #![allow(clippy::needless_range_loop, reason = "iterators would put the arrays in local memory")]
 
 use warpwire_device::{Bf16, F16, Vec16};
 
-/// The type of a collective's elements. Move others, such as FP8 and `bool`, as [`U8`](Self::U8).
+/// The type of a collective's elements, like NCCL's `ncclDataType_t`. Move other types, such as FP8 and `bool`,
+/// as [`U8`](Self::U8).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "they are named after their types")]
@@ -26,7 +27,7 @@ pub enum DType {
 }
 
 impl DType {
-    /// The bytes in an element.
+    /// Returns the size of an element in bytes.
     pub const fn size(self) -> usize {
         match self {
             Self::F64 | Self::I64 | Self::U64 => 8,
@@ -37,22 +38,24 @@ impl DType {
     }
 }
 
-/// How the ranks' elements become one. They are taken in rank order, whatever the algorithm and route.
+/// The operation with which a collective combines the ranks' elements, like NCCL's `ncclRedOp_t`. They are
+/// combined in rank order, whatever the algorithm and route.
 ///
 /// Integers wrap around. The 16-bit floats accumulate in `f32` and are rounded once. A NaN makes the
 /// result a NaN, for the minimum and maximum too.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ReduceOp {
-    /// The sum.
+    /// The sum, like `ncclSum`.
     Sum,
-    /// The sum over the number of ranks. For integers, the wrapped sum, rounded towards zero.
+    /// The sum divided by the number of ranks, like `ncclAvg`. For integers, the wrapped sum is divided, and
+    /// rounded towards zero.
     Avg,
-    /// The smallest.
+    /// The minimum, like `ncclMin`.
     Min,
-    /// The largest.
+    /// The maximum, like `ncclMax`.
     Max,
-    /// The product.
+    /// The product, like `ncclProd`.
     Product,
 }
 
@@ -86,7 +89,7 @@ macro_rules! floats {
 }
 
 impl Arithmetic {
-    /// For the host.
+    /// Prepares `op` on elements of `dtype`. The host calls it.
     pub fn new(dtype: DType, op: ReduceOp) -> Self {
         let bits = 8 * dtype.size() as u32;
         let signed = matches!(dtype, DType::I64 | DType::I32 | DType::I16 | DType::I8);

@@ -6,7 +6,7 @@ use super::plan::count_sent;
 use super::vectors::{self, clip};
 use super::{Plan, VECTOR_BYTES, Workspace};
 
-/// A thread's turn: the label or one vector, to and from one peer.
+/// One unit of a thread's work: the label or one vector, to and from one peer.
 struct Item {
     peer: Peer,
     vector: Option<usize>,

@@ -1,8 +1,9 @@
 //! Sends and receives.
 //!
-//! Each ordered pair of ranks has a *channel* of its own, of several *FIFOs*. A FIFO is a queue of
-//! slots on the receiver, with a signal for those filled and one back for those emptied. Piece `i` of
-//! a message takes FIFO `i % fifos`, so the two ends need not have as many blocks.
+//! Each ordered pair of ranks has a *channel* of its own, made of several FIFOs. A FIFO is a ring of slots on
+//! the receiver, with one signal that counts the slots filled and one, back to the sender, that counts those
+//! emptied. Piece `i` of a message takes FIFO `i % fifos`, so the two ends need not have the same number of
+//! blocks.
 
 use warpwire_device::prelude::*;
 
@@ -23,7 +24,7 @@ pub struct Channels {
     pub slots: View<u8>,
     /// `[ranks, SLOTS, 2]`: the labels of the messages that start in the slots of FIFO 0.
     pub labels: View<u64>,
-    /// A power of two.
+    /// The FIFOs in each channel: a power of two.
     pub fifos: usize,
     /// The bytes in a slot.
     pub piece_bytes: usize,
@@ -45,9 +46,9 @@ pub struct Transfer {
     pub call: u32,
     /// The other end.
     pub peer: u32,
-    /// It has the blocks from this one on.
+    /// The first of the blocks that run it.
     pub first_block: u32,
-    /// A power of two, up to the number of FIFOs.
+    /// How many blocks run it: a power of two, up to the number of FIFOs.
     pub blocks: u16,
     /// Not zero, if this end sends.
     pub sends: u16,

@@ -129,7 +129,8 @@ fn put_to_far_peers(gin: Gin, steps: Steps<'_>, second: bool, turn: Turn) -> Res
         let piece = clip(job.input, in_input.clone());
         let to =
             clip_view(steps.landing(second, turn, steps.output_piece(me, turn)), 0..piece.len());
-        // The peer's next arrival but one shows that it has the slot's bytes, before it is used again.
+        // The peer's second barrier arrival from now shows that it has the slot's bytes, before the slot is
+        // reused.
         let from = match second {
             true => clip_view(clip_view(job.banks, steps.slot(turn, true, me)), 0..piece.len()),
             false => clip_view(job.input_window, in_input),

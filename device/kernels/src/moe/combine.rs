@@ -58,14 +58,14 @@ fn inbox(round: Round) -> Result<View<Bf16>> {
     aligned(round.regions(0, round.layout.ranks).cast())
 }
 
-/// Where the row that `sender` returns to `place` starts in the inbox.
+/// Returns where the row that `sender` returns to `place` starts in the receive buffer.
 #[inline(always)]
 fn returned_row(round: Round, sender: usize, place: usize) -> usize {
     let region = if round.masking() { round.exchange.region_bytes / size_of::<Bf16>() } else { 0 };
     sender * region + place * round.layout.hidden
 }
 
-/// Gives the bytes that the warp sent.
+/// Sends the experts' outputs back to their tokens' ranks, and returns the bytes that the warp sent.
 #[inline(always)]
 fn send(round: Round, returns: Span<Vec16>, outputs: Outputs) -> Result<usize> {
     let (warp, mut sent) = (round.block.warp(), 0);

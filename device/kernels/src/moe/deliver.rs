@@ -1,7 +1,7 @@
 //! The receive phase of a dispatch: each message is copied to a row of each local expert that wants it.
 //!
-//! A block goes through its share of the manifests in turns. In each, every thread takes one
-//! selection and finds it a row, and then the warps share the copying evenly.
+//! A block goes through its share of the manifests in batches. In each, every thread takes one selection and
+//! finds it a row, and then the warps share the copying evenly.
 
 use warpwire_device::SharedMemory;
 use warpwire_device::prelude::*;
@@ -32,12 +32,12 @@ pub struct Delivery {
     pub statistics: Span<i32>,
 }
 
-/// The copies of one turn, in shared memory.
+/// The copies of one batch, in shared memory.
 #[derive(Clone, Copy)]
 struct Copies {
     /// The sender, its token, the local expert and its row.
     list: Span<Vec16>,
-    /// How many there have been, in all turns.
+    /// How many there have been, in all batches.
     total: Span<u32>,
 }
 

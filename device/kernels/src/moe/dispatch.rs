@@ -153,7 +153,7 @@ fn write_messages(round: Round, x: Span<Bf16>, mine: usize) -> Result<()> {
     Ok(())
 }
 
-/// Gives the bytes that the warp sent.
+/// Sends the block's messages to the ranks that want them, and returns the bytes that the warp sent.
 #[inline(always)]
 fn send_messages(round: Round, mine: usize) -> Result<usize> {
     let Round { block, layout, .. } = round;

@@ -64,7 +64,8 @@ fn times(weight: f32) -> impl Fn(f32, f32) -> f32 {
 unsafe fn load<U: Unit>(address: u64, at: usize) -> U {
     match address {
         0 => U::zeroed(),
-        // SAFETY: the caller guarantees the unit.
+        // SAFETY: the caller guarantees that a non-zero `address` is aligned and has more than `at` units
+        // behind it.
         _ => unsafe { Span::from_raw_parts((address as *mut U).add(at), 1) }.load(0),
     }
 }

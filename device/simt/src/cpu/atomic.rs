@@ -24,7 +24,8 @@ fn read<T>(order: Ordering, access: impl FnOnce() -> T) -> T {
     answer
 }
 
-/// A wait keeps its own books with writes that release nothing and stay on its GPU.
+/// Notes a write that others may be waiting for. Writes that release nothing and stay within the GPU do not
+/// count, since waits use those for their own state.
 #[inline]
 fn note_write(order: Ordering, scope: Scope) {
     if matches!(scope, Scope::System) || !matches!(order, Ordering::Relaxed | Ordering::Acquire) {
@@ -36,13 +37,13 @@ macro_rules! word {
     ($word:ty, $atomic:ty) => {
         impl Word for $word {
             unsafe fn load(at: *mut Self, order: Ordering, _: Reach) -> Self {
-                // SAFETY: the caller guarantees `at`.
+                // SAFETY: the caller guarantees that `at` is aligned and valid for this access.
                 read(order, || unsafe { <$atomic>::from_ptr(at) }.load(SeqCst))
             }
 
             unsafe fn store(at: *mut Self, value: Self, order: Ordering, scope: Scope) {
                 note_write(order, scope);
-                // SAFETY: the caller guarantees `at`.
+                // SAFETY: the caller guarantees that `at` is aligned and valid for this access.
                 unsafe { <$atomic>::from_ptr(at) }.store(value, SeqCst);
             }
 
@@ -54,7 +55,7 @@ macro_rules! word {
                 reach: Reach,
             ) -> Self {
                 note_write(order, reach.scope);
-                // SAFETY: the caller guarantees `at`.
+                // SAFETY: the caller guarantees that `at` is aligned and valid for this access.
                 let word = unsafe { <$atomic>::from_ptr(at) };
                 read(order, || match how {
                     Update::Add => word.fetch_add(by, SeqCst),
@@ -68,7 +69,7 @@ macro_rules! word {
 
             unsafe fn add(at: *mut Self, value: Self, order: Ordering, reach: Reach) {
                 note_write(order, reach.scope);
-                // SAFETY: the caller guarantees `at`.
+                // SAFETY: the caller guarantees that `at` is aligned and valid for this access.
                 unsafe { <$atomic>::from_ptr(at) }.fetch_add(value, SeqCst);
             }
 
@@ -80,7 +81,7 @@ macro_rules! word {
                 scope: Scope,
             ) -> Self {
                 note_write(order, scope);
-                // SAFETY: the caller guarantees `at`.
+                // SAFETY: the caller guarantees that `at` is aligned and valid for this access.
                 let word = unsafe { <$atomic>::from_ptr(at) };
                 read(order, || word.compare_exchange(old, new, SeqCst, SeqCst))
                     .unwrap_or_else(|seen| seen)
@@ -97,7 +98,7 @@ word!(u64, AtomicU64);
 /// # Safety
 /// `at` is aligned to 16 bytes and valid for reads.
 pub unsafe fn load_pair(at: *mut u64, order: Ordering) -> [u64; 2] {
-    // SAFETY: the caller guarantees `at`.
+    // SAFETY: the caller guarantees that `at` is aligned and valid for this access.
     read(order, || [0, 1].map(|i| unsafe { AtomicU64::from_ptr(at.add(i)) }.load(SeqCst)))
 }
 
@@ -108,7 +109,7 @@ pub unsafe fn load_pair(at: *mut u64, order: Ordering) -> [u64; 2] {
 pub unsafe fn store_pair(at: *mut u64, words: [u64; 2]) {
     idle::published();
     for (i, word) in words.into_iter().enumerate() {
-        // SAFETY: the caller guarantees `at`.
+        // SAFETY: the caller guarantees that `at` is aligned and valid for this access.
         unsafe { AtomicU64::from_ptr(at.add(i)) }.store(word, SeqCst);
     }
 }
@@ -118,6 +119,6 @@ pub unsafe fn store_pair(at: *mut u64, words: [u64; 2]) {
 /// # Safety
 /// `at` is aligned, valid for writes, and not in shared memory.
 pub unsafe fn store_register(at: *mut u64, value: u64) {
-    // SAFETY: the caller guarantees `at`.
+    // SAFETY: the caller guarantees that `at` is aligned and valid for this access.
     unsafe { u64::store(at, value, SeqCst, Scope::System) }
 }

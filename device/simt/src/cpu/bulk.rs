@@ -1,4 +1,4 @@
-//! The copy engine, as late as it may be, so that a missing wait shows.
+//! The emulated copy engine (TMA). It finishes each copy as late as it may, so that a missing wait shows.
 //!
 //! A load poisons its target at once, and copies only when it is awaited. A store reads its source
 //! only when that is awaited, and writes its target only when that is. A thread that has waited for
@@ -92,7 +92,7 @@ pub fn barrier(buffer: u32, index: usize) -> Barrier {
 /// # Safety
 /// `barrier` is the caller's, and is not open.
 pub unsafe fn open(barrier: Barrier) {
-    // SAFETY: the caller guarantees the word.
+    // SAFETY: the caller guarantees that the barrier is its own, and is not open.
     unsafe { barrier.write(0) }
 }
 
@@ -101,7 +101,7 @@ pub unsafe fn open(barrier: Barrier) {
 /// # Safety
 /// `barrier` is open, and no load is under way on it.
 pub unsafe fn close(barrier: Barrier) {
-    // SAFETY: the caller guarantees the word.
+    // SAFETY: the caller guarantees that the barrier is open, with no load under way.
     unsafe { barrier.write_bytes(BlockState::POISON, 1) }
 }
 
@@ -121,7 +121,7 @@ pub fn fence_shared() {}
 pub unsafe fn load(to: *mut u8, from: *const u8, bytes: u32, barrier: Barrier) {
     check(to, from, bytes);
     let bytes = bytes as usize;
-    // SAFETY: the caller guarantees the range.
+    // SAFETY: the caller guarantees that `to` is valid for writes of `bytes` bytes.
     unsafe { to.write_bytes(BlockState::POISON, bytes) };
     with_engine(|mut engine| engine.loads.push((barrier, Transfer { to, from, bytes })));
 }
@@ -135,7 +135,7 @@ pub unsafe fn has_landed(barrier: Barrier, parity: u32) -> bool {
         let index = engine.loads.iter().position(|load| load.0 == barrier)?;
         Some(engine.loads.swap_remove(index).1)
     });
-    // SAFETY: `load`'s caller guaranteed the ranges, and this one for the barrier.
+    // SAFETY: `load`'s caller guaranteed that both ranges are valid, and this one that the barrier is open.
     unsafe {
         if let Some(Transfer { to, from, bytes }) = load {
             racy::copy(to, from, bytes);
@@ -165,7 +165,7 @@ pub fn await_reads<const SPARED: usize>() {
         let mine = engine.stores.iter_mut().rev().filter(|store| store.thread == me);
         for store in mine.skip(SPARED).take_while(|store| store.data.is_none()) {
             let Transfer { from, bytes, .. } = store.transfer;
-            // SAFETY: `store`'s caller guaranteed the range, which only this OS thread touches.
+            // SAFETY: `store`'s caller guaranteed that the source is valid, and only this OS thread touches it.
             store.data = Some(unsafe { std::slice::from_raw_parts(from, bytes) }.to_vec());
         }
     });
@@ -179,7 +179,7 @@ pub fn await_writes() {
         for Store { transfer, data, .. } in engine.stores.extract_if(.., |store| store.thread == me)
         {
             let from = data.as_ref().map_or(transfer.from, |data| data.as_ptr());
-            // SAFETY: `store`'s caller guaranteed the ranges.
+            // SAFETY: `store`'s caller guaranteed that both ranges are valid.
             unsafe { racy::copy(transfer.to, from, transfer.bytes) };
         }
     });

@@ -33,7 +33,8 @@ macro_rules! kernel {
 
             unsafe fn __entry(params: *const u8, routes: $crate::Routes) {
                 // SAFETY: the host passes the block made below, with the header of a live devcomm.
-                // If the kernel is unsafe, so is the launcher, whose caller has guaranteed it.
+                // If the kernel is unsafe, so is the launcher, whose caller has met the kernel's safety
+                // conditions.
                 unsafe {
                     let params = params.cast::<__Params>().read_unaligned();
                     $enter(params.__header.assume_init(), routes, |block, comm| __body(block, comm, $(params.$arg),*))

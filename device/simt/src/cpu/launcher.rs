@@ -56,7 +56,8 @@ impl Kernel {
         report: &(dyn Fn(Failure) + Sync),
     ) {
         let address = params.expose_provenance();
-        // SAFETY: the caller guarantees the parameters, which the lanes only read.
+        // SAFETY: the caller guarantees that `params` is this kernel's parameter block, and that all it points
+        // to stays valid. The lanes only read the block.
         unsafe {
             match self.emulate {
                 Emulate::Linked(lane) => {
@@ -86,7 +87,7 @@ pub static LINKED: [Kernel];
     note = "give a struct `#[derive(Param)]`, and pass its twin, whose name ends in `Arg`"
 )]
 pub unsafe trait Arg<P> {
-    /// Makes the parameter, and adds what it points to to `holds`.
+    /// Converts the value to the kernel's parameter, and adds the memory that it points to to `holds`.
     ///
     /// # Safety
     /// The result is used only as a parameter of the call that `holds` belongs to.
@@ -117,7 +118,9 @@ impl Default for Holds {
     }
 }
 
-/// A kernel with its arguments, ready to be launched any number of times.
+/// A kernel with its arguments, ready to be launched any number of times. The launcher of a `#[kernel]`
+/// function returns one. It stands for the function and the arguments of CUDA's `cudaLaunchKernel`, and keeps
+/// the arguments' memory alive.
 #[derive(Clone)]
 #[must_use = "a call does nothing until it is launched"]
 pub struct Call {

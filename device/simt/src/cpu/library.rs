@@ -81,7 +81,7 @@ impl Text {
     /// # Safety
     /// The string that it was made of outlives `'a`.
     unsafe fn get<'a>(self) -> &'a str {
-        // SAFETY: the caller guarantees the lifetime.
+        // SAFETY: the caller guarantees that the string that this was made from outlives `'a`.
         unsafe { str::from_utf8_unchecked(std::slice::from_raw_parts(self.0, self.1)) }
     }
 }
@@ -149,7 +149,8 @@ impl Exports {
             let (file, message) = unsafe { (file.get().to_owned(), message.get().to_owned()) };
             report(Failure { kind, block, thread, file, line, message });
         }
-        // SAFETY: the caller guarantees the parameters.
+        // SAFETY: the caller guarantees that `params` is the kernel's parameter block, and that all it points
+        // to stays valid.
         unsafe { (self.run)(kernel, grid, params, routes, Reporter { report: &report, call }) }
     }
 }

@@ -18,7 +18,7 @@ pub fn shared() -> (*mut u8, usize) {
 #[inline]
 pub unsafe fn store<T: Pod>(at: *mut T, value: T) {
     promise::stored(at.cast(), size_of::<T>());
-    // SAFETY: the caller guarantees `at`.
+    // SAFETY: the caller guarantees that `at` is aligned and valid for this access.
     unsafe { racy::store(at, value) }
 }
 
@@ -28,7 +28,7 @@ pub unsafe fn store<T: Pod>(at: *mut T, value: T) {
 /// `at` is aligned, lies in global memory, and is not written during the launch.
 #[inline]
 pub unsafe fn load_constant(at: *const u64) -> u64 {
-    // SAFETY: the caller guarantees `at`.
+    // SAFETY: the caller guarantees that `at` is aligned and valid for this access.
     unsafe { at.read() }
 }
 
@@ -41,7 +41,7 @@ pub unsafe fn load_constant(at: *const u64) -> u64 {
 pub unsafe fn copy(to: *mut u8, from: *const u8, bytes: usize, rank: usize, threads: usize) {
     if rank + 1 == threads {
         promise::stored(to, bytes);
-        // SAFETY: the caller guarantees both ranges, which may overlap.
+        // SAFETY: the caller guarantees that both ranges are valid for `bytes` bytes. They may overlap.
         unsafe { racy::copy(to, from, bytes) };
     }
 }
@@ -60,7 +60,7 @@ pub unsafe fn copy_to(
     threads: usize,
 ) {
     assert_eq!(to().addr() % 16, like % 16, "a GPU would copy at a wrong width");
-    // SAFETY: the caller guarantees both ranges.
+    // SAFETY: the caller guarantees that `from` and the target are valid for `bytes` bytes.
     unsafe { copy(to(), from, bytes, rank, threads) }
 }
 

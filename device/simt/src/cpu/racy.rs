@@ -102,7 +102,7 @@ macro_rules! by_width {
 #[inline(always)]
 unsafe fn read(at: *const u8, width: usize) -> u64 {
     let word: u64;
-    // SAFETY: the caller guarantees `at`.
+    // SAFETY: the caller guarantees that `at` is valid for an access of this width.
     unsafe {
         std::cfg_select! {
             target_arch = "x86_64" => by_width!(
@@ -124,7 +124,7 @@ unsafe fn read(at: *const u8, width: usize) -> u64 {
 /// `at` is valid for writes of `width` bytes, which is 1, 2, 4 or 8.
 #[inline(always)]
 unsafe fn write(at: *mut u8, width: usize, word: u64) {
-    // SAFETY: the caller guarantees `at`.
+    // SAFETY: the caller guarantees that `at` is valid for an access of this width.
     unsafe {
         std::cfg_select! {
             target_arch = "x86_64" => by_width!(
@@ -146,7 +146,7 @@ unsafe fn write(at: *mut u8, width: usize, word: u64) {
 #[inline(always)]
 unsafe fn read_vector(at: *const u8) -> Vector {
     let vector: Vector;
-    // SAFETY: the caller guarantees `at`.
+    // SAFETY: the caller guarantees that `at` is valid for an access of this width.
     unsafe {
         std::cfg_select! {
             target_arch = "x86_64" => asm!(
@@ -164,7 +164,7 @@ unsafe fn read_vector(at: *const u8) -> Vector {
 /// `at` is valid for writes of 16 bytes.
 #[inline(always)]
 unsafe fn write_vector(at: *mut u8, vector: Vector) {
-    // SAFETY: the caller guarantees `at`.
+    // SAFETY: the caller guarantees that `at` is valid for an access of this width.
     unsafe {
         std::cfg_select! {
             target_arch = "x86_64" => asm!(
@@ -183,7 +183,7 @@ unsafe fn write_vector(at: *mut u8, vector: Vector) {
 /// `from` is valid for reads and `to` for writes of that many bytes.
 #[inline(always)]
 unsafe fn copy_line(to: *mut u8, from: *const u8) {
-    // SAFETY: the caller guarantees both.
+    // SAFETY: the caller guarantees that `from` is valid for reads, and `to` for writes, of a whole line.
     unsafe {
         std::cfg_select! {
             target_arch = "x86_64" => asm!(

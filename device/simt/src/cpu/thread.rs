@@ -45,7 +45,7 @@ pub fn now_ns() -> u64 {
     now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
 }
 
-/// Marks one turn of a polling loop. A worker whose lanes all poll gives up its core.
+/// Marks one iteration of a polling loop. A worker whose lanes all poll gives up its core.
 pub fn pause() {
     lane::request(Request::Pause);
 }

@@ -64,7 +64,7 @@ macro_rules! word {
                             out($reg) value, in(reg64) at)
                     };
                 }
-                // SAFETY: the caller guarantees `at`.
+                // SAFETY: the caller guarantees that `at` is aligned and valid for this access.
                 unsafe {
                     match (lower(order, scope), global) {
                         (Relaxed, true) => ld!(".relaxed", ".global"),
@@ -84,7 +84,7 @@ macro_rules! word {
                             in(reg64) at, in($reg) value)
                     };
                 }
-                // SAFETY: the caller guarantees `at`.
+                // SAFETY: the caller guarantees that `at` is aligned and valid for this access.
                 unsafe { if lower(order, scope) == Relaxed { st!(".relaxed") } else { st!(".release") } }
             }
 
@@ -97,7 +97,7 @@ macro_rules! word {
                             out($reg) old, in(reg64) at, in($reg) by)
                     };
                 }
-                // SAFETY: the caller guarantees `at`.
+                // SAFETY: the caller guarantees that `at` is aligned and valid for this access.
                 unsafe {
                     match how {
                         Update::Add if global => rmw!(".global.add.u"),
@@ -120,7 +120,7 @@ macro_rules! word {
                             in(reg64) at, in($reg) value)
                     };
                 }
-                // SAFETY: the caller guarantees `at`.
+                // SAFETY: the caller guarantees that `at` is aligned and valid for this access.
                 unsafe {
                     match (lower(order, scope), global) {
                         (Relaxed, true) => red!(".relaxed", ".global"),
@@ -134,7 +134,7 @@ macro_rules! word {
             #[inline(always)]
             unsafe fn swap_if(at: *mut Self, old: Self, new: Self, order: Ordering, scope: Scope) -> Self {
                 let seen;
-                // SAFETY: the caller guarantees `at`.
+                // SAFETY: the caller guarantees that `at` is aligned and valid for this access.
                 unsafe {
                     atom!(order, scope, concat!(".cas.b", $bits, " {}, [{}], {}, {};"),
                         out($reg) seen, in(reg64) at, in($reg) old, in($reg) new);
@@ -155,7 +155,7 @@ word!(u64, "64", reg64);
 #[inline(always)]
 pub unsafe fn load_pair(at: *mut u64, order: Ordering) -> [u64; 2] {
     let (a, b);
-    // SAFETY: the caller guarantees `at`.
+    // SAFETY: the caller guarantees that `at` is aligned and valid for this access.
     unsafe {
         if order == Relaxed {
             asm!("ld.relaxed.sys.v2.u64 {{{}, {}}}, [{}];",
@@ -174,7 +174,7 @@ pub unsafe fn load_pair(at: *mut u64, order: Ordering) -> [u64; 2] {
 /// `at` is aligned to 16 bytes and valid for writes.
 #[inline(always)]
 pub unsafe fn store_pair(at: *mut u64, [a, b]: [u64; 2]) {
-    // SAFETY: the caller guarantees `at`.
+    // SAFETY: the caller guarantees that `at` is aligned and valid for this access.
     unsafe {
         asm!("st.relaxed.sys.v2.u64 [{}], {{{}, {}}};",
             in(reg64) at, in(reg64) a, in(reg64) b, options(nostack));
@@ -187,7 +187,7 @@ pub unsafe fn store_pair(at: *mut u64, [a, b]: [u64; 2]) {
 /// `at` is aligned, valid for writes, and not in shared memory.
 #[inline(always)]
 pub unsafe fn store_register(at: *mut u64, value: u64) {
-    // SAFETY: the caller guarantees `at`.
+    // SAFETY: the caller guarantees that `at` is aligned and valid for this access.
     unsafe {
         asm!("st.mmio.relaxed.sys.global.u64 [{}], {};", in(reg64) at, in(reg64) value, options(nostack))
     };

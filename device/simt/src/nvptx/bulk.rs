@@ -85,7 +85,7 @@ pub fn barrier(buffer: u32, index: usize) -> Barrier {
 /// `barrier` is the caller's, and is not open.
 #[inline(always)]
 pub unsafe fn open(barrier: Barrier) {
-    // SAFETY: the caller guarantees the word.
+    // SAFETY: the caller guarantees that the barrier is its own, and is not open.
     unsafe { engine!("mbarrier.init.shared::cta.b64 [{}], 1;", in(reg32) barrier) }
 }
 
@@ -95,7 +95,7 @@ pub unsafe fn open(barrier: Barrier) {
 /// `barrier` is open, and no load is under way on it.
 #[inline(always)]
 pub unsafe fn close(barrier: Barrier) {
-    // SAFETY: the caller guarantees the word.
+    // SAFETY: the caller guarantees that the barrier is open, with no load under way.
     unsafe { engine!("mbarrier.inval.shared::cta.b64 [{}];", in(reg32) barrier) }
 }
 
@@ -120,7 +120,8 @@ pub fn fence_shared() {
 /// Both ranges are valid and aligned, and `barrier` is open, with no load under way.
 #[inline(always)]
 pub unsafe fn load(to: *mut u8, from: *const u8, bytes: u32, barrier: Barrier) {
-    // SAFETY: the caller guarantees all three.
+    // SAFETY: the caller guarantees that both ranges are valid and aligned, and that the barrier is open and
+    // idle.
     unsafe {
         engine!(
             "mbarrier.arrive.expect_tx.shared::cta.b64 _, [{barrier}], {bytes};",
@@ -140,7 +141,7 @@ pub unsafe fn load(to: *mut u8, from: *const u8, bytes: u32, barrier: Barrier) {
 #[inline(always)]
 pub unsafe fn has_landed(barrier: Barrier, parity: u32) -> bool {
     let mut landed = 1_u32;
-    // SAFETY: the caller guarantees the barrier.
+    // SAFETY: the caller guarantees that the barrier is open.
     unsafe {
         engine!(
             "{{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [{}], {}; selp.u32 {}, 1, 0, p; }}",
@@ -156,7 +157,7 @@ pub unsafe fn has_landed(barrier: Barrier, parity: u32) -> bool {
 /// Both ranges are valid and aligned.
 #[inline(always)]
 pub unsafe fn store(to: *mut u8, from: *const u8, bytes: u32) {
-    // SAFETY: the caller guarantees both.
+    // SAFETY: the caller guarantees that both ranges are valid and aligned.
     unsafe {
         engine!(
             "cp.async.bulk.global.shared::cta.bulk_group [{}], [{}], {};",

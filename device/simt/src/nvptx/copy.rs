@@ -18,7 +18,7 @@ struct Wide([u32; 4]);
 /// `from` is valid for reads and `to` for writes of `bytes` bytes.
 #[inline(always)]
 pub unsafe fn copy(to: *mut u8, from: *const u8, bytes: usize, rank: usize, threads: usize) {
-    // SAFETY: the caller guarantees both ranges.
+    // SAFETY: the caller guarantees that `from` is valid for reads, and `to` for writes, of `bytes` bytes.
     unsafe { copy_to(move || to, to.addr(), from, bytes, rank, threads) }
 }
 

@@ -107,7 +107,8 @@ pub unsafe fn store<T: Pod>(at: *mut T, value: T) {
 #[inline(always)]
 pub unsafe fn load_constant(at: *const u64) -> u64 {
     let value;
-    // SAFETY: the caller guarantees `at`. Since it never changes, the result depends on `at` alone.
+    // SAFETY: the caller guarantees that `at` is aligned, in global memory and never written during the launch.
+    // So the result depends on `at` alone.
     unsafe {
         asm!("ld.global.nc.b64 {}, [{}];", out(reg64) value, in(reg64) at as u64, options(pure, nomem, nostack));
     }

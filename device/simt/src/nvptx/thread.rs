@@ -62,7 +62,7 @@ pub fn now_ns() -> u64 {
     now
 }
 
-/// Marks one turn of a polling loop. The GPU's own scheduler needs no hint.
+/// Marks one iteration of a polling loop. The GPU's own scheduler needs no hint.
 #[inline(always)]
 pub fn pause() {}
 

@@ -52,7 +52,7 @@ impl Umem {
             dmabuf_fd,
         };
         let register = entry!(nic.api(), mlx5dv_devx_umem_reg_ex)?;
-        // SAFETY: the caller guarantees the memory.
+        // SAFETY: the caller guarantees that the memory outlives the result, and that the NIC may write it.
         let handle =
             made("mlx5dv_devx_umem_reg_ex", unsafe { register(nic.context(), &raw mut wish) })?;
         Ok(Arc::new(Self { handle, nic: nic.clone() }))

@@ -89,8 +89,8 @@ struct Connected(Object, Option<c_int>, Arc<Library>);
 /// The library's code runs. If it exports `warpwire_plugin`, it keeps to the header.
 pub unsafe fn load(path: &str, options: &str) -> io::Result<Arc<dyn Transport>> {
     let refuse = |why: String| Err(io::Error::other(why));
-    // SAFETY: the caller guarantees the library, which stays loaded, and so for its table. Nothing
-    // past the version and the size is read until those are known.
+    // SAFETY: the caller guarantees that the library may be run and keeps to the header. It stays loaded, so
+    // its table stays valid. Nothing past the version and the size is read until those are known.
     unsafe {
         let flags = libc::RTLD_NOW | libc::RTLD_LOCAL | libc::RTLD_NODELETE;
         let library = libloading::os::unix::Library::open(Some(path), flags).map_err(|error| {
@@ -186,12 +186,12 @@ impl Channel for Connected {
             iov_len: part.len(),
         };
         let parts: Vec<_> = parts.iter().map(part).collect();
-        // SAFETY: the channel is open, and the caller guarantees the parts.
+        // SAFETY: the channel is open, and the caller guarantees that the parts are valid for reads.
         count(unsafe { (self.2.table.send)(self.0.0, parts.as_ptr(), parts.len()) })
     }
 
     unsafe fn receive(&mut self, to: *mut [u8]) -> io::Result<usize> {
-        // SAFETY: as above.
+        // SAFETY: the channel is open, and the caller guarantees that `to` is valid for writes.
         count(unsafe { (self.2.table.receive)(self.0.0, to.cast(), to.len()) })
     }
 

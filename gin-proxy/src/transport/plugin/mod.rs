@@ -8,49 +8,74 @@ use std::time::Duration;
 
 pub use library::load;
 
-/// A way to connect ranks.
+/// A network transport that a user supplies, which connects ranks by byte streams. It plays the part of NCCL's
+/// net plugin, with another interface.
 pub trait Transport: Send + Sync + 'static {
-    /// All ranks must have the same.
+    /// Returns the transport's name, which must be the same on all ranks.
     fn name(&self) -> &str;
 
-    /// A listener for one rank, which is dropped once its peers have all dialled it.
+    /// Opens a listener for one rank, like a net plugin's `listen`. It is dropped once its peers have all
+    /// dialled it.
+    ///
+    /// # Errors
+    /// Returns any error that prevents listening. Connecting the communicator then fails.
     fn listen(&self) -> io::Result<Box<dyn Listener>>;
 
-    /// Connects to the listener that has this [`address`](Listener::address), or fails within
-    /// `timeout`. Another thread is accepting there. It can be this rank's own.
+    /// Connects to the listener that has this [`address`](Listener::address), like a net plugin's `connect`.
+    /// Another thread is accepting there meanwhile. The listener can be this rank's own.
+    ///
+    /// # Errors
+    /// Must return an error within `timeout` if it cannot connect.
     fn dial(&self, address: &[u8], timeout: Duration) -> io::Result<Box<dyn Channel>>;
 }
 
-/// Takes the calls to one rank.
+/// The endpoint at which one rank accepts its peers' connections, like the `listenComm` of an NCCL net plugin.
 pub trait Listener: Send {
-    /// What the peers need in order to dial it. It should be short, since every rank gets every address.
+    /// Returns the bytes that peers pass to [`Transport::dial`], like a net plugin's handle. They should be
+    /// few, since every rank gets every address.
     fn address(&self) -> Vec<u8>;
 
-    /// The next caller, or [`WouldBlock`](io::ErrorKind::WouldBlock). The channel outlives the listener.
+    /// Returns the next incoming connection without blocking, like a net plugin's `accept`. The channel must
+    /// outlive the listener.
+    ///
+    /// # Errors
+    /// Returns [`WouldBlock`](io::ErrorKind::WouldBlock) if no connection is waiting.
     fn accept(&mut self) -> io::Result<Box<dyn Channel>>;
 }
 
-/// A reliable, ordered, two-way stream of bytes. No call blocks: one that can do nothing just now
-/// fails with [`WouldBlock`](io::ErrorKind::WouldBlock). Any other error loses the peer.
+/// A reliable, ordered, two-way stream of bytes between two ranks. It takes the place of both the `sendComm`
+/// and the `recvComm` of an NCCL net plugin. No call may block.
 ///
-/// The memory is the host's. It comes as pointers because a kernel that races may be using it too.
+/// The buffers are in host memory. They come as raw pointers because a kernel with a race may be using them
+/// too.
 pub trait Channel: Send {
-    /// Takes some of the bytes of `parts`, none of which is empty, and says how many: at least one.
-    /// They must arrive without a further call, also if the channel is dropped next.
+    /// Sends a prefix of the bytes of `parts`, none of which is empty, and returns its length, which is at
+    /// least one. Like `sendmsg` on a non-blocking socket.
+    ///
+    /// Those bytes must arrive without a further call, even if the channel is dropped next.
+    ///
+    /// # Errors
+    /// Returns [`WouldBlock`](io::ErrorKind::WouldBlock) if it can take nothing just now. After any other error
+    /// the peer counts as lost.
     ///
     /// # Safety
     /// The parts are valid for reads during the call.
     unsafe fn send(&mut self, parts: &[*const [u8]]) -> io::Result<usize>;
 
-    /// Writes some of what has come to the start of `to`, and says how much: zero once the peer has
-    /// dropped its end or died, and all that it sent has been read.
+    /// Writes some of the bytes that have arrived to the start of `to`, and returns how many. Like `recv` on a
+    /// non-blocking socket, it returns zero once the peer has dropped its end or died, and all that it sent has
+    /// been read.
+    ///
+    /// # Errors
+    /// Returns [`WouldBlock`](io::ErrorKind::WouldBlock) if nothing has arrived. After any other error the peer
+    /// counts as lost.
     ///
     /// # Safety
     /// `to` is valid for writes during the call.
     unsafe fn receive(&mut self, to: *mut [u8]) -> io::Result<usize>;
 
-    /// A descriptor that raises an edge-triggered `epoll` event whenever a call that would have
-    /// blocked may get further, as a socket does. Without one the channel is polled.
+    /// Returns a file descriptor that raises an edge-triggered `epoll` event whenever a call that would have
+    /// blocked may get further, as a socket does. With `None`, the default, the channel is polled.
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
         None
     }

@@ -14,7 +14,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use super::Interface;
 
 pub(super) const GREETING_BYTES: usize = 20 + blake3::OUT_LEN;
-/// Connections that may be waiting to greet. The oldest makes room.
+/// The most connections that may be waiting to send their greeting. Past that, the oldest is dropped.
 pub(super) const MOST_STRANGERS: usize = 1024;
 /// An address that stays silent this long is passed over, if there are others to try.
 const PATIENCE: Duration = Duration::from_secs(2);

@@ -122,7 +122,8 @@ pub fn frames(input: &[u8]) -> usize {
 /// `address` is valid for `MEMORY_BYTES`.
 unsafe fn receive<'a>(address: u64, pieces: impl Iterator<Item = &'a [u8]>) -> std::io::Result<()> {
     let windows = Arc::new(Windows::default());
-    // SAFETY: the caller guarantees the memory, and the table ends with this call.
+    // SAFETY: the caller guarantees that `address` is valid for `MEMORY_BYTES`, and the table ends with this
+    // call.
     windows.insert(WINDOW, unsafe { Region::new(address, OPEN, Arc::new(())) });
     let shared = Tcp::new(1, 1, Vec::<(_, _, super::Socket)>::new(), windows, None, false)
         .expect("no transport")

@@ -157,7 +157,7 @@ impl Landing {
         match self {
             _ if delivery.bytes == 0 && delivery.add_at == 0 => *hold = None,
             Self::InPlace => {
-                // SAFETY: the caller guarantees the addresses.
+                // SAFETY: the caller guarantees that the delivery's addresses are valid while `hold` lives.
                 unsafe { apply(delivery) };
                 *hold = None;
             }
@@ -191,7 +191,7 @@ impl Landing {
 
 /// The CPU's version of the device's `copy` and `add`.
 unsafe fn apply(Delivery { to, from, bytes, add_at, add, .. }: Delivery) {
-    // SAFETY: the caller guarantees the addresses.
+    // SAFETY: the caller guarantees that the delivery's addresses are valid for the CPU during the call.
     unsafe {
         match bytes {
             8 if to.is_multiple_of(8) => {

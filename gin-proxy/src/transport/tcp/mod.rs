@@ -1,9 +1,9 @@
 //! The TCP transport. A plugin's channels can stand in for its sockets.
 //!
-//! Each pair of engines has several connections, or *substreams*. The engine's own thread drives the
-//! first, which carries small transfers and every addition. Large transfers are cut into frames and
-//! dealt over the other substreams, each with a task of its own. Before an addition, the sender says
-//! how many frames it has put on each of those, and the receiver holds the addition until they are in.
+//! Each pair of engines has several connections, or *substreams*. The engine's own thread drives the first,
+//! which carries small transfers and every signal's addition. Large transfers are cut into frames and striped
+//! over the other substreams, each with a task of its own. Before an addition, the sender says how many frames
+//! it has put on each of those, and the receiver holds the addition until they have arrived.
 //!
 //! The receiver checks every frame against its window table. Where the CPU cannot touch windows, it
 //! goes through pinned staging and the [`ReceiveRing`].
@@ -69,7 +69,7 @@ struct Peer {
     landed: Box<[AtomicU64]>,
     /// For each substream, whether it has closed, so that `landed` is final.
     ended: Box<[AtomicBool]>,
-    /// One of its substreams has broken, so all must stop: no later addition may guarantee lost bytes.
+    /// One of its substreams has broken, so all must stop: a later signal would announce bytes that were lost.
     lost: AtomicBool,
 }
 

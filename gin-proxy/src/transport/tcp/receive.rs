@@ -59,7 +59,7 @@ struct Question {
     staged: Option<(Arc<Lease>, u32)>,
 }
 
-/// What a connection's substream lends it.
+/// A connection, and the state of its substream that it borrows in order to receive.
 pub(super) struct Receiving<'a> {
     pub(super) connection: &'a mut Connection,
     pub(super) landing: &'a mut Landing,
@@ -309,7 +309,7 @@ impl Receiving<'_> {
 /// `to` is valid for writes of `bytes`. A kernel may be reading it, so no reference to it is made.
 unsafe fn receive(connection: &mut Connection, to: *mut u8, bytes: usize) -> io::Result<usize> {
     while connection.readable {
-        // SAFETY: the caller guarantees the range.
+        // SAFETY: the caller guarantees that `to` is valid for writes of `bytes` bytes.
         match unsafe { connection.socket.receive(to, bytes) } {
             Ok(0) => {
                 return Err(io::Error::new(

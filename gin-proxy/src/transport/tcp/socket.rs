@@ -63,7 +63,8 @@ impl Socket {
     /// The parts are valid for reads.
     pub(super) unsafe fn send(&mut self, parts: &[libc::iovec]) -> io::Result<usize> {
         match &mut self.0 {
-            // SAFETY: the caller guarantees the parts, and a zeroed message is an empty one.
+            // SAFETY: the caller guarantees that the parts are valid for reads, and a zeroed message is an
+            // empty one.
             Kind::Tcp(stream) => unsafe {
                 let mut message: libc::msghdr = std::mem::zeroed();
                 (message.msg_iov, message.msg_iovlen) = (parts.as_ptr().cast_mut(), parts.len());
@@ -74,7 +75,7 @@ impl Socket {
                 let part =
                     |part: &libc::iovec| slice_from_raw_parts(part.iov_base.cast(), part.iov_len);
                 let parts: Vec<_> = parts.iter().map(part).collect();
-                // SAFETY: the caller guarantees the parts.
+                // SAFETY: the caller guarantees that the parts are valid for reads.
                 let sent = unsafe { channel.send(&parts) };
                 let sent = sent
                     .and_then(|sent| within(sent, 1, parts.iter().map(|part| part.len()).sum()));
@@ -91,7 +92,7 @@ impl Socket {
     /// # Safety
     /// `to` is valid for writes of `bytes`.
     pub(super) unsafe fn receive(&mut self, to: *mut u8, bytes: usize) -> io::Result<usize> {
-        // SAFETY: the caller guarantees the range.
+        // SAFETY: the caller guarantees that `to` is valid for writes of `bytes` bytes.
         unsafe {
             match &mut self.0 {
                 Kind::Tcp(stream) => count(libc::recv(stream.as_raw_fd(), to.cast(), bytes, 0)),

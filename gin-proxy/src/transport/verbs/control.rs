@@ -128,7 +128,8 @@ impl Control {
         heard
     }
 
-    /// Says whether that is news. This rank has no line to itself, so for it that always is.
+    /// Closes the socket to `peer`, and returns whether it was still open. For this rank itself, which has no
+    /// socket, that is always true.
     pub(super) fn hang_up(&mut self, peer: u32) -> bool {
         self.lines.remove(&peer).is_some() || peer == self.me
     }

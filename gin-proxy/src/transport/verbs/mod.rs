@@ -55,8 +55,8 @@ pub struct VerbsSpec {
     pub sockets: Vec<(usize, TcpStream)>,
     /// The rank's windows.
     pub windows: Arc<Windows>,
-    /// Where the NIC cannot reach those: the receive ring, and its memory. This takes
-    /// [`SUBSTREAM_STAGING_BYTES`] of that.
+    /// If the NIC cannot reach the windows: the receive ring, and its registered memory. The transport takes
+    /// [`SUBSTREAM_STAGING_BYTES`] of the ring's staging.
     pub receive_ring: Option<(Arc<ReceiveRing>, Arc<Pinned>)>,
 }
 

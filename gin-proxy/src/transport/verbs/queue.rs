@@ -254,7 +254,8 @@ impl QueuePair {
                 ));
             }
         }
-        // SAFETY: the chain is whole, and the caller guarantees what it points to.
+        // SAFETY: the chain is whole, and the caller guarantees that the requests' local memory stays valid
+        // until they complete.
         done("ibv_post_send", unsafe {
             let post = entry!((*self.nic().context()).ops, post_send)?;
             post(self.pair.as_ptr(), &raw mut (*first).0, &mut null_mut())

@@ -117,7 +117,7 @@ impl Idler {
         undisturbed && limit.is_none() && idle + nap >= DORMANT_AFTER
     }
 
-    /// Has the next wake make the [`bell`](Self::bell) readable. It is false if one has come already.
+    /// Makes the next wake make the [`bell`](Self::bell) readable. Returns false if a wake has come already.
     pub(super) fn fall_asleep(&self) -> bool {
         self.bell.asleep.store(true, SeqCst);
         !self.bell.rung.load(SeqCst)

@@ -76,7 +76,7 @@ fn fetch(ring: &Memory, position: u32) -> Option<Delivery> {
 unsafe fn apply(Delivery { to, from, bytes, immediate, add_at, add }: Delivery) {
     let value = from.to_le_bytes();
     let from = if immediate { value[..bytes as usize].as_ptr() } else { from as *const u8 };
-    // SAFETY: the caller guarantees the addresses.
+    // SAFETY: the caller guarantees that the delivery's addresses are valid.
     unsafe {
         if bytes > 0 {
             (to as *mut u8).copy_from_nonoverlapping(from, bytes as usize);

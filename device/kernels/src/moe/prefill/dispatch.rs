@@ -41,8 +41,8 @@ impl Direction for Spread {
         if scatter_list.count() > 0 {
             buffer.load(trunk);
         }
-        for scatter_piece in 0..scatter_list.count() {
-            buffer.store(scatter_list.get(scatter_piece));
+        for index in 0..scatter_list.count() {
+            buffer.store(scatter_list.get(index));
         }
     }
 }

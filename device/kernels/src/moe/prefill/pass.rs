@@ -21,7 +21,7 @@ pub(super) trait Direction: Copy {
     /// Whether rows move away from their tokens.
     const OUTWARD: bool;
 
-    /// Copies `trunk` to each of `scatter_list`, or fills it with their sum.
+    /// Copies `trunk` to each span of `scatter_list`, or fills it with their sum.
     fn fan(
         self,
         warp: Warp,

@@ -127,16 +127,15 @@ impl Pass {
         let (warp, mut scatter_list) = (worker.warp, ScatterList::none(worker.list, columns.len()));
         let mut flows = self.near.exchange.shape.fan_of(source);
         while !flows.is_empty() {
-            let (index, mut scatter_piece) =
-                (flows.start + warp.thread_rank(), self.ends.rows.slice(..0));
+            let (index, mut piece) = (flows.start + warp.thread_rank(), self.ends.rows.slice(..0));
             if index < flows.end
                 && let (row, away) = self.row::<D>(index, step, token)?
                 && !row.is_empty()
             {
-                scatter_piece = row.slice(columns.clone());
-                worker.sent_bytes += if away { scatter_piece.len() as u64 } else { 0 };
+                piece = row.slice(columns.clone());
+                worker.sent_bytes += if away { piece.len() as u64 } else { 0 };
             }
-            scatter_list.extend(warp, scatter_piece);
+            scatter_list.extend(warp, piece);
             flows.start += 32;
         }
         Ok(scatter_list)

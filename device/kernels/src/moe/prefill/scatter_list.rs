@@ -1,4 +1,4 @@
-//! A warp's list of spans, which its lanes work out side by side and then all use.
+//! A warp's scatter/gather list: spans that its lanes compute in parallel and then all use.
 
 use core::marker::PhantomData;
 
@@ -8,7 +8,7 @@ use warpwire_device::prelude::*;
 /// The same piece of one token's row in each flow that takes it, in the order of the flows.
 #[derive(Clone, Copy)]
 pub(super) struct ScatterList<T> {
-    /// Shared memory of this warp alone. Of its 32 words, the first `count` start spans of `len`.
+    /// Shared memory of this warp alone. The first `count` of its 32 words are the addresses of spans of `len`.
     starts: Span<u64>,
     count: usize,
     len: usize,
@@ -23,14 +23,14 @@ impl ScatterList<u8> {
 
     /// Adds those of the lanes' pieces that have the list's length, in the order of the lanes.
     #[inline(always)]
-    pub(super) fn extend(&mut self, warp: Warp, scatter_piece: Span<u8>) {
-        let fits = scatter_piece.len() == self.len;
+    pub(super) fn extend(&mut self, warp: Warp, piece: Span<u8>) {
+        let fits = piece.len() == self.len;
         // The last list has been read. A lane that has faulted casts no vote.
         warp.sync();
         let taken = warp.ballot(fits);
         if fits {
             let earlier = (taken & ((1 << warp.thread_rank()) - 1)).count_ones();
-            self.starts.store(self.count + earlier as usize, scatter_piece.as_ptr() as u64);
+            self.starts.store(self.count + earlier as usize, piece.as_ptr() as u64);
         }
         self.count = self.starts.len().min(self.count + taken.count_ones() as usize);
         warp.sync();
@@ -53,13 +53,14 @@ impl<T: Pod> ScatterList<T> {
         self.count
     }
 
-    /// The length of each.
+    /// Returns the length of each span.
     #[inline(always)]
     pub(super) fn len(self) -> usize {
         self.len
     }
 
-    /// A piece, or past the last an empty span. An `Option` would cost registers in every enclosing loop.
+    /// Returns span `index`, or an empty one past the last. An `Option` would cost registers in every enclosing
+    /// loop.
     #[inline(always)]
     pub(super) fn get(self, index: usize) -> Span<T> {
         let (start, len) = match index < self.count && index < self.starts.len() {

@@ -23,7 +23,7 @@ pub(super) enum Activity {
 }
 
 /// A lane counts as polling for this many steps after a pause: enough for a poll that also looks at the
-/// clock, the host's news and the inbox.
+/// clock, the host's status and the receive ring.
 const STEPS_PER_POLL: u8 = 40;
 
 struct Slot {

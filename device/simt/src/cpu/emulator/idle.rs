@@ -49,7 +49,7 @@ impl Idler {
             Activity::Paused => self.rest(),
             Activity::Reading => {
                 (self.idle_rounds, self.reading_rounds) = (0, self.reading_rounds.wrapping_add(1));
-                // Every put reads some atomics too. A yield costs a whole turn on a busy machine, so a
+                // Every put reads some atomics too. A yield costs a whole time slice on a busy machine, so a
                 // rank that yielded for each would starve behind the many that wait for it.
                 if self.reading_rounds.is_multiple_of(32) {
                     std::thread::yield_now();

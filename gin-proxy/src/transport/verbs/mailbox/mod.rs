@@ -1,8 +1,8 @@
 //! Transfers between ranks whose windows no NIC can reach.
 //!
-//! Each end of a link has a *mailbox* in pinned memory. The sender's NIC writes payloads and the TCP
-//! route's frames into it, and then adds to the count of frames. The receiver checks each frame, lists
-//! it in the receive ring, and returns those that the GPU has carried out as credit. It is all writes and
+//! Each end of a link has a *mailbox* in pinned memory. The sender's NIC writes payloads and the TCP route's
+//! frames into it, and then adds to the count of frames. The receiver checks each frame, lists it in the
+//! receive ring, and returns credit for those that the GPU has carried out. All of this is RDMA writes and
 //! adds, so such a link recovers like any other.
 
 mod receive;

@@ -47,7 +47,7 @@ impl Question {
     }
 }
 
-/// What a mailbox is lent.
+/// The state that a mailbox borrows in order to receive.
 pub(in crate::transport::verbs) struct Receiving<'a> {
     pub(in crate::transport::verbs) peer: u32,
     /// The memory that the mailbox lies in.
