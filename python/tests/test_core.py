@@ -109,7 +109,7 @@ def test_a_stream_keeps_its_arrays_until_it_has_run():
         other = comm.rma()
         rma.wait_signal([0], 0, stream=stream)
         message = numpy.arange(9)
-        # The calls of one would take turns, and the signal never come.
+        # One `Rma` would run the calls in order, and the signal would never come.
         other.put(0, window, message, stream=stream)
         alive = weakref.ref(message)
         del message
@@ -266,7 +266,7 @@ def test_a_rank_that_dies_raises_on_the_others_who_can_go_on():
 
 def twice_from_a_stale_store(store, rank, size):
     if rank == 1:
-        # Rank 0 has answered the stale knock before the real one comes.
+        # Rank 0 has answered the stale nonce before the real one comes.
         store.set("warpwire/knock/1", "warpwire/of-a-rank-that-died")
         store.wait(["warpwire/of-a-rank-that-died"])
     for _ in range(2):

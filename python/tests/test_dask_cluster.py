@@ -178,7 +178,7 @@ def test_a_worker_that_closes_in_a_living_process_is_named():
                 await leaver.close()
                 with pytest.raises(warpwire.PeerFailedError, match=r"(?s)rank 1.*has closed"):
                     await waiter.result(60)
-        assert not warpwire.dask._group._seats
+        assert not warpwire.dask._group._members
 
     asyncio.run(use())
 

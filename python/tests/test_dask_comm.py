@@ -41,7 +41,7 @@ def eventually(condition):
 
 @pytest.fixture(autouse=True)
 def links(monkeypatch):
-    """Each test has links of its own, and their list of the bytes of each parcel."""
+    """Each test has links of its own, and their list of the bytes of each transfer."""
     fresh, send = _links.Links(), _pipe.Pipe.send
     fresh.sent = []
 
@@ -225,13 +225,13 @@ async def test_refusals():
 
 
 @synchronously
-async def test_a_door_drops_callers_without_its_secret(links):
+async def test_a_listener_drops_connections_without_its_secret(links):
     async with pair() as (one, other):
-        for letter in b"\xff" * 9, b'\0\0\0\x10["x", "cpu", 16]':
-            with socket.create_connection(one._lease.door[:2], 30) as caller:
-                caller.sendall(letter)
+        for message in b"\xff" * 9, b'\0\0\0\x10["x", "cpu", 16]':
+            with socket.create_connection(one._lease.endpoint[:2], 30) as sock:
+                sock.sendall(message)
                 with contextlib.suppress(ConnectionResetError):
-                    assert caller.recv(1) == b""
+                    assert sock.recv(1) == b""
         await one.write(to_serialize(bytes(MIB)))
         assert await other.read() == bytes(MIB)
     assert len(links.sent) == 1
@@ -293,7 +293,7 @@ def our_threads():
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 @synchronously
-async def test_a_forked_child_is_refused_and_holds_no_door_open(links):
+async def test_a_forked_child_is_refused_and_holds_no_listener_open(links):
     async with pair() as (one, other):
         await one.write(to_serialize(bytes(MIB)))
         await other.read()
@@ -316,7 +316,7 @@ async def test_a_forked_child_is_refused_and_holds_no_door_open(links):
             other.abort()
             eventually(lambda: not links._threads and not links._listeners)
             with pytest.raises(ConnectionRefusedError):
-                socket.create_connection(one._lease.door[:2])
+                socket.create_connection(one._lease.endpoint[:2])
         await asyncio.to_thread(os.waitpid, child, 0)
     assert len(links.sent) == 2
 
@@ -353,7 +353,7 @@ async def test_a_thousand_connections_leave_nothing_behind(links):
         await asyncio.sleep(0.2)
         del comm
         gc.collect()
-        return process.num_fds(), len(links._inboxes), process.memory_info().rss
+        return process.num_fds(), len(links._receive_queues), process.memory_info().rss
 
     async with listen("warpwire://127.0.0.1", echo) as listener:
         # As in a cluster, one comm stays open, and keeps the link.

@@ -66,7 +66,7 @@ def test_a_follower_in_the_store_names_who_is_missing():
             rank.result()
 
 
-def test_a_job_that_is_stopped_while_it_meets_goes_on():
+def test_a_job_that_is_stopped_during_the_rendezvous_goes_on():
     job = python(f"""
         import os, signal, time, warpwire
         from concurrent.futures import ThreadPoolExecutor

@@ -384,5 +384,5 @@ def from_threads(rank, size):
         same(rows, found[0])
 
 
-def test_dispatches_from_several_threads_take_turns():
+def test_dispatches_from_several_threads_run_one_at_a_time():
     processes(2, on_group(from_threads, "gloo"))

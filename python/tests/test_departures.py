@@ -190,7 +190,7 @@ def test_a_death_after_rank_0s_is_named():
     processes(3, on_comm(second_death, device="cpu", timeout=HOUR), dying=[0, 1])
 
 
-def dies_after_meeting(store, rank, size):
+def dies_after_rendezvous(store, rank, size):
     meet = StoreGather(store, rank, size)
 
     def gather(part, timeout):
@@ -213,7 +213,7 @@ def is_listening(port):
 
 
 def test_a_rank_0_that_dies_while_connecting_is_named():
-    processes(2, dies_after_meeting, dying=[0])
+    processes(2, dies_after_rendezvous, dying=[0])
 
 
 def leaves_a_buffer(call, hosts, rank, size):
@@ -403,7 +403,7 @@ def test_a_rank_whose_options_are_refused_is_named(way):
     processes(2, on_group(functools.partial(has_a_bad_option, way), "gloo"))
 
 
-def dies_while_meeting(victim, store, rank, size):
+def dies_during_rendezvous(victim, store, rank, size):
     if rank == victim:
         StoreGather.__call__ = dying(StoreGather.__call__)
     with pytest.raises(warpwire.Error, match=f"rank {victim}"):
@@ -419,5 +419,5 @@ def dying(gather):
 
 
 @pytest.mark.parametrize("victim", [0, 1])
-def test_a_rank_that_dies_while_meeting_in_a_store_is_named(victim):
-    processes(3, functools.partial(dies_while_meeting, victim), dying=[victim])
+def test_a_rank_that_dies_during_the_store_rendezvous_is_named(victim):
+    processes(3, functools.partial(dies_during_rendezvous, victim), dying=[victim])

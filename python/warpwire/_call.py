@@ -30,12 +30,12 @@ class Call:
         self._pending: list[Pending] = []
         self._transfers: Sequence[tuple[bool, int]] | None = None
 
-    def counts(self, transfers: Sequence[tuple[bool, int]] = ()) -> None:
-        """Says that it is collective, or else that it has these transfers."""
+    def add_to_ledger(self, transfers: Sequence[tuple[bool, int]] = ()) -> None:
+        """Has the call counted once it is enqueued: as `transfers`, or else as a collective."""
         self._transfers = transfers
 
     def awaits_peers(self) -> None:
-        """Says that peers may have written to any window by its end."""
+        """Notes that peers may have written to any window by the end of the call."""
         self._pending.append(self._comm._streams.arrivals)
 
     def reads(self, name: str, array: Any) -> Operand:
@@ -60,7 +60,7 @@ class Call:
             stream.synchronize()
 
     def stream(self) -> _native.Stream:
-        """The stream, with every operand ready for it."""
+        """Returns the call's stream, after copying the operands that are not contiguous."""
         given, streams = self._given is not None, self._comm._streams
         if given:
             self._stream = streams.given(self._comm, self._given)

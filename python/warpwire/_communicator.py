@@ -32,22 +32,28 @@ if TYPE_CHECKING:
 
 
 @contextlib.contextmanager
-def telling_peers(meet: Callable[[], Communicator]) -> Iterator[None]:
-    """If the block fails, this rank still meets the others, who have no other way to hear of it."""
+def abort_peers_on_error(connect: Callable[[], Communicator]) -> Iterator[None]:
+    """If the block fails, connects anyway and aborts: the peers have no other way to hear of it."""
     try:
         yield
-    except Exception as mistake:
-        with contextlib.suppress(Exception), meet() as comm:
-            comm.abort(describe(mistake))
+    except Exception as error:
+        with contextlib.suppress(Exception), connect() as comm:
+            comm.abort(describe(error))
         raise
 
 
 class Communicator:
-    """One rank's handle to its group. Make one with a `from_` method, or with `connect`.
+    """One rank's handle to its group, like `ncclComm_t`.
 
-    All ranks make a *collective* call, in the same order and with the same arguments. Ctrl-C during
-    one aborts the communicator, and so does an exception that leaves its `with` block. In a forked
-    child its calls are refused, and closing or aborting it does nothing.
+    Make one with a `from_` method, or with `connect`. All ranks make a *collective* call, in the
+    same order and with the same arguments. Ctrl-C during one aborts the communicator, and so does
+    an exception that leaves its `with` block. In a forked child its calls are refused, and closing
+    or aborting it does nothing.
+
+    Raises, besides what each method lists: `InvalidError` once it is closed, or in a forked child.
+    A collective call raises `MismatchError` if the ranks' calls or arguments differ,
+    `DeadlineError` if a rank is late, `PeerFailedError` if one has failed or left, and
+    `AbortedError` if this one has aborted.
     """
 
     rank: int
@@ -66,16 +72,21 @@ class Communicator:
         self._resources: weakref.WeakSet[Resource[Any]] = weakref.WeakSet()
         self._lock = threading.Lock()
         self._aborted = self._inherited = False
-        #: Whether its calls enter themselves in the ledger. A user that queues them does that.
-        self._counts = True
+        #: Whether its calls add themselves to the ledger. The torch backend adds its own.
+        self._counts_calls = True
         leave_at_exit(self)
         abort_on_uncaught(self)
         _fork.disown_in_children(self)
 
     @classmethod
     def from_env(cls, **options: Unpack[Options]) -> Communicator:
-        """Joins the job of `warpwire run`, torchrun, mpirun or srun. Without one, it is alone."""
-        with telling_peers(lambda: cls.from_env(device="cpu")):
+        """Joins the job of `warpwire run`, torchrun, mpirun or srun, like `nvshmem_init`.
+
+        Without a launcher, this process is the only rank.
+
+        Raises as `connect` does, and `InvalidError` if the launcher's variables are incomplete.
+        """
+        with abort_peers_on_error(lambda: cls.from_env(device="cpu")):
             resolved = resolve(options)
         return cls(_native.join(resolved))
 
@@ -83,14 +94,22 @@ class Communicator:
     def from_store(
         cls, store: Any, rank: int, size: int, **options: Unpack[Options]
     ) -> Communicator:
-        """Meets the other ranks in a `torch.distributed.Store`."""
+        """Connects the ranks that share a `torch.distributed.Store`, like `ncclCommInitRank`.
+
+        Raises as `connect` does, and passes on the store's own exceptions.
+        """
         gather = StoreGather(store, rank, size)
         with watching(gather.check):
             return cls.connect(gather, rank, size, address=address_towards_master(), **options)
 
     @classmethod
     def from_group(cls, group: Any = None, **options: Unpack[Options]) -> Communicator:
-        """Has the ranks of a torch process group of any backend; by default, of the world."""
+        """Connects the ranks of a torch process group of any backend; by default, of the world.
+
+        It is collective, like `ncclCommInitRank`.
+
+        Raises as `connect` does, and `InvalidError` if this rank is not a member of `group`.
+        """
         import torch.distributed as dist
 
         group = dist.group.WORLD if group is None else group
@@ -116,12 +135,19 @@ class Communicator:
         address: str | None = None,
         **options: Unpack[Options],
     ) -> Communicator:
-        """Meets the other ranks through `all_gather(part, timeout)`, which gives all ranks' parts.
+        """Connects `size` ranks through your own all-gather, like `ncclCommInitRank`.
 
-        Other machines reach this one at the IP `address`, or else by its host name.
+        `all_gather(part, timeout)` gets this rank's bytes and a deadline in seconds, and returns
+        all ranks' bytes in rank order. Other machines reach this one at the IP `address`, or else
+        by its host name.
+
+        Raises `TypeError` for an unknown option, `ValueError` if `address` is no IP address,
+        `InvalidError` for a bad rank, option or setting, `UnavailableError` if the device or route
+        is missing, and `SystemCallError` if the system or the driver refuses. It also raises the
+        errors of a collective call, and passes on those of `all_gather`.
         """
         known = ipaddress.ip_address(address) if address else None
-        with telling_peers(
+        with abort_peers_on_error(
             lambda: cls.connect(all_gather, rank, size, address=address, device="cpu")
         ):
             resolved = resolve(options)
@@ -129,11 +155,16 @@ class Communicator:
 
     @property
     def settings(self) -> dict[str, Setting]:
-        """The settings as they were when this rank connected."""
+        """Returns the settings as they were when this rank connected, by their variables' names."""
         return settings_of(self._raw)
 
     def route(self, peer: int) -> str:
-        """How puts reach `peer`: "direct", "tcp", "verbs" and so on."""
+        """Returns how puts reach `peer`: "direct", "tcp", "verbs" and so on.
+
+        NCCL has no such call; a direct peer is one in `ncclTeamLsa`.
+
+        Raises `InvalidError` if `peer` is out of range.
+        """
         route = self._raw.route(peer) if peer >= 0 else None
         if route is None:
             raise InvalidError(f"peer {peer} is out of range: the job has {self.size} ranks")
@@ -142,7 +173,14 @@ class Communicator:
     def window(
         self, name: str, shape: int | Sequence[int], dtype: object, *, uneven: bool = False
     ) -> Window:
-        """Collective: zeroed memory on each rank. If it is `uneven`, the first axis can differ."""
+        """Collective: allocates zeroed memory on each rank, which its peers can reach.
+
+        It is like `nvshmem_malloc`, or `ncclMemAlloc` and `ncclCommWindowRegister`. If it is
+        `uneven`, the first axis can differ by rank.
+
+        Raises `InvalidError` for a bad shape or dtype, and `SystemCallError` if the memory cannot
+        be allocated.
+        """
         mine, dtype = extents(shape), _dtypes.name_of(dtype)
         shared = ("any", *mine[1:]) if uneven and mine and mine[0] >= 0 else mine
         self._agree("window", name=name, shape=shared, dtype=dtype)
@@ -150,46 +188,83 @@ class Communicator:
         return Window(self, native, mine, dtype)
 
     def buffer(self, shape: int | Sequence[int], dtype: object) -> Buffer:
-        """Zeroed memory of this rank's own."""
+        """Allocates zeroed memory that is private to this rank, like `cudaMalloc`.
+
+        Raises `InvalidError` for a bad shape or dtype, and `SystemCallError` if the memory cannot
+        be allocated.
+        """
         shape, dtype = extents(shape), _dtypes.name_of(dtype)
         return Buffer(self, _native.Buffer(self._raw, size_in_bytes(shape, dtype)), shape, dtype)
 
     def stream(self) -> Stream:
-        """A new stream on this rank's device."""
+        """Creates a stream on this rank's device, like `cudaStreamCreateWithFlags`.
+
+        Raises `SystemCallError` if the system or the driver refuses.
+        """
         return Stream(self, _native.Stream(self._raw, None))
 
     def devcomm(
         self, *, contexts: int = 1, signals: int = 0, counters: int = 0, barriers: int = 0
     ) -> DevComm:
-        """Collective: what the launches of your own kernels run on."""
+        """Collective: creates a device communicator for your kernels, like `ncclDevCommCreate`.
+
+        The arguments say how many of each resource the kernels can use.
+
+        Raises `InvalidError` if a count is out of range, and `SystemCallError` if the memory cannot
+        be allocated.
+        """
         self._agree(
             "devcomm", contexts=contexts, signals=signals, counters=counters, barriers=barriers
         )
         return DevComm(self, _native.DevComm(self._raw, (contexts, signals, counters, barriers)))
 
     def rma(self, *, signals: int = 8, sms: int | None = None) -> Rma:
-        """Collective: puts, gets and signals, on at most `sms` SMs."""
+        """Collective: creates an `Rma` with `signals` signals, which runs on at most `sms` SMs.
+
+        NCCL needs no such object: its one-sided calls take the communicator.
+
+        Raises `InvalidError` if `signals` or `sms` is out of range, and `SystemCallError` if the
+        memory cannot be allocated.
+        """
         self._agree("rma", signals=signals, sms=sms)
         return Rma(self, _native.Rma(self._raw, signals, sms, None))
 
     def collectives(
         self, *, sms: int | None = None, staging_bytes: int | None = None
     ) -> Collectives:
-        """Collective: all-reduce and its kin, on at most `sms` SMs."""
+        """Collective: creates a `Collectives`, whose calls run on at most `sms` SMs.
+
+        `staging_bytes` is the size of the window that their data passes through. NCCL needs no such
+        object: its collectives take the communicator.
+
+        Raises `InvalidError` if `sms` or `staging_bytes` is out of range, and `SystemCallError` if
+        the memory cannot be allocated.
+        """
         self._agree("collectives", sms=sms, staging_bytes=staging_bytes)
         return Collectives(self, _native.Collectives(self._raw, sms, staging_bytes))
 
     def moe(self, *, experts: int, hidden: int, topk: int, max_tokens: int) -> Moe:
-        """Collective: MoE decode, for up to `max_tokens` from each rank in a call."""
+        """Collective: creates a `Moe` for decoding, like DeepEP's `Buffer` in low-latency mode.
+
+        Each rank can send up to `max_tokens` tokens in a call, each with `hidden` elements and
+        `topk` of the `experts`.
+
+        Raises `InvalidError` if a size is out of range, and `SystemCallError` if the memory cannot
+        be allocated.
+        """
         shape = Shape(experts, hidden, topk, max_tokens)
         self._agree("moe", **shape._asdict())
         size = _native.moe_bytes(shape, self.size, False)
         return Moe(self, _native.Moe(self._raw, size, False), shape)
 
     def load(self, path: str | os.PathLike[str]) -> dict[str, Kernel]:
-        """The kernels of a Rust crate that was built as a `cdylib`, by name.
+        """Loads a Rust crate that was built as a `cdylib`, and returns its kernels by name.
 
-        Load them before any rank launches a kernel that waits, since the driver stalls meanwhile.
+        It is like `cuModuleLoad` and `cuModuleGetFunction`. Load them before any rank launches a
+        kernel that waits, since the driver stalls meanwhile.
+
+        Raises `InvalidError` if the file cannot be loaded, was not built with a matching
+        warpwire-device, or has two kernels of one name.
         """
         kernels: dict[str, Kernel] = {}
         for native in _native.Kernel.load(self._raw, path):
@@ -199,14 +274,22 @@ class Communicator:
         return kernels
 
     def copy(self, to: Any, source: Any, *, stream: object = None) -> None:
-        """Copies between two arrays of one type and size on this rank's device, in stream order."""
+        """Copies `source` into `to` on this rank's device in stream order, like `cudaMemcpyAsync`.
+
+        Raises `InvalidError` if the arrays differ in type or size, `to` is read-only, or an array
+        or `stream` is on another device.
+        """
         with Call(self, stream) as call:
             target, origin = call.writes("to", to), call.reads("source", source)
             target.expect(origin.dtype)
             call.stream().copy(self._raw, target.place, origin.place)
 
     def synchronize(self, stream: object = None) -> None:
-        """Waits for `stream`, or the current one, and raises the first fault among its calls."""
+        """Waits for `stream`, or else for the current streams, like `cudaStreamSynchronize`.
+
+        Raises the first fault among their calls, as `Stream.synchronize` does, and `InvalidError`
+        if `stream` is no stream on this device.
+        """
         streams = self._streams
         if stream is not None:
             streams.given(self, stream).synchronize()
@@ -215,48 +298,86 @@ class Communicator:
             current.synchronize()
 
     def barrier(self) -> None:
-        """Collective: waits for the host side of every rank, and for no stream."""
+        """Collective: blocks this thread until every rank has called it, like `MPI_Barrier`.
+
+        It waits for no stream.
+
+        Raises the errors of a collective call, which the class lists.
+        """
         self._count()
         self._raw.barrier()
 
     def all_gather(self, part: bytes) -> list[bytes]:
-        """Collective: every rank's `part`. They pass through rank 0, up to 128 MiB in all."""
+        """Collective: returns every rank's `part` in rank order, like `MPI_Allgatherv`.
+
+        The parts pass through rank 0's host, up to 128 MiB in all.
+
+        Raises `TypeError` if `part` is not `bytes`, and the errors of a collective call.
+        """
         if not isinstance(part, bytes):
             raise TypeError(f"part is a {type(part).__name__}, and should be bytes")
         self._count()
         return self._raw.all_gather(part)
 
     def split(self, color: int | None, key: int = 0) -> Communicator | None:
-        """Collective: a communicator for each color, ordered by key and then by old rank."""
+        """Collective: returns a communicator of the ranks with this `color`, like `ncclCommSplit`.
+
+        They are ordered by `key`, and then by old rank. A rank whose `color` is `None` gets `None`.
+
+        Raises the errors of a collective call, and `SystemCallError` if the system refuses a
+        resource.
+        """
         self._count()
         native = self._raw.split(color, key)
         return Communicator(native) if native else None
 
     def shrink(self, without: Iterable[int] = ()) -> Communicator:
-        """Collective among the survivors of a failure: aborts, and makes one of all who call."""
+        """Aborts this communicator, and returns one of all ranks that call, like `ncclCommShrink`.
+
+        It is collective among the survivors of a failure. The ranks in `without` are left out, and
+        not waited for.
+
+        Raises `InvalidError` if `without` has this rank or one out of range, `PeerFailedError` if
+        the others have shrunk without this rank, `DeadlineError` if too few answer to rule out a
+        broken network, and `AbortedError` if `abort` interrupts it.
+        """
         self._aborted = True
         return Communicator(self._raw.shrink(list(without)))
 
     def abort(self, reason: str) -> None:
-        """Ends every wait of this communicator on all ranks, with `reason`, from any thread."""
+        """Ends every wait of this communicator on all ranks with `reason`, like `ncclCommAbort`.
+
+        Any thread can call it. Unlike NCCL's, it frees nothing: `close` does that.
+        """
         self._aborted = True
         if held := self._held:
             held[0].abort(reason)
 
     def check(self) -> None:
-        """Raises what has gone wrong so far, if anything. It waits for no kernel and no peer."""
+        """Reports what has gone wrong so far, like `ncclCommGetAsyncError`.
+
+        It waits for no kernel and no peer.
+
+        Raises the failure, if there is one: `AbortedError` after this rank's abort, or
+        `PeerFailedError` after a peer's abort or death, for example.
+        """
         self._raw.check()
 
     def failed_ranks(self) -> list[int]:
-        """The ranks that have died or aborted, as far as this one has heard."""
+        """Returns the ranks that have died or aborted, as far as this one has heard.
+
+        NCCL has no equivalent.
+        """
         return self._raw.failed_ranks()
 
     def close(self) -> None:
         """Waits for this rank's streams, closes all that belongs to it, and leaves the group.
 
-        It waits for no peer. It raises a fault that no call has raised yet, unless this rank has
-        aborted. A call in flight fails if a peer has made one that this rank has not. The
-        interpreter's exit closes every communicator.
+        It is like `ncclCommDestroy`, and waits for no peer. A call in flight fails if a peer has
+        made one that this rank has not. The interpreter's exit closes every communicator.
+
+        Raises a fault that no call has raised yet, as `Stream.synchronize` does, unless this rank
+        has aborted.
         """
         with self._lock:
             held, self._held = self._held, None
@@ -265,9 +386,9 @@ class Communicator:
             return
         streams = held[1].all()
         streams += [one._held for one in resources if isinstance(one, Stream) and one._held]
-        asks = streams and self._counts and not self._aborted
+        needs_ledger = streams and self._counts_calls and not self._aborted
         try:
-            with leaving(held[0], self.rank) if asks else contextlib.nullcontext():
+            with leaving(held[0], self.rank) if needs_ledger else contextlib.nullcontext():
                 while streams:
                     try:
                         streams.pop().synchronize()
@@ -309,7 +430,7 @@ class Communicator:
             resource._held = None
         return held
 
-    def _refusal(self, closed: object) -> InvalidError:
+    def _closed_error(self, closed: object) -> InvalidError:
         if self._inherited:
             return _fork.refusal()
         return InvalidError(f"the {type(closed).__name__} is closed")
@@ -322,7 +443,7 @@ class Communicator:
     def _open(self) -> tuple[_native.Comm, Streams]:
         held = self._held
         if held is None:
-            raise self._refusal(self)
+            raise self._closed_error(self)
         return held
 
     @property
@@ -334,8 +455,8 @@ class Communicator:
         return self._open()[1]
 
     def _count(self, transfers: Sequence[tuple[bool, int]] = ()) -> None:
-        """Enters a collective call, or else these transfers: whether each sends, and its peer."""
-        if self._counts and (held := self._held):
+        """Adds a collective call to the ledger, or else `transfers`: pairs of (sends, peer)."""
+        if self._counts_calls and (held := self._held):
             held[0].count(transfers)
 
     def _adopt(self, resource: Resource[Any]) -> None:

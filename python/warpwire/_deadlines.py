@@ -10,7 +10,7 @@ __all__ = ["Timeout", "running_time", "within"]
 
 
 class Timeout(float):
-    """Seconds, and what errors tell the user to raise in order to wait longer."""
+    """A number of seconds, with the name of the argument that errors tell the user to raise."""
 
     argument: str
 
@@ -22,7 +22,7 @@ class Timeout(float):
 
 
 def within(seconds: float, wait: Callable[[float], bool]) -> bool:
-    """Calls `wait` with the time that is left, until it says true or none is."""
+    """Calls `wait(seconds left)` until it returns true, and returns false if time runs out."""
     deadline = running_time() + seconds
     while not wait(max(deadline - running_time(), 0)):
         if running_time() >= deadline:

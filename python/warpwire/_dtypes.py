@@ -29,7 +29,7 @@ DTYPES = {
 
 
 def name_of(dtype: object) -> str:
-    """The name of a dtype of NumPy, CuPy or PyTorch, or of one of NumPy's scalar types."""
+    """Returns the name of a dtype of NumPy, CuPy or PyTorch, or of a scalar type of NumPy."""
     return dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
 
 

@@ -1,4 +1,4 @@
-"""Leaving in good order when the interpreter exits."""
+"""Closing or aborting communicators when the interpreter exits."""
 
 import atexit
 import contextlib
@@ -22,12 +22,12 @@ class Abortable(Protocol):
 
 _abortable: weakref.WeakSet[Abortable] = weakref.WeakSet()
 _hooked = False
-#: With the process that made each: a forked child must not speak for its parent.
+#: With the process that made each: a forked child must not close its parent's.
 _members: weakref.WeakKeyDictionary[Member, int] = weakref.WeakKeyDictionary()
 
 
 def leave_at_exit(member: Member) -> None:
-    """The latest leaves first, so a user of a communicator leaves before that does."""
+    """Has `member` closed at exit. The latest goes first, so users precede their communicators."""
     _members[member] = os.getpid()
     # Handlers run last to first, and ours needs the libraries that have been imported by now.
     atexit.unregister(_leave_all)
@@ -51,8 +51,11 @@ def _abort_all() -> None:
 
 
 def notice_exit() -> None:
-    """For a `__del__`. `SystemExit` frees the locals that it passed before the handlers run, when
-    the main thread has no frame left."""
+    """Called from a `__del__`: tells the native module if the interpreter is exiting.
+
+    `SystemExit` frees the locals of the frames that it unwinds before the `atexit` handlers run.
+    The main thread then has no frame left.
+    """
     if not sys._getframe(1).f_back and threading.current_thread() is threading.main_thread():
         _native.exiting(False)
 

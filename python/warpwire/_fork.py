@@ -7,17 +7,17 @@ from typing import Protocol
 from ._errors import InvalidError
 
 
-class Heirloom(Protocol):
+class ParentOwned(Protocol):
     def _disown(self) -> object:
         """Refuses all later calls, and returns what the child must neither use nor free."""
 
 
-_heirlooms: weakref.WeakSet[Heirloom] = weakref.WeakSet()
+_parent_owned: weakref.WeakSet[ParentOwned] = weakref.WeakSet()
 _kept: list[object] = []
 
 
-def disown_in_children(heirloom: Heirloom) -> None:
-    _heirlooms.add(heirloom)
+def disown_in_children(owned: ParentOwned) -> None:
+    _parent_owned.add(owned)
 
 
 def refusal() -> InvalidError:
@@ -28,8 +28,8 @@ def refusal() -> InvalidError:
 
 
 def _disown_all() -> None:
-    _kept.extend([heirloom._disown() for heirloom in list(_heirlooms)])
-    _heirlooms.clear()
+    _kept.extend([owned._disown() for owned in list(_parent_owned)])
+    _parent_owned.clear()
 
 
 os.register_at_fork(after_in_child=_disown_all)

@@ -9,7 +9,7 @@ from ._call import Call
 from ._dtypes import DTYPES
 from ._errors import InvalidError
 from ._operands import Operand
-from ._resource import Exchange
+from ._resource import DevCommResource
 
 #: The names of Rust's types that arrays have too.
 ELEMENTS = {dtype.rust: name for name, dtype in DTYPES.items() if dtype.rust}
@@ -18,7 +18,7 @@ FLOATS = {"float64": "d", "float32": "f", "float16": "e"}
 
 
 class Kernel:
-    """A `#[kernel]` function, from `Communicator.load`."""
+    """A `#[kernel]` function from `Communicator.load`, like a `CUfunction`."""
 
     def __init__(self, native: _native.Kernel) -> None:
         self._raw = native
@@ -32,7 +32,7 @@ class Kernel:
 
 
 def encode(name: str, dtype: str | None, value: Any) -> bytes:
-    """A number as its parameter's type. Any parameter also takes its bytes."""
+    """Returns a number as the bytes of its parameter's type. Bytes are passed on as they are."""
     if isinstance(value, bytes):
         return value
     try:
@@ -45,8 +45,8 @@ def encode(name: str, dtype: str | None, value: Any) -> bytes:
     raise InvalidError(f"{name} is a {type(value).__name__}, and should be the bytes of its type")
 
 
-class DevComm(Exchange[_native.DevComm]):
-    """The contexts, signals, counters and barriers that kernels use."""
+class DevComm(DevCommResource[_native.DevComm]):
+    """The contexts, signals, counters and barriers that kernels use, like `ncclDevComm`."""
 
     def launch(
         self,
@@ -57,9 +57,15 @@ class DevComm(Exchange[_native.DevComm]):
         shared_bytes: int = 0,
         stream: object = None,
     ) -> None:
-        """Enqueues `kernel` with its own arguments. A launch that is refused poisons nothing.
+        """Enqueues `kernel` on this devcomm with `arguments`, like `nvshmemx_collective_launch`.
 
-        A `View` takes a window, and a `Span` any array. Plain data takes a number, or its bytes.
+        A `View` takes a window, and a `Span` any array. Plain data takes a number, or its bytes. A
+        launch that is refused leaves the devcomm usable.
+
+        Raises `InvalidError` if the arguments do not suit the kernel's parameters, or the grid does
+        not fit the device. A kernel in flight fails with `KernelError`, `DeadlineError`,
+        `PeerFailedError` or `AbortedError`, which the next synchronisation, `check` or launch
+        raises.
         """
         if len(arguments) != len(kernel._parameters):
             raise InvalidError(f"{kernel!r} cannot take {len(arguments)} arguments")

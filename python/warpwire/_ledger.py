@@ -1,4 +1,9 @@
-"""Ending a rank's wait for its last calls, when a peer needs one that it has never made."""
+"""Breaking the deadlock between a rank that is closing and a peer that waits for it.
+
+Each rank counts the collectives and transfers that it has enqueued, in its *ledger*. A rank whose
+`close` is slow sends these final counts to its peers. A peer that needs a call beyond them fails
+the rank, which ends both waits.
+"""
 
 import contextlib
 import threading
@@ -7,16 +12,17 @@ from collections.abc import Iterator
 from . import _native
 from ._errors import Error
 
-#: A rank that leaves waits this long for its calls before it asks whether they can end at all.
+#: A rank that leaves waits this long for its calls before it sends its ledger to the peers.
 LEDGER_SECONDS = 0.2
-NAP_SECONDS = 0.05
+POLL_SECONDS = 0.05
 
 
 @contextlib.contextmanager
 def leaving(comm: _native.Comm, rank: int) -> Iterator[None]:
-    """If the block lasts, the peers get this rank's count of calls, and fail it if they need more.
+    """Sends this rank's ledger to the peers if the block is slow, and aborts if they fail it.
 
-    That takes a thread, since only a wait on a GPU's stream releases it after a fault.
+    That takes a second thread: the caller's must wait on the GPU's stream, since only such a wait
+    releases the stream after a fault.
     """
     over = threading.Event()
 
@@ -25,7 +31,7 @@ def leaving(comm: _native.Comm, rank: int) -> Iterator[None]:
             return
         try:
             comm.close_ledger()
-            while not over.wait(NAP_SECONDS):
+            while not over.wait(POLL_SECONDS):
                 if rank in comm.failed_ranks():
                     comm.check()
         except Error as error:

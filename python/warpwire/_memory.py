@@ -39,6 +39,8 @@ def size_in_bytes(shape: tuple[int, ...], dtype: str) -> int:
 
 
 class Memory(Resource[Bytes]):
+    """What buffers and windows share: slicing, views, and export to array libraries."""
+
     #: The extents of this rank's elements, which are contiguous.
     shape: tuple[int, ...]
     #: The name of their type, such as "float32".
@@ -54,7 +56,7 @@ class Memory(Resource[Bytes]):
     ) -> None:
         super().__init__(comm, native)
         self.shape, self.dtype = shape, dtype
-        self._lent: _native.Buffer | None = None
+        self._exported: _native.Buffer | None = None
         #: The calls that have named it, or any other view of its memory.
         self._pending = pending or Pending()
 
@@ -62,22 +64,29 @@ class Memory(Resource[Bytes]):
         raise NotImplementedError
 
     def _await_calls(self, consumer: int | None) -> bool:
-        """As `Pending.wait`, for all that can change it."""
+        """Waits as `Pending.wait` does, for all the work that can change this memory."""
         return self._pending.wait(consumer)
 
     def _rows(self) -> int:
-        """How far it can be indexed."""
+        """Returns how many rows can be indexed."""
         return self.shape[0]
 
     @property
     def nbytes(self) -> int:
+        """Returns the size of this rank's elements in bytes."""
         return size_in_bytes(self.shape, self.dtype)
 
     def __len__(self) -> int:
         return self.shape[0]
 
     def __getitem__(self, index: int | slice) -> Self:
-        """A row, or a run of rows, of the same memory. An element of one axis is a run of one."""
+        """Returns a row, or a range of rows, as a view of the same memory.
+
+        With only one axis, an integer gives a view of one element.
+
+        Raises `IndexError` if an integer is out of range, and `InvalidError` if a slice's step is
+        not 1.
+        """
         rows = range(self._rows())[index]
         inner = self.shape[1:]
         run = rows if isinstance(rows, range) else range(rows, rows + 1)
@@ -90,7 +99,13 @@ class Memory(Resource[Bytes]):
         return type(self)(self._comm, native, shape, self.dtype, self._pending)
 
     def view(self, dtype: object, shape: int | Sequence[int] | None = None) -> Self:
-        """The same bytes as another type or shape. By default, the last axis gives way."""
+        """Returns the same bytes as another type or shape, like `torch.Tensor.view`.
+
+        Without `shape`, the last axis grows or shrinks to fit.
+
+        Raises `InvalidError` if the dtype is unknown, the size in bytes would change, or the
+        address is not aligned for the new type.
+        """
         name = _dtypes.name_of(dtype)
         size = _dtypes.lookup(name).size
         last = self.shape[-1] * _dtypes.lookup(self.dtype).size // size
@@ -111,10 +126,13 @@ class Memory(Resource[Bytes]):
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        """The array keeps the memory alive.
+        """Exports this rank's elements through DLPack. The array keeps the memory alive.
 
-        `stream` waits for the calls so far that have named this memory, and for a window also for
+        `stream` waits for the calls so far that have used this memory, and for a window also for
         the signals and barriers that were awaited. On the emulator, this thread does.
+
+        Raises `BufferError` if a copy or another device is asked for, and any fault of those calls
+        that has not been raised yet.
         """
         device, dtype = self.__dlpack_device__(), _dtypes.lookup(self.dtype)
         if copy or (dl_device is not None and tuple(dl_device) != device):
@@ -132,8 +150,8 @@ class Memory(Resource[Bytes]):
         if dtype.kind is None:
             raise TypeError(f"this library has no {self.dtype}; use view('uint{8 * dtype.size}')")
         # Such an array holds this object, and would outlive the memory after `close`.
-        self._lent = self._local()
-        data, typestr = (self._lent.address(), False), f"<{dtype.kind}{dtype.size}"
+        self._exported = self._local()
+        data, typestr = (self._exported.address(), False), f"<{dtype.kind}{dtype.size}"
         interface = {"version": 3, "shape": self.shape, "typestr": typestr, "data": data}
         if device == CPU:
             self._await_calls(None)
@@ -157,14 +175,17 @@ class Memory(Resource[Bytes]):
 
 
 class Buffer(Memory[_native.Buffer]):
-    """Memory of this rank alone, for programs that have no array library."""
+    """Memory that is private to this rank, like `cudaMalloc`'s.
+
+    It serves programs that have no array library.
+    """
 
     def _local(self) -> _native.Buffer:
         return self._raw
 
 
 class Window(Memory[_native.Window]):
-    """Memory at the same place on every rank, which peers can put to and get from.
+    """Symmetric memory, which peers can put to and get from, like `ncclWindow_t`.
 
     As an array it is this rank's part. Where sizes differ by rank, indices reach as far as the
     longest part.
@@ -175,7 +196,7 @@ class Window(Memory[_native.Window]):
 
     def _await_calls(self, consumer: int | None) -> bool:
         if self._held is None:
-            raise self._comm._refusal(self)
+            raise self._comm._closed_error(self)
         return super()._await_calls(consumer) | self._comm._streams.arrivals.wait(consumer)
 
     def _rows(self) -> int:
@@ -183,13 +204,21 @@ class Window(Memory[_native.Window]):
         return self._raw.sizes()[0] // row_bytes if row_bytes else self.shape[0]
 
     def suspend(self, *, keep: bool = True) -> None:
-        """Collective: gives the whole window's memory back, and keeps its addresses.
+        """Collective: frees the whole window's memory, and keeps its addresses.
 
-        Its arrays must not be touched until `resume`. It then has its old contents, or without
-        `keep`, zeroes.
+        It is like `ncclCommSuspend` for one window. Its arrays must not be touched until `resume`.
+        It then has its old contents, or without `keep`, zeroes.
+
+        Raises `InvalidError` if it is already suspended, `SystemCallError` if the host has no
+        memory for the contents, and the errors of a collective call of `Communicator`.
         """
         self._raw.suspend(keep)
 
     def resume(self) -> None:
-        """Collective: undoes `suspend`."""
+        """Collective: maps memory at a suspended window's addresses again, like `ncclCommResume`.
+
+        Raises `InvalidError` if it is not suspended, and the errors of a collective call of
+        `Communicator`. A rank that lacks the memory raises `SystemCallError`; the window then stays
+        suspended on all ranks, and the call can be repeated.
+        """
         self._raw.resume()

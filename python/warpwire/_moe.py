@@ -8,7 +8,7 @@ from . import _native
 from ._call import Call
 from ._errors import InvalidError
 from ._memory import Buffer
-from ._resource import Exchange
+from ._resource import DevCommResource
 
 if TYPE_CHECKING:
     from ._communicator import Communicator
@@ -23,7 +23,7 @@ class Shape(NamedTuple):
     max_tokens: int
 
     def scales(self, format: Format) -> int:
-        """How many words of scales a row has."""
+        """Returns how many 32-bit words of scales a row has."""
         return 0 if format == "bf16" else -(-self.hidden // (512 if format == "fp8-ue8m0" else 128))
 
 
@@ -33,7 +33,11 @@ def experts_of(experts: int, rank: int, ranks: int) -> range:
 
 
 class Batch:
-    """What a dispatch delivers to this rank's experts, and the way back. It can be reused."""
+    """The rows that a dispatch delivers to this rank's experts, and the routing for `combine`.
+
+    It stands for the results and the handle of DeepEP's `low_latency_dispatch`. `Moe.batch` makes
+    one, and it can be reused.
+    """
 
     #: [local experts, ranks * max_tokens, hidden]. Each expert's valid rows come first.
     rows: Buffer
@@ -45,22 +49,29 @@ class Batch:
     def __init__(self, moe: Moe, format: Format) -> None:
         comm, shape, experts = moe._comm, moe._shape, len(moe.local_experts)
         self._moe, self._plan = moe, moe._raw.plan(shape, format)
-        room = comm.size * shape.max_tokens
+        capacity = comm.size * shape.max_tokens
         element = "bfloat16" if format == "bf16" else "float8_e4m3fn"
         scale = "uint32" if format == "fp8-ue8m0" else "float32"
-        self.rows = comm.buffer((experts, room, shape.hidden), element)
-        self.scales = comm.buffer((experts, shape.scales(format), room), scale)
+        self.rows = comm.buffer((experts, capacity, shape.hidden), element)
+        self.scales = comm.buffer((experts, shape.scales(format), capacity), scale)
         self._rest = comm.buffer(self._plan.rest_bytes() // 4, "int32")
         self.counts = self._rest[:experts]
-        #: Those of the last dispatch.
+        #: How many tokens the last dispatch sent.
         self._tokens: int | None = None
 
 
-class Moe(Exchange[_native.Moe]):
-    """The all-to-all of a mixture-of-experts layer, for decoding.
+class Moe(DevCommResource[_native.Moe]):
+    """The all-to-all of a mixture-of-experts layer for decoding, like DeepEP's low-latency calls.
 
-    Both calls are collective, and each is one kernel. Where a library has no bfloat16, pass its
-    bits as uint16. A call that is refused poisons the `Moe`, and ends the peers' waits.
+    `dispatch` and `combine` are collective, and each is one kernel. Where a library has no
+    bfloat16, pass its bits as uint16. A call that is refused poisons the `Moe`, and ends the peers'
+    waits.
+
+    Raises, besides what each method lists: `InvalidError` at once if an array has the wrong device,
+    type or shape, or a batch is another `Moe`'s. A call in flight fails with `KernelError` if the
+    ranks disagree on its shape, `DeadlineError` if a peer is late, `PeerFailedError` if one has
+    failed or left, and `AbortedError` after an abort. The next synchronisation, `check` or call
+    raises that.
     """
 
     #: The experts of this rank.
@@ -72,13 +83,24 @@ class Moe(Exchange[_native.Moe]):
         self.local_experts = experts_of(shape.experts, comm.rank, comm.size)
 
     def batch(self, format: Format = "bf16") -> Batch:
-        """Room for the result of a dispatch, which quantises to `format`."""
+        """Allocates a `Batch` for dispatches that quantise their rows to `format`.
+
+        Raises `InvalidError` if `format` is unknown or does not suit the shape, and
+        `SystemCallError` if the memory cannot be allocated.
+        """
         return Batch(self, format)
 
     def dispatch(self, batch: Batch, x: Any, topk_idx: Any, *, stream: object = None) -> None:
-        """Sends the tokens of `x` to their experts, and fills `batch` with what comes here."""
+        """Sends each token of `x` to its experts, and receives this rank's rows into `batch`.
+
+        It is like DeepEP's `low_latency_dispatch`. `x` is bfloat16 `[tokens, hidden]`, and
+        `topk_idx` is int64 `[tokens, topk]`, where -1 selects no expert.
+
+        Raises `InvalidError` if there are more than `max_tokens` tokens. It fails with
+        `KernelError` if an expert's id is out of range.
+        """
         with Call(self._comm, stream, self.abort) as call:
-            call.counts()
+            call.add_to_ledger()
             self._check_owner(batch)
             rows, ids = call.reads("x", x), call.reads("topk_idx", topk_idx)
             tokens = rows.shape[0] if rows.shape else 0
@@ -93,9 +115,15 @@ class Moe(Exchange[_native.Moe]):
     def combine(
         self, y: Any, batch: Batch, outputs: Any, topk_weights: Any, *, stream: object = None
     ) -> None:
-        """Fills `y` with the weighted sums of the experts' `outputs`, shaped like `batch.rows`."""
+        """Returns the experts' `outputs` to their tokens' ranks, and sums them by weight into `y`.
+
+        It is like DeepEP's `low_latency_combine`. `y` is bfloat16 `[tokens, hidden]`, `outputs` is
+        bfloat16 in the shape of `batch.rows`, and `topk_weights` is float32 `[tokens, topk]`.
+
+        Raises `InvalidError` if `batch` has not been dispatched.
+        """
         with Call(self._comm, stream, self.abort) as call:
-            call.counts()
+            call.add_to_ledger()
             self._check_owner(batch)
             if (tokens := batch._tokens) is None:
                 raise InvalidError("batch has not been dispatched")

@@ -18,7 +18,10 @@ if TYPE_CHECKING:
 
 
 def with_memory(name: str, tensor: Any) -> Tensor:
-    """The result of a functional collective is waited for. Other wrappers cannot be served."""
+    """Returns `tensor` as a dense one with memory of its own, or raises `InvalidError`.
+
+    It waits for the result of a functional collective. Other wrapper tensors are refused.
+    """
     if hasattr(tensor, "trigger_wait"):
         tensor = tensor.trigger_wait()
     if tensor.layout != sys.modules["torch"].strided:

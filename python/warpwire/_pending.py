@@ -7,7 +7,7 @@ from . import _native
 
 
 class Pending:
-    """The end of the last such work on each stream."""
+    """Holds an event for the end of the last such work on each stream."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -21,7 +21,7 @@ class Pending:
             self._ends[weakref.ref(stream)] = end
 
     def wait(self, consumer: int | None) -> bool:
-        """Holds up the CUDA stream `consumer`, or else this thread, and says whether it had to.
+        """Blocks the CUDA stream `consumer`, or else this thread, and returns whether it had to.
 
         It raises a fault that the streams have not raised yet.
         """

@@ -16,6 +16,8 @@ Fallible = TypeVar("Fallible", _native.DevComm, _native.Rma, _native.Collectives
 
 
 class Resource(Generic[Native]):
+    """Wraps a native object that belongs to a communicator."""
+
     def __init__(self, comm: Communicator, native: Native) -> None:
         self._comm = comm
         self._held: Native | None = native
@@ -25,11 +27,14 @@ class Resource(Generic[Native]):
     def _raw(self) -> Native:
         native = self._held
         if native is None:
-            raise self._comm._refusal(self)
+            raise self._comm._closed_error(self)
         return native
 
     def close(self) -> None:
-        """Lets it go, as its last reference would. Work that has been enqueued goes on."""
+        """Releases the object, as dropping its last reference would. Enqueued work goes on.
+
+        Later calls on it raise `InvalidError`.
+        """
         self._held = None
 
     def __enter__(self) -> Self:
@@ -39,13 +44,24 @@ class Resource(Generic[Native]):
         self.close()
 
 
-class Exchange(Resource[Fallible]):
-    """What has a devcomm. A fault poisons it on all ranks; make a new one to go on."""
+class DevCommResource(Resource[Fallible]):
+    """A resource with a devcomm. A fault poisons it on all ranks; make a new one to go on."""
 
     def check(self) -> None:
-        """Raises the fault or abort that poisoned it, if any so far. It waits for no kernel."""
+        """Reports whether it has been poisoned so far, like `ncclCommGetAsyncError`.
+
+        It waits for no kernel.
+
+        Raises the cause, if there is one: `KernelError`, `MismatchError`, `DeadlineError`,
+        `PeerFailedError` or `AbortedError`. Once it is closed, it raises `InvalidError`.
+        """
         self._raw.check()
 
     def abort(self, reason: str) -> None:
-        """Poisons it, from any thread. Its waits, here and on the peers, end with `reason`."""
+        """Poisons it, and ends its waits on all ranks with `reason`. Any thread can call it.
+
+        It is like `ncclCommAbort` for this object alone: the communicator stays usable.
+
+        Raises `InvalidError` if it is closed.
+        """
         self._raw.abort(reason)

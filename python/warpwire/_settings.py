@@ -18,7 +18,10 @@ YEAR = timedelta(days=365)
 
 
 class Options(TypedDict, total=False):
-    """The keyword arguments of every way to make a communicator. `None` is the default."""
+    """The keyword arguments of every way to make a communicator, like `ncclConfig_t`.
+
+    `None` selects an option's default.
+    """
 
     #: "cpu", "cuda", "cuda:1" or a `torch.device`. The default is a GPU if there is one: PyTorch's
     #: current one, if it has begun to use CUDA, and else that of the launcher's local rank.
@@ -43,7 +46,10 @@ class Setting:
 
 
 def settings() -> dict[str, Setting]:
-    """The settings that the environment gives, by the names of their variables."""
+    """Returns the settings that the environment gives, by the names of their variables.
+
+    It is like `ncclParamDumpAll`.
+    """
     return settings_of(None)
 
 
@@ -52,7 +58,7 @@ def settings_of(comm: _native.Comm | None) -> dict[str, Setting]:
 
 
 def resolve(options: Options) -> tuple[list[tuple[str, str]], int | None]:
-    """The settings and the GPU."""
+    """Checks `options`, and returns the settings and the GPU ordinal that they stand for."""
     for name in options.keys() - Options.__annotations__.keys():
         raise TypeError(
             f"there is no option {name!r}; there are {', '.join(Options.__annotations__)}"
@@ -97,7 +103,7 @@ def milliseconds(timeout: object) -> int:
 
 
 def device_for_torch() -> str:
-    """What "auto" means where all arrays are torch's. A faulty driver is an error."""
+    """Returns the device that "auto" means for torch's tensors. A faulty driver is an error."""
     import torch
 
     if torch.cuda.is_available():

@@ -18,24 +18,32 @@ if TYPE_CHECKING:
 #: CUDA's handle for the default stream of each thread.
 PER_THREAD = 2
 #: How many streams a communicator keeps wrapped.
-MOST_WRAPPED = 64
+MAX_WRAPPED = 64
 
 
 class Stream(Resource[_native.Stream]):
-    """A queue of calls that run in order, on a GPU or on the emulator. It waits for no other."""
+    """A queue of calls that run in order, on a GPU or on the emulator.
+
+    It is like a `cudaStream_t` with `cudaStreamNonBlocking`: it waits for no other stream.
+    """
 
     @property
     def handle(self) -> int | None:
-        """Its `CUstream`, or `None` on the emulator."""
+        """Returns its `CUstream`, or `None` on the emulator."""
         return self._raw.handle()
 
     def synchronize(self) -> None:
-        """Waits for all that was enqueued, and raises the first fault among it."""
+        """Waits for all that has been enqueued, like `cudaStreamSynchronize`.
+
+        Raises the first fault among those calls: `KernelError`, `MismatchError`, `DeadlineError`,
+        `PeerFailedError` or `AbortedError`. It raises `SystemCallError` if the driver fails, and
+        `InvalidError` if the stream is closed.
+        """
         self._raw.synchronize()
 
 
 class TorchStream:
-    """A stream of ours as torch sees it. Its own are only 32, which it hands out in turn."""
+    """A stream of ours, wrapped for torch. torch's own are shared, from a pool of 32."""
 
     def __init__(self, comm: Communicator) -> None:
         self._owner = comm.stream()
@@ -68,7 +76,7 @@ class Streams:
         raise InvalidError(f"stream is {stream!r}, which is no stream on {comm.device}")
 
     def currents(self) -> dict[str, _native.Stream]:
-        """The current stream of each library that is in use, or else the default one."""
+        """Returns the current stream of each library that is in use, or else the default stream."""
         if self._gpu is None:
             return {"": self.wrap(threading.get_ident())}
         torch, cupy, found = sys.modules.get("torch"), sys.modules.get("cupy"), {}
@@ -80,7 +88,10 @@ class Streams:
         return found or {"": self.wrap(0)}
 
     def current(self, libraries: Collection[str] = ()) -> _native.Stream:
-        """That of the operands' `libraries`. Without any, one that is not the default stream."""
+        """Returns the current stream of the operands' `libraries`.
+
+        Without any, it prefers a current stream that is not the default stream.
+        """
         found = self.currents()
         streams = {stream for library, stream in found.items() if library in libraries}
         if not streams:
@@ -105,7 +116,7 @@ class Streams:
             raise InvalidError("the Communicator is closed")
         stream = _native.Stream(comm, None if self._gpu is None else key)
         with self._lock:
-            if len(self._wrapped) >= MOST_WRAPPED:
+            if len(self._wrapped) >= MAX_WRAPPED:
                 self._forget(next(iter(self._wrapped)))
             return self._wrapped.setdefault(key, (stream, owner))[0]
 
@@ -125,7 +136,7 @@ class Streams:
             return [stream for stream, _ in self._wrapped.values()]
 
     def clear(self) -> None:
-        """Lets go of the communicator too, since a traceback may keep this object."""
+        """Drops the streams, and the communicator too, since a traceback may keep this object."""
         with self._lock:
             for key in list(self._wrapped):
                 self._forget(key)

@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-#: More could not be resident on either machine.
-MOST_THREADS = 1024
+#: More ranks' kernels could not be resident at once, on a GPU or on the emulator.
+MAX_THREADS = 1024
 
 
 def run_threads(
@@ -25,22 +25,25 @@ def run_threads(
 ) -> list[T]:
     """Runs `function` on `ranks` ranks that are threads, and returns their results in order.
 
-    The first to fail aborts the others, and its exception is the one raised. On a GPU, each rank
-    needs a stream of its own.
+    It is like `ncclCommInitAll`, with a thread for each rank. On a GPU, each rank needs a stream of
+    its own.
+
+    Raises the exception of the first rank to fail, which aborts the others; the errors of
+    `Communicator.connect`; and `InvalidError` unless `ranks` is 1 to 1,024.
     """
-    if not 1 <= ranks <= MOST_THREADS:
-        raise InvalidError(f"ranks is {ranks}; it can be 1 to {MOST_THREADS}")
-    table, meeting = [b""] * ranks, threading.Barrier(ranks)
+    if not 1 <= ranks <= MAX_THREADS:
+        raise InvalidError(f"ranks is {ranks}; it can be 1 to {MAX_THREADS}")
+    table, barrier = [b""] * ranks, threading.Barrier(ranks)
     comms: list[Communicator] = []
     errors: list[BaseException] = []
 
     def run(rank: int) -> T:
         def gather(part: bytes, _: float) -> list[bytes]:
-            # It needs no deadline: a thread that fails, or cannot start, breaks the meeting.
+            # It needs no deadline: a thread that fails, or cannot start, breaks the barrier.
             table[rank] = part
-            meeting.wait()
+            barrier.wait()
             parts = table.copy()
-            meeting.wait()
+            barrier.wait()
             return parts
 
         try:
@@ -49,14 +52,14 @@ def run_threads(
                 return function(comm)
         except BaseException as error:
             errors.append(error)
-            meeting.abort()
+            barrier.abort()
             raise
 
     with ThreadPoolExecutor(ranks, "rank") as pool:
         try:
             futures = [pool.submit(run, rank) for rank in range(ranks)]
         except BaseException:
-            meeting.abort()
+            barrier.abort()
             raise
         try:
             wait(futures)
@@ -65,6 +68,6 @@ def run_threads(
                 comm.abort("it was interrupted")
             raise
     if errors:
-        knock_on = PeerFailedError, threading.BrokenBarrierError
-        raise min(errors, key=lambda error: isinstance(error, knock_on))
+        secondary = PeerFailedError, threading.BrokenBarrierError
+        raise min(errors, key=lambda error: isinstance(error, secondary))
     return [future.result() for future in futures]

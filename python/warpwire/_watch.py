@@ -9,7 +9,7 @@ _checks: ContextVar[tuple[Callable[[], None], ...]] = ContextVar("warpwire_check
 
 @contextlib.contextmanager
 def watching(check: Callable[[], None] | None) -> Iterator[None]:
-    """Within the block, waits call `check` now and then, and end with what it raises."""
+    """Within the block, waits call `check` periodically, and end with what it raises."""
     before = _checks.set((*_checks.get(), check) if check else _checks.get())
     try:
         yield
@@ -18,6 +18,6 @@ def watching(check: Callable[[], None] | None) -> Iterator[None]:
 
 
 def poll() -> None:
-    """The native module's waits call it too."""
+    """Runs the checks of the enclosing `watching` blocks. The native module's waits call it too."""
     for check in _checks.get():
         check()

@@ -18,15 +18,16 @@ from distributed.utils import nbytes
 from tornado.iostream import IOStream, StreamClosedError
 
 from . import _config, _frames, _links, _wire
-from ._doors import Door, Lease
+from ._listeners import Endpoint, Lease
 
 PREFIX = "warpwire://"
 
 
 class Comm(tcp.TCP):
-    """A link delivers a message's large frames first, and the stream then says where they go.
+    """A Dask connection over `warpwire://`, in place of `distributed.comm.tcp.TCP`.
 
-    So a read never waits for a link, and what a link fails to deliver can go by the stream.
+    A link delivers a message's large frames first, and the stream then says where they go. So a
+    read never waits for a link, and what a link fails to deliver can go by the stream.
     """
 
     def __init__(
@@ -35,7 +36,7 @@ class Comm(tcp.TCP):
         super().__init__(stream, local_addr, peer_addr, deserialize)
         self._config, self._links = _config.read(), _links.of_this_process()
         host = stream.socket.getsockname()[0]
-        self._lease, self._name, self._inbox = self._links.register(host, self._config)
+        self._lease, self._name, self._receive_queue = self._links.register(host, self._config)
         weakref.finalize(self, self._lease.release).atexit = False
         stream.set_close_callback(functools.partial(_on_close, weakref.ref(self), self._lease))
         self._writing = asyncio.Lock()
@@ -43,11 +44,18 @@ class Comm(tcp.TCP):
         self._delivery: asyncio.Future[bool] | None = None
 
     def handshake_info(self) -> dict[str, Any]:
+        """Returns TCP's handshake, plus the endpoint, receive queue and CUDA support for links."""
         # A comm that only forwards, as the scheduler's do, must never need a GPU.
         cuda = self.deserialize and _frames.has_cupy()
-        return super().handshake_info() | {"warpwire": [list(self._lease.door), self._name, cuda]}
+        return super().handshake_info() | {
+            "warpwire": [list(self._lease.endpoint), self._name, cuda]
+        }
 
     async def write(self, msg: Any, serializers: Any = None, on_error: str = "message") -> int:
+        """Sends `msg`, with its large and CUDA frames through links, and returns its size in bytes.
+
+        Raises `CommClosedError` if the comm is closed, or in a forked child.
+        """
         async with self._writing:
             self._open()
             peer = self.remote_info.get("warpwire")
@@ -97,15 +105,17 @@ class Comm(tcp.TCP):
         ]
         if not indices or "warpwire" not in self.remote_info:
             return False
-        door, inbox, takes_cuda = self.remote_info["warpwire"]
+        endpoint, receive_queue, takes_cuda = self.remote_info["warpwire"]
         if kind == "cuda" and not takes_cuda:
             return False
-        parcel = _links.Parcel(inbox, number, [frames[index] for index in indices], Future())
-        # The link settles it whatever becomes of this comm, so it cannot be cancelled.
-        parcel.delivered.set_running_or_notify_cancel()
+        transfer = _links.Transfer(
+            receive_queue, number, [frames[index] for index in indices], Future()
+        )
+        # The link completes it whatever becomes of this comm, so it cannot be cancelled.
+        transfer.delivered.set_running_or_notify_cancel()
         self._open()
-        self._links.send(self._lease, Door(*door), kind, parcel, self._config)
-        self._delivery = asyncio.wrap_future(parcel.delivered)
+        self._links.send(self._lease, Endpoint(*endpoint), kind, transfer, self._config)
+        self._delivery = asyncio.wrap_future(transfer.delivered)
         try:
             delivered = await self._delivery
         except asyncio.CancelledError:
@@ -115,6 +125,11 @@ class Comm(tcp.TCP):
         return delivered
 
     async def read(self, deserializers: Any = None) -> Any:
+        """Returns the next message.
+
+        Raises `CommClosedError` if the comm is closed, the peer speaks another protocol, or in a
+        forked child.
+        """
         stream = self._open(reading=True)
         try:
             frames = await _wire.read(stream)
@@ -122,8 +137,10 @@ class Comm(tcp.TCP):
             self._fail(error)
             raise
         number = next(self._received)
-        if self._inbox:
-            arrived = {kind: iter(self._inbox.pop((number, kind), ())) for kind in _wire.ELSEWHERE}
+        if self._receive_queue:
+            arrived = {
+                kind: iter(self._receive_queue.pop((number, kind), ())) for kind in _wire.VIA_LINK
+            }
             frames = [next(arrived[one]) if isinstance(one, str) else one for one in frames]
         try:
             return await from_frames(frames, self.deserialize, deserializers, self.allow_offload)
@@ -132,31 +149,32 @@ class Comm(tcp.TCP):
             raise CommClosedError("aborted stream on truncated data") from error
 
     def close(self) -> Any:
-        """Lets a write that is under way finish first."""
+        """Closes the comm, after a write that is under way has finished. Await the result."""
         if not self._writing.locked():
-            self._let_go()
+            self._release()
             return super().close()
 
         async def after_writing() -> None:
             async with self._writing:
                 closing = super(Comm, self).close()
-            self._let_go()
+            self._release()
             await closing
 
         return asyncio.ensure_future(after_writing())
 
     def abort(self) -> None:
+        """Closes the comm at once, and ends a write that is waiting for a link."""
         super().abort()
-        self._let_go()
+        self._release()
         if self._delivery and not self._delivery.done():
             self._delivery.cancel()
 
-    def _let_go(self) -> None:
-        self._inbox.clear()
+    def _release(self) -> None:
+        self._receive_queue.clear()
         self._lease.release()
 
     def _open(self, reading: bool = False) -> IOStream:
-        """What the peer sent before it closed can still be read."""
+        """Returns the stream, or raises. What the peer sent before it closed can still be read."""
         if self._links.process != os.getpid():
             raise CommClosedError(f"in {self}: a forked child cannot use its parent's comm")
         if self.stream is None or (not reading and self.stream.closed()):
@@ -164,20 +182,22 @@ class Comm(tcp.TCP):
         return self.stream
 
     def _fail(self, error: BaseException) -> None:
-        """Part of a message may have crossed, so the stream is of no more use."""
+        """Aborts the comm, since part of a message may have crossed the stream."""
         self.abort()
         if isinstance(error, StreamClosedError):
             tcp.convert_stream_closed_error(self, error)
 
 
 def _on_close(owner: weakref.ref[Comm], lease: Lease) -> None:
-    """Either end has closed the stream. What has reached the inbox can still be read."""
+    """Runs when either end closes the stream. The receive queue can still be read."""
     if comm := owner():
         comm._closed = True
     lease.release()
 
 
 class Unencrypted:
+    """Refuses `require_encryption` with a `RuntimeError`, and bad settings with `InvalidError`."""
+
     prefix, comm_class = PREFIX, Comm
 
     def _check_encryption(self, address: str, connection_args: dict[str, Any]) -> None:
@@ -190,13 +210,15 @@ class Unencrypted:
 
 
 class Connector(Unencrypted, tcp.TCPConnector):
-    pass
+    """Opens comms to `warpwire://` addresses, like Dask's `TCPConnector`."""
 
 
 class Listener(Unencrypted, tcp.TCPListener):
-    pass
+    """Accepts comms at a `warpwire://` address, like Dask's `TCPListener`."""
 
 
 class Backend(tcp.BaseTCPBackend):
+    """The entry point by which Dask finds the protocol, like its `TCPBackend`."""
+
     _connector_class = Connector
     _listener_class = Listener

@@ -34,7 +34,7 @@ class Config:
 
 
 def setting(name: str) -> Any:
-    """Dask forgets the defaults when its configuration is reset."""
+    """Returns a key's value or default. Dask forgets defaults when its configuration is reset."""
     given = dask.config.get(f"warpwire.{name}", None)
     return DEFAULTS[name] if given is None else given
 

@@ -31,7 +31,7 @@ class Host:
 
 
 class Gpu:
-    """Memory comes from CuPy's allocator, or RMM's."""
+    """Frames on a GPU. Memory comes from CuPy's allocator, or RMM's."""
 
     def __init__(self, ordinal: int) -> None:
         import cupy
@@ -42,17 +42,17 @@ class Gpu:
     def flatten(self, frames: list[Any]) -> list[Any]:
         with self._gpu:
             arrays = [self._cupy.asarray(frame).ravel("K").view("u1") for frame in frames]
-            return self._settled(arrays)
+            return self._synchronized(arrays)
 
     def allocate(self, sizes: list[int]) -> list[Any]:
         with self._gpu:
-            return self._settled([self._cupy.empty(size, "u1") for size in sizes])
+            return self._synchronized([self._cupy.empty(size, "u1") for size in sizes])
 
     def deliver(self, array: Any) -> Any:
         return array
 
-    def _settled(self, arrays: list[Any]) -> list[Any]:
-        """Tasks' kernels on the default stream may still be writing them, or their last owners."""
+    def _synchronized(self, arrays: list[Any]) -> list[Any]:
+        """Waits for the default stream, whose kernels may still be using the arrays' memory."""
         self._cupy.cuda.Stream.null.synchronize()
         return arrays
 

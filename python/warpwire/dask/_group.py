@@ -29,31 +29,32 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 #: While the ranks are at work, how often the scheduler is asked whether they are all there.
-ROLL_CALL_SECONDS = 0.5
+LIVENESS_SECONDS = 0.5
 
 
-class Seat:
-    """A worker's part of a group."""
+class Member:
+    """A worker's rank in one group: its communicator, and the tasks' shared state."""
 
     def __init__(self) -> None:
         self.comm: Communicator | None = None
         self.state: dict[Any, Any] = {}
         self.closed = False
         #: While it connects: its part of each all-gather, and at the end `None` or an exception.
-        self.mine: queue.SimpleQueue[bytes | Exception | None] = queue.SimpleQueue()
-        self.theirs: queue.SimpleQueue[list[bytes] | None] = queue.SimpleQueue()
+        #: The client gathers the parts, and returns them through `from_client`.
+        self.to_client: queue.SimpleQueue[bytes | Exception | None] = queue.SimpleQueue()
+        self.from_client: queue.SimpleQueue[list[bytes] | None] = queue.SimpleQueue()
 
     def connect(self, rank: int, size: int, address: str, options: Options) -> None:
         def gather(part: bytes, timeout: float) -> list[bytes]:
-            self.mine.put(part)
+            self.to_client.put(part)
             got: list[list[bytes] | None] = []
 
-            def came(left: float) -> bool:
+            def arrived(left: float) -> bool:
                 with contextlib.suppress(queue.Empty):
-                    got.append(self.theirs.get(timeout=left))
+                    got.append(self.from_client.get(timeout=left))
                 return bool(got)
 
-            if not within(timeout, came):
+            if not within(timeout, arrived):
                 raise DeadlineError(
                     f"rank {rank} waited {timeout:g} s for the other workers; to wait longer, "
                     "raise the `timeout` of `connect`, or without one WARPWIRE_TIMEOUT_MS"
@@ -65,20 +66,20 @@ class Seat:
         try:
             self.comm = Communicator.connect(gather, rank, size, address=address, **options)
         except Exception as error:
-            self.mine.put(error)
+            self.to_client.put(error)
             return
-        self.mine.put(None)
+        self.to_client.put(None)
         if self.closed:
             self.close()
 
     def next_part(self) -> bytes | None:
-        part = self.mine.get()
+        part = self.to_client.get()
         if isinstance(part, Exception):
             raise part
         return part
 
     def call(self, function: Callable[..., T], *args: object) -> T:
-        """A rank that raises aborts the communicator, since its peers may be waiting for it."""
+        """Calls `function`, and aborts the communicator if it raises, as peers may be waiting."""
         assert self.comm
         try:
             return function(*args)
@@ -88,25 +89,25 @@ class Seat:
 
     def close(self, reason: str = "the group was closed") -> None:
         self.closed = True
-        self.theirs.put(None)
+        self.from_client.put(None)
         if self.comm:
             self.comm._leave(reason)
         self.state.clear()
 
 
 #: By the group's name and the worker's address, since workers can be threads of one process.
-_seats: dict[tuple[str, str], Seat] = {}
+_members: dict[tuple[str, str], Member] = {}
 
 
-def _seat(name: str, worker: str) -> Seat:
-    seat = _seats.get((name, worker))
-    if seat is None:
+def _member(name: str, worker: str) -> Member:
+    member = _members.get((name, worker))
+    if member is None:
         raise InvalidError(f"the worker {worker} is not in this group, or the group is closed")
-    return seat
+    return member
 
 
 async def _in_thread(function: Callable[[], T]) -> T:
-    """Ranks wait for each other, so none may queue for a pool's thread."""
+    """Runs `function` on a new thread. Ranks wait for each other, so a pool could deadlock."""
     outcome: Future[T] = Future()
     outcome.set_running_or_notify_cancel()
 
@@ -120,71 +121,73 @@ async def _in_thread(function: Callable[[], T]) -> T:
     return await asyncio.wrap_future(outcome)
 
 
-class Departure(WorkerPlugin):
+class LeaveOnClose(WorkerPlugin):
     """Takes a worker that closes out of its groups. Its process may well live on."""
 
     name = "warpwire-groups"
 
     async def teardown(self, worker: Any) -> None:
-        for key in [key for key in list(_seats) if key[1] == worker.address]:
-            if seat := _seats.pop(key, None):
-                await _in_thread(partial(seat.close, f"its worker {worker.address} has closed"))
+        for key in [key for key in list(_members) if key[1] == worker.address]:
+            if member := _members.pop(key, None):
+                await _in_thread(partial(member.close, f"its worker {worker.address} has closed"))
 
 
 async def _begin(name: str, workers: tuple[str, ...], options: Options, dask_worker: Any) -> Any:
     me = dask_worker.address
-    if Departure.name not in dask_worker.plugins:
-        await dask_worker.plugin_add(Departure(), Departure.name)
-    seat = _seats[name, me] = Seat()
+    if LeaveOnClose.name not in dask_worker.plugins:
+        await dask_worker.plugin_add(LeaveOnClose(), LeaveOnClose.name)
+    member = _members[name, me] = Member()
     # An address within a process has a path, and there the ranks share a machine.
     address = None if me.startswith("inproc") else get_address_host(resolve_address(me))
     arguments = workers.index(me), len(workers), address, options
-    threading.Thread(target=seat.connect, args=arguments, daemon=True).start()
-    return await _in_thread(seat.next_part)
+    threading.Thread(target=member.connect, args=arguments, daemon=True).start()
+    return await _in_thread(member.next_part)
 
 
 async def _advance(name: str, parts: list[bytes], dask_worker: Any) -> Any:
-    seat = _seat(name, dask_worker.address)
-    seat.theirs.put(parts)
-    return await _in_thread(seat.next_part)
+    member = _member(name, dask_worker.address)
+    member.from_client.put(parts)
+    return await _in_thread(member.next_part)
 
 
 async def _call(name: str, function: Callable[..., T], args: Any, dask_worker: Any) -> T:
-    seat = _seat(name, dask_worker.address)
+    member = _member(name, dask_worker.address)
 
     def run() -> T:
-        _here.worker = dask_worker.address
-        return seat.call(function, seat.comm, *args)
+        _run_thread.worker = dask_worker.address
+        return member.call(function, member.comm, *args)
 
     return await _in_thread(run)
 
 
 def _task(name: str, function: Callable[..., T], _after: None, *args: object) -> T:
-    return _seat(name, get_worker().address).call(function, *args)
+    return _member(name, get_worker().address).call(function, *args)
 
 
-def _over(_: object) -> None:
-    """What a rank's next task depends on. Unlike the last one's result, it costs no memory."""
+def _end_marker(_: object) -> None:
+    """Marks a task's end for the rank's next to depend on, without keeping its result alive."""
 
 
 async def _abort(name: str, reason: str, dask_worker: Any) -> None:
-    if (seat := _seats.get((name, dask_worker.address))) and seat.comm:
-        await _in_thread(partial(seat.comm.abort, reason))
+    if (member := _members.get((name, dask_worker.address))) and member.comm:
+        await _in_thread(partial(member.comm.abort, reason))
 
 
 async def _end(name: str, dask_worker: Any) -> None:
-    if seat := _seats.pop((name, dask_worker.address), None):
-        await _in_thread(seat.close)
+    if member := _members.pop((name, dask_worker.address), None):
+        await _in_thread(member.close)
 
 
 #: The worker of a thread that `Group.run` started, which is no task's.
-_here = threading.local()
+_run_thread = threading.local()
 
 
 class Group:
-    """A communicator whose ranks are workers. It can be passed to tasks.
+    """A communicator whose ranks are Dask workers. `connect` makes one, and tasks can be given it.
 
-    With an asynchronous client, await `run` and `close`.
+    Neither NCCL nor Dask has an equivalent. With an asynchronous client, await `run` and `close`.
+
+    Raises `InvalidError` from `run`, `map` and `close` anywhere but on the client that made it.
     """
 
     #: The workers' addresses, in rank order.
@@ -195,42 +198,56 @@ class Group:
         self._lock = threading.Lock()
         #: For each rank, the end of its last task from `map`, until that has come.
         self._ends: dict[int, DaskFuture[None]] = {}
-        #: How many calls of `run` have begun and not ended. They take turns.
+        #: How many calls of `run` have begun and not ended. They run one at a time.
         self._runs, self._running = 0, asyncio.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Group, (self._name, self.workers)
 
-    def _mine(self) -> Seat:
-        return _seat(self._name, getattr(_here, "worker", None) or get_worker().address)
+    def _local_member(self) -> Member:
+        return _member(self._name, getattr(_run_thread, "worker", None) or get_worker().address)
 
     @property
     def comm(self) -> Communicator:
-        """In a task: its worker's rank."""
-        comm = self._mine().comm
+        """Returns the `Communicator` of the worker that runs the calling task.
+
+        Raises `InvalidError` if the worker is not in the group or the group is closed, and
+        `ValueError` outside a worker.
+        """
+        comm = self._local_member().comm
         assert comm
         return comm
 
     @property
     def state(self) -> dict[Any, Any]:
-        """In a task: where its worker keeps windows and the like, until the group is closed."""
-        return self._mine().state
+        """Returns a dict in which the calling task's worker keeps windows and the like.
+
+        It lasts until the group is closed.
+
+        Raises as `comm` does.
+        """
+        return self._local_member().state
 
     def run(self, function: Callable[..., T], *args: object) -> list[T]:
-        """Calls `function(comm, *args)` on all ranks at once, and gives their results in order.
+        """Calls `function(comm, *args)` on all ranks at once, and returns their results in order.
 
-        It follows earlier calls of `run` and `map`, and needs no free thread of the workers'. A
-        rank that raises aborts the communicator.
+        It is like `Client.run`, and needs no free thread of the workers'. It follows earlier calls
+        of `run` and `map`. A rank that raises aborts the communicator.
+
+        Raises that rank's exception, `PeerFailedError` if a worker has left the cluster, and
+        `InvalidError` if the group is closed.
         """
         results: list[T] = self._owner().sync(self._run, function, args)
         return results
 
     def map(self, function: Callable[..., Any], *columns: Iterable[Any]) -> list[DaskFuture[Any]]:
-        """Submits one task to each rank, whose arguments are its item of each of `columns`.
+        """Submits one task to each rank, like `Client.map`, and returns their futures.
 
-        Each follows its rank's last one. Dask never merges these, even if their arguments are
-        equal, and reuses no earlier result. A task that fails or is cancelled aborts the
-        communicator.
+        Rank `r`'s arguments are item `r` of each of `columns`. Each task follows its rank's last
+        one. Dask never merges these, even if their arguments are equal, and reuses no earlier
+        result. A task that fails or is cancelled aborts the communicator.
+
+        Raises `InvalidError` if a column does not have one item for each rank, or during a `run`.
         """
         client, lists = self._owner(), [list(column) for column in columns]
         for count in {len(items) for items in lists} - {len(self.workers)}:
@@ -245,12 +262,17 @@ class Group:
             for rank, (worker, *args) in enumerate(zip(self.workers, *lists, strict=True)):
                 submit = partial(client.submit, workers=[worker], retries=0)
                 futures.append(submit(task, self._ends.get(rank), *args, key=(key, rank)))
-                end = self._ends[rank] = submit(_over, futures[-1], key=(f"after-{key}", rank))
-                client.loop.add_callback(self._follow, rank, end)
+                end = self._ends[rank] = submit(
+                    _end_marker, futures[-1], key=(f"after-{key}", rank)
+                )
+                client.loop.add_callback(self._abort_if_failed, rank, end)
         return futures
 
     def close(self) -> Any:
-        """Ends all waits, and frees the communicator and all that belongs to it on every worker."""
+        """Ends all waits, and frees the communicator and all that belongs to it on every worker.
+
+        It is like `ncclCommAbort` on every rank. Workers that have left the cluster are skipped.
+        """
         return self._owner().sync(self._close)
 
     async def __aenter__(self) -> Group:
@@ -272,8 +294,8 @@ class Group:
             raise InvalidError("only the client that made a group can run on it or close it")
         return self._client
 
-    async def _follow(self, rank: int, end: DaskFuture[None]) -> None:
-        """A task whose input has failed never runs, and so cannot tell its peers itself."""
+    async def _abort_if_failed(self, rank: int, end: DaskFuture[None]) -> None:
+        """Aborts for a rank whose task fails. One whose input has failed never runs to do so."""
         try:
             await end
         except Exception as error:
@@ -293,7 +315,7 @@ class Group:
                 if waiting := list(self._ends.values()):
                     ended = asyncio.gather(*waiting, return_exceptions=True)
                     await self._while_present(self.workers, ended)
-                return await self._everywhere(_call, function, args)
+                return await self._on_all_ranks(_call, function, args)
         finally:
             with self._lock:
                 self._runs -= 1
@@ -301,7 +323,7 @@ class Group:
     async def _while_present(self, workers: Iterable[str], work: Awaitable[T]) -> T:
         running = asyncio.ensure_future(work)
         try:
-            while not (await asyncio.wait([running], timeout=ROLL_CALL_SECONDS))[0]:
+            while not (await asyncio.wait([running], timeout=LIVENESS_SECONDS))[0]:
                 if gone := await self._gone(workers):
                     raise self._lost(gone)
         finally:
@@ -319,7 +341,10 @@ class Group:
     async def _broadcast(
         self, workers: list[str], function: Callable[..., Any], *args: object
     ) -> list[Any]:
-        """Each worker's result or exception. Dask would keep dialling one that has gone."""
+        """Calls `function` on `workers`, and returns each one's result or exception.
+
+        It raises if one has left the cluster, which Dask would keep trying to reach.
+        """
         if gone := await self._gone(workers):
             raise self._lost(gone)
         run = self._owner().run(function, self._name, *args, workers=workers, on_error="return")
@@ -329,7 +354,7 @@ class Group:
             raise self._lost(gone)
         return [outcomes[worker] for worker in workers]
 
-    async def _everywhere(self, function: Callable[..., Any], *args: object) -> list[Any]:
+    async def _on_all_ranks(self, function: Callable[..., Any], *args: object) -> list[Any]:
         outcomes = await self._broadcast(list(self.workers), function, *args)
         if errors := [one for one in outcomes if isinstance(one, BaseException)]:
             raise min(errors, key=lambda error: isinstance(error, PeerFailedError))
@@ -337,9 +362,9 @@ class Group:
 
     async def _connect(self, options: Options) -> Group:
         try:
-            parts = await self._everywhere(_begin, self.workers, options)
+            parts = await self._on_all_ranks(_begin, self.workers, options)
             while parts[0] is not None:
-                parts = await self._everywhere(_advance, parts)
+                parts = await self._on_all_ranks(_advance, parts)
         except BaseException:
             await self._close()
             raise
@@ -357,9 +382,14 @@ class Group:
 def connect(
     client: Client, workers: Iterable[str] | None = None, **options: Unpack[Options]
 ) -> Group:
-    """Makes a communicator across `workers`, in that order; by default, across all.
+    """Makes a communicator whose ranks are `workers`, in that order; by default, all workers.
 
-    The cluster can have any protocol. With an asynchronous client, await it.
+    It is like `ncclCommInitRank` on each worker. The cluster can have any protocol. With an
+    asynchronous client, await it.
+
+    Raises `InvalidError` if `workers` is empty, repeats a worker or names one that is not in the
+    cluster, `PeerFailedError` if one leaves meanwhile, and the workers' errors from
+    `Communicator.connect`.
     """
 
     async def make() -> Group:

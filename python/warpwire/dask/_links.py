@@ -1,6 +1,6 @@
-"""A process's pipes, which all its comms share: one to each peer for each kind of memory.
+"""A process's links, which all its comms share: one to each peer for each kind of memory.
 
-A link, and a door, go with the last comm that uses them.
+A link, and a listener, are closed with the last comm that uses them.
 """
 
 from __future__ import annotations
@@ -25,28 +25,28 @@ from .._errors import MismatchError, describe
 from .._exit import leave_at_exit
 from . import _frames
 from ._config import Config
-from ._doors import Door, Lease, Listener, private
-from ._pipe import RECEIVER, SENDER, TIMEOUT, Line, Pipe
+from ._listeners import Endpoint, Lease, Listener, close_on_fork
+from ._pipe import RECEIVER, SENDER, TIMEOUT, ControlSocket, Pipe
 
 logger = logging.getLogger("distributed.comm.warpwire")
 
-#: How long a dial, and a caller's first letter, may take.
-GREETING_SECONDS = 5
+#: How long a TCP connect, and the first message after it, may take.
+HANDSHAKE_SECONDS = 5
 #: How long a peer is left alone after a link to it has failed or been refused.
-REST_SECONDS = 30
+BACKOFF_SECONDS = 30
 
 
-class Parcel(NamedTuple):
-    """One message's large frames, for the inbox of one comm."""
+class Transfer(NamedTuple):
+    """One message's large frames, and the name of the receive queue that they go to."""
 
-    inbox: str
+    receive_queue: str
     number: int
     frames: list[Any]
     delivered: Future[bool]
 
 
-class Inbox(dict[tuple[int, str], list[Any]]):
-    """What has come for a comm, by its message's number and its kind of memory."""
+class ReceiveQueue(dict[tuple[int, str], list[Any]]):
+    """The frames that links have delivered for a comm, by message number and kind of memory."""
 
     __hash__ = object.__hash__  # type: ignore[assignment]
 
@@ -56,13 +56,13 @@ class Outgoing:
 
     def __init__(self) -> None:
         #: `None` ends the link.
-        self.parcels: queue.SimpleQueue[Parcel | None] = queue.SimpleQueue()
+        self.transfers: queue.SimpleQueue[Transfer | None] = queue.SimpleQueue()
         self.socket: socket.socket | None = None
 
     def end(self) -> None:
-        self.parcels.put(None)
+        self.transfers.put(None)
         if self.socket:
-            hang_up(self.socket)
+            shut_down(self.socket)
 
 
 class Links:
@@ -71,47 +71,51 @@ class Links:
         self._lock = threading.Lock()
         self._secret = secrets.token_hex(16)
         self._listeners: dict[str, Listener] = {}
-        self._inboxes: weakref.WeakValueDictionary[str, Inbox] = weakref.WeakValueDictionary()
-        self._outgoing: dict[tuple[Door, str], Outgoing] = {}
+        self._receive_queues: weakref.WeakValueDictionary[str, ReceiveQueue] = (
+            weakref.WeakValueDictionary()
+        )
+        self._outgoing: dict[tuple[Endpoint, str], Outgoing] = {}
         #: For each peer, how many open comms have sent to it.
-        self._users: Counter[Door] = Counter()
-        #: Each caller's socket, and the door that it came by.
-        self._callers: dict[socket.socket, Door] = {}
+        self._users: Counter[Endpoint] = Counter()
+        #: Each accepted socket, and the endpoint that accepted it.
+        self._accepted: dict[socket.socket, Endpoint] = {}
         self._incoming = 0
-        self._resting: dict[tuple[Door, str], float] = {}
+        self._backoff: dict[tuple[Endpoint, str], float] = {}
         self._threads: set[threading.Thread] = set()
         self._closed = self._was_full = False
-        #: The latest comm's, which calls at the doors are served by.
+        #: The latest comm's configuration, which incoming links use.
         self._config: Config
 
-    def register(self, host: str, config: Config) -> tuple[Lease, str, Inbox]:
-        """For a comm whose local address is `host`: a door there, and an inbox with its name."""
-        name, inbox = secrets.token_hex(8), Inbox()
+    def register(self, host: str, config: Config) -> tuple[Lease, str, ReceiveQueue]:
+        """Returns a lease on a listener at `host`, and a new receive queue's name and itself."""
+        name, receive_queue = secrets.token_hex(8), ReceiveQueue()
         with self._lock:
-            self._config, self._inboxes[name] = config, inbox
+            self._config, self._receive_queues[name] = config, receive_queue
             if host not in self._listeners:
                 listener = Listener(host, self._secret)
-                start(self._answer, listener)
+                start(self._accept_loop, listener)
                 self._listeners[host] = listener
-            return Lease(self._listeners[host]), name, inbox
+            return Lease(self._listeners[host]), name, receive_queue
 
-    def send(self, lease: Lease, door: Door, kind: str, parcel: Parcel, config: Config) -> None:
-        """Settles `parcel.delivered`: with false if the comm must carry it itself."""
-        key, now = (door, kind), time.monotonic()
+    def send(
+        self, lease: Lease, endpoint: Endpoint, kind: str, transfer: Transfer, config: Config
+    ) -> None:
+        """Queues `transfer` on a link. Its `delivered` becomes false if the comm must carry it."""
+        key, now = (endpoint, kind), time.monotonic()
         with self._lock:
-            self._resting = {peer: end for peer, end in self._resting.items() if end > now}
+            self._backoff = {peer: end for peer, end in self._backoff.items() if end > now}
             barred = self._closed or lease.released
-            if barred or (key not in self._outgoing and not self._dial(key, config)):
-                parcel.delivered.set_result(False)
+            if barred or (key not in self._outgoing and not self._start_link(key, config)):
+                transfer.delivered.set_result(False)
                 return
             if lease.peer is None:
-                lease.peer = door
-                self._users[door] += 1
-            self._outgoing[key].parcels.put(parcel)
+                lease.peer = endpoint
+                self._users[endpoint] += 1
+            self._outgoing[key].transfers.put(transfer)
 
-    def _dial(self, key: tuple[Door, str], config: Config) -> bool:
+    def _start_link(self, key: tuple[Endpoint, str], config: Config) -> bool:
         """Starts a link, if there may be one. The caller holds the lock."""
-        if key in self._resting:
+        if key in self._backoff:
             return False
         if len(self._outgoing) >= config.max_links:
             if not self._was_full:
@@ -123,88 +127,95 @@ class Links:
         self._outgoing[key] = link
         return True
 
-    def _run_sender(self, key: tuple[Door, str], link: Outgoing, config: Config) -> None:
-        (door, kind), sock = key, None
+    def _run_sender(self, key: tuple[Endpoint, str], link: Outgoing, config: Config) -> None:
+        (endpoint, kind), sock = key, None
         try:
-            sock = private(socket.create_connection(door[:2], GREETING_SECONDS))
+            sock = close_on_fork(socket.create_connection(endpoint[:2], HANDSHAKE_SECONDS))
             with self._lock:
                 if self._outgoing.get(key) is not link:
                     return
                 link.socket = sock
             sock.settimeout(config.timeout)
-            line, memory = Line(sock), _frames.memory(kind, config.gpu)
-            line.tell([door.secret, kind, config.window_bytes])
-            if refusal := line.hear():
+            control, memory = ControlSocket(sock), _frames.memory(kind, config.gpu)
+            control.send_json([endpoint.secret, kind, config.window_bytes])
+            if refusal := control.receive_json():
                 raise ConnectionRefusedError(refusal)
-            with self._pipe(line, SENDER, config.window_bytes, memory.device, config) as pipe:
-                while self._send_next(key, link, (line, pipe, memory), config):
+            with self._pipe(control, SENDER, config.window_bytes, memory.device, config) as pipe:
+                while self._send_next(key, link, (control, pipe, memory), config):
                     pass
         except Exception as error:
             with self._lock:
                 if wanted := self._outgoing.get(key) is link:
-                    self._resting[key] = time.monotonic() + REST_SECONDS
+                    self._backoff[key] = time.monotonic() + BACKOFF_SECONDS
             if wanted:
                 # Ranks that disagree, as on their job key, will do so until the user acts.
                 log = logger.warning if isinstance(error, MismatchError) else logger.info
-                log("Large %s frames for %s go by the stream: %s", kind, door.host, describe(error))
+                log(
+                    "Large %s frames for %s go by the stream: %s",
+                    kind,
+                    endpoint.host,
+                    describe(error),
+                )
         finally:
             with self._lock:
                 self._forget(key, link)
                 self._threads.remove(threading.current_thread())
                 if sock:
                     sock.close()
-            while not link.parcels.empty():
-                if parcel := link.parcels.get():
-                    parcel.delivered.set_result(False)
+            while not link.transfers.empty():
+                if transfer := link.transfers.get():
+                    transfer.delivered.set_result(False)
 
-    def _forget(self, key: tuple[Door, str], link: Outgoing) -> None:
-        """A newer link may have taken its place. The caller holds the lock."""
+    def _forget(self, key: tuple[Endpoint, str], link: Outgoing) -> None:
+        """Removes `link`, unless a newer one has taken its place. The caller holds the lock."""
         if self._outgoing.get(key) is link:
             del self._outgoing[key]
 
     def _send_next(
         self,
-        key: tuple[Door, str],
+        key: tuple[Endpoint, str],
         link: Outgoing,
-        means: tuple[Line, Pipe, _frames.Host | _frames.Gpu],
+        parts: tuple[ControlSocket, Pipe, _frames.Host | _frames.Gpu],
         config: Config,
     ) -> bool:
-        """Whether the link goes on."""
+        """Sends the link's next transfer, and returns whether the link stays open."""
         try:
-            parcel = link.parcels.get(timeout=config.idle_seconds)
+            transfer = link.transfers.get(timeout=config.idle_seconds)
         except queue.Empty:
             with self._lock:
-                if link.parcels.empty():
+                if link.transfers.empty():
                     self._forget(key, link)
                     return False
             return True
-        if parcel is None:
+        if transfer is None:
             return False
-        (line, pipe, memory), delivered = means, False
+        (control, pipe, memory), delivered = parts, False
         try:
-            arrays = memory.flatten(parcel.frames)
-            line.tell([parcel.inbox, parcel.number, [len(array) for array in arrays]])
+            arrays = memory.flatten(transfer.frames)
+            control.send_json(
+                [transfer.receive_queue, transfer.number, [len(array) for array in arrays]]
+            )
             pipe.send(arrays)
-            delivered = line.hear()
+            delivered = control.receive_json()
         finally:
-            parcel.delivered.set_result(delivered)
+            transfer.delivered.set_result(delivered)
         return True
 
-    def _answer(self, listener: Listener) -> None:
+    def _accept_loop(self, listener: Listener) -> None:
         for event in listener.events():
             with self._lock:
                 if isinstance(event, Lease):
                     if not self._release(listener, event):
                         return
-                # Callers that have yet to speak are bounded too.
-                elif self._closed or len(self._callers) > 2 * self._config.max_links:
+                # Connections that have yet to send their handshake are bounded too.
+                elif self._closed or len(self._accepted) > 2 * self._config.max_links:
                     event.close()
                 else:
                     self._threads.add(start(self._run_receiver, event, self._config))
-                    self._callers[event] = listener.door
+                    self._accepted[event] = listener.endpoint
 
     def _release(self, listener: Listener, lease: Lease) -> bool:
-        """Ends all that only this lease held, and says whether its door stays."""
+        """Closes all that only this lease held, and returns whether its listener stays open."""
         if lease not in listener.leases:
             return True
         listener.leases.remove(lease)
@@ -216,18 +227,18 @@ class Links:
                     self._outgoing.pop(key).end()
         if listener.leases:
             return True
-        self._listeners.pop(listener.door.host).close()
-        for sock, door in self._callers.items():
-            if door == listener.door:
-                hang_up(sock)
+        self._listeners.pop(listener.endpoint.host).close()
+        for sock, endpoint in self._accepted.items():
+            if endpoint == listener.endpoint:
+                shut_down(sock)
         return False
 
     def _run_receiver(self, sock: socket.socket, config: Config) -> None:
         counted = False
         try:
-            sock.settimeout(GREETING_SECONDS)
-            line = Line(sock)
-            secret, kind, window_bytes = line.hear(limit=256)
+            sock.settimeout(HANDSHAKE_SECONDS)
+            control = ControlSocket(sock)
+            secret, kind, window_bytes = control.receive_json(limit=256)
             if not hmac.compare_digest(secret, self._secret):
                 return
             sock.settimeout(config.timeout)
@@ -235,45 +246,52 @@ class Links:
                 counted = self._incoming < config.max_links
                 self._incoming += counted
             if not counted:
-                line.tell("it has warpwire.max-links already")
+                control.send_json("it has warpwire.max-links already")
                 return
             memory = _frames.memory(kind, config.gpu)
-            line.tell(None)
-            with self._pipe(line, RECEIVER, window_bytes, memory.device, config) as pipe:
-                while self._receive_next(kind, line, pipe, memory, config):
+            control.send_json(None)
+            with self._pipe(control, RECEIVER, window_bytes, memory.device, config) as pipe:
+                while self._receive_next(kind, control, pipe, memory, config):
                     pass
         except Exception as error:
             logger.info("A link from a peer ended: %s", describe(error))
         finally:
             with self._lock:
                 self._incoming -= counted
-                del self._callers[sock]
+                del self._accepted[sock]
                 sock.close()
                 self._threads.remove(threading.current_thread())
 
     def _receive_next(
-        self, kind: str, line: Line, pipe: Pipe, memory: _frames.Host | _frames.Gpu, config: Config
+        self,
+        kind: str,
+        control: ControlSocket,
+        pipe: Pipe,
+        memory: _frames.Host | _frames.Gpu,
+        config: Config,
     ) -> bool:
         # The sender closes an idle link. This deadline is for one whose host has vanished.
-        line.socket.settimeout(config.idle_seconds + config.timeout)
-        if not line.receive(1, socket.MSG_PEEK):
+        control.socket.settimeout(config.idle_seconds + config.timeout)
+        if not control.receive(1, socket.MSG_PEEK):
             return False
-        line.socket.settimeout(config.timeout)
-        name, number, sizes = line.hear()
+        control.socket.settimeout(config.timeout)
+        name, number, sizes = control.receive_json()
         arrays = memory.allocate(sizes)
         pipe.receive(arrays)
-        if (inbox := self._inboxes.get(name)) is not None:
-            inbox[number, kind] = [memory.deliver(array) for array in arrays]
-        line.tell(inbox is not None)
+        if (receive_queue := self._receive_queues.get(name)) is not None:
+            receive_queue[number, kind] = [memory.deliver(array) for array in arrays]
+        control.send_json(receive_queue is not None)
         return True
 
     @contextlib.contextmanager
-    def _pipe(self, line: Line, rank: int, size: int, device: str, config: Config) -> Any:
+    def _pipe(
+        self, control: ControlSocket, rank: int, size: int, device: str, config: Config
+    ) -> Any:
         options = config.options | {
             "device": device,
             "timeout": Timeout.set_by(TIMEOUT, config.timeout),
         }
-        pipe = Pipe(line, rank, size, options)
+        pipe = Pipe(control, rank, size, options)
         with pipe.comm:
             leave_at_exit(self)
             yield pipe
@@ -284,15 +302,15 @@ class Links:
             self._closed, threads = True, list(self._threads)
             while self._outgoing:
                 self._outgoing.popitem()[1].end()
-            for sock in self._callers:
-                hang_up(sock)
-        deadline = time.monotonic() + GREETING_SECONDS
+            for sock in self._accepted:
+                shut_down(sock)
+        deadline = time.monotonic() + HANDSHAKE_SECONDS
         for thread in threads:
             thread.join(max(0, deadline - time.monotonic()))
 
 
-def hang_up(sock: socket.socket) -> None:
-    """The caller holds the lock, under which the socket's own thread closes it."""
+def shut_down(sock: socket.socket) -> None:
+    """Wakes the socket's thread. The caller holds the lock, under which that thread closes it."""
     with contextlib.suppress(OSError):
         sock.shutdown(socket.SHUT_RDWR)
 
@@ -307,5 +325,5 @@ _by_process: dict[int, Links] = {}
 
 
 def of_this_process() -> Links:
-    """A forked child has none of its parent's threads, and so starts afresh."""
+    """Returns this process's links. A forked child lacks its parent's threads, so starts afresh."""
     return _by_process.get(os.getpid()) or _by_process.setdefault(os.getpid(), Links())

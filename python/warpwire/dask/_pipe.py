@@ -24,13 +24,13 @@ SLOTS = 4
 #: How many slots each end copies at once, so that neither idles between two.
 IN_FLIGHT = 2
 LENGTH = struct.Struct("!I")
-LONGEST_LETTER = 1 << 24
-TOKEN = b"."
+MAX_MESSAGE_BYTES = 1 << 24
+COPY_DONE = b"."
 TIMEOUT = "`warpwire.timeout` in Dask's configuration"
 
 
-class Line:
-    """The socket beside a pipe."""
+class ControlSocket:
+    """The TCP connection beside a pipe, for JSON messages and notices of finished copies."""
 
     def __init__(self, sock: socket.socket) -> None:
         self.socket = sock
@@ -39,10 +39,10 @@ class Line:
         self._poll.register(sock, select.POLLIN)
 
     def receive(self, count: int, flags: int = 0) -> bytes:
-        """As the socket's `recv`, whose own timeout would count a suspension."""
-        patience = self.socket.gettimeout()
-        if patience and not within(patience, lambda left: bool(self._poll.poll(left * 1000))):
-            raise TimeoutError(f"the peer said nothing for {patience:g} s; see {TIMEOUT}")
+        """Receives as `recv` does, but its timeout stops while the process is suspended."""
+        timeout = self.socket.gettimeout()
+        if timeout and not within(timeout, lambda left: bool(self._poll.poll(left * 1000))):
+            raise TimeoutError(f"the peer said nothing for {timeout:g} s; see {TIMEOUT}")
         return self.socket.recv(count, flags)
 
     def read(self, count: int) -> bytes:
@@ -54,11 +54,11 @@ class Line:
             data += more
         return data
 
-    def tell(self, letter: object) -> None:
-        body = json.dumps(letter).encode()
+    def send_json(self, message: object) -> None:
+        body = json.dumps(message).encode()
         self.socket.sendall(LENGTH.pack(len(body)) + body)
 
-    def hear(self, limit: int = LONGEST_LETTER) -> Any:
+    def receive_json(self, limit: int = MAX_MESSAGE_BYTES) -> Any:
         (length,) = LENGTH.unpack(self.read(LENGTH.size))
         if length > limit:
             raise ConnectionError(f"the peer sent a letter of {length} bytes")
@@ -66,17 +66,19 @@ class Line:
 
 
 class Pipe:
-    """One end. Its frames are flat arrays of bytes, on its device."""
+    """One end of a link's data path. Its frames are flat arrays of bytes, on its device."""
 
-    def __init__(self, line: Line, rank: int, window_bytes: int, options: Options) -> None:
+    def __init__(
+        self, control: ControlSocket, rank: int, window_bytes: int, options: Options
+    ) -> None:
         def gather(part: bytes, _: float) -> list[bytes]:
-            line.tell(part.hex())
-            theirs = bytes.fromhex(line.hear())
+            control.send_json(part.hex())
+            theirs = bytes.fromhex(control.receive_json())
             return [part, theirs] if rank == SENDER else [theirs, part]
 
-        self._line, self._slot_bytes = line, window_bytes // SLOTS // 256 * 256
+        self._control, self._slot_bytes = control, window_bytes // SLOTS // 256 * 256
         self._next = 0
-        address = line.socket.getsockname()[0]
+        address = control.socket.getsockname()[0]
         # A frame is handed on only after its stream's wait, and a worker outlives its links.
         settings = {**(options.get("settings") or {}), "WARPWIRE_ON_FAULT": "continue"}
         options = options | Options(settings=settings)
@@ -84,33 +86,33 @@ class Pipe:
         try:
             size = SLOTS * self._slot_bytes if rank == RECEIVER else 0
             self._ring = comm.window("dask", size, "uint8", uneven=True)
-            # The calls of one would take turns.
+            # One `Rma` would run the copies one after another.
             self._rmas = [comm.rma(signals=SLOTS) for _ in range(IN_FLIGHT)]
             self._streams = [comm.stream() for _ in range(IN_FLIGHT)]
         except BaseException:
             comm._leave("its link could not be made")
             raise
-        # The end of a direct put is its arrival. That of any other is only its departure.
+        # A direct put has arrived when it completes. On other routes it takes a signal to know.
         self._signalled = comm.route(1 - rank) != "direct"
 
     def send(self, frames: list[Any]) -> None:
-        """Returns when the receiver has them all."""
+        """Sends `frames`, and returns when the receiver has them all."""
         taken = 0
 
         def put(index: int, slot: Window, piece: Any, stream: Stream) -> None:
             nonlocal taken
             if taken == SLOTS:
-                taken -= len(self._line.read(1))
+                taken -= len(self._control.read(1))
             signal = index if self._signalled else None
             self._rmas[index % IN_FLIGHT].put(RECEIVER, slot, piece, signal=signal, stream=stream)
             taken += 1
 
         self._copy(frames, put)
-        self._line.read(taken)
+        self._control.read(taken)
 
     def receive(self, frames: list[Any]) -> None:
         def get(index: int, slot: Window, piece: Any, stream: Stream) -> None:
-            self._line.read(1)
+            self._control.read(1)
             rma = self._rmas[index % IN_FLIGHT]
             if self._signalled:
                 rma.wait_signal([SENDER], index, stream=stream)
@@ -125,7 +127,7 @@ class Pipe:
 
         def finish() -> None:
             busy.popleft().synchronize()
-            self._line.socket.sendall(TOKEN)
+            self._control.socket.sendall(COPY_DONE)
 
         for frame in frames:
             for start in range(0, len(frame), self._slot_bytes):

@@ -13,18 +13,18 @@ MAGIC = b"warpdsk1"
 #: The magic, the number of frames, and the bytes of the table and of the short frames.
 HEADER = struct.Struct("<8sQQ")
 #: A frame's entry is its size, or one of these if a link has carried it.
-ELSEWHERE = {"cpu": -1, "cuda": -2}
+VIA_LINK = {"cpu": -1, "cuda": -2}
 SHORT = 1 << 16
 
 
 def write(stream: IOStream, frames: list[Any], carried: dict[int, str]) -> int:
-    """Queues all but the frames whose indices are in `carried`, and gives the bytes queued."""
+    """Queues all but the frames whose indices are in `carried`, and returns the bytes queued."""
     table: list[int] = []
     short: list[bytes | memoryview] = []
     long: list[bytes | memoryview] = []
     for index, frame in enumerate(frames):
         if index in carried:
-            table.append(ELSEWHERE[carried[index]])
+            table.append(VIA_LINK[carried[index]])
             continue
         data = frame if type(frame) is bytes else ensure_memoryview(frame)
         table.append(len(data))
@@ -37,7 +37,7 @@ def write(stream: IOStream, frames: list[Any], carried: dict[int, str]) -> int:
 
 
 async def read(stream: IOStream) -> list[Any]:
-    """The frames, each in memory of its own; for one that a link carried, its kind of memory."""
+    """Returns a message's frames. One that a link carried is given as "cpu" or "cuda"."""
     magic, count, size = HEADER.unpack(await stream.read_bytes(HEADER.size))
     if magic != MAGIC:
         raise FatalCommClosedError("the peer does not speak this version of warpwire://")
@@ -45,7 +45,7 @@ async def read(stream: IOStream) -> list[Any]:
     frames: list[Any] = []
     for size in struct.unpack_from(f"<{count}q", body):
         if size < 0:
-            frames.append("cpu" if size == ELSEWHERE["cpu"] else "cuda")
+            frames.append("cpu" if size == VIA_LINK["cpu"] else "cuda")
         elif size <= SHORT:
             frames.append(memoryview(bytearray(body[at : at + size])))
             at += size

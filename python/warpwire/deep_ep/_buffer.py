@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .. import _native
-from .._communicator import Communicator, telling_peers
+from .._communicator import Communicator, abort_peers_on_error
 from .._deadlines import Timeout
 from .._errors import InvalidError, describe
 from .._exit import leave_at_exit
@@ -22,7 +22,7 @@ from .._stream import TorchStream
 from ._config import Config
 from ._decode import Decode, Hook
 from ._events import EventHandle, EventOverlap
-from ._prefill import MOST_TOPK, Handle, Prefill
+from ._prefill import MAX_TOPK, Handle, Prefill
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -38,15 +38,15 @@ NO_EVENT = EventOverlap()
 
 
 def collective(method: Callable[Concatenate[Buffer, P], T]) -> Callable[Concatenate[Buffer, P], T]:
-    """The peers would wait for a call that fails here, so it ends the `Buffer` on all ranks."""
+    """Wraps a method so that an exception ends the `Buffer` on all ranks, lest they wait."""
 
     @functools.wraps(method)
     def guarded(self: Buffer, /, *args: P.args, **kwargs: P.kwargs) -> T:
         try:
             # A forked child is refused first, since it may have inherited the lock held.
             if self._comm._inherited:
-                raise self._comm._refusal(self)
-            with self._turn:
+                raise self._comm._closed_error(self)
+            with self._lock:
                 return method(self, *args, **kwargs)
         except BaseException as error:
             self._comm.abort(describe(error))
@@ -55,7 +55,7 @@ def collective(method: Callable[Concatenate[Buffer, P], T]) -> Callable[Concaten
     return guarded
 
 
-def lacking(what: str) -> NotImplementedError:
+def unsupported(what: str) -> NotImplementedError:
     return NotImplementedError(f"warpwire.deep_ep does not have {what}")
 
 
@@ -72,8 +72,16 @@ def tensors_in(value: object) -> Iterator[Tensor]:
 class Buffer:
     """The all-to-all of mixture-of-experts layers, among the ranks of a torch group.
 
-    It runs on the current CUDA device, or without one on the emulator, with CPU tensors. Making it
-    is collective. After DeepEP's arguments, it takes those of `warpwire.Options`.
+    It and its methods stand in for those of the same names in DeepEP's V1 interface. It runs on the
+    current CUDA device, or without one on the emulator, with CPU tensors.
+
+    Raises, besides what each method lists: `InvalidError` if a tensor has the wrong device, type or
+    shape, a handle is another `Buffer`'s, the `Buffer` has been destroyed, or a low-latency call
+    lacks `low_latency_mode`. A dispatch or combine fails with `MismatchError` if the host finds
+    that the ranks disagree on it, `KernelError` if a kernel does or an expert's id is out of range,
+    `DeadlineError` if a peer is late, and `PeerFailedError` if one has failed or left; on a GPU, a
+    later call may be the one to raise that. An error in a dispatch or combine ends the `Buffer` on
+    all ranks.
     """
 
     num_sms: int = 20
@@ -94,6 +102,14 @@ class Buffer:
         use_fabric: bool = False,
         **options: Unpack[Options],
     ) -> None:
+        """Collective: connects the ranks of `group`, or else of the mpi4py communicator `comm`.
+
+        After DeepEP's arguments, it takes those of `warpwire.Options`.
+
+        Raises as `warpwire.Communicator.connect` does; `InvalidError` if `group` and `comm` are
+        both `None`, or `low_latency_mode` has no `num_rdma_bytes`; and `MismatchError` if the ranks
+        differ in those two or in `enable_shrink`.
+        """
         self._comm = connect(group, comm, options)
         self.group = comm if group is None else group
         self.rank, self.group_size = self._comm.rank, self._comm.size
@@ -102,9 +118,9 @@ class Buffer:
         self.explicitly_destroy = explicitly_destroy
         self._decode: Decode | None = None
         self._prefill: Prefill | None = None
-        self._side: TorchStream | None = None
-        #: A call for many tokens has several steps, between which no other thread's may come.
-        self._turn = threading.RLock()
+        self._comm_stream: TorchStream | None = None
+        #: A normal (prefill) call has several steps, between which no other thread's may come.
+        self._lock = threading.RLock()
         self._build()
         leave_at_exit(self)
 
@@ -120,7 +136,10 @@ class Buffer:
             self._decode = Decode(comm, size, shrink)
 
     def destroy(self) -> None:
-        """Waits for this rank's calls, and frees what no handle holds. It waits for no peer."""
+        """Waits for this rank's calls, and frees what no handle holds. It waits for no peer.
+
+        Raises a fault of those calls that has not been raised yet.
+        """
         self._leave(None)
 
     def _leave(self, failure: str | None) -> None:
@@ -131,46 +150,59 @@ class Buffer:
 
     @staticmethod
     def is_sm90_compiled() -> bool:
+        """Returns true, which tells DeepEP's callers that they can use FP8."""
         return True
 
     @staticmethod
     def set_num_sms(new_num_sms: int) -> None:
-        """Sets the most SMs of a `dispatch` that has no config, and of the calls on its handle."""
+        """Sets the most SMs of a `dispatch` that has no config, and of the calls on its handle.
+
+        Raises `InvalidError` if `new_num_sms` is below 1.
+        """
         if new_num_sms < 1:
             raise InvalidError(f"new_num_sms is {new_num_sms}, and should be at least 1")
         Buffer.num_sms = new_num_sms
 
     @staticmethod
     def capture() -> EventOverlap:
-        """The end of what the current stream holds now."""
+        """Records an event in the current stream and returns it, for use as a `previous_event`."""
         return EventOverlap(EventHandle())
 
     @staticmethod
     def get_low_latency_rdma_size_hint(
         num_max_dispatch_tokens_per_rank: int, hidden: int, num_ranks: int, num_experts: int
     ) -> int:
-        """The `num_rdma_bytes` that serve these sizes with any top-k."""
-        shape = num_experts, hidden, MOST_TOPK, num_max_dispatch_tokens_per_rank
+        """Returns the `num_rdma_bytes` that serve these sizes with any top-k.
+
+        Raises `InvalidError` if a size is out of range.
+        """
+        shape = num_experts, hidden, MAX_TOPK, num_max_dispatch_tokens_per_rank
         return _native.moe_bytes(shape, num_ranks, False)
 
     @staticmethod
     def get_dispatch_config(num_ranks: int) -> Config:
+        """Returns the default config of `dispatch`, which is the same for any `num_ranks`."""
         return Config(Buffer.num_sms)
 
     @staticmethod
     def get_combine_config(num_ranks: int) -> Config:
+        """Returns the default config of `combine`, which is the same for any `num_ranks`."""
         return Config(Buffer.num_sms)
 
     def get_comm_stream(self) -> Any:
-        """Where calls for many tokens run, if they have `async_finish` or a `previous_event`."""
+        """Returns the stream of the normal calls that have `async_finish` or a `previous_event`.
+
+        Raises `InvalidError` on the emulator.
+        """
         if self._comm._gpu is None:
             raise InvalidError("the emulator has no CUDA stream")
-        if self._side is None:
-            self._side = TorchStream(self._comm)
-        return self._side.stream
+        if self._comm_stream is None:
+            self._comm_stream = TorchStream(self._comm)
+        return self._comm_stream.stream
 
     def get_local_buffer_tensor(self, *_: object, **__: object) -> Tensor:
-        raise lacking("get_local_buffer_tensor: its windows' layout is private")
+        """Raises `NotImplementedError`, since the layout of the windows is private."""
+        raise unsupported("get_local_buffer_tensor: its windows' layout is private")
 
     @collective
     def get_dispatch_layout(
@@ -181,8 +213,14 @@ class Buffer:
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tensor, Tensor | None, Tensor, Tensor, EventOverlap]:
-        """This rank's tokens for each rank, host (if several) and expert, and which go where."""
-        prefill = self._many()
+        """Counts where this rank's tokens go, from `topk_idx`, which is int64 `[tokens, topk]`.
+
+        It returns the int32 counts for each rank, each host (`None` with one host) and each expert;
+        `is_token_in_rank`, which is bool `[tokens, ranks]`; and the event.
+
+        Raises `InvalidError` if `num_experts` is below 1.
+        """
+        prefill = self._require_prefill()
         layout, event = self._overlap(
             lambda: prefill.layout(topk_idx, num_experts), topk_idx, previous_event, async_finish
         )
@@ -206,12 +244,21 @@ class Buffer:
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Any, Any, Any, Any, Any, EventOverlap]:
-        """Sends each token once to every rank that has one of its experts.
+        """Collective: sends each token once to every rank that has one of its experts.
 
-        It gives the rows, their local ids and weights, each local expert's count, the handle and
-        the event. With a `handle` it follows that again, and gives only the rows and the event.
+        `x` is `[tokens, hidden]`, or a pair of FP8 rows and their scales. `topk_idx` is int64 and
+        `topk_weights` float32, both `[tokens, topk]`.
+
+        It returns the received rows in the form of `x`, their local ids and weights, a list of each
+        local expert's count (empty with `num_worst_tokens`), the handle and the event. Given a
+        `handle`, it repeats that routing, and all results but the rows and the event are `None`.
+
+        Raises `InvalidError` if `topk_idx` or `topk_weights` comes with a handle, the weights come
+        without the ids, `expert_alignment` is below 1, or `num_worst_tokens` is negative. So it
+        does for more than 32 ranks without `topk_idx`, and for a call with `num_worst_tokens` that
+        has more tokens than earlier calls made room for.
         """
-        prefill, sms = self._many(), (config or Buffer).num_sms
+        prefill, sms = self._require_prefill(), (config or Buffer).num_sms
         parts = dict(zip(("x[0]", "x[1]"), x, strict=True)) if isinstance(x, tuple) else {"x": x}
 
         def work() -> tuple[Any, Any, Any, Any, Any]:
@@ -219,7 +266,7 @@ class Buffer:
             if handle is None:
                 name, first = next(iter(parts.items()))
                 routed = prefill.route(
-                    len(prefill.queue.take(name, first, None, 2)),
+                    len(prefill.launcher.check(name, first, None, 2)),
                     (topk_idx, topk_weights),
                     (is_token_in_rank, num_tokens_per_expert),
                     sms,
@@ -228,8 +275,8 @@ class Buffer:
                 )
             elif topk_idx is not None or topk_weights is not None:
                 raise InvalidError("topk_idx and topk_weights cannot be given with a handle")
-            way = prefill.own(routed[3] if handle is None else handle)
-            rows = tuple(prefill.dispatch(way, name, part) for name, part in parts.items())
+            routing = prefill.own(routed[3] if handle is None else handle)
+            rows = tuple(prefill.dispatch(routing, name, part) for name, part in parts.items())
             return (rows if isinstance(x, tuple) else rows[0], *routed)
 
         inputs = x, handle, topk_idx, topk_weights, is_token_in_rank, num_tokens_per_expert
@@ -248,29 +295,37 @@ class Buffer:
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tensor, Tensor | None, EventOverlap]:
-        """Sums each token's rows, without weights, and its rows of `topk_weights` likewise."""
-        prefill = self._many()
-        way, biases = prefill.own(handle), bias if isinstance(bias, tuple) else (bias,)
+        """Collective: sends the rows of `x` back to their tokens' ranks, and sums them unweighted.
+
+        `x` is BF16 `[rows, hidden]`, and `topk_weights` float32 `[rows, topk]`. It returns the sums
+        plus `bias`, as `[tokens, hidden]`; the sums of `topk_weights`, or `None`; and the event.
+
+        Raises `InvalidError` unless `x` has as many rows as the dispatch delivered.
+        """
+        prefill = self._require_prefill()
+        routing, biases = prefill.own(handle), bias if isinstance(bias, tuple) else (bias,)
 
         def work() -> tuple[Tensor, Tensor | None]:
-            y = prefill.combine(way, x)
+            y = prefill.combine(routing, x)
             terms = [
-                prefill.queue.exactly("bias", one, y.dtype, y.shape).detach()
+                prefill.launcher.check_exact("bias", one, y.dtype, y.shape).detach()
                 for one in biases
                 if one is not None
             ]
             if terms:
                 y = sum(terms, y.float()).to(y.dtype)
-            return y, None if topk_weights is None else prefill.combine_weights(way, topk_weights)
+            return y, None if topk_weights is None else prefill.combine_weights(
+                routing, topk_weights
+            )
 
-        inputs = x, way, topk_weights, bias
+        inputs = x, routing, topk_weights, bias
         results, event = self._overlap(work, inputs, previous_event, async_finish)
         return (*results, event)
 
     def clean_low_latency_buffer(
         self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int
     ) -> None:
-        """There is nothing to do: the two kinds of call share no memory."""
+        """Does nothing, since the normal and the low-latency calls share no memory."""
 
     def low_latency_dispatch(
         self,
@@ -286,21 +341,27 @@ class Buffer:
         async_finish: bool = False,
         return_recv_hook: bool = False,
     ) -> tuple[Any, Tensor, object, EventOverlap, Hook | None]:
-        """Sends each token to its experts, with no wait on the host.
+        """Collective: sends each token to its experts, with no wait on the host.
 
-        It gives `[local experts, ranks * max tokens, hidden]` (with FP8, and their scales), each
-        expert's count of valid rows, the handle, the event, and the hook that receives.
+        `x` is BF16 `[tokens, hidden]`, and `topk_idx` int64 `[tokens, topk]`. It returns the rows
+        as `[local experts, ranks * max tokens, hidden]` (with FP8, paired with their scales), each
+        expert's int32 count of valid rows, the handle, the event, and with `return_recv_hook` the
+        hook that receives.
+
+        Raises `InvalidError` if there are too many tokens, `num_rdma_bytes` is too small, or
+        `use_ue8m0` lacks `round_scale`; and `NotImplementedError` for
+        `dispatch_wait_recv_cost_stats`.
         """
         # As `collective` does, whose wrapper would cost a twentieth of the call.
         try:
             if dispatch_wait_recv_cost_stats is not None:
-                raise lacking("dispatch_wait_recv_cost_stats; the inspector times waits")
+                raise unsupported("dispatch_wait_recv_cost_stats; the inspector times waits")
             format: Format = "bf16"
             if use_fp8:
                 if use_ue8m0 and not round_scale:
                     raise InvalidError("use_ue8m0 needs round_scale")
                 format = "fp8-ue8m0" if use_ue8m0 else "fp8-power-of-two" if round_scale else "fp8"
-            rows, counts, handle, hook = (self._decode or self._few()).dispatch(
+            rows, counts, handle, hook = (self._decode or self._require_decode()).dispatch(
                 x,
                 topk_idx,
                 num_max_dispatch_tokens_per_rank,
@@ -327,11 +388,19 @@ class Buffer:
         out: Tensor | None = None,
         combine_wait_recv_cost_stats: Tensor | None = None,
     ) -> tuple[Tensor, EventOverlap, Hook | None]:
-        """Sums the outputs of each token's experts, times their weights."""
+        """Collective: sums the outputs of each token's experts, times their weights.
+
+        `x` is BF16 in the shape of the dispatch's rows, and `topk_weights` float32
+        `[tokens, topk]`. It returns the sums as BF16 `[tokens, hidden]` (in `out`, if given), the
+        event, and with `return_recv_hook` the hook that receives.
+
+        Raises `InvalidError` for `zero_copy` without `get_next_low_latency_combine_buffer`, and
+        `NotImplementedError` for `combine_wait_recv_cost_stats`.
+        """
         try:
             if combine_wait_recv_cost_stats is not None:
-                raise lacking("combine_wait_recv_cost_stats; the inspector times waits")
-            y, hook = (self._decode or self._few()).combine(
+                raise unsupported("combine_wait_recv_cost_stats; the inspector times waits")
+            y, hook = (self._decode or self._require_decode()).combine(
                 x, topk_idx, topk_weights, handle, zero_copy, return_recv_hook, out
             )
         except BaseException as error:
@@ -340,32 +409,48 @@ class Buffer:
         return y, self.capture() if async_finish else NO_EVENT, hook
 
     def get_next_low_latency_combine_buffer(self, handle: object) -> Tensor:
-        """Where the experts write their outputs, for a combine with `zero_copy`."""
-        return self._few().outputs(handle)
+        """Returns the tensor for the experts' outputs, which a combine with `zero_copy` reads.
+
+        Raises `InvalidError` unless `handle` is from this `Buffer`'s `low_latency_dispatch`.
+        """
+        return self._require_decode().outputs(handle)
 
     def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
-        """Leaves a rank out of this rank's later low-latency calls, for good."""
+        """With `mask`, leaves a rank out of this rank's later low-latency calls, for good.
+
+        Raises `InvalidError` if the `Buffer` lacks `enable_shrink` or the rank to mask is not one
+        of the others, and `NotImplementedError` for unmasking a masked rank.
+        """
         if mask:
-            self._few().mask(rank_to_mask)
-        elif self._few().masked()[rank_to_mask]:
-            raise lacking("a way to unmask a rank; make a new Buffer")
+            self._require_decode().mask(rank_to_mask)
+        elif self._require_decode().masked()[rank_to_mask]:
+            raise unsupported("a way to unmask a rank; make a new Buffer")
 
     def low_latency_query_mask_buffer(self, mask_status: Tensor) -> None:
-        """Fills `mask_status` with 1 for each rank that is masked, and 0 for the others."""
-        self._many().queue.exactly("mask_status", mask_status, torch.int32, (self.group_size,))
-        mask_status.copy_(self._few().masked())
+        """Fills `mask_status` with 1 for each rank that is masked, and 0 for the others.
+
+        Raises `InvalidError` unless it is int32 `[ranks]`.
+        """
+        self._require_prefill().launcher.check_exact(
+            "mask_status", mask_status, torch.int32, (self.group_size,)
+        )
+        mask_status.copy_(self._require_decode().masked())
 
     def low_latency_clean_mask_buffer(self) -> None:
-        if self._few().masked().any():
-            raise lacking("a way to unmask a rank; make a new Buffer")
+        """Checks that no rank is masked, since masks cannot be cleared.
 
-    def _many(self) -> Prefill:
+        Raises `NotImplementedError` if one is.
+        """
+        if self._require_decode().masked().any():
+            raise unsupported("a way to unmask a rank; make a new Buffer")
+
+    def _require_prefill(self) -> Prefill:
         if self._prefill is None:
             raise InvalidError("the Buffer has been destroyed")
         return self._prefill
 
-    def _few(self) -> Decode:
-        self._many()
+    def _require_decode(self) -> Decode:
+        self._require_prefill()
         if self._decode is None:
             raise InvalidError("this call needs a Buffer with low_latency_mode=True")
         return self._decode
@@ -377,14 +462,14 @@ class Buffer:
         start = after and after.event
         if self._comm._gpu is None or not (start or async_finish):
             return work(), EventOverlap(EventHandle() if async_finish else None)
-        current, side = torch.cuda.current_stream(self._comm.device), self.get_comm_stream()
+        current, comm_stream = torch.cuda.current_stream(self._comm.device), self.get_comm_stream()
         start = start or EventHandle()
-        with torch.cuda.stream(side):
+        with torch.cuda.stream(comm_stream):
             start.current_stream_wait()
             results, end = work(), EventHandle()
         for tensor in tensors_in(inputs):
             if tensor.is_cuda:
-                tensor.record_stream(side)
+                tensor.record_stream(comm_stream)
         for tensor in tensors_in(results):
             tensor.record_stream(current)
         if not async_finish:
@@ -393,12 +478,12 @@ class Buffer:
 
 
 def connect(group: Any, mpi: Any, options: Options) -> Communicator:
-    with telling_peers(lambda: meet(group, mpi, {"device": "cpu"})):
-        complete(options)
-    return meet(group, mpi, options)
+    with abort_peers_on_error(lambda: connect_ranks(group, mpi, {"device": "cpu"})):
+        fill_defaults(options)
+    return connect_ranks(group, mpi, options)
 
 
-def complete(options: Options) -> None:
+def fill_defaults(options: Options) -> None:
     chosen = {
         *(options.get("settings") or ()),
         *(name for name, text in os.environ.items() if text),
@@ -416,7 +501,7 @@ def complete(options: Options) -> None:
         options["device"] = f"cuda:{torch.cuda.current_device()}"
 
 
-def meet(group: Any, mpi: Any, options: Options) -> Communicator:
+def connect_ranks(group: Any, mpi: Any, options: Options) -> Communicator:
     if group is not None:
         return Communicator.from_group(group, **options)
     if mpi is None:

@@ -13,7 +13,7 @@ from .. import _native
 from .._communicator import Communicator
 from .._errors import InvalidError
 from .._moe import Format, Shape, experts_of
-from ._queue import Queue
+from ._launcher import KernelLauncher
 
 Hook: TypeAlias = Callable[[], None]
 #: A shape, its strides and a type.
@@ -21,12 +21,12 @@ Layout: TypeAlias = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
 
 BF16, F32, I32, I64 = torch.bfloat16, torch.float32, torch.int32, torch.int64
 #: What the code of torch.compile allocates with. It takes a third of the usual time.
-QUICK: Any = torch._C._dynamo.guards
-BLOCK_BYTES, BLOCK_PLACES = 4 << 20, 64
+FAST_ALLOC: Any = torch._C._dynamo.guards
+BLOCK_BYTES, BLOCK_SLOTS = 4 << 20, 64
 
 
-class Ways:
-    """Memory for dispatches' counts, each followed by its way back. No place is given twice.
+class HandlePool:
+    """Memory for dispatches' handles: the experts' counts, then the routing. No slot is reused.
 
     Slicing a block in one go takes a fifth of the time of allocating and slicing for each call.
     """
@@ -37,20 +37,20 @@ class Ways:
         self._ready: list[tuple[Tensor, int]] = []
 
     def take(self, stream: _native.Stream, capturing: bool) -> tuple[Tensor, int]:
-        """The counts, which keep their block alive, and their address."""
+        """Returns a slot's counts, which keep their block alive, and its address."""
         if capturing:
             # A graph's memory must come from the graph's own pool.
             return self._block(1)[0]
         if stream is not self._stream or not self._ready:
-            places = min(max(BLOCK_BYTES // (4 * self._words), 1), BLOCK_PLACES)
-            self._stream, self._ready = stream, self._block(places)
+            slots = min(max(BLOCK_BYTES // (4 * self._words), 1), BLOCK_SLOTS)
+            self._stream, self._ready = stream, self._block(slots)
         return self._ready.pop()
 
-    def _block(self, places: int) -> list[tuple[Tensor, int]]:
+    def _block(self, slots: int) -> list[tuple[Tensor, int]]:
         # Counts may be used outside the mode that their block happened to be made in. To autograd
         # they are no views of it, so that a write to one does not count as a write to all.
         with torch.inference_mode(False), torch._C._AutoDispatchBelowADInplaceOrView():
-            block = torch.empty(places, self._words, dtype=I32, device=self._device)
+            block = torch.empty(slots, self._words, dtype=I32, device=self._device)
             addresses = itertools.count(block.data_ptr(), 4 * self._words)
             return list(zip(block[:, : self._experts].unbind(), addresses, strict=False))
 
@@ -62,31 +62,33 @@ class Plan(NamedTuple):
     tokens: int
     rows: Layout
     scales: Layout | None
-    ways: Ways
+    pool: HandlePool
     counts: tuple[int]
     ids: tuple[int, int]
     result: Layout
 
 
 class Handle:
-    """The way back of one dispatch."""
+    """The routing of one dispatch, which its combine follows back."""
 
     __slots__ = ("memory", "outputs", "owner", "plan")
 
     owner: Decode
     plan: Plan
-    #: From `Ways`.
+    #: From `HandlePool.take`.
     memory: tuple[Tensor, int]
     outputs: Tensor | None
 
 
 class Decode:
     def __init__(self, comm: Communicator, size: int, masking: bool) -> None:
-        self._queue, self._size, self._masking = Queue(comm), size, masking
-        self._device = self._queue.device
+        self._launcher, self._size, self._masking = KernelLauncher(comm), size, masking
+        self._device = self._launcher.device
         self._plans: dict[tuple[object, ...], Plan] = {}
-        self._empty = QUICK._empty_strided_cpu if comm._gpu is None else QUICK._empty_strided_cuda
-        self._ways: dict[tuple[int, int], Ways] = {}
+        self._empty = (
+            FAST_ALLOC._empty_strided_cpu if comm._gpu is None else FAST_ALLOC._empty_strided_cuda
+        )
+        self._pools: dict[tuple[int, int], HandlePool] = {}
         self._masked_early: list[int] = []
         #: With masking its size depends on the shape, so the first dispatch makes it.
         self._moe: Any = None if masking else _native.Moe(comm._raw, size, False)
@@ -94,9 +96,9 @@ class Decode:
     def _plan(
         self, x: Tensor, topk_idx: Tensor, max_tokens: int, experts: int, format: Format
     ) -> Plan:
-        comm = self._queue.comm
-        tokens, hidden = self._queue.take("x", x, BF16, 2).shape
-        listed, topk = self._queue.take("topk_idx", topk_idx, I64, 2).shape
+        comm = self._launcher.comm
+        tokens, hidden = self._launcher.check("x", x, BF16, 2).shape
+        listed, topk = self._launcher.check("topk_idx", topk_idx, I64, 2).shape
         if listed != tokens:
             raise InvalidError(f"topk_idx has {listed} tokens, and x has {tokens}")
         if tokens > max_tokens:
@@ -118,20 +120,20 @@ class Decode:
             self._moe.plan(shape, format),
             len(experts_of(experts, comm.rank, comm.size)),
         )
-        room, words = comm.size * max_tokens, shape.scales(format)
+        capacity, words = comm.size * max_tokens, shape.scales(format)
         element = BF16 if format == "bf16" else torch.float8_e4m3fn
         scales = (
-            (local, room, words),
-            (words * room, 1, room),
+            (local, capacity, words),
+            (words * capacity, 1, capacity),
             I32 if format == "fp8-ue8m0" else F32,
         )
         sizes = native.rest_bytes(), local
         return Plan(
             native,
             tokens,
-            rows=((local, room, hidden), (room * hidden, hidden, 1), element),
+            rows=((local, capacity, hidden), (capacity * hidden, hidden, 1), element),
             scales=scales if words else None,
-            ways=self._ways.setdefault(sizes, Ways(*sizes, self._device)),
+            pool=self._pools.setdefault(sizes, HandlePool(*sizes, self._device)),
             counts=(local,),
             ids=(tokens, topk),
             result=((tokens, hidden), (hidden, 1), BF16),
@@ -147,8 +149,8 @@ class Decode:
         format: Format,
         split: bool,
     ) -> tuple[Tensor | tuple[Tensor, Tensor], Tensor, Handle, Hook | None]:
-        queue, device, empty = self._queue, self._device, self._empty
-        stream = queue.stream()
+        launcher, device, empty = self._launcher, self._device, self._empty
+        stream = launcher.stream()
         if not (
             type(x) is Tensor is type(topk_idx)
             and x.dtype is BF16
@@ -157,22 +159,25 @@ class Decode:
             and x.is_contiguous()
             and topk_idx.is_contiguous()
         ):
-            x, topk_idx = queue.take("x", x, BF16, 2), queue.take("topk_idx", topk_idx, I64, 2)
+            x, topk_idx = (
+                launcher.check("x", x, BF16, 2),
+                launcher.check("topk_idx", topk_idx, I64, 2),
+            )
         key = x.shape, topk_idx.shape, max_tokens, experts, format
         plan = self._plans.get(key)
         if plan is None:
             plan = self._plans[key] = self._plan(x, topk_idx, max_tokens, experts, format)
-        native, tokens, of_rows, of_scales, ways, of_counts, _, _ = plan
+        native, tokens, of_rows, of_scales, pool, of_counts, _, _ = plan
         if totals is not None:
             name = "cumulative_local_expert_recv_stats"
-            if queue.exactly(name, totals, I32, of_counts) is not totals:
+            if launcher.check_exact(name, totals, I32, of_counts) is not totals:
                 raise InvalidError(f"{name} should be contiguous")
 
         handle = Handle()
         handle.owner, handle.plan = self, plan
         handle.outputs = hook = None
-        handle.memory = counts, rest = ways.take(
-            stream, queue.capturable and torch._C._cuda_isCurrentStreamCapturing()
+        handle.memory = counts, rest = pool.take(
+            stream, launcher.capturable and torch._C._cuda_isCurrentStreamCapturing()
         )
         rows, scales = empty(*of_rows), empty(*of_scales) if of_scales else None
         sent = self._moe.dispatch(
@@ -187,7 +192,7 @@ class Decode:
             rest,
             0 if totals is None else totals.data_ptr(),
         )
-        if split or queue.emulated:
+        if split or launcher.emulated:
             hook = self._finish(stream, sent, (x, topk_idx, rows, scales, counts, totals))
         return rows if scales is None else (rows, scales), counts, handle, hook
 
@@ -201,24 +206,24 @@ class Decode:
         split: bool,
         out: Tensor | None,
     ) -> tuple[Tensor, Hook | None]:
-        queue, handle = self._queue, self._own(handle)
-        stream, plan = queue.stream(), handle.plan
+        launcher, handle = self._launcher, self._own(handle)
+        stream, plan = launcher.stream(), handle.plan
         if zero_copy:
             if handle.outputs is None:
                 raise InvalidError("zero_copy needs get_next_low_latency_combine_buffer(handle)")
             x = handle.outputs
-        x = queue.exactly("x", x, BF16, plan.rows[0])
-        queue.exactly("topk_idx", topk_idx, I64, plan.ids)
-        topk_weights = queue.exactly("topk_weights", topk_weights, F32, plan.ids)
+        x = launcher.check_exact("x", x, BF16, plan.rows[0])
+        launcher.check_exact("topk_idx", topk_idx, I64, plan.ids)
+        topk_weights = launcher.check_exact("topk_weights", topk_weights, F32, plan.ids)
         y = (
             self._empty(*plan.result)
             if out is None
-            else queue.exactly("out", out, BF16, plan.result[0])
+            else launcher.check_exact("out", out, BF16, plan.result[0])
         )
 
         addresses = handle.memory[1], x.data_ptr(), topk_weights.data_ptr(), y.data_ptr()
         sent, hook = self._moe.combine(stream, plan.native, split, plan.tokens, *addresses), None
-        if split or queue.emulated:
+        if split or launcher.emulated:
             hook = self._finish(stream, sent, (x, topk_weights, y, handle.memory))
         if out is None or y is out:
             return y, hook
@@ -227,14 +232,14 @@ class Decode:
     def _finish(
         self, stream: _native.Stream, sent: _native.Sent | None, used: object
     ) -> Hook | None:
-        """The hook, if the call has a second half. That keeps the tensors that it has `used`."""
-        queue, moe = self._queue, self._moe
-        queue.finish(stream, used)
+        """Returns the receive hook, if the call has one. It keeps the `used` tensors alive."""
+        launcher, moe = self._launcher, self._moe
+        launcher.finish(stream, used)
 
         def hook() -> None:
-            stream = queue.stream()
+            stream = launcher.stream()
             moe.receive(stream, sent)
-            queue.finish(stream, used)
+            launcher.finish(stream, used)
 
         return hook if sent else None
 
@@ -250,7 +255,7 @@ class Decode:
         return handle
 
     def mask(self, rank: int) -> None:
-        comm = self._queue.comm
+        comm = self._launcher.comm
         if not self._masking:
             raise InvalidError("masking needs a Buffer with enable_shrink=True")
         if rank == comm.rank or not 0 <= rank < comm.size:
@@ -258,19 +263,19 @@ class Decode:
         if self._moe is None:
             self._masked_early.append(rank)
             return
-        stream = self._queue.stream()
+        stream = self._launcher.stream()
         self._moe.mask(stream, rank)
-        self._queue.finish(stream)
+        self._launcher.finish(stream)
 
     def masked(self) -> Tensor:
-        """[ranks]: 1 for each that is masked."""
-        flags = torch.zeros(self._queue.comm.size, dtype=I32, device=self._device)
+        """Returns int32 `[ranks]`, with 1 for each rank that is masked."""
+        flags = torch.zeros(self._launcher.comm.size, dtype=I32, device=self._device)
         if self._moe is None:
             flags[self._masked_early] = 1
         elif self._masking:
-            stream = self._queue.stream()
+            stream = self._launcher.stream()
             self._moe.copy_mask(stream, flags.data_ptr())
-            self._queue.finish(stream, flags)
+            self._launcher.finish(stream, flags)
         return (flags != 0).int()
 
 

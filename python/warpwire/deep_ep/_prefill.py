@@ -1,4 +1,4 @@
-"""The calls for many tokens."""
+"""DeepEP's normal (prefill) calls: `get_dispatch_layout`, `dispatch` and `combine`."""
 
 from __future__ import annotations
 
@@ -12,17 +12,17 @@ from .. import _native
 from .._communicator import Communicator
 from .._errors import InvalidError, MismatchError
 from .._moe import experts_of
-from ._queue import Queue
+from ._launcher import KernelLauncher
 
 #: Rows of up to 256 KiB need no more memory than short ones.
 ROW_ELEMENTS = 1 << 17
 #: An exchange has room for at least this many tokens from each rank, and grows when more come.
-LEAST_TOKENS = 1 << 14
-MOST_TOPK = 32
+MIN_TOKENS = 1 << 14
+MAX_TOPK = 32
 
 
 class Key(NamedTuple):
-    """What an exchange is made for, in the caller's words."""
+    """The sizes that a native exchange is made for, under the names that errors show."""
 
     num_experts: int
     topk: int
@@ -48,7 +48,7 @@ def span(tensor: Tensor) -> tuple[int, int]:
 
 class Prefill:
     def __init__(self, comm: Communicator) -> None:
-        self.queue = Queue(comm)
+        self.launcher = KernelLauncher(comm)
         self._collectives = comm.collectives(sms=1, staging_bytes=comm.size << 12)
         self._exchanges: dict[Key, tuple[_native.Prefill, int]] = {}
         first = min(
@@ -62,7 +62,10 @@ class Prefill:
     def layout(
         self, topk_idx: Tensor, experts: int
     ) -> tuple[Tensor, Tensor | None, Tensor, Tensor]:
-        ids, ranks = self.queue.take("topk_idx", topk_idx, torch.int64, 2), self.queue.comm.size
+        ids, ranks = (
+            self.launcher.check("topk_idx", topk_idx, torch.int64, 2),
+            self.launcher.comm.size,
+        )
         if experts < 1:
             raise InvalidError(f"num_experts is {experts}, and should be at least 1")
         share = -(-experts // ranks)
@@ -85,22 +88,22 @@ class Prefill:
         alignment: int,
         worst: int,
     ) -> tuple[Tensor | None, Tensor | None, list[int], Handle]:
-        """The rows' ids and weights, the experts' counts unless `worst` is set, and the handle."""
-        queue, (ids, weights) = self.queue, choices
-        per_expert = queue.take("num_tokens_per_expert", layout[1], torch.int32, 1)
+        """Returns the rows' ids and weights, the experts' counts unless `worst`, and the handle."""
+        launcher, (ids, weights) = self.launcher, choices
+        per_expert = launcher.check("num_tokens_per_expert", layout[1], torch.int32, 1)
         if alignment < 1 or worst < 0:
             raise InvalidError("expert_alignment is below 1, or num_worst_tokens is below 0")
         if ids is None:
             if weights is not None:
                 raise InvalidError("topk_weights cannot be given without topk_idx")
-            shape = tokens, queue.comm.size
-            in_rank = queue.exactly("is_token_in_rank", layout[0], torch.bool, shape)
+            shape = tokens, launcher.comm.size
+            in_rank = launcher.check_exact("is_token_in_rank", layout[0], torch.bool, shape)
             return None, None, *self._route_to_ranks(in_rank, per_expert, sms, alignment, worst)
-        ids = queue.take("topk_idx", ids, torch.int64, 2)
+        ids = launcher.check("topk_idx", ids, torch.int64, 2)
         if len(ids) != tokens:
             raise InvalidError(f"topk_idx has {len(ids)} tokens, and x has {tokens}")
         sent = torch.zeros_like(ids, dtype=torch.float32) if weights is None else weights
-        sent = queue.exactly("topk_weights", sent, torch.float32, ids.shape)
+        sent = launcher.check_exact("topk_weights", sent, torch.float32, ids.shape)
         key = Key(len(per_expert), ids.shape[1], sms)
         handle, recv_ids, recv_weights, counts = self._route(ids, sent, key, alignment, worst)
         return recv_ids, None if weights is None else recv_weights, counts, handle
@@ -108,44 +111,44 @@ class Prefill:
     def _route(
         self, ids: Tensor, weights: Tensor, key: Key, alignment: int, worst: int
     ) -> tuple[Handle, Tensor, Tensor, list[int]]:
-        queue, tokens = self.queue, len(ids)
-        exchange, room = self._exchanges.get(key, (None, 0))
+        launcher, tokens = self.launcher, len(ids)
+        exchange, capacity = self._exchanges.get(key, (None, 0))
         rows = worst
         if exchange is None or not worst:
             everyone = self._compare(key, tokens, worst)
             rows = worst or sum(theirs for theirs, _ in everyone)
             needed = max(max(pair) for pair in everyone)
-            if exchange is None or needed > room:
-                room = max(LEAST_TOKENS, 1 << (needed - 1).bit_length())
-                shape = key.num_experts, ROW_ELEMENTS, key.topk, room
-                exchange = _native.Prefill(queue.comm._raw, shape, key.num_sms)
-                self._exchanges[key] = exchange, room
-        if tokens > room:
+            if exchange is None or needed > capacity:
+                capacity = max(MIN_TOKENS, 1 << (needed - 1).bit_length())
+                shape = key.num_experts, ROW_ELEMENTS, key.topk, capacity
+                exchange = _native.Prefill(launcher.comm._raw, shape, key.num_sms)
+                self._exchanges[key] = exchange, capacity
+        if tokens > capacity:
             raise InvalidError(
-                f"x has {tokens} tokens, and there is room for {room}; calls with num_worst_tokens "
-                "cannot make more, so make the largest of them first"
+                f"x has {tokens} tokens, and there is room for {capacity}; calls with "
+                "num_worst_tokens cannot make more, so make the largest of them first"
             )
 
         memory = ids.new_empty(exchange.routing_bytes() // 4, dtype=torch.int32)
         recv_ids, recv_weights = ids.new_empty(rows, key.topk), weights.new_empty(rows, key.topk)
         sent, received = (span(ids), span(weights)), (span(recv_ids), span(recv_weights))
-        stream = queue.stream()
+        stream = launcher.stream()
         routing, address = exchange.route(stream, memory.data_ptr(), sent, received, alignment)
-        queue.finish(stream, memory, ids, weights, recv_ids, recv_weights)
+        launcher.finish(stream, memory, ids, weights, recv_ids, recv_weights)
         counts: list[int] = []
         if not worst:
             stream.synchronize()
             first = (address - memory.data_ptr()) // 4
-            local = len(experts_of(key.num_experts, queue.comm.rank, queue.comm.size))
+            local = len(experts_of(key.num_experts, launcher.comm.rank, launcher.comm.size))
             rows, *counts = memory[first : first + 1 + local].tolist()
         handle = Handle(self, exchange, routing, memory, tokens, rows, key.topk)
         return handle, recv_ids[:rows], recv_weights[:rows], counts
 
     def _compare(self, key: Key, tokens: int, worst: int) -> list[list[int]]:
-        """Every rank's tokens and bound, if all have the same key."""
-        mine = torch.tensor([tokens, worst, *key], device=self.queue.device)
-        table = mine.new_empty(self.queue.comm.size, len(mine))
-        stream = self.queue.stream()
+        """Returns every rank's `tokens` and `worst`, and raises unless all have the same key."""
+        mine = torch.tensor([tokens, worst, *key], device=self.launcher.device)
+        table = mine.new_empty(self.launcher.comm.size, len(mine))
+        stream = self.launcher.stream()
         self._collectives.all_gather(table, mine)
         stream.synchronize()
         everyone = table.tolist()
@@ -161,10 +164,10 @@ class Prefill:
     def _route_to_ranks(
         self, in_rank: Tensor, per_expert: Tensor, sms: int, alignment: int, worst: int
     ) -> tuple[list[int], Handle]:
-        """Without `topk_idx`, each rank stands for one expert."""
-        comm = self.queue.comm
-        if comm.size > MOST_TOPK:
-            raise InvalidError(f"with more than {MOST_TOPK} ranks, dispatch needs topk_idx")
+        """Routes without `topk_idx`, by treating each rank as one expert."""
+        comm = self.launcher.comm
+        if comm.size > MAX_TOPK:
+            raise InvalidError(f"with more than {MAX_TOPK} ranks, dispatch needs topk_idx")
         ids = torch.where(in_rank, torch.arange(comm.size, device=in_rank.device), -1)
         key = Key(comm.size, comm.size, sms)
         handle = self._route(ids, torch.zeros_like(ids, dtype=torch.float32), key, 1, worst)[0]
@@ -172,36 +175,38 @@ class Prefill:
             return [], handle
         totals = torch.empty_like(per_expert)
         self._collectives.all_reduce(totals, per_expert)
-        self.queue.stream().synchronize()
+        self.launcher.stream().synchronize()
         mine = experts_of(len(totals), comm.rank, comm.size)
         counts = totals[mine.start : mine.stop].tolist()
         return [-(-count // alignment) * alignment for count in counts], handle
 
     def dispatch(self, handle: Handle, name: str, x: Tensor) -> Tensor:
-        x = self.queue.take(name, x, None, 2)
+        x = self.launcher.check(name, x, None, 2)
         if len(x) != handle.tokens:
             raise InvalidError(f"{name} has {len(x)} tokens, and should have {handle.tokens}")
         rows, width = x.new_empty(handle.rows, x.shape[1]), x.shape[1] * x.element_size()
         ends = (x.data_ptr(), x.nbytes), (rows.data_ptr(), rows.nbytes)
-        stream = self.queue.stream()
+        stream = self.launcher.stream()
         handle.exchange.dispatch(stream, handle.routing, (str(x.dtype), width), *ends)
-        self.queue.finish(stream, x, rows, handle.memory)
+        self.launcher.finish(stream, x, rows, handle.memory)
         return rows
 
     def combine(self, handle: Handle, x: Tensor) -> Tensor:
-        x = self.queue.take("x", x, torch.bfloat16, 2)
+        x = self.launcher.check("x", x, torch.bfloat16, 2)
         if len(x) != handle.rows:
             raise InvalidError(f"x has {len(x)} rows, and the dispatch delivered {handle.rows}")
         return self._sum(handle, x, x.shape[1])
 
     def combine_weights(self, handle: Handle, weights: Tensor) -> Tensor:
         shape = handle.rows, handle.topk
-        return self._sum(handle, self.queue.exactly("topk_weights", weights, torch.float32, shape))
+        return self._sum(
+            handle, self.launcher.check_exact("topk_weights", weights, torch.float32, shape)
+        )
 
     def _sum(self, handle: Handle, rows: Tensor, width: int | None = None) -> Tensor:
-        y, stream = rows.new_empty(handle.tokens, rows.shape[1]), self.queue.stream()
+        y, stream = rows.new_empty(handle.tokens, rows.shape[1]), self.launcher.stream()
         handle.exchange.combine(stream, handle.routing, width, span(rows), span(y))
-        self.queue.finish(stream, rows, y, handle.memory)
+        self.launcher.finish(stream, rows, y, handle.memory)
         return y
 
     def own(self, handle: object) -> Handle:

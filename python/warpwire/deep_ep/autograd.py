@@ -15,7 +15,7 @@ __all__ = ["Dispatched", "combine", "dispatch"]
 
 
 class Dispatched(NamedTuple):
-    """One row for each token that selects any of this rank's experts."""
+    """The result of `dispatch`: one row for each token that selects any of this rank's experts."""
 
     #: [rows, hidden]
     x: Tensor
@@ -69,13 +69,25 @@ class _Combine(torch.autograd.Function):
 def dispatch(
     buffer: Buffer, x: Tensor, topk_idx: Tensor, topk_weights: Tensor, num_experts: int
 ) -> Dispatched:
-    """Sends the BF16 tokens of `x` to their experts' ranks. `x` and the weights get gradients."""
+    """Sends the BF16 tokens of `x` to their experts' ranks, as `Buffer.dispatch` does.
+
+    `x` is `[tokens, hidden]`; `topk_idx` is int64 and `topk_weights` float32, both
+    `[tokens, topk]`. `x` and the weights get gradients. DeepEP has no differentiable equivalent.
+
+    Raises as `Buffer.dispatch` does, and in the backward pass as `Buffer.combine` does.
+    """
     function: Any = _Dispatch
     return Dispatched(*function.apply(buffer, x, topk_idx, topk_weights, num_experts))
 
 
 def combine(buffer: Buffer, x: Tensor, handle: object) -> Tensor:
-    """Sums each token's rows of `x`, to which the experts have applied the weights."""
+    """Returns the sum of each token's rows of `x`, as `Buffer.combine` does.
+
+    `x` is BF16 `[rows, hidden]`, to which the experts have applied the weights, and gets a
+    gradient. The result is `[tokens, hidden]`.
+
+    Raises as `Buffer.combine` does, and in the backward pass as `Buffer.dispatch` does.
+    """
     function: Any = _Combine
     y: Tensor = function.apply(buffer, x, handle)
     return y

@@ -37,7 +37,7 @@ class Batches(threading.local):
 
 
 def enclosing() -> list[Transfer]:
-    """Those of the batch that the calling thread is in, if any."""
+    """Returns the transfers of the `batch_isend_irecv` that this thread is in, if any."""
     frame: FrameType | None = sys._getframe(1)
     for _ in range(DEPTH):
         if frame is None:
@@ -49,7 +49,7 @@ def enclosing() -> list[Transfer]:
 
 
 def transfer_of(operation: Any) -> Transfer:
-    """As `isend` and `irecv` would pass it on."""
+    """Returns a `P2POp` as `isend` or `irecv` would pass it on."""
     tensor = with_memory("the tensor", operation.tensor)
     real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
     return operation.op is dist.isend, real, operation.group_peer, operation.tag

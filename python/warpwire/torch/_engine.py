@@ -21,51 +21,59 @@ from .._ledger import LEDGER_SECONDS
 from .._settings import Options
 from .._store import address_towards_master
 from .._watch import watching
-from ._callbacks import turns
-from ._work import CpuLane, CudaLane, Work
+from ._callbacks import slots
+from ._work import CpuCallQueue, CudaCallQueue, Work
 from ._workers import workers
 
-#: The lanes of collectives, and of batches. Each direction between two ranks has its own.
+#: The keys of the call queues for collectives and for batches. Single transfers have a queue for
+#: each `Direction`.
 ALL, BATCHES = "all", "batches"
 
 #: An abort waits this long for the group to be freed, which the work of another can hold up.
 ABORT_SECONDS = 2.0
-LONGEST_NAP = 0.05
+MAX_POLL_SECONDS = 0.05
 
 #: Whether it sends, and the peer.
 Direction: TypeAlias = tuple[bool, int]
 
 
-class Side:
+class DeviceState:
+    """A group's communicator, collectives and call queues on one device."""
+
     def __init__(self, comm: Communicator) -> None:
-        comm._counts = False
+        comm._counts_calls = False
         self.comm, self.collectives = comm, comm.collectives()
         self.device = torch.device(comm.device)
-        self.lanes: dict[Hashable, CpuLane | CudaLane] = {}
+        self.queues: dict[Hashable, CpuCallQueue | CudaCallQueue] = {}
 
 
 class Engine:
-    """Any failure ends it on all ranks, since they could no longer agree on the next call."""
+    """Runs one process group's calls.
+
+    Any failure ends it on all ranks, since they could no longer agree on the next call.
+    """
 
     def __init__(self, store: Any, rank: int, size: int, options: Options) -> None:
         self._options = options
         leave_at_exit(workers)
-        self._cpu = Side(Communicator.from_store(store, rank, size, **options | {"device": "cpu"}))
-        self._cuda: Side | None = None
+        self._cpu = DeviceState(
+            Communicator.from_store(store, rank, size, **options | {"device": "cpu"})
+        )
+        self._cuda: DeviceState | None = None
         self._lock = threading.RLock()
         self._failure: Exception | None = None
         #: Whether the program has been given that error.
         self._reported = False
-        #: Whether it struck calls whose results the program takes for good ones, as on the GPU.
-        self._spoilt = False
-        #: Not once a call has been captured, since its replays are unseen.
+        #: Whether the program may have taken a failed call's results for valid, as on the GPU.
+        self._results_invalid = False
+        #: Whether the ledger is complete. It is not after a capture, since replays go uncounted.
         self._counts_all = True
         self._closed = False
         leave_at_exit(self)
         _fork.disown_in_children(self)
 
-    def side(self, device: torch.device) -> Side:
-        """The first call for a GPU is collective."""
+    def state_for(self, device: torch.device) -> DeviceState:
+        """Returns the group's state on `device`. The first call for a GPU is collective."""
         if device.type == "cpu":
             return self._cpu
         if device.type != "cuda":
@@ -80,7 +88,7 @@ class Engine:
                     address=address_towards_master(),
                     **self._options | {"device": device},
                 )
-            self._cuda = Side(comm)
+            self._cuda = DeviceState(comm)
             leave_at_exit(self)
         if device != self._cuda.device:
             raise InvalidError(f"the tensor is on {device}, and the group uses {self._cuda.device}")
@@ -93,45 +101,48 @@ class Engine:
         inputs: Sequence[torch.Tensor] = (),
         directions: Sequence[Direction] = (),
     ) -> Work:
-        """Runs a collective, or else the transfers in `directions`."""
+        """Queues `task`, which is a collective, or else the transfers in `directions`."""
         used = [*results, *inputs]
 
         def guarded() -> None:
             # In this mode, tensors of every kind can be written in place.
             with Guard(self, reports=False), torch.inference_mode():
-                streams = side.comm._streams
+                streams = state.comm._streams
                 try:
-                    task(side.collectives)
+                    task(state.collectives)
                 finally:
                     streams.forget_own()
 
         key = BATCHES if len(directions) > 1 else directions[0] if directions else ALL
         on_gpu = bool(used) and used[0].is_cuda
-        own = None if on_gpu else self._cpu.lanes.get(key)
-        order = own.order if isinstance(own, CpuLane) else None
-        turns.await_earlier(order, key == ALL)
+        own = None if on_gpu else self._cpu.queues.get(key)
+        sequencer = own.sequencer if isinstance(own, CpuCallQueue) else None
+        slots.await_earlier(sequencer, key == ALL)
         with self._lock, self.guard():
             if self._failure:
                 raise self._failure
             if self._closed:
                 raise InvalidError("the process group has been destroyed")
-            side = self.side(used[0].device) if used else self._cpu
-            turns.admit(order, [(side, one) for one in directions] or [side])
-            self._count(directions, side)
-            if key not in side.lanes:
-                side.lanes[key] = (
-                    CudaLane(side.comm, self.check)
+            state = self.state_for(used[0].device) if used else self._cpu
+            slots.admit(sequencer, [(state, one) for one in directions] or [state])
+            self._count(directions, state)
+            if key not in state.queues:
+                state.queues[key] = (
+                    CudaCallQueue(state.comm, self.check)
                     if on_gpu
-                    else CpuLane(key == ALL, self._note_report, self._note_mistake)
+                    else CpuCallQueue(key == ALL, self._note_report, self._note_unnoticed)
                 )
-            return side.lanes[key].submit(guarded, results, used)
+            return state.queues[key].submit(guarded, results, used)
 
     def barrier(self) -> Work:
-        """Also waits for the current CUDA stream and earlier collectives, if it has used a GPU."""
+        """Queues a barrier on the CPU.
+
+        If the group has used a GPU, it first waits for the current stream and earlier collectives.
+        """
         ends = []
         if cuda := self._cuda:
-            lane = cuda.lanes.get(ALL)
-            streams = [lane.stream] if isinstance(lane, CudaLane) else []
+            queue = cuda.queues.get(ALL)
+            streams = [queue.stream] if isinstance(queue, CudaCallQueue) else []
             streams.append(torch.cuda.current_stream(cuda.device))
             points = (cuda.comm._streams.given(cuda.comm, one).point() for one in streams)
             ends = [point for point in points if point]
@@ -140,12 +151,12 @@ class Engine:
             began = time.monotonic()
             while not all(end.is_reached() for end in ends):
                 self.check()
-                time.sleep(min((time.monotonic() - began) / 16, LONGEST_NAP))
+                time.sleep(min((time.monotonic() - began) / 16, MAX_POLL_SECONDS))
             self.check()
             collectives.barrier()
 
         def release() -> None:
-            """A failed kernel holds its stream until the program is about to get the error."""
+            """Releases the streams that a failed kernel blocks, just before the error is raised."""
             for end in ends:
                 with contextlib.suppress(Error):
                     end.wait(None)
@@ -158,12 +169,12 @@ class Engine:
         work.before_raising = release
         return work
 
-    def _count(self, directions: Sequence[Direction], side: Side) -> None:
+    def _count(self, directions: Sequence[Direction], state: DeviceState) -> None:
         comm = self._cpu.comm
         for _, peer in directions:
             if not 0 <= peer < comm.size:
                 raise InvalidError(f"the peer is {peer}, and the group has {comm.size} ranks")
-        if side is self._cuda and torch.cuda.is_current_stream_capturing():
+        if state is self._cuda and torch.cuda.is_current_stream_capturing():
             self._counts_all = False
         else:
             comm._raw.count(directions)
@@ -184,31 +195,31 @@ class Engine:
 
     def fail(self, error: Exception) -> None:
         self._failure = self._failure or error
-        for side in filter(None, (self._cpu, self._cuda)):
-            side.comm.abort(describe(error))
+        for state in filter(None, (self._cpu, self._cuda)):
+            state.comm.abort(describe(error))
 
     def _note_report(self) -> None:
         self._reported |= not self._closed
 
-    def _note_mistake(self) -> None:
-        self._spoilt = True
+    def _note_unnoticed(self) -> None:
+        self._results_invalid = True
 
     def abort(self) -> None:
         """Ends the calls in flight, and frees what `destroy` does."""
         self._reported = True
         self.fail(AbortedError("the process group was aborted"))
-        self._close_elsewhere().wait(ABORT_SECONDS)
+        self._close_in_background().wait(ABORT_SECONDS)
 
     def destroy(self) -> None:
         """Lets the calls in flight end, and raises a fault whose results may have been used."""
-        if turns.current():
+        if slots.current():
             # The calls in flight include the rest of this callback.
-            self._close_elsewhere()
-        elif lost := self._close():
-            if self._spoilt:
-                raise lost
+            self._close_in_background()
+        elif unreported := self._close():
+            if self._results_invalid:
+                raise unreported
             logging.getLogger("warpwire").warning(
-                "warpwire: a call that nobody waited for failed: %s", describe(lost)
+                "warpwire: a call that nobody waited for failed: %s", describe(unreported)
             )
 
     def _leave(self, failure: str | None) -> None:
@@ -216,10 +227,10 @@ class Engine:
         if failure is not None:
             self._reported = True
             self.fail(AbortedError(failure))
-        if lost := self._close():
-            raise lost
+        if unreported := self._close():
+            raise unreported
 
-    def _close_elsewhere(self) -> threading.Event:
+    def _close_in_background(self) -> threading.Event:
         done = threading.Event()
 
         def close() -> None:
@@ -231,7 +242,7 @@ class Engine:
         return done
 
     def _close(self) -> Exception | None:
-        """Returns the group's failure, unless the program has been given it."""
+        """Closes the group, and returns its failure unless the program has been given that."""
         with self._lock:
             if self._closed:
                 return None
@@ -246,14 +257,22 @@ class Engine:
         return None if self._reported else self._failure
 
     def _drain(self) -> None:
-        """A peer may be waiting for a call that this rank never made, while this one waits for the
-        peer. So the peers get this rank's count of calls, and fail it if they need more."""
-        lanes = [lane for side in (self._cpu, self._cuda) if side for lane in side.lanes.values()]
+        """Waits for the calls in flight.
+
+        A peer may be waiting for a call that this rank never made, while this one waits for the
+        peer. So the peers get this rank's ledger of calls, and fail it if they need more.
+        """
+        queues = [
+            queue for state in (self._cpu, self._cuda) if state for queue in state.queues.values()
+        ]
         comm, began, asked = self._cpu.comm, time.monotonic(), False
-        while busy := [lane for lane in lanes if lane.busy()]:
-            if any(isinstance(lane, CudaLane) for lane in busy) and self._gpu_has_failed():
-                # Those hold their streams until the communicator waits for them, as it closes.
-                lanes, self._spoilt = [lane for lane in busy if isinstance(lane, CpuLane)], True
+        while busy := [queue for queue in queues if queue.busy()]:
+            if any(isinstance(queue, CudaCallQueue) for queue in busy) and self._gpu_has_failed():
+                # Failed kernels block their streams until `Communicator.close` waits for them.
+                queues, self._results_invalid = (
+                    [queue for queue in busy if isinstance(queue, CpuCallQueue)],
+                    True,
+                )
             waited = time.monotonic() - began
             if waited > LEDGER_SECONDS and self._counts_all and not asked:
                 comm._raw.close_ledger()
@@ -263,7 +282,7 @@ class Engine:
                     comm.check()
                 except Error as error:
                     self.fail(error)
-            time.sleep(min(0.0002 + waited / 8, LONGEST_NAP))
+            time.sleep(min(0.0002 + waited / 8, MAX_POLL_SECONDS))
 
     def _gpu_has_failed(self) -> bool:
         assert self._cuda
@@ -280,9 +299,9 @@ class Engine:
 
 
 class Guard:
-    """Tells the peers of an exception, and replaces the echo of an abort with its cause.
+    """Aborts the group if its block raises, and replaces an `AbortedError` with its cause.
 
-    It `reports` if the exception goes on to the program.
+    `reports` says whether the exception goes on to the program.
     """
 
     def __init__(self, engine: Engine, reports: bool) -> None:

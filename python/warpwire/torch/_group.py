@@ -16,9 +16,9 @@ from .._settings import Options
 from . import _operations as operations
 from ._batches import Batches, Transfer
 from ._engine import Engine
-from ._founding import found
-from ._operations import lacking, op_of
-from ._others import device_of, other_backends
+from ._operations import op_of, unsupported
+from ._other_backends import device_of, other_backends
+from ._setup import create_engine
 from ._work import Work
 
 NAME = "warpwire"
@@ -36,14 +36,14 @@ def unwrapped(value: Any) -> Any:
 
 
 def call(method: Callable[..., Work]) -> Callable[..., Work]:
-    """Passes a call on if its device has another backend.
+    """Wraps a method so that tensors whose device has another backend go to that backend.
 
-    Otherwise the peers would wait for a call that is refused, so that ends the group.
+    Otherwise an exception ends the group on all ranks, since the peers would wait for the call.
     """
 
     @functools.wraps(method)
     def guarded(self: "ProcessGroup", *args: object, **kwargs: object) -> Work:
-        if self._others and (other := self._others.get(device_of(args) or "")):
+        if self._other_backends and (other := self._other_backends.get(device_of(args) or "")):
             given = [one for one in unwrapped(args) if one is not None]
             work: Work = getattr(other, method.__name__)(*given, **kwargs)
             return work
@@ -54,13 +54,21 @@ def call(method: Callable[..., Work]) -> Callable[..., Work]:
 
 
 class ProcessGroup(Base):  # type: ignore[misc]
-    """torch calls these methods by name, from Python and from C++."""
+    """The process group of the backend "warpwire", like `ProcessGroupNCCL`.
+
+    torch calls these methods by name, from Python and from C++. Each call returns its `Work`.
+
+    Raises, from a call or from its `Work`: `InvalidError` for a bad tensor, root or peer, or a
+    destroyed group; `NotImplementedError` for a bitwise or premultiplied reduction; `MismatchError`
+    if the ranks disagree on a call; `DeadlineError` past the group's timeout; `PeerFailedError` if
+    a rank has failed or left; and `AbortedError` after `abort`. Each ends the group on all ranks.
+    """
 
     #: With this, `init_process_group(device_id=...)` calls `eager_connect_single_device`.
     supports_splitting = True
     supports_coalescing = False
     supports_time_estimate = False
-    #: The group that was given a `device_id`, and that. torch tells later groups nothing of it.
+    #: The group that was given a `device_id`, and that device. torch does not tell later groups.
     _bound: ClassVar[tuple["ProcessGroup", torch.device] | None] = None
 
     def __init__(
@@ -72,13 +80,15 @@ class ProcessGroup(Base):  # type: ignore[misc]
         options: Options | None,
         members: Sequence[int],
     ) -> None:
-        """`members` are its ranks in the default group, unless it is that."""
+        """Connects the group. `members` are its ranks in the default group; empty for that one."""
         super().__init__(rank, size)
         self._store, self._name, self._description = store, "", ""
-        self._others = other_backends(NAME, rank, size, timeout)
+        self._other_backends = other_backends(NAME, rank, size, timeout)
         world: Any = dist.group.WORLD
         check = world._engine.check_present if isinstance(world, ProcessGroup) else lambda _: None
-        self._engine: Engine = found(store, rank, size, timeout, options, lambda: check(members))
+        self._engine: Engine = create_engine(
+            store, rank, size, timeout, options, lambda: check(members)
+        )
         self._batches = Batches()
         if ProcessGroup._bound:
             self.eager_connect_single_device(ProcessGroup._bound[1])
@@ -93,31 +103,38 @@ class ProcessGroup(Base):  # type: ignore[misc]
 
     @call
     def allreduce(self, tensors: Tensors, opts: Any = None) -> Work:
+        """Reduces one tensor in place on every rank, for `dist.all_reduce`."""
         return self.allreduce_coalesced([self._only(tensors)], opts)
 
     @call
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
+        """Reduces each of `tensors` in place on every rank, for `dist.all_reduce_coalesced`."""
         op = op_of(opts)
-        return self._each(lambda run, one, _: operations.all_reduce(run, one, op), tensors, tensors)
+        return self._each(
+            lambda coll, one, _: operations.all_reduce(coll, one, op), tensors, tensors
+        )
 
     @call
     def reduce(self, tensors: Tensors, opts: Any) -> Work:
+        """Reduces every rank's tensor into the root's, for `dist.reduce`."""
         tensor, op, root = self._only(tensors), op_of(opts), opts.rootRank
         return self._engine.submit(
-            lambda run: operations.reduce(run, tensor, tensor, op, root), [tensor]
+            lambda coll: operations.reduce(coll, tensor, tensor, op, root), [tensor]
         )
 
     @call
     def broadcast(self, tensors: Tensors, opts: Any = None) -> Work:
+        """Copies the root's tensor into every other rank's, for `dist.broadcast`."""
         tensor, root = self._only(tensors), 0 if opts is None else opts.rootRank
-        typed = operations.as_given(tensor)
-        return self._engine.submit(lambda run: run.broadcast(typed, root), [tensor])
+        typed = operations.with_original_dtype(tensor)
+        return self._engine.submit(lambda coll: coll.broadcast(typed, root), [tensor])
 
     @call
     def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Work:
+        """Gathers every rank's tensor into a list on every rank, for `dist.all_gather`."""
         parts, tensor = list(self._only(outputs)), self._only(inputs)
         return self._engine.submit(
-            lambda run: operations.all_gather(run, parts, tensor), parts, [tensor]
+            lambda coll: operations.all_gather(coll, parts, tensor), parts, [tensor]
         )
 
     def _allgather_base(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
@@ -127,13 +144,15 @@ class ProcessGroup(Base):  # type: ignore[misc]
     def allgather_into_tensor_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> Work:
+        """Does a `dist.all_gather_into_tensor` for each pair of an output and an input."""
         return self._each(Collectives.all_gather, outputs, inputs)
 
     @call
     def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None) -> Work:
+        """Reduces item `r` of every list into rank `r`'s output, for `dist.reduce_scatter`."""
         output, parts, op = self._only(outputs), list(self._only(inputs)), op_of(opts)
         return self._engine.submit(
-            lambda run: operations.reduce_scatter(run, output, parts, op), [output], parts
+            lambda coll: operations.reduce_scatter(coll, output, parts, op), [output], parts
         )
 
     def _reduce_scatter_base(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
@@ -143,38 +162,46 @@ class ProcessGroup(Base):  # type: ignore[misc]
     def reduce_scatter_tensor_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> Work:
+        """Does a `dist.reduce_scatter_tensor` for each pair of an output and an input."""
         op = op_of(opts)
         return self._each(
-            lambda run, to, source: operations.reduce_scatter_tensor(run, to, source, op),
+            lambda coll, to, source: operations.reduce_scatter_tensor(coll, to, source, op),
             outputs,
             inputs,
         )
 
     @call
     def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> Work:
+        """Gathers every rank's tensor into a list on the root, for `dist.gather`."""
         parts, tensor = list(outputs[0]) if outputs else [], self._only(inputs)
         return self._engine.submit(
-            lambda run: operations.gather(run, parts, tensor, opts.rootRank), parts, [tensor]
+            lambda coll: operations.gather(coll, parts, tensor, opts.rootRank), parts, [tensor]
         )
 
     @call
     def gather_single(self, output: Tensor, input: Tensor, opts: Any) -> Work:
+        """Gathers every rank's `input` into one tensor on the root, like `ncclGather`."""
         whole = output if opts.rootRank == self.rank() else None
         return self._engine.submit(
-            lambda run: run.gather(whole, input, opts.rootRank), [output], [input]
+            lambda coll: coll.gather(whole, input, opts.rootRank), [output], [input]
         )
 
     @call
     def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> Work:
+        """Copies item `r` of the root's list into rank `r`'s tensor, for `dist.scatter`."""
         tensor, parts = self._only(outputs), list(inputs[0]) if inputs else []
         return self._engine.submit(
-            lambda run: operations.scatter(run, tensor, parts, opts.rootRank), [tensor], parts
+            lambda coll: operations.scatter(coll, tensor, parts, opts.rootRank), [tensor], parts
         )
 
     @call
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
+        """Sends `inputs[r]` to rank `r`, and receives `outputs[r]` from it.
+
+        It serves `dist.all_to_all`.
+        """
         to, source = list(outputs), list(inputs)
-        return self._engine.submit(lambda run: operations.all_to_all(run, to, source), to, source)
+        return self._engine.submit(lambda coll: operations.all_to_all(coll, to, source), to, source)
 
     @call
     def alltoall_base(
@@ -185,86 +212,121 @@ class ProcessGroup(Base):  # type: ignore[misc]
         input_split_sizes: Sequence[int],
         opts: Any = None,
     ) -> Work:
+        """Exchanges ranges of rows with every rank, for `dist.all_to_all_single`."""
         splits = list(output_split_sizes), list(input_split_sizes)
         return self._engine.submit(
-            lambda run: operations.all_to_all_single(run, output, input, *splits), [output], [input]
+            lambda coll: operations.all_to_all_single(coll, output, input, *splits),
+            [output],
+            [input],
         )
 
     @call
     def send(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
+        """Sends one tensor to `peer`, for `dist.send` and `dist.isend`."""
         return self._batches.post((True, self._only(tensors), peer, tag), self._transfer)
 
     @call
     def recv(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
+        """Receives the next message from `peer`, for `dist.recv` and `dist.irecv`.
+
+        `tag` selects no message: the call fails with `MismatchError` if the next one has another.
+        """
         return self._batches.post((False, self._only(tensors), peer, tag), self._transfer)
 
     def barrier(self, opts: Any = None) -> Work:
+        """Waits for all ranks, and on a GPU also for the current stream, for `dist.barrier`."""
         return self._engine.barrier()
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Any:
-        if other := self._others.get(device_of(tensors) or ""):
+        """Passes a receive from any rank on to the backend that serves the tensor's device.
+
+        Raises `NotImplementedError` if that backend is warpwire.
+        """
+        if other := self._other_backends.get(device_of(tensors) or ""):
             return other.recv_anysource(tensors, tag)
-        raise lacking("recv from any source; give src")
+        raise unsupported("recv from any source; give src")
 
     def allgather_coalesced(self, *_: object) -> NoReturn:
-        raise lacking("all_gather_coalesced; use all_gather_into_tensor")
+        """Raises `NotImplementedError`; use `dist.all_gather_into_tensor`."""
+        raise unsupported("all_gather_coalesced; use all_gather_into_tensor")
 
     def monitored_barrier(self, *_: object, **__: object) -> NoReturn:
-        raise lacking("monitored_barrier; a barrier that times out names the missing rank")
+        """Raises `NotImplementedError`; a plain barrier that times out names the missing rank."""
+        raise unsupported("monitored_barrier; a barrier that times out names the missing rank")
 
     def split_group(self, *_: object, **__: object) -> NoReturn:
-        raise lacking("split_group; use new_group")
+        """Raises `NotImplementedError`; use `dist.new_group`."""
+        raise unsupported("split_group; use new_group")
 
     def set_timeout(self, timeout: timedelta) -> NoReturn:
-        raise lacking("set_timeout; give the timeout when the group is made")
+        """Raises `NotImplementedError`; give the timeout when the group is made."""
+        raise unsupported("set_timeout; give the timeout when the group is made")
 
     def new_window(self, *_: object, **__: object) -> NoReturn:
-        raise lacking("torch's windows; use those of a warpwire.Communicator")
+        """Raises `NotImplementedError`; use `warpwire.Communicator.window`."""
+        raise unsupported("torch's windows; use those of a warpwire.Communicator")
 
     def reconfigure(self, *_: object, **__: object) -> NoReturn:
-        raise lacking("reconfigure; make a new group")
+        """Raises `NotImplementedError`; make a new group."""
+        raise unsupported("reconfigure; make a new group")
 
     def _start_coalescing(self, device: torch.device) -> NoReturn:
-        raise lacking("coalescing on a device; give _coalescing_manager none")
+        raise unsupported("coalescing on a device; give _coalescing_manager none")
 
     def eager_connect_single_device(self, device: torch.device) -> None:
-        if device.type in self._others:
+        """Collective: connects the group on `device` now, for `init_process_group(device_id=...)`.
+
+        Raises as `warpwire.Communicator.connect` does.
+        """
+        if device.type in self._other_backends:
             return
         with self._engine.guard():
-            self._engine.side(device)
+            self._engine.state_for(device)
         ProcessGroup._bound = ProcessGroup._bound or (self, device)
 
     def shutdown(self) -> None:
+        """Lets the calls in flight finish and frees the group, for `dist.destroy_process_group`.
+
+        Raises the error of a failed call whose results the program may have used, unless it has
+        been raised before.
+        """
         self._unbind()
         self._engine.destroy()
-        while self._others:
-            self._others.popitem()[1].shutdown()
+        while self._other_backends:
+            self._other_backends.popitem()[1].shutdown()
 
     def abort(self) -> None:
+        """Ends the calls in flight on all ranks and frees the group, like `ncclCommAbort`."""
         self._unbind()
         self._engine.abort()
-        while self._others:
-            self._others.popitem()[1].abort()
+        while self._other_backends:
+            self._other_backends.popitem()[1].abort()
 
     def _get_backend(self, device: torch.device) -> "ProcessGroup":
         return self
 
     def get_group_store(self) -> dist.Store:
+        """Returns the store that the group was made with."""
         return self._store
 
     def getBackendName(self) -> str:
+        """Returns the backend's name, which is "warpwire"."""
         return NAME
 
     def getGroupName(self) -> str:
+        """Returns the name that torch gave the group."""
         return self._name
 
     def setGroupName(self, name: str) -> None:
+        """Sets the group's name."""
         self._name = name
 
     def getGroupDesc(self) -> str:
+        """Returns the description that torch gave the group."""
         return self._description
 
     def setGroupDesc(self, description: str) -> None:
+        """Sets the group's description."""
         self._description = description
 
     # The names that later releases of torch call.
@@ -292,15 +354,15 @@ class ProcessGroup(Base):  # type: ignore[misc]
     def _transfer(self, transfers: list[Transfer]) -> Work:
         tensors = [tensor for _, tensor, _, _ in transfers]
         directions = [(sends, peer) for sends, _, peer, _ in transfers]
-        return self._engine.submit(lambda run: run._transfer(transfers), tensors, (), directions)
+        return self._engine.submit(lambda coll: coll._transfer(transfers), tensors, (), directions)
 
     def _each(
         self, call: Callable[[Collectives, Tensor, Tensor], None], outputs: Tensors, inputs: Tensors
     ) -> Work:
         pairs = list(zip(outputs, inputs, strict=True))
 
-        def task(run: Collectives) -> None:
+        def task(coll: Collectives) -> None:
             for output, input in pairs:
-                call(run, output, input)
+                call(coll, output, input)
 
         return self._engine.submit(task, outputs, inputs)

@@ -18,26 +18,26 @@ OPS: dict[str, Op] = {"SUM": "sum", "AVG": "avg", "MIN": "min", "MAX": "max", "P
 PARTS = {torch.complex32: "float16", torch.complex64: "float32", torch.complex128: "float64"}
 
 
-def lacking(what: str) -> NotImplementedError:
+def unsupported(what: str) -> NotImplementedError:
     return NotImplementedError(f"the warpwire backend does not have {what}")
 
 
 def op_of(options: Any) -> Op:
     name = "SUM" if options is None else options.reduceOp.op.name
     if name not in OPS:
-        raise lacking(f"ReduceOp.{name}")
+        raise unsupported(f"ReduceOp.{name}")
     return OPS[name]
 
 
 def reduced_as(op: Op, tensor: Tensor) -> str | None:
-    """For booleans and complex numbers, the type in which the kernels can apply `op`."""
+    """Returns the type in which the kernels apply `op` to booleans or complex numbers."""
     if tensor.dtype == torch.bool and op != "avg":
         return "uint8"
     return PARTS.get(tensor.dtype) if op in ("sum", "avg") else None
 
 
-def as_given(tensor: Tensor) -> Tensor:
-    """`dist.broadcast` passes FP8 on as bytes. Its wrapper, up the stack, still has the type."""
+def with_original_dtype(tensor: Tensor) -> Tensor:
+    """Undoes `dist.broadcast`'s view of FP8 as bytes, from the arguments up the stack."""
     frame: FrameType | None = sys._getframe(1)
     for _ in range(DEPTH if tensor.dtype == torch.uint8 else 0):
         if frame is None:
@@ -53,7 +53,7 @@ def as_given(tensor: Tensor) -> Tensor:
 
 
 def check_list(name: str, tensors: Sequence[Tensor], like: Tensor, ranks: int) -> list[int]:
-    """The sizes of a list that has a tensor for each rank."""
+    """Checks that a list has a tensor like `like` for each rank, and returns their sizes."""
     if len(tensors) != ranks:
         raise InvalidError(f"{name} has {len(tensors)} tensors, and the group has {ranks} ranks")
     for index, tensor in enumerate(tensors):
@@ -70,83 +70,87 @@ def check_size(name: str, found: int, wanted: int) -> None:
         raise InvalidError(f"{name} has {found} elements, and should have {wanted}")
 
 
-def joined(tensors: Sequence[Tensor]) -> Tensor:
+def concatenated(tensors: Sequence[Tensor]) -> Tensor:
     return torch.cat([tensor.reshape(-1) for tensor in tensors])
 
 
-def deal(flat: Tensor, tensors: Sequence[Tensor]) -> None:
+def split_into(flat: Tensor, tensors: Sequence[Tensor]) -> None:
     for tensor, part in zip(tensors, flat.split([one.numel() for one in tensors]), strict=True):
         tensor.copy_(part.view(tensor.shape))
 
 
-def all_reduce(run: Collectives, tensor: Tensor, op: Op) -> None:
-    run._run("all_reduce", tensor, tensor, None, op, 0, reduced_as(op, tensor))
+def all_reduce(coll: Collectives, tensor: Tensor, op: Op) -> None:
+    coll._run("all_reduce", tensor, tensor, None, op, 0, reduced_as(op, tensor))
 
 
-def reduce(run: Collectives, output: Tensor, input: Tensor, op: Op, root: int) -> None:
-    run._run("reduce", output, input, None, op, root, reduced_as(op, input))
+def reduce(coll: Collectives, output: Tensor, input: Tensor, op: Op, root: int) -> None:
+    coll._run("reduce", output, input, None, op, root, reduced_as(op, input))
 
 
-def reduce_scatter_tensor(run: Collectives, output: Tensor, input: Tensor, op: Op) -> None:
-    run._run("reduce_scatter", output, input, None, op, 0, reduced_as(op, input))
+def reduce_scatter_tensor(coll: Collectives, output: Tensor, input: Tensor, op: Op) -> None:
+    coll._run("reduce_scatter", output, input, None, op, 0, reduced_as(op, input))
 
 
-def all_gather(run: Collectives, outputs: Sequence[Tensor], tensor: Tensor) -> None:
-    me, sizes = run._comm.rank, check_list("tensor_list", outputs, tensor, run._comm.size)
+def all_gather(coll: Collectives, outputs: Sequence[Tensor], tensor: Tensor) -> None:
+    me, sizes = coll._comm.rank, check_list("tensor_list", outputs, tensor, coll._comm.size)
     check_size(f"tensor_list[{me}]", sizes[me], tensor.numel())
     if len(set(sizes)) == 1:
         flat = tensor.new_empty(sum(sizes))
-        run.all_gather(flat, tensor)
-        deal(flat, outputs)
+        coll.all_gather(flat, tensor)
+        split_into(flat, outputs)
         return
     outputs[me].copy_(tensor.reshape(outputs[me].shape))
     for root, output in enumerate(outputs):
-        run.broadcast(output, root)
+        coll.broadcast(output, root)
 
 
-def reduce_scatter(run: Collectives, output: Tensor, inputs: Sequence[Tensor], op: Op) -> None:
-    me, sizes = run._comm.rank, check_list("input_list", inputs, output, run._comm.size)
+def reduce_scatter(coll: Collectives, output: Tensor, inputs: Sequence[Tensor], op: Op) -> None:
+    me, sizes = coll._comm.rank, check_list("input_list", inputs, output, coll._comm.size)
     check_size(f"input_list[{me}]", sizes[me], output.numel())
     if len(set(sizes)) == 1:
-        reduce_scatter_tensor(run, output, joined(inputs), op)
+        reduce_scatter_tensor(coll, output, concatenated(inputs), op)
         return
     for root, input in enumerate(inputs):
-        reduce(run, output, input, op, root)
+        reduce(coll, output, input, op, root)
 
 
-def gather(run: Collectives, outputs: Sequence[Tensor], tensor: Tensor, root: int) -> None:
-    if root != run._comm.rank:
-        run.gather(None, tensor, root)
+def gather(coll: Collectives, outputs: Sequence[Tensor], tensor: Tensor, root: int) -> None:
+    if root != coll._comm.rank:
+        coll.gather(None, tensor, root)
         return
-    for index, size in enumerate(check_list("gather_list", outputs, tensor, run._comm.size)):
+    for index, size in enumerate(check_list("gather_list", outputs, tensor, coll._comm.size)):
         check_size(f"gather_list[{index}]", size, tensor.numel())
     flat = tensor.new_empty(len(outputs) * tensor.numel())
-    run.gather(flat, tensor, root)
-    deal(flat, outputs)
+    coll.gather(flat, tensor, root)
+    split_into(flat, outputs)
 
 
-def scatter(run: Collectives, tensor: Tensor, inputs: Sequence[Tensor], root: int) -> None:
-    if root != run._comm.rank:
-        run.scatter(tensor, None, root)
+def scatter(coll: Collectives, tensor: Tensor, inputs: Sequence[Tensor], root: int) -> None:
+    if root != coll._comm.rank:
+        coll.scatter(tensor, None, root)
         return
-    for index, size in enumerate(check_list("scatter_list", inputs, tensor, run._comm.size)):
+    for index, size in enumerate(check_list("scatter_list", inputs, tensor, coll._comm.size)):
         check_size(f"scatter_list[{index}]", size, tensor.numel())
-    run.scatter(tensor, joined(inputs), root)
+    coll.scatter(tensor, concatenated(inputs), root)
 
 
-def all_to_all(run: Collectives, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
-    like, ranks = [*inputs, *outputs][0], run._comm.size
-    coming = check_list("output_tensor_list", outputs, like, ranks)
-    going = check_list("input_tensor_list", inputs, like, ranks)
-    flat = like.new_empty(sum(coming))
-    run.all_to_all(flat, joined(inputs), coming, going)
-    deal(flat, outputs)
+def all_to_all(coll: Collectives, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
+    like, ranks = [*inputs, *outputs][0], coll._comm.size
+    recv_sizes = check_list("output_tensor_list", outputs, like, ranks)
+    send_sizes = check_list("input_tensor_list", inputs, like, ranks)
+    flat = like.new_empty(sum(recv_sizes))
+    coll.all_to_all(flat, concatenated(inputs), recv_sizes, send_sizes)
+    split_into(flat, outputs)
 
 
 def all_to_all_single(
-    run: Collectives, output: Tensor, input: Tensor, coming: Sequence[int], going: Sequence[int]
+    coll: Collectives,
+    output: Tensor,
+    input: Tensor,
+    recv_sizes: Sequence[int],
+    send_sizes: Sequence[int],
 ) -> None:
     # One rank may give no splits where another gives equal ones, so all use the general form.
-    ranks = run._comm.size
+    ranks = coll._comm.size
     even = [len(input) // ranks] * ranks if input.dim() else []
-    run.all_to_all(output, input, coming or None, going or even)
+    coll.all_to_all(output, input, recv_sizes or None, send_sizes or even)

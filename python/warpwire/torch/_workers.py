@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable
 from typing import TypeAlias
 
-#: It raises nothing.
+#: A task must not raise.
 Task: TypeAlias = Callable[[], None]
 
 #: How long a thread waits for another task before it ends.
@@ -36,9 +36,9 @@ class Workers:
             if self._idle:
                 self._idle.pop().put(task)
                 return
-        inbox: queue.SimpleQueue[Task] = queue.SimpleQueue()
-        inbox.put(task)
-        thread = threading.Thread(None, self._serve, "warpwire-worker", [inbox], daemon=True)
+        tasks: queue.SimpleQueue[Task] = queue.SimpleQueue()
+        tasks.put(task)
+        thread = threading.Thread(None, self._serve, "warpwire-worker", [tasks], daemon=True)
         try:
             thread.start()
         except RuntimeError:
@@ -47,23 +47,23 @@ class Workers:
                 self._busy -= 1
             task()
 
-    def _serve(self, inbox: queue.SimpleQueue[Task]) -> None:
+    def _serve(self, tasks: queue.SimpleQueue[Task]) -> None:
         while True:
             try:
-                inbox.get(timeout=LINGER_SECONDS)()
+                tasks.get(timeout=LINGER_SECONDS)()
             except queue.Empty:
                 with self._changed:
-                    if inbox in self._idle:
-                        self._idle.remove(inbox)
+                    if tasks in self._idle:
+                        self._idle.remove(tasks)
                         return
             else:
                 with self._changed:
                     self._busy -= 1
-                    self._idle.append(inbox)
+                    self._idle.append(tasks)
                     self._changed.notify_all()
 
     def _leave(self, failure: str | None) -> None:
-        """A thread that is in torch's C++ when the interpreter ends would abort the process."""
+        """Waits for the tasks: a thread still in torch's C++ at exit would abort the process."""
         with self._changed:
             self._changed.wait_for(lambda: not self._busy, EXIT_SECONDS)
 
@@ -71,7 +71,7 @@ class Workers:
 workers = Workers()
 
 
-class Series:
+class SerialQueue:
     """Tasks that run one after another."""
 
     def __init__(self) -> None:

@@ -11,7 +11,9 @@ from .._operands import with_memory
 TORCH = torch._C
 
 
-class Queue:
+class KernelLauncher:
+    """Checks a call's tensors, finds its stream, and on the emulator waits for it."""
+
     def __init__(self, comm: Communicator) -> None:
         self.comm, self.device = comm, torch.device(comm.device)
         self.emulated = comm._gpu is None
@@ -21,8 +23,8 @@ class Queue:
         #: The stream of the last call: its handle, and our wrapper.
         self._last: tuple[int, _native.Stream] | None = None
 
-    def take(self, name: str, tensor: Tensor, dtype: torch.dtype | None, axes: int) -> Tensor:
-        """`tensor`, contiguous, if it is what the argument `name` should be."""
+    def check(self, name: str, tensor: Tensor, dtype: torch.dtype | None, axes: int) -> Tensor:
+        """Checks the type, device and number of axes of `tensor`, and returns it contiguous."""
         if not isinstance(tensor, Tensor):
             raise InvalidError(f"{name} is a {type(tensor).__name__}, and should be a tensor")
         tensor = with_memory(name, tensor)
@@ -34,9 +36,10 @@ class Queue:
             raise InvalidError(f"{name} is {list(tensor.shape)}, and should have {axes} axes")
         return tensor if tensor.is_contiguous() else tensor.detach().contiguous()
 
-    def exactly(
+    def check_exact(
         self, name: str, tensor: Tensor, dtype: torch.dtype | None, shape: tuple[int, ...]
     ) -> Tensor:
+        """Checks the type, device and shape of `tensor`, and returns it contiguous."""
         if (
             type(tensor) is Tensor
             and tensor.dtype is dtype
@@ -45,13 +48,13 @@ class Queue:
             and tensor.is_contiguous()
         ):
             return tensor
-        tensor = self.take(name, tensor, dtype, len(shape))
+        tensor = self.check(name, tensor, dtype, len(shape))
         if tensor.shape != shape:
             raise InvalidError(f"{name} is {list(tensor.shape)}, and should be {list(shape)}")
         return tensor
 
     def stream(self) -> _native.Stream:
-        """The current stream."""
+        """Returns the current stream."""
         gpu, last = self._gpu, self._last
         if gpu is None:
             return self.comm._streams.current()
@@ -67,7 +70,7 @@ class Queue:
         return last[1]
 
     def finish(self, stream: _native.Stream, *tensors: object) -> None:
-        """On the emulator, waits for the call, which has `tensors` even if that is interrupted."""
+        """On the emulator, waits for the call. `tensors` stay alive even if that is interrupted."""
         if self.emulated:
             stream.keep(tensors)
             stream.synchronize()

@@ -1,7 +1,7 @@
 """Honouring a backend string that names another backend too, such as "cpu:gloo,cuda:warpwire".
 
-torch drops the other backends of a group when one turns out to be a Python `ProcessGroup`, and
-tells that nothing of them. So it looks up the stack for the group that torch had begun to make.
+When one backend of a group turns out to be a Python `ProcessGroup`, torch drops the others without
+passing them on. So this looks up the stack for the group that torch had begun to make.
 """
 
 import sys
@@ -16,7 +16,7 @@ from .._errors import InvalidError
 
 
 def other_backends(ours: str, rank: int, size: int, timeout: timedelta) -> dict[str, Any]:
-    """For each type of device that has another backend, a group that has that."""
+    """Maps each type of device that has another backend to a group with that backend."""
     frame: FrameType | None = sys._getframe(1)
     while frame and frame.f_code.co_name != "_new_process_group_helper":
         frame = frame.f_back
@@ -37,7 +37,7 @@ def other_backends(ours: str, rank: int, size: int, timeout: timedelta) -> dict[
 
 
 def device_of(value: object) -> str | None:
-    """The type of device of the first tensor among a call's arguments."""
+    """Returns the type of device of the first tensor among a call's arguments."""
     if isinstance(value, list | tuple):
         return next(filter(None, map(device_of, value)), None)
     return value.device.type if isinstance(value, torch.Tensor) else None

@@ -1,26 +1,26 @@
-"""Making a group's engine, so that no rank waits for one that has failed or is gone."""
+"""Creating a group's engine, so that no rank waits for one that has failed or is gone."""
 
 import time
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, cast
 
-from .._communicator import Communicator, telling_peers
+from .._communicator import Communicator, abort_peers_on_error
 from .._deadlines import Timeout
 from .._errors import Error, InvalidError, PeerFailedError
 from .._settings import Options, resolve
 from .._watch import watching
 from ._engine import Engine
 
-#: A store can die with the rank that serves it. The news of that rank gets this long to come.
-NEWS_SECONDS = 1.0
+#: A store can die with the rank that serves it. This long is allowed for learning which rank died.
+FAILURE_NOTICE_SECONDS = 1.0
 TIMEOUT = "the `timeout` of init_process_group or new_group, which overrides WARPWIRE_TIMEOUT_MS"
 
 
-def found(
+def create_engine(
     store: Any, rank: int, size: int, timeout: timedelta, given: object, check: Callable[[], None]
 ) -> Engine:
-    """`check` raises if a member is known to be gone."""
+    """Connects a new group with the `pg_options` in `given`. `check` raises if a member is gone."""
 
     def watch() -> None:
         try:
@@ -30,7 +30,7 @@ def found(
 
     seconds = Timeout.set_by(TIMEOUT, timeout.total_seconds())
     with watching(watch):
-        with telling_peers(
+        with abort_peers_on_error(
             lambda: Communicator.from_store(store, rank, size, device="cpu", timeout=seconds)
         ):
             options = options_of(given, seconds)
@@ -39,10 +39,10 @@ def found(
         except Error:
             raise
         except Exception:
-            deadline = time.monotonic() + NEWS_SECONDS
+            deadline = time.monotonic() + FAILURE_NOTICE_SECONDS
             while time.monotonic() < deadline:
                 watch()
-                time.sleep(NEWS_SECONDS / 20)
+                time.sleep(FAILURE_NOTICE_SECONDS / 20)
             raise
 
 

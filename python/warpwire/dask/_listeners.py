@@ -1,4 +1,4 @@
-"""The listeners at which a process takes links. Each lasts as long as the comms that name it."""
+"""The TCP listeners at which a process accepts links. Each lasts as long as its comms."""
 
 from __future__ import annotations
 
@@ -14,19 +14,19 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
-#: Keeps a bell from being closed while it is rung. The garbage collector can ring under it.
-_ringing = threading.RLock()
+#: Keeps a wake-up socket open during a write. It is reentrant, since finalizers write too.
+_wake_lock = threading.RLock()
 
 
-def private(sock: socket.socket) -> socket.socket:
+def close_on_fork(sock: socket.socket) -> socket.socket:
     """Keeps a socket from forked children, whose copies would hide its end from the peer."""
     _sockets.add(sock)
     return sock
 
 
 def _close_in_child() -> None:
-    global _ringing
-    _ringing = threading.RLock()
+    global _wake_lock
+    _wake_lock = threading.RLock()
     for sock in list(_sockets):
         sock.close()
 
@@ -34,8 +34,8 @@ def _close_in_child() -> None:
 os.register_at_fork(after_in_child=_close_in_child)
 
 
-class Door(NamedTuple):
-    """Where a process takes links. A comm's handshake tells the peer."""
+class Endpoint(NamedTuple):
+    """Where a process accepts links. A comm's handshake sends it to the peer."""
 
     host: str
     port: int
@@ -43,31 +43,31 @@ class Door(NamedTuple):
 
 
 class Listener:
-    """A door's socket, and the leases on it."""
+    """The listening socket of an endpoint, and the leases on it."""
 
     def __init__(self, host: str, secret: str) -> None:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        self._socket = private(socket.create_server((host, 0), family=family))
-        self._bell, self._pull = map(private, socket.socketpair())
-        for sock in self._socket, self._bell, self._pull:
+        self._socket = close_on_fork(socket.create_server((host, 0), family=family))
+        self._wake_reader, self._wake_writer = map(close_on_fork, socket.socketpair())
+        for sock in self._socket, self._wake_reader, self._wake_writer:
             sock.setblocking(False)
-        self.door = Door(host, self._socket.getsockname()[1], secret)
+        self.endpoint = Endpoint(host, self._socket.getsockname()[1], secret)
         self.leases: set[Lease] = set()
         self._released: deque[Lease] = deque()
 
     def events(self) -> Iterator[socket.socket | Lease]:
-        """Each caller, and each lease that has been released."""
+        """Yields each accepted connection, and each lease that has been released."""
         with selectors.PollSelector() as selector:
             selector.register(self._socket, selectors.EVENT_READ)
-            selector.register(self._bell, selectors.EVENT_READ)
+            selector.register(self._wake_reader, selectors.EVENT_READ)
             while True:
                 selector.select()
                 with contextlib.suppress(BlockingIOError):
-                    self._bell.recv(4096)
+                    self._wake_reader.recv(4096)
                 while self._released:
                     yield self._released.popleft()
                 try:
-                    yield private(self._socket.accept()[0])
+                    yield close_on_fork(self._socket.accept()[0])
                 except (BlockingIOError, ConnectionError):
                     pass
                 except OSError:
@@ -76,27 +76,27 @@ class Listener:
 
     def note_release(self, lease: Lease) -> None:
         self._released.append(lease)
-        with _ringing, contextlib.suppress(OSError):
-            self._pull.send(b".")
+        with _wake_lock, contextlib.suppress(OSError):
+            self._wake_writer.send(b".")
 
     def close(self) -> None:
-        with _ringing:
-            for sock in self._socket, self._bell, self._pull:
+        with _wake_lock:
+            for sock in self._socket, self._wake_reader, self._wake_writer:
                 sock.close()
 
 
 class Lease:
-    """A comm's hold on its own door, and on the links to its peer's."""
+    """A comm's reference to its own listener, and to the links to its peer's endpoint."""
 
     def __init__(self, listener: Listener) -> None:
-        self._listener, self.door = listener, listener.door
-        #: The peer's, once the comm has sent there.
-        self.peer: Door | None = None
+        self._listener, self.endpoint = listener, listener.endpoint
+        #: The peer's endpoint, once the comm has sent there.
+        self.peer: Endpoint | None = None
         self.released = False
         listener.leases.add(self)
 
     def release(self) -> None:
-        """The door's thread does the work, since a finalizer can call this under any lock."""
+        """Has the listener's thread release it, since a finalizer can call this under any lock."""
         if not self.released:
             self.released = True
             self._listener.note_release(self)

@@ -1,4 +1,4 @@
-"""How ranks meet: their secret, their options, and the launcher's terminal."""
+"""How ranks connect: their secret, their options, and the launcher's terminal."""
 
 import datetime
 import functools
