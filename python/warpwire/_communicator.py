@@ -341,8 +341,13 @@ class Communicator:
         the others have shrunk without this rank, `DeadlineError` if too few answer to rule out a
         broken network, and `AbortedError` if `abort` interrupts it.
         """
-        self._aborted = True
-        return Communicator(self._raw.shrink(list(without)))
+        before, self._aborted = self._aborted, True
+        try:
+            return Communicator(self._raw.shrink(list(without)))
+        except InvalidError:
+            # A refusal has ended nothing, so `close` must still report this communicator's faults.
+            self._aborted = before
+            raise
 
     def abort(self, reason: str) -> None:
         """Ends every wait of this communicator on all ranks with `reason`, like `ncclCommAbort`.

@@ -13,9 +13,6 @@ use crate::{
     Span,
 };
 
-/// The number of bytes of its memory that a [`BulkBuffer`] reserves for its own state, which is zero.
-pub const BULK_OVERHEAD: usize = 0;
-
 /// The size of the smallest buffer.
 const LEAST_BYTES: usize = 128;
 

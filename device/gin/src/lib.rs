@@ -60,7 +60,7 @@ mod team;
 mod wait;
 
 pub use barrier::{Arrival, BarrierSession, HybridBarrier};
-pub use bulk::{BULK_OVERHEAD, BulkBuffer};
+pub use bulk::BulkBuffer;
 pub use bytemuck::{Pod, Zeroable};
 pub use comm::DevComm;
 pub use coop::{Block, Coop, Part, Thread, Tile, Warp, WarpGroup};

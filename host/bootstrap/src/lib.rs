@@ -75,6 +75,7 @@ fn bind(address: impl std::net::ToSocketAddrs) -> std::io::Result<std::net::TcpL
     Ok(listener)
 }
 
+/// This machine's name.
 pub fn hostname() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }

@@ -15,12 +15,15 @@ use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use super::Token;
 use crate::{OrCannot, Result};
 
+/// A Unix socket at which a rank receives file descriptors from the others of its machine.
 pub struct Mailbox {
     listener: UnixListener,
+    /// What senders need to know.
     pub name: Token,
 }
 
 impl Mailbox {
+    /// Opens one under a random name.
     pub fn open() -> Result<Self> {
         let name = super::random_token()?;
         let listener = address(name).and_then(|address| UnixListener::bind_addr(&address));
@@ -30,6 +33,7 @@ impl Mailbox {
         Ok(Self { listener, name })
     }
 
+    /// Sends `fd`, with a `label`, to the mailbox called `to`.
     pub fn post(to: Token, label: Token, fd: BorrowedFd<'_>) -> io::Result<()> {
         let socket = UnixStream::connect_addr(&address(to)?)?;
         if !same_user(&socket)? {

@@ -49,9 +49,11 @@ pub enum Outcome {
     /// These candidates go on. The link to their new bootstrap root is an error if that could not be started or
     /// joined.
     Agreed(Vec<usize>, Result<Link>),
+    /// The others have agreed on a view without this rank.
     LeftOut,
     /// There is no quorum: these candidates are silent, and too many to go on without.
     Outnumbered(Vec<usize>),
+    /// This rank was aborted meanwhile.
     Interrupted,
 }
 

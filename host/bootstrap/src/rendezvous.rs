@@ -56,6 +56,7 @@ struct Offer {
     root: Option<String>,
 }
 
+/// Makes the control links among the ranks that `rendezvous` introduces.
 pub fn connect_through(rendezvous: &mut dyn Rendezvous, timeout: Duration) -> Result<Link> {
     let (rank, size) = (rendezvous.rank(), rendezvous.size());
     check_place(rank, size)?;
@@ -162,10 +163,12 @@ struct Table {
 }
 
 impl Threads {
+    /// Makes a rendezvous for `size` threads.
     pub fn new(size: usize) -> Self {
         Self { size, table: Mutex::default(), changed: Condvar::new() }
     }
 
+    /// One thread's end of it.
     pub fn for_rank(&self, rank: usize) -> impl Rendezvous {
         ThreadRank { threads: self, rank, round: 0 }
     }

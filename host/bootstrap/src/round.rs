@@ -7,26 +7,36 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Error, Result, error, name_ranks};
 
+/// What one rank brings to a round.
 #[derive(Serialize, Deserialize)]
 pub struct Part {
     /// What must be equal on all ranks, by name.
     pub fields: Vec<(String, String)>,
+    /// Its value, or the error that it has instead.
     pub outcome: Result<Payload>,
 }
 
+/// A rank's value in a round.
 #[derive(Serialize, Deserialize)]
 pub enum Payload {
+    /// For every rank.
     ToAll(Vec<u8>),
     /// Values for single ranks, each with its receiver.
     ToEach(Vec<(usize, Vec<u8>)>),
 }
 
+/// What the bootstrap root tells a rank at the end of a round.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Answer {
     /// The ranks disagree, or their values are too large.
     Refused(Error),
     /// The first rank that had an error.
-    Failed { rank: usize, cause: Error },
+    Failed {
+        /// That rank.
+        rank: usize,
+        /// Its error.
+        cause: Error,
+    },
     /// The values in rank order, each with how many ranks in a row gave it.
     Gathered(Vec<(usize, Vec<u8>)>),
     /// The values for this rank, each with its sender.

@@ -22,6 +22,7 @@ pub(super) const FRAME_LIMIT: usize = 256 << 20;
 /// The most that the values in one answer take. It leaves room for their numbers and lengths.
 pub(super) const ANSWER_LIMIT: usize = 255 << 20;
 
+/// A random name or nonce.
 pub type Token = [u8; 16];
 
 /// The handshake's messages come first and never change, so that versions can tell each other apart.
@@ -126,6 +127,7 @@ pub enum DepartureKind {
     },
     /// Its connection closed without a `Depart` message.
     Lost,
+    /// It aborted or faulted, for this reason.
     Failed(String),
 }
 
@@ -156,16 +158,19 @@ impl Key {
     }
 }
 
+/// Draws a token from the system's random source.
 pub fn random_token() -> Result<Token> {
     let mut token = Token::default();
     getrandom::fill(&mut token).cannot("get random bytes")?;
     Ok(token)
 }
 
+/// Serialises a message of the control links.
 pub fn encode(message: &impl Serialize) -> Vec<u8> {
     postcard::to_stdvec(message).expect("our messages hold nothing that postcard refuses")
 }
 
+/// Undoes [`encode`].
 pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> io::Result<T> {
     postcard::from_bytes(bytes).map_err(io::Error::other)
 }

@@ -118,6 +118,9 @@ fn bind(
         ensure!(start.addr().is_multiple_of(field.align), "is not aligned for {element}");
         Ok(())
     };
+    if let (Argument::Window(window), true) = (argument, element.ends_with("SignalCell")) {
+        window.refuse_as_signals(holds);
+    }
     // SAFETY: the values go only into the call that also takes `holds`.
     unsafe {
         match (field.kind, argument) {

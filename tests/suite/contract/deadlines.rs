@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use warpwire::{Call, DevComm, ErrorKind, Requirements, Result};
 use warpwire_suite::barriers;
 use warpwire_suite::faults::{self, FAULT};
-use warpwire_suite::signals::{self, FAULTED, MISSED, until};
+use warpwire_suite::signals::{self, FAULTED, MISSED, REACHED, until};
 use warpwire_suite::support::{THREADS, WIDTHS};
 
 use crate::common::{Rank, SHORT, assert_error, job, place, start_waiting};

@@ -4,7 +4,7 @@ use std::fs;
 use std::time::{Duration, Instant};
 
 use cudarc::driver::{CudaContext, result};
-use warpwire::{ErrorKind, Grid, Requirements, Result};
+use warpwire::{ErrorKind, Requirements, Result};
 use warpwire_suite::{barriers, signals};
 
 use super::children::{Process, child_case};

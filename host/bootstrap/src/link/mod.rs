@@ -23,8 +23,11 @@ use crate::{Error, Result, error, name_ranks};
 /// How long after a deadline the bootstrap root's own timeout message may still arrive. It names the missing ranks.
 const GRACE: Duration = Duration::from_secs(1);
 
+/// A rank's control connection to the bootstrap root, and the news that has come over it.
 pub struct Link {
+    /// This rank.
     pub rank: usize,
+    /// How many ranks the communicator has.
     pub size: usize,
     /// This rank's address and the bootstrap root's.
     pub(super) ends: (SocketAddr, SocketAddr),
@@ -38,7 +41,9 @@ pub struct Lease(Arc<Shared>);
 
 /// Why a round failed.
 pub enum Broken {
+    /// A rank that it needed is gone.
     Departed(Departure),
+    /// It timed out, or the connection failed.
     Other(Error),
 }
 

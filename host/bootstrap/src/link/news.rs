@@ -24,15 +24,19 @@ const ANSWER_PATIENCE: Duration = Duration::from_millis(50);
 /// News that a rank has stopped taking part.
 #[derive(Clone)]
 pub struct Departure {
+    /// The rank that departed.
     pub rank: usize,
     /// The one devcomm concerned, or `None` for the whole communicator.
     pub devcomm: Option<u64>,
+    /// Whether it left, failed or was lost.
     pub how: DepartureKind,
+    /// When this rank heard of it.
     pub at: Instant,
 }
 
 /// Hears of departures, one at a time, mostly on the links' thread.
 pub trait Watcher: Send + Sync {
+    /// Is called for each departure, one at a time.
     fn departed(&self, departure: &Departure);
 
     /// Nothing more will come from `rank`, which has departed before.

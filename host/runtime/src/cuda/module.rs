@@ -118,8 +118,9 @@ mod tests {
     #[test]
     fn each_of_the_librarys_kernels_can_be_cut_out_of_its_ptx() {
         assert!(LINKED.len() > 10, "the library's kernels are not linked");
-        let images = LINKED[0].code.unwrap().images().iter().filter(|image| image.cubin_sm == 0);
-        let ptx = str::from_utf8(images.last().unwrap().bytes()).unwrap();
+        let mut images =
+            LINKED[0].code.unwrap().images().iter().filter(|image| image.cubin_sm == 0);
+        let ptx = str::from_utf8(images.next_back().unwrap().bytes()).unwrap();
         let helpers = |text: &str| text.matches("\n.func ").count();
         for (turn, kernel) in LINKED.iter().enumerate() {
             let symbol = kernel.symbols[turn % 3];

@@ -133,10 +133,8 @@ impl<T: Pod> Window<T> {
     }
 
     /// Most machines have no atomics between their GPUs and host memory, and would lose adds there.
-    fn refuse_host_signals(&self, holds: &mut Holds) {
-        if TypeId::of::<T>() == TypeId::of::<SignalCell>()
-            && self.segments().iter().any(|segment| segment.location == Location::Host)
-        {
+    pub(crate) fn refuse_as_signals(&self, holds: &mut Holds) {
+        if self.segments().iter().any(|segment| segment.location == Location::Host) {
             holds.refusal = Some(format!("the signals of {self:?} lie in a host segment"));
         }
     }
@@ -154,6 +152,9 @@ impl<T: Pod> Window<T> {
     /// As for `Arg::bind`. The kernel touches only those of `places` that a rank has.
     unsafe fn view(&self, places: &Buffer<T>, holds: &mut Holds) -> View<T> {
         holds.memory.push(self.registration.clone());
+        if TypeId::of::<T>() == TypeId::of::<SignalCell>() {
+            self.refuse_as_signals(holds);
+        }
         // SAFETY: that is the window's table of addresses, and `holds` keeps it alive. The caller guarantees that the
         // view goes only into the call that takes `holds`, and stays within each rank's elements.
         unsafe { View::__new(self.registration.tables()[0], places.offset, places.span()) }
@@ -169,7 +170,6 @@ unsafe impl<T: Pod> Arg<View<T>> for &Window<T> {
         {
             holds.refusal = Some(format!("{cause}; slice it, or take it as an UnevenView"));
         }
-        self.refuse_host_signals(holds);
         // SAFETY: every rank has the first `common` bytes, and the view covers no more.
         unsafe { self.view(&self.places.first(self.len_within(common)), holds) }
     }
