@@ -5,12 +5,15 @@ their CUDA context already. They share one GPU, so start MPS first. NCCL then ha
 for two ranks, and its direct route is measured with one.
 """
 
+import multiprocessing
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
+from datetime import timedelta
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -19,41 +22,38 @@ from targets import Row, report
 import warpwire.torch  # noqa: F401
 
 SAMPLES = 3
+TIMEOUT = timedelta(seconds=100)
 SOCKETS = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_NET": "Socket"}
 TCP = {"WARPWIRE_HOSTS": "2", "WARPWIRE_NET": "tcp"}
 
+context = multiprocessing.get_context("forkserver")
+context.set_forkserver_preload(["torch", "warpwire.torch"])
 
-def one_rank(backend: str, rank: int, size: int, path: str) -> None:
-    # Ranks that seem to be on different hosts may share a GPU.
-    os.environ["NCCL_HOSTID"] = f"host-{rank}"
+
+def one_rank(backend: str, size: int, settings: dict[str, str], path: str, rank: int) -> float:
+    # Ranks that seem to NCCL to be on different hosts may share a GPU.
+    os.environ.update(settings, CUDA_CACHE_DISABLE="1", NCCL_HOSTID=f"host-{rank}")
     x = torch.ones(1024, device="cuda")
     torch.cuda.synchronize()
     store = dist.FileStore(path, size)
-    store.add("ready", 1)
-    while store.add("ready", 0) < size:
-        time.sleep(0.001)
+    store.set(f"ready/{rank}", "")
+    store.wait([f"ready/{other}" for other in range(size)], TIMEOUT)
     began = time.perf_counter()
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=TIMEOUT)
     dist.all_reduce(x)
     sums = x.tolist()
-    print(time.perf_counter() - began)
+    seconds = time.perf_counter() - began
     assert sums == [size] * len(sums)
     dist.destroy_process_group()
+    return seconds
 
 
 def sample(backend: str, size: int, settings: dict[str, str]) -> float:
     """The seconds of the slowest rank."""
-    env = os.environ | settings | {"CUDA_CACHE_DISABLE": "1"}
-    with tempfile.TemporaryDirectory() as folder:
-        commands = [
-            ["timeout", "100", sys.executable, __file__, backend, str(rank), str(size), f"{folder}/s"]
-            for rank in range(size)
-        ]
-        ranks = [subprocess.Popen(one, env=env, stdout=subprocess.PIPE) for one in commands]
-        printed = [rank.communicate()[0] for rank in ranks]
-    if any(rank.returncode for rank in ranks):
-        raise SystemExit(f"a rank of {backend} failed")
-    return max(float(text.split()[-1]) for text in printed)
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(size, context) as ranks:
+        return max(
+            ranks.map(partial(one_rank, backend, size, settings, f"{folder}/s"), range(size))
+        )
 
 
 def main() -> int:
@@ -70,7 +70,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) > 1:
-        one_rank(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), sys.argv[4])
-    else:
-        sys.exit(main())
+    sys.exit(main())
