@@ -34,9 +34,10 @@ pub(crate) fn unique_name() -> Result<String> {
 /// One folder called `group` serves every crate and profile, so that `core` is compiled once.
 pub(crate) fn lock_folder(group: &str) -> Result<Locked> {
     let out_dir = PathBuf::from(variable("OUT_DIR")?);
-    let outer = out_dir.ancestors().filter(|dir| dir.join("CACHEDIR.TAG").is_file());
-    // A cross build has a tag in its target's folder too.
-    let outer = outer.take(if variable("HOST")? == variable("TARGET")? { 1 } else { 2 }).last();
+    let triple = variable("TARGET")?;
+    // A build with `--target` has a tag in that target's folder too.
+    let is_outer = |dir: &&Path| dir.join("CACHEDIR.TAG").is_file() && !dir.ends_with(&triple);
+    let outer = out_dir.ancestors().find(is_outer);
     let folder = outer.unwrap_or(&out_dir).join("warpwire").join(group).join(unique_name()?);
     fs::create_dir_all(&folder).map_err(at(&folder))?;
     let lock = fs::File::open(&folder).map_err(at(&folder))?;
