@@ -81,16 +81,19 @@ fn a_peer_that_gives_up_first_does_not_hide_the_failure() {
 fn a_failure_that_no_kernel_has_seen_is_not_forgotten() {
     let outcome = soft(&format!("fail=0x14@{LATER}")).try_run(2, |rank| {
         let (sender, waiter) = (Player::new(rank, 100)?, Player::new(rank, 100)?);
+        // A GPU retires a devcomm only once every rank's streams are idle.
+        rank.stream.synchronize()?;
+        rank.barrier()?;
         if rank.rank() == 1 {
             return rank.barrier();
         }
         sender.play(&[put(1, 0, 0, 100); LATER])?;
         drop(sender);
-        // A GPU retires it once its streams are idle.
         rank.stream.synchronize()?;
         waiter.play(&[wait(0, 1)]).map(drop)
     });
-    assert!(outcome.unwrap_err().to_string().contains("a remote operation error"));
+    let error = outcome.unwrap_err().to_string();
+    assert!(error.contains("a remote operation error"), "{error}");
 }
 
 #[test]

@@ -160,7 +160,10 @@ impl<T, E: Into<Cause>> OrCannot<T> for Result<T, E> {
     fn cannot(self, what: impl Display) -> Result<T> {
         self.map_err(|cause| {
             let cause = cause.into();
-            let limit = code_of(&*cause).and_then(crate::limits::behind);
+            let limit = match code_of(&*cause) {
+                Some(ErrorCode::Os(errno)) => crate::rlimits::behind(errno),
+                _ => None,
+            };
             let limit = limit.map(|limit| format!("; {limit}")).unwrap_or_default();
             error!(System, source: cause, "cannot {what}: {cause}{limit}")
         })

@@ -22,6 +22,7 @@ mod notice;
 mod reactor;
 mod recovery_listeners;
 mod rendezvous;
+mod rlimits;
 mod root_server;
 mod round;
 mod secret;

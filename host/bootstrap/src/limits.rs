@@ -1,13 +1,14 @@
-//! The system's limits on a process, which a large job meets first.
+//! Refuses a job that is too large, for warpwire or for the limits of this process.
 
 use std::fmt::Display;
-use std::fs::{self, File};
-use std::io::{BufRead, BufReader};
+use std::fs;
 
 use parking_lot::Mutex;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::{ErrorCode, Result, ensure};
+use crate::rlimits::descriptors;
+pub use crate::rlimits::mappings;
+use crate::{Result, ensure};
 
 /// For listeners, memory on its way to a peer, and the like.
 const SPARE_DESCRIPTORS: usize = 16;
@@ -32,31 +33,6 @@ pub fn make_room(count: usize, purpose: impl Display) -> Result<()> {
          {most}; raise the hard limit (`ulimit -Hn`)"
     );
     Ok(())
-}
-
-fn descriptors() -> usize {
-    getrlimit(Resource::Nofile).current.map_or(usize::MAX, |most| most as usize)
-}
-
-/// The most mappings that a process may have.
-pub fn mappings() -> Option<usize> {
-    fs::read_to_string("/proc/sys/vm/max_map_count").ok()?.trim().parse().ok()
-}
-
-/// Names the resource limit that made a call fail with `code`, if there is one.
-pub(crate) fn behind(code: ErrorCode) -> Option<String> {
-    match code {
-        ErrorCode::Os(libc::EMFILE | libc::ETOOMANYREFS) => {
-            Some(format!("this process may have {} file descriptors (`ulimit -n`)", descriptors()))
-        }
-        ErrorCode::Os(libc::ENOMEM) => {
-            let held = BufReader::new(File::open("/proc/self/maps").ok()?).split(b'\n');
-            let (held, most) = (held.map_while(Result::ok).count(), mappings()?);
-            (held >= most)
-                .then(|| format!("this process may have {most} mappings (vm.max_map_count)"))
-        }
-        _ => None,
-    }
 }
 
 /// The most ranks that a communicator can have.

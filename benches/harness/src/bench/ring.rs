@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use warpwire::{Communicator, Grid, Job, Requirements, Route, Stream};
+use warpwire::{Builder, Communicator, Grid, Job, Requirements, Route};
 use warpwire_harness_kernels::ring::{ring_flood, ring_round_trips, word_round_trips};
 use warpwire_runtime::layer;
 
@@ -22,20 +22,35 @@ pub(super) fn run(bench: &Bench<'_>) -> Result<Vec<Row>> {
     let mut rows = Vec::new();
     if bench.comm.rank() == 0 {
         let totals = Arc::new([AtomicU64::new(0), AtomicU64::new(0)]);
-        // Chaos mode sends a lone rank's puts to itself through the proxy, whose transport is then replaced.
-        let builder = Communicator::builder().device(bench.comm.device()).net(Route::Tcp).chaos(1);
+        let builder = Communicator::builder().device(bench.comm.device()).proxy_threads(1);
         let builder = bench.comm.gpu().map_or(builder.clone(), |gpu| builder.gpu(gpu.ordinal));
-        let mut comm = builder.proxy_threads(1).join(&Job::new(0, 1, "127.0.0.1:0", ""))?;
-        layer::replace_transport(&mut comm, Discard::new(totals.clone()))?;
-        comm.load_kernels(&["warpwire_harness_kernels::ring"])?;
+        let connect = |builder: Builder| {
+            let comm = builder.join(&Job::new(0, 1, "127.0.0.1:0", ""))?;
+            comm.load_kernels(&["warpwire_harness_kernels::ring"]).map(|()| comm)
+        };
+        let iters = bench.iters.min(5);
         bench.progress.set_message("ring");
-        rows = measure(&comm, &totals, bench.iters.min(5))?;
+        // With a proxy, the floor's waits would poll the receive ring too.
+        let floor = floor(&connect(builder.clone().set("WARPWIRE_CHAOS", "off"))?, iters)?;
+        // Chaos mode sends a lone rank's puts to itself through the proxy, whose transport is then replaced.
+        let mut comm = connect(builder.net(Route::Tcp).chaos(1))?;
+        layer::replace_transport(&mut comm, Discard::new(totals.clone()))?;
+        rows = measure(&comm, &totals, floor, iters)?;
     }
     bench.comm.barrier()?;
     Ok(rows)
 }
 
-fn measure(comm: &Communicator, totals: &[AtomicU64; 2], iters: usize) -> Result<Vec<Row>> {
+fn round_trips(comm: &Communicator) -> u64 {
+    if comm.gpu().is_some() { 2000 } else { 20 }
+}
+
+fn measure(
+    comm: &Communicator,
+    totals: &[AtomicU64; 2],
+    floor: f64,
+    iters: usize,
+) -> Result<Vec<Row>> {
     let (stream, on_gpu) = (comm.stream()?, comm.gpu().is_some());
     let (window, elapsed_ns) = (comm.window::<u64>("target", 1)?, comm.buffer(1)?);
     let devcomm = comm.devcomm(Requirements::new().queue_depth(4096))?;
@@ -49,8 +64,7 @@ fn measure(comm: &Communicator, totals: &[AtomicU64; 2], iters: usize) -> Result
         Ok(())
     };
 
-    let rounds = if on_gpu { 2000 } else { 20 };
-    let floor = floor(comm, &stream, rounds, iters)? / rounds as f64;
+    let rounds = round_trips(comm);
     let round_trip = timing::median(iters, || {
         devcomm.launch(
             &stream,
@@ -88,8 +102,9 @@ fn measure(comm: &Communicator, totals: &[AtomicU64; 2], iters: usize) -> Result
     Ok(rows)
 }
 
-/// The seconds that `rounds` bare words take from a kernel to a spinning CPU thread and back.
-fn floor(comm: &Communicator, stream: &Stream, rounds: u64, iters: usize) -> Result<f64> {
+/// The seconds that a bare word takes from a kernel to a spinning CPU thread and back.
+fn floor(comm: &Communicator, iters: usize) -> Result<f64> {
+    let (stream, rounds) = (&comm.stream()?, round_trips(comm));
     let (words, elapsed_ns) = (comm.host_buffer::<u64>(32)?, comm.buffer(1)?);
     let (question, answer) = (words.slice(..1)?, words.slice(16..17)?);
     // SAFETY: the buffer is host memory and outlives both, and the kernel's accesses are atomic too.
@@ -114,6 +129,6 @@ fn floor(comm: &Communicator, stream: &Stream, rounds: u64, iters: usize) -> Res
             Ok(Duration::from_nanos(stream.read(&elapsed_ns)?[0]))
         });
         done.store(true, Ordering::Relaxed);
-        seconds
+        Ok(seconds? / rounds as f64)
     })
 }
