@@ -5,7 +5,7 @@ use warpwire::__private::{any_tag, standing_for};
 use warpwire::{Communicator, DType, Operand, ReduceOp, Transfer};
 
 use crate::comm::Comm;
-use crate::error::{InvalidError, OrRaise};
+use crate::error::{InvalidError, OrRaise, unsigned};
 use crate::memory::Place;
 use crate::stream::Stream;
 use crate::waiting::{Owned, collective};
@@ -79,8 +79,8 @@ impl Collectives {
     fn new(
         py: Python<'_>,
         comm: &Comm,
-        sms: Option<usize>,
-        staging_bytes: Option<usize>,
+        #[pyo3(from_py_with = unsigned)] sms: Option<usize>,
+        #[pyo3(from_py_with = unsigned)] staging_bytes: Option<usize>,
     ) -> PyResult<Self> {
         let builder = sms.into_iter().fold(warpwire::Collectives::builder(), |one, n| one.sms(n));
         let builder = staging_bytes.into_iter().fold(builder, |one, n| one.staging_bytes(n));
@@ -95,7 +95,7 @@ impl Collectives {
         stream: &Stream,
         name: &str,
         places: (Place, Place),
-        options: (Elements, String, usize),
+        #[pyo3(from_py_with = unsigned)] options: (Elements, String, usize),
     ) -> PyResult<()> {
         let (dtype, op, root) = (options.0.number()?, reduction(&options.1)?, options.2);
         stream.enqueue(py, |stream| {
@@ -125,7 +125,7 @@ impl Collectives {
         stream: &Stream,
         places: (Place, Place),
         elements: Elements,
-        splits: [Vec<usize>; 2],
+        #[pyo3(from_py_with = unsigned)] splits: [Vec<usize>; 2],
     ) -> PyResult<()> {
         let dtype = elements.number()?;
         stream.enqueue(py, |stream| {
@@ -142,7 +142,7 @@ impl Collectives {
         &self,
         py: Python<'_>,
         stream: &Stream,
-        transfers: Vec<(bool, Place, Elements, usize, String)>,
+        #[pyo3(from_py_with = unsigned)] transfers: Vec<(bool, Place, Elements, usize, String)>,
     ) -> PyResult<()> {
         let dtypes: Vec<_> = transfers.iter().map(|one| one.2.number()).collect::<PyResult<_>>()?;
         stream.enqueue(py, |stream| {

@@ -4,7 +4,7 @@ use pyo3::prelude::*;
 use warpwire::{Communicator, Settings};
 use warpwire_runtime::layer;
 
-use crate::error::OrRaise;
+use crate::error::{OrRaise, unsigned};
 use crate::waiting::{Owned, collective};
 
 #[pyclass(frozen)]
@@ -36,11 +36,20 @@ impl Comm {
         collective(py, &self.0, || self.0.all_gather(part))
     }
 
-    fn split(&self, py: Python<'_>, colour: Option<usize>, key: i64) -> PyResult<Option<Self>> {
+    fn split(
+        &self,
+        py: Python<'_>,
+        #[pyo3(from_py_with = unsigned)] colour: Option<usize>,
+        key: i64,
+    ) -> PyResult<Option<Self>> {
         Ok(collective(py, &self.0, || self.0.split(colour, key))?.map(Self::from))
     }
 
-    fn shrink(&self, py: Python<'_>, without: Vec<usize>) -> PyResult<Self> {
+    fn shrink(
+        &self,
+        py: Python<'_>,
+        #[pyo3(from_py_with = unsigned)] without: Vec<usize>,
+    ) -> PyResult<Self> {
         collective(py, &self.0, || self.0.shrink(&without)).map(Self::from)
     }
 
@@ -60,11 +69,19 @@ impl Comm {
         layer::check_present(&self.0, &ranks).or_raise()
     }
 
-    fn count(&self, transfers: Vec<(bool, usize)>) -> PyResult<()> {
+    fn count(
+        &self,
+        #[pyo3(from_py_with = unsigned)] transfers: Vec<(bool, usize)>,
+    ) -> PyResult<()> {
         layer::link(&self.0).map(|link| link.count(&transfers)).or_raise()
     }
 
-    fn count_signals(&self, sends: bool, peers: Vec<usize>, count: u64) -> PyResult<()> {
+    fn count_signals(
+        &self,
+        sends: bool,
+        #[pyo3(from_py_with = unsigned)] peers: Vec<usize>,
+        #[pyo3(from_py_with = unsigned)] count: u64,
+    ) -> PyResult<()> {
         layer::link(&self.0).map(|link| link.count_signals(sends, &peers, count)).or_raise()
     }
 

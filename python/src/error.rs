@@ -1,5 +1,6 @@
 //! Errors as the package's exceptions.
 
+use pyo3::exceptions::PyOverflowError;
 use pyo3::import_exception;
 use pyo3::prelude::*;
 use warpwire::{ErrorCode, ErrorKind};
@@ -41,4 +42,17 @@ impl<T> OrRaise<T> for warpwire::Result<T> {
             Python::attach(|py| raised.value(py).setattr(name, number)).err().unwrap_or(raised)
         })
     }
+}
+
+/// Converts an argument that holds unsigned numbers. One that does not fit is an `InvalidError`, as any other
+/// that is out of range.
+pub(crate) fn unsigned<'a, 'py, T: FromPyObject<'a, 'py>>(
+    argument: &'a Bound<'py, PyAny>,
+) -> PyResult<T> {
+    argument.extract::<T>().map_err(Into::into).map_err(|cause: PyErr| {
+        match cause.is_instance_of::<PyOverflowError>(argument.py()) {
+            true => InvalidError::new_err("a rank, an index or a count is negative, or too large"),
+            false => cause,
+        }
+    })
 }

@@ -9,7 +9,7 @@ use warpwire_runtime::library::{Argument, LoadedKernel, load};
 use warpwire_simt::form::Kind;
 
 use crate::comm::Comm;
-use crate::error::OrRaise;
+use crate::error::{OrRaise, unsigned};
 use crate::memory::Place;
 use crate::stream::Stream;
 use crate::waiting::{Owned, collective};
@@ -49,7 +49,11 @@ impl Kernel {
 #[pymethods]
 impl DevComm {
     #[new]
-    fn new(py: Python<'_>, comm: &Comm, counts: [usize; 4]) -> PyResult<Self> {
+    fn new(
+        py: Python<'_>,
+        comm: &Comm,
+        #[pyo3(from_py_with = unsigned)] counts: [usize; 4],
+    ) -> PyResult<Self> {
         let [contexts, signals, counters, barriers] = counts;
         let wanted = Requirements::new().contexts(contexts).signals(signals);
         let wanted = wanted.counters(counters).barriers(barriers);
@@ -63,7 +67,7 @@ impl DevComm {
         stream: &Stream,
         kernel: &Kernel,
         arguments: Vec<Given>,
-        grid: [usize; 3],
+        #[pyo3(from_py_with = unsigned)] grid: [usize; 3],
     ) -> PyResult<()> {
         let ((comm, devcomm), [blocks, threads, shared_bytes]) = (&*self.0, grid);
         stream.enqueue(py, |stream| {

@@ -6,7 +6,7 @@ use warpwire::__private::RawPlan;
 use warpwire::{Communicator, MoeFormat, MoeShape, SentCall};
 
 use crate::comm::Comm;
-use crate::error::{InvalidError, OrRaise};
+use crate::error::{InvalidError, OrRaise, unsigned};
 use crate::memory::foreign;
 use crate::stream::Stream;
 use crate::waiting::{Owned, collective};
@@ -26,20 +26,33 @@ pub(crate) fn shape_of([experts, hidden, topk, max_tokens]: [usize; 4]) -> MoeSh
 }
 
 #[pyfunction]
-pub(crate) fn moe_bytes(shape: [usize; 4], ranks: usize, masking: bool) -> PyResult<usize> {
+pub(crate) fn moe_bytes(
+    #[pyo3(from_py_with = unsigned)] shape: [usize; 4],
+    #[pyo3(from_py_with = unsigned)] ranks: usize,
+    masking: bool,
+) -> PyResult<usize> {
     warpwire::Moe::builder().masking(masking).window_bytes(shape_of(shape), ranks).or_raise()
 }
 
 #[pymethods]
 impl Moe {
     #[new]
-    fn new(py: Python<'_>, comm: &Comm, bytes: usize, masking: bool) -> PyResult<Self> {
+    fn new(
+        py: Python<'_>,
+        comm: &Comm,
+        #[pyo3(from_py_with = unsigned)] bytes: usize,
+        masking: bool,
+    ) -> PyResult<Self> {
         let builder = warpwire::Moe::builder().masking(masking);
         let moe = collective(py, &comm.0, || builder.build(&comm.0, bytes))?;
         Ok(Self((comm.0.clone(), moe).into()))
     }
 
-    fn plan(&self, shape: [usize; 4], format: &str) -> PyResult<Plan> {
+    fn plan(
+        &self,
+        #[pyo3(from_py_with = unsigned)] shape: [usize; 4],
+        format: &str,
+    ) -> PyResult<Plan> {
         let format = match format {
             "bf16" => MoeFormat::Bf16,
             "fp8" => MoeFormat::Fp8,
@@ -110,7 +123,12 @@ impl Moe {
         py.detach(|| self.0.1.abort(reason));
     }
 
-    fn mask(&self, py: Python<'_>, stream: &Stream, rank: usize) -> PyResult<()> {
+    fn mask(
+        &self,
+        py: Python<'_>,
+        stream: &Stream,
+        #[pyo3(from_py_with = unsigned)] rank: usize,
+    ) -> PyResult<()> {
         stream.enqueue(py, |stream| self.0.1.mask(stream, rank))
     }
 

@@ -4,7 +4,7 @@ use pyo3::prelude::*;
 use warpwire::{Communicator, Pod, TopK};
 
 use crate::comm::Comm;
-use crate::error::OrRaise;
+use crate::error::{OrRaise, unsigned};
 use crate::memory::foreign;
 use crate::moe::shape_of;
 use crate::stream::Stream;
@@ -20,7 +20,11 @@ pub(crate) struct Routing(warpwire::Routing);
 type Array = (usize, usize);
 
 #[pyfunction]
-pub(crate) fn prefill_bytes(shape: [usize; 4], sms: usize, hosts: Vec<usize>) -> PyResult<usize> {
+pub(crate) fn prefill_bytes(
+    #[pyo3(from_py_with = unsigned)] shape: [usize; 4],
+    #[pyo3(from_py_with = unsigned)] sms: usize,
+    #[pyo3(from_py_with = unsigned)] hosts: Vec<usize>,
+) -> PyResult<usize> {
     warpwire::Prefill::builder(shape_of(shape)).sms(sms).window_bytes(&hosts).or_raise()
 }
 
@@ -33,7 +37,12 @@ impl Prefill {
 #[pymethods]
 impl Prefill {
     #[new]
-    fn new(py: Python<'_>, comm: &Comm, shape: [usize; 4], sms: usize) -> PyResult<Self> {
+    fn new(
+        py: Python<'_>,
+        comm: &Comm,
+        #[pyo3(from_py_with = unsigned)] shape: [usize; 4],
+        #[pyo3(from_py_with = unsigned)] sms: usize,
+    ) -> PyResult<Self> {
         let builder = warpwire::Prefill::builder(shape_of(shape)).sms(sms);
         let prefill = collective(py, &comm.0, || builder.build(&comm.0))?;
         Ok(Self((comm.0.clone(), prefill).into()))
@@ -51,7 +60,7 @@ impl Prefill {
         memory: usize,
         sent: [Array; 2],
         received: [Array; 2],
-        alignment: usize,
+        #[pyo3(from_py_with = unsigned)] alignment: usize,
     ) -> PyResult<(Routing, usize)> {
         let prefill = &self.0.1;
         stream.enqueue(py, |stream| {

@@ -4,7 +4,7 @@ use pyo3::prelude::*;
 use warpwire::{Communicator, LocalMemory};
 
 use crate::comm::Comm;
-use crate::error::OrRaise;
+use crate::error::{OrRaise, unsigned};
 use crate::memory::{Place, Window};
 use crate::stream::Stream;
 use crate::waiting::{Owned, collective};
@@ -18,8 +18,8 @@ impl Rma {
     fn new(
         py: Python<'_>,
         comm: &Comm,
-        signals: usize,
-        sms: Option<usize>,
+        #[pyo3(from_py_with = unsigned)] signals: usize,
+        #[pyo3(from_py_with = unsigned)] sms: Option<usize>,
         timeout: Option<std::time::Duration>,
     ) -> PyResult<Self> {
         let builder = sms.into_iter().fold(warpwire::Rma::builder(), |one, sms| one.sms(sms));
@@ -32,10 +32,10 @@ impl Rma {
         &self,
         py: Python<'_>,
         stream: &Stream,
-        peer: usize,
+        #[pyo3(from_py_with = unsigned)] peer: usize,
         to: &Window,
         source: Place,
-        signal: Option<usize>,
+        #[pyo3(from_py_with = unsigned)] signal: Option<usize>,
     ) -> PyResult<()> {
         stream.enqueue(py, |stream| match source.window() {
             Some(window) => self.send(stream, (peer, to), window, signal),
@@ -47,7 +47,7 @@ impl Rma {
         &self,
         py: Python<'_>,
         stream: &Stream,
-        peer: usize,
+        #[pyo3(from_py_with = unsigned)] peer: usize,
         to: Place,
         source: &Window,
     ) -> PyResult<()> {
@@ -58,7 +58,13 @@ impl Rma {
         })
     }
 
-    fn signal(&self, py: Python<'_>, stream: &Stream, peer: usize, signal: usize) -> PyResult<()> {
+    fn signal(
+        &self,
+        py: Python<'_>,
+        stream: &Stream,
+        #[pyo3(from_py_with = unsigned)] peer: usize,
+        #[pyo3(from_py_with = unsigned)] signal: usize,
+    ) -> PyResult<()> {
         stream.enqueue(py, |stream| self.0.1.signal(stream, peer, signal))
     }
 
@@ -66,9 +72,9 @@ impl Rma {
         &self,
         py: Python<'_>,
         stream: &Stream,
-        peers: Vec<usize>,
-        signal: usize,
-        count: u64,
+        #[pyo3(from_py_with = unsigned)] peers: Vec<usize>,
+        #[pyo3(from_py_with = unsigned)] signal: usize,
+        #[pyo3(from_py_with = unsigned)] count: u64,
     ) -> PyResult<()> {
         stream.enqueue(py, |stream| self.0.1.wait_signal(stream, peers, signal, count))
     }

@@ -51,3 +51,23 @@ def test_an_error_of_the_system_keeps_its_errno(monkeypatch):
         with pytest.raises(warpwire.SystemCallError) as raised:
             warpwire.Communicator.from_env(device="cpu")
     assert (raised.value.errno, raised.value.cuda_error) == (errno.EADDRINUSE, None)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda comm: comm.rma().signal(-1, 0),
+        lambda comm: comm.rma().wait_signal([0], 2**64),
+        lambda comm: comm.collectives(sms=-1),
+        lambda comm: comm.collectives().send(torch.ones(1), -1),
+        lambda comm: comm.devcomm(signals=-1),
+        lambda comm: comm.split(-1),
+        lambda comm: comm.shrink([-1]),
+    ],
+)
+def test_a_negative_number_is_an_invalid_argument(call):
+    comm = warpwire.Communicator.from_env(device="cpu")
+    with pytest.raises(warpwire.InvalidError, match="negative, or too large"):
+        call(comm)
+    comm.abort("the test is over")
+    comm.close()
