@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 import threading
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeAlias, TypeVar
@@ -12,14 +11,13 @@ import torch
 from torch import Tensor
 
 from .. import _native
-from .._communicator import Communicator, abort_peers_on_error
-from .._deadlines import Timeout
 from .._errors import InvalidError, describe
 from .._exit import leave_at_exit
 from .._moe import Format
-from .._settings import Options, device_for_torch, milliseconds
+from .._settings import Options
 from .._stream import TorchStream
 from ._config import Config
+from ._connect import connect
 from ._decode import Decode, Hook
 from ._events import EventHandle, EventOverlap
 from ._prefill import MAX_TOPK, Handle, Prefill
@@ -32,8 +30,6 @@ T = TypeVar("T")
 #: Rows, or FP8 rows and their scales.
 Rows: TypeAlias = Tensor | tuple[Tensor, Tensor]
 
-#: Long enough for a peer to compile its experts' kernels.
-TIMEOUT_SECONDS = 100
 NO_EVENT = EventOverlap()
 
 
@@ -475,36 +471,3 @@ class Buffer:
         if not async_finish:
             end.current_stream_wait()
         return results, EventOverlap(end if async_finish else None)
-
-
-def connect(group: Any, mpi: Any, options: Options) -> Communicator:
-    with abort_peers_on_error(lambda: connect_ranks(group, mpi, {"device": "cpu"})):
-        fill_defaults(options)
-    return connect_ranks(group, mpi, options)
-
-
-def fill_defaults(options: Options) -> None:
-    chosen = {
-        *(options.get("settings") or ()),
-        *(name for name, text in os.environ.items() if text),
-    }
-    if (timeout := options.get("timeout")) is not None:
-        argument = "the Buffer's `timeout`, which overrides WARPWIRE_TIMEOUT_MS"
-        options["timeout"] = Timeout.set_by(argument, milliseconds(timeout) / 1000)
-    elif "WARPWIRE_TIMEOUT_MS" not in chosen:
-        argument = "WARPWIRE_TIMEOUT_MS, or the Buffer's `timeout`"
-        options["timeout"] = Timeout.set_by(argument, TIMEOUT_SECONDS)
-    wanted = str(options.get("device") or os.environ.get("WARPWIRE_DEVICE") or "auto")
-    if wanted == "auto":
-        options["device"] = wanted = device_for_torch()
-    if wanted == "cuda" and torch.cuda.is_available():
-        options["device"] = f"cuda:{torch.cuda.current_device()}"
-
-
-def connect_ranks(group: Any, mpi: Any, options: Options) -> Communicator:
-    if group is not None:
-        return Communicator.from_group(group, **options)
-    if mpi is None:
-        raise InvalidError("group and comm are both None")
-    rank, size = mpi.Get_rank(), mpi.Get_size()
-    return Communicator.connect(lambda part, _: mpi.allgather(part), rank, size, **options)
