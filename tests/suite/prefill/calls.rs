@@ -1,10 +1,10 @@
 //! Shapes, hosts and orders of calls.
 
-use warpwire::{MoeShape, Prefill, PrefillLayout};
+use warpwire::{ErrorKind, MoeShape, Prefill, PrefillLayout};
 
 use super::model::Model;
 use super::{Batch, SHAPE, in_small_steps, job_on_hosts};
-use crate::common::{Setup, assert_same};
+use crate::common::{Setup, assert_error, assert_same};
 use crate::routes::Route;
 
 #[test]
@@ -120,7 +120,11 @@ fn the_layout_counts_each_destination_once() {
                 per_expert: &stale(shape.experts)?,
                 in_rank: &rank.buffer_from(&vec![7; 3 * model.tokens(me).len()])?,
             };
-            prefill.layout(&rank.stream, &rank.buffer_from(&model.ids[me])?, layout)?;
+            let ids = rank.buffer_from(&model.ids[me])?;
+            let short = PrefillLayout { per_rank: &stale(2)?, ..layout };
+            let refused = prefill.layout(&rank.stream, &ids, short);
+            assert_error(refused, ErrorKind::Invalid, &["per_rank has 2 elements"]);
+            prefill.layout(&rank.stream, &ids, layout)?;
             let count =
                 |goes: &dyn Fn(usize) -> bool| model.tokens(me).filter(|&t| goes(t)).count() as i32;
             let ranks = [0..1, 1..2, 2..3];

@@ -166,14 +166,14 @@ impl Prefill {
     /// balancing.
     ///
     /// # Errors
-    /// The [shared errors](Self#errors).
+    /// The [shared errors](Self#errors). No peer waits for this call, so refusing it at once poisons nothing.
     pub fn layout(
         &self,
         stream: &Stream,
         topk_idx: &Buffer<i64>,
         layout: PrefillLayout<'_>,
     ) -> Result<()> {
-        self.launch(stream, "layout", COUNTING, || {
+        self.launch_alone(stream, "layout", COUNTING, || {
             let (shape, tokens) = (self.exchange.shape, self.count_tokens(topk_idx)?);
             check_len("per_rank", layout.per_rank, 1, shape.ranks as usize)?;
             check_len("per_host", layout.per_host, 1, shape.hosts as usize)?;
@@ -317,9 +317,21 @@ impl Prefill {
         })
     }
 
-    /// Launches `call` after the previous one. If that fails it aborts, since the peers' kernels would otherwise
-    /// wait for this rank's.
+    /// Launches a collective `call`. If that fails it aborts, since the peers' kernels would otherwise wait for this
+    /// rank's.
     fn launch(
+        &self,
+        stream: &Stream,
+        name: &'static str,
+        block: (usize, usize),
+        call: impl FnOnce() -> Result<Call>,
+    ) -> Result<()> {
+        self.launch_alone(stream, name, block, call)
+            .inspect_err(|error| self.devcomm.abort(&error.to_string()))
+    }
+
+    /// Launches `call` after the previous one.
+    fn launch_alone(
         &self,
         stream: &Stream,
         name: &'static str,
@@ -328,15 +340,14 @@ impl Prefill {
     ) -> Result<()> {
         // On the emulator, more threads would only cost time.
         let threads = if self.devcomm.comm().gpu().is_some() { threads } else { 64 };
-        let launched = self.sequence.run(stream, || {
+        self.sequence.run(stream, || {
             let call = call()?;
             // A GPU with less shared memory gets fewer warps. They divide the same work, in the same order.
             let fitting = self.devcomm.max_shared_bytes(&call)? / warp_shared_bytes.max(1);
             let warps = fitting.min(threads / 32);
             let grid = Grid::new(self.sms(), 32 * warps).shared_bytes(warps * warp_shared_bytes);
             self.devcomm.launch(stream, layer::for_call(name, grid), call)
-        });
-        launched.inspect_err(|error| self.devcomm.abort(&error.to_string()))
+        })
     }
 
     fn identity(&self) -> (u64, warpwire_bootstrap::Token) {
