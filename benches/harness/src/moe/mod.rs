@@ -17,20 +17,21 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
+use warpwire_kernels::moe::{MAX_EXPERTS, MAX_TOPK};
 
 use self::output::Output;
 use self::workload::Workload;
 use crate::console;
 use crate::ranks::{Flags, Ranks, from_one_to, name_of};
 
-/// The most that the flags take for experts, the hidden size or SMs. The library has a lower limit on experts.
+/// The most that the flags take for the hidden size or SMs.
 const LARGEST: usize = 1 << 24;
 
 /// The arguments of `warpwire moe`.
 #[derive(clap::Args)]
 pub struct Args {
     /// Experts on all ranks together; expert e lives on rank e / ceil(E/R)
-    #[arg(long, value_name = "E", value_parser = from_one_to(LARGEST))]
+    #[arg(long, value_name = "E", value_parser = from_one_to(MAX_EXPERTS))]
     experts: usize,
     /// A safetensors file with x, topk_idx and topk_weights, whose tokens are split over the ranks
     #[arg(long, value_name = "FILE", conflicts_with_all = ["tokens", "hidden", "topk"])]
@@ -45,7 +46,7 @@ pub struct Args {
     #[arg(long, value_name = "H", default_value_t = 1024, value_parser = from_one_to(LARGEST))]
     hidden: usize,
     /// Experts that a generated token selects [default: 8, or all if there are fewer]
-    #[arg(long, value_name = "K", value_parser = from_one_to(warpwire_kernels::moe::MAX_TOPK))]
+    #[arg(long, value_name = "K", value_parser = from_one_to(MAX_TOPK))]
     topk: Option<usize>,
     /// The kernels to use
     #[arg(long, value_enum, default_value_t = Mode::Decode)]

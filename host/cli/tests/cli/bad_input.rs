@@ -89,6 +89,7 @@ fn arguments_that_make_no_job() {
     let folder = Folder::new();
     for (flags, causes) in [
         ("--experts 0", &["--experts", "0"][..]),
+        ("--experts 65537", &["--experts", "65536"]),
         ("--tokens 4", &["--experts"]),
         ("--experts 4 --ranks 0", &["--ranks", "0"]),
         ("--experts 4 --ranks 5000", &["--ranks", "4096"]),
