@@ -140,7 +140,7 @@ class Collectives(DevCommResource[_native.Collectives]):
     def barrier(self, *, stream: object = None) -> None:
         """Blocks the stream until every rank's stream has come this far.
 
-        It is like `nvshmemx_barrier_all_on_stream`.
+        It is like `nvshmemx_sync_all_on_stream`. To complete puts too, use `Rma.barrier`.
 
         Raises only the errors that the class lists.
         """

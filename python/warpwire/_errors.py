@@ -15,7 +15,7 @@ class Error(RuntimeError):
 
 
 class InvalidError(Error, ValueError):
-    """An argument or a setting is wrong, or past a limit."""
+    """An argument or a setting is wrong, or past a limit. It is like `ncclInvalidArgument`."""
 
 
 class MismatchError(Error):
@@ -23,11 +23,11 @@ class MismatchError(Error):
 
 
 class DeadlineError(Error):
-    """A kernel's wait or a collective call passed its deadline."""
+    """A kernel's wait or a collective call passed its deadline. It is like `ncclTimeout`."""
 
 
 class PeerFailedError(Error):
-    """Another rank failed first. Its own error is the cause."""
+    """Another rank failed first. Its own error is the cause. It is like `ncclRemoteError`."""
 
 
 class AbortedError(Error):
@@ -43,7 +43,10 @@ class UnavailableError(Error):
 
 
 class SystemCallError(Error):
-    """The operating system or the CUDA driver refused."""
+    """The operating system or the CUDA driver refused.
+
+    It is like `ncclSystemError` or `ncclUnhandledCudaError`.
+    """
 
 
 def describe(error: BaseException) -> str:

@@ -75,7 +75,8 @@ impl<C: Coop> BarrierSession<C> {
     /// Waits until every member's group has reached the barrier. Their earlier direct stores, and their puts to
     /// this rank on the covered contexts, are then visible.
     ///
-    /// Like NCCL's `ncclGinBarrierSession::sync` and NVSHMEM's `nvshmem_barrier`.
+    /// Like NCCL's `ncclGinBarrierSession::sync` with `ncclGinAllContexts` and `ncclGinFenceLevel::Put`, and
+    /// NVSHMEM's `nvshmem_barrier`.
     ///
     /// # Errors
     /// A [wait fault](crate::Fault#wait-faults) if a member does not arrive. Its message names the missing
@@ -218,8 +219,8 @@ impl<C: Coop> HybridBarrier<C> {
         Self { direct: BarrierSession { team, contexts: (0, 0), ..direct } }
     }
 
-    /// Waits until every rank's group has reached the barrier, like NCCL's `ncclBarrierSession::sync` and
-    /// NVSHMEM's `nvshmem_team_sync`.
+    /// Waits until every rank's group has reached the barrier, like NCCL's `ncclBarrierSession::sync` with
+    /// `ncclGinFenceLevel::None`, and NVSHMEM's `nvshmem_team_sync`.
     ///
     /// # Errors
     /// A [wait fault](crate::Fault#wait-faults) if a rank does not arrive.

@@ -45,7 +45,7 @@ pub struct Counter {
 }
 
 /// A request that a put add to a signal on its peer once the data is visible there, like NCCL's
-/// `ncclGin_SignalAdd`. [`Signal::add`] makes one.
+/// `ncclGin_StrongSignalAdd`. [`Signal::add`] makes one.
 #[derive(Clone, Copy, Debug)]
 #[must_use = "pass this to a put, or to Gin::signal"]
 pub struct SignalAdd {
@@ -55,7 +55,7 @@ pub struct SignalAdd {
 }
 
 /// A request that a put add one to a local counter once its source can be reused, like NCCL's
-/// `ncclGin_CounterInc`. [`Counter::tick`] makes one.
+/// `ncclGin_WeakCounterInc`. [`Counter::tick`] makes one.
 #[derive(Clone, Copy, Debug)]
 #[must_use = "pass this to a put"]
 pub struct CounterTick(pub(crate) Counter);
@@ -143,8 +143,8 @@ impl Signal {
         Self { table: comm.table(), offset: offset as usize, local, index: Some(index) }
     }
 
-    /// Returns a request to add `value` to this signal on a peer, like NCCL's `ncclGin_SignalAdd`. Nothing
-    /// happens until it is passed to a put or to [`Gin::signal`](crate::Gin::signal).
+    /// Returns a request to add `value` to this signal on a peer, like NCCL's `ncclGin_StrongSignalAdd`.
+    /// Nothing happens until it is passed to a put or to [`Gin::signal`](crate::Gin::signal).
     #[inline(always)]
     #[expect(clippy::should_implement_trait, reason = "this makes a request, not a sum")]
     pub fn add(self, value: u64) -> SignalAdd {
@@ -154,7 +154,7 @@ impl Signal {
 
 impl View<SignalCell> {
     /// Returns the signal in element `index`, which corresponds to the window and offset of NCCL's
-    /// `ncclGin_VASignalAdd`. It can be used with any devcomm of the window's communicator.
+    /// `ncclGin_StrongVASignalAdd`. It can be used with any devcomm of the window's communicator.
     ///
     /// Stops the thread if `index` is out of bounds.
     #[inline(always)]
@@ -213,8 +213,8 @@ impl Counter {
         }
     }
 
-    /// Returns a request to add one to this counter, like NCCL's `ncclGin_CounterInc`. Nothing happens until it
-    /// is passed to a put.
+    /// Returns a request to add one to this counter, like NCCL's `ncclGin_WeakCounterInc`. Nothing happens
+    /// until it is passed to a put.
     #[inline(always)]
     pub fn tick(self) -> CounterTick {
         CounterTick(self)

@@ -16,7 +16,7 @@ pub enum ErrorKind {
     /// The ranks made different collective calls, or gave different arguments. The nearest in NCCL is
     /// `ncclInvalidUsage`.
     Mismatch,
-    /// A kernel's wait or a collective call passed its deadline.
+    /// A kernel's wait or a collective call passed its deadline. It is like `ncclTimeout`.
     Timeout,
     /// Another rank failed first, and its own error is the cause. It is like `ncclRemoteError`.
     PeerFailed,

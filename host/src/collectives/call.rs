@@ -95,7 +95,8 @@ impl Elements {
         listed.map_or_else(|| Self::Unlisted(digest(name)), |index| Self::Listed(index as u32))
     }
 
-    /// What the kernels do for `op`. As in NCCL, the sum of booleans is "any". So is their maximum.
+    /// What the kernels do for `op`. As in PyTorch's NCCL backend, the sum of booleans is "any". So is their
+    /// maximum.
     pub(super) fn reduction(self, op: ReduceOp) -> ReduceOp {
         match (self, op) {
             (Self::Listed(index), ReduceOp::Sum) if TYPES[index as usize] == "bool" => {

@@ -30,7 +30,7 @@ impl Block {
         Self(PhantomData)
     }
 
-    /// Returns the calling thread as a group of one.
+    /// Returns the calling thread as a group of one, like constructing an `ncclCoopThread`.
     #[inline(always)]
     pub fn thread(self) -> Thread {
         Thread::new()

@@ -17,7 +17,7 @@ pub struct Tile<const N: usize>(NotSend);
 pub type Warp = Tile<32>;
 
 impl Block {
-    /// Returns the calling thread's warp.
+    /// Returns the calling thread's warp, like constructing an `ncclCoopWarp`.
     #[inline(always)]
     pub fn warp(self) -> Warp {
         self.tile()

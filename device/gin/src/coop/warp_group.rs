@@ -24,7 +24,8 @@ pub struct WarpGroup {
 }
 
 impl Block {
-    /// Returns the group of the block's `warps`, or `None` if the calling thread is not in it.
+    /// Returns the group of the block's `warps`, or `None` if the calling thread is not in it. Like
+    /// constructing an `ncclCoopWarpSpan`.
     ///
     /// The group synchronises at named barrier `barrier`, from 0 to 15, which no other group of warps may use
     /// until the whole block has synchronised.

@@ -128,7 +128,7 @@ impl Gin {
     /// fails or the deadline passes, it returns `Ok(false)` and poisons nothing, so the kernel can go on
     /// without that peer.
     ///
-    /// The nearest equivalent is NCCL's `ncclGin::waitSignal` with `timeoutCycles`.
+    /// The nearest equivalent is NCCL's `ncclGin::waitSignal` with `timeoutCycles`, from NCCL 2.31 on.
     ///
     /// # Errors
     /// Fails if the host has aborted, the devcomm is poisoned, or a thread of the block has faulted.

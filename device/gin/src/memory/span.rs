@@ -98,8 +98,8 @@ impl<T: Pod> Span<T> {
         unsafe { Atomic::new(self.at(index).start, scope) }
     }
 
-    /// Copies `from` into this span with all the group's threads, at any alignment, like NCCL's
-    /// `ncclLocalCopy`. The group synchronises before and after. Stops the thread if the lengths differ.
+    /// Copies `from` into this span with all the group's threads, at any alignment, like NCCL's `ncclLocalCopy`
+    /// with one destination. The group synchronises before and after. Stops the thread if the lengths differ.
     #[inline(always)]
     #[track_caller]
     pub fn copy_from(self, coop: impl Coop, from: Span<T>) {

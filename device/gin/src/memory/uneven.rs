@@ -11,8 +11,8 @@ use crate::fault::stop;
 use crate::sealed::Sealed;
 use crate::{Peer, Span, View};
 
-/// A range of elements in a window whose size differs by rank. NCCL and NVSHMEM, whose windows and heap are
-/// symmetric, have no equivalent.
+/// A range of elements in a window whose size differs by rank. NCCL 2.30.7 also lets ranks register different
+/// sizes, but checks no bounds. NVSHMEM's heap is always symmetric.
 ///
 /// The whole window's view is as long as the longest rank's part. Each rank has only those of the elements that
 /// lie within its own part.

@@ -16,8 +16,8 @@ use crate::report;
 const ATTEMPTS: usize = 4;
 
 impl Communicator {
-    /// Aborts the communicator, like `ncclCommAbort`, though it frees nothing. All waits, here and on the peers, end
-    /// with an error that gives `reason`, and so do later launches and collective calls. Only
+    /// Aborts the communicator, like `ncclCommRevoke`, or `ncclCommAbort` without the freeing. All waits, here and on
+    /// the peers, end with an error that gives `reason`, and so do later launches and collective calls. Only
     /// [`shrink`](Self::shrink) works afterwards. Any thread can call this, and other communicators are undisturbed.
     pub fn abort(&self, reason: &str) {
         self.0.lineage.aborts.fetch_add(1, Ordering::Relaxed);

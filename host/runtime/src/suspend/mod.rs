@@ -61,9 +61,9 @@ impl<T: bytemuck::Pod> Window<T> {
         WindowSet::new().keep(self).resume()
     }
 
-    /// Collective: drops the window on all ranks together, like `ncclCommWindowDeregister` and `nvshmem_free`. If no
-    /// clone, launch or graph holds it any longer, its memory is free when this returns, or across a network soon
-    /// after.
+    /// Collective: drops the window on all ranks together, like `nvshmem_free`. NCCL's `ncclCommWindowDeregister` is
+    /// not collective. If no clone, launch or graph holds it any longer, its memory is free when this returns, or
+    /// across a network soon after.
     ///
     /// For a window of the caller's own memory, it first waits as [`WindowSet::suspend`] does, so that nothing
     /// enqueued so far can write that memory later.
