@@ -267,7 +267,7 @@ def test_a_rank_that_dies_raises_on_the_others_who_can_go_on():
 def twice_from_a_stale_store(store, rank, size):
     if rank == 1:
         # Rank 0 has answered the stale nonce before the real one comes.
-        store.set("warpwire/knock/1", "warpwire/of-a-rank-that-died")
+        store.set("warpwire/nonce/1", "warpwire/of-a-rank-that-died")
         store.wait(["warpwire/of-a-rank-that-died"])
     for _ in range(2):
         with warpwire.Communicator.from_store(store, rank, size, device="cpu") as comm:

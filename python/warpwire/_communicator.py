@@ -175,7 +175,7 @@ class Communicator:
     ) -> Window:
         """Collective: allocates zeroed memory on each rank, which its peers can reach.
 
-        It is like `nvshmem_malloc`, or `ncclMemAlloc` and `ncclCommWindowRegister`. If it is
+        It is like `nvshmem_calloc`, or `ncclMemAlloc` and `ncclCommWindowRegister`. If it is
         `uneven`, the first axis can differ by rank.
 
         Raises `InvalidError` for a bad shape or dtype, and `SystemCallError` if the memory cannot

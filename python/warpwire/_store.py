@@ -92,7 +92,7 @@ class StoreGather:
 
         def all_arrived() -> bool:
             missing[:] = [rank for rank in missing if not store.check([f"{here}/{rank}"])]
-            for nonce_key in (f"warpwire/knock/{rank}" for rank in missing if self._round == 1):
+            for nonce_key in (f"warpwire/nonce/{rank}" for rank in missing if self._round == 1):
                 if store.check([nonce_key]):
                     store.set(store.get(nonce_key).decode(), self._nonce)
             return not missing
@@ -105,7 +105,7 @@ class StoreGather:
 
     def _follow(self, part: bytes, timeout: float) -> str:
         if self._round == 1:
-            self._store.set(f"warpwire/knock/{self._rank}", self._nonce)
+            self._store.set(f"warpwire/nonce/{self._rank}", self._nonce)
             self._nonce = self._get(self._nonce, timeout, lambda: "rank 0")
         here = f"{self._nonce}/{self._round}"
         self._store.set(f"{here}/{self._rank}", part.hex())

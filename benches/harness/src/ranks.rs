@@ -24,7 +24,7 @@ pub(crate) struct Flags {
     #[arg(long, value_name = "N", value_parser = from_one_to(MAX_RANKS))]
     hosts: Option<usize>,
     /// The route between hosts; a named one is used, or the command fails. auto is WARPWIRE_NET, or
-    /// else the first of verbs and tcp that works
+    /// else the plugin if there is one, or else the first of verbs and tcp that works
     #[arg(long, value_enum, default_value_t = Net::Auto)]
     net: Net,
     /// Timed repetitions [default: more on a GPU than on the emulator]

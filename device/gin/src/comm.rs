@@ -151,8 +151,8 @@ impl DevComm {
         Ok(BarrierSession::new(self, coop, team, index))
     }
 
-    /// Returns a session on hybrid barrier `index`, like constructing an `ncclBarrierSession`. It shares no
-    /// state with the other barriers of that index.
+    /// Returns a session on hybrid barrier `index`, like constructing an `ncclBarrierSession`. Unlike NCCL's by
+    /// default, it covers no puts or gets. It shares no state with the other barriers of that index.
     ///
     /// # Errors
     /// Faults if `index` is not below the devcomm's number of barriers.

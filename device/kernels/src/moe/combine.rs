@@ -54,7 +54,7 @@ pub fn combine(
 }
 
 #[inline(always)]
-fn inbox(round: Round) -> Result<View<Bf16>> {
+fn receive_buffer(round: Round) -> Result<View<Bf16>> {
     aligned(round.regions(0, round.layout.ranks).cast())
 }
 
@@ -77,7 +77,7 @@ fn send(round: Round, returns: Span<Vec16>, outputs: Outputs) -> Result<usize> {
             continue;
         }
         let part = |start: usize| start + columns.start..start + columns.end;
-        let to = inbox(round)?.slice(part(returned_row(round, round.me(), place as usize)));
+        let to = receive_buffer(round)?.slice(part(returned_row(round, round.me(), place as usize)));
         let from = part(row as usize * hidden);
         if round.is_far(peer) && !outputs.window.is_empty() {
             round.gin.put(warp, peer, to, outputs.window.slice(from), ())?;
@@ -116,7 +116,7 @@ fn term_of_lane(
         (outputs, own_row as usize * layout.hidden)
     } else {
         (
-            inbox(round)?.local(),
+            receive_buffer(round)?.local(),
             returned_row(round, rank, token * layout.places + selection.place()),
         )
     };

@@ -221,7 +221,7 @@ impl Receiving<'_> {
                 let (peer, substream) =
                     (&self.shared.peers[self.connection.peer as usize], at.window as usize);
                 let landed = peer.landed.get(substream).ok_or_else(|| {
-                    violation(format!("it named lane {}, which does not exist", at.window))
+                    violation(format!("it named substream {}, which does not exist", at.window))
                 })?;
                 // These acquire the other substream's store in `serve`, and its add in `end`.
                 let ended = peer.ended[substream].load(Ordering::Acquire);

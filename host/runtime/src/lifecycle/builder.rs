@@ -76,7 +76,7 @@ impl Builder {
     }
 
     /// Sets the route between hosts, like `NCCL_NET`. If that route does not work, connecting fails and says why. The
-    /// default is `WARPWIRE_NET`, or else the first of verbs and TCP that works.
+    /// default is `WARPWIRE_NET`, or else the plugin if there is one, or else the first of verbs and TCP that works.
     /// [`Route::Direct`](crate::route::Route::Direct) allows no network.
     pub fn net(self, route: crate::route::Route) -> Self {
         self.set(settings::NET.0.name, route)

@@ -88,7 +88,7 @@ declare! {
     SEED: u64 = Spec::of("integer").otherwise("that of chaos mode, or 0");
     /// The faults and quirks of the software NIC, as in `late-reads,fail=0x13@100`.
     SOFTNIC: warpwire_softnic::Options = Spec::of("list").switch();
-    /// What the `warpwire` command logs: a level, or a list of `target=level`.
+    /// What the `warpwire` command and the Python package log: a level, or a list of `target=level`.
     LOG: String = Spec::of("text").default("warn").environment_only();
 
     /// Where the inspector writes Prometheus metrics. `{rank}` and `{pid}` are expanded.
