@@ -2,12 +2,20 @@
 //! never has to read it.
 
 use std::fmt::Write;
+use std::fs;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::Path;
 
-use crate::{Image, Result, update};
+use crate::{Image, Result, at, update};
 
 /// Makes `symbol` a `warpwire_simt::code::Code`.
 pub(crate) fn link(symbol: &str, images: &[Image], on_demand: bool, out_dir: &Path) -> Result<()> {
+    let source = out_dir.join("code.s");
+    update(&source, &assembly(symbol, images, on_demand)?)?;
+    Ok(cc::Build::new().file(source).debug(false).try_compile(symbol)?)
+}
+
+fn assembly(symbol: &str, images: &[Image], on_demand: bool) -> Result<String> {
     let mut text = format!(
         ".section .data.rel.ro.{symbol},\"aw\"\n.balign 8\n.globl {symbol}\n.hidden {symbol}\n\
          {symbol}:\n.quad {}, {}, 1f\n1:\n",
@@ -24,6 +32,10 @@ pub(crate) fn link(symbol: &str, images: &[Image], on_demand: bool, out_dir: &Pa
             ".long {}, {sm}, {routes}, {cuda}\n.quad {start}, {end} - {start}",
             arch.number()
         );
+        // Compiler caches, such as sccache's and zig's, do not look into an included file.
+        let hash =
+            BuildHasherDefault::<DefaultHasher>::new().hash_one(fs::read(file).map_err(at(file))?);
+        let _ = writeln!(contents, ".set .Lhash{index}, {hash:#x}");
         // In octal, any path can be written.
         let path = file.as_os_str().as_encoded_bytes().iter().map(|byte| format!("\\{byte:03o}"));
         let _ = writeln!(
@@ -32,7 +44,23 @@ pub(crate) fn link(symbol: &str, images: &[Image], on_demand: bool, out_dir: &Pa
             String::from_iter(path)
         );
     }
-    let source = out_dir.join("code.s");
-    update(&source, &(text + &contents + ".section .note.GNU-stack,\"\"\n"))?;
-    Ok(cc::Build::new().file(source).debug(false).try_compile(symbol)?)
+    Ok(text + &contents + ".section .note.GNU-stack,\"\"\n")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Arch;
+
+    #[test]
+    fn the_assembly_changes_with_the_code_that_it_includes() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let images = [Image { file: file.path().into(), arch: Arch::Sm90, cubin: None }];
+        let [first, edited, again] = ["add", "sub", "add"].map(|code| {
+            fs::write(&file, code).unwrap();
+            assembly("code", &images, false).unwrap()
+        });
+        assert_ne!(first, edited);
+        assert_eq!(first, again);
+    }
 }
