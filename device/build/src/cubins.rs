@@ -31,6 +31,8 @@ struct Ptxas {
 /// The cubins that `WARPWIRE_CUBINS` asks for. Only those that `cache` lacks are assembled.
 pub(crate) fn assemble(modules: &[Image], cache: &Path) -> Result<Vec<Image>> {
     println!("cargo::rerun-if-env-changed=WARPWIRE_CUBINS");
+    // Not the PATH, which differs between a shell, an editor and pip.
+    println!("cargo::rerun-if-env-changed=CUDA_HOME");
     let named = parse(&env::var("WARPWIRE_CUBINS").unwrap_or_default())?;
     let (insist, wanted) = (named.is_some(), named.unwrap_or(USUAL.into()));
     let lacking = |why: String| if insist { Err(Error::Assemble(why)) } else { Ok(()) };

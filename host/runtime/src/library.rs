@@ -69,7 +69,7 @@ pub unsafe fn load(comm: &Communicator, path: &Path) -> Result<Vec<LoadedKernel>
     let kernels = kernels_of(exports);
     if let Some(gpu) = comm.0.device.gpu() {
         let (routes, theirs) = (comm.0.routes(), kernels.iter().map(|one| one.kernel));
-        gpu.load(&Vec::from_iter(theirs.chain(loading::ready_made(gpu, routes))), routes);
+        gpu.load(&Vec::from_iter(theirs.chain(loading::ready_made(gpu, routes))), routes)?;
         kernels.iter().try_for_each(|one| gpu.function(one.kernel, routes).map(drop))?;
     }
     Ok(kernels)

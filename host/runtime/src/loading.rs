@@ -55,6 +55,7 @@ pub(crate) fn at_connect(
     threads: usize,
 ) -> Result<()> {
     let mut kernels = essential(routes);
+    leave_to_launch(gpu.try_cubins(&kernels, routes));
     if variables::foreign("CUDA_MODULE_LOADING").is_some_and(|mode| mode == "EAGER") {
         kernels.extend(under(LIBRARY));
     } else if threads > 1 || own_kernels().next().is_some() {
@@ -75,9 +76,10 @@ fn collectively(
     let missing = gpu.missing(&kernels, routes);
     let compiles = missing.iter().any(|kernel| gpu.must_compile(kernel, routes));
     let anyone_compiles = call.gather(Ok(compiles))?.contains(&true);
-    if !gpu.load_when_idle(&missing, routes, PATIENCE) && anyway {
-        gpu.load(&missing, routes);
-    }
+    leave_to_launch(match gpu.load_when_idle(&missing, routes, PATIENCE) {
+        Ok(false) if anyway => gpu.load(&missing, routes),
+        outcome => outcome.map(drop),
+    });
     // Otherwise no rank waits for another, whose GPU may be busy until this one has launched something.
     if anyone_compiles {
         call.allow(Some(Deadline::new(
@@ -87,6 +89,13 @@ fn collectively(
         call.all_ok(Ok(()))?;
     }
     Ok(())
+}
+
+/// The peers do not wait to hear of a failed load. The kernel's first launch tries again, and fails if it must.
+fn leave_to_launch(outcome: Result<()>) {
+    if let Err(cause) = outcome {
+        tracing::warn!(%cause, "kernels are left to their first launch");
+    }
 }
 
 impl Communicator {

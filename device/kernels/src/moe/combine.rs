@@ -77,7 +77,8 @@ fn send(round: Round, returns: Span<Vec16>, outputs: Outputs) -> Result<usize> {
             continue;
         }
         let part = |start: usize| start + columns.start..start + columns.end;
-        let to = receive_buffer(round)?.slice(part(returned_row(round, round.me(), place as usize)));
+        let to =
+            receive_buffer(round)?.slice(part(returned_row(round, round.me(), place as usize)));
         let from = part(row as usize * hidden);
         if round.is_far(peer) && !outputs.window.is_empty() {
             round.gin.put(warp, peer, to, outputs.window.slice(from), ())?;

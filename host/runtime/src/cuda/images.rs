@@ -7,6 +7,9 @@ use warpwire_simt::code::Image;
 use super::GpuInfo;
 use crate::settings::{self, Settings};
 
+/// Orin, and Thor as CUDA 12 numbers it. A Tegra runs only the cubins of its very architecture.
+const TEGRA: [u32; 2] = [87, 101];
+
 /// What decides the choice.
 #[derive(Clone, Copy)]
 pub(super) struct Target {
@@ -37,9 +40,10 @@ impl Target {
     /// A cubin runs on the GPUs of its major version, from its minor one on.
     pub(super) fn cubin(self, images: &[Image], routes: Routes) -> Option<&Image> {
         let ptx_sm = self.ptx(images).filter(|_| self.cubins)?.ptx_sm;
+        let oldest = if TEGRA.contains(&self.sm) { self.sm } else { self.sm / 10 * 10 };
         let runs = |image: &&Image| {
             (image.ptx_sm == ptx_sm && image.serves(routes) && image.cuda_major <= self.cuda_major)
-                && (self.sm / 10 * 10..=self.sm).contains(&image.cubin_sm)
+                && (oldest..=self.sm).contains(&image.cubin_sm)
         };
         images.iter().filter(runs).max_by_key(|image| image.cubin_sm)
     }
@@ -76,8 +80,10 @@ mod tests {
     fn each_gpu_gets_the_cubin_of_its_family_or_else_ptx() {
         for (sm, cubin, ptx) in [
             (80, Some(80), 80),
+            (87, None, 80),
             (89, Some(80), 80),
             (90, Some(90), 90),
+            (101, None, 90),
             (103, Some(100), 90),
             (110, None, 90),
             (121, Some(120), 90),

@@ -8,12 +8,13 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock};
-use warpwire_bootstrap::{Result, error};
+use warpwire_bootstrap::{Result, error, reword};
 use warpwire_simt::Routes;
 use warpwire_simt::code::Code;
 use warpwire_simt::launcher::Kernel;
 use warpwire_task::clock::Instant;
 
+use super::cubins::Cubins;
 use super::images::Target;
 use super::module::{self, Module};
 use super::{Function, Gpu, GpuInfo, retire};
@@ -23,10 +24,11 @@ const PATIENCE_AT_LAUNCH: Duration = Duration::from_secs(10);
 
 pub(super) struct Loader {
     target: Target,
-    /// By the kernel's address and the routes. One that could not be loaded keeps its error for its launch.
+    /// By the kernel's address and the routes. One that the GPU cannot run keeps its error for its launch.
     functions: RwLock<HashMap<(usize, usize), Result<Function>>>,
-    /// By the cubin's address. It is locked throughout a load.
-    modules: Mutex<HashMap<usize, Result<Module>>>,
+    cubins: Cubins,
+    /// Held throughout a load.
+    loading: Mutex<()>,
 }
 
 fn key(kernel: &Kernel, routes: Routes) -> (usize, usize) {
@@ -38,7 +40,8 @@ impl Loader {
         Ok(Self {
             target: Target::of(gpu)?,
             functions: RwLock::default(),
-            modules: Mutex::default(),
+            cubins: Cubins::default(),
+            loading: Mutex::default(),
         })
     }
 }
@@ -60,7 +63,20 @@ impl Gpu {
 
     /// Whether loading `kernel` takes the driver's compiler, and so seconds instead of milliseconds.
     pub(crate) fn must_compile(&self, kernel: &Kernel, routes: Routes) -> bool {
-        kernel.code.is_ok_and(|code| self.loader.target.cubin(code.images(), routes).is_none())
+        let Loader { target, cubins, .. } = &self.loader;
+        let cubin = kernel.code.map(|code| target.cubin(code.images(), routes));
+        cubin.is_ok_and(|cubin| cubin.is_none_or(|cubin| cubins.is_refused(cubin)))
+    }
+
+    /// Offers the driver the cubins of `kernels` if the GPU is idle, so that `must_compile` knows of a refusal.
+    pub(crate) fn try_cubins(&self, kernels: &[&'static Kernel], routes: Routes) -> Result<()> {
+        let missing = self.missing(kernels, routes);
+        if missing.is_empty() || retire::is_busy(self) {
+            return Ok(());
+        }
+        let _current = self.enter()?;
+        let mut codes = missing.iter().filter_map(|kernel| kernel.code.ok());
+        codes.try_for_each(|code| self.cubin_module(code, routes).map(drop))
     }
 
     /// Loads `kernels` once the GPU is idle, unless that takes longer than `patience`. Says whether they are loaded.
@@ -69,24 +85,24 @@ impl Gpu {
         kernels: &[&'static Kernel],
         routes: Routes,
         patience: Duration,
-    ) -> bool {
+    ) -> Result<bool> {
         let began = Instant::now();
         // Another thread may load them meanwhile, and launch one.
         while !self.missing(kernels, routes).is_empty() {
             if !retire::is_busy(self) {
-                self.load(kernels, routes);
+                self.load(kernels, routes)?;
             } else if began.elapsed() > patience {
-                return false;
+                return Ok(false);
             } else {
                 std::thread::sleep(Duration::from_micros(100));
             }
         }
-        true
+        Ok(true)
     }
 
-    /// Loads `kernels` now, whatever is running.
-    pub(crate) fn load(&self, kernels: &[&'static Kernel], routes: Routes) {
-        let mut modules = self.loader.modules.lock();
+    /// Loads `kernels` now, whatever is running. If that fails for lack of memory, it can be tried again.
+    pub(crate) fn load(&self, kernels: &[&'static Kernel], routes: Routes) -> Result<()> {
+        let _loading = self.loader.loading.lock();
         let mut missing = self.missing(kernels, routes);
         missing.sort_by_key(|kernel| key(kernel, routes));
         missing.dedup_by_key(|kernel| key(kernel, routes));
@@ -98,47 +114,46 @@ impl Gpu {
             let current = self.enter();
             let module = current.as_ref().map_err(Clone::clone).and_then(|_| {
                 let code = first.code.map_err(|why| error!(Unavailable, "{why}"))?;
-                self.module(&mut modules, code, &symbols, routes)
+                self.module(code, &symbols, routes)
             });
-            for (kernel, symbol) in of_crate.into_iter().zip(symbols) {
-                let function = module
-                    .clone()
-                    .and_then(|module| module::load_function(module, symbol, &self.info));
-                let function = function.map_err(|cause| {
-                    error!(Unavailable, source: cause, "kernel `{}` cannot run on {self}: {cause}", kernel.name)
-                });
-                tracing::debug!(
-                    kernel = kernel.path,
-                    ?routes,
-                    loaded = function.is_ok(),
-                    "loading"
-                );
-                self.loader.functions.write().insert(key(kernel, routes), function);
-            }
+            // All are kept or none, since kernels that are compiled apart would not share their statics.
+            let functions = of_crate.into_iter().map(|kernel| {
+                Ok((key(kernel, routes), self.load_function(module.clone(), kernel, routes)?))
+            });
+            let functions: Vec<_> = functions.collect::<Result<_>>()?;
+            self.loader.functions.write().extend(functions);
         }
+        Ok(())
     }
 
-    fn module(
+    /// Returns what every launch of `kernel` will get, or else the lack of memory.
+    fn load_function(
         &self,
-        modules: &mut HashMap<usize, Result<Module>>,
-        code: &Code,
-        symbols: &[&str],
+        module: Result<Module>,
+        kernel: &Kernel,
         routes: Routes,
-    ) -> Result<Module> {
-        let target = self.loader.target;
-        if let Some(cubin) = target.cubin(code.images(), routes) {
-            let load = || {
-                tracing::debug!(sm = cubin.cubin_sm, "loading a cubin");
-                module::load_cubin(cubin.bytes())
-            };
-            match modules.entry(cubin.bytes().as_ptr().addr()).or_insert_with(load) {
-                Ok(module) => return Ok(*module),
-                Err(cause) => {
-                    tracing::warn!(%cause, "the driver refuses the cubin, and gets PTX instead")
-                }
-            }
+    ) -> Result<Result<Function>> {
+        let (name, symbol) = (kernel.name, kernel.symbols[routes as usize]);
+        let function = module.and_then(|module| module::load_function(module, symbol, &self.info));
+        tracing::debug!(kernel = kernel.path, ?routes, loaded = function.is_ok(), "loading");
+        let function = module::unless_out_of_memory(function).map_err(|cause| {
+            reword(cause, |cause| format!("{self} has no memory to load kernel `{name}`: {cause}"))
+        })?;
+        Ok(function.map_err(|cause| {
+            error!(Unavailable, source: cause, "kernel `{name}` cannot run on {self}: {cause}")
+        }))
+    }
+
+    fn cubin_module(&self, code: &Code, routes: Routes) -> Result<Option<Module>> {
+        let cubin = self.loader.target.cubin(code.images(), routes);
+        cubin.map_or(Ok(None), |cubin| self.loader.cubins.module(cubin, module::load_cubin))
+    }
+
+    fn module(&self, code: &Code, symbols: &[&str], routes: Routes) -> Result<Module> {
+        if let Some(module) = self.cubin_module(code, routes)? {
+            return Ok(module);
         }
-        let ptx = target.ptx(code.images()).ok_or_else(|| {
+        let ptx = self.loader.target.ptx(code.images()).ok_or_else(|| {
             let (major, minor) = self.info.capability;
             error!(
                 Unavailable,
@@ -155,7 +170,7 @@ impl Gpu {
             if let Some(function) = self.loader.functions.read().get(&key(kernel, routes)) {
                 return function.clone();
             }
-            if !self.load_when_idle(&[kernel], routes, PATIENCE_AT_LAUNCH) {
+            if !self.load_when_idle(&[kernel], routes, PATIENCE_AT_LAUNCH)? {
                 return Err(error!(
                     Timeout,
                     "kernel `{}` is not loaded yet, and CUDA cannot load it while another kernel is running, \

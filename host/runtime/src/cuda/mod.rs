@@ -1,6 +1,7 @@
 //! The CUDA driver, opened at run time.
 
 mod capture;
+mod cubins;
 mod current;
 mod driver;
 mod event;

@@ -4,7 +4,7 @@ use std::ffi::{CStr, CString, c_void};
 
 use sys::CUfunction_attribute::*;
 use sys::CUjit_option::{CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES};
-use warpwire_bootstrap::{OrCannot, Result, error, reword};
+use warpwire_bootstrap::{ErrorCode, OrCannot, Result, error, reword};
 
 use super::{GpuInfo, Handle, cu, cu_get, sys};
 
@@ -16,6 +16,16 @@ pub(crate) struct Function {
     /// The shared memory that it has whatever the launch asks for.
     pub(crate) static_shared_bytes: usize,
     pub(crate) registers: usize,
+}
+
+/// Fails if `outcome` is a lack of GPU memory, which can pass. Any other outcome of a load is final.
+pub(super) fn unless_out_of_memory<T>(outcome: Result<T>) -> Result<Result<T>> {
+    const OUT_OF_MEMORY: ErrorCode =
+        ErrorCode::Cuda(sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY as u32);
+    match outcome {
+        Err(error) if error.code() == Some(OUT_OF_MEMORY) => Err(error),
+        outcome => Ok(outcome),
+    }
 }
 
 /// The driver loads a function's code only once it is asked for that function.
