@@ -143,7 +143,8 @@ fn batches_for_a_pair(deferred: bool) -> (usize, Duration) {
         rig.ring.completed() == 2
     });
     assert_values_in_order(&rig, 2);
-    let times = times.lock();
+    // The engine takes this lock while it holds the transport's, so it must be free again before `tokens`.
+    let times = times.lock().clone();
     (rig.transport.tokens().len(), times[1] - times[0])
 }
 

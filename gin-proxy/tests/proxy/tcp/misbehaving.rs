@@ -52,7 +52,7 @@ fn a_wrong_frame_touches_nothing_and_drops_only_its_sender() {
         (Header::bare(8), "unknown kind 8"),
         (frame(wire::ANSWER, DATA, 8), "answered a read that was not made"),
         (Header::bare(wire::NO_ANSWER), "refused a read that was not made"),
-        (Header::after(3, 0), "lane 3"),
+        (Header::after(3, 0), "substream 3"),
     ];
     for (header, reason) in cases {
         let stream = [header.encode(), vec![0xEE; 8]].concat();
