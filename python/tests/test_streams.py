@@ -101,6 +101,20 @@ def test_an_export_raises_the_fault_of_its_call():
     warpwire.run_threads(2, failed_export, device="cpu")
 
 
+def test_a_call_that_fails_between_its_launches_does_not_fail_the_next():
+    def rank(comm):
+        # Each pair is a launch. The first one faults long before the last is enqueued.
+        sends = [(numpy.ones(1, "float32"), 0)] * 2000
+        receives = [(numpy.ones(1, "int32"), 0) for _ in sends]
+        with pytest.raises(warpwire.MismatchError, match="element type"):
+            comm.collectives().batch(sends=sends, receives=receives)
+        data = numpy.ones(4, "float32")
+        comm.collectives().all_reduce(data, data)
+        assert data.tolist() == [1] * 4
+
+    warpwire.run_threads(1, rank, device="cpu")
+
+
 def graph_beside_eager(rank, size):
     a, b, graph = full(1), full(1), torch.cuda.CUDAGraph()
     dist.all_reduce(b)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from . import _native
-from ._errors import describe
+from ._errors import Error, describe
 from ._operands import Operand
 from ._pending import Pending
 
@@ -25,6 +26,7 @@ class Call:
         self, comm: Communicator, stream: object, abort: Callable[[str], None] | None = None
     ) -> None:
         self._comm, self._given, self._abort = comm, stream, abort
+        self._stream: _native.Stream | None = None
         self._operands: dict[int, Operand] = {}
         self._staged: list[Operand] = []
         self._pending: list[Pending] = []
@@ -83,22 +85,36 @@ class Call:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        if error is not None:
-            if self._abort:
-                self._abort(describe(error))
+        if error is not None and self._abort:
+            self._abort(describe(error))
+        if self._stream is None:
             return
+        if error is None:
+            self._finish(self._stream)
+            return
+        # A call of several launches can fail after some of them, which go on using its arrays.
+        # Their fault is the error that is being raised, and must not fail the next call.
+        with suppress(Error):
+            self._keep_operands(self._stream)
+            if self._given is None and self._comm._gpu is None:
+                self._stream.synchronize()
+
+    def _keep_operands(self, stream: _native.Stream) -> None:
+        # On its own current stream, a library reuses memory only in stream order.
+        if self._given is not None or self._comm._gpu is None:
+            stream.keep([(one.used, one.native) for one in self._operands.values()])
+
+    def _finish(self, stream: _native.Stream) -> None:
         if self._transfers is not None:
             self._comm._count(self._transfers)
         given, emulated = self._given is not None, self._comm._gpu is None
-        # On its own current stream, a library reuses memory only in stream order.
-        if given or emulated:
-            self._stream.keep([(one.used, one.native) for one in self._operands.values()])
-        if self._pending and (given or not emulated) and (end := self._stream.point()):
+        self._keep_operands(stream)
+        if self._pending and (given or not emulated) and (end := stream.point()):
             for pending in self._pending:
-                pending.add(self._stream, end)
+                pending.add(stream, end)
         results = [one for one in self._staged if one.written]
         if results if given else emulated:
-            self._stream.synchronize()
+            stream.synchronize()
         for operand in results:
             operand.copy_back()
         if results and given:
