@@ -8,6 +8,7 @@ use warpwire_abi::{
 };
 use warpwire_simt::thread::{self, block_faulted};
 
+use crate::comm::Resources;
 use crate::fault::{Number, outcome_of, stop};
 use crate::inspect::TraceSpan;
 use crate::route::{gdaki, ring};
@@ -98,14 +99,29 @@ impl<C: Coop> BarrierSession<C> {
         // group has threads would deadlock.
         let mut steps = self.first_other() + self.coop.thread_rank();
         if steps < self.team.size() && !block_faulted() {
+            // The first lookup is a trip to L2, which the fence can hide.
+            let mut member = self.look_up(steps);
             // Released to the load of `arrived` in `has_arrived`.
             fence(Ordering::Release, Scope::System);
+            // If the first pass were peeled off this loop, the assembler would await the lookup before the fence.
             while steps < self.team.size() {
-                self.greet(self.team.after(steps as u32));
+                thread::keep_rolled();
+                self.greet(member);
                 steps += self.coop.size();
+                if steps < self.team.size() {
+                    member = self.look_up(steps);
+                }
+                thread::keep_rolled();
             }
         }
         Arrival(self)
+    }
+
+    /// Returns the member that is `steps` after this rank, with its resource block if it is a direct peer.
+    #[inline(always)]
+    fn look_up(self, steps: usize) -> (Peer, Option<Resources>) {
+        let peer = self.team.after(steps as u32);
+        (peer, self.comm.direct_resources(peer).map(Resources::pinned))
     }
 
     /// Returns 0 if this rank must also signal and wait for itself, and otherwise 1. A rank that reaches itself
@@ -130,10 +146,10 @@ impl<C: Coop> BarrierSession<C> {
 
     #[inline(always)]
     #[track_caller]
-    fn greet(self, peer: Peer) {
+    fn greet(self, (peer, direct): (Peer, Option<Resources>)) {
         let arrived = |bank| self.field(self.team.me(), offset_of!(BarrierSlot, arrived), bank);
         let (mut bank, mut messages) = (0, 1);
-        if let Some(theirs) = self.comm.direct_resources(peer) {
+        if let Some(theirs) = direct {
             theirs.word::<u64>(arrived(bank)).add(1, Ordering::Relaxed);
         } else {
             let round = self.own(peer, offset_of!(BarrierSlot, round), 0);

@@ -224,10 +224,14 @@ impl<C: Coop> BulkBuffer<C> {
     #[inline(always)]
     #[track_caller]
     fn await_load(&mut self, stage: usize) {
-        let mut started = 0;
+        let (mut started, mut polls) = (0, 0_u32);
         // SAFETY: the barriers are open until the buffer is dropped.
         while !unsafe { bulk::has_landed(self.barrier(stage), self.barriers >> stage & 1) } {
-            started = keep_waiting(started);
+            polls = polls.wrapping_add(1);
+            // Reading the clock takes longer than a load.
+            if polls.is_multiple_of(thread::POLLS_PER_CHECK) {
+                started = keep_waiting(started);
+            }
         }
         self.barriers ^= 1 << stage;
     }

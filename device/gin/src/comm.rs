@@ -39,6 +39,12 @@ impl Resources {
         // SAFETY: the block outlives the launch, and all ranks share one layout.
         unsafe { Atomic::global(self.0 + u64::from(offset), Scope::System) }
     }
+
+    /// Makes the compiler look the block up by here, instead of where it is first used.
+    #[inline(always)]
+    pub(crate) fn pinned(self) -> Self {
+        Self(warpwire_simt::mem::pin(self.0))
+    }
 }
 
 impl DevComm {
