@@ -23,7 +23,7 @@ mod moe;
 pub mod plugin;
 
 pub use collectives::{
-    Algorithm, Collectives, CollectivesBuilder, DType, Element, Operand, ReduceOp, Transfer,
+    Algorithm, Collectives, CollectivesBuilder, DType, Element, Factor, Operand, ReduceOp, Transfer,
 };
 pub use moe::prefill::{
     Prefill, PrefillBuilder, PrefillLayout, PrefillTraffic, RoutedCounts, Routing, TopK,

@@ -1,6 +1,8 @@
 //! What the layers above need of the runtime's types, beyond what users see of them.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use bytemuck::Pod;
 use warpwire_abi::FaultRecord;
@@ -11,6 +13,7 @@ use crate::collective::CollectiveCall;
 use crate::communicator::Communicator;
 use crate::devcomm::DevComm;
 use crate::queue::Grid;
+use crate::settings;
 use crate::window::Window;
 
 /// Begins a collective call on the host.
@@ -47,6 +50,13 @@ pub fn identity(devcomm: &DevComm) -> (u64, Token) {
 /// Sets the function that describes those faults of `devcomm` that are mismatches between ranks.
 pub fn explain_mismatches(devcomm: &DevComm, explain: fn(&FaultRecord) -> Option<String>) {
     devcomm.resources.status.explain.get_or_init(|| explain);
+}
+
+/// Sets the timeout of the devcomm's later launches. Their named barriers and bulk loads keep the old one.
+pub fn set_timeout(devcomm: &DevComm, timeout: Duration) -> Result<()> {
+    let nanoseconds = settings::checked_timeout("the timeout", timeout)?.as_nanos() as u64;
+    devcomm.resources.status.timeout_ns.store(nanoseconds, Ordering::Relaxed);
+    Ok(())
 }
 
 /// Returns the window's number and the slice's offset in bytes, which are the same on every rank.

@@ -115,8 +115,13 @@ fn advice(status: &StatusPage, record: &FaultRecord) -> String {
     if (f64::from(record.cause) - usual).abs() <= 0.5 + usual * 1e-6 {
         return status.deadline.advice();
     }
-    let span = Duration::from_millis(record.cause.into());
-    Deadline::new(span, "what the kernel gives to `with_timeout`").advice()
+    let is_reset =
+        u128::from(status.timeout_ns.load(Ordering::Relaxed)) != status.deadline.span.as_nanos();
+    let origin = match is_reset {
+        true => "what was given to `set_timeout`",
+        false => "what the kernel gives to `with_timeout`",
+    };
+    Deadline::new(Duration::from_millis(record.cause.into()), origin).advice()
 }
 
 /// What a timeout's own `detail` leaves out about the ranks that could have prevented it.

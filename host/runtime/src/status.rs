@@ -21,6 +21,8 @@ pub(crate) struct StatusPage {
     rank: usize,
     size: usize,
     pub(crate) deadline: Deadline,
+    /// The timeout of the next launch. It starts as `deadline`'s, and orders no other memory.
+    pub(crate) timeout_ns: AtomicU64,
     /// The program has been given an error for this devcomm's failure.
     pub(crate) noticed: AtomicBool,
     /// The program has no handle to the devcomm any more.
@@ -60,6 +62,7 @@ impl StatusPage {
             devcomm,
             rank,
             size,
+            timeout_ns: AtomicU64::new(deadline.span.as_nanos() as u64),
             deadline,
             noticed,
             dropped,

@@ -19,10 +19,12 @@ pub(super) enum Operation {
     AllToAllUneven,
     Barrier,
     Transfer,
+    /// The exchange of the factors of a premultiplied sum.
+    Factors,
 }
 
 /// `OPERATIONS`, `TYPES` and `REDUCTIONS` start with the variants of their enums, in order.
-const OPERATIONS: [&str; 11] = [
+const OPERATIONS: [&str; 12] = [
     "all_reduce",
     "reduce",
     "reduce_scatter",
@@ -34,6 +36,7 @@ const OPERATIONS: [&str; 11] = [
     "all_to_all_uneven",
     "barrier",
     "send or recv",
+    "premultiplied sum",
 ];
 /// The types after [`DType`]'s come from Python, and the kernels move them as one of [`DType`]'s.
 const TYPES: [&str; 23] = [
@@ -49,19 +52,19 @@ const TYPES: [&str; 23] = [
     "U32",
     "U16",
     "U8",
+    "float8_e4m3fn",
+    "float8_e5m2",
     "bool",
     "complex32",
     "complex64",
     "complex128",
-    "float8_e4m3fn",
     "float8_e4m3fnuz",
-    "float8_e5m2",
     "float8_e5m2fnuz",
     "float8_e8m0fnu",
     "float4_e2m1fn_x2",
     "a type of another kind",
 ];
-const REDUCTIONS: [&str; 5] = ["Sum", "Avg", "Min", "Max", "Product"];
+const REDUCTIONS: [&str; 8] = ["Sum", "Avg", "Min", "Max", "Product", "BitAnd", "BitOr", "BitXor"];
 
 /// The fields of a code from its lowest bit: what each is, its width, and the names of its values.
 const FIELDS: [(&str, u32, &[&str]); 4] = [

@@ -10,8 +10,8 @@ use warpwire_runtime::layer;
 use super::builder::LINE;
 use super::call::{Elements, Operation, TYPE_NOTE};
 use super::choice::Division;
-use super::{Algorithm, Collectives, Operand, ReduceOp};
-use crate::{Arg, Grid, Holds, Result, Stream};
+use super::{Algorithm, Collectives, DType, Operand, ReduceOp};
+use crate::{Arg, Buffer, Grid, Holds, Result, Stream};
 
 /// A collective call, as the caller made it.
 pub(super) struct Request {
@@ -50,7 +50,7 @@ impl Request {
     }
 
     /// Checks the operands, and returns the one-hop plan. The caller still has to divide it into pieces.
-    fn outline(&mut self, me: usize, ranks: usize) -> Result<Plan> {
+    pub(super) fn outline(&mut self, me: usize, ranks: usize) -> Result<Plan> {
         use Operation::*;
         let Self { operation, op, root, .. } = *self;
         ensure!(root < ranks, "root {root} is out of range: the job has {ranks} ranks");
@@ -105,7 +105,16 @@ impl Request {
                     == start(&self.output, output_parts, input_parts),
             "the output overlaps the input, and neither is exactly the other or this rank's part of it"
         );
-        let elements = self.elements();
+        let (elements, reduces) =
+            (self.elements(), matches!(operation, AllReduce | Reduce | ReduceScatter));
+        let bitwise = matches!(op, ReduceOp::BitAnd | ReduceOp::BitOr | ReduceOp::BitXor);
+        ensure!(!bitwise || dtype.is_integer(), "{op:?} takes integers, and not {dtype:?}");
+        self.check_factor(reduces)?;
+        let arithmetic = match reduces {
+            true => Arithmetic::new(dtype, elements.reduction(op), self.input.factor.is_some()),
+            // A broadcast in two hops is a reduction of one rank's data, which as floats could change a NaN's bits.
+            false => Arithmetic::new(DType::U8, op, false),
+        };
         let (call, count) = (operation.code(elements, op, root), count as u64);
         let stride = |divided| if divided { part_bytes } else { 0 };
         Ok(Plan {
@@ -119,8 +128,8 @@ impl Request {
             pieces: 0,
             element_shift: dtype.size().ilog2(),
             label: Label { sends: count, expects: count, call, note: 0 },
-            arithmetic: Arithmetic::new(dtype, elements.reduction(op)),
-            reduces: matches!(operation, AllReduce | Reduce | ReduceScatter),
+            arithmetic,
+            reduces,
             uneven: operation == AllToAllUneven,
             zero_copy: false,
             in_place: in_place && operation != Broadcast,
@@ -153,38 +162,43 @@ impl Request {
 impl Collectives {
     pub(super) fn run(&self, stream: &Stream, mut request: Request) -> Result<()> {
         self.in_order(stream, request.operation, || {
-            let (geometry, operation) = (&self.geometry, request.operation);
-            let mut plan = request.outline(self.devcomm.comm().rank(), geometry.ranks)?;
+            let mut plan = request.outline(self.devcomm.comm().rank(), self.geometry.ranks)?;
             self.compare_unlisted_type(stream, &request, &plan)?;
+            self.exchange_factors(stream, &request)?;
             (plan.label.note, plan.zero_copy) = request.window_note(&plan);
-            let algorithm = self.algorithm(plan.part_bytes);
-            if algorithm == Algorithm::LowLatency {
-                return self.launch_flagged(stream, plan, &request);
-            }
-            // With one other rank, a root has nobody to share its work with.
-            let least_ranks = match operation {
-                Operation::AllReduce => 2,
-                Operation::Reduce | Operation::Broadcast => 3,
-                _ => usize::MAX,
-            };
-            if algorithm == Algorithm::TwoHops && geometry.ranks >= least_ranks {
-                plan.receivers = plan.owners;
-                // The root of a broadcast has no part, so that it sends each byte once.
-                if operation == Operation::Reduce {
-                    plan.owners = plan.senders;
-                }
-                let part =
-                    plan.part_bytes.div_ceil(plan.owners.count as usize).next_multiple_of(LINE);
-                (plan.part_bytes, plan.input_stride, plan.output_stride) = (part, part, part);
-                plan.reduces = true;
-                // A reduction stores byte by byte where its target is not aligned.
-                plan.zero_copy &=
-                    request.output.bytes.as_ptr().addr().is_multiple_of(kernels::VECTOR_BYTES);
-            } else {
-                plan.zero_copy &= !plan.reduces;
-            }
-            self.launch_staged(stream, plan, geometry.divide_staged(plan.part_bytes), &request)
+            self.launch(stream, plan, &request)
         })
+    }
+
+    /// Chooses the algorithm for a one-hop plan with equal parts, and launches its kernel.
+    pub(super) fn launch(&self, stream: &Stream, mut plan: Plan, request: &Request) -> Result<()> {
+        let (geometry, operation) = (&self.geometry, request.operation);
+        let algorithm = self.algorithm(plan.part_bytes);
+        if algorithm == Algorithm::LowLatency {
+            return self.launch_flagged(stream, plan, request);
+        }
+        // With one other rank, a root has nobody to share its work with.
+        let least_ranks = match operation {
+            Operation::AllReduce => 2,
+            Operation::Reduce | Operation::Broadcast => 3,
+            _ => usize::MAX,
+        };
+        if algorithm == Algorithm::TwoHops && geometry.ranks >= least_ranks {
+            plan.receivers = plan.owners;
+            // The root of a broadcast has no part, so that it sends each byte once.
+            if operation == Operation::Reduce {
+                plan.owners = plan.senders;
+            }
+            let part = plan.part_bytes.div_ceil(plan.owners.count as usize).next_multiple_of(LINE);
+            (plan.part_bytes, plan.input_stride, plan.output_stride) = (part, part, part);
+            plan.reduces = true;
+            // A reduction stores byte by byte where its target is not aligned.
+            plan.zero_copy &=
+                request.output.bytes.as_ptr().addr().is_multiple_of(kernels::VECTOR_BYTES);
+        } else {
+            plan.zero_copy &= !plan.reduces;
+        }
+        self.launch_staged(stream, plan, geometry.divide_staged(plan.part_bytes), request)
     }
 
     /// Runs `all_to_all_uneven`. The splits count the elements of the output and of the input for each rank.
@@ -227,21 +241,29 @@ impl Collectives {
             plan.part_bytes = longest * dtype.size();
             self.compare_unlisted_type(stream, &request, &plan)?;
 
-            for (index, some) in offsets.chunks(SPLITS_AT_ONCE).enumerate() {
-                let values = std::array::from_fn(|at| some.get(at).copied().unwrap_or(0));
-                let first = index * SPLITS_AT_ONCE;
-                let splits = self.workspace.splits.slice(first..first + some.len())?;
-                let call = kernels::store_splits(&splits, values);
-                self.devcomm.launch(
-                    stream,
-                    layer::for_call(request.operation.name(), Grid::new(1, SPLITS_AT_ONCE)),
-                    call,
-                )?;
-            }
+            self.store_words(stream, request.operation, &self.workspace.splits, &offsets)?;
             // No rank knows the others' sizes, so the division cannot depend on them.
             let division = Division { blocks: geometry.blocks, piece_bytes: geometry.piece_bytes };
             self.launch_staged(stream, plan, division, &request)
         })
+    }
+
+    /// Enqueues the filling of `to`, which is at least as long as `words`.
+    pub(super) fn store_words(
+        &self,
+        stream: &Stream,
+        operation: Operation,
+        to: &Buffer<u64>,
+        words: &[u64],
+    ) -> Result<()> {
+        let grid = layer::for_call(operation.name(), Grid::new(1, SPLITS_AT_ONCE));
+        for (index, some) in words.chunks(SPLITS_AT_ONCE).enumerate() {
+            let values = std::array::from_fn(|at| some.get(at).copied().unwrap_or(0));
+            let first = index * SPLITS_AT_ONCE;
+            let call = kernels::store_splits(&to.slice(first..first + some.len())?, values);
+            self.devcomm.launch(stream, grid, call)?;
+        }
+        Ok(())
     }
 
     /// If the element type is not in `TYPES`, launches an empty call ahead of the real one, so that ranks compare

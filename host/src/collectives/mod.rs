@@ -3,19 +3,23 @@
 mod builder;
 mod call;
 mod choice;
+mod factor;
 mod launch;
 mod operand;
 mod pairs;
 
 use std::fmt;
+use std::time::Duration;
 
 pub use builder::CollectivesBuilder;
 pub use choice::Algorithm;
+pub use factor::Factor;
 pub use operand::{Element, Operand, standing_for};
 pub use pairs::{Transfer, any_tag};
 use warpwire_bootstrap::reword;
 use warpwire_kernels::collectives::BlockState;
 pub use warpwire_kernels::collectives::{DType, ReduceOp};
+use warpwire_runtime::layer;
 use warpwire_runtime::stream::Sequence;
 
 use self::builder::{Channels, Geometry, Workspace};
@@ -38,6 +42,8 @@ use crate::{Communicator, DevComm, Result, Stream};
 /// - `Invalid` if the operands differ in type, overlap other than in place, or are not whole elements; if a part is
 ///   too long (the limit is 2^40 elements, or less with very little staging); or if the stream or a buffer is on
 ///   another device.
+/// - `Invalid` if the reduction is bitwise and the type is not an integer, or if a [factor](Operand::times) does not
+///   suit the call.
 /// - `System` if CUDA refuses the launch.
 /// - The earlier error, if the `Collectives` is poisoned.
 ///
@@ -222,6 +228,15 @@ impl Collectives {
     /// Returns the algorithm that an [`all_reduce`](Self::all_reduce) of `bytes` on each rank uses.
     pub fn algorithm(&self, bytes: usize) -> Algorithm {
         self.geometry.choose(bytes, self.algorithm)
+    }
+
+    /// Sets how long each wait may take, in this rank's calls from now on. Calls that are already enqueued, or
+    /// captured in a graph, keep theirs. NCCL has no equivalent.
+    ///
+    /// # Errors
+    /// `Invalid` if `timeout` is zero or over a year.
+    pub fn set_timeout(&self, timeout: Duration) -> Result<()> {
+        layer::set_timeout(&self.devcomm, timeout)
     }
 
     /// Synchronises `stream`, and returns how many bytes of payload this rank's kernels have sent to other ranks so

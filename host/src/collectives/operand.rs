@@ -3,9 +3,9 @@
 use warpwire_bootstrap::ensure;
 use warpwire_runtime::layer;
 
-use super::DType;
 use super::call::Elements;
-use crate::{Bf16, Buffer, F16, Pod, Result, Window};
+use super::{DType, Factor};
+use crate::{Bf16, Buffer, E4m3, F16, Pod, Result, Window};
 
 /// Marks the Rust types that collectives take as elements: those with a [`DType`], which is NCCL's
 /// `ncclDataType_t`.
@@ -29,7 +29,7 @@ macro_rules! elements {
 }
 
 elements!(f64: F64, f32: F32, F16: F16, Bf16: Bf16, i64: I64, i32: I32, i16: I16, i8: I8);
-elements!(u64: U64, u32: U32, u16: U16, u8: U8);
+elements!(u64: U64, u32: U32, u16: U16, u8: U8, E4m3: E4m3);
 
 /// An input or output of a collective. It is made from a `&Buffer<T>` or a `&Window<T>`, with any alignment, and
 /// stands for NCCL's pointer, count and `ncclDataType_t`.
@@ -40,12 +40,19 @@ pub struct Operand {
     /// What the kernels move and reduce.
     pub(super) dtype: DType,
     pub(super) elements: Elements,
+    pub(super) factor: Option<Factor>,
 }
 
 impl<T: Element> From<&Buffer<T>> for Operand {
     fn from(buffer: &Buffer<T>) -> Self {
         let bytes = buffer.cast().expect("any memory is bytes");
-        Self { bytes, window: None, dtype: T::DTYPE, elements: Elements::of(T::DTYPE) }
+        Self {
+            bytes,
+            window: None,
+            dtype: T::DTYPE,
+            elements: Elements::of(T::DTYPE),
+            factor: None,
+        }
     }
 }
 
@@ -70,6 +77,17 @@ impl Operand {
     #[must_use]
     pub fn with_dtype(self, dtype: DType) -> Self {
         Self { dtype, elements: Elements::of(dtype), ..self }
+    }
+
+    /// Has a sum multiply this input by `factor` first, like an operation from `ncclRedOpCreatePreMulSum`. The
+    /// input's memory is not changed. All ranks must give a factor, and each can give a different one.
+    ///
+    /// The call is refused unless this is the input of a [`ReduceOp::Sum`](super::ReduceOp::Sum), and the factor
+    /// has the input's type. The products of 8-bit and 16-bit floats are summed in `f32`, without being rounded to
+    /// that type first.
+    #[must_use]
+    pub fn times(self, factor: impl Into<Factor>) -> Self {
+        Self { factor: Some(factor.into()), ..self }
     }
 
     /// How many elements the operand called `name` has.

@@ -157,6 +157,7 @@ impl Collectives {
         let (mut repeats, mut rounds) = (HashMap::new(), Vec::new());
         for transfer @ &Transfer { ref data, peer, sends, .. } in transfers {
             ensure!(peer < ranks, "peer {peer} is out of range: the job has {ranks} ranks");
+            ensure!(data.factor.is_none(), "only the input of a sum can have a factor");
             let count = data.count("message")?;
             ensure!(count as u64 <= MAX_COUNT, "a message has {count} elements; the limit is 2^40");
             let repeat =

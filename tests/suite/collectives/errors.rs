@@ -15,7 +15,14 @@ fn sum(rank: &Rank, all: &Collectives, data: impl Into<Operand>) -> Result<()> {
 /// The last rank is odd. A rank that hears of it from another first must still be told what it is.
 #[test]
 fn ranks_that_disagree_are_told_on_what() {
-    let cases: [(Call, &[&str]); 9] = [
+    let cases: [(Call, &[&str]); 10] = [
+        (
+            |rank, all, data, odd| {
+                let data = Operand::from(&data.slice(..8)?);
+                sum(rank, all, if odd { data.times(2_f32) } else { data })
+            },
+            &["which collective comes next", "premultiplied sum"],
+        ),
         (
             |rank, all, data, odd| sum(rank, all, &data.slice(..8 + usize::from(odd))?),
             &["the size", "8", "9"],
@@ -124,7 +131,23 @@ fn a_message_of_the_wrong_size_or_type_fails_its_receiver_and_frees_its_sender()
 
 #[test]
 fn a_refused_call_names_its_cause_and_strands_no_peer() {
-    let cases: [(Call, &str); 12] = [
+    let cases: [(Call, &str); 16] = [
+        (
+            |rank, all, data, _| all.all_reduce(&rank.stream, data, data, ReduceOp::BitOr),
+            "BitOr takes integers, and not F32",
+        ),
+        (
+            |rank, all, data, _| sum(rank, all, Operand::from(data).times(2_f64)),
+            "the factor is F64, and should be F32",
+        ),
+        (
+            |rank, all, data, _| sum(rank, all, Operand::from(data).times(&data.local())),
+            "the factor has 36 bytes, and should have 4",
+        ),
+        (
+            |rank, all, data, _| all.broadcast(&rank.stream, Operand::from(data).times(2_f32), 0),
+            "only the input of a sum can have a factor",
+        ),
         (|rank, all, data, _| all.broadcast(&rank.stream, data, 2), "root 2 is out of range"),
         (|rank, all, data, _| all.send(&rank.stream, data, 2), "peer 2 is out of range"),
         (
@@ -211,6 +234,20 @@ fn a_rank_that_never_calls_makes_the_others_time_out() {
             rank.barrier()?;
         }
         Ok(())
+    });
+}
+
+#[test]
+fn a_new_timeout_holds_for_later_calls() {
+    Setup::mapped().run(2, |rank| {
+        let collectives = Collectives::new(rank)?;
+        assert_error(collectives.set_timeout(SHORT * 0), ErrorKind::Invalid, &["the timeout"]);
+        collectives.set_timeout(SHORT)?;
+        if rank.rank() == 0 {
+            collectives.barrier(&rank.stream)?;
+            assert_error(rank.stream.synchronize(), ErrorKind::Timeout, &["0.1 s", "set_timeout"]);
+        }
+        rank.barrier()
     });
 }
 

@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use warpwire::{Collectives, DType, Operand, ReduceOp, Result, Window};
+use warpwire::{Collectives, DType, Factor, Operand, ReduceOp, Result, Window};
 
-use super::model::{DTYPES, OPS, elements, reduced};
+use super::model::{BITWISE_OPS, DTYPES, OPS, elements, from_fp8, reduced};
 use super::{ALGORITHMS, cramped};
 use crate::common::{Rank, Setup, assert_same, layer_job, random_bytes};
 use crate::routes::Route;
@@ -32,6 +32,8 @@ struct Case {
     kind: Kind,
     dtype: DType,
     op: ReduceOp,
+    /// The sum is premultiplied: by a value on even ranks, and by device memory on the others.
+    premultiplied: bool,
     /// The elements in a part.
     count: usize,
     root: usize,
@@ -51,6 +53,7 @@ impl Case {
             kind,
             dtype,
             op: OPS[random.usize(..OPS.len())],
+            premultiplied: false,
             count: random.usize(bytes.div_ceil(2)..=bytes).div_ceil(dtype.size()),
             root: random.usize(..ranks),
             in_place: kind == Broadcast || random.bool(),
@@ -78,11 +81,16 @@ impl Case {
         elements(self.dtype, count, self.seed << 8 | rank)
     }
 
+    fn factor(&self, rank: usize) -> Option<Vec<u8>> {
+        self.premultiplied.then(|| elements(self.dtype, 1, !self.seed << 8 | rank))
+    }
+
     fn output(&self, me: usize, ranks: usize) -> Vec<u8> {
+        let factors: Vec<_> = (0..ranks).filter_map(|rank| self.factor(rank)).collect();
         let inputs: Vec<_> = (0..ranks).map(|rank| self.input(rank, ranks)).collect();
         let parts: Vec<_> = (0..ranks).map(|rank| &inputs[rank][self.part(rank, me)]).collect();
         match self.kind {
-            AllReduce | Reduce | ReduceScatter => reduced(self.dtype, self.op, &parts),
+            AllReduce | Reduce | ReduceScatter => reduced(self.dtype, self.op, &parts, &factors),
             Scatter | Broadcast => parts[self.root].to_vec(),
             AllGather | Gather | AllToAll | Uneven => parts.concat(),
         }
@@ -113,7 +121,15 @@ impl Case {
             let operand = if window { Operand::from(&part) } else { Operand::from(&part.local()) };
             Ok(operand.with_dtype(self.dtype))
         };
-        let from = operand(input_at, input.len(), self.windows[0])?;
+        let mut from = operand(input_at, input.len(), self.windows[0])?;
+        if let Some(bytes) = self.factor(me) {
+            let value = bytes.iter().rfold(0, |value, &byte| value << 8 | u64::from(byte));
+            let factor = match me % 2 {
+                0 => Factor::from(value),
+                _ => Factor::from(&rank.buffer_from(&bytes)?),
+            };
+            from = from.times(factor.with_dtype(self.dtype));
+        }
         let to = operand(output_at, output.len(), self.windows[1])?;
         match kind {
             AllReduce => collectives.all_reduce(stream, to, from, op),
@@ -190,9 +206,69 @@ fn every_type_has_every_reduction() {
         for algorithm in [ALGORITHMS[0], ALGORITHMS[2]] {
             let collectives = cramped(rank, algorithm)?;
             let pairs = DTYPES.into_iter().flat_map(|dtype| OPS.map(|op| (dtype, op)));
+            let integers = DTYPES.into_iter().filter(|dtype| dtype.is_integer());
+            let pairs = pairs.chain(integers.flat_map(|dtype| BITWISE_OPS.map(|op| (dtype, op))));
             for (seed, (dtype, op)) in pairs.enumerate() {
                 let case = Case { dtype, op, count: 99, ..Case::random(AllReduce, 0, 3, seed) };
                 case.check(rank, &collectives, &arena)?;
+            }
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn each_rank_premultiplies_by_its_own_factor() {
+    Setup::any_route().only(&[Route::Direct, Route::Mixed]).run(3, |rank| {
+        let arena = arena(rank, 8 * 99)?;
+        for (turn, algorithm) in ALGORITHMS.into_iter().enumerate() {
+            let collectives = cramped(rank, algorithm)?;
+            for (seed, dtype) in DTYPES.into_iter().enumerate() {
+                let case = Case::random(KINDS[(seed + turn) % 3], 0, 3, seed + 100 * turn);
+                Case { dtype, op: ReduceOp::Sum, premultiplied: true, count: 99, ..case }.check(
+                    rank,
+                    &collectives,
+                    &arena,
+                )?;
+            }
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn fp8_results_are_rounded_to_nearest_even_over_the_whole_range() {
+    Setup::mapped().run(2, |rank| {
+        let collectives = Collectives::new(rank)?;
+        for dtype in [DType::E4m3, DType::E5m2] {
+            let numbers = Vec::from_iter((0..=255).filter(|&bits| !from_fp8(dtype, bits).is_nan()));
+            let mut random = fastrand::Rng::with_seed(1);
+            let inputs = [(); 2]
+                .map(|()| Vec::from_iter((0..4000).flat_map(|_| random.choice(&numbers).copied())));
+            let (input, output) =
+                (rank.buffer_from(&inputs[rank.rank()])?, rank.buffer::<u8>(4000)?);
+            let [from, to] = [&input, &output].map(|one| Operand::from(one).with_dtype(dtype));
+            for op in [ReduceOp::Sum, ReduceOp::Product] {
+                collectives.all_reduce(&rank.stream, &to, &from, op)?;
+                let wanted = reduced(dtype, op, &[&inputs[0], &inputs[1]], &[]);
+                assert_same(&rank.read(&output)?, &wanted, (dtype, op));
+            }
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_broadcast_keeps_the_bits_of_nans() {
+    Setup::mapped().run(3, |rank| {
+        let sent = [0xff, 0xff, 0xc1, 0x7f, 0x01, 0x7c, 0x7d, 0xfd].repeat(64);
+        for algorithm in ALGORITHMS {
+            let collectives = cramped(rank, algorithm)?;
+            for dtype in DTYPES {
+                let given = if rank.rank() == 1 { sent.clone() } else { vec![0_u8; sent.len()] };
+                let data = rank.buffer_from(&given)?;
+                collectives.broadcast(&rank.stream, Operand::from(&data).with_dtype(dtype), 1)?;
+                assert_same(&rank.read(&data)?, &sent, (algorithm, dtype));
             }
         }
         Ok(())

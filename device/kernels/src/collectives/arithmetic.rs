@@ -1,13 +1,15 @@
 //! Reductions whose type and operation are chosen at run time.
 //!
-//! A job may have to compile its kernels from PTX, so this is written to be small: the 16-bit floats
+//! A job may have to compile its kernels from PTX, so this is written to be small: the narrow floats
 //! share the code of `f32`, and all integers share one loop.
 #![allow(clippy::needless_range_loop, reason = "iterators would put the arrays in local memory")]
 
-use warpwire_device::{Bf16, F16, Vec16};
+use warpwire_device::{Bf16, E4m3, F16, Vec16};
 
-/// The type of a collective's elements, like NCCL's `ncclDataType_t`. Move other types, such as FP8 and `bool`,
-/// as [`U8`](Self::U8).
+use super::e5m2;
+
+/// The type of a collective's elements, like NCCL's `ncclDataType_t`. Move other types, such as `bool`, as
+/// [`U8`](Self::U8).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "they are named after their types")]
@@ -24,6 +26,8 @@ pub enum DType {
     U32,
     U16,
     U8,
+    E4m3,
+    E5m2,
 }
 
 impl DType {
@@ -33,16 +37,27 @@ impl DType {
             Self::F64 | Self::I64 | Self::U64 => 8,
             Self::F32 | Self::I32 | Self::U32 => 4,
             Self::F16 | Self::Bf16 | Self::I16 | Self::U16 => 2,
-            Self::I8 | Self::U8 => 1,
+            Self::I8 | Self::U8 | Self::E4m3 | Self::E5m2 => 1,
         }
     }
+
+    /// Returns whether it is one of the integer types.
+    pub const fn is_integer(self) -> bool {
+        is_integer(self as u32)
+    }
+}
+
+#[inline(always)]
+const fn is_integer(dtype: u32) -> bool {
+    dtype >= DType::I64 as u32 && dtype <= DType::U8 as u32
 }
 
 /// The operation with which a collective combines the ranks' elements, like NCCL's `ncclRedOp_t`. They are
 /// combined in rank order, whatever the algorithm and route.
 ///
-/// Integers wrap around. The 16-bit floats accumulate in `f32` and are rounded once. A NaN makes the
-/// result a NaN, for the minimum and maximum too.
+/// Integers wrap around. The 8-bit and 16-bit floats accumulate in `f32` and are rounded once, and a finite
+/// result that is too large for an 8-bit float becomes its largest value. A NaN makes the result a NaN, for the
+/// minimum and maximum too.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ReduceOp {
@@ -57,6 +72,12 @@ pub enum ReduceOp {
     Max,
     /// The product, like `ncclProd`.
     Product,
+    /// The bitwise and of integers. NCCL has no bitwise reductions; this is NVSHMEM's `and_reduce`.
+    BitAnd,
+    /// The bitwise or of integers, like NVSHMEM's `or_reduce`.
+    BitOr,
+    /// The bitwise exclusive or of integers, like NVSHMEM's `xor_reduce`.
+    BitXor,
 }
 
 /// A [`DType`] and a [`ReduceOp`], in the form that a kernel wants.
@@ -65,14 +86,17 @@ pub enum ReduceOp {
 pub struct Arithmetic {
     /// The top bit of each integer in a word.
     tops: u64,
-    /// The sign bit of the lowest, if they have one.
-    sign: u64,
     bits: u32,
     dtype: u32,
-    op: u32,
+    /// A [`ReduceOp`], or [`PREMULTIPLIED_SUM`].
+    op: i32,
 }
 
-/// The running results of a vector: eight `f32`s for the 16-bit floats, and else the vector itself.
+/// Each rank's elements are first multiplied by that rank's factor. It lies beside the other sums.
+const PREMULTIPLIED_SUM: i32 = -1;
+
+/// The running results of a vector: eight `f32`s for the narrow floats, and else the vector itself. So a vector of
+/// 8-bit floats is reduced in two halves.
 pub(super) type Totals = [u32; 8];
 
 macro_rules! floats {
@@ -80,26 +104,34 @@ macro_rules! floats {
         // `min` would drop NaNs, and leave the choice between the zeros to the machine.
         let pick = |a: $float, b: $float, better: bool| if better | b.is_nan() { b } else { a };
         match $op {
-            op if op <= ReduceOp::Avg as u32 => $each($total, $next, |a, b| a + b),
-            op if op == ReduceOp::Min as u32 => $each($total, $next, |a, b| pick(a, b, b < a)),
-            op if op == ReduceOp::Max as u32 => $each($total, $next, |a, b| pick(a, b, b > a)),
+            op if op <= ReduceOp::Avg as i32 => $each($total, $next, |a, b| a + b),
+            op if op == ReduceOp::Min as i32 => $each($total, $next, |a, b| pick(a, b, b < a)),
+            op if op == ReduceOp::Max as i32 => $each($total, $next, |a, b| pick(a, b, b > a)),
             _ => $each($total, $next, |a, b| a * b),
         }
     }};
 }
 
 impl Arithmetic {
-    /// Prepares `op` on elements of `dtype`. The host calls it.
-    pub fn new(dtype: DType, op: ReduceOp) -> Self {
+    /// Prepares `op` on elements of `dtype`. Only a sum `premultiplies`. The host calls it.
+    pub fn new(dtype: DType, op: ReduceOp, premultiplies: bool) -> Self {
         let bits = 8 * dtype.size() as u32;
-        let signed = matches!(dtype, DType::I64 | DType::I32 | DType::I16 | DType::I8);
         Self {
             tops: (u64::MAX / (u64::MAX >> (64 - bits))) << (bits - 1),
-            sign: u64::from(signed) << (bits - 1),
             bits,
             dtype: dtype as u32,
-            op: op as u32,
+            op: if premultiplies { PREMULTIPLIED_SUM } else { op as i32 },
         }
+    }
+
+    #[inline(always)]
+    pub(super) fn premultiplies(self) -> bool {
+        self.op == PREMULTIPLIED_SUM
+    }
+
+    #[inline(always)]
+    pub(super) fn takes_halves(self) -> bool {
+        self.dtype >= DType::E4m3 as u32
     }
 
     #[inline(always)]
@@ -109,11 +141,18 @@ impl Arithmetic {
 
     #[inline(always)]
     fn is_integer(self) -> bool {
-        self.dtype > DType::Bf16 as u32
+        is_integer(self.dtype)
     }
 
+    /// The sign bit of the lowest integer in a word, if it has one.
     #[inline(always)]
-    pub(super) fn widen(self, Vec16(words): Vec16) -> Totals {
+    fn sign(self) -> u64 {
+        u64::from(self.dtype <= DType::I8 as u32).wrapping_shl(self.bits.wrapping_sub(1))
+    }
+
+    /// Of 8-bit floats, this takes the `upper` or the lower half of the vector.
+    #[inline(always)]
+    pub(super) fn widen(self, Vec16(words): Vec16, upper: bool) -> Totals {
         let mut wide = [words[0], words[1], words[2], words[3], 0, 0, 0, 0];
         if self.is(DType::Bf16) {
             for i in 0..8 {
@@ -123,8 +162,35 @@ impl Arithmetic {
             for i in 0..8 {
                 wide[i] = F16::from_bits((words[i / 2] >> (i % 2 * 16)) as u16).to_f32().to_bits();
             }
+        } else if self.takes_halves() {
+            let half = if upper { [words[2], words[3]] } else { [words[0], words[1]] };
+            for i in 0..8 {
+                let value = match self.is(DType::E4m3) {
+                    true => E4m3::unpack(half[i / 4])[i % 4],
+                    false => e5m2::widen((half[i / 4] >> (i % 4 * 8)) as u8),
+                };
+                wide[i] = value.to_bits();
+            }
         }
         wide
+    }
+
+    /// Multiplies `values` by the element that is in the lowest bits of `factor`.
+    #[inline(always)]
+    pub(super) fn scale(self, values: Totals, factor: u64) -> Totals {
+        if self.is_integer() {
+            each_word(
+                values,
+                values,
+                #[inline(always)]
+                |word, _| self.each_integer(word, word, |one, _| one.wrapping_mul(factor)),
+            )
+        } else if self.is(DType::F64) {
+            each_f64(values, values, |one, _| one * f64::from_bits(factor))
+        } else {
+            let factor = f32::from_bits(self.widen(Vec16([factor as u32, 0, 0, 0]), false)[0]);
+            each_f32(values, values, |one, _| one * factor)
+        }
     }
 
     #[inline(always)]
@@ -143,10 +209,10 @@ impl Arithmetic {
         }
     }
 
-    /// The result, once all `ranks` are in the total.
+    /// The result, once all `ranks` are in the total. Of 8-bit floats, it is in the lower half.
     #[inline(always)]
     pub(super) fn finish(self, mut total: Totals, ranks: u32) -> Vec16 {
-        if self.op == ReduceOp::Avg as u32 {
+        if self.op == ReduceOp::Avg as i32 {
             total = if self.is_integer() {
                 each_word(
                     total,
@@ -171,19 +237,28 @@ impl Arithmetic {
             for i in 0..4 {
                 words[i] = half(2 * i) | half(2 * i + 1) << 16;
             }
+        } else if self.takes_halves() {
+            for i in 0..2 {
+                let four = [float(4 * i), float(4 * i + 1), float(4 * i + 2), float(4 * i + 3)];
+                words[i] = if self.is(DType::E4m3) { E4m3::pack(four) } else { e5m2::pack(four) };
+            }
         }
         Vec16(words)
     }
 
     #[inline(always)]
     fn fold_integers(self, a: u64, b: u64) -> u64 {
-        if self.op <= ReduceOp::Avg as u32 {
+        if self.op <= ReduceOp::Avg as i32 {
             // Without their top bits, no sum carries into its neighbour.
             return ((a & !self.tops) + (b & !self.tops)) ^ ((a ^ b) & self.tops);
         }
+        if self.op >= ReduceOp::BitAnd as i32 {
+            let both = if self.op == ReduceOp::BitXor as i32 { 0 } else { a & b };
+            return both | if self.op == ReduceOp::BitAnd as i32 { 0 } else { a ^ b };
+        }
         // With these bits flipped, the wanted one is the larger as an unsigned number.
-        let flip = self.sign ^ if self.op == ReduceOp::Min as u32 { u64::MAX } else { 0 };
-        self.each_integer(a, b, |a, b| match self.op == ReduceOp::Product as u32 {
+        let flip = self.sign() ^ if self.op == ReduceOp::Min as i32 { u64::MAX } else { 0 };
+        self.each_integer(a, b, |a, b| match self.op == ReduceOp::Product as i32 {
             true => a.wrapping_mul(b),
             false => (a ^ flip).max(b ^ flip) ^ flip,
         })
@@ -192,8 +267,8 @@ impl Arithmetic {
     #[inline(always)]
     fn divide_integers(self, sums: u64, ranks: u32) -> u64 {
         self.each_integer(sums, sums, |sum, _| {
-            let negative = sum & self.sign != 0;
-            let size = if negative { (self.sign << 1).wrapping_sub(sum) } else { sum };
+            let negative = sum & self.sign() != 0;
+            let size = if negative { (self.sign() << 1).wrapping_sub(sum) } else { sum };
             let share = size / u64::from(ranks.max(1));
             if negative { share.wrapping_neg() } else { share }
         })

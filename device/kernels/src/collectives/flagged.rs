@@ -84,7 +84,14 @@ pub fn flagged(
 
     if plan.reduces && owns {
         for vector in block.each(used) {
-            let result = vectors::reduce(&plan, rows, (vector as u32, width as u32), None);
+            let at = (vector as u32, width as u32);
+            let result = vectors::reduce(
+                rows,
+                at,
+                None,
+                || (plan.arithmetic, plan.senders),
+                || workspace.splits,
+            );
             vectors::store(piece_of(me), vector, result);
         }
     }

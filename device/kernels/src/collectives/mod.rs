@@ -8,6 +8,7 @@
 //! All that lasts from call to call is in device memory, so a graph can be replayed.
 
 mod arithmetic;
+mod e5m2;
 mod flagged;
 mod label;
 mod pairs;

@@ -84,7 +84,8 @@ pub struct Workspace {
     pub bank_bytes: usize,
     /// A [`BlockState`] for each block.
     pub states: Span<u64>,
-    /// Where each rank's part of the input starts, and the last ends; then the same for the output.
+    /// Where each rank's part of the input starts, and the last ends; then the same for the output. For a
+    /// premultiplied sum, each rank's factor instead.
     pub splits: Span<u64>,
 }
 

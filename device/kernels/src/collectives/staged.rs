@@ -30,15 +30,25 @@ pub fn staged(
     let (world, gin) = (comm.world(), comm.gin(0)?);
     // In a kernel without the network routes, the compiler knows that this is false.
     let far = comm.direct().size() < world.size();
-    let Workspace { staging, bank_bytes, splits, states, .. } = workspace;
-    let splits = if plan.uneven { splits } else { splits.slice(..0) };
+    let Workspace { staging, bank_bytes, splits: factors, states, .. } = workspace;
+    let splits = if plan.uneven { factors } else { factors.slice(..0) };
     let banks = staging.row(block.index(), 2 * bank_bytes);
     let mut bank = next_bank(states, block).load(0) as u32 % 2;
     let barrier = comm.barrier(block, world, block.index())?;
     let slots = workspace.slots(block);
     let exchange = gin.low_latency(block, world, slots)?;
-    let job =
-        Job { plan, output, input, output_window, input_window, slots, banks, splits, states };
+    let job = Job {
+        plan,
+        output,
+        input,
+        output_window,
+        input_window,
+        slots,
+        banks,
+        splits,
+        factors,
+        states,
+    };
     let job = job.share(block);
     let steps = Steps { job, block, world, far };
     for rank in block.each(world.size()) {

@@ -4,6 +4,7 @@
 //! their addresses ahead of the kernel's loop, and run out of registers.
 
 use core::ops::Range;
+use core::ptr::read_volatile;
 
 use warpwire_device::LowLatencySlot;
 use warpwire_device::prelude::*;
@@ -27,6 +28,8 @@ pub(super) struct Job {
     pub(super) banks: View<u8>,
     /// Empty, unless the parts are uneven.
     pub(super) splits: Span<u64>,
+    /// Each rank's factor, if the sum is premultiplied.
+    pub(super) factors: Span<u64>,
     pub(super) states: Span<u64>,
 }
 
@@ -130,7 +133,14 @@ impl Steps<'_> {
             next += self.block.size() as u32;
             let own_vector = Some((me.rank() as u32, vectors::load(own, vector)));
             let stride = plan.piece_bytes / VECTOR_BYTES;
-            let result = vectors::reduce(plan, rows, (vector as u32, stride as u32), own_vector);
+            // SAFETY: it reads through a reference. A plain read would be hoisted out of the loops, and hold registers.
+            let factors = || unsafe { read_volatile(&raw const self.job.factors) };
+            // SAFETY: as above.
+            let call = || unsafe {
+                (read_volatile(&raw const plan.arithmetic), read_volatile(&raw const plan.senders))
+            };
+            let result =
+                vectors::reduce(rows, (vector as u32, stride as u32), own_vector, call, factors);
             if self.far && plan.has_two_hops() {
                 vectors::store(
                     clip(self.job.banks.local(), self.slot(turn, true, me)),

@@ -6,7 +6,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use warpwire_abi::{CommHeader, Details, FaultKind, NO_PEER};
+use warpwire_abi::{Details, FaultKind, NO_PEER};
 use warpwire_bootstrap::{OrCannot, Result, ensure};
 use warpwire_device::__private::{Origin, record};
 use warpwire_simt::emulator::{self, Failure, FailureKind};
@@ -53,7 +53,7 @@ impl CpuQueue {
 
     pub(crate) fn launch(&self, resources: &Arc<Resources>, grid: Grid, call: &Call) -> Result<()> {
         let (kernel, Emulation { workers, lanes, seed }) = (call.kernel(), resources.emulation);
-        let header = CommHeader { call: grid.call.into(), ..resources.header };
+        let header = resources.header_of(grid);
         let room = lanes / grid.threads;
         let launch = self.launches.replace(self.launches.get() + 1);
         let grid = emulator::Grid {

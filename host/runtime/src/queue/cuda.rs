@@ -9,7 +9,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use warpwire_abi::CommHeader;
 use warpwire_bootstrap::{Result, ensure};
 use warpwire_simt::launcher::Call;
 
@@ -77,7 +76,7 @@ impl CudaQueue {
         before: &dyn Fn(u64) -> Result<()>,
     ) -> Result<()> {
         let function = self.gpu.function(call.kernel(), resources.routes)?.handle.0;
-        let mut block = call.params(CommHeader { call: grid.call.into(), ..resources.header });
+        let mut block = call.params(resources.header_of(grid));
         let mut params = [block.as_mut_ptr().cast::<c_void>()];
         let [blocks, threads, shared] =
             [grid.blocks, grid.threads, grid.shared_bytes].map(|count| count as u32);

@@ -13,6 +13,7 @@ use crate::cuda::retire;
 use crate::deadline::Deadline;
 use crate::device::Device;
 use crate::memory::Memory;
+use crate::queue::Grid;
 use crate::requirements::Requirements;
 use crate::settings;
 use crate::status::StatusPage;
@@ -39,6 +40,12 @@ pub(crate) struct Emulation {
 }
 
 impl Resources {
+    /// The header that a launch passes to its kernel.
+    pub(crate) fn header_of(&self, grid: Grid) -> CommHeader {
+        let timeout_ns = self.status.timeout_ns.load(Ordering::Relaxed);
+        CommHeader { call: grid.call.into(), timeout_ns, ..self.header }
+    }
+
     /// For the progress kernel, which has no peers and needs only the receive ring.
     pub(crate) fn for_progress(
         device: Device,
