@@ -174,7 +174,7 @@ impl Collectives {
     pub(super) fn launch(&self, stream: &Stream, mut plan: Plan, request: &Request) -> Result<()> {
         let (geometry, operation) = (&self.geometry, request.operation);
         let algorithm = self.algorithm(plan.part_bytes);
-        if algorithm == Algorithm::LowLatency {
+        if algorithm == Algorithm::LowLatency && !plan.arithmetic.is_rare() {
             return self.launch_flagged(stream, plan, request);
         }
         // With one other rank, a root has nobody to share its work with.
@@ -302,7 +302,8 @@ impl Collectives {
             plan.label.note = pieces.into();
         }
         let none = self.workspace.staging.slice(..0)?;
-        let call = kernels::staged(
+        let kernel = if plan.arithmetic.is_rare() { kernels::staged_rare } else { kernels::staged };
+        let call = kernel(
             &self.workspace,
             Planned(Plan { piece_bytes, pieces, networked: self.geometry.networked, ..plan }),
             &output.bytes,
@@ -310,7 +311,8 @@ impl Collectives {
             output.window.as_ref().unwrap_or(&none),
             input.window.as_ref().unwrap_or(&none),
         );
-        let grid = layer::for_call(operation.name(), Grid::new(blocks, self.geometry.threads));
+        let threads = self.geometry.threads.min(call.kernel().limits.max_threads);
+        let grid = layer::for_call(operation.name(), Grid::new(blocks, threads));
         self.devcomm.launch(stream, grid.shared_bytes(kernels::STAGED_SHARED_BYTES), call)
     }
 }

@@ -130,8 +130,15 @@ impl Arithmetic {
     }
 
     #[inline(always)]
-    pub(super) fn takes_halves(self) -> bool {
+    pub(super) fn is_fp8(self) -> bool {
         self.dtype >= DType::E4m3 as u32
+    }
+
+    /// Returns whether the type is an 8-bit float or the sum is premultiplied. Only
+    /// [`staged_rare`](super::staged_rare()) reduces those.
+    #[inline(always)]
+    pub fn is_rare(self) -> bool {
+        self.premultiplies() | self.is_fp8()
     }
 
     #[inline(always)]
@@ -150,9 +157,9 @@ impl Arithmetic {
         u64::from(self.dtype <= DType::I8 as u32).wrapping_shl(self.bits.wrapping_sub(1))
     }
 
-    /// Of 8-bit floats, this takes the `upper` or the lower half of the vector.
+    /// For all types but the 8-bit floats.
     #[inline(always)]
-    pub(super) fn widen(self, Vec16(words): Vec16, upper: bool) -> Totals {
+    pub(super) fn widen(self, Vec16(words): Vec16) -> Totals {
         let mut wide = [words[0], words[1], words[2], words[3], 0, 0, 0, 0];
         if self.is(DType::Bf16) {
             for i in 0..8 {
@@ -162,15 +169,24 @@ impl Arithmetic {
             for i in 0..8 {
                 wide[i] = F16::from_bits((words[i / 2] >> (i % 2 * 16)) as u16).to_f32().to_bits();
             }
-        } else if self.takes_halves() {
-            let half = if upper { [words[2], words[3]] } else { [words[0], words[1]] };
-            for i in 0..8 {
-                let value = match self.is(DType::E4m3) {
-                    true => E4m3::unpack(half[i / 4])[i % 4],
-                    false => e5m2::widen((half[i / 4] >> (i % 4 * 8)) as u8),
-                };
-                wide[i] = value.to_bits();
-            }
+        }
+        wide
+    }
+
+    /// Of 8-bit floats, this takes the `upper` or the lower half of the vector.
+    #[inline(always)]
+    pub(super) fn widen_any(self, vector @ Vec16(words): Vec16, upper: bool) -> Totals {
+        if !self.is_fp8() {
+            return self.widen(vector);
+        }
+        let (half, mut wide) =
+            (if upper { [words[2], words[3]] } else { [words[0], words[1]] }, [0; 8]);
+        for i in 0..8 {
+            let value = match self.is(DType::E4m3) {
+                true => E4m3::unpack(half[i / 4])[i % 4],
+                false => e5m2::widen((half[i / 4] >> (i % 4 * 8)) as u8),
+            };
+            wide[i] = value.to_bits();
         }
         wide
     }
@@ -188,7 +204,7 @@ impl Arithmetic {
         } else if self.is(DType::F64) {
             each_f64(values, values, |one, _| one * f64::from_bits(factor))
         } else {
-            let factor = f32::from_bits(self.widen(Vec16([factor as u32, 0, 0, 0]), false)[0]);
+            let factor = f32::from_bits(self.widen_any(Vec16([factor as u32, 0, 0, 0]), false)[0]);
             each_f32(values, values, |one, _| one * factor)
         }
     }
@@ -209,9 +225,9 @@ impl Arithmetic {
         }
     }
 
-    /// The result, once all `ranks` are in the total. Of 8-bit floats, it is in the lower half.
+    /// The results, once all `ranks` are in the total.
     #[inline(always)]
-    pub(super) fn finish(self, mut total: Totals, ranks: u32) -> Vec16 {
+    pub(super) fn finish(self, mut total: Totals, ranks: u32) -> Totals {
         if self.op == ReduceOp::Avg as i32 {
             total = if self.is_integer() {
                 each_word(
@@ -226,6 +242,12 @@ impl Arithmetic {
                 each_f32(total, total, |sum, _| sum / ranks as f32)
             };
         }
+        total
+    }
+
+    /// Undoes [`widen`](Self::widen).
+    #[inline(always)]
+    pub(super) fn narrow(self, total: Totals) -> Vec16 {
         let mut words = [total[0], total[1], total[2], total[3]];
         let float = |i: usize| f32::from_bits(total[i]);
         if self.is(DType::Bf16) {
@@ -237,13 +259,19 @@ impl Arithmetic {
             for i in 0..4 {
                 words[i] = half(2 * i) | half(2 * i + 1) << 16;
             }
-        } else if self.takes_halves() {
-            for i in 0..2 {
-                let four = [float(4 * i), float(4 * i + 1), float(4 * i + 2), float(4 * i + 3)];
-                words[i] = if self.is(DType::E4m3) { E4m3::pack(four) } else { e5m2::pack(four) };
-            }
         }
         Vec16(words)
+    }
+
+    /// Returns half a vector of 8-bit floats.
+    #[inline(always)]
+    pub(super) fn narrow_fp8(self, total: Totals) -> [u32; 2] {
+        let (float, mut words) = (|i: usize| f32::from_bits(total[i]), [0; 2]);
+        for i in 0..2 {
+            let four = [float(4 * i), float(4 * i + 1), float(4 * i + 2), float(4 * i + 3)];
+            words[i] = if self.is(DType::E4m3) { E4m3::pack(four) } else { e5m2::pack(four) };
+        }
+        words
     }
 
     #[inline(always)]

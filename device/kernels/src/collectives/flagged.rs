@@ -13,7 +13,7 @@ struct Item {
 }
 
 /// Carries out a plan of one hop and one piece, whose size is a power of two. A plan that reduces
-/// needs a piece of shared memory for each rank.
+/// needs a piece of shared memory for each rank, and arithmetic that is not rare.
 #[kernel(max_threads = 512)]
 pub fn flagged(
     block: Block,
@@ -84,14 +84,7 @@ pub fn flagged(
 
     if plan.reduces && owns {
         for vector in block.each(used) {
-            let at = (vector as u32, width as u32);
-            let result = vectors::reduce(
-                rows,
-                at,
-                None,
-                || (plan.arithmetic, plan.senders),
-                || workspace.splits,
-            );
+            let result = vectors::reduce(&plan, rows, (vector as u32, width as u32), None);
             vectors::store(piece_of(me), vector, result);
         }
     }

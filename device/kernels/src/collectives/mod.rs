@@ -1,7 +1,8 @@
 //! Collectives, and sends and receives.
 //!
 //! A [`Plan`] says who sends what to whom, so two kernels serve every collective, type and
-//! reduction: [`flagged`] for small sizes among direct peers, and [`staged`] for the rest. Block `b`
+//! reduction: [`flagged`] for small sizes among direct peers, and [`staged`] for the rest. Only 8-bit
+//! floats and premultiplied sums take a second build of that, [`staged_rare`]. Block `b`
 //! talks only to block `b` of each other rank. Both kernels open with the same exchange of labels, so
 //! ranks that disagree on a call find out even if they chose different kernels.
 //!
@@ -22,7 +23,7 @@ pub use flagged::flagged;
 pub use label::{Disagreement, Label, MAX_COUNT, MAX_PIECES, ROOT_SHIFT};
 pub use pairs::{BATCH, Channels, SLOTS, Transfer, Transfers, transfer};
 pub use plan::{BlockState, Plan, Ranks, SPLITS_AT_ONCE, Workspace, store_splits};
-pub use staged::{STAGED_SHARED_BYTES, staged};
+pub use staged::{STAGED_SHARED_BYTES, staged, staged_rare};
 
 /// Threads in a block of each kernel.
 pub const THREADS: usize = 512;

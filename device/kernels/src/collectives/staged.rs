@@ -14,7 +14,7 @@ use super::{Plan, Workspace};
 /// The shared memory of a block of [`staged`].
 pub const STAGED_SHARED_BYTES: usize = size_of::<Job>().next_multiple_of(super::VECTOR_BYTES);
 
-/// Carries out any plan. `output_window` is the output if the plan is zero-copy. `input_window` is
+/// Carries out any plan but those of [`staged_rare`]. `output_window` is the output if the plan is zero-copy. `input_window` is
 /// the input or empty; from a window, a network can send without a copy.
 #[kernel(max_threads = 512, barriers_per_block = 1)]
 pub fn staged(
@@ -27,28 +27,46 @@ pub fn staged(
     output_window: View<u8>,
     input_window: View<u8>,
 ) -> Result<()> {
+    run::<false>(block, comm, workspace, plan, [output, input], [output_window, input_window])
+}
+
+/// Carries out a plan whose arithmetic is rare. In [`staged`], that code would slow every other reduction by a
+/// tenth. With half the threads, this kernel has the registers for it.
+#[kernel(max_threads = 256, barriers_per_block = 1)]
+pub fn staged_rare(
+    block: Block,
+    comm: DevComm,
+    workspace: Workspace,
+    plan: Plan,
+    output: Span<u8>,
+    input: Span<u8>,
+    output_window: View<u8>,
+    input_window: View<u8>,
+) -> Result<()> {
+    run::<true>(block, comm, workspace, plan, [output, input], [output_window, input_window])
+}
+
+#[inline(always)]
+fn run<const RARE: bool>(
+    block: Block,
+    comm: DevComm,
+    workspace: Workspace,
+    plan: Plan,
+    [output, input]: [Span<u8>; 2],
+    [output_window, input_window]: [View<u8>; 2],
+) -> Result<()> {
     let (world, gin) = (comm.world(), comm.gin(0)?);
     // In a kernel without the network routes, the compiler knows that this is false.
     let far = comm.direct().size() < world.size();
-    let Workspace { staging, bank_bytes, splits: factors, states, .. } = workspace;
-    let splits = if plan.uneven { factors } else { factors.slice(..0) };
+    let Workspace { staging, bank_bytes, splits, states, .. } = workspace;
+    let splits = if plan.uneven { splits } else { splits.slice(..0) };
     let banks = staging.row(block.index(), 2 * bank_bytes);
     let mut bank = next_bank(states, block).load(0) as u32 % 2;
     let barrier = comm.barrier(block, world, block.index())?;
     let slots = workspace.slots(block);
     let exchange = gin.low_latency(block, world, slots)?;
-    let job = Job {
-        plan,
-        output,
-        input,
-        output_window,
-        input_window,
-        slots,
-        banks,
-        splits,
-        factors,
-        states,
-    };
+    let job =
+        Job { plan, output, input, output_window, input_window, slots, banks, splits, states };
     let job = job.share(block);
     let steps = Steps { job, block, world, far };
     for rank in block.each(world.size()) {
@@ -65,7 +83,7 @@ pub fn staged(
         let behind = |lag| Some(step.wrapping_sub(lag)).filter(|piece| *piece < plan.pieces);
         let reduced = behind(1).filter(|_| plan.reduces);
         if let Some(piece) = reduced {
-            steps.reduce(Turn { piece, bank });
+            steps.reduce(Turn { piece, bank }, RARE.then_some(workspace.splits));
         }
         // A loop, so that the copy is compiled once.
         let mut collects = !plan.zero_copy && (plan.has_two_hops() || !plan.reduces);

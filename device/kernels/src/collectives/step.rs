@@ -4,7 +4,6 @@
 //! their addresses ahead of the kernel's loop, and run out of registers.
 
 use core::ops::Range;
-use core::ptr::read_volatile;
 
 use warpwire_device::LowLatencySlot;
 use warpwire_device::prelude::*;
@@ -28,8 +27,6 @@ pub(super) struct Job {
     pub(super) banks: View<u8>,
     /// Empty, unless the parts are uneven.
     pub(super) splits: Span<u64>,
-    /// Each rank's factor, if the sum is premultiplied.
-    pub(super) factors: Span<u64>,
     pub(super) states: Span<u64>,
 }
 
@@ -110,9 +107,10 @@ impl Steps<'_> {
     }
 
     /// Reduces a piece of this rank's part from the other bank, and makes the second hop if there is
-    /// one. For far peers it leaves the result in this rank's own slot.
+    /// one. For far peers it leaves the result in this rank's own slot. `rare` has the factors, in the kernel
+    /// for rare arithmetic.
     #[inline(always)]
-    pub(super) fn reduce(&self, turn: Turn) {
+    pub(super) fn reduce(&self, turn: Turn, rare: Option<Span<u64>>) {
         let (plan, world, me) = (&self.job.plan, self.world, self.world.me());
         let own = clip(self.job.input, self.input_piece(me, turn));
         let bank = self.slot(Turn { bank: turn.bank ^ 1, ..turn }, false, me).start
@@ -131,16 +129,12 @@ impl Steps<'_> {
         while next < count {
             let vector = next as usize;
             next += self.block.size() as u32;
-            let own_vector = Some((me.rank() as u32, vectors::load(own, vector)));
-            let stride = plan.piece_bytes / VECTOR_BYTES;
-            // SAFETY: it reads through a reference. A plain read would be hoisted out of the loops, and hold registers.
-            let factors = || unsafe { read_volatile(&raw const self.job.factors) };
-            // SAFETY: as above.
-            let call = || unsafe {
-                (read_volatile(&raw const plan.arithmetic), read_volatile(&raw const plan.senders))
+            let own_vector = (me.rank() as u32, vectors::load(own, vector));
+            let at = (vector as u32, (plan.piece_bytes / VECTOR_BYTES) as u32);
+            let result = match rare {
+                Some(factors) => vectors::reduce_rare(plan, rows, at, own_vector, factors),
+                None => vectors::reduce(plan, rows, at, Some(own_vector)),
             };
-            let result =
-                vectors::reduce(rows, (vector as u32, stride as u32), own_vector, call, factors);
             if self.far && plan.has_two_hops() {
                 vectors::store(
                     clip(self.job.banks.local(), self.slot(turn, true, me)),

@@ -5,7 +5,7 @@ use core::ops::Range;
 use bytemuck::Pod;
 use warpwire_device::prelude::*;
 
-use super::{Arithmetic, Ranks, VECTOR_BYTES};
+use super::{Plan, Ranks, VECTOR_BYTES};
 
 /// Ranks whose vectors a thread loads before it uses any.
 const IN_FLIGHT: usize = 4;
@@ -64,56 +64,71 @@ fn store_ragged(bytes: Span<u8>, mut all: u128) {
 }
 
 /// Reduces the senders' vectors in rank order. Rank `r`'s is `rows[at + r * stride]`, unless `own` has it.
-///
-/// `call` gives the plan's arithmetic and senders, and the factors. It is asked again for each use, so that they
-/// need hold no registers in between.
 #[inline(always)]
 #[expect(clippy::needless_range_loop, reason = "an iterator would put the queue in local memory")]
 pub(super) fn reduce(
+    plan: &Plan,
     rows: Span<Vec16>,
     (at, stride): (u32, u32),
     own: Option<(u32, Vec16)>,
-    call: impl Fn() -> (Arithmetic, Ranks),
-    factors: impl Fn() -> Span<u64>,
 ) -> Vec16 {
-    let (me, mut own) = own.unwrap_or((u32::MAX, Vec16::default()));
-    let mut upper = false;
-    loop {
-        let (arithmetic, Ranks { first, count }) = call();
-        let (mut rank, end, mut is_first) = (first, first + count, true);
-        let (mut queue, mut total) = ([Vec16::default(); IN_FLIGHT], [0; 8]);
-        while rank < end {
-            if is_first | rank.is_multiple_of(IN_FLIGHT as u32) {
-                for i in 0..IN_FLIGHT {
-                    let row = rank + i as u32;
-                    let index = (at + row * stride) as usize;
-                    if (row < end) & (row != me) & (index < rows.len()) {
-                        queue[i] = rows.load(index);
-                    }
+    let (first, arithmetic) = (plan.senders.first, plan.arithmetic);
+    let (me, own) = own.unwrap_or((u32::MAX, Vec16::default()));
+    let (mut rank, end) = (first, first + plan.senders.count);
+    let (mut queue, mut total) = ([Vec16::default(); IN_FLIGHT], [0; 8]);
+    while rank < end {
+        if (rank - first).is_multiple_of(IN_FLIGHT as u32) {
+            for i in 0..IN_FLIGHT {
+                let row = rank + i as u32;
+                let index = (at + row * stride) as usize;
+                if (row < end) & (row != me) & (index < rows.len()) {
+                    queue[i] = rows.load(index);
                 }
             }
-            // The queue moves up rather than being indexed, so the arithmetic is compiled only once.
-            let mut next = arithmetic.widen(if rank == me { own } else { queue[0] }, upper);
-            for i in 1..IN_FLIGHT {
-                queue[i - 1] = queue[i];
-            }
-            if arithmetic.premultiplies()
-                && let factors = factors()
-                && (rank as usize) < factors.len()
-            {
+        }
+        // The queue moves up rather than being indexed, so the arithmetic is compiled only once.
+        let next = arithmetic.widen(if rank == me { own } else { queue[0] });
+        for i in 1..IN_FLIGHT {
+            queue[i - 1] = queue[i];
+        }
+        total = if rank == first { next } else { arithmetic.fold(total, next) };
+        rank += 1;
+    }
+    arithmetic.narrow(arithmetic.finish(total, plan.senders.count))
+}
+
+/// Does the same for 8-bit floats, in two halves, and for premultiplied sums. Rank `r`'s factor is
+/// `factors[r]`.
+#[inline(always)]
+pub(super) fn reduce_rare(
+    plan: &Plan,
+    rows: Span<Vec16>,
+    (at, stride): (u32, u32),
+    (me, mut own): (u32, Vec16),
+    factors: Span<u64>,
+) -> Vec16 {
+    let (arithmetic, Ranks { first, count }, mut upper) = (plan.arithmetic, plan.senders, false);
+    loop {
+        let (mut rank, mut total) = (first, [0; 8]);
+        while rank < first + count {
+            let index = (at + rank * stride) as usize;
+            let vector = if (rank != me) & (index < rows.len()) { rows.load(index) } else { own };
+            let mut next = arithmetic.widen_any(vector, upper);
+            if arithmetic.premultiplies() && (rank as usize) < factors.len() {
                 next = arithmetic.scale(next, factors.load(rank as usize));
             }
-            total = if is_first { next } else { arithmetic.fold(total, next) };
-            (rank, is_first) = (rank + 1, false);
+            total = if rank == first { next } else { arithmetic.fold(total, next) };
+            rank += 1;
         }
-        let Vec16(words) = arithmetic.finish(total, call().1.count);
-        if !arithmetic.takes_halves() {
-            return Vec16(words);
+        let total = arithmetic.finish(total, count);
+        if !arithmetic.is_fp8() {
+            return arithmetic.narrow(total);
         }
+        let [low, high] = arithmetic.narrow_fp8(total);
         if upper {
-            return Vec16([own.0[0], own.0[1], words[0], words[1]]);
+            return Vec16([own.0[0], own.0[1], low, high]);
         }
         // The lower half of the result takes the registers that the lower half of `own` no longer needs.
-        (own.0[0], own.0[1], upper) = (words[0], words[1], true);
+        (own.0[0], own.0[1], upper) = (low, high, true);
     }
 }
