@@ -47,12 +47,12 @@ pub use warpwire_runtime::window::{Segment, Window, WindowBuilder, WindowMemory}
 use warpwire_simt::launcher::Holds;
 pub use warpwire_simt::launcher::{Arg, Call};
 
-/// For the Python package. Not part of the API.
+/// For the Python package and the C libraries. Not part of the API.
 #[doc(hidden)]
 pub mod __private {
     pub use warpwire_kernels::HAS_PTX;
 
-    pub use crate::collectives::{any_tag, standing_for};
+    pub use crate::collectives::{any_tag, is_busy, standing_for};
     pub use crate::moe::prefill::dispatch_as;
     pub use crate::moe::raw::RawPlan;
 }

@@ -3,14 +3,17 @@
 import signal
 import sys
 
-from . import _native
+from . import _native, nccl
 
 
 def main() -> int:
     """Runs the `warpwire` command with this process's arguments, and returns its exit status."""
     # Python's handler would only set a flag that the command never reads.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    return _native.main(["warpwire", *sys.argv[1:]])
+    arguments = sys.argv[1:]
+    if arguments[:1] == ["nccl"]:
+        arguments[1:1] = ["--library", nccl.library_path()]
+    return _native.main(["warpwire", *arguments])
 
 
 if __name__ == "__main__":

@@ -76,7 +76,8 @@ fn in_cycles(sources: &[(&Path, &str)]) -> BTreeMap<String, BTreeSet<String>> {
 
 #[test]
 fn no_modules_of_the_host_form_a_cycle() {
-    for folder in ["host/bootstrap/src", "host/runtime/src", "host/src", "host/cli/src"] {
+    for folder in ["", "bootstrap/", "runtime/", "cli/", "capi/", "capi/common/", "capi/nccl/"] {
+        let folder = &format!("host/{folder}src");
         let all = Vec::from_iter(files(folder));
         let sources = all.iter().map(|(path, text)| (path.strip_prefix(folder).unwrap(), &**text));
         assert_eq!(in_cycles(&Vec::from_iter(sources)), BTreeMap::new(), "in {folder}");

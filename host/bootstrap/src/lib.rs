@@ -26,6 +26,7 @@ mod rlimits;
 mod root_server;
 mod round;
 mod secret;
+mod unique_id;
 pub mod variables;
 mod wire;
 
@@ -43,6 +44,7 @@ pub use notice::warn_once;
 pub use recovery_listeners::{RecoveryListener, RecoveryListeners};
 pub use rendezvous::{Rendezvous, Threads, connect_through};
 pub use round::{Answer, Part, Payload};
+pub use unique_id::{UniqueId, join_meeting, open_meeting};
 pub use wire::{DepartureKind, Token, decode, encode, random_token};
 
 /// Names the kernel and network namespace of this process. Ranks that agree on it can reach each

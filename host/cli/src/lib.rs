@@ -3,6 +3,7 @@
 
 mod doctor;
 mod launcher;
+mod nccl;
 mod params;
 
 use std::ffi::OsString;
@@ -28,6 +29,8 @@ enum Command {
     Bench(bench::Args),
     /// Start a program as several local processes, one for each rank
     Run(launcher::Args),
+    /// Run a program that was written for NCCL on warpwire
+    Nccl(nccl::Args),
     /// Try what this machine offers, and say how to mend what does not work
     Doctor(doctor::Args),
     /// Show the settings, their values, and where those came from
@@ -50,13 +53,16 @@ fn run(args: impl Iterator<Item = OsString>) -> Result<u8> {
         Ok(cli) => cli.command,
         Err(usage) => return console::usage(&usage),
     };
-    if !matches!(command, Command::Run(_)) && matches!(warpwire::Job::from_env(), Ok(None)) {
+    if !matches!(command, Command::Run(_) | Command::Nccl(_))
+        && matches!(warpwire::Job::from_env(), Ok(None))
+    {
         ask_for_queues();
     }
     console::start_logging()?;
     match command {
         Command::Moe(args) => moe::main(&args)?,
         Command::Bench(args) => bench::main(&args)?,
+        Command::Nccl(args) => nccl::main(&args)?,
         Command::Doctor(args) => doctor::main(&args)?,
         Command::Params(args) => params::main(&args)?,
         // SAFETY: the caller guarantees that the process has no other thread, and none has been started since.

@@ -30,7 +30,11 @@ impl Deadline {
             }
             (None, _) => variable.to_owned(),
         };
-        Ok(Self { span: settings.value(&settings::TIMEOUT_MS)?.0, origin })
+        Ok(Self { span: settings::timeout_of(settings)?, origin })
+    }
+
+    pub(crate) fn with_span(&self, span: Duration) -> Self {
+        Self { span, ..self.clone() }
     }
 
     pub(crate) fn advice(&self) -> String {

@@ -12,6 +12,7 @@ use warpwire_proxy::Transport;
 use crate::collective::CollectiveCall;
 use crate::communicator::Communicator;
 use crate::devcomm::DevComm;
+use crate::hold::Released;
 use crate::queue::Grid;
 use crate::settings;
 use crate::window::Window;
@@ -19,6 +20,18 @@ use crate::window::Window;
 /// Begins a collective call on the host.
 pub fn begin<'a>(comm: &'a Communicator, name: &'static str) -> CollectiveCall<'a> {
     comm.0.control.begin(name)
+}
+
+/// Collective: waits up to `patience` for all ranks to reach the call `name`.
+pub fn await_ranks(comm: &Communicator, name: &'static str, patience: Duration) -> Result<()> {
+    let mut call = comm.0.control.begin(name);
+    call.allow(Some(comm.0.control.deadline.with_span(patience)));
+    call.all_ok(Ok(()))
+}
+
+/// Lets the rank's failed kernels exit for as long as the result lives, for a program that knows of the failure.
+pub fn release_streams(comm: &Communicator) -> impl Send + use<> {
+    Released::all(&comm.0.control)
 }
 
 /// Returns the rank's control link. It fails in a forked child.
@@ -40,6 +53,11 @@ pub fn first_direct_rank(comm: &Communicator) -> usize {
 /// Returns how much of this rank's GPU's memory all processes use, or zero on the emulator.
 pub fn gpu_bytes_in_use(comm: &Communicator) -> Result<usize> {
     comm.0.device.gpu().map_or(Ok(0), |gpu| gpu.bytes_in_use())
+}
+
+/// Returns the device memory that the resource blocks of this rank's devcomms take.
+pub fn devcomm_bytes(comm: &Communicator) -> usize {
+    comm.0.control.statuses().iter().filter_map(|status| status.device_bytes.get().copied()).sum()
 }
 
 /// Returns a key that is unique to the devcomm within the process.

@@ -289,3 +289,8 @@ impl fmt::Debug for Collectives {
         write!(f, "collectives on {:?}", self.devcomm)
     }
 }
+
+/// Returns whether a call of `collectives` is in flight, on any stream.
+pub fn is_busy(collectives: &Collectives) -> bool {
+    collectives.directions.iter().flatten().chain([&collectives.sequence]).any(Sequence::is_busy)
+}

@@ -19,7 +19,7 @@ use self::probes::Probes;
 use super::reactor::{ROOT_SERVERS, Task};
 use super::round::{self, Part};
 use super::wire::{self, DepartureKind, FromRoot, Key, ToRoot};
-use crate::{OrCannot, Result};
+use crate::{MAX_RANKS, OrCannot, Result, limits};
 
 /// How long ranks have to answer a roll call.
 const ROLL_PATIENCE: Duration = Duration::from_millis(500);
@@ -59,6 +59,11 @@ struct Root {
 /// Starts a bootstrap root on rank 0, which serves until every rank that joined has closed its link.
 pub(super) fn spawn(listener: TcpListener, size: usize, key: Key) -> Result<()> {
     ROOT_SERVERS.spawn(Root::new(listener, (0, size), key)?)
+}
+
+/// Starts a bootstrap root in any process. The first rank to join says how many there are.
+pub(super) fn spawn_for_any_size(listener: TcpListener, key: Key) -> Result<()> {
+    spawn(listener, 0, key)
 }
 
 /// Starts a bootstrap root on rank `host`, after an earlier one has ended. Only `host` and the `awaited` ranks are
@@ -120,7 +125,8 @@ impl Task for Root {
             self.announce(&FromRoot::TimedOut { missing: missing.collect() });
         }
         self.sweep();
-        (!self.joined[self.host] && self.listener.is_some()) || self.members().next().is_some()
+        let awaits_host = self.joined.get(self.host) != Some(&true) && self.listener.is_some();
+        awaits_host || self.members().next().is_some()
     }
 }
 
@@ -145,6 +151,16 @@ impl Root {
             roll: None,
             retiring: HashMap::new(),
         })
+    }
+
+    /// Takes the number of ranks from the first that joins, if it is not known yet.
+    fn learn_size(&mut self, size: usize) {
+        if self.joined.is_empty() && (1..=MAX_RANKS).contains(&size) {
+            // If they are lacking, `accept` reports it.
+            let _ = limits::make_room(size, "the links to the ranks");
+            (self.joined, self.departed) = (vec![false; size], vec![None; size]);
+            (self.ended, self.resuming) = (vec![false; size], vec![false; size]);
+        }
     }
 
     /// Publishes, and drops the connections that have closed. Each can lead to the other.
@@ -197,6 +213,7 @@ impl Root {
                     let socket = &self.connections[index].socket;
                     admission::welcome(socket, self.key, [challenge, nonce], proof)
                         .inspect_err(|cause| self.note_refusal(rank, cause))?;
+                    self.learn_size(size);
                     self.admit(index, version, rank, size)?;
                 }
                 (&Role::Member { rank }, Some(ToRoot::Round { part, timeout })) => {

@@ -49,6 +49,21 @@ pub fn gpus() -> Result<&'static [GpuInfo]> {
     found.as_deref().map_err(Clone::clone)
 }
 
+/// Returns the ordinal of the GPU whose context is current on this thread, or 0 if none is.
+pub(crate) fn current_ordinal() -> Result<usize> {
+    let all = gpus()?;
+    // SAFETY: the driver has started, and the device is asked for only if there is a context.
+    let handle = unsafe {
+        if cu_get!(cuCtxGetCurrent())?.is_null() {
+            return Ok(0);
+        }
+        cu_get!(cuCtxGetDevice())?
+    };
+    let found = all.iter().position(|gpu| gpu.handle == handle);
+    found
+        .ok_or_else(|| error!(System, "the current CUDA context is on an unknown device, {handle}"))
+}
+
 fn list(driver: (u32, u32)) -> Result<Vec<GpuInfo>> {
     // SAFETY: the driver has started, and is called with valid pointers.
     unsafe {

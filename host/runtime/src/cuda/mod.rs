@@ -16,7 +16,7 @@ pub(crate) mod streams;
 pub(crate) use capture::{Capture, Node};
 pub(crate) use cudarc::driver::sys;
 pub(crate) use event::Event;
-pub(crate) use gpu::Gpu;
+pub(crate) use gpu::{Gpu, current_ordinal};
 pub use gpu::{GpuInfo, gpus};
 pub(crate) use module::Function;
 use warpwire_bootstrap::{ErrorCode, Result, error, with_code};

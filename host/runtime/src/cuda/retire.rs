@@ -26,8 +26,15 @@ enum Work {
     Event(Handle<sys::CUevent_st>),
 }
 
+/// Work on streams that cannot be tracked.
+pub(crate) trait Watched: Send + Sync {
+    /// Returns whether some may be in flight. It must wait for no lock.
+    fn may_be_busy(&self) -> bool;
+}
+
 static RETIRED: Mutex<Vec<(&'static Gpu, Release)>> = Mutex::new(Vec::new());
 static WORK: Mutex<Vec<(&'static Gpu, Work)>> = Mutex::new(Vec::new());
+static WATCHED: Mutex<Vec<(&'static Gpu, Arc<dyn Watched>)>> = Mutex::new(Vec::new());
 /// Shared while work is being enqueued or captured; exclusive while memory is being freed.
 static GATE: RwLock<()> = RwLock::new(());
 
@@ -43,6 +50,13 @@ pub(crate) fn enqueueing() -> RwLockReadGuard<'static, ()> {
 
 pub(crate) fn track(gpu: &'static Gpu, stream: Handle<sys::CUstream_st>) {
     WORK.lock().push((gpu, Work::Stream(stream)));
+}
+
+/// Counts `work` among the GPU's, until it is idle and nothing else holds it.
+pub(crate) fn watch(gpu: &'static Gpu, work: Arc<dyn Watched>) {
+    let mut watched = WATCHED.lock();
+    watched.retain(|(_, work)| Arc::strong_count(work) > 1 || work.may_be_busy());
+    watched.push((gpu, work));
 }
 
 /// Returns how many distinct streams are tracked on `gpu`.
@@ -149,7 +163,7 @@ pub(crate) fn collect() {
         return;
     }
     let Some(_exclusive) = GATE.try_write() else { return };
-    let mut busy = false;
+    let mut busy = WATCHED.lock().iter().any(|(_, work)| work.may_be_busy());
     WORK.lock().retain(|(gpu, work)| {
         let done = !busy
             && gpu.enter().is_ok_and(|_current| match *work {
@@ -196,5 +210,6 @@ pub(crate) fn is_busy(gpu: &Gpu) -> bool {
         // SAFETY: the event lives as long as its entry.
         Work::Event(event) => unsafe { cu!(cuEventQuery(event.0)) }.is_err(),
     };
-    WORK.lock().iter().any(is_busy)
+    let tracked = WORK.lock().iter().any(is_busy);
+    tracked || WATCHED.lock().iter().any(|(on, work)| *on == gpu && work.may_be_busy())
 }

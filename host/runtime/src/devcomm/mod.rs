@@ -71,6 +71,7 @@ impl Communicator {
         let memory = Symmetric::new(rank, &mut call, source)?;
         let status =
             call.all_ok(StatusPage::new(rank.device, number, me, self.size(), deadline))?;
+        status.device_bytes.get_or_init(|| memory.own.bytes);
         let soft_nic = rank.network.as_ref().is_some_and(|network| network.route.is_soft());
         monitor::start(&status, &rank.control, Detector::new(rank, soft_nic));
         let mut header =

@@ -228,7 +228,7 @@ impl Builder {
         Ok(vec![rank(&comm).inspect_err(|error| comm.abort(&error.to_string()))?])
     }
 
-    fn config(&self) -> RankConfig {
+    pub(super) fn config(&self) -> RankConfig {
         RankConfig {
             settings: self.settings(),
             timeout_argument: self.timeout_argument.clone(),
@@ -252,4 +252,13 @@ impl Builder {
 /// Makes timeout errors advise raising `argument`, which is what a layer above, such as Python, calls the timeout.
 pub fn timeout_argument(builder: Builder, argument: &str) -> Builder {
     Builder { timeout_argument: Some(argument.to_owned()), ..builder }
+}
+
+/// Returns the GPU that CUDA's runtime would use on this thread, as `cudaGetDevice` does, or `None` if `builder`
+/// would connect on the emulator.
+pub fn current_gpu(builder: &Builder) -> Result<Option<usize>> {
+    match founding::device_kind(&builder.settings())? {
+        DeviceKind::Cpu => Ok(None),
+        DeviceKind::Cuda => crate::cuda::current_ordinal().map(Some),
+    }
 }

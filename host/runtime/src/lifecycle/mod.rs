@@ -3,7 +3,8 @@
 pub mod builder;
 mod children;
 mod founding;
-mod recovery;
+pub mod meeting;
+pub mod recovery;
 mod route_choice;
 
 pub use builder::Builder;

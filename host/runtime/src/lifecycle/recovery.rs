@@ -88,6 +88,10 @@ impl Communicator {
     /// - `Unavailable` if a recovery listener on another machine was unreachable at connect, as behind a firewall.
     /// - The [errors of connecting](crate::lifecycle::Builder#errors), if four attempts fail.
     pub fn shrink(&self, without: &[usize]) -> Result<Self> {
+        self.shrink_within(without, self.timeout())
+    }
+
+    fn shrink_within(&self, without: &[usize], timeout: Duration) -> Result<Self> {
         self.0.control.link.refuse_child()?;
         let (me, size, lineage) = (self.rank(), self.size(), &self.0.lineage);
         let Roster { recovery_listeners, candidates } = &lineage.roster;
@@ -107,11 +111,7 @@ impl Communicator {
             attempt += 1;
             let named = without.iter().map(|&rank| candidates[rank]).collect();
             let interrupted = || lineage.aborts.load(Ordering::Relaxed) != aborts;
-            let (members, link) = match recovery_listeners.agree(
-                named,
-                self.timeout(),
-                interrupted,
-            )? {
+            let (members, link) = match recovery_listeners.agree(named, timeout, interrupted)? {
                 Outcome::Agreed(members, link) => (members, link),
                 Outcome::LeftOut => {
                     let message = format!("the other ranks have shrunk without rank {me}");
@@ -126,7 +126,7 @@ impl Communicator {
                         "`shrink` on rank {me} heard nothing from {} in {:?}, and too few are left \
                          to rule out a broken network; name those that are gone for good; {}",
                         name_ranks(&Vec::from_iter(silent.iter().filter_map(rank_of))),
-                        self.timeout(),
+                        timeout,
                         self.0.control.deadline.advice()
                     ));
                 }
@@ -147,4 +147,13 @@ impl Communicator {
             }
         }
     }
+}
+
+/// Shrinks as [`Communicator::shrink`] does, but awaits silent ranks for `patience`.
+pub fn shrink_within(
+    comm: &Communicator,
+    without: &[usize],
+    patience: Duration,
+) -> Result<Communicator> {
+    comm.shrink_within(without, patience)
 }

@@ -1,5 +1,6 @@
 //! Memory that kernels can reach, on a GPU or on the emulator.
 
+mod allocation;
 pub(crate) mod borrowed;
 mod buffer;
 mod cuda;
@@ -13,6 +14,7 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
+pub use allocation::Allocation;
 pub use buffer::Buffer;
 pub(crate) use mapping::{Mapping, Physical, Shape};
 pub(crate) use residency::Residency;

@@ -21,9 +21,18 @@ use crate::queue::{Grid, Resources};
 pub(crate) struct CudaQueue {
     pub(crate) gpu: &'static Gpu,
     pub(crate) handle: Handle<sys::CUstream_st>,
-    borrowed: bool,
+    tenure: Tenure,
     /// What [`keep`](crate::stream::mark::keep) holds, oldest first.
     pub(crate) kept: RefCell<VecDeque<(Event, Box<dyn Any + Send>)>>,
+}
+
+/// Whose the stream is.
+enum Tenure {
+    Own,
+    /// The caller's, which outlives the queue.
+    Borrowed,
+    /// The caller's, for [one call](crate::stream::lent).
+    Lent,
 }
 
 /// Unlike the driver's other objects, a graph is for one thread at a time.
@@ -31,12 +40,16 @@ pub(crate) struct Executable(&'static Gpu, Mutex<Handle<sys::CUgraphExec_st>>);
 
 impl CudaQueue {
     pub(crate) fn new(gpu: &'static Gpu) -> Result<Self> {
-        Ok(Self { gpu, handle: gpu.take_stream()?, borrowed: false, kept: RefCell::default() })
+        Ok(Self { gpu, handle: gpu.take_stream()?, tenure: Tenure::Own, kept: RefCell::default() })
     }
 
     pub(crate) fn borrowed(gpu: &'static Gpu, stream: sys::CUstream) -> Self {
         retire::track(gpu, Handle(stream));
-        Self { gpu, handle: Handle(stream), borrowed: true, kept: RefCell::default() }
+        Self { gpu, handle: Handle(stream), tenure: Tenure::Borrowed, kept: RefCell::default() }
+    }
+
+    pub(crate) fn lent(gpu: &'static Gpu, stream: sys::CUstream) -> Self {
+        Self { gpu, handle: Handle(stream), tenure: Tenure::Lent, kept: RefCell::default() }
     }
 
     /// Enqueues work. If that is being captured, by us or by the caller, the graph gets `holds`.
@@ -215,10 +228,14 @@ impl CudaQueue {
 
 impl Drop for CudaQueue {
     fn drop(&mut self) {
-        if !self.borrowed {
-            self.gpu.return_stream(self.handle);
-        } else if let Err(cause) = retire::untrack(self.gpu, self.handle) {
-            tracing::warn!(%cause, "cannot follow the work left on a stream");
+        match self.tenure {
+            Tenure::Own => self.gpu.return_stream(self.handle),
+            Tenure::Borrowed => {
+                if let Err(cause) = retire::untrack(self.gpu, self.handle) {
+                    tracing::warn!(%cause, "cannot follow the work left on a stream");
+                }
+            }
+            Tenure::Lent => return,
         }
         let kept = self.kept.take();
         if !kept.is_empty() {

@@ -287,3 +287,9 @@ impl fmt::Debug for Rma {
         write!(f, "Rma on {:?}", self.devcomm)
     }
 }
+
+/// Returns whether a call of `rma` is in flight, on any stream.
+pub fn is_busy(rma: &Rma) -> bool {
+    let waits = Vec::from_iter(rma.waits.lock().values().cloned());
+    waits.iter().chain([&rma.sequence]).any(Sequence::is_busy)
+}

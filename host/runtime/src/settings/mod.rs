@@ -224,6 +224,11 @@ impl fmt::Debug for Settings {
     }
 }
 
+/// Returns the value of `WARPWIRE_TIMEOUT_MS` in `settings`.
+pub fn timeout_of(settings: &Settings) -> Result<std::time::Duration> {
+    Ok(settings.value(&TIMEOUT_MS)?.0)
+}
+
 fn find(name: &str) -> Result<&'static Declaration> {
     ALL.iter().copied().find(|declaration| declaration.name == name).ok_or_else(|| {
         let upper = name.to_uppercase();

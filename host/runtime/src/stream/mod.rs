@@ -1,5 +1,6 @@
 //! Streams and graphs, on a GPU or on the emulator.
 
+pub mod lent;
 pub mod mark;
 mod sequence;
 mod windows;
@@ -362,6 +363,9 @@ impl Stream {
 /// over.
 impl Drop for Stream {
     fn drop(&mut self) {
+        if self.is_lent() {
+            return;
+        }
         let links = self.used.get_mut().iter().map(|devcomm| &devcomm.comm.0.control.link);
         let leases: Vec<_> = links.filter_map(|link| link.lease()).collect();
         if leases.is_empty() {

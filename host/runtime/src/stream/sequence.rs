@@ -6,7 +6,7 @@
 
 use std::ops::DerefMut;
 use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver};
+use std::sync::mpsc::{self, Receiver, TryRecvError};
 
 use parking_lot::Mutex;
 use warpwire_bootstrap::{Result, ensure};
@@ -15,7 +15,7 @@ use warpwire_task::fork::Process;
 use super::Stream;
 use crate::communicator::Communicator;
 use crate::control::parting::Replays;
-use crate::cuda::{Capture, Event, Node};
+use crate::cuda::{Capture, Event, Node, retire};
 use crate::device::Device;
 use crate::queue::{Queue, cpu, cuda};
 
@@ -41,6 +41,8 @@ struct Last {
     event: Option<Event>,
     /// The caller's latest captures. If there are any, the last call may have been in a replay.
     captures: Vec<Captured>,
+    /// Whether the event stands in for streams that were only lent.
+    watched: bool,
 }
 
 /// The last call in one of the caller's captures.
@@ -85,6 +87,12 @@ impl Sequence {
         match &stream.queue {
             Queue::Cpu(queue) => emulate(&mut lasts, (stream.id, queue), enqueue),
             Queue::Cuda(queue) => {
+                if stream.is_lent() {
+                    sequences
+                        .iter()
+                        .zip(&mut lasts)
+                        .for_each(|(one, last)| one.lend(last, stream, queue));
+                }
                 let holds = || Vec::from_iter(sequences.iter().copied().cloned());
                 queue.enqueue(holds, |capture| match capture {
                     None => launch(&mut lasts, (stream.id, queue), enqueue),
@@ -94,6 +102,30 @@ impl Sequence {
                 })
             }
         }
+    }
+
+    /// Prepares a call on a lent stream. Until it is over, no memory is freed and the rank does not leave.
+    fn lend(&self, last: &mut Last, stream: &Stream, queue: &cuda::CudaQueue) {
+        // The handle may be that of another stream than last time.
+        last.stream = None;
+        if !std::mem::replace(&mut last.watched, true) {
+            retire::watch(queue.gpu, self.last.clone());
+            stream.outlast(self);
+        }
+    }
+
+    /// Returns whether a call has been enqueued or replayed, and is not over.
+    pub fn is_busy(&self) -> bool {
+        let last = self.last.lock();
+        let emulated =
+            last.end.as_ref().is_some_and(|end| end.try_recv() == Err(TryRecvError::Empty));
+        emulated || last.event.as_ref().is_some_and(Event::is_ahead)
+    }
+}
+
+impl retire::Watched for Mutex<Last> {
+    fn may_be_busy(&self) -> bool {
+        self.try_lock().is_none_or(|last| last.event.as_ref().is_some_and(Event::is_ahead))
     }
 }
 
@@ -122,17 +154,20 @@ impl Stream {
         true
     }
 
-    /// Runs `capture`, and keeps the rank from leaving while the events of `sequences` show a replay in flight.
+    /// Keeps the rank from leaving while the event of `sequence` shows a call in flight.
+    fn outlast(&self, sequence: &Sequence) {
+        if let Some(control) = self.owner.upgrade() {
+            control.graphs.add(Arc::<Mutex<Last>>::downgrade(&sequence.last), &control.link);
+        }
+    }
+
+    /// Runs `capture`, whose replays the rank must outlast.
     fn in_callers_graph(
         &self,
         sequences: &[&Sequence],
         capture: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
-        if let Some(control) = self.owner.upgrade() {
-            for sequence in sequences {
-                control.graphs.add(Arc::<Mutex<Last>>::downgrade(&sequence.last), &control.link);
-            }
-        }
+        sequences.iter().for_each(|sequence| self.outlast(sequence));
         self.sequenced.set(true);
         let outcome = capture();
         self.sequenced.set(false);

@@ -1,0 +1,100 @@
+//! Finding each other by an id that one process makes and hands to all ranks, as NCCL's programs do.
+//!
+//! That process need not be rank 0, or a rank at all. So it runs a bootstrap root that only introduces the ranks,
+//! and they then make their own on rank 0.
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::wire::{self, Key, Token};
+use super::{Link, job, root_server, secret};
+use crate::{OrCannot, Result, check_place, error, reword, variables};
+
+/// The address and the secret of a meeting of ranks, like `ncclUniqueId`. It serves for one communicator.
+pub type UniqueId = [u8; 128];
+
+const MAGIC: [u8; 8] = *b"warpwire";
+/// As many as fit if they are IPv6.
+const MOST_ADDRESSES: usize = 5;
+/// The maker of an id is listening already, so this does not depend on how late a rank may be.
+const DIALLING: Duration = Duration::from_secs(30);
+
+#[derive(Serialize, Deserialize)]
+struct Contents {
+    magic: [u8; 8],
+    secret: Token,
+    port: u16,
+    addresses: Vec<IpAddr>,
+}
+
+impl Contents {
+    /// The id travels through the caller's channel, which others may be able to read. `WARPWIRE_JOB_KEY` does not.
+    fn key(&self) -> String {
+        secret::mix(
+            &self.secret,
+            variables::variable(variables::JOB_KEY).unwrap_or_default().as_bytes(),
+        )
+    }
+}
+
+/// Starts to listen for ranks at this machine's `addresses`, the best first, and returns the id that leads there.
+pub fn open_meeting(addresses: &[IpAddr]) -> Result<UniqueId> {
+    let best = SocketAddr::new(addresses.first().copied().unwrap_or(Ipv4Addr::LOCALHOST.into()), 0);
+    let alike = addresses.iter().copied().filter(|address| address.is_ipv4() == best.is_ipv4());
+    let addresses = Vec::from_iter(alike.take(MOST_ADDRESSES));
+    let place = if addresses.len() > 1 { job::everywhere(best) } else { best };
+    let (listener, port) = listen(place)?;
+    let contents = Contents { magic: MAGIC, secret: wire::random_token()?, port, addresses };
+    root_server::spawn_for_any_size(listener, Key::new(contents.key().as_bytes()))?;
+    let (mut id, bytes) = ([0; 128], wire::encode(&contents));
+    id[..bytes.len()].copy_from_slice(&bytes);
+    Ok(id)
+}
+
+/// Joins the meeting that `id` leads to. The link's rounds complete when all `size` ranks have come.
+pub fn join_meeting(id: &UniqueId, rank: usize, size: usize) -> Result<Link> {
+    check_place(rank, size)?;
+    let contents = wire::decode(id).ok().filter(|contents: &Contents| contents.magic == MAGIC);
+    let contents = contents.ok_or_else(|| {
+        error!(
+            Invalid,
+            "the unique id was not made by warpwire; every process of a job must run on it"
+        )
+    })?;
+    let places = contents.addresses.iter().map(|&address| SocketAddr::new(address, contents.port));
+    Link::join_now(&Vec::from_iter(places), (rank, size), contents.key().as_bytes(), DIALLING)
+        .map_err(|cause| {
+            reword(cause, |cause| {
+                let cause = cause.replace("rank 0", "the maker of the unique id");
+                format!("{cause} (an id serves for one communicator)")
+            })
+        })
+}
+
+fn listen(place: SocketAddr) -> Result<(TcpListener, u16)> {
+    let listener = super::bind(place).cannot(format_args!("listen at {}", place.ip()))?;
+    let port = listener.local_addr().cannot("read the listener's address")?.port();
+    Ok((listener, port))
+}
+
+impl Link {
+    /// On rank 0 of a meeting: opens the listener of the ranks' own bootstrap root, and returns it with the address
+    /// that the others pass to [`locate_root`](Self::locate_root).
+    pub fn open_root(&self, one_machine: bool) -> Result<(TcpListener, SocketAddr)> {
+        let own = SocketAddr::new(
+            if one_machine { Ipv4Addr::LOCALHOST.into() } else { self.ends.0.ip() },
+            0,
+        );
+        let hidden = own.ip().is_loopback() && !one_machine;
+        let (listener, port) = listen(if hidden { job::everywhere(own) } else { own })?;
+        Ok((listener, SocketAddr::new(own.ip(), port)))
+    }
+
+    /// Among several machines, a loopback address stands for the machine that holds the meeting.
+    pub fn locate_root(&self, given: SocketAddr, one_machine: bool) -> SocketAddr {
+        let hidden = given.ip().is_loopback() && !one_machine;
+        if hidden { SocketAddr::new(self.ends.1.ip(), given.port()) } else { given }
+    }
+}

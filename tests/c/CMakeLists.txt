@@ -1,0 +1,5 @@
+cmake_minimum_required(VERSION 3.20)
+project(api C)
+find_package(warpwire 0.1 REQUIRED)
+add_executable(api api.c)
+target_link_libraries(api warpwire::warpwire)
