@@ -104,7 +104,11 @@ fn the_proxy_and_the_bootstrap_do_not_open_cuda() {
 
 #[test]
 fn the_librarys_kernels_use_the_public_device_api() {
-    // The one exception only words a timeout in `Rma`'s terms.
-    let found = uses("device/kernels/src", &["::__", ".__"]);
-    assert_eq!(found, ["device/kernels/src/rma.rs: .__"]);
+    // The exceptions only show a call to the inspector, and word a timeout in `Rma`'s terms.
+    let mut found = uses("device/kernels/src", &["::__", ".__"]);
+    found.sort();
+    assert_eq!(
+        found,
+        ["device/kernels/src/collectives/inspect.rs: .__", "device/kernels/src/rma.rs: .__"]
+    );
 }

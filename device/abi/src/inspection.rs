@@ -10,6 +10,12 @@ pub enum OpKind {
     Get,
     /// A signal, alone or on a put.
     Signal,
+    /// A call of the library's collectives. In place of a line, its [`Deed`] has the number of the call's name.
+    Collective,
+    /// A send, likewise.
+    Send,
+    /// A receive, likewise.
+    Recv,
     /// A wait for room in a queue.
     Stall,
     /// A wait for a signal.
@@ -26,10 +32,28 @@ pub enum OpKind {
 
 impl OpKind {
     /// Every kind, in the order of their numbers.
-    pub const ALL: [Self; 9] = {
+    pub const ALL: [Self; 12] = {
         use OpKind::*;
-        [Put, Get, Signal, Stall, WaitSignal, WaitCounter, Flush, Barrier, Poll]
+        [
+            Put,
+            Get,
+            Signal,
+            Collective,
+            Send,
+            Recv,
+            Stall,
+            WaitSignal,
+            WaitCounter,
+            Flush,
+            Barrier,
+            Poll,
+        ]
     };
+
+    /// Whether it is a call of the host's, and not something that a kernel did.
+    pub fn is_call(self) -> bool {
+        (Self::Collective..=Self::Recv).contains(&self)
+    }
 }
 
 /// An [`OpKind`], its flags and its source line in one word, which is mostly a constant.

@@ -26,6 +26,17 @@ impl DevComm {
     pub(crate) fn is_inspected(self) -> bool {
         self.header.inspection != 0
     }
+
+    /// Records the host's call that this launch belongs to: a collective, a send or a receive, by `which`. Not part
+    /// of the API.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn __note_call(self, which: u32, peer: u32, bytes: u64, began_ns: u64) {
+        if self.is_inspected() {
+            let Deed(first) = Deed::new(OpKind::Collective, self.header.call as u32);
+            note(Deed(first + which.min(2)), 0, peer, bytes, began_ns);
+        }
+    }
 }
 
 impl TraceSpan {

@@ -45,6 +45,11 @@ pub fn check_present(comm: &Communicator, ranks: &[usize]) -> Result<()> {
     gone.map_or(Ok(()), |who| Err(error!(PeerFailed, "{}", comm.0.control.describe(&who))))
 }
 
+/// Returns whether the inspector is on for this rank.
+pub fn is_inspected(comm: &Communicator) -> bool {
+    comm.0.inspector.is_some()
+}
+
 /// Returns the lowest rank whose memory this one maps.
 pub fn first_direct_rank(comm: &Communicator) -> usize {
     comm.0.topology.direct[0]

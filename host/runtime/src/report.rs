@@ -37,6 +37,11 @@ pub(crate) fn number_call(name: &'static str) -> u32 {
     ) as u32
 }
 
+/// Undoes [`number_call`].
+pub(crate) fn call_name(number: u32) -> Option<&'static str> {
+    CALLS.read().get((number as usize).checked_sub(1)?).copied()
+}
+
 /// A fault record in words.
 struct Account {
     kind: ErrorKind,
@@ -65,8 +70,7 @@ impl Account {
         };
         let file = String::from_utf8_lossy(record.file.bytes());
         let place = if file.is_empty() { String::new() } else { format!(" at {file}:{line}") };
-        let call =
-            record.call.checked_sub(1).and_then(|index| CALLS.read().get(index as usize).copied());
+        let call = call_name(record.call);
         event += &call.map_or(place.clone(), |call| format!(" in `{call}`"));
         let source = call.map(|_| place);
         let mut detail = String::new();

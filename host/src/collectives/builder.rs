@@ -155,8 +155,12 @@ impl CollectivesBuilder {
             window.slice(start..start + sizes[index])
         };
         let states = comm.buffer::<BlockState>(blocks.max(kernels::BATCH * fifos));
-        let own = states.and_then(|states| Ok((states.cast()?, comm.buffer(2 * (ranks + 1))?)));
-        let (states, splits) = layer::begin(comm, "Collectives::new").all_ok(own)?;
+        let own = states.and_then(|states| {
+            let begin_times =
+                layer::is_inspected(comm).then(|| comm.buffer(1 + 2 * ranks)).transpose()?;
+            Ok((states.cast()?, comm.buffer(2 * (ranks + 1))?, begin_times))
+        });
+        let (states, splits, begin_times) = layer::begin(comm, "Collectives::new").all_ok(own)?;
         let channels = Channels {
             slots: part(1)?,
             labels: part(3)?.cast()?,
@@ -170,7 +174,16 @@ impl CollectivesBuilder {
         let new = || Sequence::new(comm);
         let (sequence, directions) = (new(), (0..ranks).map(|_| [new(), new()]).collect());
         let algorithm = self.algorithm;
-        Ok(Collectives { devcomm, geometry, algorithm, workspace, channels, sequence, directions })
+        Ok(Collectives {
+            devcomm,
+            geometry,
+            algorithm,
+            workspace,
+            channels,
+            sequence,
+            directions,
+            begin_times,
+        })
     }
 
     /// Checks the options, and says how many blocks this rank can run.

@@ -40,6 +40,11 @@ impl Request {
         Self { operation, output: output.into(), input: input.into(), op: ReduceOp::Sum, root: 0 }
     }
 
+    /// The operation, and the size of its longer operand.
+    fn summary(&self) -> (Operation, usize) {
+        (self.operation, self.output.bytes.len().max(self.input.bytes.len()))
+    }
+
     /// The element type, read from the operand that every rank must give.
     fn elements(&self) -> Elements {
         if self.operation == Operation::Scatter {
@@ -161,7 +166,7 @@ impl Request {
 
 impl Collectives {
     pub(super) fn run(&self, stream: &Stream, mut request: Request) -> Result<()> {
-        self.in_order(stream, request.operation, || {
+        self.in_order(stream, request.summary(), || {
             let mut plan = request.outline(self.devcomm.comm().rank(), self.geometry.ranks)?;
             self.compare_unlisted_type(stream, &request, &plan)?;
             self.exchange_factors(stream, &request)?;
@@ -208,7 +213,7 @@ impl Collectives {
         mut request: Request,
         [output_splits, input_splits]: [&[usize]; 2],
     ) -> Result<()> {
-        self.in_order(stream, request.operation, || {
+        self.in_order(stream, request.summary(), || {
             let (me, geometry) = (self.devcomm.comm().rank(), &self.geometry);
             let (ranks, dtype) = (geometry.ranks, request.input.dtype);
             let mut offsets = Vec::with_capacity(2 * (ranks + 1));

@@ -4,6 +4,7 @@ mod builder;
 mod call;
 mod choice;
 mod factor;
+mod inspect;
 mod launch;
 mod operand;
 mod pairs;
@@ -24,8 +25,9 @@ use warpwire_runtime::stream::Sequence;
 
 use self::builder::{Channels, Geometry, Workspace};
 use self::call::Operation;
+use self::inspect::Seen;
 use self::launch::Request;
-use crate::{Communicator, DevComm, Result, Stream};
+use crate::{Buffer, Communicator, DevComm, Result, Stream};
 
 /// Runs NCCL's collectives among all ranks of a communicator, and sends and receives between any two.
 ///
@@ -61,6 +63,8 @@ pub struct Collectives {
     sequence: Sequence,
     /// For each peer, the sequence of receives and that of sends.
     directions: Vec<[Sequence; 2]>,
+    /// With the inspector on: for each sequence, when its latest call began.
+    begin_times: Option<Buffer<u64>>,
 }
 
 impl Collectives {
@@ -267,10 +271,13 @@ impl Collectives {
     fn in_order(
         &self,
         stream: &Stream,
-        operation: Operation,
+        (operation, bytes): (Operation, usize),
         launch: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
-        self.or_abort(operation, || self.sequence.run(stream, launch))
+        let seen = std::iter::once_with(|| Seen { name: operation.name(), direction: None, bytes });
+        self.or_abort(operation, || {
+            self.sequence.run(stream, || self.inspected(stream, seen, launch))
+        })
     }
 
     /// Runs `launch`, and aborts if that fails, since the peers' kernels would otherwise wait for this rank's.

@@ -9,6 +9,7 @@ use warpwire_runtime::layer;
 use warpwire_runtime::stream::Sequence;
 
 use super::call::{Elements, Operation, TagForm};
+use super::inspect::Seen;
 use super::{Collectives, Operand, ReduceOp};
 use crate::{Arg, Grid, Holds, Result, Stream};
 
@@ -113,7 +114,13 @@ impl Collectives {
             let firsts = rounds.iter().filter(|((repeat, _), _)| *repeat == 0);
             let direction = |one: &Transfer| &self.directions[one.peer][usize::from(one.sends)];
             let mut directions = Vec::from_iter(firsts.map(|(_, one)| direction(one)));
-            Sequence::run_in_all(&mut directions, stream, || self.launch_rounds(stream, &rounds))
+            let seen = transfers.iter().map(|&Transfer { ref data, peer, sends, .. }| Seen {
+                name: if sends { "send" } else { "recv" },
+                direction: Some((sends, peer)),
+                bytes: data.bytes.len(),
+            });
+            let launch = || self.inspected(stream, seen, || self.launch_rounds(stream, &rounds));
+            Sequence::run_in_all(&mut directions, stream, launch)
         })
     }
 

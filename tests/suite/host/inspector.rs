@@ -5,7 +5,9 @@ use std::path::Path;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use serde_json::{Value, json};
-use warpwire::{Builder, Communicator, ErrorKind, Grid, Requirements, Result};
+use warpwire::{
+    Builder, Collectives, Communicator, ErrorKind, Grid, Requirements, Result, Transfer,
+};
 use warpwire_suite::teams::WORLD;
 use warpwire_suite::{barriers, queues};
 
@@ -43,6 +45,42 @@ fn trace(folder: &Path, rank: usize, phase: &str) -> (Value, Vec<Value>) {
     let events = all["traceEvents"].as_array().unwrap().iter().filter(|one| one["ph"] == phase);
     let events = events.cloned().collect();
     (all, events)
+}
+
+#[test]
+fn collectives_and_messages_show_with_their_bytes_in_graphs_too() {
+    Setup::any_route().only(&[Route::Direct, Route::Tcp]).each(2, |_, setup| {
+        let folder = tempfile::tempdir().unwrap();
+        setup.with(|job| writing(job, folder.path())).run(2, |rank| {
+            let (all, stream) = (Collectives::new(rank)?, &rank.stream);
+            let (part, whole) = (rank.buffer::<f32>(10)?, rank.buffer::<f32>(20)?);
+            let graph = stream.capture(|| all.all_gather(stream, &whole, &part))?;
+            (0..2).try_for_each(|_| stream.replay(&graph))?;
+            all.batch(
+                stream,
+                &[
+                    Transfer::send(&part, rank.next()),
+                    Transfer::recv(&whole.slice(..10)?, rank.next()),
+                ],
+            )?;
+            stream.synchronize()
+        });
+        let text = metrics(folder.path(), 0);
+        for (labels, calls, bytes) in
+            [("kind=collective", 2, 160), ("peer=1 kind=send", 1, 40), ("peer=1 kind=recv", 1, 40)]
+        {
+            let found =
+                ["calls_total", "call_bytes_total"].map(|name| sum(&text, name, labels) as u32);
+            assert_eq!(found, [calls, bytes], "{labels}");
+        }
+        let slices =
+            trace(folder.path(), 0, "X").1.into_iter().filter(|one| one["args"]["line"].is_null());
+        let slices = Vec::from_iter(slices.map(|one| json!([one["name"], one["args"]["bytes"]])));
+        assert_eq!(
+            json!(slices),
+            json!([["all_gather", 80], ["all_gather", 80], ["send", 40], ["recv", 40]])
+        );
+    });
 }
 
 #[test]

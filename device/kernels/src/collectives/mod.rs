@@ -11,6 +11,7 @@
 mod arithmetic;
 mod e5m2;
 mod flagged;
+mod inspect;
 mod label;
 mod pairs;
 mod plan;
@@ -20,6 +21,7 @@ mod vectors;
 
 pub use arithmetic::{Arithmetic, DType, ReduceOp};
 pub use flagged::flagged;
+pub use inspect::{mark, mark_call};
 pub use label::{Disagreement, Label, MAX_COUNT, MAX_PIECES, ROOT_SHIFT};
 pub use pairs::{BATCH, Channels, SLOTS, Transfer, Transfers, transfer};
 pub use plan::{BlockState, Plan, Ranks, SPLITS_AT_ONCE, Workspace, store_splits};

@@ -17,7 +17,7 @@ const FAMILIES: &[(&str, &str, Sampler)] = &[
     ("operations_total", "Puts, gets and signals that kernels have made.", |rank| {
         counted(
             rank,
-            |kind_of_op| kind_of_op < OpKind::Stall,
+            |kind_of_op| kind_of_op <= OpKind::Signal,
             |op_counters| op_counters.count as f64,
         )
     }),
@@ -27,6 +27,12 @@ const FAMILIES: &[(&str, &str, Sampler)] = &[
             |kind_of_op| kind_of_op < OpKind::Signal,
             |op_counters| op_counters.amount as f64,
         )
+    }),
+    ("calls_total", "Collectives, sends and receives that have ended.", |rank| {
+        counted(rank, OpKind::is_call, |op_counters| op_counters.count as f64)
+    }),
+    ("call_bytes_total", "Bytes of those calls.", |rank| {
+        counted(rank, OpKind::is_call, |op_counters| op_counters.amount as f64)
     }),
     ("stalls_total", "Times that an operation found its queue full.", |rank| {
         counted(

@@ -9,6 +9,7 @@ use serde_json::json;
 use warpwire_abi::{Deed, Event, OpKind};
 
 use super::snapshot::{self, Snapshot};
+use crate::report;
 
 /// Times count from midnight UTC: viewers keep them as floats, and files of one day can be merged.
 const DAY_NS: u64 = 86_400_000_000_000;
@@ -27,7 +28,8 @@ struct Slice<'a> {
 #[derive(Serialize)]
 struct Arguments<'a> {
     context: u16,
-    line: u32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    line: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     peer: Option<u16>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -72,14 +74,24 @@ pub(super) fn write(out: &mut dyn Write, ranks: &[Arc<Snapshot>]) -> io::Result<
             let Event { began_ns, ended_ns, block, thread, deed, .. } = event;
             let Some(&kind_of_op) = OpKind::ALL.get(deed.kind_of_op() as usize) else { continue };
             let fresh = tracks.len() + 1;
-            let tid = *tracks.entry((pid, comm, devcomm, block, thread)).or_insert(fresh);
+            // Calls in different directions overlap, so each has a track of its own.
+            let calls = kind_of_op.is_call().then_some((kind_of_op as u32, event.peer));
+            let tid = *tracks.entry((pid, comm, devcomm, block, thread, calls)).or_insert(fresh);
             if tid == fresh {
-                let name = format!("{comm} devcomm {devcomm}, block {block}, thread {thread}");
+                let track = match kind_of_op {
+                    OpKind::Collective => "collectives".to_owned(),
+                    OpKind::Send => format!("sends to rank {}", event.peer),
+                    OpKind::Recv => format!("receives from rank {}", event.peer),
+                    _ => format!("block {block}, thread {thread}"),
+                };
+                let name = format!("{comm} devcomm {devcomm}, {track}");
                 let args = json!({ "name": name });
                 list.push(&json!({ "ph": "M", "name": "thread_name", "pid": pid, "tid": tid, "args": args }))?;
             }
             let (ts, dur) = (micros(began_ns - base), micros(ended_ns.saturating_sub(began_ns)));
-            let (name, args) = (snapshot::name(kind_of_op), arguments(rank, kind_of_op, event));
+            let call = report::call_name(deed.line()).filter(|_| kind_of_op.is_call());
+            let (name, args) =
+                (call.unwrap_or(snapshot::name(kind_of_op)), arguments(rank, kind_of_op, event));
             list.push(&Slice { ph: "X", name, pid, tid, ts, dur, args })?;
         }
         for why in &rank.failures {
@@ -98,10 +110,10 @@ fn arguments(rank: &Snapshot, kind_of_op: OpKind, event: Event) -> Arguments<'_>
     let route = rank.routes.get(usize::from(peer)).map(String::as_str);
     Arguments {
         context,
-        line: deed.line(),
+        line: (!kind_of_op.is_call()).then_some(deed.line()),
         peer: route.map(|_| peer),
         route,
-        bytes: (kind_of_op < OpKind::Signal).then_some(detail),
+        bytes: (kind_of_op < OpKind::Signal || kind_of_op.is_call()).then_some(detail),
         index: matches!(kind_of_op, OpKind::WaitSignal | OpKind::WaitCounter | OpKind::Barrier)
             .then_some(detail),
         signal: deed.has(Deed::SIGNALS),
