@@ -1,4 +1,6 @@
 /* Making and ending NCCL's communicators, failures, and what is refused. */
+#include <sys/stat.h>
+
 #include "nccl_support.h"
 
 static ncclConfig_t non_blocking(void) {
@@ -100,8 +102,10 @@ static void ranks_that_disagree_on_the_size_are_told(void) {
     meet();
 }
 
-static void a_job_key_keeps_out_whoever_has_only_the_id(void) {
-    setenv("WARPWIRE_JOB_KEY", rank ? "another" : "the job's", 1);
+static void the_id_alone_admits_nobody(void) {
+    char home[4096];
+    snprintf(home, sizeof(home), "%s/stranger", getenv("HOME"));
+    if (rank) CHECK(!mkdir(home, 0700) && !setenv("HOME", home, 1));
     ncclUniqueId id = id_from(0);
     ncclComm_t comm;
     if (rank) REFUSED(ncclInvalidUsage, "different job keys", ncclCommInitRank(&comm, 2, id, rank));
@@ -289,7 +293,7 @@ int main(int argc, char **argv) {
         {"nothing_blocks_if_asked", 2, nothing_blocks_if_asked},
         {"an_abort_ends_connecting", 2, an_abort_ends_connecting},
         {"ranks_that_disagree_on_the_size_are_told", 2, ranks_that_disagree_on_the_size_are_told},
-        {"a_job_key_keeps_out_whoever_has_only_the_id", 2, a_job_key_keeps_out_whoever_has_only_the_id},
+        {"the_id_alone_admits_nobody", 2, the_id_alone_admits_nobody},
         {"shrink_and_grow_leave_the_parent_working", 3, shrink_and_grow_leave_the_parent_working},
         {"a_dead_rank_is_named_and_shrunk_away", 3, a_dead_rank_is_named_and_shrunk_away},
         {"a_watchdog_aborts_a_wait", 2, a_watchdog_aborts_a_wait},

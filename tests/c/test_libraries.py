@@ -42,6 +42,12 @@ def exported(library):
     }
 
 
+@pytest.fixture(autouse=True)
+def own_key_file(monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
+    monkeypatch.delenv("WARPWIRE_JOB_KEY", raising=False)
+
+
 @pytest.fixture(scope="module")
 def programs(tmp_path_factory):
     """They are linked against NVIDIA's library if that has all their symbols, as a user's are."""
@@ -82,7 +88,9 @@ def on_warpwire(*command, **variables):
 def test_nccl(programs, program, scenario, route):
     log = on_warpwire(programs / program, scenario, NCCL_DEBUG="INFO", **ROUTES[route]).stderr
     assert "stands in for NCCL" in log
-    for ranks, routes in re.findall(r"connected rank \d+ of (\d+) .*routes=(.*)", log):
+    connected = re.findall(r"connected rank \d+ of (\d+) .*routes=(.*)", log)
+    assert connected or program == "nccl_lifecycle"
+    for ranks, routes in connected:
         assert ("tcp" in routes) == (route == "tcp" and ranks != "1")
 
 
@@ -146,3 +154,17 @@ def test_the_log_goes_where_nccl_would_write_it(programs, tmp_path):
     done = on_warpwire(programs / "nccl_calls", "suspend_and_resume", **variables)
     assert len(done.stderr.splitlines()) == 2
     assert ["connected rank" in log.read_text() for log in tmp_path.iterdir()] == [True, True]
+
+
+def test_the_manuals_program_runs_under_the_launcher(tmp_path):
+    page = (HERE.parents[1] / "docs/c.md").read_text()
+    (tmp_path / "sum.c").write_text(page.split("```c\n")[1].split("```")[0])
+    library = [
+        f"-I{PACKAGE}/include",
+        f"-L{PACKAGE}/lib",
+        "-lwarpwire",
+        f"-Wl,-rpath,{PACKAGE}/lib",
+    ]
+    run("cc", *WARNINGS, tmp_path / "sum.c", *library, "-o", tmp_path / "sum")
+    printed = run(PACKAGE / "bin/warpwire", "run", "-n", "3", "--", tmp_path / "sum").stdout
+    assert printed == "there are 3 ranks\n" * 3

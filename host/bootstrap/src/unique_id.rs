@@ -8,11 +8,12 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::secret::{self, Secret};
 use super::wire::{self, Key, Token};
-use super::{Link, job, root_server, secret};
-use crate::{OrCannot, Result, check_place, error, reword, variables};
+use super::{Link, job, root_server};
+use crate::{OrCannot, Result, check_place, error, reword};
 
-/// The address and the secret of a meeting of ranks, like `ncclUniqueId`. It serves for one communicator.
+/// The address and the nonce of a meeting of ranks, like `ncclUniqueId`. It serves for one communicator.
 pub type UniqueId = [u8; 128];
 
 const MAGIC: [u8; 8] = *b"warpwire";
@@ -24,18 +25,15 @@ const DIALLING: Duration = Duration::from_secs(30);
 #[derive(Serialize, Deserialize)]
 struct Contents {
     magic: [u8; 8],
-    secret: Token,
+    nonce: Token,
     port: u16,
     addresses: Vec<IpAddr>,
 }
 
 impl Contents {
-    /// The id travels through the caller's channel, which others may be able to read. `WARPWIRE_JOB_KEY` does not.
-    fn key(&self) -> String {
-        secret::mix(
-            &self.secret,
-            variables::variable(variables::JOB_KEY).unwrap_or_default().as_bytes(),
-        )
+    /// Others may be able to read the id, as in PyTorch's store, so it admits nobody without the user's secret.
+    fn key(&self) -> Result<String> {
+        Ok(secret::mix(Secret::of_user()?.text.as_bytes(), &self.nonce))
     }
 }
 
@@ -46,8 +44,8 @@ pub fn open_meeting(addresses: &[IpAddr]) -> Result<UniqueId> {
     let addresses = Vec::from_iter(alike.take(MOST_ADDRESSES));
     let place = if addresses.len() > 1 { job::everywhere(best) } else { best };
     let (listener, port) = listen(place)?;
-    let contents = Contents { magic: MAGIC, secret: wire::random_token()?, port, addresses };
-    root_server::spawn_for_any_size(listener, Key::new(contents.key().as_bytes()))?;
+    let contents = Contents { magic: MAGIC, nonce: wire::random_token()?, port, addresses };
+    root_server::spawn_for_any_size(listener, Key::new(contents.key()?.as_bytes()))?;
     let (mut id, bytes) = ([0; 128], wire::encode(&contents));
     id[..bytes.len()].copy_from_slice(&bytes);
     Ok(id)
@@ -64,7 +62,7 @@ pub fn join_meeting(id: &UniqueId, rank: usize, size: usize) -> Result<Link> {
         )
     })?;
     let places = contents.addresses.iter().map(|&address| SocketAddr::new(address, contents.port));
-    Link::join_now(&Vec::from_iter(places), (rank, size), contents.key().as_bytes(), DIALLING)
+    Link::join_now(&Vec::from_iter(places), (rank, size), contents.key()?.as_bytes(), DIALLING)
         .map_err(|cause| {
             reword(cause, |cause| {
                 let cause = cause.replace("rank 0", "the maker of the unique id");

@@ -59,7 +59,7 @@ typedef struct warpwire_stream_t warpwire_stream_t;
 // Memory that peers can put to and get from, like ncclWindow_t.
 typedef struct warpwire_window_t warpwire_window_t;
 
-// The address and the secret that ranks meet by, like ncclUniqueId. It serves for one communicator.
+// Where ranks meet, like ncclUniqueId. It serves for one communicator.
 typedef struct warpwire_id_t {
     uint8_t bytes[128];
 } warpwire_id_t;
@@ -195,7 +195,7 @@ const char *warpwire_last_error(void);
 // Returns the library's version, such as "0.1.0".
 const char *warpwire_version(void);
 
-// Makes an id, like ncclGetUniqueId. Pass its bytes to all ranks by a private channel. This process must live
+// Makes an id, like ncclGetUniqueId. Pass its bytes to all ranks. This process must live
 // until they have connected, and need not be one of them.
 enum warpwire_status_t warpwire_id_create(struct warpwire_id_t *id, const struct warpwire_options_t *options);
 

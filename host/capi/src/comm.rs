@@ -21,7 +21,7 @@ pub struct warpwire_comm_t {
     pub(crate) symmetric: Symmetric,
 }
 
-/// The address and the secret that ranks meet by, like ncclUniqueId. It serves for one communicator.
+/// Where ranks meet, like ncclUniqueId. It serves for one communicator.
 #[repr(C)]
 pub struct warpwire_id_t {
     pub bytes: [u8; 128],
@@ -61,7 +61,7 @@ unsafe fn builder(options: *const warpwire_options_t) -> Result<Builder> {
         .map_or(Ok(builder.clone()), |&gpu| Ok(builder.gpu(below("gpu", gpu, usize::MAX)?)))
 }
 
-/// Makes an id, like ncclGetUniqueId. Pass its bytes to all ranks by a private channel. This process must live
+/// Makes an id, like ncclGetUniqueId. Pass its bytes to all ranks. This process must live
 /// until they have connected, and need not be one of them.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn warpwire_id_create(
