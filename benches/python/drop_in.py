@@ -5,11 +5,8 @@ same models by DDP, FSDP2 and a 1F1B pipeline, and times the host's part of a sm
 """
 
 import json
-import os
 import statistics
-import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from datetime import timedelta
@@ -17,14 +14,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from nccl_jobs import DIRECT, SOCKETS, job
 from targets import Row, report
 from torch import Tensor, nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
 RANKS, STEPS, WIDTH = 2, 5, 512
-SOCKETS = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_NET": "Socket", "NCCL_P2P_DISABLE": "1"}
-DROP_IN = [sys.executable, "-m", "warpwire", "nccl", "--"]
 
 
 def layers(seed: int) -> nn.Sequential:
@@ -105,32 +101,11 @@ def one_rank(path: str, rank: int) -> dict[str, Any]:
     return results
 
 
-def job(launcher: list[str], settings: dict[str, str]) -> Any:
-    """Returns the last rank's results, and checks which library has served it."""
-    with tempfile.TemporaryDirectory() as folder:
-        ranks = [
-            subprocess.Popen(
-                [*launcher, sys.executable, __file__, f"{folder}/store", str(rank)],
-                # Ranks that seem to NCCL to be on different hosts may share a GPU.
-                env=os.environ | settings | {"NCCL_HOSTID": f"host-{rank}"},
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                text=True,
-            )
-            for rank in range(RANKS)
-        ]
-        outputs = [rank.communicate() for rank in ranks]
-    for rank, (_, log) in zip(ranks, outputs, strict=True):
-        assert rank.returncode == 0, log
-        assert ("stands in for NCCL" in log) == bool(launcher), log
-    return json.loads(outputs[-1][0].splitlines()[-1])
-
-
 def main() -> int:
-    nccl = job([], SOCKETS)
+    nccl = job(__file__, RANKS, SOCKETS, drop_in=False)
     rows = [Row("NCCL, host time, us", nccl["us"]), Row("NCCL, GPU memory, MiB", nccl["MiB"])]
-    for route, settings in ("direct", {"NCCL_SOCKET_IFNAME": "lo"}), ("TCP", SOCKETS):
-        ours = job(DROP_IN, settings)
+    for route, settings in ("direct", DIRECT), ("TCP", SOCKETS):
+        ours = job(__file__, RANKS, settings, drop_in=True)
         rows += [
             Row(f"{route}, host time, us", ours["us"]),
             Row(f"{route}, host time, over NCCL's", ours["us"] / nccl["us"], most=0.9),
