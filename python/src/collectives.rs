@@ -1,11 +1,14 @@
 //! Collectives, and sends and receives.
 
+use std::time::Duration;
+
 use pyo3::prelude::*;
 use warpwire::__private::{any_tag, standing_for};
-use warpwire::{Communicator, DType, Operand, ReduceOp, Transfer};
+use warpwire::{Algorithm, Communicator, DType, Operand, ReduceOp, Transfer};
 
 use crate::comm::Comm;
 use crate::error::{InvalidError, OrRaise, unsigned};
+use crate::factor::Given;
 use crate::memory::Place;
 use crate::stream::Stream;
 use crate::waiting::{Owned, collective};
@@ -19,6 +22,8 @@ fn number(name: &str) -> Option<DType> {
         "float32" => DType::F32,
         "float16" => DType::F16,
         "bfloat16" => DType::Bf16,
+        "float8_e4m3fn" => DType::E4m3,
+        "float8_e5m2" => DType::E5m2,
         "int64" => DType::I64,
         "int32" => DType::I32,
         "int16" => DType::I16,
@@ -50,9 +55,24 @@ fn reduction(name: &str) -> PyResult<ReduceOp> {
         "min" => ReduceOp::Min,
         "max" => ReduceOp::Max,
         "product" => ReduceOp::Product,
+        "and" => ReduceOp::BitAnd,
+        "or" => ReduceOp::BitOr,
+        "xor" => ReduceOp::BitXor,
         _ => {
-            let known = "it can be sum, avg, min, max or product";
+            let known = "it can be sum, avg, min, max, product, and, or, or xor";
             return Err(InvalidError::new_err(format!("op is {name:?}; {known}")));
+        }
+    })
+}
+
+fn algorithm_called(name: &str) -> PyResult<Algorithm> {
+    Ok(match name {
+        "low_latency" => Algorithm::LowLatency,
+        "one_hop" => Algorithm::OneHop,
+        "two_hops" => Algorithm::TwoHops,
+        _ => {
+            let known = "it can be low_latency, one_hop or two_hops";
+            return Err(InvalidError::new_err(format!("algorithm is {name:?}; {known}")));
         }
     })
 }
@@ -81,14 +101,18 @@ impl Collectives {
         comm: &Comm,
         #[pyo3(from_py_with = unsigned)] sms: Option<usize>,
         #[pyo3(from_py_with = unsigned)] staging_bytes: Option<usize>,
+        algorithm: Option<&str>,
     ) -> PyResult<Self> {
+        let algorithm = algorithm.map(algorithm_called).transpose()?;
         let builder = sms.into_iter().fold(warpwire::Collectives::builder(), |one, n| one.sms(n));
         let builder = staging_bytes.into_iter().fold(builder, |one, n| one.staging_bytes(n));
+        let builder = algorithm.into_iter().fold(builder, |one, it| one.algorithm(it));
         let built = collective(py, &comm.0, || builder.build(&comm.0))?;
         Ok(Self((comm.0.clone(), built).into()))
     }
 
     /// Enqueues the collective called `name`, which ignores the options that it does not have.
+    #[pyo3(signature = (stream, name, places, options, factor = None))]
     fn run(
         &self,
         py: Python<'_>,
@@ -96,6 +120,7 @@ impl Collectives {
         name: &str,
         places: (Place, Place),
         #[pyo3(from_py_with = unsigned)] options: (Elements, String, usize),
+        factor: Option<Given>,
     ) -> PyResult<()> {
         let (dtype, op, root) = (options.0.number()?, reduction(&options.1)?, options.2);
         stream.enqueue(py, |stream| {
@@ -103,6 +128,10 @@ impl Collectives {
                 self.operand(&places.0, dtype, &options.0)?,
                 self.operand(&places.1, dtype, &options.0)?,
             );
+            let input = match factor {
+                Some(factor) => input.times(factor.as_factor(&self.0.0, dtype)?),
+                None => input,
+            };
             let all = &self.0.1;
             match name {
                 "all_reduce" => all.all_reduce(stream, output, input, op),
@@ -153,6 +182,10 @@ impl Collectives {
                 });
             self.0.1.batch(stream, &all.collect::<warpwire::Result<Vec<_>>>()?)
         })
+    }
+
+    fn set_timeout(&self, milliseconds: u64) -> PyResult<()> {
+        self.0.1.set_timeout(Duration::from_millis(milliseconds)).or_raise()
     }
 
     fn check(&self, py: Python<'_>) -> PyResult<()> {

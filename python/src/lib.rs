@@ -8,6 +8,7 @@ mod comm;
 mod connect;
 mod dlpack;
 mod error;
+mod factor;
 mod kernels;
 mod memory;
 mod moe;

@@ -121,6 +121,29 @@ def test_a_stream_keeps_its_arrays_until_it_has_run():
         assert alive() is None
 
 
+def reductions_of(comm):
+    run, me, xp = comm.collectives(algorithm="two_hops"), comm.rank, library()
+    results = []
+    for op in "and", "or", "xor":
+        run.all_reduce(bits := xp.full(1, 3 << me, "uint8"), bits, op)
+        results.append(bits)
+    for dtype, factor in ("int8", -me), ("float16", 0.5 + me), ("float64", xp.full(1, 0.25 + me)):
+        run.all_reduce(total := xp.zeros(1, dtype), xp.full(1, 4, dtype), factor=factor)
+        results.append(total)
+    comm.synchronize()
+    with pytest.raises(InvalidError, match="algorithm is"):
+        comm.collectives(algorithm="ring")
+    with pytest.raises(InvalidError, match="a deadline is above zero"):
+        run.set_timeout(0)
+    with pytest.raises(InvalidError, match="the factor is 128, which is no int8"):
+        run.all_reduce(small := xp.zeros(1, "int8"), small, factor=128)
+    return [one.item() for one in results]
+
+
+def test_bitwise_and_premultiplied_reductions():
+    assert processes(2, on_comm(reductions_of)) == [[2, 7, 5, -4, 8, 6]] * 2
+
+
 def collectives_of(comm):
     run, me, xp = comm.collectives(), comm.rank, library()
     window = comm.window("sums", 5, "int32")

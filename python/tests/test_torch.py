@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
-from support import DEVICE, ROOT, kill, noise, on_group, processes, python, same
+from support import DEVICE, PATIENCE, ROOT, kill, noise, on_group, processes, python, same
 from torch.distributed import ReduceOp
 
 from warpwire import DeadlineError, InvalidError, MismatchError, PeerFailedError
@@ -198,8 +198,9 @@ def beyond_gloo(rank, size):
         work.wait()
     same(torch.cat(coming), torch.cat(long[2 - 2 * rank :][:2]))
 
-    with pytest.raises(NotImplementedError, match="recv from any source"):
-        dist.recv(mine)
+    if DEVICE == "cuda":
+        with pytest.raises(NotImplementedError, match="recv from any source"):
+            dist.recv(mine)
     dist.barrier()
 
 
@@ -250,12 +251,17 @@ def test_fsdp():
 
 
 def beside_gloo(rank, size):
-    # Only gloo has this reduction.
     dist.all_reduce(bits := torch.tensor([1 + 2 * rank]), ReduceOp.BXOR)
     dist.all_gather_into_tensor(both := torch.zeros(2), torch.tensor([rank + 1.0]))
     dist.all_gather_object(ranks := [None] * size, rank)
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1, bias=False))
     model(torch.tensor([2.0 * rank])).backward()
+    dist.all_reduce(sparse := torch.ones(1).to_sparse())
+    assert sparse.to_dense().item() == 2
+    dist.group.WORLD.monitored_barrier(datetime.timedelta(seconds=PATIENCE))
+    dist.all_reduce(torch.ones(1), group=dist.new_group())
+    assert dist.group.WORLD._get_sequence_number_for_group() == 0
+    assert isinstance(dist.group.WORLD._get_backend(torch.device("cpu")), dist.ProcessGroupGloo)
     dist.all_reduce(ours := ones(1))
     dist.barrier()
     return bits.item(), both.tolist(), ranks, model.module.weight.grad.item(), ours.item()
@@ -264,6 +270,16 @@ def beside_gloo(rank, size):
 @pytest.mark.parametrize("backend", ["cpu:gloo,cuda:warpwire", "cuda:warpwire,cpu:gloo"])
 def test_another_backend_keeps_the_device_that_it_is_named_for(backend):
     assert processes(2, on_group(beside_gloo, backend)) == [(2, [1, 2], [0, 1], 1, 2)] * 2
+
+
+def only_one_device(rank, size):
+    with pytest.raises(InvalidError, match="is on cpu; in this group warpwire serves cuda"):
+        dist.all_reduce(torch.ones(1))
+    dist.barrier()
+
+
+def test_a_device_that_the_backend_string_leaves_out_is_refused():
+    processes(2, on_group(only_one_device, "cuda:warpwire"))
 
 
 def subgroups(rank, size):
@@ -301,10 +317,15 @@ MISTAKES = {
         MismatchError,
         "the element type",
     ),
-    "tag": (
-        lambda rank: dist.recv(ones(1), 0, tag=1) if rank else dist.send(ones(1), 1, tag=2),
+    "message": (
+        lambda rank: dist.recv(ones(2), 0) if rank else dist.send(ones(1), 1),
         MismatchError,
-        "tag",
+        "disagree on the size",
+    ),
+    "peer": (
+        lambda rank: dist.group.WORLD.send([ones(1)], 2, 0) if rank else dist.recv(ones(1), 1),
+        InvalidError,
+        "the peer is 2",
     ),
     "output": (
         lambda rank: dist.all_gather_into_tensor(ones(4 + rank), ones(2)),
@@ -318,8 +339,8 @@ MISTAKES = {
     ),
     "reduction": (
         lambda rank: dist.all_reduce(ones(2), ReduceOp.BXOR if rank else ReduceOp.SUM),
-        NotImplementedError,
-        "does not have ReduceOp.BXOR",
+        InvalidError,
+        "cannot be reduced with ReduceOp.BXOR",
     ),
     "wrapper": (
         lambda rank: dist.all_reduce(
@@ -334,6 +355,12 @@ MISTAKES = {
         "the tensor is on meta",
     ),
 }
+if DEVICE == "cuda":
+    MISTAKES["tag"] = (
+        lambda rank: dist.recv(ones(1), 0, tag=1) if rank else dist.send(ones(1), 1, tag=2),
+        MismatchError,
+        "tag",
+    )
 
 
 def mistakes(rank, size):
@@ -350,6 +377,56 @@ def mistakes(rank, size):
 
 def test_a_mistake_is_named_on_every_rank_and_a_new_group_works():
     processes(2, on_group(mistakes))
+
+
+def refused_alike(rank, size):
+    flat = ones(6)
+    refusals = {
+        "ReduceOp.BOR": lambda: dist.all_reduce(ones(2), ReduceOp.BOR),
+        "ReduceOp.AVG": lambda: dist.all_reduce(ones(2, dtype=torch.bool), ReduceOp.AVG),
+        "is no int32": lambda: dist.all_reduce(
+            ones(2, dtype=torch.int32), dist._make_nccl_premul_sum(0.5)
+        ),
+        "has 5 elements": lambda: dist.all_gather_into_tensor(ones(5), ones(2)),
+        "overlaps": lambda: dist.all_gather_into_tensor(flat[:4], flat[1:3]),
+        "the root is 2": lambda: dist.broadcast(ones(1), group_src=2),
+        "input_splits": lambda: dist.all_to_all_single(ones(2), ones(2), [1, 1], [1, 2]),
+        "is on meta": lambda: dist.all_reduce(ones(2).to("meta")),
+    }
+    store = dist.group.WORLD.get_group_store()
+    for words, call in refusals.items():
+        before = dist.all_reduce(early := ones(1), async_op=True)
+        # A refusal does not wait for the peers.
+        if rank == 1:
+            store.wait([words])
+        for _ in range(2):
+            with pytest.raises(InvalidError, match=words):
+                call()
+        store.set(words, "")
+        dist.all_reduce(later := ones(2))
+        before.wait()
+        assert (early.tolist(), later.tolist()) == ([2], [2, 2])
+
+
+@pytest.mark.parametrize("hosts", [None, 2])
+def test_a_refusal_on_all_ranks_leaves_the_group_usable(hosts):
+    processes(2, on_group(refused_alike, pg_options={"hosts": hosts}))
+
+
+def refused_by_one(rank, size):
+    """Rank 1 goes on to a call that would match the one that it has refused."""
+    dist.all_reduce(ones(1))
+    dist.barrier()
+    if rank == 1:
+        with pytest.raises(InvalidError, match="BAND"):
+            dist.all_reduce(ones(2), ReduceOp.BAND)
+    with pytest.raises(InvalidError if rank else PeerFailedError, match="BAND"):  # noqa: PT012
+        dist.all_reduce(ones(2))
+        dist.barrier()
+
+
+def test_the_call_after_a_refusal_is_not_taken_for_the_refused_one():
+    processes(2, on_group(refused_by_one))
 
 
 def dies_in_training(rank, size):
@@ -401,6 +478,28 @@ def test_the_groups_timeout():
     processes(2, on_group(late))
 
 
+def shortened(rank, size):
+    group = dist.new_group()
+    dist.all_reduce(ones(1), group=group)
+    dist.barrier(group)
+    with pytest.raises(InvalidError, match="a deadline is above zero"):
+        group.set_timeout(datetime.timedelta(0))
+    dist.barrier()
+    group.set_timeout(datetime.timedelta(seconds=0.5))
+    if rank == 0:
+        with pytest.raises(DeadlineError, match=r"timed out after (0\.5|500)"):
+            dist.all_reduce(torch.ones(1), group=group)
+    dist.barrier()
+    if rank == 1:
+        with pytest.raises(PeerFailedError, match="timed out"):  # noqa: PT012
+            for _ in range(2):
+                dist.all_reduce(torch.ones(1), group=group)
+
+
+def test_a_timeout_can_be_changed():
+    processes(2, on_group(shortened))
+
+
 def test_the_interpreter_exits_cleanly_without_destroy_process_group(tmp_path):
     code = f"""
         import os, torch, torch.distributed as dist
@@ -429,6 +528,38 @@ def test_a_torch_that_would_hang_is_refused():
         import warpwire.torch
     """)
     assert "needs PyTorch 2.7 or later, and this is 2.6.0+cu124" in child.communicate()[1]
+
+
+def reuses_memory(rank, size):
+    """An earlier call holds up the one whose input is freed, and the same size is allocated."""
+    count = 1 << 18
+    dist.all_gather_into_tensor(output := ones(2 * count), ones(count))
+    torch.full((count,), 7.0, device=DEVICE)
+    for waits in True, False:
+        output.zero_()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(100_000_000)
+            first = dist.all_reduce(ones(1), async_op=True)
+        address = (source := ones(count)).data_ptr()
+        work = dist.all_gather_into_tensor(output, source, async_op=True)
+        del source
+        if not waits:
+            del work
+        other = torch.full((count,), 7.0, device=DEVICE)
+        if waits:
+            assert other.data_ptr() != address
+            held = torch.cuda.memory_allocated()
+            work.wait()
+            assert torch.cuda.memory_allocated() < held
+        first.wait()
+        dist.barrier()
+        assert output.eq(1).all()
+
+
+@pytest.mark.skipif(DEVICE != "cuda", reason="needs WARPWIRE_DEVICE=cuda")
+def test_a_calls_memory_is_not_reused_before_it_is_over():
+    processes(2, on_group(reuses_memory))
 
 
 def streams_and_graphs(rank, size):

@@ -1,26 +1,55 @@
 """Collectives, and sends and receives."""
 
+import math
+import numbers
 import operator
 from collections.abc import Iterable, Sequence
+from datetime import timedelta
 from typing import Any, Literal, TypeAlias
 
 from . import _native
 from ._call import Call
-from ._dtypes import DTYPES
+from ._dtypes import DTYPES, INTEGERS, NUMBERS
 from ._errors import InvalidError
 from ._operands import Operand
 from ._resource import DevCommResource
+from ._settings import milliseconds
 
-Op: TypeAlias = Literal["sum", "avg", "min", "max", "product"]
+Op: TypeAlias = Literal["sum", "avg", "min", "max", "product", "and", "or", "xor"]
+Algorithm: TypeAlias = Literal["low_latency", "one_hop", "two_hops"]
 
-NUMBERS = {name for name, dtype in DTYPES.items() if dtype.rust and dtype.rust != "E4m3"}
 NOTHING = (0, 0)
 BYTES = ("uint8", "uint8")
 
 
-def wire_dtype(operand: Operand) -> tuple[str, str]:
-    """Returns the type that the kernels move its elements as, and the type that ranks compare."""
-    return operand.dtype if operand.dtype in NUMBERS else "uint8", operand.dtype
+def wire_dtype(dtype: str) -> tuple[str, str]:
+    """Returns the type that the kernels move a `dtype` as, and the type that ranks compare."""
+    return dtype if dtype in NUMBERS else "uint8", dtype
+
+
+def checked_splits(
+    name: str, given: Sequence[int] | None, shape: Sequence[int], ranks: int
+) -> list[int]:
+    """Returns how many rows of the array called `name` are for each rank; by default, as many."""
+    rows = shape[0] if shape else 1
+    splits = [rows // ranks] * ranks if given is None else list(given)
+    if len(splits) != ranks or min(splits) < 0 or sum(splits) != rows:
+        raise InvalidError(
+            f"{name}_splits is {given}, and should divide the {rows} rows of {name} "
+            f"among {ranks} ranks"
+        )
+    return splits
+
+
+def factor_by_value(factor: Any, dtype: str) -> float:
+    """Returns a number as a factor for elements of `dtype`: an `int` if those are integers."""
+    if dtype not in INTEGERS:
+        return float(factor)
+    values = 1 << 8 * DTYPES[dtype].size
+    least = -values // 2 if DTYPES[dtype].kind == "i" else 0
+    if not least <= factor < least + values or factor != int(factor):
+        raise InvalidError(f"the factor is {factor}, which is no {dtype}")
+    return int(factor)
 
 
 class Collectives(DevCommResource[_native.Collectives]):
@@ -37,36 +66,47 @@ class Collectives(DevCommResource[_native.Collectives]):
     `AbortedError` after an abort. The next synchronisation, `check` or call raises that.
     """
 
-    def all_reduce(self, output: Any, input: Any, op: Op = "sum", *, stream: object = None) -> None:
+    def all_reduce(
+        self, output: Any, input: Any, op: Op = "sum", *, factor: Any = None, stream: object = None
+    ) -> None:
         """Reduces every rank's `input` into `output` on every rank, like `ncclAllReduce`.
 
-        All ranks get the same bits.
+        All ranks get the same bits. With a `factor`, a sum multiplies this rank's input by that
+        first, like `ncclRedOpCreatePreMulSum`. It is a number, which is rounded to the input's
+        type, or an array of one element of that type, which is read when the call runs. All ranks
+        give a factor, or none does.
 
-        Raises `InvalidError` if `op` is unknown or the type cannot be reduced.
+        Raises `InvalidError` if `op` is unknown, or it or `factor` does not suit the type.
         """
-        self._run("all_reduce", output, input, stream, op=op)
+        self._run("all_reduce", output, input, stream, op=op, factor=factor)
 
     def reduce(
-        self, output: Any, input: Any, root: int, op: Op = "sum", *, stream: object = None
+        self,
+        output: Any,
+        input: Any,
+        root: int,
+        op: Op = "sum",
+        *,
+        factor: Any = None,
+        stream: object = None,
     ) -> None:
         """Reduces every rank's `input` into `output` on `root`, like `ncclReduce`.
 
         The other ranks' `output` is ignored, and can be `None`.
 
-        Raises `InvalidError` if `root` is out of range, `op` is unknown or the type cannot be
-        reduced.
+        Raises as `all_reduce` does, and `InvalidError` if `root` is out of range.
         """
-        self._run("reduce", output, input, stream, op=op, root=root)
+        self._run("reduce", output, input, stream, op=op, root=root, factor=factor)
 
     def reduce_scatter(
-        self, output: Any, input: Any, op: Op = "sum", *, stream: object = None
+        self, output: Any, input: Any, op: Op = "sum", *, factor: Any = None, stream: object = None
     ) -> None:
         """Reduces part `r` of every `input` into `output` on rank `r`, like `ncclReduceScatter`.
 
-        Raises `InvalidError` unless `input` has R parts of `output`'s size, `op` is known and the
-        type can be reduced.
+        Raises as `all_reduce` does, and `InvalidError` unless `input` has R parts of `output`'s
+        size.
         """
-        self._run("reduce_scatter", output, input, stream, op=op)
+        self._run("reduce_scatter", output, input, stream, op=op, factor=factor)
 
     def all_gather(self, output: Any, input: Any, *, stream: object = None) -> None:
         """Copies rank `r`'s `input` into part `r` of every `output`, like `ncclAllGather`.
@@ -103,7 +143,7 @@ class Collectives(DevCommResource[_native.Collectives]):
         with Call(self._comm, stream, self.abort) as call:
             call.add_to_ledger()
             operand = (call.reads if root == self._comm.rank else call.writes)("data", data)
-            ready, options = call.stream(), (wire_dtype(operand), "sum", root)
+            ready, options = call.stream(), (wire_dtype(operand.dtype), "sum", root)
             self._raw.run(ready, "broadcast", (operand.place, operand.place), options)
 
     def all_to_all(
@@ -131,11 +171,13 @@ class Collectives(DevCommResource[_native.Collectives]):
             to, source = call.writes("output", output), call.reads("input", input)
             to.expect(source.dtype)
             splits = [
-                self._splits("output_splits", output_splits, to),
-                self._splits("input_splits", input_splits, source),
+                self._splits("output", output_splits, to),
+                self._splits("input", input_splits, source),
             ]
             ready = call.stream()
-            self._raw.all_to_all_uneven(ready, (to.place, source.place), wire_dtype(source), splits)
+            self._raw.all_to_all_uneven(
+                ready, (to.place, source.place), wire_dtype(source.dtype), splits
+            )
 
     def barrier(self, *, stream: object = None) -> None:
         """Blocks the stream until every rank's stream has come this far.
@@ -184,6 +226,13 @@ class Collectives(DevCommResource[_native.Collectives]):
         transfers = [(False, data, peer, tag) for data, peer in receives]
         self._transfer(transfers + [(True, data, peer, tag) for data, peer in sends], stream)
 
+    def set_timeout(self, timeout: float | timedelta) -> None:
+        """Sets the deadline of each wait in this rank's later calls. NCCL has no equivalent.
+
+        Raises `InvalidError` unless it is above zero, and at most a year or infinite.
+        """
+        self._raw.set_timeout(milliseconds(timeout))
+
     def _transfer(
         self, transfers: Sequence[tuple[bool, Any, int, int]], stream: object = None
     ) -> None:
@@ -199,7 +248,7 @@ class Collectives(DevCommResource[_native.Collectives]):
             ]
             ready = call.stream()
             listed = [
-                (sends, one.place, wire_dtype(one), peer, str(operator.index(tag)))
+                (sends, one.place, wire_dtype(one.dtype), peer, str(operator.index(tag)))
                 for (sends, _, peer, tag), one in zip(transfers, operands, strict=True)
             ]
             self._raw.batch(ready, listed)
@@ -213,6 +262,7 @@ class Collectives(DevCommResource[_native.Collectives]):
         op: str | None = None,
         root: int = 0,
         reduced_as: str | None = None,
+        factor: Any = None,
     ) -> None:
         """Enqueues a collective. `reduced_as` is the type to reduce in, if not the array's own."""
         with Call(self._comm, stream, self.abort) as call:
@@ -225,18 +275,19 @@ class Collectives(DevCommResource[_native.Collectives]):
             assert either
             if to and source:
                 to.expect(source.dtype)
+            own = either.dtype
+            dtype = wire_dtype(own) if op is None else (reduced_as or own, own)
+            array = None
+            if isinstance(factor, numbers.Real):
+                factor = factor_by_value(factor, dtype[0])
+            elif factor is not None:
+                (array := call.reads("factor", factor)).expect(dtype[0])
             ready = call.stream()
             places = (to.place if to else NOTHING, source.place if source else NOTHING)
-            dtype = wire_dtype(either) if op is None else (reduced_as or either.dtype, either.dtype)
-            self._raw.run(ready, name, places, (dtype, op or "sum", root))
+            options = dtype, op or "sum", root
+            self._raw.run(ready, name, places, options, array.place if array else factor)
 
     def _splits(self, name: str, given: Sequence[int] | None, operand: Operand) -> list[int]:
-        ranks, rows = self._comm.size, operand.shape[0] if operand.shape else 1
-        splits = [rows // ranks] * ranks if given is None else list(given)
-        if len(splits) != ranks or min(splits) < 0 or sum(splits) != rows:
-            raise InvalidError(
-                f"{name} is {given}, and should divide the {rows} rows of {operand.name} "
-                f"among {ranks} ranks"
-            )
-        width = operand.size // max(rows, 1) * (1 if operand.dtype in NUMBERS else operand.itemsize)
+        splits = checked_splits(name, given, operand.shape, self._comm.size)
+        width = math.prod(operand.shape[1:]) * (1 if operand.dtype in NUMBERS else operand.itemsize)
         return [count * width for count in splits]

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import _dtypes, _fork, _native
 from ._call import Call
-from ._collectives import Collectives
+from ._collectives import Algorithm, Collectives
 from ._errors import Error, InvalidError, MismatchError, describe
 from ._exit import abort_on_uncaught, leave_at_exit, notice_exit
 from ._kernels import DevComm, Kernel
@@ -230,18 +230,23 @@ class Communicator:
         return Rma(self, _native.Rma(self._raw, signals, sms, None))
 
     def collectives(
-        self, *, sms: int | None = None, staging_bytes: int | None = None
+        self,
+        *,
+        sms: int | None = None,
+        staging_bytes: int | None = None,
+        algorithm: Algorithm | None = None,
     ) -> Collectives:
         """Collective: creates a `Collectives`, whose calls run on at most `sms` SMs.
 
-        `staging_bytes` is the size of the window that their data passes through. NCCL needs no such
-        object: its collectives take the communicator.
+        `staging_bytes` is the size of the window that their data passes through. `algorithm`
+        serves every call that it can, in place of the fastest. NCCL needs no such object: its
+        collectives take the communicator.
 
-        Raises `InvalidError` if `sms` or `staging_bytes` is out of range, and `SystemCallError` if
-        the memory cannot be allocated.
+        Raises `InvalidError` if `sms` or `staging_bytes` is out of range or `algorithm` is unknown,
+        and `SystemCallError` if the memory cannot be allocated.
         """
-        self._agree("collectives", sms=sms, staging_bytes=staging_bytes)
-        return Collectives(self, _native.Collectives(self._raw, sms, staging_bytes))
+        self._agree("collectives", sms=sms, staging_bytes=staging_bytes, algorithm=algorithm)
+        return Collectives(self, _native.Collectives(self._raw, sms, staging_bytes, algorithm))
 
     def moe(self, *, experts: int, hidden: int, topk: int, max_tokens: int) -> Moe:
         """Collective: creates a `Moe` for decoding, like DeepEP's `Buffer` in low-latency mode.

@@ -22,10 +22,14 @@ DTYPES = {
     "float64": DType(8, 2, "f", "f64"),
     "bfloat16": DType(2, 4, None, "Bf16"),
     "float8_e4m3fn": DType(1, 10, None, "E4m3"),
+    "float8_e5m2": DType(1, 12, None, None),
     "complex64": DType(8, 5, "c", None),
     "complex128": DType(16, 5, "c", None),
     "bool": DType(1, 6, "b", None),
 }
+#: The types that the collectives' kernels can reduce.
+NUMBERS = {name for name, dtype in DTYPES.items() if dtype.kind not in ("b", "c")}
+INTEGERS = {name for name, dtype in DTYPES.items() if dtype.kind in ("i", "u")}
 
 
 def name_of(dtype: object) -> str:

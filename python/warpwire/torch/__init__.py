@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 
 from ._group import NAME, ProcessGroup
+from ._other_backends import assign_devices
 
 __all__: list[str] = []
 
@@ -16,7 +17,13 @@ if torch.__version__ < "2.7":
 
 def _create(given: Any, options: Any) -> ProcessGroup:
     place = given.store, given.group_rank, given.group_size
-    return ProcessGroup(*place, given.timeout, options, given.global_ranks_in_group)
+    members = given.global_ranks_in_group
+    return ProcessGroup(*place, given.timeout, options, members, assign_devices(NAME))
 
 
-dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
+def _register() -> None:
+    """The wheel's entry point in `torch.distributed.backends`."""
+    dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
+
+
+_register()

@@ -7,30 +7,41 @@ import functools
 import logging
 import threading
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
+from datetime import timedelta
 from typing import Any, TypeAlias
+from weakref import WeakValueDictionary
 
 import torch
 
 from .. import _fork
 from .._collectives import Collectives
 from .._communicator import Communicator
-from .._errors import AbortedError, Error, InvalidError, describe
+from .._deadlines import Timeout
+from .._errors import AbortedError, DeadlineError, Error, InvalidError, PeerFailedError, describe
 from .._exit import leave_at_exit
 from .._ledger import LEDGER_SECONDS
-from .._settings import Options
+from .._settings import Options, milliseconds
 from .._store import address_towards_master
 from .._watch import watching
+from ._agreement import all_refuse, await_arrivals
+from ._batches import Transfer
+from ._board import ON_CPU, ON_GPU, Board
 from ._callbacks import slots
-from ._work import CpuCallQueue, CudaCallQueue, Work
+from ._cuda import CudaCallQueue
+from ._mailbox import Mailbox, WithdrawnError, checked_tag
+from ._operations import Place, Plan
+from ._work import CpuCallQueue, CpuWork, Work
 from ._workers import workers
 
 #: The keys of the call queues for collectives and for batches. Single transfers have a queue for
-#: each `Direction`.
+#: each `Direction`, and receives on the CPU one for each source and tag.
 ALL, BATCHES = "all", "batches"
 
 #: An abort waits this long for the group to be freed, which the work of another can hold up.
 ABORT_SECONDS = 2.0
+#: `destroy` waits this long for the peers to refuse a call that this rank has refused.
+REFUSAL_SECONDS = 2.0
 MAX_POLL_SECONDS = 0.05
 
 #: Whether it sends, and the peer.
@@ -38,28 +49,40 @@ Direction: TypeAlias = tuple[bool, int]
 
 
 class DeviceState:
-    """A group's communicator, collectives and call queues on one device."""
+    """A group's communicator and collectives on one device."""
 
-    def __init__(self, comm: Communicator) -> None:
+    def __init__(self, comm: Communicator, tuning: dict[str, Any]) -> None:
         comm._counts_calls = False
-        self.comm, self.collectives = comm, comm.collectives()
+        self.comm, self.collectives = comm, comm.collectives(**tuning)
         self.device = torch.device(comm.device)
-        self.queues: dict[Hashable, CpuCallQueue | CudaCallQueue] = {}
 
 
 class Engine:
     """Runs one process group's calls.
 
-    Any failure ends it on all ranks, since they could no longer agree on the next call.
+    Any failure ends it on all ranks, since they could no longer agree on the next call. The one
+    exception is a collective that all ranks refuse.
     """
 
-    def __init__(self, store: Any, rank: int, size: int, options: Options) -> None:
-        self._options = options
+    def __init__(
+        self,
+        store: Any,
+        me: Place,
+        devices: Collection[str],
+        options: Options,
+        tuning: dict[str, Any],
+    ) -> None:
+        """Connects. `options` are for the communicators, and `tuning` for their collectives."""
+        self._devices, self._options, self._tuning = devices, options, tuning
         leave_at_exit(workers)
-        self._cpu = DeviceState(
-            Communicator.from_store(store, rank, size, **options | {"device": "cpu"})
-        )
+        comm = Communicator.from_store(store, *me, **options | {"device": "cpu"})
+        self._cpu, self._timeout = DeviceState(comm, tuning), comm.timeout
+        self._board = Board(comm)
+        self._mailbox = Mailbox(self._board)
         self._cuda: DeviceState | None = None
+        #: One lasts as long as it has calls, or futures that can be given callbacks.
+        self._cpu_queues: WeakValueDictionary[Hashable, CpuCallQueue] = WeakValueDictionary()
+        self._cuda_queues: dict[Hashable, CudaCallQueue] = {}
         self._lock = threading.RLock()
         self._failure: Exception | None = None
         #: Whether the program has been given that error.
@@ -68,16 +91,43 @@ class Engine:
         self._results_invalid = False
         #: Whether the ledger is complete. It is not after a capture, since replays go uncounted.
         self._counts_all = True
+        #: What finds out whether the peers have refused the last collective that this rank has.
+        self._refusal: Work | None = None
+        #: Whether that is running, and whether `destroy` has waited for it long enough.
+        self._refusing = self._impatient = False
         self._closed = False
+        #: How many collectives and monitored barriers the program has made.
+        self.collectives = self._monitored = 0
         leave_at_exit(self)
         _fork.disown_in_children(self)
 
-    def state_for(self, device: torch.device) -> DeviceState:
+    @property
+    def timeout(self) -> timedelta:
+        return timedelta(seconds=self._timeout)
+
+    def check_devices(self, used: Sequence[torch.Tensor]) -> None:
+        """Raises unless all tensors of a call are on one device, which the group serves."""
+        if not used:
+            return
+        device = used[0].device
+        for tensor in used:
+            if tensor is not used[0] and tensor.device != device:
+                raise InvalidError(f"the call has tensors on {device} and on {tensor.device}")
+        if not (self._cuda and device == self._cuda.device):
+            self._check_device(device)
+
+    def _check_device(self, device: torch.device) -> None:
+        if device.type not in self._devices or device.type not in ("cpu", "cuda"):
+            served = " and ".join(sorted(self._devices))
+            raise InvalidError(f"the tensor is on {device}; in this group warpwire serves {served}")
+        if self._cuda and device.type == "cuda" and device != self._cuda.device:
+            raise InvalidError(f"the tensor is on {device}, and the group uses {self._cuda.device}")
+
+    def connect(self, device: torch.device) -> DeviceState:
         """Returns the group's state on `device`. The first call for a GPU is collective."""
+        self._check_device(device)
         if device.type == "cpu":
             return self._cpu
-        if device.type != "cuda":
-            raise InvalidError(f"the tensor is on {device}; warpwire serves cpu and cuda")
         if self._cuda is None:
             cpu = self._cpu.comm
             with watching(functools.partial(self.check_present, range(cpu.size))):
@@ -88,51 +138,187 @@ class Engine:
                     address=address_towards_master(),
                     **self._options | {"device": device},
                 )
-            self._cuda = DeviceState(comm)
+            self._cuda = DeviceState(comm, self._tuning)
             leave_at_exit(self)
-        if device != self._cuda.device:
-            raise InvalidError(f"the tensor is on {device}, and the group uses {self._cuda.device}")
+            self._check_device(device)
         return self._cuda
 
-    def submit(
-        self,
-        task: Callable[[Collectives], None],
-        results: Sequence[torch.Tensor],
-        inputs: Sequence[torch.Tensor] = (),
-        directions: Sequence[Direction] = (),
-    ) -> Work:
-        """Queues `task`, which is a collective, or else the transfers in `directions`."""
-        used = [*results, *inputs]
+    def set_timeout(self, timeout: timedelta) -> None:
+        """Sets the deadline of each wait in later calls."""
+        seconds = milliseconds(timeout) / 1000
+        with self._lock:
+            self._check_open()
+            for state in filter(None, (self._cpu, self._cuda)):
+                state.collectives.set_timeout(seconds)
+            self._timeout = seconds
+            self._options["timeout"] = Timeout.set_by("the group's timeout", seconds)
 
-        def guarded() -> None:
+    def submit(self, plan: Plan) -> Work:
+        """Queues a collective."""
+        self.collectives += 1
+        used = plan.results or plan.inputs
+        if used and used[0].is_cuda:
+            return self._on_gpu(ALL, (), plan)
+
+        def task(coll: Collectives) -> None:
+            # A peer that gave up on this call has left its data, and so no wait would notice.
+            coll._comm.check()
+            self._board.words[ON_CPU] += 1
+            if plan.native:
+                coll._raw.run(stream := coll._comm._streams.current(), *plan.native)
+                stream.synchronize()
+            else:
+                plan.task(coll)
+
+        return self._on_cpu(ALL, (), task, plan.results)
+
+    def transfer(self, transfers: list[Transfer]) -> Work:
+        """Queues transfers on the GPU, which run together, or one on the CPU."""
+        directions = [(sends, peer) for sends, _, peer, _ in transfers]
+        plan = Plan(lambda coll: coll._transfer(transfers), [one[1] for one in transfers])
+        self.check_devices(plan.results)
+        for _, peer in directions:
+            if not 0 <= peer < (size := self._cpu.comm.size):
+                raise InvalidError(f"the peer is {peer}, and the group has {size} ranks")
+        sends, tensor, peer, tag = transfers[0]
+        if tensor.is_cuda:
+            return self._on_gpu(BATCHES if len(transfers) > 1 else directions[0], directions, plan)
+        if not sends:
+            return self.receive(tensor, peer, tag)
+        tag = checked_tag(tag)
+        return self._on_cpu(
+            directions[0],
+            directions,
+            lambda coll: self._mailbox.send(coll, tensor, peer, tag),
+            [tensor],
+        )
+
+    def receive(self, tensor: torch.Tensor, source: int | None, tag: int) -> Work:
+        """Queues a receive on the CPU. Without a `source`, it takes any."""
+        tag = checked_tag(tag)
+
+        def task(coll: Collectives) -> int:
+            sender = self._mailbox.receive(coll, tensor, source, tag, self._timeout)
+            if source is None:
+                coll._comm._raw.count([(False, sender)])
+            return sender
+
+        counted = None if source is None else [(False, source)]
+        return self._on_cpu((False, source, tag), counted, task, [tensor])
+
+    def refuse(self, error: BaseException) -> None:
+        """Takes the place of a collective that has raised `error` before it was queued.
+
+        The group ends with that error unless every rank refuses the call. No later collective runs
+        until that is known, since a peer would take it for this one.
+        """
+        cause = error if isinstance(error, Exception) else Error(describe(error))
+
+        def give_up() -> None:
+            self._reported |= not self._failure
+            self.fail(cause)
+
+        def task(coll: Collectives) -> None:
+            self._refusing = True
+            try:
+                with contextlib.suppress(Error):
+                    if all_refuse(coll, self._board, self._timeout, lambda: self._impatient):
+                        return
+                give_up()
+            finally:
+                self._refusing = False
+
+        if self._failure or self._closed:
+            return
+        if not self._counts_all:
+            # Nothing can hold back the replay of a graph.
+            give_up()
+            return
+        # The callbacks that have been added may make calls on the GPU, which come first.
+        slots.await_earlier(None, True)
+        with contextlib.suppress(Error):
+            self._refusal = self._on_cpu(ALL, (), task, ())
+
+    def _on_cpu(
+        self,
+        key: Hashable,
+        counted: Sequence[Direction] | None,
+        task: Callable[[Collectives], int | None],
+        results: Sequence[torch.Tensor],
+    ) -> CpuWork:
+        """Queues `task`. The ledger gets the transfers in `counted`, or if empty a collective."""
+        state = self._cpu
+
+        def guarded() -> int | None:
             # In this mode, tensors of every kind can be written in place.
             with Guard(self, reports=False), torch.inference_mode():
                 streams = state.comm._streams
                 try:
-                    task(state.collectives)
+                    return task(state.collectives)
                 finally:
                     streams.forget_own()
 
-        key = BATCHES if len(directions) > 1 else directions[0] if directions else ALL
-        on_gpu = bool(used) and used[0].is_cuda
-        own = None if on_gpu else self._cpu.queues.get(key)
-        sequencer = own.sequencer if isinstance(own, CpuCallQueue) else None
-        slots.await_earlier(sequencer, key == ALL)
+        own = self._cpu_queues.get(key)
+        slots.await_earlier(own, key == ALL)
         with self._lock, self.guard():
-            if self._failure:
-                raise self._failure
-            if self._closed:
-                raise InvalidError("the process group has been destroyed")
-            state = self.state_for(used[0].device) if used else self._cpu
-            slots.admit(sequencer, [(state, one) for one in directions] or [state])
-            self._count(directions, state)
-            if key not in state.queues:
-                state.queues[key] = (
-                    CudaCallQueue(state.comm, self.check)
-                    if on_gpu
-                    else CpuCallQueue(key == ALL, self._note_report, self._note_unnoticed)
-                )
-            return state.queues[key].submit(guarded, results, used)
+            self._check_open()
+            slots.admit(own, [(state, key)])
+            if counted is not None:
+                state.comm._raw.count(counted)
+            if (queue := self._cpu_queues.get(key)) is None:
+                queue = CpuCallQueue(key == ALL, self._note_report, self._note_unnoticed)
+                self._cpu_queues[key] = queue
+            return queue.submit(guarded, results)
+
+    def _on_gpu(self, key: Hashable, directions: Sequence[Direction], plan: Plan) -> Work:
+        """Enqueues `plan`, which is a collective, or else the transfers in `directions`."""
+        if slots.open:
+            slots.await_earlier(None, not directions)
+        with self.guard():
+            if self._refusal is not None and not directions:
+                self._refusal.wait()
+                self._refusal = None
+            with self._lock:
+                self._check_open()
+                if not directions:
+                    self._board.words[ON_GPU] += 1
+                state = self._cuda or self.connect((plan.results or plan.inputs)[0].device)
+                if slots.open:
+                    slots.admit(None, [(state, one) for one in directions] or [(state, ALL)])
+                if torch.cuda.is_current_stream_capturing():
+                    self._counts_all = False
+                else:
+                    self._cpu.comm._raw.count(directions)
+                if (queue := self._cuda_queues.get(key)) is None:
+                    queue = self._cuda_queues[key] = CudaCallQueue(state.collectives, self.check)
+                return queue.submit(plan)
+
+    def _check_open(self) -> None:
+        if self._failure:
+            raise self._failure
+        if self._closed:
+            raise InvalidError("the process group has been destroyed")
+
+    def monitored_barrier(self, timeout: timedelta | None, name_all: bool) -> None:
+        """Blocks until all ranks have called it. Rank 0 names those that miss `timeout`."""
+        comm, timeout = self._cpu.comm, self.timeout if timeout is None else timeout
+        try:
+            with self.guard():
+                self._check_open()
+                self._monitored += 1
+                if comm.rank == 0:
+                    await_arrivals(comm, self._board, self._monitored, timeout, name_all)
+                else:
+                    self._board.announce_arrival(0, self._monitored)
+                    comm._streams.forget_own()
+                self.submit(Plan(Collectives.barrier)).wait()
+        except (DeadlineError, PeerFailedError) as error:
+            if comm.rank == 0:
+                raise
+            raise type(error)(
+                f"Rank {comm.rank} successfully reached monitoredBarrier, but received errors "
+                f"while waiting for send/recv from rank 0: {error}"
+            ) from None
 
     def barrier(self) -> Work:
         """Queues a barrier on the CPU.
@@ -141,8 +327,8 @@ class Engine:
         """
         ends = []
         if cuda := self._cuda:
-            queue = cuda.queues.get(ALL)
-            streams = [queue.stream] if isinstance(queue, CudaCallQueue) else []
+            queue = self._cuda_queues.get(ALL)
+            streams = [queue.stream] if queue else []
             streams.append(torch.cuda.current_stream(cuda.device))
             points = (cuda.comm._streams.given(cuda.comm, one).point() for one in streams)
             ends = [point for point in points if point]
@@ -162,22 +348,13 @@ class Engine:
                     end.wait(None)
 
         try:
-            work = self.submit(task, [])
+            work = self.submit(Plan(task))
         except Error:
             release()
             raise
+        assert isinstance(work, CpuWork)
         work.before_raising = release
         return work
-
-    def _count(self, directions: Sequence[Direction], state: DeviceState) -> None:
-        comm = self._cpu.comm
-        for _, peer in directions:
-            if not 0 <= peer < comm.size:
-                raise InvalidError(f"the peer is {peer}, and the group has {comm.size} ranks")
-        if state is self._cuda and torch.cuda.is_current_stream_capturing():
-            self._counts_all = False
-        else:
-            comm._raw.count(directions)
 
     def check_present(self, ranks: Sequence[int]) -> None:
         """Raises if one of `ranks` has died or left. The group itself may have failed."""
@@ -187,8 +364,11 @@ class Engine:
     def check(self) -> None:
         """Raises the fault of a kernel on the GPU, if any so far."""
         if self._cuda and not self._closed:
-            with self.guard():
-                self._cuda.collectives.check()
+            try:
+                self._cuda.collectives._raw.check()
+            except BaseException:
+                with self.guard():
+                    raise
 
     def guard(self) -> Guard:
         return Guard(self, reports=True)
@@ -253,6 +433,7 @@ class Engine:
                 if self._cuda:
                     self._cuda.comm.close()
         finally:
+            self._board.close()
             self._cpu.comm.close()
         return None if self._reported else self._failure
 
@@ -262,9 +443,10 @@ class Engine:
         A peer may be waiting for a call that this rank never made, while this one waits for the
         peer. So the peers get this rank's ledger of calls, and fail it if they need more.
         """
-        queues = [
-            queue for state in (self._cpu, self._cuda) if state for queue in state.queues.values()
-        ]
+        on_cpu = dict(self._cpu_queues.items())
+        queues: list[CpuCallQueue | CudaCallQueue] = [*on_cpu.values(), *self._cuda_queues.values()]
+        # Receives from any source are counted only when they are over.
+        uncounted = [on_cpu[key] for key in on_cpu if isinstance(key, tuple) and key[1] is None]
         comm, began, asked = self._cpu.comm, time.monotonic(), False
         while busy := [queue for queue in queues if queue.busy()]:
             if any(isinstance(queue, CudaCallQueue) for queue in busy) and self._gpu_has_failed():
@@ -274,9 +456,13 @@ class Engine:
                     True,
                 )
             waited = time.monotonic() - began
-            if waited > LEDGER_SECONDS and self._counts_all and not asked:
-                comm._raw.close_ledger()
-                asked = True
+            self._impatient = waited > REFUSAL_SECONDS
+            # The ledger would end a peer's call before that has been told why it was refused.
+            if waited > LEDGER_SECONDS and not asked and not self._refusing:
+                self._mailbox.closing = True
+                if self._counts_all and not any(queue.busy() for queue in uncounted):
+                    comm._raw.close_ledger()
+                    asked = True
             if asked and not self._failure and comm.rank in comm.failed_ranks():
                 try:
                     comm.check()
@@ -311,7 +497,7 @@ class Guard:
         pass
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        if error is None:
+        if error is None or isinstance(error, WithdrawnError):
             return
         if self._reports:
             self._engine._note_report()

@@ -1,39 +1,44 @@
-"""torch's forms of the collectives, which take lists of tensors, in terms of ours."""
+"""torch's forms of the collectives in terms of ours.
+
+Each function checks a call's arguments and returns its plan. So whatever it refuses has enqueued
+nothing, and has not poisoned the collectives.
+"""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._collectives import Collectives, Op
+from .._collectives import NOTHING, Collectives, checked_splits, wire_dtype
+from .._dtypes import name_of
 from .._errors import InvalidError
 from ._batches import DEPTH
+from ._reductions import Reduction
 
-OPS: dict[str, Op] = {"SUM": "sum", "AVG": "avg", "MIN": "min", "MAX": "max", "PRODUCT": "product"}
-#: What complex numbers are made of.
-PARTS = {torch.complex32: "float16", torch.complex64: "float32", torch.complex128: "float64"}
+Tensors: TypeAlias = Sequence[Tensor]
 
-
-def unsupported(what: str) -> NotImplementedError:
-    return NotImplementedError(f"the warpwire backend does not have {what}")
+NAMES = {dtype: name_of(dtype) for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 
 
-def op_of(options: Any) -> Op:
-    name = "SUM" if options is None else options.reduceOp.op.name
-    if name not in OPS:
-        raise unsupported(f"ReduceOp.{name}")
-    return OPS[name]
+class Place(NamedTuple):
+    """This rank in its group."""
+
+    rank: int
+    size: int
 
 
-def reduced_as(op: Op, tensor: Tensor) -> str | None:
-    """Returns the type in which the kernels apply `op` to booleans or complex numbers."""
-    if tensor.dtype == torch.bool and op != "avg":
-        return "uint8"
-    return PARTS.get(tensor.dtype) if op in ("sum", "avg") else None
+class Plan(NamedTuple):
+    """A call that has been checked."""
+
+    task: Callable[[Collectives], None]
+    results: Tensors = ()
+    inputs: Tensors = ()
+    #: If one native `run` does all that `task` would, its arguments after the stream.
+    native: tuple[Any, ...] | None = None
 
 
 def with_original_dtype(tensor: Tensor) -> Tensor:
@@ -52,17 +57,9 @@ def with_original_dtype(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def check_list(name: str, tensors: Sequence[Tensor], like: Tensor, ranks: int) -> list[int]:
-    """Checks that a list has a tensor like `like` for each rank, and returns their sizes."""
-    if len(tensors) != ranks:
-        raise InvalidError(f"{name} has {len(tensors)} tensors, and the group has {ranks} ranks")
-    for index, tensor in enumerate(tensors):
-        if (tensor.dtype, tensor.device) != (like.dtype, like.device):
-            raise InvalidError(
-                f"{name}[{index}] is {tensor.dtype} on {tensor.device}, "
-                f"and should be {like.dtype} on {like.device}"
-            )
-    return [tensor.numel() for tensor in tensors]
+def check_like(name: str, tensor: Tensor, like: Tensor) -> None:
+    if tensor.dtype != like.dtype:
+        raise InvalidError(f"{name} is {tensor.dtype}, and should be {like.dtype}")
 
 
 def check_size(name: str, found: int, wanted: int) -> None:
@@ -70,87 +67,211 @@ def check_size(name: str, found: int, wanted: int) -> None:
         raise InvalidError(f"{name} has {found} elements, and should have {wanted}")
 
 
-def concatenated(tensors: Sequence[Tensor]) -> Tensor:
+def check_list(name: str, tensors: Tensors, like: Tensor, ranks: int) -> list[int]:
+    """Checks that a list has a tensor of `like`'s type for each rank, and returns their sizes."""
+    if len(tensors) != ranks:
+        raise InvalidError(f"{name} has {len(tensors)} tensors, and the group has {ranks} ranks")
+    for index, tensor in enumerate(tensors):
+        check_like(f"{name}[{index}]", tensor, like)
+    return [tensor.numel() for tensor in tensors]
+
+
+def check_even_list(name: str, tensors: Tensors, like: Tensor, ranks: int) -> None:
+    for index, size in enumerate(check_list(name, tensors, like, ranks)):
+        check_size(f"{name}[{index}]", size, like.numel())
+
+
+def check_root(me: Place, root: int) -> None:
+    if not 0 <= root < me.size:
+        raise InvalidError(f"the root is {root}, and the group has {me.size} ranks")
+
+
+def check_overlap(output: Tensor, input: Tensor, offset: int) -> None:
+    """Refuses tensors that overlap, unless the input starts `offset` bytes into the output."""
+    to, source = span(output), span(input)
+    if to and source and source[0] - to[0] != offset:  # noqa: SIM102
+        if max(to[0], source[0]) < min(sum(to), sum(source)):
+            raise InvalidError("the output overlaps the input, other than in place")
+
+
+def check_whole(me: Place, name: str, whole: Tensor, part: Tensor) -> None:
+    """Checks that `whole` has a part like `part` for each rank."""
+    check_like(name, whole, part)
+    check_size(name, whole.numel(), me.size * part.numel())
+
+
+def span(tensor: Tensor) -> tuple[int, int] | None:
+    """Returns the address and size of a tensor's values, if a kernel can use them as they are."""
+    if tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
+        return tensor.data_ptr(), tensor.nbytes
+    return None
+
+
+def concatenated(tensors: Tensors) -> Tensor:
     return torch.cat([tensor.reshape(-1) for tensor in tensors])
 
 
-def split_into(flat: Tensor, tensors: Sequence[Tensor]) -> None:
+def split_into(flat: Tensor, tensors: Tensors) -> None:
     for tensor, part in zip(tensors, flat.split([one.numel() for one in tensors]), strict=True):
         tensor.copy_(part.view(tensor.shape))
 
 
-def all_reduce(coll: Collectives, tensor: Tensor, op: Op) -> None:
-    coll._run("all_reduce", tensor, tensor, None, op, 0, reduced_as(op, tensor))
+def single(
+    name: str, output: Tensor | None, input: Tensor, how: Reduction | None = None, root: int = 0
+) -> Plan:
+    """Plans the collective called `name`. There is no `output` where only the root has one."""
+    op, taken_for, factor = how or (None, None, None)
+    source, dtype = span(input), NAMES[input.dtype]
+    to = source if output is input else NOTHING if output is None else span(output)
+    inputs, native = [input], None
+    if factor is not None and isinstance(factor, Tensor):
+        inputs.append(factor)
+    elif to and source:
+        elements = (taken_for, dtype) if taken_for else wire_dtype(dtype)
+        native = name, (to, source), (elements, op or "sum", root), factor
+    return Plan(
+        lambda coll: coll._run(name, output, input, None, op, root, taken_for, factor),
+        [input if output is None else output],
+        inputs,
+        native,
+    )
 
 
-def reduce(coll: Collectives, output: Tensor, input: Tensor, op: Op, root: int) -> None:
-    coll._run("reduce", output, input, None, op, root, reduced_as(op, input))
+def in_turn(plans: Sequence[Plan]) -> Plan:
+    if len(plans) == 1:
+        return plans[0]
+
+    def task(coll: Collectives) -> None:
+        for plan in plans:
+            plan.task(coll)
+
+    results = [tensor for plan in plans for tensor in plan.results]
+    return Plan(task, results, [tensor for plan in plans for tensor in plan.inputs])
 
 
-def reduce_scatter_tensor(coll: Collectives, output: Tensor, input: Tensor, op: Op) -> None:
-    coll._run("reduce_scatter", output, input, None, op, 0, reduced_as(op, input))
+def reduce(me: Place, output: Tensor, input: Tensor, how: Reduction, root: int) -> Plan:
+    check_root(me, root)
+    return single("reduce", output if root == me.rank else None, input, how, root)
 
 
-def all_gather(coll: Collectives, outputs: Sequence[Tensor], tensor: Tensor) -> None:
-    me, sizes = coll._comm.rank, check_list("tensor_list", outputs, tensor, coll._comm.size)
-    check_size(f"tensor_list[{me}]", sizes[me], tensor.numel())
-    if len(set(sizes)) == 1:
+def broadcast(me: Place, tensor: Tensor, root: int) -> Plan:
+    check_root(me, root)
+    typed = with_original_dtype(tensor)
+    native = single("broadcast", typed, typed, None, root).native
+    return Plan(lambda coll: coll.broadcast(typed, root), [tensor], (), native)
+
+
+def all_gather_tensor(me: Place, output: Tensor, input: Tensor) -> Plan:
+    check_whole(me, "the output", output, input)
+    check_overlap(output, input, me.rank * input.nbytes)
+    return single("all_gather", output, input)
+
+
+def gather_tensor(me: Place, output: Tensor, input: Tensor, root: int) -> Plan:
+    check_root(me, root)
+    if root != me.rank:
+        return single("gather", None, input, None, root)
+    check_whole(me, "the output", output, input)
+    check_overlap(output, input, me.rank * input.nbytes)
+    return single("gather", output, input, None, root)
+
+
+def reduce_scatter_tensor(me: Place, output: Tensor, input: Tensor, how: Reduction) -> Plan:
+    check_whole(me, "the input", input, output)
+    check_overlap(output, input, -me.rank * output.nbytes)
+    return single("reduce_scatter", output, input, how)
+
+
+def all_gather(me: Place, outputs: Tensors, tensor: Tensor) -> Plan:
+    sizes = check_list("tensor_list", outputs, tensor, me.size)
+    check_size(f"tensor_list[{me.rank}]", sizes[me.rank], tensor.numel())
+
+    def even(coll: Collectives) -> None:
         flat = tensor.new_empty(sum(sizes))
         coll.all_gather(flat, tensor)
         split_into(flat, outputs)
-        return
-    outputs[me].copy_(tensor.reshape(outputs[me].shape))
-    for root, output in enumerate(outputs):
-        coll.broadcast(output, root)
+
+    def uneven(coll: Collectives) -> None:
+        outputs[me.rank].copy_(tensor.reshape(outputs[me.rank].shape))
+        for root, output in enumerate(outputs):
+            coll.broadcast(output, root)
+
+    return Plan(even if len(set(sizes)) == 1 else uneven, outputs, [tensor])
 
 
-def reduce_scatter(coll: Collectives, output: Tensor, inputs: Sequence[Tensor], op: Op) -> None:
-    me, sizes = coll._comm.rank, check_list("input_list", inputs, output, coll._comm.size)
-    check_size(f"input_list[{me}]", sizes[me], output.numel())
-    if len(set(sizes)) == 1:
-        reduce_scatter_tensor(coll, output, concatenated(inputs), op)
-        return
-    for root, input in enumerate(inputs):
-        reduce(coll, output, input, op, root)
+def all_gather_coalesced(me: Place, outputs: Sequence[Tensors], inputs: Tensors) -> Plan:
+    """Plans the gathering of rank `r`'s `inputs` into `outputs[r]`."""
+    if [len(one) for one in outputs] != [len(inputs)] * me.size:
+        raise InvalidError(
+            f"output_tensor_lists should have a list of {len(inputs)} tensors for each of "
+            f"{me.size} ranks"
+        )
+    columns = zip(zip(*outputs, strict=True), inputs, strict=True)
+    plan = in_turn([all_gather(me, column, input) for column, input in columns])
+    return plan._replace(results=[tensor for row in outputs for tensor in row])
 
 
-def gather(coll: Collectives, outputs: Sequence[Tensor], tensor: Tensor, root: int) -> None:
-    if root != coll._comm.rank:
-        coll.gather(None, tensor, root)
-        return
-    for index, size in enumerate(check_list("gather_list", outputs, tensor, coll._comm.size)):
-        check_size(f"gather_list[{index}]", size, tensor.numel())
-    flat = tensor.new_empty(len(outputs) * tensor.numel())
-    coll.gather(flat, tensor, root)
-    split_into(flat, outputs)
+def reduce_scatter(me: Place, output: Tensor, inputs: Tensors, how: Reduction) -> Plan:
+    sizes = check_list("input_list", inputs, output, me.size)
+    check_size(f"input_list[{me.rank}]", sizes[me.rank], output.numel())
+    if len(set(sizes)) > 1:
+        check_overlap(output, inputs[me.rank], 0)
+        plans = [reduce(me, output, input, how, root) for root, input in enumerate(inputs)]
+        return in_turn(plans)._replace(results=[output])
+    factors = [how.factor] if isinstance(how.factor, Tensor) else []
+    return Plan(
+        lambda coll: single("reduce_scatter", output, concatenated(inputs), how).task(coll),
+        [output],
+        [*inputs, *factors],
+    )
 
 
-def scatter(coll: Collectives, tensor: Tensor, inputs: Sequence[Tensor], root: int) -> None:
-    if root != coll._comm.rank:
-        coll.scatter(tensor, None, root)
-        return
-    for index, size in enumerate(check_list("scatter_list", inputs, tensor, coll._comm.size)):
-        check_size(f"scatter_list[{index}]", size, tensor.numel())
-    coll.scatter(tensor, concatenated(inputs), root)
+def gather(me: Place, outputs: Tensors, tensor: Tensor, root: int) -> Plan:
+    check_root(me, root)
+    if root != me.rank:
+        return single("gather", None, tensor, None, root)._replace(results=outputs)
+    check_even_list("gather_list", outputs, tensor, me.size)
+
+    def task(coll: Collectives) -> None:
+        flat = tensor.new_empty(me.size * tensor.numel())
+        coll.gather(flat, tensor, root)
+        split_into(flat, outputs)
+
+    return Plan(task, outputs, [tensor])
 
 
-def all_to_all(coll: Collectives, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
-    like, ranks = [*inputs, *outputs][0], coll._comm.size
-    recv_sizes = check_list("output_tensor_list", outputs, like, ranks)
-    send_sizes = check_list("input_tensor_list", inputs, like, ranks)
-    flat = like.new_empty(sum(recv_sizes))
-    coll.all_to_all(flat, concatenated(inputs), recv_sizes, send_sizes)
-    split_into(flat, outputs)
+def scatter(me: Place, tensor: Tensor, inputs: Tensors, root: int) -> Plan:
+    check_root(me, root)
+    if root != me.rank:
+        return Plan(lambda coll: coll.scatter(tensor, None, root), [tensor])
+    check_even_list("scatter_list", inputs, tensor, me.size)
+    return Plan(lambda coll: coll.scatter(tensor, concatenated(inputs), root), [tensor], inputs)
+
+
+def all_to_all(me: Place, outputs: Tensors, inputs: Tensors) -> Plan:
+    if not inputs:
+        raise InvalidError(f"input_tensor_list is empty, and the group has {me.size} ranks")
+    recv_sizes = check_list("output_tensor_list", outputs, inputs[0], me.size)
+    send_sizes = check_list("input_tensor_list", inputs, inputs[0], me.size)
+    check_size(f"output_tensor_list[{me.rank}]", recv_sizes[me.rank], send_sizes[me.rank])
+
+    def task(coll: Collectives) -> None:
+        flat = inputs[0].new_empty(sum(recv_sizes))
+        coll.all_to_all(flat, concatenated(inputs), recv_sizes, send_sizes)
+        split_into(flat, outputs)
+
+    return Plan(task, outputs, inputs)
 
 
 def all_to_all_single(
-    coll: Collectives,
-    output: Tensor,
-    input: Tensor,
-    recv_sizes: Sequence[int],
-    send_sizes: Sequence[int],
-) -> None:
+    me: Place, output: Tensor, input: Tensor, recv_rows: Sequence[int], send_rows: Sequence[int]
+) -> Plan:
+    check_like("the output", output, input)
+    coming = checked_splits("output", list(recv_rows) or None, output.shape, me.size)
+    going = checked_splits("input", list(send_rows) or None, input.shape, me.size)
+    recv_sizes = [rows * output.shape[1:].numel() for rows in coming]
+    send_sizes = [rows * input.shape[1:].numel() for rows in going]
+    check_size("this rank's own part of the output", recv_sizes[me.rank], send_sizes[me.rank])
+    check_overlap(output, input, 0 if recv_sizes == send_sizes else sys.maxsize)
     # One rank may give no splits where another gives equal ones, so all use the general form.
-    ranks = coll._comm.size
-    even = [len(input) // ranks] * ranks if input.dim() else []
-    coll.all_to_all(output, input, recv_sizes or None, send_sizes or even)
+    return Plan(lambda coll: coll.all_to_all(output, input, coming, going), [output], [input])

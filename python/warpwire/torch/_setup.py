@@ -1,7 +1,7 @@
 """Creating a group's engine, so that no rank waits for one that has failed or is gone."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from datetime import timedelta
 from typing import Any, cast
 
@@ -11,16 +11,30 @@ from .._errors import Error, InvalidError, PeerFailedError
 from .._settings import Options, resolve
 from .._watch import watching
 from ._engine import Engine
+from ._operations import Place
 
 #: A store can die with the rank that serves it. This long is allowed for learning which rank died.
 FAILURE_NOTICE_SECONDS = 1.0
-TIMEOUT = "the `timeout` of init_process_group or new_group, which overrides WARPWIRE_TIMEOUT_MS"
+TIMEOUT = (
+    "the `timeout` of init_process_group or new_group, as that timeout overrides "
+    "WARPWIRE_TIMEOUT_MS"
+)
+#: The `pg_options` that go to the collectives. The rest are the communicator's.
+TUNING = "sms", "staging_bytes", "algorithm"
 
 
 def create_engine(
-    store: Any, rank: int, size: int, timeout: timedelta, given: object, check: Callable[[], None]
+    store: Any,
+    me: Place,
+    timeout: timedelta,
+    given: object,
+    devices: Collection[str],
+    check: Callable[[], None],
 ) -> Engine:
-    """Connects a new group with the `pg_options` in `given`. `check` raises if a member is gone."""
+    """Connects a new group for `devices`, with the `pg_options` in `given`.
+
+    `check` raises if a member is gone.
+    """
 
     def watch() -> None:
         try:
@@ -31,11 +45,11 @@ def create_engine(
     seconds = Timeout.set_by(TIMEOUT, timeout.total_seconds())
     with watching(watch):
         with abort_peers_on_error(
-            lambda: Communicator.from_store(store, rank, size, device="cpu", timeout=seconds)
+            lambda: Communicator.from_store(store, *me, device="cpu", timeout=seconds)
         ):
-            options = options_of(given, seconds)
+            options, tuning = options_of(given, seconds)
         try:
-            return Engine(store, rank, size, options)
+            return Engine(store, me, devices, options, tuning)
         except Error:
             raise
         except Exception:
@@ -46,10 +60,13 @@ def create_engine(
             raise
 
 
-def options_of(given: object, timeout: float) -> Options:
+def options_of(given: object, timeout: float) -> tuple[Options, dict[str, Any]]:
+    """Returns the options of the communicators, and those of their collectives."""
     if given is not None and not isinstance(given, dict):
         raise InvalidError(f"pg_options is a {type(given).__name__}, and should be a dict")
     deadline: Options = {"timeout": timeout}
-    options = deadline | cast(Options, given or {})
+    rest = dict(given or {})
+    tuning = {name: rest.pop(name) for name in TUNING if name in rest}
+    options = deadline | cast(Options, rest)
     resolve(options | {"device": "cpu"})
-    return options
+    return options, tuning

@@ -1,11 +1,10 @@
-"""The handles of calls in flight, and the call queues that keep them in order."""
+"""The handles of calls in flight, and the call queue that keeps those on the CPU in order."""
 
 from __future__ import annotations
 
 import functools
 import os
 import threading
-import time
 import traceback
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -15,14 +14,13 @@ import torch
 import torch.distributed as dist
 
 from .. import _fork
-from .._communicator import Communicator
-from .._deadlines import running_time, within
-from .._errors import DeadlineError
-from .._stream import TorchStream
+from .._deadlines import within
+from .._errors import DeadlineError, InvalidError
 from ._callbacks import Sequencer, original_then
 from ._workers import workers
 
-Task: TypeAlias = Callable[[], None]
+#: A receive returns its source.
+Task: TypeAlias = Callable[[], int | None]
 
 NO_TIMEOUT = timedelta(0)
 
@@ -40,7 +38,6 @@ class Work(dist.Work):
     def __init__(self, results: Sequence[torch.Tensor]) -> None:
         super().__init__()
         self._results = list(results)
-        self.before_raising: Callable[[], None] = lambda: None
 
     def result(self) -> list[torch.Tensor]:
         """Returns the call's output tensors."""
@@ -65,20 +62,41 @@ class CpuWork(Work):
         self._error: Exception | None = None
         self._futures: list[torch.futures.Future[Any]] = []
         self._lock = threading.Lock()
+        self._source: int | None = None
+        self._at_end: list[Callable[[], None]] = []
+        self.before_raising: Callable[[], None] = lambda: None
 
     def run(self, task: Task) -> None:
         """Runs the call on a worker thread, and completes this handle and its futures."""
         try:
-            task()
+            self._source = task()
         except Exception as error:
             # The group keeps its error, which must not keep the call's stream and memory.
             traceback.clear_frames(error.__traceback__)
             self._error = error
         with self._lock:
+            while self._at_end:
+                self._at_end.pop()()
             self._done.set()
         # Callbacks that have no slot, such as those from C++, may make calls and wait for them too.
         if self._futures:
             workers.run(functools.partial(self._settle, *self._futures))
+
+    def at_end(self, action: Callable[[], None]) -> None:
+        """Runs `action` when the call is over, before any wait returns."""
+        with self._lock:
+            if self._done.is_set():
+                action()
+            else:
+                self._at_end.append(action)
+
+    def source_rank(self) -> int:
+        """Returns the rank in the group that a finished receive has its message from."""
+        if self._source is None:
+            raise InvalidError("only a receive that is over has a source")
+        return self._source
+
+    _source_rank = source_rank
 
     def _settle(self, *futures: torch.futures.Future[Any]) -> None:
         for future in futures:
@@ -132,11 +150,11 @@ class CpuWork(Work):
         # C++ callers, such as DDP, take the exception of a Python future for its value. One that
         # is raised in a callback is an error for them too.
         checked: torch.futures.Future[Any] = original_then(future, lambda done: done.value())
-        self._queue.sequencer.adopt(checked)
+        self._queue.adopt(checked)
         return checked
 
 
-class CpuCallQueue:
+class CpuCallQueue(Sequencer):
     """Runs calls on CPU tensors in order.
 
     It calls `reported` when the program is given a call's error, and `unnoticed` when the program
@@ -146,85 +164,59 @@ class CpuCallQueue:
     def __init__(
         self, of_collectives: bool, reported: Callable[[], None], unnoticed: Callable[[], None]
     ) -> None:
-        self.sequencer, self.process = Sequencer(of_collectives), os.getpid()
+        super().__init__(of_collectives)
+        self.process = os.getpid()
         self.reported, self.unnoticed = reported, unnoticed
 
-    def submit(self, task: Task, results: Sequence[torch.Tensor], _: object = ()) -> Work:
+    def submit(self, task: Task, results: Sequence[torch.Tensor]) -> CpuWork:
         work = CpuWork(results, self)
-        self.sequencer.put(functools.partial(work.run, task))
+        self.put(functools.partial(work.run, task))
         return work
 
     def busy(self) -> bool:
-        return self.sequencer.calls.busy()
+        return self.calls.busy()
 
 
-class CudaWork(Work):
-    """A call on CUDA tensors. As with NCCL, a wait blocks the current stream and not the host."""
+class JoinedWork(Work):
+    """The calls of a `_coalescing_manager`."""
 
-    def __init__(self, results: Sequence[torch.Tensor], queue: CudaCallQueue) -> None:
-        super().__init__(results)
-        self._queue = queue
-        self._end = queue.stream.record_event()
+    def __init__(self) -> None:
+        super().__init__(())
+        self._works: list[Work] | None = None
+
+    def join(self, works: list[Work]) -> None:
+        """Gives it the calls, once all have been made."""
+        self._works = works
+        self._results = [tensor for work in works for tensor in work._results]
+
+    def _parts(self) -> list[Work]:
+        if self._works is None:
+            raise InvalidError("a coalesced transfer starts only at the end of its `with` block")
+        return self._works
 
     def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:
-        """Makes the current stream wait for the call, and returns true.
-
-        With a `timeout`, the host waits too.
-
-        Raises any fault of the group's kernels so far, and `DeadlineError` if `timeout` passes.
-        """
-        deadline = running_time() + timeout.total_seconds()
-        while timeout and not self.is_completed():
-            self._queue.check()
-            if running_time() > deadline:
-                raise still_in_flight(timeout)
-            time.sleep(0.0005)
-        self._end.wait(torch.cuda.current_stream(self._queue.stream.device))
-        self._queue.check()
-        return True
+        """Waits for each of the calls, and raises, as its own handle would."""
+        return all(work.wait(timeout) for work in self._parts())
 
     def is_completed(self) -> bool:
-        """Returns whether the call's kernels have ended."""
-        return bool(self._end.query())
+        """Returns whether all of the calls are over."""
+        return self._works is not None and all(work.is_completed() for work in self._works)
 
-    def exception(self) -> Exception | None:
-        """Returns the fault of the group's kernels, if there is one so far."""
-        try:
-            self._queue.check()
-        except Exception as error:
-            return error
-        return None
+    def exception(self) -> Any:
+        """Returns the first error among the calls, if there is one so far."""
+        return next(filter(None, (work.exception() for work in self._works or ())), None)
 
     def get_future(self) -> torch.futures.Future[Any]:
-        """Returns a completed future of the output tensors, whose users' streams wait for the call.
-
-        Raises any fault of the group's kernels so far.
-        """
-        self._queue.check()
-        future: torch.futures.Future[Any] = torch.futures.Future(
-            devices=[self._queue.stream.device]
-        )
-        with torch.cuda.stream(self._queue.stream):
-            future.set_result(self._results)
+        """Returns a future of the output tensors of all the calls."""
+        futures = [work.get_future() for work in self._parts()]
+        devices: list[Any] = list({one.device for one in self._results if one.is_cuda})
+        if not devices:
+            return torch.futures.collect_all(futures).then(self._collected)
+        torch.futures.wait_all(futures)
+        future: torch.futures.Future[Any] = torch.futures.Future(devices=devices)
+        future.set_result(self._results)
         return future
 
-
-class CudaCallQueue:
-    """Runs calls on a stream of its own, each after the work so far on the current stream."""
-
-    def __init__(self, comm: Communicator, check: Callable[[], None]) -> None:
-        self._owner = TorchStream(comm)
-        self.stream, self.check = self._owner.stream, check
-
-    def submit(
-        self, task: Task, results: Sequence[torch.Tensor], used: Sequence[torch.Tensor] = ()
-    ) -> Work:
-        self.stream.wait_stream(torch.cuda.current_stream(self.stream.device))
-        with torch.cuda.stream(self.stream):
-            task()
-        for tensor in used:
-            tensor.record_stream(self.stream)
-        return CudaWork(results, self)
-
-    def busy(self) -> bool:
-        return not self.stream.query()
+    def _collected(self, futures: torch.futures.Future[Any]) -> list[torch.Tensor]:
+        futures.value()
+        return self._results
