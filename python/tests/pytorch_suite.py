@@ -1,10 +1,10 @@
-"""Runs PyTorch's own `distributed_test` on the backend, with three ranks on the CPU.
+"""Runs PyTorch's own `distributed_test` on the backend, on the CPU.
 
-    python pytorch_suite.py [--backend gloo] [PATTERN ...]
+    python pytorch_suite.py [--backend gloo] [--ranks N] [PATTERN ...]
 
 It runs the tests whose names match one of the regular expressions, or else all of them. Their code
-is not changed. They choose what to skip by the backend's name, as they are imported. So they are
-imported for gloo, and then given the name of the backend to make their groups with.
+is not changed. They choose what to do by the backend's name, and know only PyTorch's own. So they
+are imported for gloo, and then make their groups with a name that compares equal to "gloo".
 """
 
 import argparse
@@ -19,14 +19,24 @@ import time
 import unittest
 from pathlib import Path
 
-RANKS, PATIENCE = 3, 150
+PATIENCE = 150
 
 
-def load(backend, folder):
+class LikeGloo(str):
+    __hash__ = str.__hash__
+
+    def __eq__(self, other):
+        return other in (str(self), "gloo")
+
+    def __ne__(self, other):
+        return not self == other
+
+
+def load(backend, size, folder):
     """Returns the tests' module, and a class that has them all."""
     os.environ.update(
         BACKEND="gloo",
-        WORLD_SIZE=str(RANKS),
+        WORLD_SIZE=str(size),
         TEMP_DIR=folder,
         INIT_METHOD=f"file://{folder}/again",
         MASTER_ADDR="127.0.0.1",
@@ -37,7 +47,7 @@ def load(backend, folder):
     importlib.import_module("warpwire.torch")
     importlib.import_module("torch._dynamo")
     module = importlib.import_module("torch.testing._internal.distributed.distributed_test")
-    module.BACKEND = os.environ["BACKEND"] = backend
+    module.BACKEND = LikeGloo(backend)
     return module, type("Tests", (module.TestDistBackend, module.DistributedTest._DistTestBase), {})
 
 
@@ -48,15 +58,16 @@ def rank_main(module, tests, rank, name, folder, pipe):
     tests._run(rank, name, f"{folder}/store", pipe)
 
 
-def run(module, tests, name):
+def run(module, tests, size, name):
     """Returns "passed", "skipped" or "failed", and what the ranks printed."""
-    if hasattr(getattr(tests, name), "_skipped_reason"):
+    test = getattr(tests, name)
+    if hasattr(test, "_skipped_reason") or getattr(test, "__unittest_skip__", False):
         return "skipped", ""
     context = multiprocessing.get_context("fork")
     with tempfile.TemporaryDirectory() as folder:
         for part in "barrier", "test_dir":
             Path(folder, part).mkdir()
-        pipes = [context.Pipe() for _ in range(RANKS)]
+        pipes = [context.Pipe() for _ in range(size)]
         ranks = [
             context.Process(target=rank_main, args=(module, tests, rank, name, folder, theirs))
             for rank, (_, theirs) in enumerate(pipes)
@@ -77,15 +88,16 @@ def run(module, tests, name):
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--backend", default="warpwire")
+    parser.add_argument("--ranks", type=int, default=3)
     parser.add_argument("patterns", nargs="*", default=[""])
     args = parser.parse_args()
     counts = collections.Counter()
     with tempfile.TemporaryDirectory() as folder:
-        module, tests = load(args.backend, folder)
+        module, tests = load(args.backend, args.ranks, folder)
         for name in unittest.defaultTestLoader.getTestCaseNames(tests):
             if any(re.search(pattern, name) for pattern in args.patterns):
                 began = time.monotonic()
-                outcome, log = run(module, tests, name)
+                outcome, log = run(module, tests, args.ranks, name)
                 counts[outcome] += 1
                 print(f"{outcome:7} {time.monotonic() - began:5.1f} s  {name}", flush=True)
                 if outcome == "failed":

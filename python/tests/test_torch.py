@@ -469,7 +469,7 @@ def late(rank, size):
         work = dist.all_reduce(torch.ones(1), group=group, async_op=True)
         with pytest.raises(DeadlineError, match="still in flight"):
             work.wait(datetime.timedelta(milliseconds=10))
-        with pytest.raises(DeadlineError, match="timed out after 3"):
+        with pytest.raises(DeadlineError, match=r"(?s)timed out after 3.* timeout "):
             work.wait()
     dist.barrier()
 

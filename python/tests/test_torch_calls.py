@@ -217,23 +217,23 @@ def test_pytorch_finds_the_backend_without_an_import():
     assert output.startswith("warpwire.torch"), errors
 
 
-#: One test of each kind, among those that take about a second or less.
+#: Some tests of each kind, but none that a busy machine could fail.
 QUICK = """
-    all_gather_coalesced_(simple|with_empty) all_gather_object_subgroup all_reduce_coalesced_group_sum
-    all_reduce_sum_async barrier_timeout_full_group broadcast_group gather_checks irecv isend
-    monitored_barrier_(gloo_rank_0_timeout|gloo_subgroup|wait_all_ranks) reduce_full_group_max
-    scatter_complex send_recv_any_source(_torch_profiler)? send_recv_with_tag sparse_all_reduce_sum
-    batch_isend_irecv_gloo_tags DistributedDataParallelCPU DistributedDataParallel_SyncBatchNorm_
+    all_gather_coalesced_(simple|with_empty) all_gather_object_subgroup all_reduce_coalesced_sum
+    all_reduce_sum_async broadcast gather_checks irecv isend
+    monitored_barrier_gloo_(rank_0_timeout|subgroup) reduce_full_group_max scatter_complex
+    send_recv_any_source(_torch_profiler)? send_recv_with_tag sparse_all_reduce_sum
+    batch_isend_irecv_gloo_tags DistributedDataParallelCPU accumulate_gradients_no_sync
 """
 
 
 @NEWEST
 @pytest.mark.timeout(900)
 def test_pytorchs_own_tests():
-    """With WARPWIRE_TEST_PYTORCH=all it runs all of them, which takes some minutes."""
+    """With WARPWIRE_TEST_PYTORCH=all it runs all that gloo runs on eight ranks."""
     whole = os.environ.get("WARPWIRE_TEST_PYTORCH") == "all"
-    patterns = [] if whole else [f"^test_{one}$" for one in QUICK.split()]
-    command = [sys.executable, Path(__file__).with_name("pytorch_suite.py"), *patterns]
+    arguments = ["--ranks=8"] if whole else [f"^test_{one}$" for one in QUICK.split()]
+    command = [sys.executable, Path(__file__).with_name("pytorch_suite.py"), *arguments]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.splitlines()[-1].startswith(f"{109 if whole else 22} passed"), done.stdout
+    assert done.stdout.splitlines()[-1].startswith(f"{112 if whole else 20} passed"), done.stdout

@@ -31,6 +31,7 @@ from ._callbacks import slots
 from ._cuda import CudaCallQueue
 from ._mailbox import Mailbox, WithdrawnError, checked_tag
 from ._operations import Place, Plan
+from ._tuning import cpu_defaults
 from ._work import CpuCallQueue, CpuWork, Work
 from ._workers import workers
 
@@ -76,7 +77,7 @@ class Engine:
         self._devices, self._options, self._tuning = devices, options, tuning
         leave_at_exit(workers)
         comm = Communicator.from_store(store, *me, **options | {"device": "cpu"})
-        self._cpu, self._timeout = DeviceState(comm, tuning), comm.timeout
+        self._cpu, self._timeout = DeviceState(comm, cpu_defaults(comm) | tuning), comm.timeout
         self._board = Board(comm)
         self._mailbox = Mailbox(self._board)
         self._cuda: DeviceState | None = None
