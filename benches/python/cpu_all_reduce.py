@@ -15,6 +15,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from datetime import timedelta
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -33,7 +34,7 @@ def one_rank(size: int, path: str, rank: int) -> list[list[float]]:
     torch.set_num_threads(1)
     store = dist.FileStore(path, size)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=TIMEOUT)
-    groups = [dist.new_group(backend=backend, timeout=TIMEOUT) for backend in BACKENDS]
+    groups: list[Any] = [dist.new_group(backend=backend, timeout=TIMEOUT) for backend in BACKENDS]
     samples: list[list[float]] = [[] for _ in groups]
     x = torch.empty(BYTES // 4)
     for _ in range(WARM_UP + TURNS):

@@ -14,6 +14,7 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from support import DEVICE, PATIENCE, ROOT, kill, noise, on_group, processes, python, same
 from torch.distributed import ReduceOp
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from warpwire import DeadlineError, InvalidError, MismatchError, PeerFailedError
 from warpwire.torch import _batches
@@ -129,6 +130,21 @@ def test_each_collective_gives_what_gloo_gives():
     cases = [(dtype, count) for dtype in DTYPES for count in (1, 1237)]
     cases += [(torch.bool, 7), (torch.float32, 0), (torch.bfloat16, 300_007)]
     processes(3, on_group(functools.partial(compare, cases)))
+
+
+class Passing(TorchDispatchMode):
+    def __torch_dispatch__(self, function, _, args=(), kwargs=None):
+        return function(*args, **kwargs or {})
+
+
+def compare_in_a_mode(rank, size):
+    with Passing():
+        compare([(torch.float32, 5)], rank, size)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="needs PyTorch 2.16")
+def test_the_same_through_the_dispatcher():
+    processes(2, on_group(compare_in_a_mode))
 
 
 def test_the_same_across_a_network():
@@ -485,8 +501,8 @@ def shortened(rank, size):
     with pytest.raises(InvalidError, match="a deadline is above zero"):
         group.set_timeout(datetime.timedelta(0))
     dist.barrier()
-    group.set_timeout(datetime.timedelta(seconds=0.5))
     if rank == 0:
+        group.set_timeout(datetime.timedelta(seconds=0.5))
         with pytest.raises(DeadlineError, match=r"timed out after (0\.5|500)"):
             dist.all_reduce(torch.ones(1), group=group)
     dist.barrier()

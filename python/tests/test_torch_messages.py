@@ -34,8 +34,6 @@ def tags(rank, size):
         last.wait()
         same(crooked, torch.arange(600.0).view(20, 30).t())
     dist.barrier()
-    with pytest.raises((InvalidError, PeerFailedError), match="should fit in 64 bits"):
-        dist.send(torch.ones(1), (rank + 1) % size, tag=1 << 63)
 
 
 @ROUTES
@@ -82,17 +80,18 @@ def test_a_message_never_goes_to_a_receive_with_another_tag():
 
 
 def unanswered(rank, size):
-    group = dist.new_group()
-    work = dist.irecv(torch.zeros(1), group=group)
-    dist.destroy_process_group(group)
-    with pytest.raises(AbortedError, match="destroyed before any rank sent"):
-        work.wait()
-
-    group = dist.new_group()
-    group.set_timeout(datetime.timedelta(seconds=0.2))
+    first, second, third = (dist.new_group() for _ in range(3))
+    dist.barrier()
     if rank == 0:
+        work = dist.irecv(torch.zeros(1), group=first)
+        dist.destroy_process_group(first)
+        with pytest.raises(AbortedError, match="destroyed before any rank sent"):
+            work.wait()
+        second.set_timeout(datetime.timedelta(seconds=0.2))
         with pytest.raises(DeadlineError, match="a message with tag 4 from any rank"):
-            dist.recv(torch.zeros(1), group=group, tag=4)
+            dist.recv(torch.zeros(1), group=second, tag=4)
+        with pytest.raises(InvalidError, match="should fit in 64 bits"):
+            dist.recv(torch.zeros(1), group=third, tag=1 << 63)
     dist.barrier()
 
     work = dist.irecv(torch.zeros(1))
@@ -109,6 +108,7 @@ def monitored(rank, size):
     group, patient = dist.new_group(), datetime.timedelta(seconds=PATIENCE)
     for _ in range(3):
         group.monitored_barrier(patient)
+    dist.barrier()
     if rank == 0:
         with pytest.raises(DeadlineError, match="Ranks 1, 2 failed to pass"):
             group.monitored_barrier(datetime.timedelta(seconds=0.1), wait_all_ranks=True)

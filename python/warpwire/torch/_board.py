@@ -12,6 +12,7 @@ import torch
 
 from .._communicator import Communicator
 from .._deadlines import running_time
+from .._errors import PeerFailedError
 
 #: A rank's own counts, which its peers can fetch: the collectives that it has begun on the CPU, has
 #: accepted for the GPU, and has refused.
@@ -38,6 +39,14 @@ def looks(seconds: float) -> Iterator[None]:
     for nap in naps(seconds):
         time.sleep(nap)
         yield
+
+
+def is_present(comm: Communicator, rank: int) -> bool:
+    try:
+        comm._raw.check_present([rank])
+    except PeerFailedError:
+        return False
+    return True
 
 
 class Board:

@@ -24,8 +24,7 @@ from .._errors import (
     MismatchError,
     PeerFailedError,
 )
-from ._agreement import is_present
-from ._board import Board, naps
+from ._board import Board, is_present, naps
 from ._operations import NAMES, span
 
 #: A message's tag, elements, bytes and type.

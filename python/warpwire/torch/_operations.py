@@ -123,7 +123,8 @@ def single(
     op, taken_for, factor = how or (None, None, None)
     source, dtype = span(input), NAMES[input.dtype]
     to = source if output is input else NOTHING if output is None else span(output)
-    inputs, native = [input], None
+    result = input if output is None else output
+    inputs, native = [] if input is result else [input], None
     if factor is not None and isinstance(factor, Tensor):
         inputs.append(factor)
     elif to and source:
@@ -131,7 +132,7 @@ def single(
         native = name, (to, source), (elements, op or "sum", root), factor
     return Plan(
         lambda coll: coll._run(name, output, input, None, op, root, taken_for, factor),
-        [input if output is None else output],
+        [result],
         inputs,
         native,
     )
@@ -214,22 +215,22 @@ def all_gather_coalesced(me: Place, outputs: Sequence[Tensors], inputs: Tensors)
 def reduce_scatter(me: Place, output: Tensor, inputs: Tensors, how: Reduction) -> Plan:
     sizes = check_list("input_list", inputs, output, me.size)
     check_size(f"input_list[{me.rank}]", sizes[me.rank], output.numel())
+    used = [*inputs, how.factor] if isinstance(how.factor, Tensor) else inputs
     if len(set(sizes)) > 1:
         check_overlap(output, inputs[me.rank], 0)
         plans = [reduce(me, output, input, how, root) for root, input in enumerate(inputs)]
-        return in_turn(plans)._replace(results=[output])
-    factors = [how.factor] if isinstance(how.factor, Tensor) else []
+        return Plan(in_turn(plans).task, [output], used)
     return Plan(
         lambda coll: single("reduce_scatter", output, concatenated(inputs), how).task(coll),
         [output],
-        [*inputs, *factors],
+        used,
     )
 
 
 def gather(me: Place, outputs: Tensors, tensor: Tensor, root: int) -> Plan:
     check_root(me, root)
     if root != me.rank:
-        return single("gather", None, tensor, None, root)._replace(results=outputs)
+        return single("gather", None, tensor, None, root)._replace(results=[], inputs=[tensor])
     check_even_list("gather_list", outputs, tensor, me.size)
 
     def task(coll: Collectives) -> None:

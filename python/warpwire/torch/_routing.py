@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     from ._group import ProcessGroup
 
 Backend: Any = torch._C._distributed_c10d.Backend
-#: Whether Python can implement a backend. Earlier releases give the class no constructor.
-CAN_RELAY = "__init__" in vars(Backend) and Backend.__init__.__doc__.startswith("__init__(")
+#: Whether Python can implement a backend, as a detour needs unless its tensors are fake.
+CAN_RELAY = torch.__version__ >= "2.16"
 
 modes_active = torch._C._len_torch_dispatch_stack
 profiling = torch._C._autograd._profiler_enabled
@@ -32,6 +32,8 @@ profiling = torch._C._autograd._profiler_enabled
 def first_tensor(value: object) -> Tensor | None:
     if isinstance(value, (list, tuple)):
         for item in value:
+            if type(item) is Tensor:
+                return item
             if (found := first_tensor(item)) is not None:
                 return found
         return None

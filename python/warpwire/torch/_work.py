@@ -212,7 +212,8 @@ class JoinedWork(Work):
         devices: list[Any] = list({one.device for one in self._results if one.is_cuda})
         if not devices:
             return torch.futures.collect_all(futures).then(self._collected)
-        torch.futures.wait_all(futures)
+        for one in futures:
+            one.wait()
         future: torch.futures.Future[Any] = torch.futures.Future(devices=devices)
         future.set_result(self._results)
         return future
