@@ -45,6 +45,8 @@ class DeviceState:
 
     def __init__(self, comm: Communicator, tuning: dict[str, Any]) -> None:
         comm._counts_calls = False
+        if comm.device == "cpu":
+            tuning = cpu_defaults(comm) | tuning
         self.comm, self.collectives = comm, comm.collectives(**tuning)
         self.device = torch.device(comm.device)
 
@@ -67,7 +69,7 @@ class Connection:
         self._devices, self._options, self._tuning = devices, options, tuning
         leave_at_exit(workers)
         comm = Communicator.from_store(store, *me, **options | {"device": "cpu"})
-        self._cpu, self._timeout = DeviceState(comm, cpu_defaults(comm) | tuning), comm.timeout
+        self._cpu, self._timeout = DeviceState(comm, tuning), comm.timeout
         self._board = Board(comm)
         self._mailbox, self._refusals = Mailbox(self._board), Refusals(self._board)
         self._cuda: DeviceState | None = None
