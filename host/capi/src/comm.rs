@@ -6,7 +6,7 @@ use warpwire::{Builder, Communicator, Job, MAX_RANKS, Result};
 use warpwire_bootstrap::error;
 use warpwire_capi_common::handles::Handles;
 use warpwire_capi_common::logging;
-use warpwire_capi_common::pointers::{Out, below, slice, text};
+use warpwire_capi_common::pointers::{Out, below, give, slice, text};
 use warpwire_capi_common::windows::Symmetric;
 use warpwire_runtime::lifecycle::meeting::{self, Meeting};
 use warpwire_runtime::settings::timeout_of;
@@ -126,7 +126,7 @@ pub unsafe extern "C" fn warpwire_comm_rank(
     comm: *mut warpwire_comm_t,
     rank: *mut c_int,
 ) -> warpwire_status_t {
-    enter(|| Ok(Out::new("rank", rank)?.set(COMMS.get(comm)?.comm.rank() as c_int)))
+    enter(|| give("rank", rank, COMMS.get(comm)?.comm.rank() as c_int))
 }
 
 /// Gives the number of ranks, like ncclCommCount.
@@ -135,7 +135,7 @@ pub unsafe extern "C" fn warpwire_comm_size(
     comm: *mut warpwire_comm_t,
     size: *mut c_int,
 ) -> warpwire_status_t {
-    enter(|| Ok(Out::new("size", size)?.set(COMMS.get(comm)?.comm.size() as c_int)))
+    enter(|| give("size", size, COMMS.get(comm)?.comm.size() as c_int))
 }
 
 /// Gives this rank's CUDA device, like ncclCommCuDevice, or -1 on the emulator.
@@ -144,10 +144,7 @@ pub unsafe extern "C" fn warpwire_comm_gpu(
     comm: *mut warpwire_comm_t,
     gpu: *mut c_int,
 ) -> warpwire_status_t {
-    enter(|| {
-        Ok(Out::new("gpu", gpu)?
-            .set(COMMS.get(comm)?.comm.gpu().map_or(-1, |gpu| gpu.ordinal as c_int)))
-    })
+    enter(|| give("gpu", gpu, COMMS.get(comm)?.comm.gpu().map_or(-1, |gpu| gpu.ordinal as c_int)))
 }
 
 /// Gives the name of the route to `peer`, such as "direct" or "tcp". It lasts until this thread's next call that

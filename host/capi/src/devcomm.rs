@@ -97,7 +97,10 @@ pub unsafe extern "C" fn warpwire_devcomm_abort(
     devcomm: *mut warpwire_devcomm_t,
     reason: *const c_char,
 ) -> warpwire_status_t {
-    enter(|| Ok(DEVCOMMS.get(devcomm)?.devcomm.abort(text("reason", reason)?)))
+    enter(|| {
+        DEVCOMMS.get(devcomm)?.devcomm.abort(text("reason", reason)?);
+        Ok(())
+    })
 }
 
 /// Loads the library at `path`, and gives its kernel called `name`, like cuModuleLoad and cuModuleGetFunction. The

@@ -23,7 +23,10 @@ pub unsafe extern "C" fn warpwire_comm_abort(
     comm: *mut warpwire_comm_t,
     reason: *const c_char,
 ) -> warpwire_status_t {
-    enter(|| Ok(COMMS.get(comm)?.comm.abort(text("reason", reason)?)))
+    enter(|| {
+        COMMS.get(comm)?.comm.abort(text("reason", reason)?);
+        Ok(())
+    })
 }
 
 /// Gives 1 if `rank` has died or aborted, as far as this rank has heard, and otherwise 0.

@@ -3,7 +3,7 @@
 use std::ffi::c_char;
 
 use warpwire::{Result, Settings};
-use warpwire_capi_common::pointers::{Out, text};
+use warpwire_capi_common::pointers::{give, text};
 
 use crate::comm::{COMMS, warpwire_comm_t};
 use crate::status::{enter, lend_text, warpwire_status_t};
@@ -25,8 +25,7 @@ pub unsafe extern "C" fn warpwire_param_name(
 ) -> warpwire_status_t {
     enter(|| {
         let setting = Settings::default().iter().nth(index);
-        Ok(Out::new("name", name)?
-            .set(setting.map_or(std::ptr::null(), |setting| lend_text(setting.name))))
+        give("name", name, setting.map_or(std::ptr::null(), |setting| lend_text(setting.name)))
     })
 }
 
@@ -40,8 +39,7 @@ pub unsafe extern "C" fn warpwire_param_get(
 ) -> warpwire_status_t {
     enter(|| {
         let setting = settings(comm)?.get(text("name", name)?)?;
-        Ok(Out::new("value", value)?
-            .set(setting.value.map_or(std::ptr::null(), |value| lend_text(&value))))
+        give("value", value, setting.value.map_or(std::ptr::null(), |value| lend_text(&value)))
     })
 }
 
@@ -52,5 +50,5 @@ pub unsafe extern "C" fn warpwire_param_dump(
     comm: *mut warpwire_comm_t,
     lines: *mut *const c_char,
 ) -> warpwire_status_t {
-    enter(|| Ok(Out::new("lines", lines)?.set(lend_text(&settings(comm)?.to_string()))))
+    enter(|| give("lines", lines, lend_text(&settings(comm)?.to_string())))
 }

@@ -97,7 +97,8 @@ pub unsafe extern "C" fn warpwire_stream_read(
         let stream = STREAMS.get(stream)?;
         ensure!(!host.is_null() || bytes == 0, "`host` is null");
         let data = stream.stream.lock().read(&buffer(&stream.comm, "device", device, bytes)?)?;
-        Ok(host.cast::<u8>().copy_from_nonoverlapping(data.as_ptr(), bytes))
+        host.cast::<u8>().copy_from_nonoverlapping(data.as_ptr(), bytes);
+        Ok(())
     })
 }
 
@@ -126,8 +127,8 @@ pub unsafe extern "C" fn warpwire_mem_alloc(
     memory: *mut *mut c_void,
 ) -> warpwire_status_t {
     enter(|| {
-        Ok(Out::new("memory", memory)?
-            .set(allocate(COMMS.get(comm)?.comm.gpu().map(|gpu| gpu.ordinal), bytes)?))
+        let out = Out::new("memory", memory)?;
+        allocate(COMMS.get(comm)?.comm.gpu().map(|gpu| gpu.ordinal), bytes).map(|new| out.set(new))
     })
 }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use warpwire::{Communicator, Location, Result, Window, WindowBuilder, WindowSet};
 use warpwire_bootstrap::ensure;
 use warpwire_capi_common::handles::Handles;
-use warpwire_capi_common::pointers::{Out, text};
+use warpwire_capi_common::pointers::{Out, give, text};
 use warpwire_capi_common::windows::{Placed, addresses};
 
 use crate::comm::{COMMS, warpwire_comm_t};
@@ -103,9 +103,7 @@ pub unsafe extern "C" fn warpwire_window_pointer(
     window: *mut warpwire_window_t,
     memory: *mut *mut c_void,
 ) -> warpwire_status_t {
-    enter(|| {
-        Ok(Out::new("memory", memory)?.set(WINDOWS.get(window)?.placed.addresses.start as *mut _))
-    })
+    enter(|| give("memory", memory, WINDOWS.get(window)?.placed.addresses.start as *mut _))
 }
 
 /// Collective: ends the handle on all ranks together, like nvshmem_free. Registered memory is yours again after it.

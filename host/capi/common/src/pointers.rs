@@ -30,6 +30,15 @@ impl<T> Out<T> {
     }
 }
 
+/// Writes the only result of a query to the argument called `name`, and refuses that if it is null.
+///
+/// # Safety
+/// `place` is null, or valid for writes.
+pub unsafe fn give<T>(name: &str, place: *mut T, value: T) -> Result<()> {
+    // SAFETY: the caller guarantees that the place is valid.
+    unsafe { Out::new(name, place) }.map(|out| out.set(value))
+}
+
 /// Returns the `len` elements of the argument called `name`, which can be null if there are none.
 ///
 /// # Safety

@@ -77,7 +77,10 @@ impl Comm {
         state.meeting = None;
         match outcome {
             Ok(_) if state.closed => Err(closed()),
-            Ok(rank) => Ok(state.rank = Some(Arc::new(rank))),
+            Ok(rank) => {
+                state.rank = Some(Arc::new(rank));
+                Ok(())
+            }
             Err(error) => Err(state.error.insert(error).clone()),
         }
     }

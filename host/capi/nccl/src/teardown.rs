@@ -76,7 +76,10 @@ fn close(handle: Handle, waits_for_jobs: bool, end: fn(Arc<Rank>) -> Result<()>)
             }
             let _ = COMMS.remove(handle as Handle);
             match comm.close() {
-                Some(rank) if is_inherited(&rank) => Ok(std::mem::forget(rank)),
+                Some(rank) if is_inherited(&rank) => {
+                    std::mem::forget(rank);
+                    Ok(())
+                }
                 rank => rank.map_or(Ok(()), end),
             }
         }))
