@@ -1,5 +1,7 @@
 //! Ranks that disagree, and calls that are refused.
 
+use std::time::Duration;
+
 use warpwire::{Collectives, DType, ErrorKind, Operand, ReduceOp, Result, Transfer, Window};
 
 use crate::common::{Rank, SHORT, Setup, assert_error};
@@ -241,7 +243,7 @@ fn a_rank_that_never_calls_makes_the_others_time_out() {
 fn a_new_timeout_holds_for_later_calls() {
     Setup::mapped().run(2, |rank| {
         let collectives = Collectives::new(rank)?;
-        assert_error(collectives.set_timeout(SHORT * 0), ErrorKind::Invalid, &["the timeout"]);
+        assert_error(collectives.set_timeout(Duration::ZERO), ErrorKind::Invalid, &["the timeout"]);
         collectives.set_timeout(SHORT)?;
         if rank.rank() == 0 {
             collectives.barrier(&rank.stream)?;
