@@ -217,6 +217,26 @@ fn every_type_has_every_reduction() {
     });
 }
 
+/// The emulator reduces most of a long piece in runs of 8 KiB.
+#[test]
+fn long_pieces_are_reduced_rightly_to_their_ragged_ends() {
+    Setup::any_route().only(&[Route::Direct, Route::Mixed]).run(3, |rank| {
+        let (arena, mut seed) = (arena(rank, 36_100)?, 0);
+        for algorithm in [ALGORITHMS[1], ALGORITHMS[2]] {
+            let builder = Collectives::builder().algorithm(algorithm).sms(1);
+            let collectives = builder.staging_bytes(1 << 20).build(rank)?;
+            for (dtype, sums) in DTYPES.into_iter().flat_map(|one| [(one, true), (one, false)]) {
+                seed += 1;
+                let case = Case::random(KINDS[seed % 3], 0, 3, seed);
+                let op = if sums { ReduceOp::Sum } else { case.op };
+                let count = 36_000 / dtype.size() + 1;
+                Case { dtype, op, count, ..case }.check(rank, &collectives, &arena)?;
+            }
+        }
+        Ok(())
+    });
+}
+
 #[test]
 fn each_rank_premultiplies_by_its_own_factor() {
     Setup::any_route().only(&[Route::Direct, Route::Mixed]).run(3, |rank| {

@@ -82,7 +82,7 @@ pub enum ReduceOp {
 
 /// A [`DType`] and a [`ReduceOp`], in the form that a kernel wants.
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Arithmetic {
     /// The top bit of each integer in a word.
     tops: u64,
@@ -114,7 +114,7 @@ macro_rules! floats {
 
 impl Arithmetic {
     /// Prepares `op` on elements of `dtype`. Only a sum `premultiplies`. The host calls it.
-    pub fn new(dtype: DType, op: ReduceOp, premultiplies: bool) -> Self {
+    pub const fn new(dtype: DType, op: ReduceOp, premultiplies: bool) -> Self {
         let bits = 8 * dtype.size() as u32;
         Self {
             tops: (u64::MAX / (u64::MAX >> (64 - bits))) << (bits - 1),

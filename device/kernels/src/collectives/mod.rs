@@ -15,6 +15,8 @@ mod inspect;
 mod label;
 mod pairs;
 mod plan;
+#[cfg(not(target_arch = "nvptx64"))]
+mod runs;
 mod staged;
 mod step;
 mod vectors;

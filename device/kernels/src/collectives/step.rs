@@ -126,6 +126,22 @@ impl Steps<'_> {
         // Narrow numbers save registers, and a piece is under 4 GiB.
         let (mut next, count) =
             (self.block.thread_rank() as u32, own.len().div_ceil(VECTOR_BYTES) as u32);
+        // The emulator leaves only the first two rounds to the GPU's loop.
+        #[cfg(not(target_arch = "nvptx64"))]
+        let count = if rare.is_none() {
+            let first = count.min(2 * self.block.size() as u32);
+            let for_far = clip(self.job.banks.local(), self.slot(turn, true, me));
+            let for_far = (self.far && plan.has_two_hops()).then_some(for_far);
+            let near = world.peers().take(targets).filter_map(|peer| match landing.on(peer) {
+                _ if peer == me => Some(kept),
+                to => to.filter(|_| plan.receivers.contains(peer, world)),
+            });
+            let (own, targets) = ((me.rank() as u32, own), near.chain(for_far));
+            super::runs::reduce(self.block, plan, (rows, first as usize), own, targets);
+            first
+        } else {
+            count
+        };
         while next < count {
             let vector = next as usize;
             next += self.block.size() as u32;
