@@ -38,7 +38,7 @@ def tags(rank, size):
 
 @ROUTES
 def test_tags_select_messages(hosts):
-    processes(3, on_group(tags, pg_options={"hosts": hosts}))
+    processes(3, on_group(tags, pg_options={"hosts": hosts, "staging_bytes": 4 << 20}))
 
 
 def any_source(rank, size):
