@@ -28,6 +28,9 @@ fn the_manual_has_the_declared_table() {
     assert!(table == rows, "run this test with WARPWIRE_TEST_BLESS=1; the rows should be\n{rows}");
 }
 
+/// Its constants have the same prefix as the variables.
+const C_HEADER: &str = include_str!("../../host/capi/include/warpwire.h");
+
 fn undeclared(path: &Path, text: &str, found: &mut Vec<String>) {
     // Only whole names: a string, a word in backticks, or an assignment.
     for (at, _) in text.match_indices("WARPWIRE_") {
@@ -36,6 +39,7 @@ fn undeclared(path: &Path, text: &str, found: &mut Vec<String>) {
         let name = &rest[..end];
         let is_variable = text[..at].ends_with(['"', '`', ' ', '\n'])
             && rest[end..].starts_with(['"', '`', '='])
+            && !C_HEADER.contains(&format!("    {name},"))
             && !["WARPWIRE_", "WARPWIRE_NAME"].contains(&name)
             && !["WARPWIRE_TEST_", "WARPWIRE_PTX"].iter().any(|ours| name.starts_with(ours));
         if is_variable && Settings::default().get(name).is_err() {

@@ -76,7 +76,7 @@ pub use memory::{
 pub use notify::{Counter, CounterTick, Notify, Signal, SignalAdd, SignalCell, Waitable};
 pub use reduce::{Reducible, Reduction, Spans, reduce_copy};
 pub use team::{Peer, Team};
-pub use warpwire_simt::Scope;
+pub use warpwire_simt::{ON_GPU, Scope};
 
 /// Turns a function into a kernel, like CUDA's `__global__`, and gives the host a launcher of the same name.
 ///

@@ -15,7 +15,6 @@ mod inspect;
 mod label;
 mod pairs;
 mod plan;
-#[cfg(not(target_arch = "nvptx64"))]
 mod runs;
 mod staged;
 mod step;

@@ -5,8 +5,8 @@
 
 use core::ops::Range;
 
-use warpwire_device::LowLatencySlot;
 use warpwire_device::prelude::*;
+use warpwire_device::{LowLatencySlot, ON_GPU};
 
 use super::plan::count_sent;
 use super::vectors::{self, clip};
@@ -127,8 +127,7 @@ impl Steps<'_> {
         let (mut next, count) =
             (self.block.thread_rank() as u32, own.len().div_ceil(VECTOR_BYTES) as u32);
         // The emulator leaves only the first two rounds to the GPU's loop.
-        #[cfg(not(target_arch = "nvptx64"))]
-        let count = if rare.is_none() {
+        let count = if !ON_GPU && rare.is_none() {
             let first = count.min(2 * self.block.size() as u32);
             let for_far = clip(self.job.banks.local(), self.slot(turn, true, me));
             let for_far = (self.far && plan.has_two_hops()).then_some(for_far);
