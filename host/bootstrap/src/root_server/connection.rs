@@ -58,6 +58,11 @@ impl Connection {
                     self.open = Instant::now() < limit;
                     return !self.open;
                 }
+                // The peer has closed, and its goodbye may still be unread. The read that finds the end closes this.
+                Err(Errno::PIPE | Errno::CONNRESET) => {
+                    (self.outgoing, self.sent, self.stalled) = Default::default();
+                    break;
+                }
                 Err(_) => self.open = false,
             }
             if self.sent == frames.len() {
@@ -66,5 +71,35 @@ impl Connection {
             }
         }
         true
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{Read, Write};
+    use std::net::TcpListener;
+
+    use rustix::event::{PollFd, PollFlags, poll};
+
+    use super::*;
+
+    #[test]
+    fn a_goodbye_can_be_read_after_a_write_has_found_the_peer_closed() -> std::io::Result<()> {
+        let listener = TcpListener::bind("127.0.0.1:0")?;
+        let mut peer = TcpStream::connect(listener.local_addr()?)?;
+        let mut connection = Connection::new(listener.accept()?.0, Role::Member { rank: 1 });
+        peer.write_all(b"goodbye")?;
+        drop(peer);
+        connection.send(b"news, which the peer answers with a reset");
+        poll(
+            &mut [PollFd::new(&connection.socket, PollFlags::empty())],
+            Some(&WRITE_PATIENCE.try_into().unwrap()),
+        )?;
+        connection.send(b"more news");
+        assert!(connection.open && connection.flush());
+        let mut heard = String::new();
+        connection.socket.read_to_string(&mut heard)?;
+        assert_eq!(heard, "goodbye");
+        Ok(())
     }
 }
