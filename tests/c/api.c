@@ -31,6 +31,9 @@ static void connect_all(void) {
     OK(warpwire_stream_create(comm, &stream));
 }
 
+/* A process that exits with its handles open has died, which may fail a call that a peer is still in. */
+static void leave(void) { meet(); }
+
 /* Device memory whose element i is first + i. */
 static float *numbers(float first) {
     float values[4 * N], *memory;
@@ -95,6 +98,7 @@ static void collectives(void) {
     if (rank == 1) REFUSED(WARPWIRE_PEER_FAILED, "`op` is 8", warpwire_stream_synchronize(stream));
     OK(warpwire_collectives_destroy(all));
     OK(warpwire_window_close(window));
+    leave();
 }
 
 static void puts_and_kernels(void) {
@@ -133,6 +137,7 @@ static void puts_and_kernels(void) {
     OK(warpwire_rma_destroy(rma));
     OK(warpwire_window_close(window));
     OK(warpwire_mem_free(inbox));
+    leave();
 }
 
 static void check_place(warpwire_comm_t *of, int me, int size) {
@@ -157,6 +162,8 @@ static void lifecycle(void) {
     REFUSED(WARPWIRE_PEER_FAILED, "rank 1", warpwire_comm_check(comm));
     OK(warpwire_comm_shrink(comm, NULL, 0, &survivors));
     check_place(survivors, rank / 2, 2);
+    ranks--;
+    leave();
 }
 
 static void handles_and_parameters(void) {

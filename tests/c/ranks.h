@@ -68,8 +68,10 @@ static inline int run(const struct scenario *scenarios, int count, int argc, cha
             scenarios[index].run();
             exit(0);
         }
-        for (int status; wait(&status) > 0;)
+        for (int status; wait(&status) > 0;) {
+            if (WIFSIGNALED(status)) psignal(WTERMSIG(status), "a rank was killed");
             if (status) return 1;
+        }
         return 0;
     }
     return argc >= 2;
