@@ -52,7 +52,7 @@ pub use warpwire_simt::launcher::{Arg, Call};
 pub mod __private {
     pub use warpwire_kernels::HAS_PTX;
 
-    pub use crate::collectives::{any_tag, is_busy, standing_for};
+    pub use crate::collectives::{any_tag, follow, growing, is_busy, standing_for};
     pub use crate::moe::prefill::dispatch_as;
     pub use crate::moe::raw::RawPlan;
 }

@@ -183,6 +183,19 @@ static uint64_t statistic(ncclComm_t comm, ncclCommMemStat_t which) {
     return value;
 }
 
+static void staging_grows_with_use(void) {
+    ncclComm_t comm = connect_all();
+    int count = 1 << 20, *data = numbers(count, rank, 1);
+    check_comm(comm, ranks, rank);
+    uint64_t small = statistic(comm, ncclStatGpuMemTotal);
+    CHECK(small <= 16 << 20);
+    OK(rank ? ncclRecv(data, count, ncclInt32, 0, comm, NULL) : ncclSend(data, count, ncclInt32, 1, comm, NULL));
+    CHECK(holds(data, count, 0, 1) && (statistic(comm, ncclStatGpuMemTotal) > small) == (rank == 1));
+    OK(ncclAllReduce(data, data, count, ncclInt32, ncclSum, comm, NULL));
+    CHECK(holds(data, count, 0, 2) && statistic(comm, ncclStatGpuMemTotal) > small);
+    OK(ncclCommDestroy(comm));
+}
+
 static void suspend_and_resume(void) {
     ncclComm_t comm = connect_all();
     int *data = numbers(4, 0, 0);
@@ -236,6 +249,7 @@ int main(int argc, char **argv) {
         {"a_sum_has_the_same_bits_at_every_size", 3, a_sum_has_the_same_bits_at_every_size},
         {"groups", 3, groups},
         {"windows_and_signals", 3, windows_and_signals},
+        {"staging_grows_with_use", 2, staging_grows_with_use},
         {"suspend_and_resume", 2, suspend_and_resume},
 #ifdef ON_GPU
         {"graphs_and_eager_calls", 2, graphs_and_eager_calls},

@@ -1,5 +1,6 @@
 //! What the layers above need of the runtime's types, beyond what users see of them.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -11,15 +12,39 @@ use warpwire_proxy::Transport;
 
 use crate::collective::CollectiveCall;
 use crate::communicator::Communicator;
+use crate::cuda::streams;
 use crate::devcomm::DevComm;
 use crate::hold::Released;
 use crate::queue::Grid;
 use crate::settings;
+use crate::stream::Stream;
 use crate::window::Window;
 
 /// Begins a collective call on the host.
 pub fn begin<'a>(comm: &'a Communicator, name: &'static str) -> CollectiveCall<'a> {
     comm.0.control.begin(name)
+}
+
+/// Begins a collective call on the host, which waits for the other ranks as long as `devcomm`'s kernels would.
+pub fn begin_within<'a>(devcomm: &'a DevComm, name: &'static str) -> CollectiveCall<'a> {
+    let control = &devcomm.comm.0.control;
+    let span = Duration::from_nanos(devcomm.resources.status.timeout_ns.load(Ordering::Relaxed));
+    let mut call = control.begin(name);
+    call.allow(Some(control.deadline.with_span(span)));
+    call
+}
+
+/// Returns whether work on `stream` would go into a CUDA graph.
+pub fn is_captured(stream: &Stream) -> Result<bool> {
+    stream.is_captured()
+}
+
+/// Lets `set_up` make windows while a graph is being captured. They are made at once, and not by the graph.
+pub fn beside_captures<T>(set_up: impl FnOnce() -> T) -> T {
+    streams::BESIDE_CAPTURES.set(true);
+    let made = set_up();
+    streams::BESIDE_CAPTURES.set(false);
+    made
 }
 
 /// Collective: waits up to `patience` for all ranks to reach the call `name`.
@@ -48,6 +73,12 @@ pub fn check_present(comm: &Communicator, ranks: &[usize]) -> Result<()> {
 /// Returns whether the inspector is on for this rank.
 pub fn is_inspected(comm: &Communicator) -> bool {
     comm.0.inspector.is_some()
+}
+
+/// Returns whether any two ranks are in one process.
+pub fn ranks_share_a_process(comm: &Communicator) -> bool {
+    let places = &comm.0.topology.places;
+    HashSet::<_>::from_iter(places.iter().map(|place| place.process)).len() < places.len()
 }
 
 /// Returns the lowest rank whose memory this one maps.

@@ -7,7 +7,9 @@ use warpwire_device::{LowLatencySlot, Vec16};
 use warpwire_kernels::collectives::{self as kernels, BlockState, SLOTS, THREADS, VECTOR_BYTES};
 use warpwire_runtime::layer;
 use warpwire_runtime::stream::Sequence;
+use warpwire_runtime::window::deferred::DeferredWindow;
 
+use super::growth::{GROWTH, Growth, Interrupt, narrow_bytes};
 use super::{Algorithm, Collectives};
 use crate::bind::bind_fields;
 use crate::{Buffer, Communicator, DeviceKind, Requirements, Result, Route, Window};
@@ -38,6 +40,7 @@ pub struct CollectivesBuilder {
     staging_bytes: Option<usize>,
     algorithm: Option<Algorithm>,
     requirements: Requirements,
+    pub(super) grows: Option<Interrupt>,
 }
 
 /// The sizes that all ranks share.
@@ -55,20 +58,25 @@ pub(super) struct Geometry {
     pub(super) flagged_bytes: usize,
 }
 
+#[derive(Clone)]
 pub(super) struct Workspace {
     slots: Window<LowLatencySlot>,
     block_slots: usize,
     pub(super) staging: Window<u8>,
-    bank_bytes: usize,
+    pub(super) bank_bytes: usize,
     pub(super) states: Buffer<u64>,
     pub(super) splits: Buffer<u64>,
 }
 
 pub(super) struct Channels {
     slots: Window<u8>,
+    wide_slots: Window<u8>,
+    /// What allocates `wide_slots`, if there are any.
+    pub(super) deferred: Option<DeferredWindow>,
     labels: Window<u64>,
     pub(super) fifos: usize,
     pub(super) piece_bytes: usize,
+    wide_bytes: usize,
     states: Buffer<u64>,
 }
 
@@ -110,7 +118,7 @@ impl CollectivesBuilder {
         let defaults = if networked { NETWORK } else { DIRECT };
         let staging_bytes = self.staging_bytes.unwrap_or(defaults.staging_bytes);
         let mut call = layer::begin(comm, "Collectives::new");
-        call.expect("staging_bytes", staging_bytes);
+        call.expect("staging_bytes", staging_bytes).expect("growth", self.grows.is_some());
         call.expect("sms", self.sms.map_or("none".into(), |sms| sms.to_string()));
         call.expect("algorithm", self.algorithm.map_or("none".into(), |one| format!("{one:?}")));
         // Block b talks to block b, so all ranks use as many as the smallest share allows.
@@ -135,17 +143,28 @@ impl CollectivesBuilder {
             },
         };
         let fifos = 1 << blocks.min(8).ilog2();
-        let fifo_piece_bytes = whole_lines(for_each_rank / (SLOTS * fifos));
+        let (wide_bytes, all_slots) =
+            (whole_lines(for_each_rank / (SLOTS * fifos)), ranks * fifos * SLOTS);
+        let deferred = match self.grows.is_some() && narrow_bytes(wide_bytes) < wide_bytes {
+            true => DeferredWindow::new(comm, "long messages", all_slots * wide_bytes)?,
+            false => None,
+        };
+        let fifo_piece_bytes =
+            if deferred.is_some() { narrow_bytes(wide_bytes) } else { wide_bytes };
         let devcomm =
-            comm.devcomm(self.requirements.barriers(blocks).signals(2 * ranks * fifos))?;
+            comm.devcomm(self.requirements.barriers(blocks).signals(ranks * (2 * fifos + 1)))?;
         layer::explain_mismatches(&devcomm, super::call::explain_disagreement);
 
         let places = ranks * (1 + geometry.flagged_bytes / VECTOR_BYTES);
         let block_slots = LowLatencySlot::needed::<Vec16>(places).next_multiple_of(LINE / 8);
-        let bank_bytes = 2 * ranks * geometry.piece_bytes;
+        let (rows, piece_bytes) = match self.grows {
+            Some(_) => (1, whole_lines(for_each_rank / (4 * blocks.max(GROWTH)))),
+            None => (blocks, geometry.piece_bytes),
+        };
+        let bank_bytes = 2 * ranks * piece_bytes;
         let sizes = [
-            2 * blocks * bank_bytes,
-            ranks * fifos * SLOTS * fifo_piece_bytes,
+            2 * rows * bank_bytes,
+            all_slots * fifo_piece_bytes,
             blocks * block_slots * size_of::<LowLatencySlot>(),
             ranks * SLOTS * size_of::<[u64; 2]>(),
         ];
@@ -161,8 +180,13 @@ impl CollectivesBuilder {
             Ok((states.cast()?, comm.buffer(2 * (ranks + 1))?, begin_times))
         });
         let (states, splits, begin_times) = layer::begin(comm, "Collectives::new").all_ok(own)?;
+        // SAFETY: `Channels::passage` makes the two calls, and a sender's kernel waits for the receiver's.
+        let wide_slots = deferred.as_ref().map(|one| unsafe { one.window() }.clone());
         let channels = Channels {
             slots: part(1)?,
+            wide_slots: wide_slots.map_or_else(|| window.slice(..0), Ok)?,
+            deferred,
+            wide_bytes,
             labels: part(3)?.cast()?,
             fifos,
             piece_bytes: fifo_piece_bytes,
@@ -179,6 +203,7 @@ impl CollectivesBuilder {
             geometry,
             algorithm,
             workspace,
+            growth: self.grows.map(Growth::new),
             channels,
             sequence,
             directions,
@@ -197,4 +222,4 @@ impl CollectivesBuilder {
 }
 
 bind_fields!(Workspace { slots, staging, states, splits, block_slots, bank_bytes });
-bind_fields!(Channels { slots, labels, states, fifos, piece_bytes });
+bind_fields!(Channels { slots, wide_slots, labels, states, fifos, piece_bytes, wide_bytes });

@@ -7,7 +7,7 @@ use warpwire_kernels::collectives::{
 use warpwire_runtime::identity::digest;
 use warpwire_runtime::layer;
 
-use super::builder::LINE;
+use super::builder::{LINE, Workspace};
 use super::call::{Elements, Operation, TYPE_NOTE};
 use super::choice::Division;
 use super::{Algorithm, Collectives, DType, Operand, ReduceOp};
@@ -298,7 +298,7 @@ impl Collectives {
         stream: &Stream,
         mut plan: Plan,
         Division { blocks, piece_bytes }: Division,
-        Request { operation, output, input, .. }: &Request,
+        request: &Request,
     ) -> Result<()> {
         let (bytes, most) = (plan.part_bytes, MAX_PIECES as usize * blocks * piece_bytes);
         ensure!(bytes <= most, "a part has {bytes} bytes; with this staging the limit is {most}");
@@ -306,11 +306,32 @@ impl Collectives {
         if plan.uneven {
             plan.label.note = pieces.into();
         }
-        let none = self.workspace.staging.slice(..0)?;
+        let plan = Plan { piece_bytes, pieces, networked: self.geometry.networked, ..plan };
+        let is_large =
+            blocks > 1 || 2 * self.geometry.ranks * piece_bytes > self.workspace.bank_bytes;
+        let Some(growth) = self.growth.as_ref().filter(|_| is_large) else {
+            return self.launch_in(&self.workspace, stream, plan, blocks, request);
+        };
+        let compare = || {
+            let label = Label { note: if plan.uneven { 0 } else { plan.label.note }, ..plan.label };
+            self.launch_in(&self.workspace, stream, Plan { pieces: 0, label, ..plan }, 1, request)
+        };
+        self.launch_in(growth.workspace(self, stream, compare)?, stream, plan, blocks, request)
+    }
+
+    fn launch_in(
+        &self,
+        workspace: &Workspace,
+        stream: &Stream,
+        plan: Plan,
+        blocks: usize,
+        Request { operation, output, input, .. }: &Request,
+    ) -> Result<()> {
+        let none = workspace.staging.slice(..0)?;
         let kernel = if plan.arithmetic.is_rare() { kernels::staged_rare } else { kernels::staged };
         let call = kernel(
-            &self.workspace,
-            Planned(Plan { piece_bytes, pieces, networked: self.geometry.networked, ..plan }),
+            workspace,
+            Planned(plan),
             &output.bytes,
             &input.bytes,
             output.window.as_ref().unwrap_or(&none),

@@ -4,6 +4,7 @@ mod builder;
 mod call;
 mod choice;
 mod factor;
+mod growth;
 mod inspect;
 mod launch;
 mod operand;
@@ -15,6 +16,7 @@ use std::time::Duration;
 pub use builder::CollectivesBuilder;
 pub use choice::Algorithm;
 pub use factor::Factor;
+pub use growth::growing;
 pub use operand::{Element, Operand, standing_for};
 pub use pairs::{Transfer, any_tag};
 use warpwire_bootstrap::reword;
@@ -25,6 +27,7 @@ use warpwire_runtime::stream::Sequence;
 
 use self::builder::{Channels, Geometry, Workspace};
 use self::call::Operation;
+use self::growth::Growth;
 use self::inspect::Seen;
 use self::launch::Request;
 use crate::{Buffer, Communicator, DevComm, Result, Stream};
@@ -59,6 +62,7 @@ pub struct Collectives {
     geometry: Geometry,
     algorithm: Option<Algorithm>,
     workspace: Workspace,
+    growth: Option<Growth>,
     channels: Channels,
     sequence: Sequence,
     /// For each peer, the sequence of receives and that of sends.
@@ -295,6 +299,11 @@ impl fmt::Debug for Collectives {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "collectives on {:?}", self.devcomm)
     }
+}
+
+/// Makes later work on `stream` wait for the collectives so far, and its synchronisation report their faults.
+pub fn follow(collectives: &Collectives, stream: &Stream) -> Result<()> {
+    collectives.sequence.follow(stream, &collectives.devcomm)
 }
 
 /// Returns whether a call of `collectives` is in flight, on any stream.

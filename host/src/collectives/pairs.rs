@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use warpwire_bootstrap::ensure;
-use warpwire_kernels::collectives::{self as kernels, BATCH, MAX_COUNT};
+use warpwire_kernels::collectives::{self as kernels, BATCH, MAX_COUNT, Passage};
 use warpwire_runtime::identity::digest;
 use warpwire_runtime::layer;
 use warpwire_runtime::stream::Sequence;
@@ -53,27 +53,30 @@ impl Transfer {
     }
 }
 
-/// The transfers of one launch, each with its number of blocks.
-struct Launch<'a>(&'a [(&'a Transfer, usize)]);
+/// The transfers of one launch, each with its number of blocks and its passage.
+struct Launch<'a>(&'a [(&'a Transfer, usize, Passage)]);
 
 // SAFETY: `Transfers` is `repr(C)`, and each address is bound with `holds`.
 unsafe impl Arg<kernels::Transfers> for Launch<'_> {
     unsafe fn bind(self, holds: &mut Holds) -> kernels::Transfers {
         let mut next_block = 0;
         let mut all: Vec<_> = (self.0.iter())
-            .map(|&(transfer @ Transfer { data, peer, sends, .. }, blocks)| kernels::Transfer {
-                // SAFETY: the caller uses the result only as a parameter of the call that `holds` belongs to.
-                data: unsafe { data.bytes.bind(holds) },
-                count: (data.bytes.len() / data.dtype.size()) as u64,
-                tag: transfer.label().1,
-                call: transfer.label().0,
-                peer: *peer as u32,
-                first_block: {
-                    next_block += blocks;
-                    (next_block - blocks) as u32
-                },
-                blocks: blocks as u16,
-                sends: u16::from(*sends),
+            .map(|&(transfer @ Transfer { data, peer, sends, .. }, blocks, passage)| {
+                kernels::Transfer {
+                    // SAFETY: the caller uses the result only as a parameter of the call that `holds` belongs to.
+                    data: unsafe { data.bytes.bind(holds) },
+                    count: (data.bytes.len() / data.dtype.size()) as u64,
+                    tag: transfer.label().1,
+                    call: transfer.label().0,
+                    peer: *peer as u32,
+                    first_block: {
+                        next_block += blocks;
+                        (next_block - blocks) as u32
+                    },
+                    blocks: blocks as u16,
+                    sends: *sends,
+                    passage,
+                }
             })
             .collect();
         all.resize(BATCH, kernels::Transfer { first_block: u32::MAX, ..all[0] });
@@ -135,14 +138,15 @@ impl Collectives {
             count -= usize::from(rest.get(count).is_some_and(|next| next.0 == rest[count - 1].0));
             let share = channels.fifos.min(1 << (most_blocks / count).ilog2());
             let launch: Vec<_> = (rest[..count].iter())
-                .map(|&(_, transfer)| {
-                    let pieces = transfer.data.bytes.len().div_ceil(channels.piece_bytes);
-                    (transfer, pieces.next_power_of_two().min(share))
+                .map(|&(_, transfer @ &Transfer { ref data, peer, sends, .. })| {
+                    let pieces = data.bytes.len().div_ceil(channels.piece_bytes);
+                    let passage = channels.passage(sends, peer, data.bytes.len())?;
+                    Ok((transfer, pieces.next_power_of_two().min(share), passage))
                 })
-                .collect();
+                .collect::<Result<_>>()?;
             let grid = Grid::new(launch.iter().map(|one| one.1).sum(), self.geometry.threads);
             let name = match &launch[..] {
-                [(only, _)] if only.sends => "send",
+                [(only, ..)] if only.sends => "send",
                 [_] => "recv",
                 _ => "batch",
             };

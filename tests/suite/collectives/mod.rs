@@ -2,6 +2,7 @@
 
 mod calls;
 mod errors;
+mod growth;
 mod model;
 mod pairs;
 mod results;

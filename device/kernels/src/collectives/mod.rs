@@ -24,7 +24,7 @@ pub use arithmetic::{Arithmetic, DType, ReduceOp};
 pub use flagged::flagged;
 pub use inspect::{mark, mark_call};
 pub use label::{Disagreement, Label, MAX_COUNT, MAX_PIECES, ROOT_SHIFT};
-pub use pairs::{BATCH, Channels, SLOTS, Transfer, Transfers, transfer};
+pub use pairs::{BATCH, Channels, Passage, SLOTS, Transfer, Transfers, transfer};
 pub use plan::{BlockState, Plan, Ranks, SPLITS_AT_ONCE, Workspace, store_splits};
 pub use staged::{STAGED_SHARED_BYTES, staged, staged_rare};
 

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use warpwire::__private::{growing, is_busy};
 use warpwire::{Buffer, Collectives, Communicator, Result, Rma};
 use warpwire_bootstrap::{error, random_token};
 use warpwire_capi_common::handles::Handles;
@@ -51,6 +52,10 @@ impl Rank {
     /// Collective.
     pub(crate) fn new(comm: Communicator, options: Options) -> Result<Self> {
         let builder = Collectives::builder().timeout(options.patience);
+        // Growing waits for all ranks, which neither a non-blocking one may do, nor a thread that drives several.
+        let blocking = layer::begin(&comm, "connect").gather(Ok(options.blocking))?;
+        let grows = !blocking.contains(&false) && !layer::ranks_share_a_process(&comm);
+        let builder = if grows { growing(builder, || false) } else { builder };
         let collectives =
             options.sms.into_iter().fold(builder, |builder, sms| builder.sms(sms)).build(&comm)?;
         let signals = options.contexts * options.signals;
@@ -93,7 +98,7 @@ impl Rank {
     }
 
     pub(crate) fn is_busy(&self) -> bool {
-        warpwire::__private::is_busy(&self.collectives) || rma::is_busy(&self.rma)
+        is_busy(&self.collectives) || rma::is_busy(&self.rma)
     }
 
     /// Collective: waits for the other ranks to reach the call `name`, as long as NCCL would.

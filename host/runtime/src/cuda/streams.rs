@@ -12,6 +12,8 @@ use super::{Event, Gpu, Handle, retire, sys};
 thread_local! {
     /// How many calls of `Stream::capture` this thread is in.
     pub(crate) static CAPTURES: Cell<usize> = const { Cell::new(0) };
+    /// Whether this thread's set-up is meant to run at once, even during a capture.
+    pub(crate) static BESIDE_CAPTURES: Cell<bool> = const { Cell::new(false) };
 }
 
 /// Each rank's CUDA streams. Its caller can capture them without telling us.
@@ -57,7 +59,7 @@ pub(crate) fn refuse_capture(gpu: Option<&Gpu>, mailbox: Token) -> Result<()> {
     let _current = gpu.map(|gpu| gpu.enter()).transpose()?;
     let captured = |one: &Entry| one.mailbox == mailbox && retire::is_capturing(one.handle);
     ensure!(
-        CAPTURES.get() == 0 && !STREAMS.lock().iter().any(captured),
+        BESIDE_CAPTURES.get() || (CAPTURES.get() == 0 && !STREAMS.lock().iter().any(captured)),
         "windows and devcomms cannot be made, suspended or resumed during a graph capture; \
          do that before the capture begins"
     );

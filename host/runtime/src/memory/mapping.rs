@@ -131,12 +131,7 @@ impl Mapping {
     /// Allocates and maps zeroed memory for each part that is unmapped, and returns the new handles by part.
     pub(crate) fn allocate(&self) -> Result<Vec<Option<Physical>>> {
         let allocate = |index: usize| {
-            let (address, part) = self.part(index);
-            let physical = match self.device {
-                Device::Cpu => Physical::File(host::shareable(part.bytes)?),
-                Device::Cuda(gpu) => Physical::Cuda(vmm::Physical::create(gpu, part)?),
-            };
-            self.map(index, &physical)?;
+            let ((address, part), physical) = (self.part(index), self.allocate_part(index)?);
             if let Device::Cuda(gpu) = self.device {
                 // SAFETY: the part has just been mapped, and nobody else knows of it.
                 unsafe { vmm::zero(gpu, address, part) }?;
@@ -145,6 +140,17 @@ impl Mapping {
         };
         let each = |index| (!self.is_mapped(index)).then(|| allocate(index)).transpose();
         (0..self.parts.len()).map(each).collect()
+    }
+
+    /// Allocates and maps part `index`, which is not mapped. It runs nothing on a GPU, and so may leave any bytes
+    /// there.
+    pub(crate) fn allocate_part(&self, index: usize) -> Result<Physical> {
+        let part = self.parts[index];
+        let physical = match self.device {
+            Device::Cpu => Physical::File(host::shareable(part.bytes)?),
+            Device::Cuda(gpu) => Physical::Cuda(vmm::Physical::create(gpu, part)?),
+        };
+        self.map(index, &physical).map(|()| physical)
     }
 
     /// Maps part `index`, which is not mapped.

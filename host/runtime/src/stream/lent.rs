@@ -25,6 +25,18 @@ impl Stream {
     pub(super) fn is_lent(&self) -> bool {
         self.id & LENT != 0
     }
+
+    /// Returns an id that no later stream has, although it may have a lent stream's handle. `queue` is this
+    /// stream's; its context is current, and it is not being captured.
+    pub(super) fn lasting_id(&self, queue: &cuda::CudaQueue) -> Result<u64> {
+        let mut id = self.id;
+        if self.is_lent() {
+            // SAFETY: the stream is valid while it is lent.
+            unsafe { cu!(cuStreamGetId(queue.handle.0, &raw mut id)) }?;
+            id |= LENT;
+        }
+        Ok(id)
+    }
 }
 
 /// Runs `enqueue` on `stream`. Its failed kernels block that, as with [`Stream::from_raw`].

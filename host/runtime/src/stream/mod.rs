@@ -21,6 +21,7 @@ use warpwire_simt::launcher::Call;
 use crate::communicator::Communicator;
 use crate::control::Control;
 use crate::control::parting::outlast;
+use crate::cuda::retire;
 use crate::cuda::streams::{self, GraphCall, Listing};
 use crate::devcomm::DevComm;
 use crate::device::Device;
@@ -128,6 +129,11 @@ impl Stream {
 
     pub(crate) fn device(&self) -> Device {
         self.queue.cuda().map_or(Device::Cpu, |queue| Device::Cuda(queue.gpu))
+    }
+
+    pub(crate) fn is_captured(&self) -> Result<bool> {
+        let Some(queue) = self.queue.cuda() else { return Ok(self.captured.borrow().is_some()) };
+        queue.gpu.enter_to_enqueue().map(|_current| retire::is_capturing(queue.handle))
     }
 
     pub(crate) fn launch(&self, devcomm: &DevComm, grid: Grid, call: &Call) -> Result<()> {

@@ -16,6 +16,7 @@ use super::Stream;
 use crate::communicator::Communicator;
 use crate::control::parting::Replays;
 use crate::cuda::{Capture, Event, Node, retire};
+use crate::devcomm::DevComm;
 use crate::device::Device;
 use crate::queue::{Queue, cpu, cuda};
 
@@ -65,6 +66,12 @@ impl Sequence {
         Self::run_in_all(&mut [self], stream, enqueue)
     }
 
+    /// Makes `stream` wait for the last call, and report the faults of `devcomm`, which the calls have run on.
+    pub fn follow(&self, stream: &Stream, devcomm: &DevComm) -> Result<()> {
+        stream.note(devcomm);
+        self.run(stream, || Ok(()))
+    }
+
     /// Runs `enqueue` as [`run`](Self::run) does, after the last call of each of `sequences`. None may be listed
     /// twice.
     pub fn run_in_all(
@@ -95,7 +102,7 @@ impl Sequence {
                 }
                 let holds = || Vec::from_iter(sequences.iter().copied().cloned());
                 queue.enqueue(holds, |capture| match capture {
-                    None => launch(&mut lasts, (stream.id, queue), enqueue),
+                    None => launch(&mut lasts, (stream.lasting_id(queue)?, queue), enqueue),
                     Some(capture) => stream.in_callers_graph(sequences, || {
                         add_nodes(&mut lasts, (stream.id, queue), capture, enqueue)
                     }),
@@ -106,8 +113,6 @@ impl Sequence {
 
     /// Prepares a call on a lent stream. Until it is over, no memory is freed and the rank does not leave.
     fn lend(&self, last: &mut Last, stream: &Stream, queue: &cuda::CudaQueue) {
-        // The handle may be that of another stream than last time.
-        last.stream = None;
         if !std::mem::replace(&mut last.watched, true) {
             retire::watch(queue.gpu, self.last.clone());
             stream.outlast(self);

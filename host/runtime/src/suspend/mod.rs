@@ -272,10 +272,11 @@ impl Registration {
                 copies: Vec::new(),
             });
         }
-        let own = &self.memory.own;
-        let parts =
-            self.memory.mapping().parts().filter(|part| part.1.location == Location::Device);
-        let copies = parts.map(|(address, part)| {
+        let (own, mapping) = (&self.memory.own, self.memory.mapping());
+        let parts = (mapping.parts().enumerate()).filter(|&(index, (_, part))| {
+            part.location == Location::Device && mapping.is_mapped(index)
+        });
+        let copies = parts.map(|(_, (address, part))| {
             let copy = host::committed(part.bytes)?;
             // SAFETY: the part is mapped, and the copy is as long.
             unsafe { own.copy_now(copy.address, address, part.bytes) }?;

@@ -1,6 +1,7 @@
 //! Symmetric windows.
 
 mod builder;
+pub mod deferred;
 mod registration;
 mod usage;
 

@@ -26,9 +26,11 @@ impl Communicator {
             for (index, (_, part)) in mapping.parts().enumerate() {
                 match (part.location, mapping.is_mapped(index)) {
                     (Location::Device, true) => sum.device += part.bytes,
-                    (Location::Device, false) => sum.suspended += part.bytes,
+                    (Location::Device, false) if window.residency.is_suspended() => {
+                        sum.suspended += part.bytes;
+                    }
                     (Location::Host, true) => sum.host += part.bytes,
-                    (Location::Host, false) => {}
+                    (_, false) => {}
                 }
             }
             sum.host += window

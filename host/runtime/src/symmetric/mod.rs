@@ -1,5 +1,7 @@
 //! An allocation on every rank, mapped by all of its direct peers.
 
+mod deferred;
+
 use std::collections::{BTreeMap, HashMap};
 use std::os::fd::AsFd;
 use std::sync::{Arc, Weak};
@@ -10,6 +12,7 @@ use warpwire_abi::NOT_MAPPED;
 use warpwire_bootstrap as bootstrap;
 use warpwire_bootstrap::{Mailbox, OrCannot, Result, Token};
 
+use self::deferred::Deferred;
 use crate::collective::CollectiveCall;
 use crate::cuda::retire;
 use crate::device::Device;
@@ -28,6 +31,8 @@ static OFFERED: Mutex<BTreeMap<Token, Weak<Memory>>> = Mutex::new(BTreeMap::new(
 pub(crate) enum Source {
     /// Parts of these sizes, in order.
     New(Vec<(Location, usize)>),
+    /// This much device memory, which each rank allocates [when it needs it](deferred).
+    Deferred(usize),
     /// The caller's own memory.
     Borrowed { address: u64, bytes: usize },
 }
@@ -43,6 +48,7 @@ pub(crate) struct Symmetric {
     label: Token,
     /// The most rounds that any rank takes to post its parts.
     rounds: usize,
+    deferred: Option<Deferred>,
 }
 
 struct Offer {
@@ -50,6 +56,7 @@ struct Offer {
     memory: Arc<Memory>,
     shape: Shape,
     physical: Vec<Option<Physical>>,
+    deferred: Option<Deferred>,
 }
 
 impl Drop for Offer {
@@ -61,7 +68,11 @@ impl Drop for Offer {
 impl Offer {
     fn new(rank: &Rank, source: Source) -> Result<Self> {
         let (device, users) = (rank.device, &rank.topology.local_gpus);
+        let deferred = matches!(source, Source::Deferred(_)).then(Deferred::new).transpose()?;
         let (shape, found) = match source {
+            Source::Deferred(bytes) => {
+                (Shape::plan(device, &[(Location::Device, bytes)])?, Some(vec![None]))
+            }
             Source::Borrowed { address, bytes: bytes @ 1.. } => {
                 borrowed::find(device, address, bytes).map(|(shape, all)| (shape, Some(all)))?
             }
@@ -77,7 +88,9 @@ impl Offer {
             mapping(&memory).map(index, physical)?;
         }
         let physical = found.map_or_else(|| mapping(&memory).allocate(), Ok)?;
-        let offer = Self { label: bootstrap::random_token()?, memory, shape, physical };
+        let label =
+            deferred.as_ref().map_or_else(bootstrap::random_token, |one| Ok(one.label()))?;
+        let offer = Self { label, memory, shape, physical, deferred };
         OFFERED.lock().insert(offer.label, Arc::downgrade(&offer.memory));
         Ok(offer)
     }
@@ -114,7 +127,7 @@ impl Symmetric {
             topology.direct.iter().map(|&peer| (peer, (offer.label, offer.shape.clone()))).collect()
         });
         let offers = call.deal(described.map_err(Clone::clone))?;
-        let offer = offer?;
+        let mut offer = offer?;
 
         let reserve = || {
             let (mut mapped, mut strangers) = (vec![None; topology.places.len()], BTreeMap::new());
@@ -130,13 +143,23 @@ impl Symmetric {
             let steps = offer.shape.parts.len() * (topology.direct.len() - 1);
             let rounds =
                 if strangers.is_empty() { 0 } else { steps.div_ceil(steps_per_round(rank)) };
-            Ok(Self { own: offer.memory.clone(), mapped, strangers, label: offer.label, rounds })
+            Ok(Self {
+                own: offer.memory.clone(),
+                mapped,
+                strangers,
+                label: offer.label,
+                rounds,
+                deferred: None,
+            })
         };
         let memory = reserve();
         let rounds =
             call.gather(memory.as_ref().map(|memory| memory.rounds).map_err(Clone::clone))?;
-        let memory = Self { rounds: rounds.into_iter().fold(0, usize::max), ..memory? };
-        memory.share(rank, call, &offer.physical)?;
+        let (rounds, deferred) = (rounds.into_iter().fold(0, usize::max), offer.deferred.take());
+        let memory = Self { rounds, deferred, ..memory? };
+        if memory.deferred.is_none() {
+            memory.share(rank, call, &offer.physical)?;
+        }
         Ok(memory)
     }
 
@@ -210,6 +233,7 @@ impl Symmetric {
         locations: &'static [Location],
         patience: Duration,
     ) -> Result<()> {
+        self.deferred.iter().for_each(Deferred::forget);
         let imports = self.strangers.keys().filter_map(|&peer| self.mapped[peer].clone());
         let mut all: Vec<_> = imports.chain([self.own.clone()]).collect();
         all.retain(|one| mapping(one).has_any_in(locations));
