@@ -3,67 +3,19 @@
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use warpwire::__private::{any_tag, standing_for};
-use warpwire::{Algorithm, Communicator, DType, Operand, ReduceOp, Transfer};
+use warpwire::__private::{any_tag, follow, growing};
+use warpwire::{Algorithm, Communicator, Transfer};
+use warpwire_runtime::stream::lent::lend;
 
 use crate::comm::Comm;
 use crate::error::{InvalidError, OrRaise, unsigned};
-use crate::factor::Given;
 use crate::memory::Place;
+use crate::request::{Elements, Request};
 use crate::stream::Stream;
-use crate::waiting::{Owned, collective};
+use crate::waiting::{OrSignal, Owned, collective, is_interrupted};
 
 #[pyclass(frozen)]
 pub(crate) struct Collectives(Owned<(Communicator, warpwire::Collectives)>);
-
-fn number(name: &str) -> Option<DType> {
-    Some(match name {
-        "float64" => DType::F64,
-        "float32" => DType::F32,
-        "float16" => DType::F16,
-        "bfloat16" => DType::Bf16,
-        "float8_e4m3fn" => DType::E4m3,
-        "float8_e5m2" => DType::E5m2,
-        "int64" => DType::I64,
-        "int32" => DType::I32,
-        "int16" => DType::I16,
-        "int8" => DType::I8,
-        "uint64" => DType::U64,
-        "uint32" => DType::U32,
-        "uint16" => DType::U16,
-        "uint8" => DType::U8,
-        _ => return None,
-    })
-}
-
-/// The number that the kernels take an array's elements for, and the name of their own type.
-#[derive(FromPyObject)]
-struct Elements(String, String);
-
-impl Elements {
-    fn number(&self) -> PyResult<DType> {
-        let refuse =
-            || InvalidError::new_err(format!("input is {}, which cannot be reduced", self.1));
-        number(&self.0).ok_or_else(refuse)
-    }
-}
-
-fn reduction(name: &str) -> PyResult<ReduceOp> {
-    Ok(match name {
-        "sum" => ReduceOp::Sum,
-        "avg" => ReduceOp::Avg,
-        "min" => ReduceOp::Min,
-        "max" => ReduceOp::Max,
-        "product" => ReduceOp::Product,
-        "and" => ReduceOp::BitAnd,
-        "or" => ReduceOp::BitOr,
-        "xor" => ReduceOp::BitXor,
-        _ => {
-            let known = "it can be sum, avg, min, max, product, and, or, or xor";
-            return Err(InvalidError::new_err(format!("op is {name:?}; {known}")));
-        }
-    })
-}
 
 fn algorithm_called(name: &str) -> PyResult<Algorithm> {
     Ok(match name {
@@ -77,22 +29,6 @@ fn algorithm_called(name: &str) -> PyResult<Algorithm> {
     })
 }
 
-impl Collectives {
-    fn operand(
-        &self,
-        place: &Place,
-        dtype: DType,
-        elements: &Elements,
-    ) -> warpwire::Result<Operand> {
-        let operand = match place.window() {
-            Some(window) => Operand::from(window),
-            None => Operand::from(&place.local(&self.0.0)?),
-        };
-        let (operand, Elements(taken_for, name)) = (operand.with_dtype(dtype), elements);
-        Ok(if name == taken_for { operand } else { standing_for(operand, name) })
-    }
-}
-
 #[pymethods]
 impl Collectives {
     #[new]
@@ -102,50 +38,32 @@ impl Collectives {
         #[pyo3(from_py_with = unsigned)] sms: Option<usize>,
         #[pyo3(from_py_with = unsigned)] staging_bytes: Option<usize>,
         algorithm: Option<&str>,
+        grows: bool,
     ) -> PyResult<Self> {
         let algorithm = algorithm.map(algorithm_called).transpose()?;
         let builder = sms.into_iter().fold(warpwire::Collectives::builder(), |one, n| one.sms(n));
         let builder = staging_bytes.into_iter().fold(builder, |one, n| one.staging_bytes(n));
         let builder = algorithm.into_iter().fold(builder, |one, it| one.algorithm(it));
+        let builder = if grows { growing(builder, is_interrupted) } else { builder };
         let built = collective(py, &comm.0, || builder.build(&comm.0))?;
         Ok(Self((comm.0.clone(), built).into()))
     }
 
-    /// Enqueues the collective called `name`, which ignores the options that it does not have.
-    #[pyo3(signature = (stream, name, places, options, factor = None))]
-    fn run(
-        &self,
-        py: Python<'_>,
-        stream: &Stream,
-        name: &str,
-        places: (Place, Place),
-        #[pyo3(from_py_with = unsigned)] options: (Elements, String, usize),
-        factor: Option<Given>,
-    ) -> PyResult<()> {
-        let (dtype, op, root) = (options.0.number()?, reduction(&options.1)?, options.2);
-        stream.enqueue(py, |stream| {
-            let (output, input) = (
-                self.operand(&places.0, dtype, &options.0)?,
-                self.operand(&places.1, dtype, &options.0)?,
-            );
-            let input = match factor {
-                Some(factor) => input.times(factor.as_factor(&self.0.0, dtype)?),
-                None => input,
-            };
-            let all = &self.0.1;
-            match name {
-                "all_reduce" => all.all_reduce(stream, output, input, op),
-                "reduce" => all.reduce(stream, output, input, op, root),
-                "reduce_scatter" => all.reduce_scatter(stream, output, input, op),
-                "all_gather" => all.all_gather(stream, output, input),
-                "gather" => all.gather(stream, output, input, root),
-                "scatter" => all.scatter(stream, output, input, root),
-                "broadcast" => all.broadcast(stream, output, root),
-                "all_to_all" => all.all_to_all(stream, output, input),
-                "barrier" => all.barrier(stream),
-                _ => unreachable!("there is no collective {name}"),
-            }
-        })
+    fn run(&self, py: Python<'_>, stream: &Stream, request: &Request) -> PyResult<()> {
+        stream.enqueue(py, |stream| request.enqueue(&self.0.0, &self.0.1, stream)).or_signal(py)
+    }
+
+    /// Enqueues `request` on the CUDA stream with `handle`, of which nothing is kept.
+    fn run_on(&self, py: Python<'_>, handle: usize, request: &Request) -> PyResult<()> {
+        let (comm, all) = &*self.0;
+        let enqueue = |stream: &_| request.enqueue(comm, all, stream);
+        // SAFETY: the package passes a stream of this GPU, and every request is a call in a sequence.
+        py.detach(|| unsafe { lend(comm, handle as *mut _, enqueue) }).or_raise().or_signal(py)
+    }
+
+    /// Makes `stream` wait for the collectives so far.
+    fn follow(&self, py: Python<'_>, stream: &Stream) -> PyResult<()> {
+        stream.enqueue(py, |stream| follow(&self.0.1, stream))
     }
 
     fn all_to_all_uneven(
@@ -156,14 +74,12 @@ impl Collectives {
         elements: Elements,
         #[pyo3(from_py_with = unsigned)] splits: [Vec<usize>; 2],
     ) -> PyResult<()> {
-        let dtype = elements.number()?;
-        stream.enqueue(py, |stream| {
-            let (output, input) = (
-                self.operand(&places.0, dtype, &elements)?,
-                self.operand(&places.1, dtype, &elements)?,
-            );
-            self.0.1.all_to_all_uneven(stream, output, input, &splits[0], &splits[1])
-        })
+        let (comm, all) = &*self.0;
+        let enqueued = stream.enqueue(py, |stream| {
+            let (output, input) = (elements.at(comm, &places.0)?, elements.at(comm, &places.1)?);
+            all.all_to_all_uneven(stream, output, input, &splits[0], &splits[1])
+        });
+        enqueued.or_signal(py)
     }
 
     /// Each transfer is whether it sends, its memory, type, peer, and tag in decimal.
@@ -173,13 +89,11 @@ impl Collectives {
         stream: &Stream,
         #[pyo3(from_py_with = unsigned)] transfers: Vec<(bool, Place, Elements, usize, String)>,
     ) -> PyResult<()> {
-        let dtypes: Vec<_> = transfers.iter().map(|one| one.2.number()).collect::<PyResult<_>>()?;
         stream.enqueue(py, |stream| {
-            let all =
-                transfers.iter().zip(dtypes).map(|((sends, place, elements, peer, tag), dtype)| {
-                    let make = if *sends { Transfer::send } else { Transfer::recv };
-                    Ok(any_tag(make(self.operand(place, dtype, elements)?, *peer), tag))
-                });
+            let all = transfers.iter().map(|(sends, place, elements, peer, tag)| {
+                let make = if *sends { Transfer::send } else { Transfer::recv };
+                Ok(any_tag(make(elements.at(&self.0.0, place)?, *peer), tag))
+            });
             self.0.1.batch(stream, &all.collect::<warpwire::Result<Vec<_>>>()?)
         })
     }

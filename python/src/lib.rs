@@ -13,8 +13,10 @@ mod kernels;
 mod memory;
 mod moe;
 mod prefill;
+mod request;
 mod rma;
 mod stream;
+mod tensors;
 mod waiting;
 
 use std::ffi::OsString;
@@ -52,9 +54,11 @@ mod _native {
         memory::{Buffer, Window},
         moe::{Moe, Plan, Sent, moe_bytes},
         prefill::{Prefill, Routing, prefill_bytes},
+        request::Request,
         rma::Rma,
         running_time,
         stream::{Point, Stream},
+        tensors::TensorReader,
     };
 
     #[pymodule_export]

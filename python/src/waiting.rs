@@ -18,6 +18,23 @@ pub(crate) fn check_signals() -> PyResult<()> {
     Python::try_attach(|py| py.check_signals()).unwrap_or(Ok(()))
 }
 
+/// Runs Python's signal handlers as [`check_signals`] does, and keeps their exception for [`OrSignal`].
+pub(crate) fn is_interrupted() -> bool {
+    let check = |py: Python<'_>| py.check_signals().map_err(|raised| raised.restore(py)).is_err();
+    Python::try_attach(check).unwrap_or(false)
+}
+
+pub(crate) trait OrSignal {
+    /// Replaces the error of a call that [`is_interrupted`] has ended with the signal handler's.
+    fn or_signal(self, py: Python<'_>) -> Self;
+}
+
+impl<T> OrSignal for PyResult<T> {
+    fn or_signal(self, py: Python<'_>) -> Self {
+        self.map_err(|error| PyErr::take(py).unwrap_or(error))
+    }
+}
+
 /// Runs the check that the package may have set for this thread, which is detached.
 fn check_watch() -> PyResult<()> {
     let poll = |py: Python<'_>| py.import("warpwire._watch")?.call_method0("poll").map(drop);

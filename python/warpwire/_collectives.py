@@ -11,6 +11,7 @@ from . import _native
 from ._call import Call
 from ._dtypes import DTYPES, INTEGERS, NUMBERS
 from ._errors import InvalidError
+from ._native import Request
 from ._operands import Operand
 from ._resource import DevCommResource
 from ._settings import milliseconds
@@ -144,7 +145,7 @@ class Collectives(DevCommResource[_native.Collectives]):
             call.add_to_ledger()
             operand = (call.reads if root == self._comm.rank else call.writes)("data", data)
             ready, options = call.stream(), (wire_dtype(operand.dtype), "sum", root)
-            self._raw.run(ready, "broadcast", (operand.place, operand.place), options)
+            self._raw.run(ready, Request("broadcast", (operand.place, operand.place), options))
 
     def all_to_all(
         self,
@@ -189,7 +190,7 @@ class Collectives(DevCommResource[_native.Collectives]):
         with Call(self._comm, stream, self.abort) as call:
             call.add_to_ledger()
             call.awaits_peers()
-            self._raw.run(call.stream(), "barrier", (NOTHING, NOTHING), (BYTES, "sum", 0))
+            self._raw.run(call.stream(), Request("barrier", (NOTHING, NOTHING), (BYTES, "sum", 0)))
 
     def send(self, data: Any, peer: int, *, tag: int = 0, stream: object = None) -> None:
         """Sends `data` to `peer` after the earlier messages to it, like `ncclSend`.
@@ -285,7 +286,7 @@ class Collectives(DevCommResource[_native.Collectives]):
             ready = call.stream()
             places = (to.place if to else NOTHING, source.place if source else NOTHING)
             options = dtype, op or "sum", root
-            self._raw.run(ready, name, places, options, array.place if array else factor)
+            self._raw.run(ready, Request(name, places, options, array.place if array else factor))
 
     def _splits(self, name: str, given: Sequence[int] | None, operand: Operand) -> list[int]:
         splits = checked_splits(name, given, operand.shape, self._comm.size)

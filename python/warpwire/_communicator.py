@@ -245,8 +245,19 @@ class Communicator:
         Raises `InvalidError` if `sms` or `staging_bytes` is out of range or `algorithm` is unknown,
         and `SystemCallError` if the memory cannot be allocated.
         """
+        return self._collectives(sms, staging_bytes, algorithm)
+
+    def _collectives(
+        self,
+        sms: int | None = None,
+        staging_bytes: int | None = None,
+        algorithm: Algorithm | None = None,
+        grows: bool = False,
+    ) -> Collectives:
+        """With `grows`, the first large call waits for all ranks, and allocates its staging."""
         self._agree("collectives", sms=sms, staging_bytes=staging_bytes, algorithm=algorithm)
-        return Collectives(self, _native.Collectives(self._raw, sms, staging_bytes, algorithm))
+        native = _native.Collectives(self._raw, sms, staging_bytes, algorithm, grows)
+        return Collectives(self, native)
 
     def moe(self, *, experts: int, hidden: int, topk: int, max_tokens: int) -> Moe:
         """Collective: creates a `Moe` for decoding, like DeepEP's `Buffer` in low-latency mode.

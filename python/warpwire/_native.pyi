@@ -104,18 +104,40 @@ class Rma:
     def check(self) -> None: ...
     def abort(self, reason: str) -> None: ...
 
-class Collectives:
+class Request:
     def __init__(
-        self, comm: Comm, sms: int | None, staging_bytes: int | None, algorithm: str | None
-    ) -> None: ...
-    def run(
         self,
-        stream: Stream,
         name: str,
         places: tuple[_Place, _Place],
         options: tuple[tuple[str, str], str, int],
         factor: _Place | float | None = None,
     ) -> None: ...
+
+class TensorReader:
+    def __init__(
+        self,
+        place: tuple[int, int],
+        types: Sequence[type],
+        strided: object,
+        dtypes: Sequence[tuple[object, str]],
+        ops: dict[int, str],
+    ) -> None: ...
+    def read(
+        self, name: str, output: object, input: object, options: object
+    ) -> tuple[Request, int] | None: ...
+
+class Collectives:
+    def __init__(
+        self,
+        comm: Comm,
+        sms: int | None,
+        staging_bytes: int | None,
+        algorithm: str | None,
+        grows: bool,
+    ) -> None: ...
+    def run(self, stream: Stream, request: Request) -> None: ...
+    def run_on(self, handle: int, request: Request) -> None: ...
+    def follow(self, stream: Stream) -> None: ...
     def all_to_all_uneven(
         self,
         stream: Stream,

@@ -39,6 +39,10 @@ ABORT_SECONDS = 2.0
 REFUSAL_SECONDS = 2.0
 MAX_POLL_SECONDS = 0.05
 
+#: The keys of the call queues for collectives and for batches. Single transfers have a queue for
+#: each direction, and receives on the CPU one for each source and tag.
+ALL, BATCHES = "all", "batches"
+
 
 class DeviceState:
     """A group's communicator and collectives on one device."""
@@ -47,7 +51,9 @@ class DeviceState:
         comm._counts_calls = False
         if comm.device == "cpu":
             tuning = cpu_defaults(comm) | tuning
-        self.comm, self.collectives = comm, comm.collectives(**tuning)
+        else:
+            tuning = tuning | {"grows": tuning.get("staging_bytes") is None}
+        self.comm, self.collectives = comm, comm._collectives(**tuning)
         self.device = torch.device(comm.device)
 
 
@@ -73,6 +79,8 @@ class Connection:
         self._board = Board(comm)
         self._mailbox, self._refusals = Mailbox(self._board), Refusals(self._board)
         self._cuda: DeviceState | None = None
+        #: The devices that it has connected, as `Tensor.get_device` numbers them.
+        self.connected = {-1} if "cpu" in devices else set()
         #: One lasts as long as it has calls, or futures that can be given callbacks.
         self._cpu_queues: WeakValueDictionary[Hashable, CpuCallQueue] = WeakValueDictionary()
         self._cuda_queues: dict[Hashable, CudaCallQueue] = {}
@@ -126,6 +134,7 @@ class Connection:
                     **self._options | {"device": device},
                 )
             self._cuda = DeviceState(comm, self._tuning)
+            self.connected.add(self._cuda.device.index)
             leave_at_exit(self)
             self._check_device(device)
         return self._cuda
@@ -233,6 +242,8 @@ class Connection:
         A peer may be waiting for a call that this rank never made, while this one waits for the
         peer. So the peers get this rank's ledger of calls, and fail it if they need more.
         """
+        if of_collectives := self._cuda_queues.get(ALL):
+            of_collectives.catch_up()
         on_cpu = dict(self._cpu_queues.items())
         queues: list[CpuCallQueue | CudaCallQueue] = [*on_cpu.values(), *self._cuda_queues.values()]
         # Receives from any source are counted only when they are over.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import time
+import math
 from collections.abc import Callable, Hashable, Sequence
 from datetime import timedelta
 from typing import TypeAlias
@@ -13,18 +13,14 @@ import torch
 from .._collectives import Collectives
 from .._errors import Error, InvalidError, describe
 from ._batches import Transfer
-from ._board import ON_CPU, ON_GPU
+from ._board import ON_CPU, ON_GPU, looks
 from ._callbacks import slots
-from ._connection import MAX_POLL_SECONDS, Connection, Guard
+from ._connection import ALL, BATCHES, Connection, Guard
 from ._cuda import CudaCallQueue
 from ._mailbox import checked_tag
 from ._monitor import await_arrivals, follow
 from ._operations import Plan
 from ._work import CpuCallQueue, CpuWork, Work
-
-#: The keys of the call queues for collectives and for batches. Single transfers have a queue for
-#: each `Direction`, and receives on the CPU one for each source and tag.
-ALL, BATCHES = "all", "batches"
 
 #: Whether it sends, and the peer.
 Direction: TypeAlias = tuple[bool, int]
@@ -36,21 +32,13 @@ class Engine(Connection):
     #: How many collectives the program has made, and how many monitored barriers.
     collectives = _monitored = 0
 
-    def submit(self, plan: Plan) -> Work:
-        """Queues a collective."""
+    def submit(self, plan: Plan, options: object) -> Work:
+        """Queues a collective, which torch has called with `options`."""
         used = plan.results or plan.inputs
         if used and used[0].is_cuda:
             self.collectives += 1
-            return self._on_gpu(ALL, (), plan)
-
-        def task(coll: Collectives) -> None:
-            if plan.native:
-                coll._raw.run(stream := coll._comm._streams.current(), *plan.native)
-                stream.synchronize()
-            else:
-                plan.task(coll)
-
-        return self._cpu_collective(task, plan.results)
+            return self._on_gpu(ALL, (), plan, getattr(options, "asyncOp", True))
+        return self._cpu_collective(plan.run, plan.results)
 
     def _cpu_collective(
         self, task: Callable[[Collectives], None], results: Sequence[torch.Tensor]
@@ -164,7 +152,9 @@ class Engine(Connection):
                 self._cpu_queues[key] = queue
             return queue.submit(guarded, results)
 
-    def _on_gpu(self, key: Hashable, directions: Sequence[Direction], plan: Plan) -> Work:
+    def _on_gpu(
+        self, key: Hashable, directions: Sequence[Direction], plan: Plan, overlaps: bool = True
+    ) -> Work:
         """Enqueues `plan`, which is a collective, or else the transfers in `directions`."""
         if slots.open:
             slots.await_earlier(None, not directions)
@@ -185,14 +175,14 @@ class Engine(Connection):
                     self._cpu.comm._raw.count(directions)
                 if (queue := self._cuda_queues.get(key)) is None:
                     queue = self._cuda_queues[key] = CudaCallQueue(state.collectives, self.check)
-                return queue.submit(plan)
+                return queue.submit(plan, overlaps)
 
     def monitored_barrier(self, timeout: timedelta | None, name_all: bool) -> None:
         """Blocks until all ranks have called it. Rank 0 names those that miss `timeout`."""
         comm, board = self._cpu.comm, self._board
 
         def barrier() -> None:
-            self.submit(Plan(Collectives.barrier)).wait()
+            self._cpu_collective(Collectives.barrier, ()).wait()
 
         with self.guard():
             self._check_open()
@@ -212,17 +202,17 @@ class Engine(Connection):
         ends = []
         if cuda := self._cuda:
             queue = self._cuda_queues.get(ALL)
-            streams = [queue.stream] if queue else []
+            streams = [queue.catch_up()] if queue else []
             streams.append(torch.cuda.current_stream(cuda.device))
             points = (cuda.comm._streams.given(cuda.comm, one).point() for one in streams)
             ends = [point for point in points if point]
 
         def task(collectives: Collectives) -> None:
-            began = time.monotonic()
-            while not all(end.is_reached() for end in ends):
+            for _ in looks(math.inf):
+                reached = all(end.is_reached() for end in ends)
                 self.check()
-                time.sleep(min((time.monotonic() - began) / 16, MAX_POLL_SECONDS))
-            self.check()
+                if reached:
+                    break
             collectives.barrier()
 
         def release() -> None:

@@ -17,7 +17,7 @@ from ._engine import Engine
 from ._operations import Place, Plan, Tensors, in_turn
 from ._other_backends import Devices
 from ._reductions import kind_of, reduction_of
-from ._routing import call, collective
+from ._routing import call, collective, frequent, reader_for
 from ._setup import create_engine
 from ._work import Work
 
@@ -91,7 +91,7 @@ class ProcessGroup(Base):  # type: ignore[misc]
         self._engine: Engine = create_engine(
             store, self._me, timeout, options, devices.ours, lambda: check(members)
         )
-        self._batches = Batches()
+        self._batches, self._reader = Batches(), reader_for(self._me)
         if ProcessGroup._bound:
             self.eager_connect_single_device(ProcessGroup._bound[1])
 
@@ -104,7 +104,7 @@ class ProcessGroup(Base):  # type: ignore[misc]
         named = sorted({*self._devices.ours, *self._devices.others})
         return [torch.device(one) for one in named if one != "cuda" or torch.cuda.is_available()]
 
-    @collective("all_reduce")
+    @frequent("all_reduce")
     def allreduce(self, tensors: Tensors, opts: Any = None) -> Plan:
         """Reduces one tensor in place on every rank, for `dist.all_reduce`."""
         return self._all_reduce(only(tensors), opts)
@@ -146,7 +146,7 @@ class ProcessGroup(Base):  # type: ignore[misc]
         lists = [all_dense(one) for one in outputs]
         return operations.all_gather_coalesced(self._me, lists, all_dense(inputs))
 
-    @collective("all_gather")
+    @frequent("all_gather")
     def _allgather_base(self, output: Tensor, input: Tensor, opts: Any = None) -> Plan:
         return operations.all_gather_tensor(self._me, dense(output), dense(input))
 
@@ -164,7 +164,7 @@ class ProcessGroup(Base):  # type: ignore[misc]
         output, parts = dense(only(outputs)), all_dense(only(inputs))
         return operations.reduce_scatter(self._me, output, parts, reduction_of(opts, output))
 
-    @collective("reduce_scatter")
+    @frequent("reduce_scatter")
     def _reduce_scatter_base(self, output: Tensor, input: Tensor, opts: Any = None) -> Plan:
         return self._reduce_scatter(dense(output), dense(input), opts)
 

@@ -7,7 +7,7 @@ nothing, and has not poisoned the collectives.
 import sys
 from collections.abc import Callable, Sequence
 from types import FrameType
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -16,6 +16,7 @@ from torch import Tensor
 from .._collectives import NOTHING, Collectives, checked_splits, wire_dtype
 from .._dtypes import name_of
 from .._errors import InvalidError
+from .._native import Request
 from ._batches import DEPTH
 from ._reductions import Reduction
 
@@ -34,11 +35,19 @@ class Place(NamedTuple):
 class Plan(NamedTuple):
     """A call that has been checked."""
 
-    task: Callable[[Collectives], None]
+    #: A `Request` if that is all there is to do.
+    task: Callable[[Collectives], None] | Request
     results: Tensors = ()
     inputs: Tensors = ()
-    #: If one native `run` does all that `task` would, its arguments after the stream.
-    native: tuple[Any, ...] | None = None
+
+    def run(self, coll: Collectives) -> None:
+        """Enqueues the call on the current stream. On the CPU it is then over."""
+        if not isinstance(self.task, Request):
+            self.task(coll)
+            return
+        coll._raw.run(stream := coll._comm._streams.current({"torch"}), self.task)
+        if coll._comm._gpu is None:
+            stream.synchronize()
 
 
 def with_original_dtype(tensor: Tensor) -> Tensor:
@@ -124,17 +133,17 @@ def single(
     source, dtype = span(input), NAMES[input.dtype]
     to = source if output is input else NOTHING if output is None else span(output)
     result = input if output is None else output
-    inputs, native = [] if input is result else [input], None
+    inputs = [] if input is result else [input]
     if factor is not None and isinstance(factor, Tensor):
         inputs.append(factor)
     elif to and source:
         elements = (taken_for, dtype) if taken_for else wire_dtype(dtype)
-        native = name, (to, source), (elements, op or "sum", root), factor
+        request = Request(name, (to, source), (elements, op or "sum", root), factor)
+        return Plan(request, [result], inputs)
     return Plan(
         lambda coll: coll._run(name, output, input, None, op, root, taken_for, factor),
         [result],
         inputs,
-        native,
     )
 
 
@@ -144,7 +153,7 @@ def in_turn(plans: Sequence[Plan]) -> Plan:
 
     def task(coll: Collectives) -> None:
         for plan in plans:
-            plan.task(coll)
+            plan.run(coll)
 
     results = [tensor for plan in plans for tensor in plan.results]
     return Plan(task, results, [tensor for plan in plans for tensor in plan.inputs])
@@ -158,8 +167,9 @@ def reduce(me: Place, output: Tensor, input: Tensor, how: Reduction, root: int) 
 def broadcast(me: Place, tensor: Tensor, root: int) -> Plan:
     check_root(me, root)
     typed = with_original_dtype(tensor)
-    native = single("broadcast", typed, typed, None, root).native
-    return Plan(lambda coll: coll.broadcast(typed, root), [tensor], (), native)
+    if span(typed):
+        return single("broadcast", typed, typed, None, root)._replace(results=[tensor])
+    return Plan(lambda coll: coll.broadcast(typed, root), [tensor])
 
 
 def all_gather_tensor(me: Place, output: Tensor, input: Tensor) -> Plan:
@@ -220,11 +230,11 @@ def reduce_scatter(me: Place, output: Tensor, inputs: Tensors, how: Reduction) -
         check_overlap(output, inputs[me.rank], 0)
         plans = [reduce(me, output, input, how, root) for root, input in enumerate(inputs)]
         return Plan(in_turn(plans).task, [output], used)
-    return Plan(
-        lambda coll: single("reduce_scatter", output, concatenated(inputs), how).task(coll),
-        [output],
-        used,
-    )
+
+    def task(coll: Collectives) -> None:
+        single("reduce_scatter", output, concatenated(inputs), how).run(coll)
+
+    return Plan(task, [output], used)
 
 
 def gather(me: Place, outputs: Tensors, tensor: Tensor, root: int) -> Plan:

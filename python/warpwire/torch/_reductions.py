@@ -24,6 +24,12 @@ NAMES: dict[str, Op] = {
 }
 #: By the number of a `ReduceOp`, which is much quicker to get than its name.
 KINDS = {int(getattr(dist.ReduceOp, name)): name for name in NAMES}
+#: The reductions that any type of number can have, and that take no factor.
+OF_ALL_NUMBERS: dict[int, str] = {
+    number: NAMES[kind]
+    for number, kind in KINDS.items()
+    if kind in ("SUM", "AVG", "MIN", "MAX", "PRODUCT")
+}
 #: What complex numbers are made of.
 PARTS = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
 

@@ -15,7 +15,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 
-from ._operations import Plan
+from .._native import TensorReader
+from ._operations import NAMES, Place, Plan
+from ._reductions import OF_ALL_NUMBERS
 from ._work import CpuWork, Work
 
 if TYPE_CHECKING:
@@ -78,11 +80,45 @@ def collective(event: str) -> Callable[[Callable[..., Plan]], Any]:
             except BaseException as error:
                 self._engine.refuse(error)
                 raise
-            return self._batches.note(self._engine.submit(plan))
+            options = kwargs.get("opts", args[-1] if args else None)
+            return self._batches.note(self._engine.submit(plan, options))
 
         return routed(event, method, run)
 
     return decorate
+
+
+def frequent(name: str) -> Callable[[Callable[..., Plan]], Any]:
+    """Makes a collective as `collective` does, whose ordinary calls are read by native code."""
+
+    def decorate(method: Any) -> Any:
+        general, in_place = collective(name)(method), name == "all_reduce"
+
+        @functools.wraps(general)
+        def route(self: ProcessGroup, *args: Any, **kwargs: object) -> Any:
+            match args:
+                case _ if kwargs or modes_active() or profiling():
+                    found = None
+                case ([output], options) if in_place:
+                    found = self._reader.read(name, output, input := output, options)
+                case (output, input, options) if not in_place:
+                    found = self._reader.read(name, output, input, options)
+                case _:
+                    found = None
+            if found and found[1] in self._engine.connected:
+                plan = Plan(found[0], (output,), () if in_place else (input,))
+                return self._batches.note(self._engine.submit(plan, options))
+            return general(self, *args, **kwargs)
+
+        return route
+
+    return decorate
+
+
+def reader_for(me: Place) -> TensorReader:
+    """Returns what reads the `frequent` calls of a group."""
+    types = Tensor, torch.nn.Parameter
+    return TensorReader(me, types, torch.strided, [*NAMES.items()], OF_ALL_NUMBERS)
 
 
 def call(event: str) -> Callable[[Callable[..., Work]], Any]:

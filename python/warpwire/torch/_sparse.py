@@ -6,6 +6,7 @@ from torch import Tensor
 from .._collectives import Collectives
 from .._dtypes import name_of
 from .._errors import InvalidError, MismatchError
+from .._native import Request
 from ._operations import Place, Plan
 from ._reductions import checked
 
@@ -53,7 +54,7 @@ def agreed_counts(coll: Collectives, me: Place, form: str, count: int) -> list[i
     table[me.rank] = torch.frombuffer(text, dtype=torch.uint8)
     stream = coll._comm._streams.current()
     # No dense call has this type, so none can be taken for this one.
-    coll._raw.run(stream, "all_gather", places, (("uint8", "sparse"), "sum", 0))
+    coll._raw.run(stream, Request("all_gather", places, (("uint8", "sparse"), "sum", 0)))
     stream.synchronize()
     rows = [bytes(row).decode().rstrip().split(" ", 1) for row in table.tolist()]
     for rank, (_, theirs) in enumerate(rows):
