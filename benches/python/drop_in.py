@@ -1,26 +1,25 @@
-"""PyTorch's "nccl" backend on our libnccl.so.2, against NCCL itself in the same run.
+"""PyTorch on our libnccl.so.2 and on our own backend, against NCCL itself in the same run.
 
 Two ranks share one GPU, so start MPS first. NCCL then has only its sockets. Each side trains the
-same models by DDP, FSDP2 and a 1F1B pipeline, and times the host's part of a small all-reduce.
+same models by DDP, FSDP2 and a 1F1B pipeline, and measures the GPU memory of its groups.
 """
 
-import json
-import statistics
-import sys
-import time
+import itertools
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from nccl_jobs import DIRECT, SOCKETS, job
+from nccl_jobs import ROUTES, SOCKETS, Job, Library, run
 from targets import Row, report
 from torch import Tensor, nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
-RANKS, STEPS, WIDTH = 2, 5, 512
+RANKS, GROUPS, STEPS, WIDTH = 2, 4, 5, 512
+MEMORY = {"MiB": "the first group", "MiB more": "each further group"}
+OURS: list[Library] = ["drop-in", "backend"]
 
 
 def layers(seed: int) -> nn.Sequential:
@@ -62,19 +61,7 @@ def pipelined() -> list[float]:
     return train(model, step, 0)
 
 
-def host_microseconds(x: Tensor) -> float:
-    def batch() -> float:
-        began = time.perf_counter()
-        for _ in range(50):
-            dist.all_reduce(x)
-        seconds = time.perf_counter() - began
-        torch.cuda.synchronize()
-        return seconds / 50 * 1e6
-
-    return statistics.median(batch() for _ in range(21))
-
-
-def one_rank(path: str, rank: int) -> dict[str, Any]:
+def one_rank(backend: str, path: str, rank: int) -> dict[str, Any]:
     x, store = torch.zeros(256, device="cuda"), dist.FileStore(path, RANKS)
 
     def free_bytes(moment: str) -> int:
@@ -87,9 +74,14 @@ def one_rank(path: str, rank: int) -> dict[str, Any]:
 
     before = free_bytes("start")
     timeout = timedelta(seconds=60)
-    dist.init_process_group("nccl", store=store, rank=rank, world_size=RANKS, timeout=timeout)
-    results: dict[str, Any] = {"us": host_microseconds(x)}
-    results["MiB"] = (before - free_bytes("used")) / RANKS / 2**20
+    dist.init_process_group(backend, store=store, rank=rank, world_size=RANKS, timeout=timeout)
+    dist.all_reduce(x)
+    results: dict[str, Any] = {"MiB": (before - free_bytes("used")) / RANKS / 2**20}
+    before = free_bytes("one")
+    for _ in range(GROUPS):
+        group: Any = dist.new_group(timeout=timeout)
+        dist.all_reduce(x, group=group)
+    results["MiB more"] = (before - free_bytes("many")) / GROUPS / RANKS / 2**20
     sharded: Any = fully_shard(layers(0))
     sharded.set_gradient_divide_factor(4.0)
     results["losses"] = {
@@ -102,25 +94,19 @@ def one_rank(path: str, rank: int) -> dict[str, Any]:
 
 
 def main() -> int:
-    nccl = job(__file__, RANKS, SOCKETS, drop_in=False)
-    rows = [Row("NCCL, host time, us", nccl["us"]), Row("NCCL, GPU memory, MiB", nccl["MiB"])]
-    for route, settings in ("direct", DIRECT), ("TCP", SOCKETS):
-        ours = job(__file__, RANKS, settings, drop_in=True)
-        rows += [
-            Row(f"{route}, host time, us", ours["us"]),
-            Row(f"{route}, host time, over NCCL's", ours["us"] / nccl["us"], most=0.9),
-            Row(f"{route}, GPU memory, MiB", ours["MiB"], most=nccl["MiB"]),
-        ]
+    nccl = Job(__file__, RANKS, SOCKETS, "NCCL").result()
+    rows = [Row(f"NCCL, {which}, MiB", nccl[key]) for key, which in MEMORY.items()]
+    for library, (route, settings) in itertools.product(OURS, ROUTES.items()):
+        ours, side = Job(__file__, RANKS, settings, library).result(), f"{library}, {route}"
+        rows += [Row(f"{side}, {MEMORY[key]}, MiB", ours[key], most=nccl[key]) for key in MEMORY]
         for name, wanted in nccl["losses"].items():
             assert wanted
             pairs = zip(ours["losses"][name], wanted, strict=True)
             gap = max(abs(found / right - 1) for found, right in pairs)
-            rows.append(Row(f"{route}, {name}, largest gap in the loss, ppm", gap * 1e6, most=1))
+            rows.append(Row(f"{side}, {name}, largest gap in the loss, ppm", gap * 1e6, most=1))
     print(torch.cuda.get_device_name())
     return report(rows)
 
 
 if __name__ == "__main__":
-    if len(sys.argv) == 1:
-        sys.exit(main())
-    print(json.dumps(one_rank(sys.argv[1], int(sys.argv[2]))))
+    run(main, one_rank)

@@ -4,16 +4,14 @@ Our libnccl.so.2 runs against NCCL, both by default and pinned as vLLM's batch-i
 it. Four ranks share one GPU, so start MPS first. NCCL then has only its sockets.
 """
 
-import json
 import statistics
-import sys
 import time
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from nccl_jobs import DIRECT, SOCKETS, job
+from nccl_jobs import DIRECT, SOCKETS, Job, run
 from targets import Row, report
 
 RANKS, ROW = 4, 256
@@ -39,12 +37,13 @@ def microseconds(x: torch.Tensor) -> float:
         torch.cuda.synchronize()
         return (time.perf_counter() - began) / calls * 1e6
 
-    return statistics.median(batch() for _ in range(5))
+    # New TCP connections take some calls to reach their speed.
+    return statistics.median([batch() for _ in range(10)][5:])
 
 
-def one_rank(path: str, rank: int) -> dict[str, Any]:
+def one_rank(backend: str, path: str, rank: int) -> dict[str, Any]:
     store, timeout = dist.FileStore(path, RANKS), timedelta(seconds=60)
-    dist.init_process_group("nccl", store=store, rank=rank, world_size=RANKS, timeout=timeout)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=RANKS, timeout=timeout)
     torch.manual_seed(rank)
     row = torch.randn(ROW, device="cuda")
     wanted = row.clone()
@@ -69,7 +68,7 @@ def main() -> int:
         ("warpwire, TCP", SOCKETS, True),
         ("warpwire, direct", DIRECT, True),
     ):
-        results = job(__file__, RANKS, settings, drop_in=ours)
+        results = Job(__file__, RANKS, settings, "drop-in" if ours else "NCCL").result()
         most = 0 if ours else None
         rows.append(Row(f"{name}, sizes with other bits", results["differing"], most=most))
         rows += [Row(f"{name}, {size}, us", us) for size, us in results["us"].items()]
@@ -78,6 +77,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) == 1:
-        sys.exit(main())
-    print(json.dumps(one_rank(sys.argv[1], int(sys.argv[2]))))
+    run(main, one_rank)
