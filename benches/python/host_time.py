@@ -14,7 +14,7 @@ import torch.distributed as dist
 from nccl_jobs import ROUTES, SOCKETS, Job, Library, run
 from targets import Row, report
 
-RANKS, TURNS, BATCHES, CALLS = 2, 31, 5, 50
+RANKS, TURNS, BATCHES, CALLS = 2, 101, 5, 50
 #: The most host time, as a multiple of NCCL's.
 TARGETS: dict[Library, float] = {"drop-in": 0.9, "backend": 1.25}
 

@@ -31,9 +31,8 @@ pub(super) struct Growth {
     whole: OnceLock<Workspace>,
 }
 
-/// Leaves most of the staging to the first calls that need it. The first large collective waits
-/// on the host for all ranks, as NCCL's first use of an algorithm does. If `interrupt` then returns true, the
-/// communicator is aborted.
+/// Leaves most of the staging to the first calls that need it. The first large collective waits on the host for all
+/// ranks, as NCCL's first use of an algorithm does. If `interrupt` then returns true, the communicator is aborted.
 pub fn growing(mut builder: CollectivesBuilder, interrupt: fn() -> bool) -> CollectivesBuilder {
     builder.grows = Some(interrupt);
     builder

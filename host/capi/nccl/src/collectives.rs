@@ -46,7 +46,7 @@ unsafe fn prepare(
     rank: &Rank,
     (op, kind): (Option<c_int>, impl FnOnce(ReduceOp) -> Kind),
     (sendbuff, recvbuff, count, datatype): Arguments,
-) -> Result<Option<Work>> {
+) -> Result<Option<Call>> {
     let dtype = types::dtype(datatype)?;
     let (count, dtype, (op, factor)) = match op {
         Some(op) => (count, dtype, reduction(rank, op, dtype)?),
@@ -61,9 +61,7 @@ unsafe fn prepare(
         factor,
     };
     let call = Call::new(&rank.comm, &rank.symmetric, kind(op), data)?;
-    Ok((count > 0).then(|| {
-        Work::step(Stage::Collectives, |rank, stream| call.run(&rank.collectives, stream))
-    }))
+    Ok((count > 0).then_some(call))
 }
 
 /// Returns the step that records the config's event, if it has one. As with NCCL on CUDA before 12.3, that comes
@@ -89,8 +87,23 @@ unsafe fn collective(
     stream: RawStream,
     config: *const CallConfig,
 ) -> Result<Status> {
+    // The usual call is alone, and so has nothing to be put in order with.
+    if config.is_null()
+        && !group::is_open()
+        && let (_, rank) = comm::find(comm)?
+        && rank.comm.gpu().is_some()
+    {
+        rank.check_active()?;
+        let launch = |call: Call| {
+            lent::lend(&rank.comm, stream, |stream| call.run(&rank.collectives, stream))
+        };
+        return prepare(&rank, kind, data)?.map_or(Ok(()), launch).map(Status::from);
+    }
     group::operations(comm, stream, |rank| {
-        Ok([configure(rank, config)?, prepare(rank, kind, data)?].into_iter().flatten())
+        let step = |call: Call| {
+            Work::step(Stage::Collectives, |rank, stream| call.run(&rank.collectives, stream))
+        };
+        Ok([configure(rank, config)?, prepare(rank, kind, data)?.map(step)].into_iter().flatten())
     })
 }
 

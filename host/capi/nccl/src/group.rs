@@ -30,6 +30,10 @@ thread_local! {
     static OPEN: RefCell<Option<Group>> = const { RefCell::new(None) };
 }
 
+pub(crate) fn is_open() -> bool {
+    OPEN.try_with(|group| group.borrow().is_some()).unwrap_or(false)
+}
+
 /// Lets `add` add to this thread's open group, or else to one that ends at once.
 fn join(add: impl FnOnce(&mut Group) -> Result<()>) -> Result<Status> {
     // A destructor that runs at exit may find the thread's variables gone.
