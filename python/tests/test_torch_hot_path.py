@@ -9,7 +9,7 @@ import torch.distributed as dist
 from support import DEVICE, on_comm, on_group, processes
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from warpwire import Communicator, MismatchError, PeerFailedError
+from warpwire import AbortedError, Communicator, MismatchError, PeerFailedError
 from warpwire.torch._operations import Place
 from warpwire.torch._routing import reader_for
 
@@ -125,6 +125,23 @@ def disagrees(rank, size):
 @ON_A_GPU
 def test_a_large_call_against_a_small_one_is_a_mismatch():
     processes(2, on_group(disagrees))
+
+
+def destroyed_by_a_handler(rank, size):
+    dist.all_reduce(torch.ones(1, device=DEVICE))
+    store = dist.group.WORLD.get_group_store()
+    if rank == 0:
+        signal.signal(signal.SIGALRM, lambda *_: dist.destroy_process_group())
+        signal.setitimer(signal.ITIMER_REAL, 0.5)
+        with pytest.raises(AbortedError):
+            dist.all_reduce(torch.ones(LARGE, device=DEVICE))
+        store.set("over", "")
+    store.wait(["over"])
+
+
+@ON_A_GPU
+def test_a_signal_handler_can_destroy_a_group_that_waits_to_grow():
+    processes(2, on_group(destroyed_by_a_handler))
 
 
 def on_two_streams(rank, size):

@@ -8,12 +8,16 @@ use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::time::Duration;
 
 use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 
 use super::Token;
 use crate::{OrCannot, Result};
+
+/// How long a sender that has connected is given to send.
+const SENDING: Duration = Duration::from_secs(1);
 
 /// A Unix socket at which a rank receives file descriptors from the others of its machine.
 pub struct Mailbox {
@@ -64,10 +68,11 @@ impl Mailbox {
             let (mut label, mut space) =
                 (Token::default(), [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
             let mut control = RecvAncillaryBuffer::new(&mut space);
-            let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
+            let flags = RecvFlags::CMSG_CLOEXEC;
             if !same_user(&socket)? {
                 continue;
             }
+            socket.set_read_timeout(Some(SENDING))?;
             let read =
                 net::recvmsg(&socket, &mut [IoSliceMut::new(&mut label)], &mut control, flags);
             let fd = match control.drain().next() {

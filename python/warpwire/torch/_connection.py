@@ -85,6 +85,8 @@ class Connection:
         self._cpu_queues: WeakValueDictionary[Hashable, CpuCallQueue] = WeakValueDictionary()
         self._cuda_queues: dict[Hashable, CudaCallQueue] = {}
         self._lock = threading.RLock()
+        #: The thread that is in a launch, which may run signal handlers while it waits for peers.
+        self._launcher: int | None = None
         self._failure: Exception | None = None
         #: Whether the program has been given that error.
         self._reported = False
@@ -154,6 +156,8 @@ class Connection:
             raise self._failure
         if self._closed:
             raise InvalidError("the process group has been destroyed")
+        if self._launcher == threading.get_ident():
+            raise InvalidError("a signal handler cannot use a group whose call it has interrupted")
 
     def check_present(self, ranks: Sequence[int]) -> None:
         """Raises if one of `ranks` has died or left. The group itself may have failed."""
@@ -191,7 +195,11 @@ class Connection:
 
     def destroy(self) -> None:
         """Lets the calls in flight end, and raises a fault whose results may have been used."""
-        if slots.current():
+        if self._launcher == threading.get_ident():
+            # This is a signal handler, and the call that it has interrupted cannot end before it.
+            self.fail(AbortedError("the process group was destroyed by a signal handler"))
+            self._close_in_background()
+        elif slots.current():
             # The calls in flight include the rest of this callback.
             self._close_in_background()
         elif unreported := self._close():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import threading
 from collections.abc import Callable, Hashable, Sequence
 from datetime import timedelta
 from typing import TypeAlias
@@ -175,7 +176,11 @@ class Engine(Connection):
                     self._cpu.comm._raw.count(directions)
                 if (queue := self._cuda_queues.get(key)) is None:
                     queue = self._cuda_queues[key] = CudaCallQueue(state.collectives, self.check)
-                return queue.submit(plan, overlaps)
+                try:
+                    self._launcher = threading.get_ident()
+                    return queue.submit(plan, overlaps)
+                finally:
+                    self._launcher = None
 
     def monitored_barrier(self, timeout: timedelta | None, name_all: bool) -> None:
         """Blocks until all ranks have called it. Rank 0 names those that miss `timeout`."""
@@ -201,8 +206,10 @@ class Engine(Connection):
         """
         ends = []
         if cuda := self._cuda:
-            queue = self._cuda_queues.get(ALL)
-            streams = [queue.catch_up()] if queue else []
+            with self._lock:
+                queue = self._cuda_queues.get(ALL)
+                usable = self._launcher is None and not self._closed
+                streams = [queue.catch_up()] if queue and usable else []
             streams.append(torch.cuda.current_stream(cuda.device))
             points = (cuda.comm._streams.given(cuda.comm, one).point() for one in streams)
             ends = [point for point in points if point]

@@ -42,11 +42,13 @@ impl Symmetric {
             *own = Some((self.mapping().allocate_part(0)?, BTreeSet::new()));
         }
         if let (Some((physical, told)), Some(&mailbox)) = (&mut *own, self.strangers.get(&peer))
-            && told.insert(peer)
-            && let Err(cause) = Mailbox::post(mailbox, self.label, physical.export()?.as_fd())
+            && !told.contains(&peer)
         {
-            // It may have left, and still have a message for this rank on its way.
-            tracing::debug!(%cause, "rank {peer} will not map this rank's memory");
+            match Mailbox::post(mailbox, self.label, physical.export()?.as_fd()) {
+                Ok(()) => _ = told.insert(peer),
+                // It may have left, and still have a message for this rank on its way.
+                Err(cause) => tracing::debug!(%cause, "rank {peer} cannot map this rank's memory"),
+            }
         }
         Ok(())
     }
