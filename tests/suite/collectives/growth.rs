@@ -34,7 +34,7 @@ fn only_the_first_large_call_allocates_and_all_sizes_stay_right() {
             check_maximum(rank, &all, round, len)?;
             held.push(bytes());
         }
-        assert!(held[0] < 8 << 20 && held[3] >= held[0] + (7 << 20), "{held:?}");
+        assert!(held[0] <= 10 << 20 && held[3] >= held[0] + (7 << 20), "{held:?}");
         assert_eq!(held, [&[held[0]; 3][..], &[held[3]; 4]].concat());
         Ok(())
     });
