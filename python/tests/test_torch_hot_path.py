@@ -135,6 +135,8 @@ def destroyed_by_a_handler(rank, size):
         signal.setitimer(signal.ITIMER_REAL, 0.5)
         with pytest.raises(AbortedError):
             dist.all_reduce(torch.ones(LARGE, device=DEVICE))
+        # The group's close lets the failed kernel exit. To end before that would fault MPS.
+        torch.cuda.synchronize()
         store.set("over", "")
     store.wait(["over"])
 
