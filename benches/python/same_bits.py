@@ -37,7 +37,7 @@ def microseconds(x: torch.Tensor) -> float:
         torch.cuda.synchronize()
         return (time.perf_counter() - began) / calls * 1e6
 
-    # New TCP connections take some calls to reach their speed.
+    # Over TCP, some of the first calls of a size take several times as long.
     return statistics.median([batch() for _ in range(10)][5:])
 
 
