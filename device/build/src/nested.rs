@@ -117,7 +117,11 @@ fn manifest(name: &str, package: &str, source: &Path, features: &str) -> String 
     // JSON's strings and arrays are TOML's too.
     let features = json!(features.split(',').filter(|name| !name.is_empty()).collect::<Vec<_>>());
     let (package, source) = (json!(package), json!(source.to_string_lossy()));
-    let mut text = format!(
+    let ours = ["abi", "simt", "macros", "device"].map(|name| {
+        let dir = env::var(format!("DEP_WARPWIRE_DEVICE_DIR_{}", name.to_uppercase()));
+        patch(name, &dir.unwrap_or_default())
+    });
+    format!(
         r#"[workspace]
 
 [package]
@@ -137,17 +141,21 @@ codegen-units = 1
 panic = "abort"
 
 [patch.crates-io]
-warpwire-build = {{ path = {} }}
-"#,
-        json!(env!("CARGO_MANIFEST_DIR"))
-    );
-    // The very copies that the host is built from, wherever they came from.
-    for ours in ["abi", "simt", "macros", "device"] {
-        if let Ok(dir) = env::var(format!("DEP_WARPWIRE_DEVICE_DIR_{}", ours.to_uppercase())) {
-            text += &format!("warpwire-{ours} = {{ path = {} }}\n", json!(dir));
-        }
+{}{}"#,
+        patch("build", env!("CARGO_MANIFEST_DIR")),
+        ours.concat()
+    )
+}
+
+/// Has the GPU's build take the very copy of one of our crates that the host is built from, wherever that came from.
+///
+/// Cargo does not rebuild a workspace that has moved, so `dir` can be gone. The crates of a workspace find each
+/// other by path, and need no patch.
+fn patch(name: &str, dir: &str) -> String {
+    match Path::new(dir).is_dir() {
+        true => format!("warpwire-{name} = {{ path = {} }}\n", json!(dir)),
+        false => String::new(),
     }
-    text
 }
 
 /// Makes an empty crate in place of `warpwire`, and gives its patch. The GPU does not need that crate, but
@@ -170,6 +178,12 @@ fn prerequisites(rule: &str) -> Vec<String> {
 
 #[cfg(test)]
 mod tests {
+    #[test]
+    fn a_folder_that_has_moved_gets_no_patch() {
+        assert_eq!(super::patch("abi", "/"), "warpwire-abi = { path = \"/\" }\n");
+        assert_eq!(super::patch("abi", concat!(env!("CARGO_MANIFEST_DIR"), "/gone")), "");
+    }
+
     #[test]
     fn paths_may_hold_spaces() {
         let files = super::prerequisites("/t/lib.a: /my\\ work/lib.rs /b.rs\n");
