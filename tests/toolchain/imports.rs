@@ -14,6 +14,7 @@ const MAY_IMPORT: &[(&str, &[&str])] = &[
     ("device/macros", &[]),
     ("device/build", &[]),
     ("device/gin", &["device/abi", "device/simt", "device/macros"]),
+    ("device/ffi", &["device/abi", "device/gin"]),
     ("device/kernels", &["device/gin"]),
     ("gin-proxy/task", &["device/abi"]),
     ("gin-proxy/rdma", &["device/abi"]),

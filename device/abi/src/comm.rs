@@ -187,6 +187,7 @@ impl Layout {
     pub const FAULTED: u32 = 256;
 
     /// The layout for these counts, or `None` if the block would pass 4 GiB.
+    #[inline(always)]
     pub fn new(
         ranks: u32,
         contexts: u32,

@@ -112,7 +112,7 @@ pub struct FaultRecord {
     pub call: u32,
     /// The numbers that belong in `message`.
     pub details: Details,
-    /// The source file.
+    /// The source file. For a foreign kernel, a zero byte and the kernel's name follow.
     pub file: Text,
     /// A sentence with a `{}` for each number. Formatting on a GPU would cost every kernel a stack.
     pub message: Text,
@@ -197,6 +197,14 @@ impl Text {
         for at in 0..self.len as usize {
             each_byte();
             self.bytes[at] = text.as_bytes()[at];
+        }
+    }
+
+    /// Adds a byte, if there is room.
+    #[inline(always)]
+    pub fn push(&mut self, byte: u8) {
+        if let Some(room) = self.bytes.get_mut(self.len as usize) {
+            (*room, self.len) = (byte, self.len + 1);
         }
     }
 

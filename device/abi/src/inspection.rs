@@ -92,6 +92,13 @@ impl Deed {
         self.0 & 15
     }
 
+    /// Returns it with another source line.
+    #[inline(always)]
+    #[must_use]
+    pub fn at(self, line: u32) -> Self {
+        Self(self.0 & 0xff | line << 8)
+    }
+
     /// Its source line.
     pub fn line(self) -> u32 {
         self.0 >> 8

@@ -7,6 +7,7 @@
 mod comm;
 mod descriptor;
 mod fault;
+pub mod foreign;
 pub mod gdaki;
 mod inspection;
 pub mod mlx5;
@@ -27,8 +28,17 @@ pub use inspection::{Deed, Event, Inspection, OpCounters, OpKind};
 pub use packed::Slot;
 pub use receive_ring::{Delivery, ReceiveRingLayout, ReceiveRingState};
 
-/// The version of these layouts and of the wire protocol, checked at module load and at connect.
-pub const VERSION: u32 = 3;
+/// [`VERSION`] as a literal, for the names of symbols.
+#[macro_export]
+macro_rules! version {
+    () => {
+        3
+    };
+}
+
+/// The version of these layouts, of the C functions for kernels and of the wire protocol. It is checked at link, at
+/// module load and at connect.
+pub const VERSION: u32 = version!();
 
 /// The global variable in which each PTX module states its [`VERSION`].
 pub const VERSION_SYMBOL: &core::ffi::CStr = c"warpwire_abi_version";

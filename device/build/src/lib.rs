@@ -18,6 +18,7 @@
 
 mod archive;
 mod cubins;
+mod ir;
 mod nested;
 mod ptx;
 mod rust_src;
@@ -106,6 +107,33 @@ pub fn compile() {
     Build::new().compile();
 }
 
+/// Compiles the calling package's C functions, for kernels in other languages to link. It leaves
+/// `warpwire_device.ptx` and `warpwire_device.ll` in `OUT_DIR`, unless rust-src is missing. Not part of the API.
+#[doc(hidden)]
+pub fn compile_functions() {
+    let run = || {
+        if variable("CARGO_CFG_TARGET_ARCH")? != "nvptx64"
+            && let Some(library) = rust_src::find()?
+        {
+            // They use nothing that is newer, and the kernel's own compiler makes the machine code.
+            let [ptx, ir] = nested::build(Arch::Sm80, &library, ["asm", "llvm-ir"])?;
+            let stem = PathBuf::from(variable("OUT_DIR")?).join("warpwire_device");
+            for (file, code) in [("ptx", ptx), ("ll", ir::portable(&ir))] {
+                fs::write(stem.with_extension(file), code).map_err(at(&stem))?;
+            }
+        }
+        Ok(())
+    };
+    or_exit(run());
+}
+
+fn or_exit(outcome: Result<()>) {
+    if let Err(error) = outcome {
+        println!("cargo::error=warpwire-build: {error}");
+        std::process::exit(1);
+    }
+}
+
 /// Options for the GPU build.
 #[derive(Clone, Debug, Default)]
 #[must_use]
@@ -140,10 +168,7 @@ impl Build {
     /// Compiles the calling package's library for the GPU. On failure it prints the cause and ends the
     /// build script.
     pub fn compile(self) {
-        if let Err(error) = self.run() {
-            println!("cargo::error=warpwire-build: {error}");
-            std::process::exit(1);
-        }
+        or_exit(self.run());
     }
 
     fn run(self) -> Result<()> {
@@ -170,10 +195,10 @@ impl Build {
             return Ok(());
         };
         let archs = only.map_or(Arch::ALL.into(), |arch| vec![arch]);
-        let built = in_parallel(&archs, |&arch| nested::build(arch, &library));
+        let built = in_parallel(&archs, |&arch| nested::build(arch, &library, ["asm"]));
         let (mut images, mut agreed) = (Vec::new(), ptx::Layouts::new());
         for (&arch, built) in archs.iter().zip(built) {
-            let module = ptx::take_layouts(&built?, &mut agreed)?;
+            let module = ptx::take_layouts(&built?[0], &mut agreed)?;
             let file = out_dir.join(format!("{}.ptx", arch.name()));
             update(&file, &ptx::with_thread_limits(&module))?;
             println!("cargo::rustc-env=WARPWIRE_PTX_SM_{}={}", arch.number(), file.display());

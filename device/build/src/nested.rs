@@ -45,8 +45,12 @@ pub(crate) fn lock_folder(group: &str) -> Result<Locked> {
     Ok(Locked { folder, _lock: lock })
 }
 
-/// Returns the PTX, and tells cargo which files it came from.
-pub(crate) fn build(arch: Arch, rust_src: &Path) -> Result<String> {
+/// Returns the module in each of rustc's `forms`, such as `asm` for PTX, and tells cargo which files it came from.
+pub(crate) fn build<const N: usize>(
+    arch: Arch,
+    rust_src: &Path,
+    forms: [&str; N],
+) -> Result<[String; N]> {
     let [source, out_dir] =
         [variable("CARGO_MANIFEST_DIR")?, variable("OUT_DIR")?].map(PathBuf::from);
     let (name, package, features) = (unique_name()?, variable("CARGO_PKG_NAME")?, features());
@@ -62,12 +66,12 @@ pub(crate) fn build(arch: Arch, rust_src: &Path) -> Result<String> {
         update(&folder.join("Cargo.lock"), &fs::read_to_string(&pinned).map_err(at(&pinned))?)?;
     }
 
-    let ptx = folder.join("module.s");
+    let file = |form| folder.join("module").with_extension(form);
     let cargo = PathBuf::from(variable("CARGO")?);
     let mut command = Command::new(&cargo);
     configure(&mut command, arch, rust_src);
     command.current_dir(&folder).arg("--target-dir").arg(&target_dir);
-    command.arg("--").arg(format!("--emit=asm={}", ptx.display()));
+    command.arg("--").args(forms.map(|form| format!("--emit={form}={}", file(form).display())));
     if !command.stdout(Stdio::null()).status().map_err(at(&cargo))?.success() {
         return Err(Error::Compile);
     }
@@ -79,7 +83,11 @@ pub(crate) fn build(arch: Arch, rust_src: &Path) -> Result<String> {
         }
     }
     println!("cargo::rerun-if-changed=Cargo.toml");
-    fs::read_to_string(&ptx).map_err(at(&ptx))
+    let mut texts = forms.map(|_| String::new());
+    for (text, form) in texts.iter_mut().zip(forms) {
+        *text = fs::read_to_string(file(form)).map_err(at(&file(form)))?;
+    }
+    Ok(texts)
 }
 
 fn configure(cargo: &mut Command, arch: Arch, rust_src: &Path) {

@@ -6,7 +6,7 @@ use core::ops::Range;
 use warpwire_abi::{
     Addition, BarrierKind, BarrierSlot, Descriptor, OWN_DEVCOMM, OpKind, Place, RankList,
 };
-use warpwire_simt::thread::{self, block_faulted};
+use warpwire_simt::thread;
 
 use crate::comm::Resources;
 use crate::fault::{Number, outcome_of, stop};
@@ -33,7 +33,7 @@ pub struct BarrierSession<C> {
 /// A group's arrival at a barrier, returned by [`BarrierSession::arrive`]. The group has yet to wait for the
 /// other ranks.
 #[must_use = "wait before this barrier is used again"]
-pub struct Arrival<C>(BarrierSession<C>);
+pub struct Arrival<C>(pub(crate) BarrierSession<C>);
 
 /// A two-level barrier among all ranks, like NCCL's `ncclBarrierSession`. [`DevComm::hybrid_barrier`] makes
 /// one.
@@ -98,7 +98,7 @@ impl<C: Coop> BarrierSession<C> {
         // Every arrival is sent before any is awaited. Otherwise a team with more members than the
         // group has threads would deadlock.
         let mut steps = self.first_other() + self.coop.thread_rank();
-        if steps < self.team.size() && !block_faulted() {
+        if steps < self.team.size() && !self.comm.faulted() {
             // The first lookup is a trip to L2, which the fence can hide.
             let mut member = self.look_up(steps);
             // Released to the load of `arrived` in `has_arrived`.
@@ -224,7 +224,7 @@ impl<C: Coop> Arrival<C> {
                 [index.encode(), session.missing().0.encode()],
             );
         }
-        trace.end(coop, outcome_of(coop.all(!block_faulted())))
+        trace.end(coop, outcome_of(coop.all(!comm.faulted())))
     }
 }
 

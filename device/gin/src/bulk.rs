@@ -4,13 +4,13 @@ use bytemuck::Pod;
 use warpwire_abi::OpKind;
 use warpwire_simt::{BULK_ALIGN, BULK_BARRIERS, BULK_BUFFERS, WARP_SIZE, bulk, mem, thread};
 
+use crate::caller::Caller;
 use crate::fault::stop;
 use crate::inspect::TraceSpan;
 use crate::route::direct;
 use crate::wait::Interrupt;
 use crate::{
-    Atomic, Coop, DevComm, Gin, LocalMemory, Notify, Ordering, Peer, RemoteMemory, Result, Scope,
-    Span,
+    Atomic, Coop, Gin, LocalMemory, Notify, Ordering, Peer, RemoteMemory, Result, Scope, Span,
 };
 
 /// The size of the smallest buffer.
@@ -361,10 +361,10 @@ fn by_threads(coop: impl Coop, to: Span<u8>, from: Span<u8>) {
 #[inline(never)]
 #[track_caller]
 fn keep_waiting(mut started: u64) -> u64 {
-    let waited = crate::clock::waited_ns(&mut started);
-    let limit = DevComm::current().header.timeout_ns;
+    let waited = crate::clock::waited_ns(Caller::OURS, &mut started);
+    let limit = Caller::OURS.comm().header.timeout_ns;
     if waited >= limit {
-        Interrupt::timeout(limit).raise("waiting for a bulk load", []);
+        Interrupt::timeout(Caller::OURS, limit).raise("waiting for a bulk load", []);
         thread::exit()
     }
     started

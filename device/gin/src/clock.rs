@@ -9,7 +9,8 @@ use core::mem::offset_of;
 use warpwire_abi::{Clock, LONGEST_GAP_NS, Layout, Status};
 use warpwire_simt::{ON_GPU, thread};
 
-use crate::{Atomic, DevComm, Ordering, Scope};
+use crate::caller::Caller;
+use crate::{Atomic, Ordering, Scope};
 
 /// At most one thread reads the host's running time, which is in host memory, in each period of this length.
 const LOOK_EVERY_NS: u64 = 1 << 22;
@@ -18,8 +19,8 @@ const RELEASE: Ordering = if ON_GPU { Ordering::Release } else { Ordering::Relax
 
 /// Returns how long a wait has lasted. The caller starts `started` at zero, and leaves it to this function.
 #[inline(always)]
-pub(crate) fn waited_ns(started: &mut u64) -> u64 {
-    let now = running_ns();
+pub(crate) fn waited_ns(caller: Caller, started: &mut u64) -> u64 {
+    let now = running_ns(caller);
     if *started == 0 {
         *started = now;
     }
@@ -29,8 +30,8 @@ pub(crate) fn waited_ns(started: &mut u64) -> u64 {
 /// The time, or zero while the host is not known to be running.
 #[cold]
 #[inline(never)]
-fn running_ns() -> u64 {
-    let comm = DevComm::current();
+fn running_ns(caller: Caller) -> u64 {
+    let comm = caller.comm();
     let word = |field: usize| comm.word::<u64>(Layout::CLOCK + field as u32, Scope::Gpu);
     let (skipped, ceiling) = (word(offset_of!(Clock, skipped)), word(offset_of!(Clock, ceiling)));
     let (looked, turn) = (word(offset_of!(Clock, looked)), thread::now_ns() / LOOK_EVERY_NS);

@@ -4,16 +4,17 @@ use core::marker::PhantomData;
 use core::time::Duration;
 
 use warpwire_abi::{BarrierKind, CommHeader, OpKind};
-use warpwire_simt::{Routes, thread};
+use warpwire_simt::Routes;
 
-use crate::fault::{Number, raise};
+use crate::caller::Caller;
+use crate::fault::Number;
 use crate::inspect::TraceSpan;
 use crate::memory::Table;
 use crate::route::{gdaki, receive_ring};
 use crate::wait::{self, Watch};
 use crate::{
     Atomic, AtomicWord, BarrierSession, Coop, Counter, Gin, HybridBarrier, NotSend, Peer, Result,
-    Scope, Signal, Team, Thread, fault,
+    Scope, Signal, Team, Thread,
 };
 
 /// The device communicator (*devcomm*) of a launch, like NCCL's `ncclDevComm`. It gives a kernel its teams,
@@ -25,6 +26,7 @@ pub struct DevComm {
     /// GPU these are constants, so the other routes fold away.
     pub(crate) network: bool,
     pub(crate) gdaki: bool,
+    pub(crate) caller: Caller,
     pub(crate) _here: NotSend,
 }
 
@@ -51,16 +53,13 @@ impl DevComm {
     #[inline(always)]
     pub(crate) fn new(header: CommHeader, routes: Routes) -> Self {
         let (network, gdaki) = (routes != Routes::Direct, routes == Routes::Gdaki);
-        Self { header, network, gdaki, _here: PhantomData }
+        Self { header, network, gdaki, caller: Caller::OURS, _here: PhantomData }
     }
 
-    /// Returns the launch's devcomm, for functions that are not inlined. It claims the proxy route, so the
-    /// caller must be on that route or not depend on the route.
+    /// See [`Caller::faulted`].
     #[inline(always)]
-    pub(crate) fn current() -> Self {
-        // SAFETY: `enter` made the resource block the context, and that starts with the header.
-        let header = unsafe { *(thread::context() as *const CommHeader) };
-        Self::new(header, Routes::Proxy)
+    pub(crate) fn faulted(self) -> bool {
+        self.caller.faulted()
     }
 
     /// Returns this devcomm with `timeout` as its deadline. That applies to the waits of every context and
@@ -112,7 +111,7 @@ impl DevComm {
     #[track_caller]
     pub fn gin(self, index: usize) -> Result<Gin> {
         let message = "context {} is out of range: the devcomm has {}";
-        Ok(Gin::new(self, reserved(index, self.header.contexts, message)?))
+        Ok(Gin::new(self, self.reserved(index, self.header.contexts, message)?))
     }
 
     /// Returns the devcomm's signal `index`, which corresponds to an `ncclGinSignal_t`. All contexts share the
@@ -124,7 +123,7 @@ impl DevComm {
     #[track_caller]
     pub fn signal(self, index: usize) -> Result<Signal> {
         let message = "signal {} is out of range: the devcomm has {}";
-        Ok(Signal::indexed(self, reserved(index, self.header.signals, message)?))
+        Ok(Signal::indexed(self, self.reserved(index, self.header.signals, message)?))
     }
 
     /// Returns the devcomm's counter `index`, which corresponds to an `ncclGinCounter_t`.
@@ -135,7 +134,7 @@ impl DevComm {
     #[track_caller]
     pub fn counter(self, index: usize) -> Result<Counter> {
         let message = "counter {} is out of range: the devcomm has {}";
-        Ok(Counter::new(self, reserved(index, self.header.counters, message)?))
+        Ok(Counter::new(self, self.reserved(index, self.header.counters, message)?))
     }
 
     /// Returns a session on barrier `index` among `team`, like constructing an `ncclLsaBarrierSession` or an
@@ -150,9 +149,10 @@ impl DevComm {
     #[track_caller]
     pub fn barrier<C: Coop>(self, coop: C, team: Team, index: usize) -> Result<BarrierSession<C>> {
         let message = "barrier {} is out of range: the devcomm has {}";
-        let index = reserved(index, self.header.barriers, message)?;
+        let index = self.reserved(index, self.header.barriers, message)?;
         if team.index_of(team.me()).is_none() {
-            return Err(fault!("this rank is not in the team of barrier {}", index));
+            let message = "this rank is not in the team of barrier {}";
+            return Err(self.caller.raise(message, [index.encode()]));
         }
         Ok(BarrierSession::new(self, coop, team, index))
     }
@@ -233,14 +233,14 @@ impl DevComm {
         // SAFETY: the layout says where the table is.
         unsafe { Table::new(self.header.resources + u64::from(self.header.layout.peers)) }
     }
-}
 
-/// Returns `index` if it is below `count`, and otherwise faults with `message`, formatted with those two.
-#[inline(always)]
-#[track_caller]
-fn reserved(index: usize, count: u32, message: &'static str) -> Result<u32> {
-    match index < count as usize {
-        true => Ok(index as u32),
-        false => Err(raise(message, [index.encode(), count.encode()])),
+    /// Returns `index` if it is below `count`, and otherwise faults with `message`, formatted with those two.
+    #[inline(always)]
+    #[track_caller]
+    fn reserved(self, index: usize, count: u32, message: &'static str) -> Result<u32> {
+        match index < count as usize {
+            true => Ok(index as u32),
+            false => Err(self.caller.raise(message, [index.encode(), count.encode()])),
+        }
     }
 }

@@ -5,6 +5,7 @@ use core::panic::Location;
 use warpwire_abi::{CommHeader, Details, FaultKind, Layout, NO_PEER};
 use warpwire_simt::{Routes, thread};
 
+use crate::caller::Caller;
 use crate::fault::{self, Origin};
 use crate::route::gdaki;
 use crate::{Block, DevComm, Ordering, Result, Scope};
@@ -37,14 +38,15 @@ pub unsafe fn enter(
 #[inline(never)]
 fn skip() {
     thread::set_block_faulted();
-    fault::hold();
+    fault::hold(Caller::OURS);
 }
 
 #[inline(always)]
 fn on_panic(at: Option<&Location<'_>>, message: Option<&str>) -> ! {
     let (file, line) = at.map_or(("", 0), |at| (at.file(), at.line()));
-    let origin = Origin::here(file, line);
+    let origin = Origin::here(Caller::OURS, file, line);
     fault::record_here(
+        Caller::OURS,
         FaultKind::Panic,
         NO_PEER,
         origin,

@@ -3,9 +3,11 @@
 use core::mem::offset_of;
 use core::panic::Location;
 
-use warpwire_abi::{CommHeader, Details, FaultKind, Layout, NO_PEER, Status};
-use warpwire_simt::thread;
+use warpwire_abi::foreign::Site;
+use warpwire_abi::{CommHeader, Details, FaultKind, Layout, NO_PEER, Status, Text};
+use warpwire_simt::{mem, thread};
 
+use crate::caller::Caller;
 use crate::{Atomic, DevComm, Ordering, Scope, fence};
 
 /// The error of every device call. It shows that a fault has been recorded for the host and that the devcomm is
@@ -101,18 +103,51 @@ pub struct Origin<'a> {
     pub thread: u32,
     /// Which of the library's calls the launch serves, or zero.
     pub call: u32,
+    /// For a foreign kernel, the addresses of its file's name and of its own, in place of `file`.
+    pub names: Option<[u64; 2]>,
 }
 
 impl<'a> Origin<'a> {
     #[inline(always)]
-    pub(crate) fn here(file: &'a str, line: u32) -> Self {
-        Self {
-            file,
-            line,
-            block: thread::block_idx(),
-            thread: thread::thread_idx(),
-            call: thread::label(),
+    pub(crate) fn here(caller: Caller, file: &'a str, line: u32) -> Self {
+        let (block, thread) = (thread::block_idx(), thread::thread_idx());
+        match caller.site() {
+            None => Self { file, line, block, thread, call: thread::label(), names: None },
+            Some(Site { kernel, file, line }) => {
+                let (line, names) = (line as u32, Some([file, kernel]));
+                Self { file: "", line, block, thread, call: 0, names }
+            }
         }
+    }
+
+    #[inline(always)]
+    fn write_names(self, text: &mut Text) {
+        text.set(self.file, thread::keep_rolled);
+        if let Some([file, kernel]) = self.names {
+            // SAFETY: a site's names are such strings.
+            let (file, kernel) = unsafe { (c_string(file), c_string(kernel)) };
+            file.iter().chain(&[0]).chain(kernel).for_each(|&byte| {
+                thread::keep_rolled();
+                text.push(byte);
+            });
+        }
+    }
+}
+
+/// The bytes at `address`, up to the first zero.
+///
+/// # Safety
+/// There is such a string, and it never changes.
+#[inline(always)]
+pub(crate) unsafe fn c_string(address: u64) -> &'static [u8] {
+    let (start, mut len) = (address as *const u8, 0);
+    // SAFETY: the caller guarantees the bytes up to the zero.
+    unsafe {
+        while mem::load(start.add(len)) != 0 {
+            thread::keep_rolled();
+            len += 1;
+        }
+        core::slice::from_raw_parts(start, len)
     }
 }
 
@@ -120,25 +155,42 @@ impl<'a> Origin<'a> {
 #[inline(always)]
 #[track_caller]
 pub fn raise<const N: usize>(message: &'static str, numbers: [(u64, bool); N]) -> Fault {
-    raise_as(FaultKind::Invalid, NO_PEER, message, numbers)
+    Caller::OURS.raise(message, numbers)
 }
 
-#[inline(always)]
-#[track_caller]
-pub(crate) fn raise_as<const N: usize>(
-    kind: FaultKind,
-    cause: u32,
-    message: &'static str,
-    numbers: [(u64, bool); N],
-) -> Fault {
-    const { assert!(N <= 4, "a fault's message takes at most four numbers") };
-    // No loop here: LLVM does not unroll on a cold path, so the array would stay in local memory.
-    let value = |i: usize| numbers.get(i).map_or(0, |number| number.0);
-    let sign = |i: usize| numbers.get(i).map_or(0, |number| u32::from(number.1) << i);
-    let (a, b, c, d) = (value(0), value(1), value(2), value(3));
-    let signed = sign(0) | sign(1) | sign(2) | sign(3);
-    raise_cold(kind, cause, Location::caller(), message, ((1 << N) - 1, signed), (a, b), (c, d));
-    Fault
+impl Caller {
+    #[inline(always)]
+    #[track_caller]
+    pub(crate) fn raise<const N: usize>(self, message: &str, numbers: [(u64, bool); N]) -> Fault {
+        self.raise_as(FaultKind::Invalid, NO_PEER, message, numbers)
+    }
+
+    #[inline(always)]
+    #[track_caller]
+    pub(crate) fn raise_as<const N: usize>(
+        self,
+        kind: FaultKind,
+        cause: u32,
+        message: &str,
+        numbers: [(u64, bool); N],
+    ) -> Fault {
+        const { assert!(N <= 4, "a fault's message takes at most four numbers") };
+        // No loop here: LLVM does not unroll on a cold path, so the array would stay in local memory.
+        let value = |i: usize| numbers.get(i).map_or(0, |number| number.0);
+        let sign = |i: usize| numbers.get(i).map_or(0, |number| u32::from(number.1) << i);
+        let (a, b, c, d) = (value(0), value(1), value(2), value(3));
+        let (used, signed) = ((1 << N) - 1, sign(0) | sign(1) | sign(2) | sign(3));
+        raise_cold(
+            self,
+            (kind, cause),
+            Location::caller(),
+            message,
+            (used, signed),
+            (a, b),
+            (c, d),
+        );
+        Fault
+    }
 }
 
 /// Takes scalars and pairs only. Anything larger is passed by address, which would give every
@@ -146,8 +198,8 @@ pub(crate) fn raise_as<const N: usize>(
 #[cold]
 #[inline(never)]
 fn raise_cold(
-    kind: FaultKind,
-    cause: u32,
+    caller: Caller,
+    (kind, cause): (FaultKind, u32),
     at: &Location<'_>,
     message: &str,
     (used, signed): (u32, u32),
@@ -155,29 +207,30 @@ fn raise_cold(
     (c, d): (u64, u64),
 ) {
     let details = Details { values: [a, b, c, d], used, signed };
-    record_here(kind, cause, Origin::here(at.file(), at.line()), message, details);
+    record_here(caller, kind, cause, Origin::here(caller, at.file(), at.line()), message, details);
 }
 
 #[inline(always)]
 pub(crate) fn record_here(
+    caller: Caller,
     kind: FaultKind,
     cause: u32,
     origin: Origin<'_>,
     message: &str,
     details: Details,
 ) {
-    // SAFETY: `enter` made the launch's resource block the context.
-    unsafe { record(thread::context(), kind, cause, origin, message, details) };
+    // SAFETY: the devcomm outlives the launch.
+    unsafe { record(caller.resources(), kind, cause, origin, message, details) };
     // Only now, so that no thread can return a `Fault` that has not been recorded.
     thread::set_block_faulted();
-    hold();
+    hold(caller);
 }
 
 /// Keeps a kernel that has failed from ending for as long as the host wishes, so that no later work on
 /// its stream uses the result.
 #[inline(always)]
-pub(crate) fn hold() {
-    let status = DevComm::current().header.status;
+pub(crate) fn hold(caller: Caller) {
+    let status = caller.comm().header.status;
     // SAFETY: both words lie in the status, which outlives the launch.
     let word = |offset| unsafe { Atomic::<u32>::global(status + offset as u64, Scope::System) };
     let mut looked = 0;
@@ -222,7 +275,7 @@ pub unsafe fn record(
         (record.kind, record.cause, record.details) = (kind as u32, cause, details);
         (record.block, record.thread, record.line) = (origin.block, origin.thread, origin.line);
         record.call = origin.call;
-        record.file.set(origin.file, thread::keep_rolled);
+        origin.write_names(&mut record.file);
         record.message.set(message, thread::keep_rolled);
         Atomic::new(&raw mut (*status).recorded, Scope::System).store(1, Ordering::Release);
     }

@@ -7,6 +7,7 @@ use core::panic::Location;
 use warpwire_abi::{CommHeader, Deed, Event, Inspection, NO_PEER, OpCounters, OpKind};
 use warpwire_simt::thread;
 
+use crate::caller::Caller;
 use crate::{Atomic, Coop, DevComm, Gin, Notify, Ordering, Peer, Scope};
 
 /// An operation or a wait that has begun, to be recorded when it ends.
@@ -14,6 +15,7 @@ use crate::{Atomic, Coop, DevComm, Gin, Notify, Ordering, Peer, Scope};
 #[must_use = "end it"]
 pub(crate) struct TraceSpan {
     on: bool,
+    caller: Caller,
     deed: Deed,
     context: u32,
     peer: u32,
@@ -34,7 +36,7 @@ impl DevComm {
     pub fn __note_call(self, which: u32, peer: u32, bytes: u64, began_ns: u64) {
         if self.is_inspected() {
             let Deed(first) = Deed::new(OpKind::Collective, self.header.call as u32);
-            note(Deed(first + which.min(2)), 0, peer, bytes, began_ns);
+            note(self.caller, Deed(first + which.min(2)), 0, peer, bytes, began_ns);
         }
     }
 }
@@ -45,7 +47,7 @@ impl TraceSpan {
     pub(crate) fn begin(Gin { comm, context, .. }: Gin, kind_of_op: OpKind, detail: u64) -> Self {
         let (on, deed) = (comm.is_inspected(), Deed::new(kind_of_op, Location::caller().line()));
         let began_ns = if on { thread::now_ns() } else { 0 };
-        Self { on, deed, context, peer: NO_PEER, detail, began_ns }
+        Self { on, caller: comm.caller, deed, context, peer: NO_PEER, detail, began_ns }
     }
 
     #[inline(always)]
@@ -79,7 +81,7 @@ impl TraceSpan {
         if self.on {
             core::hint::cold_path();
             if coop.is_leader() {
-                note(self.deed, self.context, self.peer, self.detail, self.began_ns);
+                note(self.caller, self.deed, self.context, self.peer, self.detail, self.began_ns);
             }
         }
         outcome
@@ -89,10 +91,11 @@ impl TraceSpan {
 /// Takes scalars only, or every kernel would have a stack frame.
 #[cold]
 #[inline(never)]
-fn note(deed: Deed, context: u32, peer: u32, detail: u64, began_ns: u64) {
+fn note(caller: Caller, deed: Deed, context: u32, peer: u32, detail: u64, began_ns: u64) {
     let ended_ns = thread::now_ns();
-    let CommHeader { inspection, contexts, size, .. } = DevComm::current().header;
-    let (deed, peer) = (deed.with(Deed::FAILED, thread::block_faulted()), peer.min(size));
+    let CommHeader { inspection, contexts, size, .. } = caller.comm().header;
+    let deed = caller.site().map_or(deed, |site| deed.at(site.line as u32));
+    let (deed, peer) = (deed.with(Deed::FAILED, caller.faulted()), peer.min(size));
     let word = |offset: usize| -> Atomic<u64> {
         // SAFETY: contexts were checked, so the offsets below lie in the block, which outlives the launch.
         unsafe { Atomic::global(inspection + offset as u64, Scope::Gpu) }

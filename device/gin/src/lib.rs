@@ -43,12 +43,16 @@
 
 mod barrier;
 mod bulk;
+mod caller;
 mod clock;
 mod comm;
 mod coop;
 mod entry;
 mod fault;
 mod float;
+#[cfg(feature = "__foreign")]
+#[doc(hidden)]
+pub mod foreign;
 mod gin;
 mod inspect;
 mod low_latency;

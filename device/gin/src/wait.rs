@@ -5,7 +5,8 @@ use core::mem::offset_of;
 use warpwire_abi::{ANY_PEER, FaultKind, Layout, NO_PEER, Status};
 use warpwire_simt::thread;
 
-use crate::fault::{self, Fault};
+use crate::caller::Caller;
+use crate::fault::Fault;
 use crate::route::{gdaki, receive_ring};
 use crate::{Atomic, Coop, DevComm, Ordering, Peer, Scope, clock};
 
@@ -55,12 +56,13 @@ impl Watch {
 pub(crate) struct Interrupt {
     pub(crate) kind: FaultKind,
     pub(crate) cause: u32,
+    pub(crate) caller: Caller,
 }
 
 impl Interrupt {
     #[inline(always)]
-    pub(crate) fn timeout(limit_ns: u64) -> Self {
-        Self { kind: FaultKind::Timeout, cause: (limit_ns as f32 * 1e-6 + 0.5) as u32 }
+    pub(crate) fn timeout(caller: Caller, limit_ns: u64) -> Self {
+        Self { kind: FaultKind::Timeout, cause: (limit_ns as f32 * 1e-6 + 0.5) as u32, caller }
     }
 
     #[inline(always)]
@@ -70,12 +72,13 @@ impl Interrupt {
         message: &'static str,
         numbers: [(u64, bool); N],
     ) -> Fault {
-        fault::raise_as(self.kind, self.cause, message, numbers)
+        self.caller.raise_as(self.kind, self.cause, message, numbers)
     }
 }
 
 /// Counts the polls of one wait. Its clock starts at the first check, so a short wait reads none.
 struct Patience {
+    caller: Caller,
     limit_ns: u64,
     polls: u32,
     started: u64,
@@ -83,8 +86,8 @@ struct Patience {
 
 impl Patience {
     #[inline(always)]
-    fn new(limit_ns: u64) -> Self {
-        Self { limit_ns, polls: 0, started: 0 }
+    fn new(comm: DevComm) -> Self {
+        Self { caller: comm.caller, limit_ns: comm.header.timeout_ns, polls: 0, started: 0 }
     }
 
     #[inline(always)]
@@ -95,7 +98,9 @@ impl Patience {
 
     #[inline(always)]
     fn check(&mut self, watch: Watch) -> Option<Interrupt> {
-        check(watch, clock::waited_ns(&mut self.started), self.limit_ns)
+        let Self { caller, limit_ns, .. } = *self;
+        let reason = check(caller, watch, clock::waited_ns(caller, &mut self.started), limit_ns);
+        reason.map(|(kind, cause)| Interrupt { kind, cause, caller })
     }
 }
 
@@ -111,7 +116,7 @@ pub(crate) fn until(
     coop: impl Coop,
     mut pending: impl FnMut() -> Option<Watch>,
 ) -> Result<(), Interrupt> {
-    let mut patience = Patience::new(comm.header.timeout_ns);
+    let mut patience = Patience::new(comm);
     // Polling goes on briefly after a failure, since the peer may have sent its signal before it failed.
     let mut interrupt = None;
     gdaki::release(comm);
@@ -167,9 +172,9 @@ pub(crate) fn leader_until(
 
 #[cold]
 #[inline(never)]
-fn check(watch: Watch, waited_ns: u64, limit_ns: u64) -> Option<Interrupt> {
-    let because = |kind, cause| Some(Interrupt { kind, cause });
-    let comm = DevComm::current();
+fn check(caller: Caller, watch: Watch, waited_ns: u64, limit_ns: u64) -> Option<(FaultKind, u32)> {
+    let because = |kind, cause| Some((kind, cause));
+    let comm = caller.comm();
     // These acquire the fence in `fault::record`, and the host's release stores.
     let device = |offset| comm.word::<u32>(offset, Scope::System).load(Ordering::Acquire);
     let status = |offset: usize| {
@@ -222,7 +227,8 @@ fn check(watch: Watch, waited_ns: u64, limit_ns: u64) -> Option<Interrupt> {
         // The peer may have failed only because this rank aborted.
         Some(_) if status(aborted) != 0 => because(FaultKind::Aborted, NO_PEER),
         Some(peer) => because(FaultKind::PeerFailed, peer),
-        None => (waited_ns >= limit_ns).then(|| Interrupt::timeout(limit_ns)),
+        None => (waited_ns >= limit_ns)
+            .then(|| (FaultKind::Timeout, Interrupt::timeout(caller, limit_ns).cause)),
     }
 }
 

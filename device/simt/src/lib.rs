@@ -21,6 +21,7 @@ pub use nvptx::*;
 
 #[cfg(not(target_feature = "sm_89"))]
 mod e4m3;
+pub mod foreign;
 pub mod form;
 mod host_only;
 pub mod layout;

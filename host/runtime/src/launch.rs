@@ -6,7 +6,7 @@ use warpwire_bootstrap::{Result, ensure, error};
 use warpwire_simt::launcher::Call;
 use warpwire_simt::launcher::Kernel;
 
-use crate::cuda::{Gpu, cu_get};
+use crate::cuda::{Gpu, cu_get, sys};
 use crate::devcomm::DevComm;
 use crate::device::Device;
 use crate::memory::Memory;
@@ -61,14 +61,9 @@ impl DevComm {
         let surely_fits = self.comm.gpu().is_some() && blocks <= self.comm.sms();
         if !surely_fits {
             let most = self.resident(call.kernel(), grid)?;
-            ensure!(
-                blocks <= most || (limits.never_waits && most > 0),
-                "kernel `{name}` has {blocks} blocks of {} threads, but only {most} can be resident on {}, \
-                 which has {} rank(s)",
-                grid.threads,
-                self.comm.0.device,
-                self.comm.ranks_on_device()
-            );
+            if !limits.never_waits || most == 0 {
+                self.check_resident(name, grid, most)?;
+            }
         }
         stream.launch(self, grid, call)
     }
@@ -116,27 +111,52 @@ impl DevComm {
     }
 
     fn resident(&self, kernel: &'static Kernel, grid: Grid) -> Result<usize> {
-        let topology = &self.comm.0.topology;
-        match self.comm.0.device {
-            Device::Cpu => Ok(topology.lanes / grid.threads),
-            // The GPU spreads blocks over all SMs. Only while there are no more blocks than SMs is
-            // one sure to be empty for a rank whose blocks need a whole one.
-            Device::Cuda(_) if topology.on_device > 1 => Ok(topology.sms),
-            Device::Cuda(gpu) => {
-                let (function, _current) =
-                    (gpu.function(kernel, self.resources.routes)?.handle.0, gpu.enter()?);
-                let Grid { threads, shared_bytes, .. } = grid;
-                // SAFETY: the function belongs to the current context.
-                let each = unsafe {
-                    cu_get!(cuOccupancyMaxActiveBlocksPerMultiprocessor(
-                        function,
-                        threads as i32,
-                        shared_bytes
-                    ))
-                };
-                Ok(each? as usize * topology.sms)
-            }
+        let Device::Cuda(gpu) = self.comm.0.device else {
+            return Ok(self.comm.0.topology.lanes / grid.threads);
+        };
+        // SAFETY: the function is that GPU's.
+        unsafe {
+            self.resident_on(gpu, gpu.function(kernel, self.resources.routes)?.handle.0, grid)
         }
+    }
+
+    /// # Safety
+    /// `function` belongs to the primary context of `gpu`.
+    pub(crate) unsafe fn resident_on(
+        &self,
+        gpu: &'static Gpu,
+        function: sys::CUfunction,
+        Grid { threads, shared_bytes, .. }: Grid,
+    ) -> Result<usize> {
+        let topology = &self.comm.0.topology;
+        // The GPU spreads blocks over all SMs. Only while there are no more blocks than SMs is
+        // one sure to be empty for a rank whose blocks need a whole one.
+        if topology.on_device > 1 {
+            return Ok(topology.sms);
+        }
+        let _current = gpu.enter()?;
+        // SAFETY: the function belongs to the current context.
+        let each = unsafe {
+            cu_get!(cuOccupancyMaxActiveBlocksPerMultiprocessor(
+                function,
+                threads as i32,
+                shared_bytes
+            ))
+        };
+        Ok(each? as usize * topology.sms)
+    }
+
+    pub(crate) fn check_resident(&self, name: &str, grid: Grid, most: usize) -> Result<()> {
+        ensure!(
+            grid.blocks <= most,
+            "kernel `{name}` has {} blocks of {} threads, but only {most} can be resident on {}, \
+             which has {} rank(s)",
+            grid.blocks,
+            grid.threads,
+            self.comm.0.device,
+            self.comm.ranks_on_device()
+        );
+        Ok(())
     }
 
     fn check_block(
@@ -159,12 +179,7 @@ impl DevComm {
 
     fn check_owners(&self, stream: &Stream, call: &Call) -> Result<()> {
         let (rank, name) = (&self.comm.0, call.kernel().name);
-        ensure!(
-            stream.device() == rank.device,
-            "kernel `{name}` runs on {}, but its stream is on {}",
-            rank.device,
-            stream.device()
-        );
+        self.check_stream(name, stream)?;
         if let Some(refusal) = &call.holds().refusal {
             return Err(error!(Invalid, "kernel `{name}` is refused: {refusal}"));
         }
@@ -176,13 +191,23 @@ impl DevComm {
                     rank.device
                 );
             }
-            if let Some(Registration { owner, name: window, .. }) = held.downcast_ref() {
-                ensure!(
-                    *owner == rank.id,
-                    "window {window:?}, passed to kernel `{name}`, belongs to another communicator"
-                );
-            }
+            held.downcast_ref().map_or(Ok(()), |window| self.check_window(name, window))?;
         }
+        Ok(())
+    }
+
+    pub(crate) fn check_stream(&self, name: &str, stream: &Stream) -> Result<()> {
+        let (ours, theirs) = (self.comm.0.device, stream.device());
+        ensure!(ours == theirs, "kernel `{name}` runs on {ours}, but its stream is on {theirs}");
+        Ok(())
+    }
+
+    pub(crate) fn check_window(&self, name: &str, window: &Registration) -> Result<()> {
+        ensure!(
+            window.owner == self.comm.0.id,
+            "window {:?}, passed to kernel `{name}`, belongs to another communicator",
+            window.name
+        );
         Ok(())
     }
 }

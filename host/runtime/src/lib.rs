@@ -59,6 +59,8 @@ pub mod stream;
 
 mod launch;
 
+pub mod foreign;
+
 pub mod library;
 
 pub mod rma;

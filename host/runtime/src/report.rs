@@ -69,7 +69,11 @@ impl Account {
             Some(FaultKind::Invalid) | None => (ErrorKind::Kernel, "faulted".into()),
         };
         let file = String::from_utf8_lossy(record.file.bytes());
-        let place = if file.is_empty() { String::new() } else { format!(" at {file}:{line}") };
+        let place = match file.split_once('\0') {
+            Some((file, kernel)) => format!(" in `{kernel}` at {file}:{line}"),
+            None if file.is_empty() => String::new(),
+            None => format!(" at {file}:{line}"),
+        };
         let call = call_name(record.call);
         event += &call.map_or(place.clone(), |call| format!(" in `{call}`"));
         let source = call.map(|_| place);

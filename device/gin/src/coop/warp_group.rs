@@ -6,10 +6,11 @@ use core::ops::Range;
 use warpwire_simt::{NAMED_BARRIERS, WARP_SIZE, sync, thread};
 
 use super::{Block, Coop, NotSend, Part};
+use crate::caller::Caller;
+use crate::clock;
 use crate::fault::{Number, stop};
 use crate::sealed::Sealed;
 use crate::wait::Interrupt;
-use crate::{DevComm, clock};
 
 /// A group of consecutive warps that synchronise at a named barrier, like NCCL's `ncclCoopWarpSpan`.
 ///
@@ -78,7 +79,8 @@ impl Coop for WarpGroup {
         let (mut polls, mut started) = (0_u32, 0);
         let all = sync::sync_named(self.barrier, self.first, self.warps, vote, || {
             polls = polls.wrapping_add(1);
-            polls.is_multiple_of(1024) && clock::waited_ns(&mut started) >= named_barrier_limit_ns()
+            polls.is_multiple_of(1024)
+                && clock::waited_ns(Caller::OURS, &mut started) >= named_barrier_limit_ns()
         });
         match all {
             Some(all) => all,
@@ -91,7 +93,7 @@ impl Coop for WarpGroup {
 /// So the barrier takes twice the devcomm's deadline.
 #[inline(always)]
 fn named_barrier_limit_ns() -> u64 {
-    2 * DevComm::current().header.timeout_ns
+    2 * Caller::OURS.comm().header.timeout_ns
 }
 
 /// The group is out of step for good, so the thread cannot go on.
@@ -99,7 +101,7 @@ fn named_barrier_limit_ns() -> u64 {
 #[inline(never)]
 #[track_caller]
 fn stranded(barrier: u32) -> ! {
-    Interrupt::timeout(named_barrier_limit_ns())
+    Interrupt::timeout(Caller::OURS, named_barrier_limit_ns())
         .raise("waiting for the other warps at named barrier {}", [barrier.encode()]);
     thread::exit()
 }

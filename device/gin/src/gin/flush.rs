@@ -3,7 +3,6 @@
 use core::marker::PhantomData;
 
 use warpwire_abi::OpKind;
-use warpwire_simt::thread::block_faulted;
 
 use crate::fault::{Number, outcome_of};
 use crate::inspect::TraceSpan;
@@ -77,7 +76,7 @@ impl Gin {
             true => gdaki::flush::test(Self { context: ticket.context, ..self }, coop, ticket.mark),
             false => !coop.is_leader() || self.completed(ticket),
         });
-        outcome_of(coop.all(!block_faulted())).map(|()| over)
+        outcome_of(coop.all(!self.comm.faulted())).map(|()| over)
     }
 
     /// Waits until the flush of `ticket` has completed, like NCCL's `ncclGin::wait`.
@@ -102,7 +101,7 @@ impl Gin {
             }
             trace.end(coop, ());
         }
-        outcome_of(coop.all(!block_faulted()))
+        outcome_of(coop.all(!self.comm.faulted()))
     }
 
     #[inline(always)]

@@ -1,7 +1,7 @@
 //! Reading, awaiting and resetting this rank's signals and counters.
 
 use warpwire_abi::{FaultKind, OpKind, RankList};
-use warpwire_simt::thread::{POLLS_PER_CHECK, QUICK_POLLERS, block_faulted, keep_rolled};
+use warpwire_simt::thread::{POLLS_PER_CHECK, QUICK_POLLERS, keep_rolled};
 
 use crate::fault::{Number, outcome_of};
 use crate::inspect::TraceSpan;
@@ -107,7 +107,7 @@ impl Gin {
                 Some(watch)
             });
             // The rank may have done its part, and gone, since it was chosen.
-            let excused = matches!(outcome, Err(Interrupt { kind: FaultKind::PeerFailed, cause })
+            let excused = matches!(outcome, Err(Interrupt { kind: FaultKind::PeerFailed, cause, .. })
                 if retries > 0 && !lacks(Peer::new(cause)));
             if !coop.any(excused) {
                 break outcome;
@@ -121,7 +121,7 @@ impl Gin {
             });
             why.raise("waiting for a signal from {ranks}", [lacking.0.encode()]);
         }
-        trace.end(coop, outcome_of(coop.all(!block_faulted())))
+        trace.end(coop, outcome_of(coop.all(!self.comm.faulted())))
     }
 
     /// Waits as [`wait_for`](Self::wait_for) does, and returns whether the signal reached `least`. If `peer`
@@ -149,7 +149,7 @@ impl Gin {
             Err(_) => Watch::peer(peer).note_given_up(self.comm, false),
         }
         let reached = coop.all(outcome.is_ok());
-        outcome_of(coop.all(!block_faulted())).map(|()| reached)
+        outcome_of(coop.all(!self.comm.faulted())).map(|()| reached)
     }
 
     /// Returns a signal's *shadow*, like reading through NCCL's `ncclGin::getSignalShadowPtr`.
@@ -226,7 +226,7 @@ impl Gin {
                 [shown.encode(), peer.0.encode(), come.encode(), count.encode()],
             );
         }
-        outcome_of(coop.all(!block_faulted()))
+        outcome_of(coop.all(!self.comm.faulted()))
     }
 
     /// The rest of a wait, after the group has synchronised. The leader gets the value that it saw.
@@ -239,7 +239,7 @@ impl Gin {
         least: u64,
         from: Option<Peer>,
     ) -> Result<u64> {
-        let sound = !block_faulted();
+        let sound = !self.comm.faulted();
         // Faults and the inspector take the slow path, so that no test follows the fast one's last poll.
         let quick = match coop.thread_rank() < QUICK_POLLERS {
             _ if self.comm.network || self.comm.is_inspected() || !sound => None,

@@ -2,7 +2,6 @@
 
 use bytemuck::Pod;
 use warpwire_simt::mem;
-use warpwire_simt::thread::block_faulted;
 
 use crate::fault::outcome_of;
 use crate::{Coop, Gin, Notify, Ordering, Peer, Result, Scope, Span, View};
@@ -27,7 +26,7 @@ pub(crate) fn send(
         // This route has no queue, but a kernel that is tried on it should be right on the others.
         gin.check_sharing();
     }
-    let sound = !block_faulted();
+    let sound = !gin.comm.faulted();
     share();
     // The assembler then overlaps this lookup with the loads of the copy.
     let add = add.map(|(word, value)| (word.pinned(), value));

@@ -2,7 +2,7 @@
 
 use bytemuck::Pod;
 use warpwire_abi::{Descriptor, Local, Transfer};
-use warpwire_simt::thread::{self, block_faulted};
+use warpwire_simt::thread;
 
 use super::{ring, staging};
 use crate::fault::outcome_of;
@@ -24,6 +24,7 @@ pub(crate) fn put<T: Pod>(
     let in_place = from.view().filter(|_| !gin.comm.has_receive_ring());
     if source.len() > 8 && in_place.is_none() {
         staging::put(
+            gin.comm.caller,
             gin.context,
             gin.comm.header.timeout_ns,
             coop,
@@ -80,9 +81,14 @@ pub(crate) fn get<T: Pod>(
             transfer: Transfer::Get(Local::Window(to.place())),
             ..get
         }),
-        None => {
-            staging::get(gin.context, gin.comm.header.timeout_ns, coop, &get, to.span().bytes())
-        }
+        None => staging::get(
+            gin.comm.caller,
+            gin.context,
+            gin.comm.header.timeout_ns,
+            coop,
+            &get,
+            to.span().bytes(),
+        ),
     }
 }
 
@@ -113,13 +119,13 @@ fn post(
 ) -> Result<()> {
     coop.sync();
     // After a fault some of the data may be missing, so no signal may announce it.
-    if coop.is_leader() && !block_faulted() {
+    if coop.is_leader() && !gin.comm.faulted() {
         ring::submit(gin, descriptor());
         if let Some(tick) = tick {
             tick.now();
         }
     }
-    outcome_of(coop.all(!block_faulted()))
+    outcome_of(coop.all(!gin.comm.faulted()))
 }
 
 /// Up to 8 bytes, as they travel inside a descriptor.

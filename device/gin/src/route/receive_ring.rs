@@ -7,9 +7,10 @@
 use core::mem::offset_of;
 
 use warpwire_abi::{Delivery, ReceiveRingLayout, ReceiveRingState, Slot};
-use warpwire_simt::thread::{self, block_faulted};
+use warpwire_simt::thread;
 use warpwire_simt::{WARP_SIZE, atomic, mem};
 
+use crate::caller::Caller;
 use crate::{Atomic, Coop, DevComm, Ordering, Scope, fence};
 
 /// A group leaves a delivery to larger groups if it would have to copy more than this many bytes per thread.
@@ -28,6 +29,7 @@ pub(crate) fn serve(comm: DevComm, coop: impl Coop) -> bool {
     let proxy = comm.header.proxy;
     comm.has_receive_ring()
         && serve_once(
+            comm.caller,
             ReceiveRing { ring: proxy.receive_ring, state: proxy.receive_ring_state },
             coop,
         )
@@ -52,10 +54,10 @@ enum Found {
 }
 
 #[inline(never)]
-fn serve_once(receive_ring: ReceiveRing, coop: impl Coop) -> bool {
+fn serve_once(caller: Caller, receive_ring: ReceiveRing, coop: impl Coop) -> bool {
     // A lane that has stopped would leave its share out.
     coop.sync();
-    if !coop.all(!block_faulted()) {
+    if !coop.all(!caller.faulted()) {
         return false;
     }
     let news = coop.broadcast(if coop.is_leader() { receive_ring.look(coop.size()) } else { 0 });

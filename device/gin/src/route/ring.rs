@@ -4,11 +4,12 @@ use warpwire_abi::ring::{Geometry, Memory, Position, Producer, ProducerMemory, R
 use warpwire_abi::{Descriptor, Layout, OpKind, Slot};
 use warpwire_simt::{WARP_SIZE, atomic, thread, warp};
 
+use crate::caller::Caller;
 use crate::fault::Number;
 use crate::gin::{DEFERRED, RELEASED};
 use crate::inspect::TraceSpan;
 use crate::wait::{self, Watch};
-use crate::{Atomic, Coop, DevComm, Gin, Ordering, Scope, Sharing, Thread, fence};
+use crate::{Atomic, Coop, Gin, Ordering, Scope, Sharing, Thread, fence};
 
 /// A producer that is not first in line asks the host for credit once in this many polls.
 const INSIST_EVERY: u32 = 256;
@@ -116,6 +117,7 @@ pub(crate) fn submit(gin: Gin, descriptor: Descriptor) {
     };
     if ring.covers(credit, mine)
         || await_credit_alone(
+            gin.comm.caller,
             (gin.context, descriptor.peer),
             gin.comm.header.timeout_ns,
             mine.start.slot,
@@ -164,8 +166,14 @@ fn reserve_together(
 #[cold]
 #[inline(never)]
 #[track_caller]
-fn await_credit_alone((context, peer): (u32, u32), timeout_ns: u64, slot: u32, slots: u32) -> bool {
-    let gin = Gin::new(DevComm::current().with_timeout_ns(timeout_ns), context);
+fn await_credit_alone(
+    caller: Caller,
+    (context, peer): (u32, u32),
+    timeout_ns: u64,
+    slot: u32,
+    slots: u32,
+) -> bool {
+    let gin = Gin::new(caller.comm().with_timeout_ns(timeout_ns), context);
     let mine =
         Reservation { start: Position { slot, unit: 0 }, size: Position { slot: slots, unit: 0 } };
     await_credit(gin, Thread::new(), peer, mine)

@@ -3,12 +3,12 @@
 
 use warpwire_abi::ring::{Position, Reservation, STAGING_UNIT};
 use warpwire_abi::{Addition, Descriptor, Local, Place, Transfer};
-use warpwire_simt::thread::block_faulted;
 
 use super::ring;
+use crate::caller::Caller;
 use crate::fault::{Number, outcome_of};
 use crate::wait::{self, Watch};
-use crate::{Coop, DevComm, Gin, Result, Span};
+use crate::{Coop, Gin, Result, Span};
 
 /// One piece of a transfer, with its room in the ring and in staging.
 struct Piece {
@@ -49,7 +49,7 @@ impl Piece {
 
         // A lane that has stopped would leave its share out, and a stopped leader would reserve nothing.
         coop.sync();
-        outcome_of(coop.all(!block_faulted()))?;
+        outcome_of(coop.all(!gin.comm.faulted()))?;
         if coop.is_leader() {
             gin.check_sharing();
         }
@@ -57,7 +57,7 @@ impl Piece {
             coop.broadcast(if coop.is_leader() { ring.reserve(size).start.pack() } else { 0 });
         let room = Reservation { start: Position::unpack(first), size };
         ring::await_credit(gin, coop, whole.peer, room);
-        outcome_of(coop.all(!block_faulted()))?;
+        outcome_of(coop.all(!gin.comm.faulted()))?;
 
         let at = ring.memory.far + ring.geometry.staging(room.start.unit) as u64;
         // SAFETY: a piece fits the staging wherever it starts, and that outlives the launch.
@@ -80,13 +80,14 @@ impl Piece {
 #[inline(never)]
 #[track_caller]
 pub(super) fn put(
+    caller: Caller,
     context: u32,
     timeout_ns: u64,
     coop: impl Coop,
     whole: &Descriptor,
     source: Span<u8>,
 ) -> Result<()> {
-    let gin = Gin::new(DevComm::current().with_timeout_ns(timeout_ns), context);
+    let gin = Gin::new(caller.comm().with_timeout_ns(timeout_ns), context);
     let mut sent = 0;
     while sent < source.len() {
         let Piece { descriptor, room, local, staged } =
@@ -97,7 +98,7 @@ pub(super) fn put(
         Piece::publish(gin, coop, room.start.slot, Descriptor { transfer, ..descriptor });
         sent += local.len();
     }
-    outcome_of(coop.all(!block_faulted()))
+    outcome_of(coop.all(!gin.comm.faulted()))
 }
 
 /// When this returns, `target` is filled.
@@ -107,13 +108,14 @@ pub(super) fn put(
 #[inline(never)]
 #[track_caller]
 pub(super) fn get(
+    caller: Caller,
     context: u32,
     timeout_ns: u64,
     coop: impl Coop,
     whole: &Descriptor,
     target: Span<u8>,
 ) -> Result<()> {
-    let gin = Gin::new(DevComm::current().with_timeout_ns(timeout_ns), context);
+    let gin = Gin::new(caller.comm().with_timeout_ns(timeout_ns), context);
     let mut received = 0;
     while received < target.len() {
         let Piece { descriptor, room, local, staged } =
@@ -134,7 +136,7 @@ pub(super) fn get(
                 [peer.encode(), context.encode()],
             );
         }
-        outcome_of(coop.all(!block_faulted()))?;
+        outcome_of(coop.all(!gin.comm.faulted()))?;
         local.copy_share(coop, staged);
         coop.sync();
         let freed = Descriptor {
@@ -145,5 +147,5 @@ pub(super) fn get(
         Piece::publish(gin, coop, release, freed);
         received += local.len();
     }
-    outcome_of(coop.all(!block_faulted()))
+    outcome_of(coop.all(!gin.comm.faulted()))
 }

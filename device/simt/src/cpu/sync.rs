@@ -14,6 +14,12 @@ pub fn sync_threads_and(vote: bool) -> bool {
     meet(Group::block(), Op::All, vote.into(), 0) != 0
 }
 
+/// Waits for every thread of the block, and counts those that voted true.
+#[track_caller]
+pub fn sync_threads_count(vote: bool) -> u32 {
+    meet(Group::block(), Op::Count, vote.into(), 0)
+}
+
 /// Waits at barrier `id` for `warps` warps from `first` on, and says whether all voted true. The
 /// emulator sees a missing warp at once, so it has no use for `give_up`.
 #[track_caller]

@@ -3,12 +3,13 @@
 //! Addresses and sizes are multiples of [`BULK_ALIGN`](crate::BULK_ALIGN). A load reports to a barrier in
 //! shared memory; stores are counted by the thread that started them.
 
-use core::arch::{asm, global_asm};
+use core::arch::asm;
 
 use crate::{BULK_BARRIERS, BULK_BUFFERS};
 
 // Only the kernels that use it have it.
-global_asm!(
+#[cfg(not(feature = "foreign"))]
+core::arch::global_asm!(
     ".shared .align 8 .b64 warpwire_bulk_barriers[{}];",
     const BULK_BUFFERS as usize * BULK_BARRIERS
 );

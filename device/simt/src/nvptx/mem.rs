@@ -3,14 +3,15 @@
 //! Accesses are inline PTX for two reasons: a racing access then gives a stale value rather than
 //! undefined behaviour, and LLVM would split a 16-byte access in two.
 
-use core::arch::{asm, global_asm};
+use core::arch::asm;
 use core::mem::MaybeUninit;
 
 use bytemuck::Pod;
 
 pub use super::copy::{copy, copy_to};
 
-global_asm!(".extern .shared .align 128 .b8 warpwire_shared[];");
+#[cfg(not(feature = "foreign"))]
+core::arch::global_asm!(".extern .shared .align 128 .b8 warpwire_shared[];");
 
 /// The block's dynamic shared memory, aligned to 128 bytes, and its size.
 #[inline(always)]

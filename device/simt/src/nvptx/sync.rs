@@ -13,6 +13,8 @@ unsafe extern "unadjusted" {
     safe fn barrier(id: u32);
     #[link_name = "llvm.nvvm.barrier.cta.red.and.all"]
     safe fn barrier_and(id: u32, vote: bool) -> bool;
+    #[link_name = "llvm.nvvm.barrier.cta.red.popc.all"]
+    safe fn barrier_count(id: u32, vote: bool) -> u32;
 }
 
 /// Waits for every thread of the block.
@@ -25,6 +27,12 @@ pub fn sync_threads() {
 #[inline(always)]
 pub fn sync_threads_and(vote: bool) -> bool {
     barrier_and(0, vote)
+}
+
+/// Waits for every thread of the block, and counts those that voted true.
+#[inline(always)]
+pub fn sync_threads_count(vote: bool) -> u32 {
+    barrier_count(0, vote)
 }
 
 /// Waits at barrier `id` for `warps` warps from `first` on, and says whether all voted true. After a

@@ -1,13 +1,16 @@
 //! Where a thread is, its clock, and what its block knows about the launch.
 
-use core::arch::{asm, global_asm};
+use core::arch::asm;
+
+use crate::foreign::ONLY_FOREIGN;
 
 // Bytes 0..8: the launch's context. 8..12: whether the block has faulted. 12..16: the launch's label.
 // 16..24: the block's own word.
 // 24..32: which bulk buffers' barriers are taken. 64..128: named barriers.
 // 128..384: a word for each warp, through which groups broadcast. 384..512: for each warp, how
 // many of its lanes have ended after a fault.
-global_asm!(".shared .align 16 .b8 warpwire_block[512];");
+#[cfg(not(feature = "foreign"))]
+core::arch::global_asm!(".shared .align 16 .b8 warpwire_block[512];");
 
 /// How many polls of a wait pass between looks at the clock and the abort flags.
 pub const POLLS_PER_CHECK: u32 = 128;
@@ -19,39 +22,58 @@ pub const QUICK_POLLS: u32 = 128;
 /// alone would leave its warp diverged, which makes every later barrier slow.
 pub const QUICK_POLLERS: usize = crate::WARP_SIZE as usize;
 
-unsafe extern "C" {
-    #[link_name = "llvm.nvvm.read.ptx.sreg.tid.x"]
-    safe fn tid() -> u32;
-    #[link_name = "llvm.nvvm.read.ptx.sreg.ntid.x"]
-    safe fn ntid() -> u32;
-    #[link_name = "llvm.nvvm.read.ptx.sreg.ctaid.x"]
-    safe fn ctaid() -> u32;
-    #[link_name = "llvm.nvvm.read.ptx.sreg.nctaid.x"]
-    safe fn nctaid() -> u32;
+/// Defines a function that returns a special register of three dimensions.
+macro_rules! registers {
+    ($($name:ident)*) => {$(
+        #[inline(always)]
+        fn $name() -> [u32; 3] {
+            unsafe extern "C" {
+                #[link_name = concat!("llvm.nvvm.read.ptx.sreg.", stringify!($name), ".x")]
+                safe fn x() -> u32;
+                #[link_name = concat!("llvm.nvvm.read.ptx.sreg.", stringify!($name), ".y")]
+                safe fn y() -> u32;
+                #[link_name = concat!("llvm.nvvm.read.ptx.sreg.", stringify!($name), ".z")]
+                safe fn z() -> u32;
+            }
+            [x(), y(), z()]
+        }
+    )*};
+}
+registers!(tid ntid ctaid nctaid);
+
+/// Only foreign kernels have more than one dimension.
+#[inline(always)]
+fn index([x, y, z]: [u32; 3], [width, height, _]: [u32; 3]) -> u32 {
+    if ONLY_FOREIGN { x + width * (y + height * z) } else { x }
+}
+
+#[inline(always)]
+fn count([x, y, z]: [u32; 3]) -> u32 {
+    if ONLY_FOREIGN { x * y * z } else { x }
 }
 
 /// This thread's index in its block.
 #[inline(always)]
 pub fn thread_idx() -> u32 {
-    tid()
+    index(tid(), ntid())
 }
 
 /// Threads in the block.
 #[inline(always)]
 pub fn block_dim() -> u32 {
-    ntid()
+    count(ntid())
 }
 
 /// This block's index in the grid.
 #[inline(always)]
 pub fn block_idx() -> u32 {
-    ctaid()
+    index(ctaid(), nctaid())
 }
 
 /// Blocks in the grid.
 #[inline(always)]
 pub fn grid_dim() -> u32 {
-    nctaid()
+    count(nctaid())
 }
 
 /// A monotonic clock.
@@ -131,7 +153,7 @@ pub(super) fn has_ended(warp: u32) -> bool {
 /// Every thread calls this last. After a fault, named barriers then stop counting on it.
 #[inline(always)]
 pub fn leave() {
-    if block_faulted() {
+    if !ONLY_FOREIGN && block_faulted() {
         let word = ended_word(thread_idx() / crate::WARP_SIZE);
         // SAFETY: writes `warpwire_block`.
         unsafe { asm!("red.shared.add.u32 [{}], 1;", in(reg32) word, options(nostack)) };
@@ -153,6 +175,9 @@ pub fn block_word() -> *mut u64 {
 /// Its value, in a load that orders nothing.
 #[inline(always)]
 pub fn peek_block_word() -> u64 {
+    if ONLY_FOREIGN {
+        return 0;
+    }
     let value: u64;
     // SAFETY: reads `warpwire_block`.
     unsafe {
@@ -192,6 +217,9 @@ pub fn label() -> u32 {
 /// Notes that this block has faulted, so that its threads may leave barriers unvisited.
 #[inline(always)]
 pub fn set_block_faulted() {
+    if ONLY_FOREIGN {
+        return;
+    }
     // SAFETY: writes `warpwire_block`. The fence puts the store before this thread's exit.
     unsafe {
         asm!(

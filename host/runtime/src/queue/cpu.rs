@@ -76,7 +76,14 @@ impl CpuQueue {
                     FailureKind::Divergence => FaultKind::Divergence,
                     FailureKind::OutOfStacks => FaultKind::Invalid,
                 };
-                let origin = Origin { file: &file, line, block, thread, call: header.call as u32 };
+                let origin = Origin {
+                    file: &file,
+                    line,
+                    block,
+                    thread,
+                    call: header.call as u32,
+                    names: None,
+                };
                 // SAFETY: this task holds the resource block, which is host memory.
                 unsafe {
                     record(

@@ -28,6 +28,7 @@ use crate::device::Device;
 use crate::memory::{Buffer, Residency};
 use crate::queue::{Awaited, Grid, Queue, Waiter, cpu, cuda};
 use crate::rank::Rank;
+use crate::window::Window;
 
 /// A queue of launches and copies that run in order, on a GPU or on the emulator, like `cudaStream_t`.
 ///
@@ -148,6 +149,21 @@ impl Stream {
                     queue.launch(&devcomm.resources, grid, call, &guard)
                 }
             }
+        })
+    }
+
+    /// Does what [`launch`](Self::launch) does around a kernel, for one that the caller launches next.
+    pub(crate) fn admit(&self, devcomm: &DevComm, windows: &[Window<u8>]) -> Result<()> {
+        let held = || Vec::from_iter(windows.iter().map(|window| window.registration.clone()));
+        let windows = Vec::from_iter(windows.iter().map(|one| one.registration.residency.clone()));
+        self.probe()?;
+        self.using(&windows, || {
+            self.note(devcomm);
+            self.queue.cuda().map_or(Ok(()), |queue| {
+                let guard = |id| self.guard(devcomm, &windows, [id, queue.handle.0 as u64]);
+                let holds = || (held(), devcomm.resources.clone());
+                queue.enqueue(holds, |capture| capture.map_or(Ok(()), |one| guard(one.id)))
+            })
         })
     }
 

@@ -16,7 +16,7 @@ use warpwire_simt::{WARP_SIZE, atomic, mem, thread, warp};
 use super::completion;
 use super::queue::Queue;
 use crate::inspect::TraceSpan;
-use crate::{Atomic, DevComm, Gin, Ordering, Scope, Thread, Vec16, fence};
+use crate::{Atomic, Gin, Ordering, Scope, Thread, Vec16, fence};
 
 /// The doorbell must not wait for a later operation.
 pub(super) const URGENT: u32 = 8;
@@ -69,7 +69,7 @@ impl Batch {
             return alone;
         }
         // Queues lie within 4 GiB, and are aligned to more than the flags.
-        let applicants = warp::match_any(active, queue.0 as u32 | how & IN_BLOCK);
+        let applicants = warp::match_any(active, queue.address as u32 | how & IN_BLOCK);
         let (doubles, urgent) = (warp::ballot(active, slots > 1), warp::ballot(active, urgent));
         let slots_of = |lanes: u32| lanes.count_ones() + (lanes & doubles).count_ones();
         let before = slots_of(applicants & (me - 1));
@@ -217,7 +217,7 @@ fn await_room(queue: Queue, timeout_ns: u64, end: u64) -> bool {
     if completion::reach(queue, needed + queue.depth() / 4) || completion::reach(queue, needed) {
         return true;
     }
-    let gin = Gin::new(DevComm::current(), queue.context() as u32);
+    let gin = Gin::new(queue.caller.comm(), queue.context() as u32);
     let trace = TraceSpan::begin(gin, OpKind::Stall, 0).towards(queue.peer() as u32);
     let what = "waiting for room in the queue of context {} to rank {}";
     trace.end(Thread::new(), queue.wait(timeout_ns, what, || completion::reach(queue, needed)))

@@ -9,7 +9,7 @@ use warpwire_simt::thread;
 
 use super::deferral;
 use super::queue::Queue;
-use crate::fault::raise_as;
+use crate::caller::Caller;
 use crate::notify::Words;
 use crate::{Atomic, Counter, DevComm, Ordering, Scope};
 
@@ -45,7 +45,7 @@ pub(super) fn reach(queue: Queue, position: u64) -> bool {
         match queue.completed().compare_exchange(done, done + 1, Ordering::AcqRel) {
             Ok(_) => {
                 tick.into_iter()
-                    .for_each(|index| Counter::new(DevComm::current(), index).tick().now());
+                    .for_each(|index| Counter::new(queue.caller.comm(), index).tick().now());
                 done += 1;
             }
             Err(further) => done = further,
@@ -101,7 +101,7 @@ pub(super) fn explain(queue: Queue) {
             FaultKind::Nic => "a request of context {} to rank {} failed",
             _ => "a get of context {} from rank {} was not answered",
         };
-        raise_as(kind, cause, message, queue.names());
+        queue.caller.raise_as(kind, cause, message, queue.names());
     }
 }
 
@@ -112,7 +112,7 @@ pub(super) fn explain(queue: Queue) {
 #[inline(never)]
 fn has_died(queue: Queue, syndrome: Syndrome) -> bool {
     const GRACE_NS: u64 = 200_000_000;
-    let (status, peer) = (DevComm::current().header.status, queue.peer() as u32);
+    let (status, peer) = (queue.caller.comm().header.status, queue.peer() as u32);
     // SAFETY: the words lie in the status, which outlives the launch.
     let word = |at: usize| unsafe { Atomic::<u32>::global(status + at as u64, Scope::System) };
     let since = thread::now_ns();
@@ -130,7 +130,7 @@ fn has_died(queue: Queue, syndrome: Syndrome) -> bool {
 /// Tells those who wait for `counter` to look at `queue`.
 #[inline(always)]
 pub(super) fn expect_tick(comm: DevComm, counter: Counter, queue: Queue) {
-    let index = (queue.0 - comm.header.queues) as u32 / Queue::BYTES as u32;
+    let index = (queue.address - comm.header.queues) as u32 / Queue::BYTES as u32;
     counter.local.queues().fetch_or(1 << (index % 64), Ordering::Relaxed);
 }
 
@@ -138,6 +138,7 @@ pub(super) fn expect_tick(comm: DevComm, counter: Counter, queue: Queue) {
 #[inline(always)]
 pub(crate) fn collect_ticks(comm: DevComm, counter: Words) {
     collect(
+        comm.caller,
         comm.header.queues,
         comm.header.contexts * comm.header.size,
         counter.queues().load(Ordering::Relaxed),
@@ -145,12 +146,12 @@ pub(crate) fn collect_ticks(comm: DevComm, counter: Words) {
 }
 
 #[inline(never)]
-fn collect(queues: u64, count: u32, mut marked: u64) {
+fn collect(caller: Caller, queues: u64, count: u32, mut marked: u64) {
     while marked != 0 {
         let mut index = marked.trailing_zeros();
         marked &= marked - 1;
         while index < count {
-            let queue = Queue(queues + u64::from(index) * Queue::BYTES);
+            let queue = Queue::at(caller, queues, index);
             reach(queue, queue.ticking().load(Ordering::Relaxed));
             index += 64;
         }
@@ -163,18 +164,18 @@ fn collect(queues: u64, count: u32, mut marked: u64) {
 #[track_caller]
 pub(crate) fn tend(comm: DevComm, last: bool) {
     deferral::release(comm);
-    look_around(comm.header.queues, comm.header.contexts * comm.header.size, last);
+    look_around(comm.caller, comm.header.queues, comm.header.contexts * comm.header.size, last);
 }
 
 #[cold]
 #[inline(never)]
 #[track_caller]
-fn look_around(queues: u64, count: u32, everywhere: bool) {
+fn look_around(caller: Caller, queues: u64, count: u32, everywhere: bool) {
     let random = thread::now_ns().wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
     let chosen = ((random * u64::from(count)) >> 32) as u32;
     for index in if everywhere { 0..count } else { chosen..chosen + 1 } {
         thread::keep_rolled();
-        let queue = Queue(queues + u64::from(index) * Queue::BYTES);
+        let queue = Queue::at(caller, queues, index);
         reach(queue, queue.reserved().load(Ordering::Relaxed));
         if fault(queue, false).is_some() {
             return explain(queue);

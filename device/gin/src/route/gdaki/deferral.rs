@@ -1,13 +1,15 @@
 //! Doorbells that are held back.
 //!
 //! There is no thread with a timer here. Instead a block remembers the one queue that it has left unrung,
-//! and rings that at its next operation that is not deferred, at its next wait, or as it ends.
+//! and rings that at its next operation that is not deferred, at its next wait, or as it ends. A foreign
+//! kernel has no such end, so it defers nothing.
 
 use warpwire_abi::gdaki::ReadyIndex;
 use warpwire_simt::thread;
 
 use super::batch::{bare, has_room};
 use super::queue::Queue;
+use crate::caller::Caller;
 use crate::{Atomic, DevComm, Ordering, Scope};
 
 /// The queue's address, or zero.
@@ -20,16 +22,18 @@ fn held() -> Atomic<u64> {
 /// Whether the block could remember `queue`.
 #[inline(always)]
 pub(super) fn is_open(queue: Queue) -> bool {
-    [0, queue.0].contains(&thread::peek_block_word())
+    [0, queue.address].contains(&thread::peek_block_word())
 }
 
 /// After a deferred operation. This is released to `ring_held`.
 #[inline(never)]
 #[track_caller]
 pub(super) fn hold(queue: Queue, timeout_ns: u64) {
-    match held().swap(queue.0, Ordering::AcqRel) {
+    match held().swap(queue.address, Ordering::AcqRel) {
         // Another thread got in since `is_open`.
-        other if other != 0 && other != queue.0 => nudge(Queue(other), timeout_ns, true),
+        other if other != 0 && other != queue.address => {
+            nudge(Queue { address: other, ..queue }, timeout_ns, true)
+        }
         _ => {}
     }
 }
@@ -49,7 +53,7 @@ pub(crate) fn release(comm: DevComm) {
 fn ring_held(timeout_ns: u64) {
     match held().swap(0, Ordering::Acquire) {
         0 => {}
-        queue => nudge(Queue(queue), timeout_ns, true),
+        address => nudge(Queue { address, caller: Caller::OURS }, timeout_ns, true),
     }
 }
 

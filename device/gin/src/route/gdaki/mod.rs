@@ -13,7 +13,6 @@ mod staging;
 
 use bytemuck::Pod;
 use warpwire_abi::mlx5::MAX_INLINE_BYTES;
-use warpwire_simt::thread::block_faulted;
 
 use self::batch::{ALONE, IN_BLOCK, URGENT};
 pub(crate) use self::completion::{collect_ticks, tend};
@@ -151,7 +150,7 @@ fn send(
 ) -> Result<()> {
     coop.sync();
     // After a fault some of the data may be missing, so no signal may announce it.
-    if coop.is_leader() && !block_faulted() {
+    if coop.is_leader() && !gin.comm.faulted() {
         let queue = operation.queue;
         if let Some(CounterTick(counter)) = later {
             completion::expect_tick(gin.comm, counter, queue);
@@ -169,5 +168,5 @@ fn send(
             tick.now();
         }
     }
-    outcome_of(coop.all(!block_faulted()))
+    outcome_of(coop.all(!gin.comm.faulted()))
 }

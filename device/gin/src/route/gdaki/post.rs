@@ -118,7 +118,7 @@ fn piece(
     }
     let staged = |address| Keyed { address, key: queue.staging_key() as u32 };
     // The three loads travel together. In place of absent keys, they read the queue's constants.
-    let first = |keys: u64| segment(if keys == 0 { queue.0 } else { keys });
+    let first = |keys: u64| segment(if keys == 0 { queue.address } else { keys });
     let (of_signal, of_remote, of_local) = (first(signal.0), first(remote.0), first(local.0));
     let (mut word, mut far, mut far_room) = (Keyed::default(), Keyed::default(), 0);
     let (mut near, mut near_room) = (staged(local.1), bytes);

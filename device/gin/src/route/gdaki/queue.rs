@@ -6,13 +6,16 @@ use warpwire_abi::gdaki::{self, ColdFields, Fixed};
 use warpwire_abi::mlx5::SLOT_BYTES;
 use warpwire_simt::mem;
 
+use crate::caller::Caller;
 use crate::wait::{self, Watch};
 use crate::{Atomic, DevComm, Scope, Thread};
 
-/// The address of a [`gdaki::Queue`].
-#[repr(transparent)]
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Queue(pub(super) u64);
+/// A [`gdaki::Queue`], and who uses it.
+#[derive(Clone, Copy)]
+pub(super) struct Queue {
+    pub(super) address: u64,
+    pub(super) caller: Caller,
+}
 
 macro_rules! constants {
     ($($name:ident)*) => {$(
@@ -20,7 +23,7 @@ macro_rules! constants {
         pub(super) fn $name(self) -> u64 {
             let offset = offset_of!(gdaki::Queue, fixed) + offset_of!(Fixed, $name);
             // SAFETY: the queue outlives the launch, and nobody writes this field.
-            unsafe { mem::load_constant((self.0 + offset as u64) as *const u64) }
+            unsafe { mem::load_constant((self.address + offset as u64) as *const u64) }
         }
     )*};
 }
@@ -30,7 +33,7 @@ macro_rules! words {
         #[inline(always)]
         pub(super) fn $name(self) -> Atomic<u64> {
             // SAFETY: the queue outlives the launch.
-            unsafe { Atomic::global(self.0 + ($start + offset_of!($within, $name)) as u64, Scope::Gpu) }
+            unsafe { Atomic::global(self.address + ($start + offset_of!($within, $name)) as u64, Scope::Gpu) }
         }
     )*};
 }
@@ -41,7 +44,13 @@ impl Queue {
     /// A direct peer's is all zeros, and so always idle.
     #[inline(always)]
     pub(super) fn of(comm: DevComm, context: u32, peer: u32) -> Self {
-        Self(comm.header.queues + u64::from(context * comm.header.size + peer) * Self::BYTES)
+        Self::at(comm.caller, comm.header.queues, context * comm.header.size + peer)
+    }
+
+    /// Queue `index` of those that start at `first`.
+    #[inline(always)]
+    pub(super) fn at(caller: Caller, first: u64, index: u32) -> Self {
+        Self { address: first + u64::from(index) * Self::BYTES, caller }
     }
 
     constants!(requests completions ticks record doorbell silence depth pair staging_key peer context ranks);
@@ -85,7 +94,7 @@ impl Queue {
         ready: impl FnMut() -> bool,
     ) -> bool {
         // This devcomm claims no network, so that the wait does not poll the queues itself.
-        let comm = DevComm { network: false, ..DevComm::current() }.with_timeout_ns(timeout_ns);
+        let comm = DevComm { network: false, ..self.caller.comm() }.with_timeout_ns(timeout_ns);
         let outcome = wait::leader_until(comm, Thread::new(), Watch::NO_PEER, ready);
         if let Err(why) = outcome {
             why.raise(what, self.names());

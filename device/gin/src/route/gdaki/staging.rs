@@ -5,14 +5,13 @@ use core::mem::offset_of;
 
 use warpwire_abi::gdaki::{Chunk, Staging};
 use warpwire_simt::mem;
-use warpwire_simt::thread::block_faulted;
 
 use super::batch::{URGENT, bare};
 use super::completion::{explain, fault, reach};
 use super::post::{KIND, Operation, READ};
 use super::queue::Queue;
 use crate::fault::outcome_of;
-use crate::{Atomic, Coop, DevComm, Ordering, Result, Scope, Span};
+use crate::{Atomic, Coop, Ordering, Result, Scope, Span};
 
 /// Carries out a write or a read whose local offset is an address. When this returns, a source is free
 /// and a target filled.
@@ -34,15 +33,15 @@ fn in_chunks(
     signal: (u64, u64),
 ) -> Result<()> {
     let (pool, reads) =
-        (Pool(DevComm::current().header.queues - size_of::<Staging>() as u64), how & KIND == READ);
+        (Pool(queue.caller.comm().header.queues - size_of::<Staging>() as u64), how & KIND == READ);
     let mut done = 0;
     coop.sync();
     while done < bytes {
         // A lane that has stopped would leave its share out, and a stopped leader would take no chunk.
-        outcome_of(coop.all(!block_faulted()))?;
+        outcome_of(coop.all(!queue.caller.faulted()))?;
         let ticket =
             coop.broadcast(if coop.is_leader() { pool.take(queue, timeout_ns) } else { 0 });
-        outcome_of(coop.all(!block_faulted()))?;
+        outcome_of(coop.all(!queue.caller.faulted()))?;
 
         let (offset, piece) = (
             pool.offset(ticket),
@@ -78,12 +77,12 @@ fn in_chunks(
                     explain(queue);
                 }
             } else {
-                pool.give(ticket, queue.0, end);
+                pool.give(ticket, queue.address, end);
             }
         }
         if reads {
             coop.sync();
-            outcome_of(coop.all(!block_faulted()))?;
+            outcome_of(coop.all(!queue.caller.faulted()))?;
             ours.copy_share(coop, staged);
             coop.sync();
             if coop.is_leader() {
@@ -93,7 +92,7 @@ fn in_chunks(
         done += piece;
     }
     coop.sync();
-    outcome_of(coop.all(!block_faulted()))
+    outcome_of(coop.all(!queue.caller.faulted()))
 }
 
 /// The address of the [`Staging`].
@@ -145,9 +144,10 @@ impl Pool {
                 word(offset_of!(Chunk, posted), Ordering::Acquire) == self.chunk(ticket).1
                     && match word(offset_of!(Chunk, queue), Ordering::Relaxed) {
                         0 => true,
-                        last => {
-                            reach(Queue(last), word(offset_of!(Chunk, position), Ordering::Relaxed))
-                        }
+                        last => reach(
+                            Queue { address: last, ..queue },
+                            word(offset_of!(Chunk, position), Ordering::Relaxed),
+                        ),
                     }
             },
         );

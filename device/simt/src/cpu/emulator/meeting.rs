@@ -61,6 +61,7 @@ impl Group {
 pub(crate) enum Op {
     Sync,
     All,
+    Count,
     Ballot,
     Shuffle,
     Match,
@@ -110,16 +111,17 @@ impl Meeting {
     /// Calls `answer` with each thread that is present and its result.
     pub(super) fn conclude(&self, mut answer: impl FnMut(u32, u32)) {
         let mut values = [u32::MAX; WARP_SIZE as usize];
-        let (mut votes, mut all) = (0, true);
+        let (mut votes, mut count) = (0, 0);
         for (thread, arrival) in &self.present {
             values[(thread % WARP_SIZE) as usize] = arrival.value;
             votes |= u32::from(arrival.value != 0) << (thread % WARP_SIZE);
-            all &= arrival.value != 0;
+            count += u32::from(arrival.value != 0);
         }
         for (thread, arrival) in &self.present {
             let result = match arrival.op {
                 Op::Sync => 0,
-                Op::All => all.into(),
+                Op::All => (count as usize == self.present.len()).into(),
+                Op::Count => count,
                 Op::Ballot => votes,
                 Op::Shuffle => values[(arrival.source % WARP_SIZE) as usize],
                 Op::Match => (self.present.iter())

@@ -1,0 +1,156 @@
+//! The calls that a block, a warp or a thread makes as a group.
+
+use warpwire_device::foreign::{self, Call};
+use warpwire_device::{Coop, Notify, Peer, Pod, Result, View};
+
+use crate::arguments::{addition, elements, notification, part, team};
+use crate::flags::{ARRIVE, COUNTER, FROM_PEER, WAIT};
+
+#[inline(always)]
+fn put_one<T: Pod>(
+    (call, coop, context): (Call, impl Coop, u64),
+    (peer, to): (Peer, View<u8>),
+    value: T,
+    then: impl Notify,
+) -> Result<()> {
+    let misaligned =
+        || call.fault("the target of a value is not aligned to its {} bytes", [to.len() as u64]);
+    call.comm.gin(context as usize)?.put_value(
+        coop,
+        peer,
+        to.cast().ok_or_else(misaligned)?,
+        value,
+        then,
+    )
+}
+
+macro_rules! groups {
+    ($($group:ident)*) => {$(
+        pub mod $group {
+            use super::*;
+
+            function!(put $group, |
+                call, context, peer,
+                to_table, to_start, to_local, to_len, to_common, to_offset,
+                table, start, local, len, common, offset,
+                count, size, flags, signal, value, counter
+            | {
+                let (gin, peer) = (call.comm.gin(context as usize)?, call.peer(peer)?);
+                let to = [to_table, to_start, to_local, to_len, to_common, to_offset];
+                let to = call.remote(peer, elements(to, count, size))?;
+                let from = call.local(elements([table, start, local, len, common, offset], count, size))?;
+                let then = notification(call, [flags, signal, value, counter])?;
+                gin.put(call.$group()?, peer, to, from, then).map(|()| 0)
+            });
+
+            function!(put_value $group, |
+                call, context, peer, table, start, local, len, common, offset, bits, size, flags, signal, value, counter
+            | {
+                let (by, peer) = ((call, call.$group()?, context), call.peer(peer)?);
+                let to = (peer, call.remote(peer, elements([table, start, local, len, common, offset], 1, size))?);
+                let then = notification(call, [flags, signal, value, counter])?;
+                match size {
+                    1 => put_one(by, to, bits as u8, then),
+                    2 => put_one(by, to, bits as u16, then),
+                    4 => put_one(by, to, bits as u32, then),
+                    8 => put_one(by, to, bits, then),
+                    _ => Err(call.fault("a value has 1, 2, 4 or 8 bytes, not {}", [size])),
+                }
+                .map(|()| 0)
+            });
+
+            function!(get $group, |
+                call, context, peer,
+                to_table, to_start, to_local, to_len, to_common, to_offset,
+                table, start, local, len, common, offset,
+                count, size
+            | {
+                let (gin, peer) = (call.comm.gin(context as usize)?, call.peer(peer)?);
+                let from = call.remote(peer, elements([table, start, local, len, common, offset], count, size))?;
+                let to = [to_table, to_start, to_local, to_len, to_common, to_offset];
+                gin.get(call.$group()?, peer, call.local(elements(to, count, size))?, from).map(|()| 0)
+            });
+
+            function!(signal $group, |call, context, peer, flags, signal, value| {
+                let (gin, add) = (call.comm.gin(context as usize)?, addition(call, flags, signal, value)?);
+                gin.signal(call.$group()?, call.peer(peer)?, add).map(|()| 0)
+            });
+
+            function!(flush $group, |call, context| {
+                call.comm.gin(context as usize)?.flush(call.$group()?).map(|()| 0)
+            });
+
+            function!(wait $group, |call, context, flags, index, least, peer| {
+                let (comm, coop, index) = (call.comm, call.$group()?, index as usize);
+                let gin = comm.gin(context as usize)?;
+                match flags & (COUNTER | FROM_PEER) {
+                    0 => gin.wait(coop, comm.signal(index)?, least),
+                    FROM_PEER => gin.wait_for(coop, call.peer(peer)?, comm.signal(index)?, least),
+                    _ => gin.wait(coop, comm.counter(index)?, least),
+                }
+                .map(|()| 0)
+            });
+
+            function!(try_wait $group, |call, context, signal, least, peer| {
+                let (gin, signal) = (call.comm.gin(context as usize)?, call.comm.signal(signal as usize)?);
+                gin.try_wait_for(call.$group()?, call.peer(peer)?, signal, least).map(u64::from)
+            });
+
+            function!(read $group, |call, flags, index| {
+                let (comm, gin, coop) = (call.comm, call.comm.gin(0)?, call.$group()?);
+                let value = match flags & COUNTER {
+                    0 => comm.signal(index as usize).map(|one| coop.is_leader().then(|| gin.read(one))),
+                    _ => comm.counter(index as usize).map(|one| coop.is_leader().then(|| gin.read(one))),
+                }?;
+                // A kernel that polls with this must not outlast a fault.
+                call.check(coop).map(|()| coop.broadcast(value.unwrap_or(0)))
+            });
+
+            function!(reset $group, |call, flags, index| {
+                let (comm, gin, coop) = (call.comm, call.comm.gin(0)?, call.$group()?);
+                call.check(coop)?;
+                match flags & COUNTER {
+                    0 => comm.signal(index as usize).map(|one| coop.is_leader().then(|| gin.reset(one))),
+                    _ => comm.counter(index as usize).map(|one| coop.is_leader().then(|| gin.reset(one))),
+                }?;
+                coop.sync();
+                Ok(0)
+            });
+
+            function!(expect $group, |call, signal, more| {
+                let (gin, signal, coop) = (call.comm.gin(0)?, call.comm.signal(signal as usize)?, call.$group()?);
+                // No thread is still reading the value of the last call.
+                coop.sync();
+                if coop.is_leader() {
+                    gin.expect(signal, more);
+                }
+                coop.sync();
+                Ok(gin.shadow(signal))
+            });
+
+            function!(barrier $group, |call, which, first, stride, size, index, first_context, contexts, steps| {
+                let team = part(call, team(call, which)?, [first, stride, size])?;
+                if contexts != 0 {
+                    call.comm.gin(first_context as usize)?;
+                    call.comm.gin(first_context.saturating_add(contexts - 1) as usize)?;
+                }
+                let start = if contexts == 0 { 0 } else { first_context as usize };
+                let session = call.comm.barrier(call.$group()?, team, index as usize)?;
+                let session = session.contexts(start..start + contexts as usize);
+                let arrival = if steps & ARRIVE == 0 { foreign::arrival(session) } else { session.arrive() };
+                if steps & WAIT == 0 { Ok(0) } else { arrival.wait().map(|()| 0) }
+            });
+
+            function!(hybrid_barrier $group, |call, index| {
+                call.comm.hybrid_barrier(call.$group()?, index as usize)?.sync().map(|()| 0)
+            });
+
+            function!(progress $group, |call| {
+                let coop = call.$group()?;
+                call.check(coop).map(|()| call.comm.progress(coop).into())
+            });
+        }
+    )*};
+}
+
+groups!(block warp thread);

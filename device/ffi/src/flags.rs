@@ -1,0 +1,22 @@
+//! The numbers that name a choice. The header has them too, with `WARPWIRE_` in front.
+
+/// The transfer adds to a signal.
+pub const SIGNAL: u64 = 1;
+/// That signal is weak.
+pub const WEAK: u64 = 2;
+/// The transfer ticks a counter; or the index is a counter's.
+pub const COUNTER: u64 = 4;
+/// The wait is for one peer.
+pub const FROM_PEER: u64 = 8;
+
+/// The team of all ranks.
+pub const WORLD: u64 = 0;
+/// The direct team.
+pub const DIRECT: u64 = 1;
+/// The rail.
+pub const RAIL: u64 = 2;
+
+/// The group arrives at the barrier.
+pub const ARRIVE: u64 = 1;
+/// The group waits at the barrier.
+pub const WAIT: u64 = 2;
