@@ -47,18 +47,18 @@ static inline void *allocate(size_t bytes) {
 
 /* Sets element i to first + step * i. */
 static inline int *fill(int *memory, int count, int first, int step) {
-    int *values = malloc(4 * count);
+    int *values = (int *)malloc(4 * count);
     EACH(i, count) values[i] = first + step * i;
     copy(memory, values, 4 * count);
     free(values);
     return memory;
 }
 
-static inline int *numbers(int count, int first, int step) { return fill(allocate(4 * count), count, first, step); }
+static inline int *numbers(int count, int first, int step) { return fill((int *)allocate(4 * count), count, first, step); }
 
 /* Whether element i is first + step * i. */
 static inline int holds(const int *memory, int count, int first, int step) {
-    int *values = malloc(4 * count), right = 1;
+    int *values = (int *)malloc(4 * count), right = 1;
     copy(values, memory, 4 * count);
     EACH(i, count) right &= values[i] == first + step * i;
     free(values);

@@ -1,7 +1,6 @@
 /* Runs the scenario that the command line names, with its ranks as forked processes. */
 #pragma once
 #include <signal.h>
-#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -29,8 +28,8 @@ struct scenario {
     void (*run)(void);
 };
 
-static struct {
-    atomic_int arrived[64];
+static struct board {
+    int arrived[64];
     char mail[64][128];
 } *shared;
 
@@ -40,8 +39,8 @@ static inline void nap(void) { usleep(1000); }
 static inline int meet(void) {
     static int meetings;
     int number = meetings++;
-    shared->arrived[number]++;
-    while (shared->arrived[number] < ranks) nap();
+    __atomic_add_fetch(&shared->arrived[number], 1, __ATOMIC_SEQ_CST);
+    while (__atomic_load_n(&shared->arrived[number], __ATOMIC_SEQ_CST) < ranks) nap();
     return number;
 }
 
@@ -61,7 +60,7 @@ static inline int run(const struct scenario *scenarios, int count, int argc, cha
         if (argc < 2) puts(scenarios[index].name);
         if (argc < 2 || strcmp(argv[1], scenarios[index].name)) continue;
         ranks = scenarios[index].ranks;
-        shared = mmap(NULL, sizeof(*shared), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+        shared = (struct board *)mmap(NULL, sizeof(*shared), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
         for (rank = 0; rank < ranks; rank++) {
             if (fork()) continue;
             prctl(PR_SET_PDEATHSIG, SIGKILL);

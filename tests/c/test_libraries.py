@@ -3,49 +3,28 @@
 import os
 import re
 import shutil
-import subprocess
 import sys
-from pathlib import Path
 
-import nvidia.nccl
 import pytest
-
-HERE = Path(__file__).parent
-PACKAGE = Path(os.environ["WARPWIRE_TEST_PACKAGE"])
-NVIDIA = Path(nvidia.nccl.__path__[0])
-DROP_IN = PACKAGE / "lib/warpwire/libnccl.so.2"
-ON_GPU = os.environ.setdefault("WARPWIRE_DEVICE", "cpu") == "cuda"
-CUDA = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
-LOOPBACK = {"NCCL_SOCKET_IFNAME": "lo"}
-ROUTES = {"direct": {}, "tcp": {"NCCL_P2P_DISABLE": "1", "NCCL_NET": "Socket"}}
-WARNINGS = ["-Wall", "-Wextra", "-Werror"]
-
-
-def run(*command, **variables):
-    done = subprocess.run(
-        command, env=os.environ | variables, capture_output=True, text=True, timeout=120
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done
-
-
-def scenarios(program):
-    source = (HERE / f"{program}.c").read_text()
-    if not ON_GPU:
-        source = re.sub(r"#ifdef ON_GPU\n\s*\{.*?#endif", "", source, flags=re.DOTALL)
-    return [(program, name) for name in re.findall(r'\{"(\w+)", \d, \1\}', source)]
+from package import (
+    CUDA,
+    DROP_IN,
+    HERE,
+    NVIDIA,
+    ON_GPU,
+    PACKAGE,
+    ROUTES,
+    WARNINGS,
+    on_warpwire,
+    run,
+    scenarios,
+)
 
 
 def exported(library):
     return {
         line.split()[-1] for line in run("nm", "-D", "--defined-only", library).stdout.splitlines()
     }
-
-
-@pytest.fixture(autouse=True)
-def own_key_file(monkeypatch, tmp_path_factory):
-    monkeypatch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
-    monkeypatch.delenv("WARPWIRE_JOB_KEY", raising=False)
 
 
 @pytest.fixture(scope="module")
@@ -75,10 +54,6 @@ def programs(tmp_path_factory):
     )
     run("cc", *WARNINGS, HERE / "api.c", *flags.stdout.split(), "-o", folder / "api")
     return folder
-
-
-def on_warpwire(*command, **variables):
-    return run(PACKAGE / "bin/warpwire", "nccl", "--", *command, **LOOPBACK | variables)
 
 
 @pytest.mark.parametrize("route", ROUTES)

@@ -368,6 +368,22 @@ enum warpwire_status_t warpwire_devcomm_launch(struct warpwire_devcomm_t *devcom
                                                const struct warpwire_argument_t *arguments,
                                                size_t count);
 
+// Fills in the warpwire_device_comm_t at `out`, for warpwire.cuh's `get`. `version` is WARPWIRE_DEVICE_VERSION. From
+// now on, a kernel that fails on the devcomm blocks its stream, as with warpwire_stream_wrap.
+enum warpwire_status_t warpwire_devcomm_export(struct warpwire_devcomm_t *devcomm, uint32_t version, void *out);
+
+// Fills in the warpwire_device_view_t at `out`, likewise.
+enum warpwire_status_t warpwire_window_export(struct warpwire_window_t *window, uint32_t version, void *out);
+
+// Prepares the launch of a CUfunction that you make next on `stream`. It refuses a grid that could not be resident at
+// once, a poisoned devcomm, and device functions of another version. It also wakes the proxy, and has
+// warpwire_stream_synchronize return the kernel's fault.
+enum warpwire_status_t warpwire_devcomm_admit(struct warpwire_devcomm_t *devcomm,
+                                              struct warpwire_stream_t *stream,
+                                              const char *name,
+                                              void *function,
+                                              struct warpwire_grid_t grid);
+
 // Collective: creates it, with this many signals.
 enum warpwire_status_t warpwire_rma_create(struct warpwire_comm_t *comm, size_t signals, struct warpwire_rma_t **rma);
 

@@ -14,12 +14,12 @@ use crate::status::{enter, warpwire_status_t};
 use crate::stream::{self, warpwire_stream_t};
 use crate::window::{self, warpwire_window_t};
 
-static DEVCOMMS: Handles<warpwire_devcomm_t> = Handles::new("devcomm");
+pub(crate) static DEVCOMMS: Handles<warpwire_devcomm_t> = Handles::new("devcomm");
 static KERNELS: Handles<warpwire_kernel_t> = Handles::new("kernel");
 
 /// The contexts, signals, counters and barriers that kernels use, like ncclDevComm.
 pub struct warpwire_devcomm_t {
-    devcomm: DevComm,
+    pub(crate) devcomm: DevComm,
 }
 
 /// A kernel of a crate that was built as a cdylib.

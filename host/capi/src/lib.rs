@@ -25,6 +25,8 @@ pub mod window;
 
 pub mod devcomm;
 
+pub mod foreign;
+
 pub mod rma;
 
 pub mod collectives;

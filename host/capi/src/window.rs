@@ -34,6 +34,10 @@ pub(crate) fn part(
     WINDOWS.get(window)?.placed.window.slice(offset..offset.saturating_add(bytes))
 }
 
+pub(crate) fn whole(window: *mut warpwire_window_t) -> Result<Window<u8>> {
+    Ok(WINDOWS.get(window)?.placed.window.clone())
+}
+
 unsafe fn make(
     (comm, name, flags): (*mut warpwire_comm_t, *const c_char, u32),
     out: *mut *mut warpwire_window_t,

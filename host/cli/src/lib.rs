@@ -1,6 +1,7 @@
 //! The `warpwire` command, for its binary and for the Python package. This library is internal.
 #![doc(hidden)]
 
+mod config;
 mod doctor;
 mod launcher;
 mod nccl;
@@ -31,6 +32,8 @@ enum Command {
     Run(launcher::Args),
     /// Run a program that was written for NCCL on warpwire
     Nccl(nccl::Args),
+    /// Print nvcc's flags for kernels in CUDA C++
+    Config(config::Args),
     /// Try what this machine offers, and say how to mend what does not work
     Doctor(doctor::Args),
     /// Show the settings, their values, and where those came from
@@ -63,6 +66,7 @@ fn run(args: impl Iterator<Item = OsString>) -> Result<u8> {
         Command::Moe(args) => moe::main(&args)?,
         Command::Bench(args) => bench::main(&args)?,
         Command::Nccl(args) => nccl::main(&args)?,
+        Command::Config(args) => config::main(&args)?,
         Command::Doctor(args) => doctor::main(&args)?,
         Command::Params(args) => params::main(&args)?,
         // SAFETY: the caller guarantees that the process has no other thread, and none has been started since.

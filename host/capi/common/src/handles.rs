@@ -27,7 +27,11 @@ impl<T> Handles<T> {
     /// Returns a new handle to `object`.
     pub fn insert<H>(&self, object: impl Into<Arc<T>>) -> *mut H {
         static NEXT: AtomicUsize = AtomicUsize::new(STEP);
-        let number = NEXT.fetch_add(STEP, Ordering::Relaxed);
+        self.insert_at(NEXT.fetch_add(STEP, Ordering::Relaxed), object)
+    }
+
+    /// Makes `number` a handle to `object`, for one that kernels follow as an address. Those can come again.
+    pub fn insert_at<H>(&self, number: usize, object: impl Into<Arc<T>>) -> *mut H {
         self.live.write().insert(number, object.into());
         std::ptr::without_provenance_mut(number)
     }

@@ -1,4 +1,4 @@
-//! The host's side of NCCL's device API. Kernels that were built with its headers read NCCL's own layouts, so all
+//! The host's side of NVIDIA's `nccl_device.h`. Kernels that were built with it read NCCL's own layouts, so all
 //! that would lead to one is refused. Without those, each rank is a load/store team of its own.
 
 use std::ffi::c_int;
@@ -13,7 +13,11 @@ use crate::types::{Handle, Team};
 const ALONE: Team = Team { ranks: 1, rank: 0, stride: 1 };
 
 fn refusal() -> Error {
-    error!(Unavailable, "warpwire cannot run kernels that were built with NCCL's device API")
+    error!(
+        Unavailable,
+        "this program was built with NVIDIA's headers for the device API, whose kernels warpwire cannot run; \
+         compile it again with the flags of `warpwire config --nccl`"
+    )
 }
 
 /// They ignore their arguments, which the calling convention allows.

@@ -25,6 +25,7 @@ mod launch;
 mod group;
 
 mod collectives;
+mod devcomm;
 mod device_api;
 mod init;
 mod memory;

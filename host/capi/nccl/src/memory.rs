@@ -84,7 +84,7 @@ calls!(
                 if flags & SYMMETRIC != 0 {
                     rank.symmetric.add(placed.clone());
                 }
-                out.set(WINDOWS.insert(Registered { placed, owner: rank.owner() }));
+                out.set(rank.register(placed)?);
                 Ok(())
             }))
         })

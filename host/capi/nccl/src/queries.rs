@@ -11,11 +11,6 @@ use crate::entry::{self, Status};
 use crate::rank::Rank;
 use crate::types::{EncryptionConfig, Handle, Header, Properties, VERSION, Versioned};
 
-/// The emulator counts as device 0.
-fn device_of(rank: &Rank) -> usize {
-    rank.comm.gpu().map_or(0, |gpu| gpu.ordinal)
-}
-
 unsafe fn answer(
     comm: Handle,
     name: &str,
@@ -40,7 +35,7 @@ calls!(
     }
 
     fn ncclCommCuDevice(comm: Handle, device: *mut c_int) -> Result<()> {
-        answer(comm, "device", device, device_of)
+        answer(comm, "device", device, Rank::device)
     }
 
     fn ncclCommGetAsyncError(comm: Handle, status: *mut Status) -> Result<()> {
@@ -55,12 +50,12 @@ calls!(
         let (_, rank) = comm::find(comm)?;
         let header =
             Properties::read(properties)?.ok_or_else(|| error!(Invalid, "`props` is null"))?.header;
-        // Kernels that were built with NCCL's device headers cannot run here, so all of that is reported absent.
+        // Kernels that were built with NVIDIA's device headers cannot run here, so all of that is reported absent.
         let known = Properties {
             header,
             rank: rank.comm.rank() as c_int,
             ranks: rank.comm.size() as c_int,
-            cuda_device: device_of(&rank) as c_int,
+            cuda_device: rank.device() as c_int,
             nvml_device: -1,
             lsa_teams: rank.comm.size() as c_int,
             host_rma: [1, 0, 0, 0],

@@ -30,9 +30,9 @@ fn is_inherited(rank: &Rank) -> bool {
 }
 
 /// Programs often abort in place of destroying. So an idle rank just leaves, which does not fail peers that are
-/// still finishing.
+/// still finishing. One that has a devcomm may have kernels in flight that we cannot see.
 fn abort(rank: Arc<Rank>) -> Result<()> {
-    if is_in_use(&rank, 1) {
+    if is_in_use(&rank, 1) || !rank.devcomms().is_empty() {
         rank.comm.abort("it called ncclCommAbort");
         let (done, ended) = mpsc::channel::<()>();
         group::spawn(move || {
@@ -129,7 +129,9 @@ calls!(
             Ok((comm, move || {
                 *rank.phase.lock() = Phase::Revoked;
                 // The communicator itself stays whole, so that it can be split.
-                if is_in_use(&rank, 2) {
+                let devcomms = rank.devcomms();
+                if is_in_use(&rank, 2) || !devcomms.is_empty() {
+                    devcomms.iter().for_each(|one| one.devcomm.abort("it called ncclCommRevoke"));
                     rank.collectives.abort("it called ncclCommRevoke");
                     rank.rma.abort("it called ncclCommRevoke");
                     rank.drain();
