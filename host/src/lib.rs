@@ -20,6 +20,7 @@
 mod bind;
 mod collectives;
 mod moe;
+mod norm;
 pub mod plugin;
 
 pub use collectives::{
@@ -29,6 +30,7 @@ pub use moe::prefill::{
     Prefill, PrefillBuilder, PrefillLayout, PrefillTraffic, RoutedCounts, Routing, TopK,
 };
 pub use moe::{Batch, ExpertOutputs, Moe, MoeBuilder, MoeFormat, MoeShape, SentCall};
+pub use norm::{FusedNorm, NormArrays, NormOutput};
 pub use warpwire_bootstrap::{Error, ErrorCode, ErrorKind, Job, MAX_RANKS, Rendezvous, Result};
 pub use warpwire_device::{Bf16, E4m3, F16, Pod};
 pub use warpwire_runtime::communicator::Communicator;
@@ -51,6 +53,7 @@ pub use warpwire_simt::launcher::{Arg, Call};
 #[doc(hidden)]
 pub mod __private {
     pub use warpwire_kernels::HAS_PTX;
+    pub use warpwire_runtime::foreign::FUNCTION_REGISTERS;
 
     pub use crate::collectives::{any_tag, follow, growing, is_busy, standing_for};
     pub use crate::moe::prefill::dispatch_as;

@@ -50,7 +50,8 @@ pub fn bytes(count: f64) -> String {
     }
 }
 
-fn print(text: &str) -> Result<()> {
+/// Writes to stdout.
+pub fn print(text: &str) -> Result<()> {
     let mut stdout = io::stdout().lock();
     let written = stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush());
     written.context("cannot write to stdout")

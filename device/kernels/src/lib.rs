@@ -5,6 +5,7 @@
 
 pub mod collectives;
 pub mod moe;
+pub mod norm;
 pub mod preflight;
 pub mod progress;
 pub mod rma;

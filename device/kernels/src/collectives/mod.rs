@@ -18,7 +18,7 @@ mod plan;
 mod runs;
 mod staged;
 mod step;
-mod vectors;
+pub(crate) mod vectors;
 
 pub use arithmetic::{Arithmetic, DType, ReduceOp};
 pub use flagged::flagged;

@@ -12,14 +12,14 @@ const IN_FLIGHT: usize = 4;
 
 /// As much of `range` as there is. It cannot fail, so it costs no code for a fault.
 #[inline(always)]
-pub(super) fn clip<T: Pod>(span: Span<T>, range: Range<usize>) -> Span<T> {
+pub(crate) fn clip<T: Pod>(span: Span<T>, range: Range<usize>) -> Span<T> {
     let end = range.end.min(span.len());
     span.slice(range.start.min(end)..end)
 }
 
 /// Vector `index` of `bytes`, with zeros past their end.
 #[inline(always)]
-pub(super) fn load(bytes: Span<u8>, index: usize) -> Vec16 {
+pub(crate) fn load(bytes: Span<u8>, index: usize) -> Vec16 {
     let rest = rest(bytes, index);
     match whole(rest) {
         Some(vector) => vector.load(0),
@@ -29,7 +29,7 @@ pub(super) fn load(bytes: Span<u8>, index: usize) -> Vec16 {
 
 /// Stores as much of `vector` as lies within `bytes`.
 #[inline(always)]
-pub(super) fn store(bytes: Span<u8>, index: usize, vector: Vec16) {
+pub(crate) fn store(bytes: Span<u8>, index: usize, vector: Vec16) {
     let rest = rest(bytes, index);
     match whole(rest) {
         Some(whole) => whole.store(0, vector),
