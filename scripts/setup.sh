@@ -60,6 +60,17 @@ need_ptxas() {
         fail "ptxas is missing, and pip could not install it"
 }
 
+# Sets CUDA_HOME to nvcc and NVRTC, which compile the tests' CUDA C++ with no GPU.
+need_nvcc() {
+    local folder=$tools/nvcc-13.0
+    export CUDA_HOME=$folder/nvidia/cu13
+    [ -x "$CUDA_HOME/bin/nvcc" ] ||
+        python3 -m pip install --quiet --no-deps --target "$folder" nvidia-{cuda-{nvcc,crt,nvrtc},nvvm}==13.0.88 \
+            nvidia-cuda-runtime==13.0.96 nvidia-cuda-cccl==13.0.85 >&2 ||
+        fail "nvcc is missing, and pip could not install it"
+    ln -sfn lib "$CUDA_HOME/lib64"
+}
+
 # need_target TRIPLE: lets cargo build for another CPU.
 need_target() {
     local version sysroot flags=CARGO_TARGET_${1//-/_}_RUSTFLAGS

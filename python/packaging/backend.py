@@ -1,4 +1,4 @@
-"""Builds the wheel. maturin makes one library, so this first builds libnccl.so.2 for it to pack.
+"""Builds the wheel. maturin makes one library, so this first builds the rest for it to pack.
 
 pip uses it as the build backend. As a script, it takes the arguments of `maturin build`.
 """
@@ -33,11 +33,38 @@ __all__ = [
     "prepare_metadata_for_build_wheel",
 ]
 
-LIBRARY = Path("python/warpwire/lib/libnccl.so.2")
+LIB, INCLUDE = Path("python/warpwire/lib"), Path("python/warpwire/include")
+
+
+def cargo(command: Sequence[str], flags: Sequence[str] = ()) -> list[dict[str, Any]]:
+    """Runs a build, with `flags` for its last crate, and returns its messages."""
+    command = [*command, "--locked", "--message-format", "json-render-diagnostics", *flags]
+    lines = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout.splitlines()
+    return [json.loads(line) for line in lines]
+
+
+def build_functions() -> None:
+    """Puts the device functions and their headers into the package."""
+    messages = cargo(["cargo", "check", "--package", "warpwire-ffi"])
+    built = next(one for one in messages if "out_dir" in one and "/warpwire-ffi-" in one["out_dir"])
+    for suffix in "ll", "ptx":
+        shutil.copy(f"{built['out_dir']}/warpwire_device.{suffix}", LIB)
+    shutil.copytree("device/ffi/include", INCLUDE, dirs_exist_ok=True)
+
+
+def build_parts(maturin_arguments: Sequence[str], profile: str) -> None:
+    LIB.mkdir(exist_ok=True)
+    build_library(maturin_arguments, profile)
+    build_functions()
+
+
+def remove_parts() -> None:
+    shutil.rmtree(LIB)
+    shutil.rmtree(INCLUDE)
 
 
 def build_library(maturin_arguments: Sequence[str], profile: str) -> None:
-    """Builds the library as maturin will the native module, and puts it into the package."""
+    """Builds libnccl.so.2 as maturin will the native module, and puts it into the package."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--profile", default=profile)
     parser.add_argument("--release", dest="profile", action="store_const", const="release")
@@ -46,34 +73,32 @@ def build_library(maturin_arguments: Sequence[str], profile: str) -> None:
     parser.add_argument("--compatibility", default="")
     given, _ = parser.parse_known_args(maturin_arguments)
     glibc = given.compatibility.removeprefix("manylinux").replace("_", ".") if given.zig else ""
-    command = ["cargo-zigbuild" if given.zig else "cargo", "rustc", "--locked"]
+    command = ["cargo-zigbuild" if given.zig else "cargo", "rustc"]
     command += ["--package", "warpwire-nccl", "--profile", given.profile]
     command += ["--target", given.target + glibc] if given.target else []
-    command += ["--message-format", "json-render-diagnostics", "--", "-C", "strip=symbols"]
-    lines = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout.splitlines()
-    files = [file for line in lines for file in json.loads(line).get("filenames", [])]
-    LIBRARY.parent.mkdir(exist_ok=True)
-    shutil.copy(next(file for file in files if file.endswith("/libnccl.so")), LIBRARY)
+    messages = cargo(command, ["--", "-C", "strip=symbols"])
+    files = [file for message in messages for file in message.get("filenames", [])]
+    shutil.copy(next(file for file in files if file.endswith("/libnccl.so")), LIB / "libnccl.so.2")
 
 
 def build_wheel(folder: str, config_settings: Any = None, metadata_directory: Any = None) -> str:
     """PEP 517's hook."""
-    build_library(maturin.get_maturin_pep517_args(config_settings), "release")
+    build_parts(maturin.get_maturin_pep517_args(config_settings), "release")
     try:
         return maturin.build_wheel(folder, config_settings, metadata_directory)
     finally:
-        LIBRARY.unlink()
+        remove_parts()
 
 
 def build_editable(folder: str, config_settings: Any = None, metadata_directory: Any = None) -> str:
-    """PEP 660's hook. The library stays in the source tree, as the native module does."""
-    build_library(maturin.get_maturin_pep517_args(config_settings), "release")
+    """PEP 660's hook. The parts stay in the source tree, as the native module does."""
+    build_parts(maturin.get_maturin_pep517_args(config_settings), "release")
     return maturin.build_editable(folder, config_settings, metadata_directory)
 
 
 if __name__ == "__main__":
-    build_library(sys.argv[1:], "dev")
+    build_parts(sys.argv[1:], "dev")
     try:
         sys.exit(subprocess.call(["maturin", "build", *sys.argv[1:]]))
     finally:
-        LIBRARY.unlink()
+        remove_parts()

@@ -15,7 +15,7 @@ use crate::stream::Stream;
 use crate::waiting::{OrSignal, Owned, collective, is_interrupted};
 
 #[pyclass(frozen)]
-pub(crate) struct Collectives(Owned<(Communicator, warpwire::Collectives)>);
+pub(crate) struct Collectives(pub(crate) Owned<(Communicator, warpwire::Collectives)>);
 
 fn algorithm_called(name: &str) -> PyResult<Algorithm> {
     Ok(match name {

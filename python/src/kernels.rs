@@ -1,16 +1,18 @@
 //! Devcomms, and the user's kernels.
 
+use std::ffi::CString;
 use std::path::PathBuf;
 
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use warpwire::{Communicator, Grid, Requirements};
+use warpwire_runtime::foreign;
 use warpwire_runtime::library::{Argument, LoadedKernel, load};
 use warpwire_simt::form::Kind;
 
 use crate::comm::Comm;
 use crate::error::{OrRaise, unsigned};
-use crate::memory::Place;
+use crate::memory::{Place, Window};
 use crate::stream::Stream;
 use crate::waiting::{Owned, collective};
 
@@ -83,6 +85,35 @@ impl DevComm {
         })
     }
 
+    /// What a foreign kernel gets.
+    fn handle(&self) -> ([u64; 4], [u32; 6]) {
+        let it = foreign::handle(&self.0.1);
+        (
+            [it.resources, it.shape.0, it.shape.1, it.timeout_ns],
+            [it.rank, it.size, it.contexts, it.signals, it.peers_at, it.signals_at],
+        )
+    }
+
+    /// Checks and prepares the launch of a foreign kernel.
+    fn admit(
+        &self,
+        py: Python<'_>,
+        stream: &Stream,
+        kernel: (String, usize, bool),
+        #[pyo3(from_py_with = unsigned)] grid: [usize; 3],
+        windows: Vec<Py<Window>>,
+    ) -> PyResult<()> {
+        let windows = &Vec::from_iter(windows.iter().map(|one| (*one.get().bytes).clone()));
+        let (name, function, waits) = (&kernel.0, kernel.1, kernel.2);
+        let grid = Grid::new(grid[0], grid[1]).shared_bytes(grid[2]);
+        stream.enqueue(py, |stream| {
+            let launch =
+                foreign::Launch { name, function: function as *mut _, grid, waits, windows };
+            // SAFETY: the package passes a function that it has loaded on this GPU.
+            unsafe { foreign::admit(&self.0.1, stream, &launch) }
+        })
+    }
+
     fn check(&self, py: Python<'_>) -> PyResult<()> {
         py.detach(|| self.0.1.check()).or_raise()
     }
@@ -90,4 +121,15 @@ impl DevComm {
     fn abort(&self, py: Python<'_>, reason: &str) {
         py.detach(|| self.0.1.abort(reason));
     }
+}
+
+/// Links a relocatable cubin with the PTX of the device functions.
+#[pyfunction]
+pub(crate) fn link(
+    py: Python<'_>,
+    comm: &Comm,
+    cubin: &[u8],
+    functions: CString,
+) -> PyResult<Vec<u8>> {
+    py.detach(|| foreign::link(&comm.0, cubin, functions)).or_raise()
 }

@@ -12,6 +12,7 @@ mod factor;
 mod kernels;
 mod memory;
 mod moe;
+mod norm;
 mod prefill;
 mod request;
 mod rma;
@@ -49,18 +50,22 @@ mod _native {
         collectives::Collectives,
         comm::{Comm, exiting, settings},
         connect::{connect, has_gpu, join},
-        kernels::{DevComm, Kernel},
+        kernels::{DevComm, Kernel, link},
         main,
         memory::{Buffer, Window},
         moe::{Moe, Plan, Sent, moe_bytes},
+        norm::FusedNorm,
         prefill::{Prefill, Routing, prefill_bytes},
         request::Request,
         rma::Rma,
         running_time,
-        stream::{Point, Stream},
+        stream::{Point, Sequence, Stream},
         tensors::TensorReader,
     };
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    #[pymodule_export]
+    const DEVICE_VERSION: u32 = warpwire_runtime::foreign::VERSION;
 }

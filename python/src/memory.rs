@@ -96,6 +96,12 @@ impl Window {
         (self.bytes.len(), self.bytes.local().len())
     }
 
+    /// What a foreign kernel gets.
+    fn handle(&self) -> [u64; 5] {
+        let view = warpwire_runtime::foreign::view(&self.bytes);
+        [view.table, view.start, view.local, view.len, view.common]
+    }
+
     fn local(&self) -> Buffer {
         Buffer(self.bytes.local().into())
     }

@@ -99,3 +99,21 @@ impl Point {
         })
     }
 }
+
+/// Keeps calls that share state in the order in which they were made, on whatever streams.
+#[pyclass(frozen, name = "Order")]
+pub(crate) struct Sequence(Owned<warpwire_runtime::stream::Sequence>);
+
+#[pymethods]
+impl Sequence {
+    #[new]
+    fn new(comm: &Comm) -> Self {
+        Self(warpwire_runtime::stream::Sequence::new(&comm.0).into())
+    }
+
+    /// Makes `stream` wait for the last step, and all that it holds the last step. A call takes one before its
+    /// launches, and one after.
+    fn step(&self, py: Python<'_>, stream: &Stream) -> PyResult<()> {
+        stream.enqueue(py, |stream| self.0.run(stream, || Ok(())))
+    }
+}

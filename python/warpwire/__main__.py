@@ -4,6 +4,7 @@ import signal
 import sys
 
 from . import _native, nccl
+from ._foreign import PREFIX
 
 
 def main() -> int:
@@ -13,6 +14,8 @@ def main() -> int:
     arguments = sys.argv[1:]
     if arguments[:1] == ["nccl"]:
         arguments[1:1] = ["--library", nccl.library_path()]
+    if arguments[:1] == ["config"]:
+        arguments[1:1] = ["--prefix", str(PREFIX), "--library", nccl.library_path()]
     return _native.main(["warpwire", *arguments])
 
 

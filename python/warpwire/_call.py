@@ -61,16 +61,18 @@ class Call:
         for stream in self._comm._streams.currents().values():
             stream.synchronize()
 
-    def stream(self) -> _native.Stream:
-        """Returns the call's stream, after copying the operands that are not contiguous."""
+    def stream(self, library: str | None = None) -> _native.Stream:
+        """Returns the call's stream, after copying the operands that are not contiguous.
+
+        By default that is the current one of `library`, or else of the operands' library.
+        """
         given, streams = self._given is not None, self._comm._streams
         if given:
             self._stream = streams.given(self._comm, self._given)
         else:
             foreign = [one for one in self._operands.values() if not one.native]
-            self._stream = streams.current(
-                {"torch" if one.is_tensor else "cupy" for one in foreign}
-            )
+            libraries = {"torch" if one.is_tensor else "cupy" for one in foreign}
+            self._stream = streams.current({library} if library else libraries)
         self._staged = [one for one in self._operands.values() if not one.contiguous]
         # The arrays' own library makes the copies, on its current stream.
         if self._staged and given:

@@ -1,4 +1,4 @@
-"""Devcomms, and the kernels of a Rust library."""
+"""Devcomms, and the kernels that they launch."""
 
 import operator
 import struct
@@ -10,6 +10,7 @@ from ._dtypes import DTYPES
 from ._errors import InvalidError
 from ._operands import Operand
 from ._resource import DevCommResource
+from .cuda import Function
 
 #: The names of Rust's types that arrays have too.
 ELEMENTS = {dtype.rust: name for name, dtype in DTYPES.items() if dtype.rust}
@@ -50,23 +51,27 @@ class DevComm(DevCommResource[_native.DevComm]):
 
     def launch(
         self,
-        kernel: Kernel,
+        kernel: Kernel | Function,
         *arguments: Any,
-        blocks: int,
-        threads: int,
+        blocks: Any,
+        threads: Any,
         shared_bytes: int = 0,
         stream: object = None,
     ) -> None:
         """Enqueues `kernel` on this devcomm with `arguments`, like `nvshmemx_collective_launch`.
 
         A `View` takes a window, and a `Span` any array. Plain data takes a number, or its bytes. A
-        launch that is refused leaves the devcomm usable.
+        launch that is refused leaves the devcomm usable. `warpwire.cuda` says what a kernel in
+        CUDA C++ takes, and only there can `blocks` and `threads` have several dimensions.
 
         Raises `InvalidError` if the arguments do not suit the kernel's parameters, or the grid does
         not fit the device. A kernel in flight fails with `KernelError`, `DeadlineError`,
         `PeerFailedError` or `AbortedError`, which the next synchronisation, `check` or launch
         raises.
         """
+        if isinstance(kernel, Function):
+            kernel._launch(self, arguments, (blocks, threads, shared_bytes), stream)
+            return
         if len(arguments) != len(kernel._parameters):
             raise InvalidError(f"{kernel!r} cannot take {len(arguments)} arguments")
         with Call(self._comm, stream) as call:

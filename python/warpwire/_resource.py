@@ -12,7 +12,9 @@ if TYPE_CHECKING:
     from ._communicator import Communicator
 
 Native = TypeVar("Native")
-Fallible = TypeVar("Fallible", _native.DevComm, _native.Rma, _native.Collectives, _native.Moe)
+Fallible = TypeVar(
+    "Fallible", _native.DevComm, _native.Rma, _native.Collectives, _native.Moe, _native.FusedNorm
+)
 
 
 class Resource(Generic[Native]):
