@@ -2,6 +2,7 @@
 //! cargo, rust-src and the checkout, but no GPU.
 
 mod checkout;
+mod header;
 mod imports;
 mod links;
 mod metrics;
