@@ -157,7 +157,8 @@ impl FusedNorm {
         };
 
         let comm = self.devcomm.comm();
-        let most = if comm.device() == DeviceKind::Cpu { EMULATED_THREADS } else { 1024 };
+        let most =
+            if comm.device() == DeviceKind::Cpu { EMULATED_THREADS } else { kernels::THREADS };
         let threads = self.hidden.div_ceil(8).next_multiple_of(32).min(most);
         let grid =
             |blocks| layer::for_call(NAME, Grid::new(blocks, threads).shared_bytes(SHARED_BYTES));

@@ -14,7 +14,7 @@ from warpwire.fused import Fused
 
 #: Each rank's rows, and the inner and outer sizes.
 SHAPES = [(1, 1, 1), (5, 13, 7), (0, 8, 8), (4, 0, 8), (4, 8, 0)]
-SHAPES += [(128, 256, 512), (1100, 200, 300)] if DEVICE == "cuda" else []
+SHAPES += [(128, 256, 512), (1100, 200, 300), (130, 72, 1100)] if DEVICE == "cuda" else []
 
 
 def each_rank(comm, seed, *shape, dtype=torch.bfloat16):
@@ -140,8 +140,10 @@ def mismatches(comm):
         if x.is_cuda:
             # The window must not have to grow.
             call(fused, x.new_ones(8, 8))
-        with pytest.raises(warpwire.Error, match=words):  # noqa: PT012
+        # The call's later launches may find the fault already. Only a wait frees the stream.
+        with contextlib.suppress(warpwire.Error):
             call(fused, x)
+        with pytest.raises(warpwire.Error, match=words):
             comm.synchronize()
 
 

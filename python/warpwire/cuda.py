@@ -7,6 +7,7 @@ an `int` has 64 bits, a `float` is a `double`, and a NumPy scalar has its own ty
 
 from __future__ import annotations
 
+import json
 import math
 import struct
 from collections.abc import Sequence
@@ -45,9 +46,8 @@ def compile(
 
     with cupy.cuda.Device(gpu):
         flags = ("-rdc=true", f"-I{PREFIX / 'include'}", *options)
-        cubin, _ = cupy.cuda.compiler.compile_using_nvrtc(
-            source, flags, filename=filename, cache_in_memory=True
-        )
+        named = f"#line 1 {json.dumps(filename, ensure_ascii=False)}\n{source}"
+        cubin, _ = cupy.cuda.compiler.compile_using_nvrtc(named, flags, cache_in_memory=True)
         functions = FUNCTIONS.with_suffix(".ptx").read_text()
         return Module(comm, _native.link(comm._raw, cubin, functions))
 

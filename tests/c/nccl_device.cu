@@ -169,9 +169,9 @@ static void kernels() {
     ncclDevCommRequirements wanted = usual();
     wanted.resourceRequirementsList = &resource;
     create(wanted);
-    const ncclWindow_t window = window_of(numbers(3 * N, 0, 0), 3 * N);
+    const ncclWindow_t window = window_of(numbers(3 * N, 0, 0), 3 * N), marks = window_of(numbers(N, 0, 0), N);
     every_coop<<<1, 128>>>(devComm, window);
-    barriers<<<1, 1024>>>(devComm, window, buffer);
+    barriers<<<1, 1024>>>(devComm, marks, buffer);
     CUDA(cudaGetLastError());
     CUDA(cudaDeviceSynchronize());
     leave();

@@ -12,6 +12,8 @@ use crate::collectives::vectors::{clip, load, store};
 
 /// The shared memory of a launch: a sum for each warp.
 pub const SHARED_BYTES: usize = 32 * size_of::<f32>();
+/// The most threads in a block. More would have too few registers.
+pub const THREADS: usize = 256;
 /// The signals of each block, one for each bank.
 pub const BANKS: usize = 2;
 /// How the message of ranks that disagree begins. Its numbers are a peer, its label and this rank's.
@@ -19,6 +21,22 @@ pub const DISAGREEMENT: &str = "ranks disagree on a norm";
 
 /// Ranks whose vectors a thread loads before it uses any.
 const IN_FLIGHT: usize = 4;
+/// The vectors of a row that a thread takes at once. A row has one block, so only this hides their latency.
+const BATCH: usize = 4;
+
+type Batch = [Vec16; BATCH];
+
+/// A loop over either of those that is unrolled however long it is, so that its arrays stay in registers.
+macro_rules! four_times {
+    (|$index:ident| $body:block) => {
+        four_times!($index, $body, 0 1 2 3)
+    };
+    ($index:ident, $body:block, $($value:literal)*) => {{$(
+        let $index: usize = $value;
+        $body
+    )*}};
+}
+const _: () = assert!(IN_FLIGHT == 4 && BATCH == 4);
 
 /// A call's arrays, as bytes.
 #[derive(Clone, Copy, Param)]
@@ -50,7 +68,7 @@ pub const fn slot_vectors(bytes: usize) -> usize {
 }
 
 /// Sums the ranks' rows through `staging`, which has a slot for each block, bank and rank.
-#[kernel(max_threads = 1024, signals_per_block = 2)]
+#[kernel(max_threads = 256, signals_per_block = 2)]
 pub fn all_reduce_norm(
     block: Block,
     comm: DevComm,
@@ -68,14 +86,13 @@ pub fn all_reduce_norm(
     for row in block.deal(rows.count.max(1)) {
         let (bank, signal, round) = if evens == odds { (0, even, evens) } else { (1, odd, odds) };
         let slots = staging.row(BANKS * block.index() + bank, world.size() * width);
-        let (mine, input, ahead) =
-            (slots.row(me.rank(), width), rows.of(rows.input, row), rows.first(block, row));
+        let (mine, input) = (slots.row(me.rank(), width), rows.of(rows.input, row));
         let header: Vec16 = bytemuck::cast([label, round + 1]);
-        for column in block.each(rows.vectors()) {
-            let vector = load(input, column);
+        for columns in rows.batches(block) {
+            let batch = columns.load(input);
             for to in world.peers().filter_map(|peer| mine.on(peer)) {
-                to.store(8 + column, vector);
-                if column == 0 {
+                columns.store_whole(clip(to, 8..8 + rows.vectors()), batch);
+                if columns.first == 0 {
                     to.store(0, header);
                 }
             }
@@ -118,25 +135,30 @@ pub fn all_reduce_norm(
         rows.normalise(
             block,
             row,
-            ahead,
             sums,
             #[inline(always)]
-            |column| {
-                let (mut total, mut first) = ([-0.0; 8], 0);
+            |columns| {
+                let (mut totals, mut first) = ([[-0.0; 8]; BATCH], 0);
                 while first < world.size() {
-                    let mut queue = [Vec16::default(); IN_FLIGHT];
-                    for i in 0..IN_FLIGHT {
-                        queue[i] =
-                            slots.load((first + i).min(world.size() - 1) * width + 8 + column);
-                    }
-                    for i in 0..IN_FLIGHT {
+                    let mut queue = [Batch::default(); IN_FLIGHT];
+                    four_times!(|i| {
+                        let start = (first + i) * width + 8;
+                        queue[i] = columns.load_whole(clip(slots, start..start + rows.vectors()));
+                    });
+                    four_times!(|i| {
                         if first + i < world.size() {
-                            total = add(total, rows.widen(queue[i]));
+                            four_times!(|j| {
+                                totals[j] = add(totals[j], rows.widen(queue[i][j]));
+                            });
                         }
-                    }
+                    });
                     first += IN_FLIGHT;
                 }
-                rows.narrow(total)
+                let mut batch = Batch::default();
+                four_times!(|j| {
+                    batch[j] = rows.narrow(totals[j]);
+                });
+                batch
             },
         );
     }
@@ -144,12 +166,18 @@ pub fn all_reduce_norm(
 }
 
 /// Does the rest, for an `input` that has been summed already. That can be `new_residual`.
-#[kernel(max_threads = 1024, never_waits)]
+#[kernel(max_threads = 256, never_waits)]
 pub fn add_norm(block: Block, _: DevComm, rows: Rows) -> Result<()> {
     let sums = block.shared_memory().take::<f32>(32);
     for row in block.deal(rows.count) {
         let input = rows.of(rows.input, row);
-        rows.normalise(block, row, rows.first(block, row), sums, |column| load(input, column));
+        rows.normalise(
+            block,
+            row,
+            sums,
+            #[inline(always)]
+            |columns| columns.load(input),
+        );
     }
     Ok(())
 }
@@ -170,6 +198,65 @@ fn warp_sum(warp: Warp, mut value: f32) -> f32 {
     value
 }
 
+/// A thread's batch of a row's vectors. Past the end of a row, loads give zeros and stores do nothing.
+#[derive(Clone, Copy)]
+struct Columns {
+    first: u32,
+    step: u32,
+}
+
+impl Columns {
+    #[inline(always)]
+    fn at(self, index: usize) -> usize {
+        (self.first + index as u32 * self.step) as usize
+    }
+
+    #[inline(always)]
+    fn load_whole(self, row: Span<Vec16>) -> Batch {
+        let mut batch = Batch::default();
+        four_times!(|j| {
+            if self.at(j) < row.len() {
+                batch[j] = row.load(self.at(j));
+            }
+        });
+        batch
+    }
+
+    #[inline(always)]
+    fn store_whole(self, row: Span<Vec16>, batch: Batch) {
+        four_times!(|j| {
+            if self.at(j) < row.len() {
+                row.store(self.at(j), batch[j]);
+            }
+        });
+    }
+
+    #[inline(always)]
+    fn load(self, row: Span<u8>) -> Batch {
+        match row.cast() {
+            Some(row) => self.load_whole(row),
+            None => [
+                load(row, self.at(0)),
+                load(row, self.at(1)),
+                load(row, self.at(2)),
+                load(row, self.at(3)),
+            ],
+        }
+    }
+
+    #[inline(always)]
+    fn store(self, row: Span<u8>, batch: Batch) {
+        match row.cast() {
+            Some(row) => self.store_whole(row, batch),
+            None => {
+                four_times!(|j| {
+                    store(row, self.at(j), batch[j]);
+                });
+            }
+        }
+    }
+}
+
 impl Rows {
     #[inline(always)]
     fn vectors(&self) -> usize {
@@ -181,40 +268,31 @@ impl Rows {
         clip(array, row * self.weight.len()..(row + 1) * self.weight.len())
     }
 
-    /// The thread's first vectors of the residual and the weight, which it can load before it waits.
     #[inline(always)]
-    fn first(&self, block: Block, row: usize) -> [Vec16; 2] {
-        match block.thread_rank() {
-            column if column < self.vectors() => {
-                [load(self.of(self.residual, row), column), load(self.weight, column)]
-            }
-            _ => Default::default(),
-        }
+    fn batches(&self, block: Block) -> impl Iterator<Item = Columns> {
+        let (first, step) = (block.thread_rank() as u32, block.size() as u32);
+        let (vectors, start) = (self.vectors() as u32, Columns { first, step });
+        let next = |it: &Columns| Some(Columns { first: it.at(BATCH) as u32, ..*it });
+        core::iter::successors(Some(start), next).take_while(move |it| it.first < vectors)
     }
 
     /// Adds the residual to the row whose vectors `sum` gives, and writes both outputs.
     #[inline(always)]
-    fn normalise(
-        &self,
-        block: Block,
-        row: usize,
-        [mut kept, first_weight]: [Vec16; 2],
-        sums: Span<f32>,
-        sum: impl Fn(usize) -> Vec16,
-    ) {
+    fn normalise(&self, block: Block, row: usize, sums: Span<f32>, sum: impl Fn(Columns) -> Batch) {
         let (residual, new_residual) =
             (self.of(self.residual, row), self.of(self.new_residual, row));
         let scale = if self.scale.is_empty() { 1.0 } else { self.scale.load(0) };
-        let (warp, first, mut squares) = (block.warp(), block.thread_rank(), 0.0);
-        for column in block.each(self.vectors()) {
-            let old = if column == first { kept } else { load(residual, column) };
-            let new = self.narrow(add(self.widen(sum(column)), self.widen(old)));
-            store(new_residual, column, new);
-            kept = if column == first { new } else { kept };
-            let values = self.widen(new);
-            for i in 0..8 {
-                squares = fma(values[i], values[i], squares);
-            }
+        let (warp, mut squares) = (block.warp(), 0.0);
+        for columns in self.batches(block) {
+            let (old, mut new) = (columns.load(residual), sum(columns));
+            four_times!(|j| {
+                new[j] = self.narrow(add(self.widen(new[j]), self.widen(old[j])));
+                let values = self.widen(new[j]);
+                for i in 0..8 {
+                    squares = fma(values[i], values[i], squares);
+                }
+            });
+            columns.store(new_residual, new);
         }
         let squares = warp_sum(warp, squares);
         if warp.is_leader() {
@@ -226,20 +304,22 @@ impl Rows {
         let hidden = self.weight.len() / 2;
         let factor = 1.0 / (sqrt(squares / hidden as f32 + self.epsilon) * scale);
 
-        for column in block.each(self.vectors()) {
-            let [new, weight] = match column == first {
-                true => [kept, first_weight],
-                false => [load(new_residual, column), load(self.weight, column)],
-            };
-            let (mut values, weights) = (self.widen(new), self.widen(weight));
-            for i in 0..8 {
-                values[i] = values[i] * factor * weights[i];
-            }
-            match self.scale.is_empty() {
-                true => store(self.of(self.output, row), column, self.narrow(values)),
-                false => {
-                    store_fp8(clip(self.output, row * hidden..(row + 1) * hidden), column, values)
+        for columns in self.batches(block) {
+            let (mut batch, weights) = (columns.load(new_residual), columns.load(self.weight));
+            four_times!(|j| {
+                let (mut values, weights) = (self.widen(batch[j]), self.widen(weights[j]));
+                for i in 0..8 {
+                    values[i] = values[i] * factor * weights[i];
                 }
+                if self.scale.is_empty() {
+                    batch[j] = self.narrow(values);
+                } else {
+                    let output = clip(self.output, row * hidden..(row + 1) * hidden);
+                    store_fp8(output, columns.at(j), values);
+                }
+            });
+            if self.scale.is_empty() {
+                columns.store(self.of(self.output, row), batch);
             }
         }
         block.sync();

@@ -208,21 +208,19 @@ def matmul_scatter(
     TILE_M: tl.constexpr,
     TILE_N: tl.constexpr,
     GROUP: tl.constexpr,
+    RUN: tl.constexpr,
 ) -> None:
-    """Sends each tile to the rank that owns its rows.
+    """Sends each tile to the rank that owns its rows. A program takes `RUN` tiles side by side.
 
     `window` has all tiles of each sender, one after another. With a network, as much again follows
     for the tiles that are on their way to each owner.
     """
     ranks: tl.constexpr = ww.size(comm)
     SIZE: tl.constexpr = TILE_M * TILE_N
-    me, program, tiles_m, tiles_n = (
-        ww.rank(comm),
-        tl.program_id(0),
-        tl.cdiv(m, TILE_M),
-        tl.cdiv(n, TILE_N),
-    )
-    own = tiles_m * tiles_n
+    me, program = ww.rank(comm), tl.program_id(0)
+    tiles_m, tiles_n = tl.cdiv(m, TILE_M), tl.cdiv(n, TILE_N)
+    runs_n = tl.cdiv(tiles_n, RUN)
+    tiles, own = tiles_m * tiles_n, tiles_m * runs_n
     if NETWORKED and (program == 0) & (tl.num_programs(0) > 1):
         while tl.atomic_add(next_tile, 0, sem="relaxed") < ranks * own:
             ww.progress(comm)
@@ -231,28 +229,22 @@ def matmul_scatter(
     while index < ranks * own:
         # This rank's own rows come last, while the others' travel.
         is_own = index >= (ranks - 1) * own
-        turn, tile_m, tile_n = locate(
-            tl.where(is_own, index % own, index),
-            tl.where(is_own, 1, ranks - 1),
-            tiles_m,
-            tiles_n,
-            GROUP,
-        )
+        among, others = tl.where(is_own, index % own, index), tl.where(is_own, 1, ranks - 1)
+        turn, tile_m, run = locate(among, others, tiles_m, runs_n, GROUP)
         owner = tl.where(is_own, me, (me + 1 + turn) % ranks)
-        tile = product(
-            a, b, owner * m + tile_m * TILE_M, tile_n * TILE_N, k, TRANSPOSED, TILE_M, TILE_N
-        )
-
-        place = tile_m * tiles_n + tile_n
-        there = (me * own + place).to(tl.int64) * SIZE
-        here = ((ranks + owner) * own + place).to(tl.int64) * SIZE
+        place, count = tile_m * tiles_n + run * RUN, tl.minimum(RUN, tiles_n - run * RUN)
+        there = (me * tiles + place).to(tl.int64) * SIZE
+        here = ((ranks + owner) * tiles + place).to(tl.int64) * SIZE
         is_direct = ww.is_direct(comm, owner)
-        to = ww.on(
-            comm, tl.where(is_direct, owner, me), window, tl.where(is_direct, there, here), SIZE
-        )
-        tl.store(to + tl.arange(0, TILE_M)[:, None] * TILE_N + tl.arange(0, TILE_N)[None, :], tile)
+        holder, start = tl.where(is_direct, owner, me), tl.where(is_direct, there, here)
+        to, row = ww.on(comm, holder, window, start, count * SIZE), owner * m + tile_m * TILE_M
+        for step in range(count):
+            tile = product(a, b, row, (run * RUN + step) * TILE_N, k, TRANSPOSED, TILE_M, TILE_N)
+            within = tl.arange(0, TILE_M)[:, None] * TILE_N + tl.arange(0, TILE_N)[None, :]
+            tl.store(to + step * SIZE + within, tile)
         if NETWORKED and not is_direct:
-            ww.put(comm, owner, window, there, window, here, SIZE, context=program % CONTEXTS)
+            context = program % CONTEXTS
+            ww.put(comm, owner, window, there, window, here, count * SIZE, context=context)
         index = tl.atomic_add(next_tile, 1, sem="relaxed")
 
 

@@ -22,8 +22,10 @@ TILE_K = _kernels.TILE_K.value
 #: The programs that send a shard to direct peers, and over a network.
 SENDERS = 16, 8
 CONTEXTS = 2
-#: The elements in one put of a shard.
+#: The elements in one put. Over TCP, each has a fixed cost for the receiver.
 PIECE = 1 << 17
+#: The largest tiles that make up as many.
+RUN = 4
 
 
 class Tiling(NamedTuple):
@@ -156,6 +158,7 @@ class Products:
                 b,
                 self._next_tile,
                 *(m, n, len(weight)),
+                RUN=RUN if self._is_networked else 1,
                 TRANSPOSED=transposed,
                 **self._routes,
                 **tiling._asdict(),

@@ -40,9 +40,11 @@ class Workspace:
         try:
             yield
         except Exception as error:
-            products = [self._products.devcomm] if "_products" in vars(self) else []
-            for one in (self._collectives, *self._norms.values(), *products):
-                one.abort(describe(error))
+            self._collectives.abort(reason := describe(error))
+            for norm in self._norms.values():
+                norm.abort(reason)
+            if "_products" in vars(self):
+                self._products.devcomm.abort(reason)
             raise
 
     def _check(self, x: Tensor, **others: Tensor) -> None:
@@ -70,7 +72,7 @@ class Workspace:
             if x.is_cuda:
                 output = x.new_empty(rows, *x.shape[1:-1], weight.shape[1])
                 kept = x.new_empty(rows * keep, *x.shape[1:])
-                self._products.all_gather_matmul(*_flat(output, kept, x), weight)
+                self._products.all_gather_matmul(_flat(output), _flat(kept), _flat(x), weight)
                 return output, kept
             self._collectives.all_gather(gathered := x.new_empty(rows, *x.shape[1:]), x)
             return gathered @ weight, gathered if keep else x.new_empty(0, *x.shape[1:])
@@ -83,7 +85,7 @@ class Workspace:
                 raise InvalidError(f"x has {len(x)} rows, for {self._comm.size} ranks to share")
             output = x.new_empty(rows, *x.shape[1:-1], weight.shape[1])
             if x.is_cuda:
-                self._products.matmul_reduce_scatter(*_flat(output, x), weight)
+                self._products.matmul_reduce_scatter(_flat(output), _flat(x), weight)
             else:
                 self._collectives.reduce_scatter(output, x @ weight)
             return output
@@ -105,13 +107,15 @@ class Workspace:
             output, new_residual = x.new_empty(x.shape, dtype=dtype), x.new_empty(x.shape)
             arrays = [call.writes("output", output), call.writes("new residual", new_residual)]
             arrays += map(call.reads, ("x", "residual", "weight"), (x, residual, weight))
-            if factor := None if scale is None else call.reads("scale", scale):
-                factor.expect("float32")
+            scale_place = None
+            if scale is not None:
+                (factor := call.reads("scale", scale)).expect("float32")
+                scale_place = factor.place
             stream, form = call.stream(), (x.dtype == torch.float16, eps)
             places, collectives = [one.place for one in arrays], self._collectives._raw
-            self._norms[hidden]._raw.run(stream, collectives, places, factor and factor.place, form)
+            self._norms[hidden]._raw.run(stream, collectives, places, scale_place, form)
         return output, new_residual
 
 
-def _flat(*tensors: Tensor) -> list[Tensor]:
-    return [one.reshape(math.prod(one.shape[:-1]), one.shape[-1]) for one in tensors]
+def _flat(tensor: Tensor) -> Tensor:
+    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])

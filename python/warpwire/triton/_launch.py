@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import triton
 from triton.runtime import JITFunction, driver
 
 from .._errors import InvalidError
@@ -117,6 +118,8 @@ def _check_device(name: str, devcomms: list[DevComm]) -> None:
 
 
 def install() -> None:
+    if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6):
+        raise ImportError(f"warpwire.triton needs Triton 3.6 or later, not {triton.__version__}")
     run = JITFunction.run
 
     @untraced
@@ -130,7 +133,7 @@ def install() -> None:
 
 
 def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Keeps `torch.compile` from tracing into a function, without the seconds that importing it takes."""
+    """Keeps `torch.compile` out of a function, without the seconds that importing it takes."""
     disabled = None
 
     @functools.wraps(function)

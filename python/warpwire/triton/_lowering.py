@@ -73,15 +73,21 @@ class Call:
             raise TypeError(f"`{name}` must be a Window that the kernel was given")
         return window
 
+    def _aligned(self, pointer: Any) -> Any:
+        """Returns the address in a form that shows its alignment, to spare a copy some tests."""
+        mask = -max(1, pointer.dtype.element_ty.primitive_bitwidth // 8)
+        return self.semantic.and_(self.word(pointer), self.word(mask))
+
     def memory(self, name: str, memory: Any, offset: Any) -> tuple[Any, list[Any]]:
         """Returns the element type of a window or a pointer, and the words that describe it."""
         if _is(memory, View):
-            words = [memory.table, memory.start, memory.local, memory.len, memory.common, offset]
+            local = self._aligned(memory.local)
+            words = [memory.table, memory.start, local, memory.len, memory.common, offset]
             return memory.local.dtype.element_ty, words
         if not (isinstance(memory, tl.tensor) and memory.dtype.is_ptr()):
             raise TypeError(f"`{name}` must be a Window or a pointer")
         start = self.semantic.add(memory, self.word(offset), False)
-        return memory.dtype.element_ty, [0, 0, start, BOUNDLESS, BOUNDLESS, 0]
+        return memory.dtype.element_ty, [0, 0, self._aligned(start), BOUNDLESS, BOUNDLESS, 0]
 
     def __call__(
         self, function: str, *arguments: Any, timeout: Any = None, pure: bool = False

@@ -2,8 +2,8 @@
 // warpwire's libnccl.so.2. `warpwire config --nccl` prints the flags, which put this header ahead of NVIDIA's; nccl.h is
 // still NVIDIA's.
 //
-// It lacks multimem, signals in windows, the low-latency all-to-all and reduce_copy. Where NCCL would hang or
-// write out of bounds, the calling threads end, and ncclCommGetAsyncError reports the function and the line.
+// It lacks multimem, signals in windows, the low-latency all-to-all and reduce_copy. When a transfer is out of bounds, or
+// a wait's peer fails, the calling threads end, and ncclCommGetAsyncError reports the function and the line.
 #ifndef WARPWIRE_NCCL_DEVICE_H
 #define WARPWIRE_NCCL_DEVICE_H
 
