@@ -4,8 +4,10 @@ use std::fmt;
 
 use warpwire_abi::FaultRecord;
 use warpwire_bootstrap::{ensure, reword};
-use warpwire_device::Vec16;
-use warpwire_kernels::norm::{self as kernels, BANKS, RowsArg, SHARED_BYTES, slot_vectors};
+use warpwire_device::{LowLatencySlot, Vec16};
+use warpwire_kernels::norm::{
+    self as kernels, BANKS, RowsArg, SHARED_BYTES, label_slots, slot_vectors,
+};
 use warpwire_runtime::layer;
 use warpwire_runtime::stream::Sequence;
 
@@ -17,9 +19,9 @@ use crate::{
 const NAME: &str = "all_reduce_rms_norm";
 const EMULATED_THREADS: usize = 64;
 const MOST_BLOCKS: usize = 128;
-/// One hop sends each row to every rank. It serves while a rank receives at most this many bytes from direct peers,
-/// or from a network.
-const ONE_HOP_BYTES: [usize; 2] = [4 << 20, 512 << 10];
+/// One hop sends each row to every rank. It serves while each row has an SM, and a rank receives at most this many
+/// bytes.
+const ONE_HOP_BYTES: usize = 4 << 20;
 
 /// Sums rows of activations over all ranks, adds a residual, and normalises the result, as a transformer's layer does
 /// with tensor parallelism. It corresponds to FlashInfer's `allreduce_fusion`.
@@ -27,13 +29,18 @@ const ONE_HOP_BYTES: [usize; 2] = [4 << 20, 512 << 10];
 /// Calls run in the order in which they were made, on whatever streams, and can be captured in graphs.
 pub struct FusedNorm {
     devcomm: DevComm,
-    staging: Window<Vec16>,
+    /// Across a network, the all-reduce is as fast.
+    one_hop: Option<OneHop>,
     no_scale: Buffer<f32>,
     sequence: Sequence,
     hidden: usize,
-    blocks: usize,
-    /// The most rows that take one hop.
-    one_hop_rows: usize,
+}
+
+/// What the kernel that does it all needs.
+struct OneHop {
+    staging: Window<Vec16>,
+    labels: Window<LowLatencySlot>,
+    most_rows: usize,
 }
 
 /// The arrays of [`FusedNorm::run`], each of whole rows. `T` is [`Bf16`](crate::Bf16) or [`F16`](crate::F16).
@@ -84,26 +91,29 @@ impl FusedNorm {
         let sms = call.gather(offer())?.into_iter().fold(MOST_BLOCKS, usize::min);
         drop(call);
 
-        let networked = (0..comm.size()).any(|peer| comm.route(peer) != Some(Route::Direct));
-        let one_hop_rows =
-            ONE_HOP_BYTES[usize::from(networked)] / (2 * hidden * (comm.size() - 1).max(1));
-        let blocks = sms.min(one_hop_rows).max(1);
-        let devcomm = comm.devcomm(Requirements::new().signals(BANKS * blocks))?;
+        let ranks = comm.size();
+        let blocks = sms.min(ONE_HOP_BYTES / (2 * hidden * (ranks - 1).max(1)));
+        let devcomm = comm.devcomm(Requirements::new().signals(blocks))?;
         layer::explain_mismatches(&devcomm, explain_disagreement);
-        let staging =
-            comm.window("norm", blocks * BANKS * comm.size() * slot_vectors(2 * hidden))?;
+        let mut one_hop = None;
+        if blocks > 0 && (0..ranks).all(|peer| comm.route(peer) == Some(Route::Direct)) {
+            let staging = comm.window("norm", blocks * BANKS * ranks * slot_vectors(2 * hidden))?;
+            let labels = comm.window("norm labels", blocks * label_slots(ranks))?;
+            one_hop = Some(OneHop { staging, labels, most_rows: blocks });
+        }
         comm.load_kernels(&["warpwire_kernels::norm"])?;
-        let (no_scale, sequence) = (staging.local().cast()?.slice(..0)?, Sequence::new(comm));
-        Ok(Self { devcomm, staging, no_scale, sequence, hidden, blocks, one_hop_rows })
+        let (no_scale, sequence) = (comm.buffer(1)?.slice(..0)?, Sequence::new(comm));
+        Ok(Self { devcomm, one_hop, no_scale, sequence, hidden })
     }
 
-    /// Collective: enqueues the call. A few rows take one kernel. Many are summed by `collectives`, of the same
-    /// communicator, which sends fewer bytes. The bits of the result are the same either way, and on all ranks that
+    /// Collective: enqueues the call. A few rows among direct peers take one kernel. Otherwise `collectives`, of the
+    /// same communicator, sums them first. The bits of the result are the same either way, and on all ranks that
     /// have the same residual and weight.
     ///
     /// # Errors
     /// `Invalid` if `T` is another type, if the arrays' lengths do not match, or if an output overlaps another array.
-    /// That poisons the object, and ends the peers' waits. In flight, the call fails as those of [`Collectives`] do.
+    /// That poisons the object and `collectives`, which ends the peers' waits. In flight, the call fails as those of
+    /// [`Collectives`] do.
     pub fn run<T: Element>(
         &self,
         stream: &Stream,
@@ -116,6 +126,7 @@ impl FusedNorm {
             |cause| {
                 let error = reword(cause, |cause| format!("{NAME} was refused: {cause}"));
                 self.abort(&error.to_string());
+                collectives.abort(&error.to_string());
                 error
             },
         )
@@ -129,7 +140,7 @@ impl FusedNorm {
         epsilon: f32,
     ) -> Result<()> {
         let count = self.count_rows(&arrays)?;
-        let is_one_hop = count <= self.one_hop_rows;
+        let one_hop = self.one_hop.as_ref().filter(|one_hop| count <= one_hop.most_rows);
         let (output, scale) = match arrays.output {
             NormOutput::Plain(rows) => (rows.cast::<u8>()?, &self.no_scale),
             NormOutput::Fp8 { rows, scale } => (rows.cast()?, scale),
@@ -145,7 +156,7 @@ impl FusedNorm {
             "an output overlaps another array"
         );
         let rows = RowsArg {
-            input: if is_one_hop { &input } else { &new_residual },
+            input: if one_hop.is_some() { &input } else { &new_residual },
             residual: &residual,
             weight: &weight,
             output: &output,
@@ -162,12 +173,12 @@ impl FusedNorm {
         let threads = self.hidden.div_ceil(8).next_multiple_of(32).min(most);
         let grid =
             |blocks| layer::for_call(NAME, Grid::new(blocks, threads).shared_bytes(SHARED_BYTES));
-        if is_one_hop {
-            let call = kernels::all_reduce_norm(rows, &self.staging);
-            return self.devcomm.launch(stream, grid(count.clamp(1, self.blocks)), call);
+        if let Some(OneHop { staging, labels, .. }) = one_hop {
+            let call = kernels::all_reduce_norm(rows, staging, labels);
+            return self.devcomm.launch(stream, grid(count.max(1)), call);
         }
         collectives.all_reduce(stream, arrays.new_residual, arrays.input, ReduceOp::Sum)?;
-        self.devcomm.launch(stream, grid(count.min(4 * comm.sms())), kernels::add_norm(rows))
+        self.devcomm.launch(stream, grid(count.clamp(1, 4 * comm.sms())), kernels::add_norm(rows))
     }
 
     fn count_rows<T: Element>(&self, arrays: &NormArrays<'_, T>) -> Result<usize> {

@@ -235,41 +235,54 @@ fn any_number_of_ranks_matches_the_reference() {
     }
 }
 
-/// There are at most 128 blocks. Some take a row more than others, so their banks get out of step.
 #[test]
-fn blocks_take_several_rows_each() {
+fn there_can_be_more_rows_than_blocks() {
     compare(routes(&[Route::Direct, Route::Tcp]), 2, 20, &[131, 2]);
 }
 
 #[test]
 fn many_rows_go_through_the_all_reduce_and_get_the_same_bits() {
     const HIDDEN: usize = 9001;
-    const FEW: usize = 6;
-    for (route, many, formats) in
-        [(Route::Direct, 80, &FORMATS[..1]), (Route::Mixed, 11, &FORMATS[1..])]
-    {
-        let cases: Vec<_> = formats.iter().map(|&one| Case::new(4, [many, HIDDEN], one)).collect();
-        assert_ranks_agree(&routes(&[route]).run(4, |rank| {
-            let (norm, all) = (FusedNorm::new(rank, HIDDEN)?, Collectives::new(rank)?);
-            // A call that is given these shows which way it goes.
-            let broken = Collectives::new(rank)?;
-            rank.barrier()?;
-            broken.abort("on purpose");
-            let mut digests = Vec::new();
-            for case in &cases {
-                let (many, few) = (case.upload(rank)?, case.upload_first(rank, FEW)?);
-                many.enqueue(rank, &norm, &all)?;
-                few.enqueue(rank, &norm, &broken)?;
-                let (many, few) = (many.check(rank)?, few.check(rank)?);
-                assert_same(&few, &many[..FEW * HIDDEN], (case.dtype, case.scale));
-                digests.push(digest(many));
-            }
-            rank.barrier()?;
-            let outcome = cases[0].upload(rank)?.enqueue(rank, &norm, &broken);
-            assert_error(outcome, ErrorKind::Aborted, &["on purpose"]);
-            Ok(digest(digests))
-        }));
-    }
+    const FEW: usize = 2;
+    let cases = [FORMATS[0], FORMATS[3]].map(|one| Case::new(4, [80, HIDDEN], one));
+    assert_ranks_agree(&routes(&[Route::Direct]).run(4, |rank| {
+        let (norm, all) = (FusedNorm::new(rank, HIDDEN)?, Collectives::new(rank)?);
+        // A call that is given these shows which way it goes.
+        let broken = Collectives::new(rank)?;
+        rank.barrier()?;
+        broken.abort("on purpose");
+        let mut digests = Vec::new();
+        for case in &cases {
+            let (many, few) = (case.upload(rank)?, case.upload_first(rank, FEW)?);
+            many.enqueue(rank, &norm, &all)?;
+            few.enqueue(rank, &norm, &broken)?;
+            let (many, few) = (many.check(rank)?, few.check(rank)?);
+            assert_same(&few, &many[..FEW * HIDDEN], (case.dtype, case.scale));
+            digests.push(digest(many));
+        }
+        rank.barrier()?;
+        let outcome = cases[0].upload(rank)?.enqueue(rank, &norm, &broken);
+        assert_error(outcome, ErrorKind::Aborted, &["on purpose"]);
+        Ok(digest(digests))
+    }));
+}
+
+/// In the fused kernel, zero stands for a word that has not come, and words travel inverted.
+#[test]
+fn words_of_all_zeros_or_all_ones_arrive() {
+    routes(&[Route::Direct]).run(2, |rank| {
+        let (norm, all) = (FusedNorm::new(rank, 8)?, Collectives::new(rank)?);
+        let bits = [[0, 0], [0, u64::MAX]][rank.rank()];
+        let input = &rank.buffer_from(&bytemuck::cast::<[u64; 2], [Bf16; 8]>(bits))?;
+        let ones = &rank.buffer_from(&[Bf16::from_f32(1.0); 8])?;
+        let (output, new_residual) = (&rank.buffer(8)?, &rank.buffer(8)?);
+        let output = NormOutput::Plain(output);
+        let arrays = NormArrays { output, new_residual, input, residual: ones, weight: ones };
+        norm.run(&rank.stream, &all, arrays, EPSILON)?;
+        let found: Vec<_> = rank.read(new_residual)?.into_iter().map(Bf16::to_f32).collect();
+        assert!(found[..4] == [1.0; 4] && found[4..].iter().all(|one| one.is_nan()), "{found:?}");
+        rank.barrier()
+    });
 }
 
 #[test]
@@ -366,7 +379,7 @@ fn arrays_that_overlap_or_have_the_wrong_length_are_refused() {
         assert_eq!(rank.read(&memory)?, ones);
 
         // Arrays that only touch are fine.
-        let norm = FusedNorm::new(rank, 8)?;
+        let (norm, all) = (FusedNorm::new(rank, 8)?, Collectives::new(rank)?);
         norm.run(&rank.stream, &all, arrays(&parts), EPSILON)?;
         assert_eq!(rank.read(&parts[1])?, [Bf16::from_f32(2.0); 16]);
         Ok(())
@@ -390,7 +403,7 @@ fn a_refusal_ends_the_peers_wait() {
 fn ranks_that_disagree_are_told_what_each_gave() {
     let [bf16, f16, ..] = FORMATS;
     let pairs = [[(2, bf16), (3, bf16)], [(0, f16), (1, f16)], [(2, bf16), (2, f16)]];
-    routes(&[Route::Direct, Route::Tcp]).run(2, |rank| {
+    routes(&[Route::Direct]).run(2, |rank| {
         let all = Collectives::new(rank)?;
         for pair in pairs {
             let (rows, format) = pair[rank.rank()];
@@ -412,11 +425,11 @@ fn ranks_that_disagree_are_told_what_each_gave() {
 /// One rank waits in the all-reduce and the other in the fused kernel, so neither sees the other's call.
 #[test]
 fn ranks_whose_rows_take_different_ways_both_fail() {
-    let case = Case::new(2, [40, 7168], FORMATS[0]);
-    routes(&[Route::Tcp]).run(2, |rank| {
+    let case = Case::new(2, [129, 8], FORMATS[0]);
+    routes(&[Route::Direct]).run(2, |rank| {
         let (norm, all) =
-            (FusedNorm::new(rank, 7168)?, Collectives::builder().timeout(SHORT).build(rank)?);
-        let call = case.upload_first(rank, [1, 40][rank.rank()])?;
+            (FusedNorm::new(rank, 8)?, Collectives::builder().timeout(SHORT).build(rank)?);
+        let call = case.upload_first(rank, [1, 129][rank.rank()])?;
         rank.barrier()?;
         let outcome = call.enqueue(rank, &norm, &all).and_then(|()| rank.stream.synchronize());
         let kind = [ErrorKind::PeerFailed, ErrorKind::Timeout][rank.rank()];

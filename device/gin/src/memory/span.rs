@@ -1,11 +1,11 @@
 //! Memory that the calling thread can address.
 
 use bytemuck::Pod;
-use warpwire_simt::mem;
+use warpwire_simt::{atomic, mem};
 
 use super::ranges::ranges;
 use crate::fault::stop;
-use crate::{Atomic, AtomicWord, Coop, Scope};
+use crate::{Atomic, AtomicWord, Coop, Ordering, Scope, Vec16};
 
 /// A range of elements that the calling thread can load and store: a local buffer, shared memory, this rank's
 /// part of a window, or a direct peer's. It takes the place of a device pointer and a length in CUDA.
@@ -121,5 +121,24 @@ impl<T: Pod> Span<T> {
             core::hint::assert_unchecked(self.start.is_aligned() && from.start.is_aligned());
             mem::copy(self.start.cast(), from.start.cast(), bytes, coop.thread_rank(), coop.size())
         }
+    }
+}
+
+impl Span<Vec16> {
+    /// Loads the two 8-byte words of an element in one access, like PTX's `ld.relaxed.sys.v2.u64`. Each word is
+    /// atomic by itself, and orders no other memory. Stops the thread if `index` is out of bounds.
+    #[inline(always)]
+    #[track_caller]
+    pub fn load_words(self, index: usize) -> [u64; 2] {
+        // SAFETY: `at` checked the index, and a `Vec16` is aligned to its size.
+        unsafe { atomic::load_pair(self.at(index).start.cast(), Ordering::Relaxed) }
+    }
+
+    /// Stores two words as [`load_words`](Self::load_words) loads them, like PTX's `st.relaxed.sys.v2.u64`.
+    #[inline(always)]
+    #[track_caller]
+    pub fn store_words(self, index: usize, words: [u64; 2]) {
+        // SAFETY: as above.
+        unsafe { atomic::store_pair(self.at(index).start.cast(), words) }
     }
 }
