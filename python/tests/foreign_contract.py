@@ -4,6 +4,7 @@ Each takes a communicator and a language, which has `launch(name, devcomm, *argu
 `check(found, wanted)`, and the `source` file of its kernels.
 """
 
+import contextlib
 import time
 
 import pytest
@@ -180,6 +181,24 @@ def a_dead_peer_is_named(comm, language):
     with pytest.raises(warpwire.PeerFailedError, match=f"gave up on rank 1 {_place(language, 9)}"):
         comm.synchronize()
     comm.abort("rank 1 has died")
+
+
+def has_software_nic(comm):
+    return any(comm.route(peer) == "gdaki-soft" for peer in range(comm.size))
+
+
+@contextlib.contextmanager
+def sparing_the_software_nic(comm):
+    """It stalls while CUDA loads a kernel, so each of Triton's must end before the next loads."""
+    import triton
+
+    def finish(_):
+        if has_software_nic(comm) and not torch.cuda.is_current_stream_capturing():
+            torch.cuda.current_stream().synchronize()
+
+    triton.knobs.runtime.launch_exit_hook.add(finish)
+    yield
+    triton.knobs.runtime.launch_exit_hook.remove(finish)
 
 
 #: These need the kernels to run.

@@ -40,8 +40,11 @@ class Triton:
 
 
 def whole_contract(comm):
-    for case in [*contract.CASES, *contract.FAULTS, with_pytorch, contract.a_dead_peer_is_named]:
+    for case in contract.CASES + contract.FAULTS:
         case(comm, Triton(comm))
+    with contract.sparing_the_software_nic(comm):
+        with_pytorch(comm, Triton(comm))
+    contract.a_dead_peer_is_named(comm, Triton(comm))
 
 
 @triton.autotune(

@@ -171,6 +171,8 @@ static void kernels() {
     create(wanted);
     const ncclWindow_t window = window_of(numbers(3 * N, 0, 0), 3 * N), marks = window_of(numbers(N, 0, 0), N);
     every_coop<<<1, 128>>>(devComm, window);
+    // The software NIC stalls while CUDA loads a kernel.
+    CUDA(cudaDeviceSynchronize());
     barriers<<<1, 1024>>>(devComm, marks, buffer);
     CUDA(cudaGetLastError());
     CUDA(cudaDeviceSynchronize());

@@ -34,6 +34,11 @@ impl Columns {
     }
 
     #[inline(always)]
+    pub(super) fn after(self) -> Self {
+        Self { first: self.at(BATCH) as u32, ..self }
+    }
+
+    #[inline(always)]
     pub(super) fn before(self) -> Option<Self> {
         self.first.checked_sub(BATCH as u32 * self.step).map(|first| Self { first, ..self })
     }
@@ -41,8 +46,8 @@ impl Columns {
     /// The thread's batches in a row of `vectors`.
     #[inline(always)]
     pub(super) fn of(block: Block, vectors: usize) -> impl Iterator<Item = Self> {
-        let next = |it: &Self| Some(Self { first: it.at(BATCH) as u32, ..*it });
-        successors(Some(Self::first(block)), next).take_while(move |it| it.first < vectors as u32)
+        successors(Some(Self::first(block)), |it| Some(it.after()))
+            .take_while(move |it| it.first < vectors as u32)
     }
 
     #[inline(always)]

@@ -12,7 +12,7 @@ mod rows;
 use warpwire_device::LowLatencySlot;
 use warpwire_device::prelude::*;
 
-use self::columns::Columns;
+use self::columns::{BATCH, Columns};
 use self::inbox::{Inbox, send};
 pub use self::rows::*;
 use crate::collectives::vectors::clip;
@@ -47,21 +47,25 @@ pub fn all_reduce_norm(
 ) -> Result<()> {
     let (world, gin, sums) = (comm.world(), comm.gin(0)?, block.shared_memory().take::<f32>(32));
     let (me, ranks, width) = (world.me(), world.size(), slot_vectors(rows.weight.len()));
+    // The row's loads start first, since they need nothing that has to be loaded.
+    let (row, input) = (block.index(), rows.of(rows.input, block.index()));
+    let mut batch = Columns::first(block).load(input);
     // The signal's shadow counts the block's launches.
     let rounds = comm.signal(block.index())?;
     let (round, label) = (gin.shadow(rounds) as usize, (rows.count as u32) << 1 | rows.is_f16);
     let mut exchange =
         gin.low_latency(block, world, labels.row(block.index(), label_slots(ranks)))?;
 
-    // Even with no rows, the ranks compare their calls.
-    let row = block.index();
     let slots = staging.row(BANKS * block.index() + round % BANKS, ranks * width);
-    let input = rows.of(rows.input, row);
+    // Even with no rows, the ranks compare their calls.
     let vectors = if input.is_empty() { 0 } else { rows.vectors() };
     for columns in Columns::of(block, vectors) {
-        let (batch, mine) = (columns.load(input), slots.row(me.rank(), width));
+        let mine = slots.row(me.rank(), width);
         for to in (1..ranks).filter_map(|steps| mine.on(world.neighbour(steps as i32))) {
             send(columns, clip(to, 0..vectors), batch);
+        }
+        if columns.at(BATCH) < vectors {
+            batch = columns.after().load(input);
         }
     }
 

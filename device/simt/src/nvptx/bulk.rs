@@ -5,13 +5,13 @@
 
 use core::arch::asm;
 
-use crate::{BULK_BARRIERS, BULK_BUFFERS};
+use crate::BULK_BARRIERS;
 
 // Only the kernels that use it have it.
 #[cfg(not(feature = "foreign"))]
 core::arch::global_asm!(
     ".shared .align 8 .b64 warpwire_bulk_barriers[{}];",
-    const BULK_BUFFERS as usize * BULK_BARRIERS
+    const crate::BULK_BUFFERS as usize * BULK_BARRIERS
 );
 
 /// Whether there is an engine. Without one, only [`is_shared`] and [`is_global`] mean anything.
