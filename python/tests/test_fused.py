@@ -140,11 +140,10 @@ def mismatches(comm):
         if x.is_cuda:
             # The window must not have to grow.
             call(fused, x.new_ones(8, 8))
-        # The call's later launches may find the fault already. Only a wait frees the stream.
-        with contextlib.suppress(warpwire.Error):
+        # The call itself may find the fault. Even then, only a wait frees a GPU's stream.
+        with pytest.raises(warpwire.Error, match=words), contextlib.ExitStack() as finally_:  # noqa: PT012
+            finally_.callback(comm.synchronize)
             call(fused, x)
-        with pytest.raises(warpwire.Error, match=words):
-            comm.synchronize()
 
 
 def refusals(comm):
