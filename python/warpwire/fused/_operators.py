@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .._errors import InvalidError
-from ._workspace import Workspace
+from ._workspace import Workspace, flat
 
 _workspaces: weakref.WeakValueDictionary[int, Workspace] = weakref.WeakValueDictionary()
 _keys = itertools.count()
@@ -27,10 +27,6 @@ def _find(key: int) -> Workspace:
     if (workspace := _workspaces.get(key)) is None:
         raise InvalidError("the Fused object of this call is gone")
     return workspace
-
-
-def _flat(tensor: Tensor) -> Tensor:
-    return tensor.flatten(0, -2)
 
 
 @torch.library.custom_op("warpwire::all_gather_matmul", mutates_args=())
@@ -57,7 +53,7 @@ def _save_gathered(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tens
 def _gather_backward(ctx: Any, gradient: Tensor, _: Any) -> tuple[Tensor | None, ...]:
     (gathered, weight), (for_x, for_weight, *_) = ctx.saved_tensors, ctx.needs_input_grad
     dx = matmul_reduce_scatter(gradient, weight.T, ctx.key, ctx.ranks) if for_x else None
-    return dx, _flat(gathered).T @ _flat(gradient) if for_weight else None, None, None, None
+    return dx, flat(gathered).T @ flat(gradient) if for_weight else None, None, None, None
 
 
 all_gather_matmul.register_autograd(_gather_backward, setup_context=_save_gathered)
@@ -81,7 +77,7 @@ def _save_operands(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _scatter_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     (x, weight), for_weight = ctx.saved_tensors, ctx.needs_input_grad[1]
     dx, gathered = all_gather_matmul(gradient, weight.T, ctx.key, ctx.ranks, for_weight)
-    return dx, _flat(x).T @ _flat(gathered) if for_weight else None, None, None
+    return dx, flat(x).T @ flat(gathered) if for_weight else None, None, None
 
 
 matmul_reduce_scatter.register_autograd(_scatter_backward, setup_context=_save_operands)

@@ -72,7 +72,7 @@ class Workspace:
             if x.is_cuda:
                 output = x.new_empty(rows, *x.shape[1:-1], weight.shape[1])
                 kept = x.new_empty(rows * keep, *x.shape[1:])
-                self._products.all_gather_matmul(_flat(output), _flat(kept), _flat(x), weight)
+                self._products.all_gather_matmul(flat(output), flat(kept), flat(x), weight)
                 return output, kept
             self._collectives.all_gather(gathered := x.new_empty(rows, *x.shape[1:]), x)
             return gathered @ weight, gathered if keep else x.new_empty(0, *x.shape[1:])
@@ -85,7 +85,7 @@ class Workspace:
                 raise InvalidError(f"x has {len(x)} rows, for {self._comm.size} ranks to share")
             output = x.new_empty(rows, *x.shape[1:-1], weight.shape[1])
             if x.is_cuda:
-                self._products.matmul_reduce_scatter(_flat(output), _flat(x), weight)
+                self._products.matmul_reduce_scatter(flat(output), flat(x), weight)
             else:
                 self._collectives.reduce_scatter(output, x @ weight)
             return output
@@ -117,5 +117,5 @@ class Workspace:
         return output, new_residual
 
 
-def _flat(tensor: Tensor) -> Tensor:
+def flat(tensor: Tensor) -> Tensor:
     return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
