@@ -8,7 +8,8 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use warpwire_abi::ring::reached;
-use warpwire_abi::{Delivery, ReceiveRingLayout, Slot};
+use warpwire_abi::{Delivery, ReceiveRingLayout, ReceiveRingState, Slot};
+use warpwire_simt::racy;
 use warpwire_task::Backlog;
 use warpwire_task::Waker;
 
@@ -58,14 +59,57 @@ impl ReceiveRing {
 
     /// Adds a delivery if there is room, and returns the position after it.
     pub(crate) fn push(&self, delivery: Delivery) -> Option<u32> {
+        self.push_with(|_| delivery)
+    }
+
+    /// Does a [`push`](Self::push), and inlines the payload if the GPU will read all of that in its next poll.
+    /// Behind a backlog it would only take the place of other deliveries.
+    ///
+    /// # Safety
+    /// Unless the delivery is immediate, the CPU can read its source.
+    pub(crate) unsafe fn push_arrival(&self, delivery: Delivery) -> Option<u32> {
+        self.push_with(|position| {
+            let inlined = Delivery { inlined: true, ..delivery };
+            let (slots, batch) = (1 + inlined.followers(), ReceiveRingState::BATCH as u32);
+            let fits = slots <= batch && self.has_applied(position.wrapping_sub(batch - slots));
+            if delivery.immediate || !fits {
+                return delivery;
+            }
+            for index in 1..slots {
+                let start = (index - 1) * Slot::PAYLOAD_BYTES as u32;
+                let bytes = (delivery.bytes - start).min(Slot::PAYLOAD_BYTES as u32);
+                let (mut words, from) = ([0_u64; 2], delivery.from + u64::from(start));
+                // SAFETY: the caller guarantees the source, and the words hold a slot's payload.
+                unsafe { racy::copy(words.as_mut_ptr().cast(), from as _, bytes as usize) };
+                let (to, [from, add]) = (delivery.to + u64::from(start), words.map(u64::from_le));
+                let part =
+                    Delivery { to, from, add, bytes, immediate: true, ..Delivery::default() };
+                self.store(position.wrapping_add(index), part);
+            }
+            inlined
+        })
+    }
+
+    /// `make` gets the delivery's position, and stores its followers. They go first, so that a poll which finds
+    /// the delivery has most likely found them too.
+    fn push_with(&self, make: impl FnOnce(u32) -> Delivery) -> Option<u32> {
         let turn = self.pushing.lock();
         let position = self.pushed.load(Relaxed);
-        let after = position.wrapping_add(1);
-        if !self.has_applied(after.wrapping_sub(ReceiveRingLayout::SLOTS)) {
+        if !self.has_applied(position.wrapping_sub(ReceiveRingLayout::SLOTS - 1)) {
             return None;
         }
-        // Released to the device's `hold`, for the bytes in staging.
+        let delivery = make(position);
+        // Released to the device's `fetch`, for the bytes in staging.
         fence(Release);
+        self.store(position, delivery);
+        let after = position.wrapping_add(1 + delivery.followers());
+        self.pushed.store(after, Release);
+        drop(turn);
+        self.progress.get().inspect(|progress| progress.wake());
+        Some(after)
+    }
+
+    fn store(&self, position: u32, delivery: Delivery) {
         let words = delivery.encode().tagged(position, ReceiveRingLayout::SLOTS);
         for (half, words) in
             Slot::halves(position, ReceiveRingLayout::SLOTS).into_iter().zip(words.chunks(2))
@@ -76,10 +120,6 @@ impl ReceiveRing {
                 unsafe { AtomicU64::from_ptr(at.add(index)) }.store(*word, Relaxed);
             }
         }
-        self.pushed.store(after, Release);
-        drop(turn);
-        self.progress.get().inspect(|progress| progress.wake());
-        Some(after)
     }
 }
 

@@ -64,6 +64,9 @@ pub enum Transfer {
     Value(u64),
     /// From here to the remote place.
     Put(Local),
+    /// Like a put from staging at this position, but the payload is in the slots that follow, and the proxy copies
+    /// it there. Slots carry their own tags, so the kernel needs no fence between the payload and the descriptor.
+    Inline(u32),
     /// From the remote place to here. Staging stays taken until a [`Transfer::Release`].
     Get(Local),
     /// Nothing, but the `bytes` of staging from this position on are free.
@@ -105,8 +108,6 @@ pub struct Descriptor {
 pub enum BadDescriptor {
     /// The format has this other version.
     Version(u64),
-    /// There is no such kind of operation.
-    Kind(u64),
 }
 
 #[inline(always)]
@@ -142,6 +143,7 @@ impl Descriptor {
             Transfer::Get(Local::Window(at)) => (4, windowed(at)),
             Transfer::Get(Local::Staging(at)) => (5, (at.into(), 0)),
             Transfer::Release(at) => (6, (at.into(), 0)),
+            Transfer::Inline(at) => (7, (at.into(), 0)),
         };
         let none = Addition { at: Place { window: OWN_DEVCOMM, offset: 0 }, value: 0, weak: false };
         let Addition { at, value, weak } = self.signal.unwrap_or(none);
@@ -176,6 +178,12 @@ impl Descriptor {
         (first, long.then_some(second))
     }
 
+    /// Gives an encoded descriptor whose position in staging is zero the position `unit`.
+    #[inline(always)]
+    pub fn staged_at(first: Slot, unit: u32) -> Slot {
+        first.with(LOCAL, unit.into())
+    }
+
     /// Whether the descriptor that starts with `first` has a second slot.
     #[inline(always)]
     pub fn is_long(first: &Slot) -> bool {
@@ -201,7 +209,7 @@ impl Descriptor {
             4 => Transfer::Get(window),
             5 => Transfer::Get(Local::Staging(local as u32)),
             6 => Transfer::Release(local as u32),
-            kind => return Err(BadDescriptor::Kind(kind)),
+            _ => Transfer::Inline(local as u32),
         };
         let mode = first.get(SIGNAL_MODE);
         let signal = (mode & 1 != 0).then(|| {

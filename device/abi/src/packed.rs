@@ -40,7 +40,25 @@ impl Field {
     }
 }
 
+const LOW: Field = Field::first(64);
+const HIGH: Field = LOW.then(64);
+
 impl Slot {
+    /// The bytes of a message that one slot carries inline.
+    pub const PAYLOAD_BYTES: usize = 16;
+
+    /// A slot of inline payload, given as little-endian words.
+    #[inline(always)]
+    pub fn carrying([low, high]: [u64; 2]) -> Self {
+        Self::default().with(LOW, low).with(HIGH, high)
+    }
+
+    /// The reverse of [`carrying`](Self::carrying).
+    #[inline(always)]
+    pub fn payload(&self) -> [u64; 2] {
+        [self.get(LOW), self.get(HIGH)]
+    }
+
     /// Adds the low bits of `value` in a field that is still zero.
     #[inline(always)]
     pub(crate) fn with(mut self, field: Field, value: u64) -> Self {

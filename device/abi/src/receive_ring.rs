@@ -1,7 +1,10 @@
 //! The receive ring: the copies and additions that the proxy asks the GPU to make.
 //!
 //! Where the CPU cannot touch windows, the proxy leaves what arrives in pinned staging and lists it as a
-//! [`Delivery`] in the rank's *receive ring*. GPU threads carry those out, under a lock.
+//! [`Delivery`] in the rank's *receive ring*. GPU threads claim those under a lock, and finish them in order.
+//!
+//! Each read of host memory costs a GPU over a microsecond. So a short payload is also *inlined*: the slots behind
+//! its delivery repeat it, and a warp that reads them all at once needs no second trip to the staging.
 
 use crate::packed::{Field, Slot};
 
@@ -11,6 +14,7 @@ const IMMEDIATE: Field = BYTES.then(1);
 const FROM: Field = IMMEDIATE.then(64);
 const ADD_AT: Field = FROM.then(50);
 const ADD: Field = ADD_AT.then(64);
+const INLINED: Field = ADD.then(1);
 
 /// A copy and then an addition, either of which can be absent. The proxy has checked the addresses.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -19,10 +23,12 @@ pub struct Delivery {
     pub to: u64,
     /// Where they are, or, if `immediate`, the bytes themselves.
     pub from: u64,
-    /// How many: up to [`Self::MAX_BYTES`], or 8 if `immediate`.
+    /// How many: up to [`Self::MAX_BYTES`], or 16 if `immediate`.
     pub bytes: u32,
-    /// Whether `from` is the data.
+    /// Whether `from` is the data. Bytes past the eighth are in `add`, and there is then no addition.
     pub immediate: bool,
+    /// Whether the next [`followers`](Self::followers) slots repeat the copy, as immediate deliveries.
+    pub inlined: bool,
     /// The word to add to after this and all earlier deliveries, or zero.
     pub add_at: u64,
     /// What to add.
@@ -33,6 +39,12 @@ impl Delivery {
     /// The longest copy.
     pub const MAX_BYTES: u32 = 1 << 20;
 
+    /// The number of slots behind this one that belong to it.
+    #[inline(always)]
+    pub fn followers(&self) -> u32 {
+        if self.inlined { self.bytes.div_ceil(Slot::PAYLOAD_BYTES as u32) } else { 0 }
+    }
+
     /// Encodes it as a slot of the ring.
     pub fn encode(&self) -> Slot {
         Slot::default()
@@ -42,6 +54,7 @@ impl Delivery {
             .with(FROM, self.from)
             .with(ADD_AT, self.add_at)
             .with(ADD, self.add)
+            .with(INLINED, self.inlined.into())
     }
 
     /// Decodes a slot of the ring.
@@ -52,6 +65,7 @@ impl Delivery {
             from: slot.get(FROM),
             bytes: slot.get(BYTES) as u32,
             immediate: slot.get(IMMEDIATE) != 0,
+            inlined: slot.get(INLINED) != 0,
             add_at: slot.get(ADD_AT),
             add: slot.get(ADD),
         }
@@ -72,20 +86,20 @@ impl ReceiveRingLayout {
     pub const BYTES: usize = Self::FIRST_SLOT + 32 * Self::SLOTS as usize;
 }
 
-/// The receive ring's part in GPU memory. All but `lock` belongs to the lock's holder.
+/// The receive ring's part in GPU memory.
 #[repr(C)]
 pub struct ReceiveRingState {
-    /// Twice the next delivery's position, plus one while a group is carrying deliveries out.
+    /// Twice the position of the first unclaimed delivery, plus one while a group holds the lock.
     pub lock: u64,
-    /// When a group first left the next delivery to a larger group, or zero.
+    /// The position of the first delivery that is not finished.
+    pub finished: u64,
+    /// When a group first left the next delivery to a larger group, or zero. It belongs to the lock's holder.
     pub passed_over_ns: u64,
-    /// How many of `batch` are filled.
-    pub count: u64,
-    /// The deliveries in hand, so that the whole group can read them.
+    /// The copies that the lock's holder has claimed, so that its whole group can read them.
     pub batch: [Slot; Self::BATCH],
 }
 
 impl ReceiveRingState {
-    /// The most deliveries that a group takes at once.
+    /// The most slots that a group reads at once: one for each lane of a warp.
     pub const BATCH: usize = 32;
 }

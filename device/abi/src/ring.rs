@@ -106,6 +106,12 @@ impl Geometry {
         ((self.units / 4).min(2048) * STAGING_UNIT) as usize
     }
 
+    /// The most bytes of a put that the ring's slots carry inline.
+    #[inline(always)]
+    pub fn inline_bytes(self) -> usize {
+        (self.slots as usize / 4 * Slot::PAYLOAD_BYTES).min(2048).min(self.piece_bytes())
+    }
+
     /// The offset of the staging at position `unit`. A piece that starts near the end runs on into
     /// spare room there, instead of wrapping around.
     #[inline(always)]

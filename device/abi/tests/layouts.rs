@@ -31,6 +31,7 @@ fn descriptor(random: &mut Rng) -> Descriptor {
         Transfer::Get(window),
         Transfer::Get(Local::Staging(unit)),
         Transfer::Release(unit),
+        Transfer::Inline(unit),
     ];
     let signal = Addition { at: place(random), value: bits(random, 64), weak: random.bool() };
     Descriptor {
@@ -90,10 +91,13 @@ fn deliveries_survive_the_ring() {
             from: bits(random, 64),
             bytes: (bits(random, 21) as u32).min(Delivery::MAX_BYTES),
             immediate: random.bool(),
+            inlined: random.bool(),
             add_at: bits(random, 50),
             add: bits(random, 64),
         };
         assert_eq!(Delivery::decode(&through_a_ring(sent.encode(), random)), sent);
+        let payload = [sent.from, sent.add];
+        assert_eq!(through_a_ring(Slot::carrying(payload), random).payload(), payload);
     }
 }
 

@@ -15,6 +15,10 @@ use crate::route::{gdaki, ring};
 use crate::wait::{self, Watch};
 use crate::{Atomic, Coop, DevComm, Gin, Ordering, Peer, Result, Scope, Team, fence};
 
+/// Direct peers need no delivery to arrive. Their barrier polls this often before it also starts to read the receive
+/// ring, which takes as long as ten polls.
+const EAGER_POLLS: u32 = 16;
+
 /// One group's handle on a barrier among the ranks of a team, made by [`DevComm::barrier`].
 ///
 /// It corresponds to NCCL's `ncclLsaBarrierSession` and `ncclGinBarrierSession`, and works on any mix of direct
@@ -208,13 +212,19 @@ impl<C: Coop> Arrival<C> {
         let BarrierSession { comm, coop, team, index, .. } = session;
         let mut steps = session.first_other() + coop.thread_rank();
         let trace = TraceSpan::begin(Gin::new(comm, 0), OpKind::Barrier, index.into());
+        let mut eager = if comm.has_receive_ring() && team.kind == BarrierKind::Direct {
+            EAGER_POLLS
+        } else {
+            0
+        };
         let outcome = wait::until(comm, coop, || {
             while steps < team.size() {
                 let peer = team.after(steps as u32);
-                if !session.has_arrived(peer) {
-                    return Some(Watch::peer(peer));
+                match session.has_arrived(peer) {
+                    true => steps += coop.size(),
+                    false if eager > 0 => eager -= 1,
+                    false => return Some(Watch::peer(peer)),
                 }
-                steps += coop.size();
             }
             None
         });

@@ -14,7 +14,7 @@ use crate::route::{gdaki, receive_ring};
 use crate::wait::{self, Watch};
 use crate::{
     Atomic, AtomicWord, BarrierSession, Coop, Counter, Gin, HybridBarrier, NotSend, Peer, Result,
-    Scope, Signal, Team, Thread,
+    Scope, Signal, Span, Team, Thread,
 };
 
 /// The device communicator (*devcomm*) of a launch, like NCCL's `ncclDevComm`. It gives a kernel its teams,
@@ -101,6 +101,31 @@ impl DevComm {
     pub fn rail(self) -> Team {
         let CommHeader { resources, layout, rail, rank, .. } = self.header;
         Team::listed(resources + u64::from(layout.rail), rail, rank, BarrierKind::Rail)
+    }
+
+    /// Returns whether any peer is reached through a network, which in chaos mode all are. On a GPU it is a constant,
+    /// so code that it guards costs a job of direct peers no register.
+    #[inline(always)]
+    pub fn has_network(self) -> bool {
+        self.network
+    }
+
+    /// Returns the team of `ranks`, like `MPI_Group_incl`. It involves no other rank, and shares the world's barriers.
+    ///
+    /// Barriers count for each pair of ranks. So ranks can each meet their own neighbours at one barrier, as in MPI's
+    /// neighbourhood collectives, provided that any two are in each other's teams or in neither.
+    ///
+    /// # Safety
+    /// `ranks` has one or more ranks of the world, in ascending order, and does not change during the launch.
+    #[inline(always)]
+    pub unsafe fn team(self, ranks: Span<u32>) -> Team {
+        let (mut below, mut above, me) = (0, ranks.len(), self.header.rank);
+        while below < above {
+            let middle = below.midpoint(above);
+            if ranks.load(middle) < me { below = middle + 1 } else { above = middle }
+        }
+        let position = (below < ranks.len() && ranks.load(below) == me).then_some(below as u32);
+        Team { list: ranks.as_ptr() as u64, size: ranks.len() as u32, position, ..self.world() }
     }
 
     /// Returns context `index`, through which to put, get and signal. Like constructing an `ncclGin`.

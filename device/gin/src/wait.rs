@@ -140,7 +140,7 @@ pub(crate) fn until(
         interrupt.map_or(Ok(()), Err)?;
         interrupt = patience.check(watch);
     }
-    let mut done = false;
+    let (mut done, mut whole) = (false, false);
     loop {
         if !done {
             match pending() {
@@ -152,7 +152,9 @@ pub(crate) fn until(
         if coop.all(done) {
             return interrupt.map_or(Ok(()), Err);
         }
-        if !receive_ring::serve(comm, coop) {
+        // A foreign kernel runs no code of its own in a wait, and each look costs it a trip to L2.
+        whole = (whole && comm.caller.0.get().is_some()) || receive_ring::is_whole(comm, coop);
+        if !(whole && receive_ring::serve_whole(comm, coop)) {
             thread::pause();
         }
     }

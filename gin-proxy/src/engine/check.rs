@@ -93,7 +93,12 @@ impl Draft {
                 return Err(Refusal::Window(from.window));
             }
             Transfer::Put(Local::Window(from)) => Opcode::Write(self.locate(windows, from, bytes)?),
-            Transfer::Put(Local::Staging(unit)) => Opcode::Write(staging(unit)?),
+            Transfer::Inline(_) if bytes > spec.geometry.inline_bytes() as u64 => {
+                return Err(Refusal::Size(bytes));
+            }
+            Transfer::Put(Local::Staging(unit)) | Transfer::Inline(unit) => {
+                Opcode::Write(staging(unit)?)
+            }
             Transfer::Get(Local::Window(to)) => {
                 Opcode::ReadToWindow(self.locate(windows, to, bytes)?)
             }
@@ -124,7 +129,9 @@ impl Draft {
             None => {}
         }
         match transfer {
-            Transfer::Put(Local::Staging(unit)) | Transfer::Release(unit) => {
+            Transfer::Put(Local::Staging(unit))
+            | Transfer::Inline(unit)
+            | Transfer::Release(unit) => {
                 self.freed = unit.wrapping_add(bytes.div_ceil(STAGING_UNIT.into()) as u32);
                 (self.frees, self.getting) = (true, false);
             }

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use warpwire_abi::ring::{Consumer, reached};
-use warpwire_abi::{Addition, Descriptor, Place, SignalWords};
+use warpwire_abi::{Addition, Descriptor, Place, SignalWords, Slot, Transfer};
 
 use super::ContextSpec;
 use super::check::{Draft, Refusal};
@@ -52,6 +52,31 @@ pub(super) struct Context {
     /// It has failed: nothing more is read, and nothing more completes.
     broken: bool,
     closing: bool,
+}
+
+/// Copies the descriptor's inline payload, which starts `ahead` slots on, to its staging. Returns how far ahead the
+/// next descriptor is, or `None` if some of the payload has yet to be published.
+#[inline(always)]
+fn stage_inline(
+    ring: &Consumer<HostRing>,
+    spec: &ContextSpec,
+    descriptor: &Descriptor,
+    ahead: u32,
+) -> Option<u32> {
+    let Transfer::Inline(unit) = descriptor.transfer else { return Some(ahead) };
+    // The draft refuses a longer one.
+    let bytes = descriptor.bytes.min(spec.geometry.inline_bytes() as u64) as usize;
+    let slots = bytes.div_ceil(Slot::PAYLOAD_BYTES) as u32;
+    let staging = (spec.address + spec.geometry.staging(unit) as u64) as *mut u8;
+    for index in 0..slots {
+        let words = ring.peek(ahead + index)?.payload().map(u64::to_le);
+        // SAFETY: a piece fits the staging wherever it starts, and the spec's owner keeps that alive.
+        unsafe {
+            let to = staging.add(index as usize * Slot::PAYLOAD_BYTES);
+            warpwire_simt::racy::copy(to, words.as_ptr().cast(), Slot::PAYLOAD_BYTES);
+        }
+    }
+    Some(ahead + slots)
 }
 
 impl Context {
@@ -133,9 +158,11 @@ impl Context {
                 second => second.flatten(),
             };
             let descriptor = Descriptor::decode(&first, second.as_ref()).map_err(Refusal::Form)?;
+            let payload = count + 1 + u32::from(second.is_some());
+            let Some(end) = stage_inline(ring, spec, &descriptor, payload) else { break };
             draft.add(descriptor, spec, windows)?;
             deferred &= descriptor.deferred;
-            count += 1 + u32::from(second.is_some());
+            count = end;
         }
         Ok((count, deferred))
     }

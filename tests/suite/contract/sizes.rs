@@ -114,6 +114,14 @@ fn long_puts_are_exact_at_every_offset() {
     job(2, |rank| check_widths(rank, len, &list, &WIDTHS));
 }
 
+/// On the proxy's routes, a put of up to 2,048 bytes leaves in the ring, and one of up to 496 arrives in one.
+#[test]
+fn puts_are_exact_on_both_sides_of_what_a_ring_carries_inline() {
+    let (len, mut list) = at_every_offset(1, 0, &[495, 496, 497, 2047, 2048, 2049]);
+    list.retain(|put| put.from < 2 && put.to % 32 < 2);
+    job(2, |rank| check(rank, len, &list, &[32, THREADS], false));
+}
+
 #[test]
 fn a_rank_can_put_to_and_get_from_itself() {
     job(2, |rank| {

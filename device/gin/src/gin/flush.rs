@@ -3,12 +3,17 @@
 use core::marker::PhantomData;
 
 use warpwire_abi::OpKind;
+use warpwire_simt::thread;
 
 use crate::fault::{Number, outcome_of};
 use crate::inspect::TraceSpan;
 use crate::route::{gdaki, receive_ring, ring};
 use crate::wait::{self, Watch};
 use crate::{Coop, Gin, NotSend, Result};
+
+/// The proxy completes a put within a few reads of host memory. A flush makes this many before it also starts to read
+/// the receive ring, which would double the time between them.
+const EAGER_POLLS: u32 = 3;
 
 /// A flush in progress, like NCCL's `ncclGinRequest_t`. It covers the operations that a group had begun when it
 /// called [`Gin::flush_async`].
@@ -89,10 +94,18 @@ impl Gin {
         if self.comm.network {
             let gin = Self { context: ticket.context, ..self };
             let trace = TraceSpan::begin(gin, OpKind::Flush, 0);
+            let mut eager = EAGER_POLLS;
+            let completed = || loop {
+                thread::keep_rolled();
+                let done = self.completed(ticket);
+                if done || eager == 0 {
+                    break done;
+                }
+                eager -= 1;
+            };
             if self.comm.gdaki {
                 gdaki::flush::wait(gin, coop, ticket.mark);
-            } else if let Err(why) =
-                wait::leader_until(self.comm, coop, Watch::NO_PEER, || self.completed(ticket))
+            } else if let Err(why) = wait::leader_until(self.comm, coop, Watch::NO_PEER, completed)
             {
                 why.raise(
                     "waiting for the puts and gets of context {} to complete",

@@ -43,6 +43,14 @@ impl<T: Pod> Span<T> {
         self.start
     }
 
+    /// Returns the same span, with its address hidden from the compiler. Call it within a loop, so that addresses that
+    /// follow from it are not all worked out ahead of the loop and kept in registers.
+    #[inline(always)]
+    #[must_use]
+    pub fn opaque(self) -> Self {
+        Self { start: mem::pin(self.start as u64) as *mut T, ..self }
+    }
+
     /// Returns the number of elements.
     #[inline(always)]
     pub fn len(self) -> usize {

@@ -2,6 +2,7 @@
 
 pub(crate) mod direct;
 pub(crate) mod gdaki;
+mod inline;
 pub(crate) mod proxy;
 pub(crate) mod receive_ring;
 pub(crate) mod ring;

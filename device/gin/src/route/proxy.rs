@@ -4,7 +4,7 @@ use bytemuck::Pod;
 use warpwire_abi::{Descriptor, Local, Transfer};
 use warpwire_simt::thread;
 
-use super::{ring, staging};
+use super::{inline, ring, staging};
 use crate::fault::outcome_of;
 use crate::gin::DEFERRED;
 use crate::{Coop, CounterTick, Gin, LocalMemory, Notify, Peer, Result, SignalAdd, Span, View};
@@ -23,14 +23,19 @@ pub(crate) fn put<T: Pod>(
     let (put, source) = (describe(peer, to, add), from.span().bytes());
     let in_place = from.view().filter(|_| !gin.comm.has_receive_ring());
     if source.len() > 8 && in_place.is_none() {
-        staging::put(
-            gin.comm.caller,
-            gin.context,
-            gin.comm.header.timeout_ns,
-            coop,
-            &Descriptor { deferred: gin.has(DEFERRED), ..put },
-            source,
-        )?;
+        let (put, comm) = (Descriptor { deferred: gin.has(DEFERRED), ..put }, gin.comm);
+        match inline::put(gin, coop, put, source) {
+            Some(outcome) => outcome?,
+            // A copy, so that only this way stores the descriptor to local memory.
+            None => staging::put(
+                comm.caller,
+                gin.context,
+                comm.header.timeout_ns,
+                coop,
+                &{ put },
+                source,
+            )?,
+        }
         if let (true, Some(tick)) = (coop.is_leader(), tick) {
             tick.now();
         }

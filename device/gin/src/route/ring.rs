@@ -36,6 +36,21 @@ pub(crate) fn producer(gin: Gin) -> Producer<RingMemory> {
     }
 }
 
+/// A producer as scalars, for a function that is not inlined.
+#[inline(always)]
+pub(super) fn parts(Producer { memory, geometry }: Producer<RingMemory>) -> (u64, u64, (u32, u32)) {
+    (memory.near, memory.far, (geometry.slots, geometry.units))
+}
+
+/// The reverse of [`parts`]. The context counts as shared by the whole GPU.
+#[inline(always)]
+pub(super) fn of_parts(near: u64, far: u64, (slots, units): (u32, u32)) -> Producer<RingMemory> {
+    Producer {
+        memory: RingMemory { near, far, slots, sharing: Sharing::Gpu },
+        geometry: Geometry { slots, units },
+    }
+}
+
 impl RingMemory {
     #[inline(always)]
     fn word(&self, word: Word) -> Atomic<u64> {

@@ -50,14 +50,17 @@ impl Piece {
         // A lane that has stopped would leave its share out, and a stopped leader would reserve nothing.
         coop.sync();
         outcome_of(coop.all(!gin.comm.faulted()))?;
+        let (mut first, mut covered) = (0, true);
         if coop.is_leader() {
             gin.check_sharing();
+            let room = ring.reserve(size);
+            (first, covered) = (room.start.pack(), ring.covers(ring.cached_credit(), room));
         }
-        let first =
-            coop.broadcast(if coop.is_leader() { ring.reserve(size).start.pack() } else { 0 });
-        let room = Reservation { start: Position::unpack(first), size };
-        ring::await_credit(gin, coop, whole.peer, room);
-        outcome_of(coop.all(!gin.comm.faulted()))?;
+        let room = Reservation { start: Position::unpack(coop.broadcast(first)), size };
+        if !coop.all(covered) {
+            ring::await_credit(gin, coop, whole.peer, room);
+            outcome_of(coop.all(!gin.comm.faulted()))?;
+        }
 
         let at = ring.memory.far + ring.geometry.staging(room.start.unit) as u64;
         // SAFETY: a piece fits the staging wherever it starts, and that outlives the launch.

@@ -46,6 +46,8 @@ pub unsafe fn copy(to: *mut u8, from: *const u8, bytes: usize, rank: usize, thre
     }
 }
 
+pub use self::copy as copy_from_host;
+
 /// A [`copy`] whose target has to be looked up.
 ///
 /// # Safety

@@ -22,6 +22,29 @@ pub unsafe fn copy(to: *mut u8, from: *const u8, bytes: usize, rank: usize, thre
     unsafe { copy_to(move || to, to.addr(), from, bytes, rank, threads) }
 }
 
+/// A [`copy`] from host memory, whose latency takes twice the loads in flight to hide.
+///
+/// # Safety
+/// As for [`copy`].
+#[inline(always)]
+pub unsafe fn copy_from_host(
+    to: *mut u8,
+    from: *const u8,
+    bytes: usize,
+    rank: usize,
+    threads: usize,
+) {
+    // SAFETY: the caller guarantees both ranges, and the wide words are aligned.
+    unsafe {
+        match (to.addr() | from.addr() | bytes).is_multiple_of(16) {
+            true => {
+                words::<Wide, { 2 * IN_FLIGHT }>(to.cast(), from.cast(), bytes / 16, rank, threads)
+            }
+            false => uneven(to, from, bytes, rank as u32, threads as u32),
+        }
+    }
+}
+
 /// A [`copy`] whose target has to be looked up. Its alignment is known beforehand, from `like`, so no
 /// branch waits for the look-up, and the loads of a short copy overlap it.
 ///

@@ -8,7 +8,7 @@ use core::mem::MaybeUninit;
 
 use bytemuck::Pod;
 
-pub use super::copy::{copy, copy_to};
+pub use super::copy::{copy, copy_from_host, copy_to};
 
 #[cfg(not(feature = "foreign"))]
 core::arch::global_asm!(".extern .shared .align 128 .b8 warpwire_shared[];");

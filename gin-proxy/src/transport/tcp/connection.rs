@@ -61,6 +61,9 @@ pub(super) struct Connection {
     /// With edge-triggered events, these stay set until a call would block.
     pub(super) readable: bool,
     pub(super) writable: bool,
+    /// A read that comes back short may not have been the last: the end of the stream is waiting, or events do not
+    /// say.
+    pub(super) may_end: bool,
     outgoing: VecDeque<Piece>,
     /// How much of the first piece has been sent.
     sent: usize,
@@ -75,6 +78,7 @@ impl Connection {
         let (outgoing, reads, receiver) = Default::default();
         Self {
             peer,
+            may_end: !socket.tells_direction(),
             socket,
             readable: true,
             writable: true,
@@ -142,7 +146,7 @@ impl Connection {
     /// Drops what a broken socket will never take. Nothing may follow the gap.
     pub(super) fn stop_sending(&mut self) -> bool {
         let _ = self.socket.finish();
-        (self.sent, self.readable) = (0, true);
+        (self.sent, self.readable, self.may_end) = (0, true, true);
         self.outgoing.clear();
         true
     }

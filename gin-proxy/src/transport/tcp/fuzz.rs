@@ -125,9 +125,16 @@ unsafe fn receive<'a>(address: u64, pieces: impl Iterator<Item = &'a [u8]>) -> s
     // SAFETY: the caller guarantees that `address` is valid for `MEMORY_BYTES`, and the table ends with this
     // call.
     windows.insert(WINDOW, unsafe { Region::new(address, OPEN, Arc::new(())) });
-    let shared = Tcp::new(1, 1, Vec::<(_, _, super::Socket)>::new(), windows, None, false)
-        .expect("no transport")
-        .shared;
+    let shared = Tcp::new(
+        1,
+        1,
+        Vec::<(_, _, super::Socket)>::new(),
+        windows,
+        None,
+        std::time::Duration::ZERO,
+    )
+    .expect("no transport")
+    .shared;
     // A socket pair needs no port, and what is written to it can be read at once.
     let (mut peer, ours) = UnixStream::pair().expect("no socket pair");
     peer.set_nonblocking(true).and(ours.set_nonblocking(true)).expect("the sockets block");

@@ -162,7 +162,9 @@ impl Landing {
                 *hold = None;
             }
             Self::Staged(staged) => {
-                let Some(position) = staged.receive_ring.push(delivery) else { return false };
+                // SAFETY: the source of what has arrived is this substream's staging.
+                let position = unsafe { staged.receive_ring.push_arrival(delivery) };
+                let Some(position) = position else { return false };
                 staged.holds.extend(hold.take().map(|hold| (position, hold)));
             }
         }

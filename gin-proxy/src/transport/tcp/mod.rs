@@ -47,8 +47,6 @@ use crate::{ReceiveRing, Windows};
 
 /// From this size on, a transfer leaves the first substream.
 const BULK_BYTES: u64 = 128 << 10;
-/// How long a substream's thread polls after its last work, if the machine has cores to spare.
-const BULK_ALERT: Duration = Duration::from_micros(100);
 
 /// The pinned memory that each substream takes from the receive ring.
 pub const SUBSTREAM_STAGING_BYTES: usize = landing::LANDING_BYTES + landing::REPLY_BYTES;
@@ -109,14 +107,15 @@ pub struct Tcp {
 impl Tcp {
     /// Takes connected sockets, as `(peer, substream, socket)`, for a world of `ranks`.
     ///
-    /// A rank that sends to itself has two sockets on each substream: the ends of one connection.
+    /// A rank that sends to itself has two sockets on each substream: the ends of one connection. The thread of
+    /// each substream but the first polls for `alert` after its last work.
     pub fn new(
         ranks: usize,
         substreams: usize,
         sockets: Vec<(usize, usize, impl Into<Socket>)>,
         windows: Arc<Windows>,
         receive_ring: Option<Arc<ReceiveRing>>,
-        spare_cores: bool,
+        alert: Duration,
     ) -> io::Result<Self> {
         let peer = |_| Peer {
             landed: (0..substreams).map(|_| AtomicU64::new(0)).collect(),
@@ -139,7 +138,6 @@ impl Tcp {
         for (peer, substream, socket) in sockets {
             all[substream].add(peer as u32, socket.into())?;
         }
-        let alert = if spare_cores { BULK_ALERT } else { Duration::ZERO };
         let bulk: Vec<_> = all
             .drain(1..)
             .map(|substream| Bulk::spawn(substream, alert))

@@ -70,9 +70,13 @@ pub(super) struct Receiving<'a> {
 impl Receiver {
     /// Whether it has work that no event on the socket will announce.
     pub(super) fn is_waiting(&self) -> bool {
-        matches!(self.state, State::Begin(_) | State::End(_))
-            || !self.questions.is_empty()
-            || self.end - self.start >= HEADER_BYTES
+        let unread = self.end - self.start;
+        let can_step = match self.state {
+            State::Header => unread >= HEADER_BYTES,
+            State::Payload { left, .. } => left == 0 || unread > 0,
+            State::Begin(_) | State::End(_) => true,
+        };
+        can_step || !self.questions.is_empty()
     }
 }
 
@@ -317,7 +321,11 @@ unsafe fn receive(connection: &mut Connection, to: *mut u8, bytes: usize) -> io:
                     "it closed its connection",
                 ));
             }
-            Ok(count) => return Ok(count),
+            Ok(count) => {
+                // Whatever comes later raises a new event, which saves the read that would find nothing.
+                connection.readable = count == bytes || connection.may_end;
+                return Ok(count);
+            }
             Err(cause) => match cause {
                 cause if cause.kind() == io::ErrorKind::WouldBlock => connection.readable = false,
                 cause if cause.kind() == io::ErrorKind::Interrupted => {}

@@ -97,6 +97,7 @@ impl Substream {
                 let either = !connection.socket.tells_direction();
                 connection.readable |= either || { event.flags } != EventFlags::OUT;
                 connection.writable |= either || { event.flags } != EventFlags::IN;
+                connection.may_end |= !(EventFlags::IN | EventFlags::OUT).contains(event.flags);
                 self.activate(index);
             }
         }

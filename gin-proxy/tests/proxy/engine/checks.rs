@@ -45,6 +45,34 @@ fn each_kind_becomes_its_work() {
     assert_eq!(rig.ring.completed(), rig.next);
 }
 
+#[test]
+fn an_inline_put_waits_for_all_of_its_payload_and_is_sent_from_staging() {
+    // The payload straddles the ring's end.
+    let mut rig = Rig::with(16, 14, false);
+    rig.transport.flow();
+    rig.ring.store(16, Slot::carrying([3, 4]));
+    rig.submit(&[transfer(Transfer::Inline(14), 25)]);
+    assert_eq!(rig.transport.work(), []);
+
+    rig.ring.store(15, Slot::carrying([1, 2]));
+    rig.next += 2;
+    rig.submit(&[value(7)]);
+    let work: Vec<_> = rig.transport.work().iter().map(|work| (work.opcode, work.bytes)).collect();
+    assert_eq!(work, [(Opcode::Write(rig.staging(14)), 25), (Opcode::Value(7), 8)]);
+    let staging = rig.ring.geometry.staging(14) as u64;
+    assert_eq!([0, 8, 16, 24].map(|at| rig.ring.memory.load(staging + at)), [1, 2, 3, 4]);
+    assert_eq!(rig.ring.completed(), rig.next);
+}
+
+#[test]
+fn an_inline_put_of_over_a_quarter_of_the_ring_is_refused() {
+    assert_refused(false, "65 bytes are too many", |rig| {
+        (1..=4).for_each(|ahead| rig.ring.store(rig.next + ahead, Slot::carrying([0; 2])));
+        rig.publish(&[transfer(Transfer::Inline(0), 65)]);
+        rig.next += 4;
+    });
+}
+
 /// `fill` publishes something wrong.
 #[track_caller]
 fn assert_refused(staged: bool, reason: &str, fill: impl FnOnce(&mut Rig)) {
@@ -97,10 +125,9 @@ fn with_an_receive_ring_the_cpu_is_never_pointed_at_a_window_or_a_counter() {
 }
 
 #[test]
-fn an_unknown_version_or_kind_is_refused() {
+fn an_unknown_version_is_refused() {
     let Slot([head, rest @ ..]) = Descriptor::empty(0).encode().0;
-    for (reason, head) in [("Version(0)", 0), ("Version(7)", head | 7), ("Kind(7)", head | 7 << 3)]
-    {
+    for (reason, head) in [("Version(0)", 0), ("Version(7)", head | 7)] {
         assert_refused(false, reason, |rig| {
             rig.ring.store(rig.next, Slot([head, rest[0], rest[1], rest[2]]));
             rig.next += 1;

@@ -35,7 +35,7 @@ impl Gpu {
                     Some(delivery) => {
                         // SAFETY: the proxy keeps a delivery's memory alive until it is applied.
                         unsafe { apply(delivery) };
-                        next += 1;
+                        next += 1 + delivery.followers();
                         memory
                             .word(ReceiveRingLayout::APPLIED as u64)
                             .store(next.into(), Ordering::Release);
@@ -73,7 +73,7 @@ fn fetch(ring: &Memory, position: u32) -> Option<Delivery> {
 
 /// # Safety
 /// The delivery's addresses are valid.
-unsafe fn apply(Delivery { to, from, bytes, immediate, add_at, add }: Delivery) {
+unsafe fn apply(Delivery { to, from, bytes, immediate, add_at, add, .. }: Delivery) {
     let value = from.to_le_bytes();
     let from = if immediate { value[..bytes as usize].as_ptr() } else { from as *const u8 };
     // SAFETY: the caller guarantees that the delivery's addresses are valid.

@@ -12,6 +12,7 @@ use std::io::Write;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpStream};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::time::Duration;
 
 use warpwire_abi::Addition;
 use warpwire_proxy::transport::tcp::{Greeting, Interface, Listeners, Tcp, dial};
@@ -92,9 +93,15 @@ impl Rank {
                 .map(move |(substream, socket)| (peer, substream, socket))
         });
         let receive_ring = gpu.as_ref().map(|gpu| gpu.receive_ring.clone());
-        let tcp =
-            Tcp::new(3, mode.substreams, sockets.collect(), windows.clone(), receive_ring, false)
-                .unwrap();
+        let tcp = Tcp::new(
+            3,
+            mode.substreams,
+            sockets.collect(),
+            windows.clone(),
+            receive_ring,
+            Duration::ZERO,
+        )
+        .unwrap();
         Self { tcp, gpu, windows, memory, posted: 0, events: Vec::new() }
     }
 

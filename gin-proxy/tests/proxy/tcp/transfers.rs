@@ -36,6 +36,19 @@ fn plan(source: &[u8]) -> (Vec<(u64, u64, u64)>, Vec<u8>) {
     (copies, image)
 }
 
+/// A connection's turn can end at any step of a frame, and no event comes for what has been read.
+#[test]
+fn the_last_frame_of_a_burst_arrives_though_nothing_follows_it() {
+    let (mut ranks, mut sent) = (Rank::pair(IN_PLACE), 0);
+    for (bytes, frames) in [0, 9, 60].into_iter().flat_map(|it| (1..=210).map(move |n| (it, n))) {
+        let write = |_| ranks[0].write(1, DATA, DATA, bytes, weak(at(WINDOW, SIGNAL), 1));
+        let burst: Vec<_> = (0..frames).map(write).collect();
+        ranks[0].post(&burst);
+        sent += frames;
+        drive(&mut ranks, "the burst arrives", |ranks| ranks[1].signal() == sent);
+    }
+}
+
 #[test]
 fn writes_of_every_shape_are_exact() {
     let source = noise(1, 4 << 20);

@@ -41,6 +41,9 @@ use crate::route::Route;
 /// How long a proxy engine busy-polls after any work before it sleeps: with a core of its own, and without.
 const ALERT: Duration = Duration::from_millis(20);
 const CROWDED_ALERT: Duration = Duration::from_micros(50);
+/// The same for the threads of large transfers over TCP. Waking one takes as long as sending a frame.
+const BULK_ALERT: Duration = Duration::from_millis(2);
+const CROWDED_BULK_ALERT: Duration = Duration::from_micros(100);
 
 pub(crate) struct Network {
     /// Dropped first, because sending what is left can need the progress kernel.
@@ -132,14 +135,13 @@ impl Network {
             let receive_ring = self.open_receive_ring()?;
             for sockets in sockets {
                 let (size, windows) = (rank.control.link.size, self.registry.windows.clone());
-                let spare_cores = self.has_spare_cores(rank);
                 let tcp = Tcp::new(
                     size,
                     self.net_config.substreams,
                     sockets,
                     windows,
                     receive_ring.clone(),
-                    spare_cores,
+                    self.bulk_alert(rank),
                 );
                 self.spawn(tcp.cannot("start the TCP transport")?, rank)?;
             }
@@ -154,6 +156,14 @@ impl Network {
 
     fn alert(&self, rank: &Rank) -> Duration {
         if self.has_spare_cores(rank) { ALERT } else { CROWDED_ALERT }
+    }
+
+    fn bulk_alert(&self, rank: &Rank) -> Duration {
+        match rank.topology.cores > self.net_config.threads * self.net_config.substreams {
+            true => BULK_ALERT,
+            false if self.has_spare_cores(rank) => CROWDED_BULK_ALERT,
+            false => Duration::ZERO,
+        }
     }
 
     fn open_receive_ring(&mut self) -> Result<Option<Arc<ReceiveRing>>> {

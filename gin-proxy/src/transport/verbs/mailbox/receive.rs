@@ -126,6 +126,7 @@ impl Mailbox {
                     from: if immediate { value } else { payload },
                     bytes,
                     immediate,
+                    inlined: false,
                     add_at: word.as_ref().map_or(0, |(at, _)| *at),
                     add: add.unwrap_or_default().1,
                 };
