@@ -49,13 +49,16 @@ pub use warpwire_runtime::window::{Segment, Window, WindowBuilder, WindowMemory}
 use warpwire_simt::launcher::Holds;
 pub use warpwire_simt::launcher::{Arg, Call};
 
-/// For the Python package and the C libraries. Not part of the API.
+/// For the Python package, the C libraries and the command. Not part of the API.
 #[doc(hidden)]
 pub mod __private {
     pub use warpwire_kernels::HAS_PTX;
     pub use warpwire_runtime::foreign::FUNCTION_REGISTERS;
 
-    pub use crate::collectives::{any_tag, follow, growing, is_busy, standing_for};
+    pub use crate::collectives::{
+        DirectLink, Forecast, LinkFile, Links, NetworkLink, Operation, Question, any_tag, follow,
+        forecast, forecast_on, growing, is_busy, planning_by, standing_for,
+    };
     pub use crate::moe::prefill::dispatch_as;
     pub use crate::moe::raw::RawPlan;
 }

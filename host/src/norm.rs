@@ -151,8 +151,8 @@ impl FusedNorm {
         let (new_residual, input, residual, weight) = (new_residual?, input?, residual?, weight?);
         let others = [&new_residual, &input, &residual, &weight, &scale.cast()?];
         ensure!(
-            others.iter().all(|other| are_apart(&output, other))
-                && others[1..].iter().all(|other| are_apart(&new_residual, other)),
+            others.iter().all(|other| !layer::overlap(&output, other))
+                && others[1..].iter().all(|other| !layer::overlap(&new_residual, other)),
             "an output overlaps another array"
         );
         let rows = RowsArg {
@@ -219,14 +219,6 @@ impl FusedNorm {
     pub fn abort(&self, reason: &str) {
         self.devcomm.abort(reason);
     }
-}
-
-fn are_apart(one: &Buffer<u8>, other: &Buffer<u8>) -> bool {
-    let (first, second) = (one.as_ptr().addr(), other.as_ptr().addr());
-    one.is_empty()
-        || other.is_empty()
-        || first + one.len() <= second
-        || second + other.len() <= first
 }
 
 fn explain_disagreement(record: &FaultRecord) -> Option<String> {

@@ -18,15 +18,7 @@ use crate::waiting::{OrSignal, Owned, collective, is_interrupted};
 pub(crate) struct Collectives(pub(crate) Owned<(Communicator, warpwire::Collectives)>);
 
 fn algorithm_called(name: &str) -> PyResult<Algorithm> {
-    Ok(match name {
-        "low_latency" => Algorithm::LowLatency,
-        "one_hop" => Algorithm::OneHop,
-        "two_hops" => Algorithm::TwoHops,
-        _ => {
-            let known = "it can be low_latency, one_hop or two_hops";
-            return Err(InvalidError::new_err(format!("algorithm is {name:?}; {known}")));
-        }
-    })
+    name.parse().map_err(|known| InvalidError::new_err(format!("algorithm is {name:?}; {known}")))
 }
 
 #[pymethods]

@@ -69,6 +69,19 @@ def test_nccl(programs, program, scenario, route):
         assert ("tcp" in routes) == (route == "tcp" and ranks != "1")
 
 
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("policy", ["2", "efficiency|zero"])
+def test_every_collective_is_right_with_no_ctas(programs, policy, route):
+    on_warpwire(
+        programs / "nccl_calls", "every_collective", NCCL_CTA_POLICY=policy, **ROUTES[route]
+    )
+
+
+def test_an_unknown_cta_policy_is_refused(programs):
+    with pytest.raises(AssertionError, match="NCCL_CTA_POLICY"):
+        on_warpwire(programs / "nccl_calls", "every_collective", NCCL_CTA_POLICY="few")
+
+
 @pytest.mark.parametrize("hosts", ["1", "2"])
 @pytest.mark.parametrize(("program", "scenario"), scenarios("api"))
 def test_api(programs, program, scenario, hosts):

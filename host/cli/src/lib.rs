@@ -28,6 +28,8 @@ enum Command {
     Moe(moe::Args),
     /// Measure the latency and bandwidth of puts, and the cost of a barrier
     Bench(bench::Args),
+    /// Measure this machine's links, and save the figures that collectives are planned by
+    Tune(bench::tune::Args),
     /// Start a program as several local processes, one for each rank
     Run(launcher::Args),
     /// Run a program that was written for NCCL on warpwire
@@ -65,6 +67,7 @@ fn run(args: impl Iterator<Item = OsString>) -> Result<u8> {
     match command {
         Command::Moe(args) => moe::main(&args)?,
         Command::Bench(args) => bench::main(&args)?,
+        Command::Tune(args) => bench::tune::main(&args)?,
         Command::Nccl(args) => nccl::main(&args)?,
         Command::Config(args) => config::main(&args)?,
         Command::Doctor(args) => doctor::main(&args)?,

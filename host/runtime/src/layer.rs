@@ -1,6 +1,7 @@
 //! What the layers above need of the runtime's types, beyond what users see of them.
 
 use std::collections::HashSet;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -15,6 +16,7 @@ use crate::communicator::Communicator;
 use crate::cuda::streams;
 use crate::devcomm::DevComm;
 use crate::hold::Released;
+use crate::memory::Buffer;
 use crate::queue::Grid;
 use crate::settings;
 use crate::stream::Stream;
@@ -84,6 +86,44 @@ pub fn ranks_share_a_process(comm: &Communicator) -> bool {
 /// Returns the lowest rank whose memory this one maps.
 pub fn first_direct_rank(comm: &Communicator) -> usize {
     comm.0.topology.direct[0]
+}
+
+/// Returns how many ranks are on this rank's machine.
+pub fn ranks_on_machine(comm: &Communicator) -> usize {
+    comm.0.topology.on_machine
+}
+
+/// Returns the value of `WARPWIRE_ALGORITHM`.
+pub fn algorithm(comm: &Communicator) -> Result<Option<settings::Algorithm>> {
+    Ok(comm.settings().value(&settings::ALGORITHM)?.0)
+}
+
+/// Returns the value of `WARPWIRE_LINKS`.
+pub fn links_file(comm: &Communicator) -> Result<Option<PathBuf>> {
+    comm.settings().read(&settings::LINKS)
+}
+
+/// Returns whether some byte is in both buffers.
+pub fn overlap(one: &Buffer<u8>, other: &Buffer<u8>) -> bool {
+    let (first, second) = (one.as_ptr().addr(), other.as_ptr().addr());
+    first.max(second) < (first + one.len()).min(second + other.len())
+}
+
+/// Enqueues a copy of the window's bytes on the direct `peer` into `to`, which is as long.
+pub fn copy_from_peer(
+    stream: &Stream,
+    to: &Buffer<u8>,
+    from: &Window<u8>,
+    peer: usize,
+) -> Result<()> {
+    from.check_on(peer)?;
+    let theirs = from
+        .registration
+        .memory
+        .of(peer)
+        .ok_or_else(|| error!(Invalid, "rank {peer} is not a direct peer"))?;
+    let source = Buffer::whole(theirs.clone(), from.bytes().end).slice(from.bytes())?;
+    stream.copy_between(to, &source, &from.local())
 }
 
 /// Returns how much of this rank's GPU's memory all processes use, or zero on the emulator.

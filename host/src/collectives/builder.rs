@@ -4,33 +4,24 @@ use std::time::Duration;
 
 use warpwire_bootstrap::ensure;
 use warpwire_device::{LowLatencySlot, Vec16};
-use warpwire_kernels::collectives::{self as kernels, BlockState, SLOTS, THREADS, VECTOR_BYTES};
+use warpwire_kernels::collectives::{
+    self as kernels, BlockState, MailShape, SLOTS, THREADS, VECTOR_BYTES,
+};
 use warpwire_runtime::layer;
 use warpwire_runtime::stream::Sequence;
 use warpwire_runtime::window::deferred::DeferredWindow;
 
+use super::geometry::{Defaults, Geometry, LINE, Room, whole_lines};
 use super::growth::{GROWTH, Growth, Interrupt, narrow_bytes};
+use super::hosts::{Hosts, Placement};
+use super::links::Links;
+use super::model::Model;
 use super::{Algorithm, Collectives};
 use crate::bind::bind_fields;
-use crate::{Buffer, Communicator, DeviceKind, Requirements, Result, Route, Window};
+use crate::{Arg, Buffer, Communicator, DeviceKind, Holds, Requirements, Result, Route, Window};
 
 /// The block size on the emulator, where more threads would only cost time.
 const EMULATED_THREADS: usize = 64;
-/// Staging is laid out in multiples of this.
-pub(super) const LINE: usize = 128;
-/// How many vectors a block of the `LowLatency` kernel, `flagged`, can receive: 32 KiB of shared memory.
-const FLAGGED_VECTORS: usize = 2048;
-
-/// What differs between direct peers and a network, whose transfers are fast only when large.
-struct Defaults {
-    blocks: usize,
-    staging_bytes: usize,
-    /// Unless the caller sets `sms`, fewer blocks are used so that pieces are at least this large.
-    piece_bytes: usize,
-}
-
-const DIRECT: Defaults = Defaults { blocks: 32, staging_bytes: 64 << 20, piece_bytes: 4 << 10 };
-const NETWORK: Defaults = Defaults { blocks: 16, staging_bytes: 128 << 20, piece_bytes: 256 << 10 };
 
 /// Sets the options of a [`Collectives`], much as `ncclConfig_t` and NCCL's variables do.
 #[derive(Clone, Copy, Debug, Default)]
@@ -41,21 +32,7 @@ pub struct CollectivesBuilder {
     algorithm: Option<Algorithm>,
     requirements: Requirements,
     pub(super) grows: Option<Interrupt>,
-}
-
-/// The sizes that all ranks share.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Geometry {
-    pub(super) ranks: usize,
-    pub(super) networked: bool,
-    pub(super) threads: usize,
-    pub(super) blocks: usize,
-    /// The largest piece. Each of a block's two staging banks holds two pieces for each rank.
-    pub(super) piece_bytes: usize,
-    /// A call uses fewer blocks rather than give each less than this to move.
-    pub(super) least_piece_bytes: usize,
-    /// The largest piece of the `LowLatency` kernel: a power of two, or zero if that kernel cannot be used.
-    pub(super) flagged_bytes: usize,
+    pub(super) links: Option<Links>,
 }
 
 #[derive(Clone)]
@@ -63,9 +40,14 @@ pub(super) struct Workspace {
     slots: Window<LowLatencySlot>,
     block_slots: usize,
     pub(super) staging: Window<u8>,
-    pub(super) bank_bytes: usize,
+    hosts: Hosts,
     pub(super) states: Buffer<u64>,
     pub(super) splits: Buffer<u64>,
+}
+
+pub(super) struct Mail {
+    boxes: Window<u8>,
+    shape: MailShape,
 }
 
 pub(super) struct Channels {
@@ -82,7 +64,8 @@ pub(super) struct Channels {
 
 impl CollectivesBuilder {
     /// Sets the most SMs that a collective uses, like `maxCTAs` in `ncclConfig_t`. The default is 32, or 16 with a
-    /// network. A collective never uses more than the smallest share of a GPU that any rank has.
+    /// network. A collective never uses more than the smallest share of a GPU that any rank has, nor more than
+    /// would make it faster.
     pub fn sms(self, sms: usize) -> Self {
         Self { sms: Some(sms), ..self }
     }
@@ -94,7 +77,7 @@ impl CollectivesBuilder {
     }
 
     /// Uses `algorithm` for every call that it can serve, rather than the fastest, much like `NCCL_ALGO` and
-    /// `NCCL_PROTO`. The results are the same.
+    /// `NCCL_PROTO`. The results are the same. The default is `WARPWIRE_ALGORITHM`.
     pub fn algorithm(self, algorithm: Algorithm) -> Self {
         Self { algorithm: Some(algorithm), ..self }
     }
@@ -108,41 +91,19 @@ impl CollectivesBuilder {
     /// `ncclCommInitRankConfig`.
     ///
     /// # Errors
-    /// - `Invalid` if `sms` is 0, or `staging_bytes` is over 4 GiB.
+    /// - `Invalid` if `sms` is 0, `staging_bytes` is over 4 GiB, or rank 0's file of link figures is wrong.
     /// - `Mismatch` if the ranks set different options.
     /// - Those of [`Communicator::devcomm`] and [`Communicator::window`], such as `System` if memory runs out,
     ///   `Timeout` if a rank does not call, and `PeerFailed` if the call fails on another rank.
     pub fn build(self, comm: &Communicator) -> Result<Collectives> {
-        let ranks = comm.size();
-        let networked = (0..ranks).any(|peer| comm.route(peer) != Some(Route::Direct));
-        let defaults = if networked { NETWORK } else { DIRECT };
-        let staging_bytes = self.staging_bytes.unwrap_or(defaults.staging_bytes);
-        let mut call = layer::begin(comm, "Collectives::new");
-        call.expect("staging_bytes", staging_bytes).expect("growth", self.grows.is_some());
-        call.expect("sms", self.sms.map_or("none".into(), |sms| sms.to_string()));
-        call.expect("algorithm", self.algorithm.map_or("none".into(), |one| format!("{one:?}")));
-        // Block b talks to block b, so all ranks use as many as the smallest share allows.
-        let offers = call.gather(self.offer(comm, &defaults))?;
-        drop(call);
-
-        let for_each_rank = staging_bytes / 2 / ranks;
-        let whole_lines = |bytes: usize| (bytes / LINE).max(1) * LINE;
-        let least_piece_bytes = if self.sms.is_some() { LINE } else { defaults.piece_bytes };
-        let worthwhile = (for_each_rank / (4 * least_piece_bytes)).max(1);
-        let blocks = offers.into_iter().fold(worthwhile, usize::min);
-        let geometry = Geometry {
-            ranks,
-            networked,
-            threads: if comm.device() == DeviceKind::Cpu { EMULATED_THREADS } else { THREADS },
-            blocks,
-            piece_bytes: whole_lines(for_each_rank / (4 * blocks)),
-            least_piece_bytes: defaults.piece_bytes,
-            flagged_bytes: match (FLAGGED_VECTORS / ranks).checked_ilog2() {
-                Some(log) if !networked => VECTOR_BYTES << log,
-                _ => 0,
-            },
-        };
-        let fifos = 1 << blocks.min(8).ilog2();
+        let model = self.agree(comm)?;
+        let (geometry, ranks) = (&model.geometry, comm.size());
+        let (blocks, rows) = (geometry.sms, geometry.rows);
+        let for_each_rank =
+            self.staging_bytes.unwrap_or(Defaults::of(geometry.networked).staging_bytes)
+                / 2
+                / ranks;
+        let fifos = 1 << rows.min(8).ilog2();
         let (wide_bytes, all_slots) =
             (whole_lines(for_each_rank / (SLOTS * fifos)), ranks * fifos * SLOTS);
         let deferred = match self.grows.is_some() && narrow_bytes(wide_bytes) < wide_bytes {
@@ -151,22 +112,25 @@ impl CollectivesBuilder {
         };
         let fifo_piece_bytes =
             if deferred.is_some() { narrow_bytes(wide_bytes) } else { wide_bytes };
-        let devcomm =
-            comm.devcomm(self.requirements.barriers(blocks).signals(ranks * (2 * fifos + 1)))?;
+        let shape = MailShape { first_signal: (ranks * (2 * fifos + 1)) as u32, ..geometry.mail };
+        let signals = shape.first_signal as usize + geometry.rails * shape.messages as usize;
+        let devcomm = comm.devcomm(self.requirements.barriers(blocks).signals(signals))?;
         layer::explain_mismatches(&devcomm, super::call::explain_disagreement);
 
-        let places = ranks * (1 + geometry.flagged_bytes / VECTOR_BYTES);
+        let places = ranks * (1 + (geometry.flagged_bytes / VECTOR_BYTES).max(1));
         let block_slots = LowLatencySlot::needed::<Vec16>(places).next_multiple_of(LINE / 8);
-        let (rows, piece_bytes) = match self.grows {
-            Some(_) => (1, whole_lines(for_each_rank / (4 * blocks.max(GROWTH)))),
-            None => (blocks, geometry.piece_bytes),
+        let staging_bytes = match self.grows {
+            Some(_) => {
+                2 * geometry.flat_bank_bytes(whole_lines(for_each_rank / (4 * rows.max(GROWTH))))
+            }
+            None => geometry.staging_bytes(),
         };
-        let bank_bytes = 2 * ranks * piece_bytes;
         let sizes = [
-            2 * rows * bank_bytes,
+            staging_bytes,
             all_slots * fifo_piece_bytes,
             blocks * block_slots * size_of::<LowLatencySlot>(),
-            ranks * SLOTS * size_of::<[u64; 2]>(),
+            (ranks * SLOTS * size_of::<[u64; 2]>()).next_multiple_of(LINE),
+            geometry.rails * shape.row_bytes(),
         ];
         let window = comm.window::<u8>("collectives", sizes.iter().sum())?;
         let part = |index: usize| {
@@ -177,9 +141,15 @@ impl CollectivesBuilder {
         let own = states.and_then(|states| {
             let begin_times =
                 layer::is_inspected(comm).then(|| comm.buffer(1 + 2 * ranks)).transpose()?;
-            Ok((states.cast()?, comm.buffer(2 * (ranks + 1))?, begin_times))
+            Ok((
+                states.cast()?,
+                comm.buffer(2 * (ranks + 1))?,
+                geometry.placement.tables(comm)?,
+                begin_times,
+            ))
         });
-        let (states, splits, begin_times) = layer::begin(comm, "Collectives::new").all_ok(own)?;
+        let (states, splits, hosts, begin_times) =
+            layer::begin(comm, "Collectives::new").all_ok(own)?;
         // SAFETY: `Channels::passage` makes the two calls, and a sender's kernel waits for the receiver's.
         let wide_slots = deferred.as_ref().map(|one| unsafe { one.window() }.clone());
         let channels = Channels {
@@ -193,21 +163,57 @@ impl CollectivesBuilder {
             states: states.clone(),
         };
         let (staging, slots) = (part(0)?, part(2)?.cast()?);
-        let workspace = Workspace { slots, block_slots, staging, bank_bytes, states, splits };
+        let workspace = Workspace { slots, block_slots, staging, hosts, states, splits };
+        let mail = geometry.networked.then_some(Mail { boxes: part(4)?, shape });
         comm.load_kernels(&["warpwire_kernels::collectives"])?;
         let new = || Sequence::new(comm);
         let (sequence, directions) = (new(), (0..ranks).map(|_| [new(), new()]).collect());
-        let algorithm = self.algorithm;
         Ok(Collectives {
             devcomm,
-            geometry,
-            algorithm,
+            model,
+            choices: Default::default(),
             workspace,
+            mail,
             growth: self.grows.map(Growth::new),
             channels,
             sequence,
             directions,
             begin_times,
+        })
+    }
+
+    /// Collective: compares the options, and returns the model that all ranks plan by.
+    fn agree(&self, comm: &Communicator) -> Result<Model> {
+        let networked = (0..comm.size()).any(|peer| comm.route(peer) != Some(Route::Direct));
+        let defaults = Defaults::of(networked);
+        let staging_bytes = self.staging_bytes.unwrap_or(defaults.staging_bytes);
+        let wanted = layer::algorithm(comm).map(|setting| self.algorithm.or(setting));
+        let mut call = layer::begin(comm, "Collectives::new");
+        call.expect("staging_bytes", staging_bytes).expect("growth", self.grows.is_some());
+        call.expect("sms", self.sms.map_or("none".into(), |sms| sms.to_string()));
+        call.expect(
+            "algorithm",
+            wanted.clone().ok().flatten().map_or("none".into(), |one| format!("{one:?}")),
+        );
+        let offer = wanted.clone().and_then(|_| {
+            let links = (comm.rank() == 0).then(|| self.links.map_or_else(|| Links::of(comm), Ok));
+            Ok((self.offer(comm, &defaults)?, layer::first_direct_rank(comm), links.transpose()?))
+        });
+        let offers = call.gather(offer)?;
+        let room = Room {
+            networked,
+            threads: if comm.device() == DeviceKind::Cpu { EMULATED_THREADS } else { THREADS },
+            // Block b talks to block b, so all ranks use as many as the smallest share allows.
+            sms: offers.iter().map(|offer| offer.0).fold(usize::MAX, usize::min),
+            sms_are_set: self.sms.is_some(),
+            staging_bytes,
+            grows: self.grows.is_some(),
+        };
+        let geometry = Geometry::new(Placement::new(offers.iter().map(|offer| offer.1)), &room);
+        Ok(Model {
+            geometry,
+            links: offers[0].2.expect("rank 0 gives its figures"),
+            wanted: wanted?,
         })
     }
 
@@ -217,9 +223,18 @@ impl CollectivesBuilder {
         if let Some(bytes) = self.staging_bytes {
             ensure!(bytes <= 1 << 32, "staging_bytes is {bytes}; it can be up to 4 GiB");
         }
-        Ok(comm.sms().min(self.sms.unwrap_or(defaults.blocks)))
+        Ok(comm.sms().min(self.sms.unwrap_or(defaults.sms)))
     }
 }
 
-bind_fields!(Workspace { slots, staging, states, splits, block_slots, bank_bytes });
+bind_fields!(Workspace { slots, staging, hosts, states, splits, block_slots });
+
+// SAFETY: `Mail` is `repr(C)`, its window is bound with `holds`, and its shape has no address.
+unsafe impl Arg<kernels::Mail> for &Mail {
+    unsafe fn bind(self, holds: &mut Holds) -> kernels::Mail {
+        // SAFETY: the caller uses the result only as a parameter of the call that `holds` belongs to.
+        kernels::Mail { boxes: unsafe { self.boxes.bind(holds) }, shape: self.shape }
+    }
+}
+
 bind_fields!(Channels { slots, wide_slots, labels, states, fifos, piece_bytes, wide_bytes });

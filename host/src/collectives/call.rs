@@ -6,8 +6,10 @@ use warpwire_runtime::identity::digest;
 
 use super::{DType, ReduceOp};
 
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Operation {
+/// A kind of call.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[allow(missing_docs, reason = "they are named after their calls")]
+pub enum Operation {
     AllReduce,
     Reduce,
     ReduceScatter,
@@ -132,8 +134,18 @@ fn describe_tag(form: u8, word: u64) -> String {
 }
 
 impl Operation {
-    pub(super) fn name(self) -> &'static str {
+    /// Returns the name of its call.
+    pub fn name(self) -> &'static str {
         OPERATIONS[self as usize]
+    }
+
+    pub(super) fn reduces(self) -> bool {
+        matches!(self, Self::AllReduce | Self::Reduce | Self::ReduceScatter)
+    }
+
+    /// Whether every rank has an output of one size, so that it can be a window that peers write to.
+    pub(super) fn is_for_all(self) -> bool {
+        matches!(self, Self::AllReduce | Self::AllGather | Self::AllToAll | Self::Broadcast)
     }
 
     pub(super) fn code(self, elements: Elements, op: ReduceOp, root: usize) -> u32 {

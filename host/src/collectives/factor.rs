@@ -3,7 +3,7 @@
 use warpwire_bootstrap::ensure;
 
 use super::call::Operation;
-use super::launch::Request;
+use super::request::Request;
 use super::{Collectives, DType, Element, Operand, ReduceOp};
 use crate::{Buffer, Result, Stream};
 
@@ -72,14 +72,14 @@ impl Collectives {
     pub(super) fn exchange_factors(&self, stream: &Stream, request: &Request) -> Result<()> {
         let Some(Factor { dtype, source }) = &request.input.factor else { return Ok(()) };
         let (me, ranks, words) =
-            (self.devcomm.comm().rank(), self.geometry.ranks, &self.workspace.splits);
+            (self.devcomm.comm().rank(), self.geometry().ranks, &self.workspace.splits);
         let own = words.slice(me..=me)?;
         match source {
             Source::Value(bits) => self.store_words(stream, request.operation, &own, &[*bits])?,
             Source::Memory(bytes) => stream.copy(&own.cast()?.slice(..dtype.size())?, bytes)?,
         }
         let mut gather = Request::new(Operation::AllGather, &words.slice(..ranks)?, &own);
-        let mut plan = gather.outline(me, ranks)?;
+        let mut plan = gather.outline(me, self.geometry())?;
         gather.operation = Operation::Factors;
         plan.label.call = Operation::Factors.code(request.input.elements, ReduceOp::Sum, 0);
         self.launch(stream, plan, &gather)

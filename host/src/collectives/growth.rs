@@ -1,7 +1,7 @@
 //! Staging that is allocated by the first call that needs it, for programs with many groups that move little.
 //!
-//! Collectives start with a little staging for one block. A call's size alone decides whether it passes through
-//! that or the whole, so all ranks choose alike, whenever they captured or made the call.
+//! Collectives start with a little staging for one block. The cost model's plan for a call alone decides whether it
+//! passes through that or the whole, so all ranks choose alike, whenever they captured or made the call.
 //!
 //! Sends and receives start with narrow slots. They cannot wait for all ranks, so each rank allocates its wide slots
 //! alone, and the kernels tell each other which ones a message takes.
@@ -14,7 +14,8 @@ use warpwire_bootstrap::OrCannot;
 use warpwire_kernels::collectives::{Passage, SLOTS};
 use warpwire_runtime::layer;
 
-use super::builder::{Channels, LINE, Workspace};
+use super::builder::{Channels, Workspace};
+use super::geometry::LINE;
 use super::{Collectives, CollectivesBuilder};
 use crate::{Result, Stream, Window};
 
@@ -78,10 +79,9 @@ impl Growth {
         if !captured {
             compare()?;
         }
-        let bank_bytes = 2 * all.geometry.ranks * all.geometry.piece_bytes;
         let staging = std::thread::scope(|scope| {
             let (sender, outcome) = mpsc::channel();
-            let allocate = move || drop(sender.send(allocate(all, bank_bytes, captured)));
+            let allocate = move || drop(sender.send(allocate(all, captured)));
             std::thread::Builder::new().spawn_scoped(scope, allocate).cannot("start a thread")?;
             loop {
                 match outcome.recv_timeout(POLL) {
@@ -91,7 +91,7 @@ impl Growth {
             }
         })?;
         let mut whole = all.workspace.clone();
-        (whole.staging, whole.bank_bytes) = (staging, bank_bytes);
+        whole.staging = staging;
         Ok(self.whole.get_or_init(|| whole))
     }
 
@@ -105,10 +105,10 @@ impl Growth {
     }
 }
 
-fn allocate(all: &Collectives, bank_bytes: usize, captured: bool) -> Result<Window<u8>> {
+fn allocate(all: &Collectives, captured: bool) -> Result<Window<u8>> {
     let mut call = layer::begin_within(&all.devcomm, "the first large collective");
     call.expect("use of a graph", captured).all_ok(Ok(()))?;
     drop(call);
-    let bytes = 2 * all.geometry.blocks * bank_bytes;
+    let bytes = all.geometry().staging_bytes();
     layer::beside_captures(|| all.devcomm.comm().window("collectives", bytes))
 }

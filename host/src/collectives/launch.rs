@@ -1,26 +1,29 @@
-//! Turns a collective call into a plan, and launches the kernel for it.
+//! Launches the kernels of a collective call.
 
 use warpwire_bootstrap::ensure;
 use warpwire_kernels::collectives::{
-    self as kernels, Arithmetic, Label, MAX_COUNT, MAX_PIECES, Plan, Ranks, SPLITS_AT_ONCE,
+    self as kernels, BankLayout, Label, MAX_COUNT, MAX_PIECES, Plan, SPLITS_AT_ONCE, VECTOR_BYTES,
 };
-use warpwire_runtime::identity::digest;
 use warpwire_runtime::layer;
 
-use super::builder::{LINE, Workspace};
+use super::builder::Workspace;
 use super::call::{Elements, Operation, TYPE_NOTE};
-use super::choice::Division;
-use super::{Algorithm, Collectives, DType, Operand, ReduceOp};
+use super::model::Choice;
+use super::request::{Request, hashed, identity};
+use super::{Algorithm, Collectives};
 use crate::{Arg, Buffer, Grid, Holds, Result, Stream};
 
-/// A collective call, as the caller made it.
-pub(super) struct Request {
-    pub(super) operation: Operation,
-    pub(super) output: Operand,
-    pub(super) input: Operand,
-    pub(super) op: ReduceOp,
-    pub(super) root: usize,
-}
+/// The most choices that are remembered. A program with ever new sizes then starts again.
+const KNOWN_CHOICES: usize = 1024;
+
+/// The loops of `staged` repay their setting up from this piece on, if a block has this much of all ranks in all.
+const LARGE_PIECE_BYTES: usize = 32 << 10;
+const LARGE_BLOCK_BYTES: usize = 1 << 20;
+/// Each warp then gets the first of these that there is room for, for the SM's copy engine.
+const BULK_BYTES: [u32; 2] = [8 << 10, 4 << 10];
+
+/// All that a choice depends on: the label's call, the bytes in a part, and whether the plan is zero-copy and premultiplies.
+pub(super) type ChoiceKey = (u32, u64, bool, bool);
 
 struct Planned(Plan);
 
@@ -31,179 +34,48 @@ unsafe impl Arg<Plan> for Planned {
     }
 }
 
-impl Request {
-    pub(super) fn new(
-        operation: Operation,
-        output: impl Into<Operand>,
-        input: impl Into<Operand>,
-    ) -> Self {
-        Self { operation, output: output.into(), input: input.into(), op: ReduceOp::Sum, root: 0 }
-    }
-
-    /// The operation, and the size of its longer operand.
-    fn summary(&self) -> (Operation, usize) {
-        (self.operation, self.output.bytes.len().max(self.input.bytes.len()))
-    }
-
-    /// The element type, read from the operand that every rank must give.
-    fn elements(&self) -> Elements {
-        if self.operation == Operation::Scatter {
-            self.output.elements
-        } else {
-            self.input.elements
-        }
-    }
-
-    /// Checks the operands, and returns the one-hop plan. The caller still has to divide it into pieces.
-    pub(super) fn outline(&mut self, me: usize, ranks: usize) -> Result<Plan> {
-        use Operation::*;
-        let Self { operation, op, root, .. } = *self;
-        ensure!(root < ranks, "root {root} is out of range: the job has {ranks} ranks");
-        let all = Ranks { first: 0, count: ranks as u32 };
-        let only_root = Ranks { first: root as u32, count: 1 };
-        let others = Ranks { first: ((root + 1) % ranks) as u32, count: ranks as u32 - 1 };
-        let (senders, owners) = match operation {
-            Reduce | Gather => (all, only_root),
-            Scatter => (only_root, all),
-            Broadcast => (only_root, others),
-            _ => (all, all),
-        };
-        // How many parts the input and the output have. An operand that only the root needs has 0 elsewhere.
-        let on_root = |parts| if me == root { parts } else { 0 };
-        let (input_parts, output_parts) = match operation {
-            Reduce => (1, on_root(1)),
-            ReduceScatter => (ranks, 1),
-            AllGather => (1, ranks),
-            Gather => (1, on_root(ranks)),
-            Scatter => (on_root(ranks), 1),
-            AllToAll => (ranks, ranks),
-            _ => (1, 1),
-        };
-        let (dtype, count) = match operation {
-            ReduceScatter | Scatter => (self.output.dtype, self.output.count("output")?),
-            AllToAll => {
-                let count = self.input.count("input")?;
-                ensure!(count % ranks == 0, "{count} elements do not divide among {ranks} ranks");
-                (self.input.dtype, count / ranks)
-            }
-            _ => (self.input.dtype, self.input.count("input")?),
-        };
-        ensure!(count as u64 <= MAX_COUNT, "a part has {count} elements; the limit is 2^40");
-        let sides =
-            [("input", &mut self.input, input_parts), ("output", &mut self.output, output_parts)];
-        for (name, operand, parts) in sides {
-            match parts {
-                0 => (operand.bytes, operand.window) = (operand.bytes.slice(..0)?, None),
-                _ if operation == AllToAllUneven => {}
-                _ => operand.expect(name, dtype, count * parts)?,
-            }
-        }
-
-        let part_bytes = count * dtype.size();
-        let start = |operand: &Operand, parts, other_parts| {
-            operand.address() + if parts > other_parts { me * part_bytes } else { 0 }
-        };
-        let in_place = self.input.overlaps(&self.output);
-        ensure!(
-            !in_place
-                || start(&self.input, input_parts, output_parts)
-                    == start(&self.output, output_parts, input_parts),
-            "the output overlaps the input, and neither is exactly the other or this rank's part of it"
-        );
-        let (elements, reduces) =
-            (self.elements(), matches!(operation, AllReduce | Reduce | ReduceScatter));
-        let bitwise = matches!(op, ReduceOp::BitAnd | ReduceOp::BitOr | ReduceOp::BitXor);
-        ensure!(!bitwise || dtype.is_integer(), "{op:?} takes integers, and not {dtype:?}");
-        self.check_factor(reduces)?;
-        let arithmetic = match reduces {
-            true => Arithmetic::new(dtype, elements.reduction(op), self.input.factor.is_some()),
-            // A broadcast in two hops is a reduction of one rank's data, which as floats could change a NaN's bits.
-            false => Arithmetic::new(DType::U8, op, false),
-        };
-        let (call, count) = (operation.code(elements, op, root), count as u64);
-        let stride = |divided| if divided { part_bytes } else { 0 };
-        Ok(Plan {
-            senders,
-            owners,
-            receivers: Ranks::default(),
-            part_bytes,
-            input_stride: stride(matches!(operation, ReduceScatter | Scatter | AllToAll)),
-            output_stride: stride(matches!(operation, AllGather | Gather | AllToAll)),
-            piece_bytes: 0,
-            pieces: 0,
-            element_shift: dtype.size().ilog2(),
-            label: Label { sends: count, expects: count, call, note: 0 },
-            arithmetic,
-            reduces,
-            uneven: operation == AllToAllUneven,
-            zero_copy: false,
-            in_place: in_place && operation != Broadcast,
-            networked: false,
-        })
-    }
-
-    /// Returns a number that identifies the output's place in a window, for ranks to compare, and whether peers may
-    /// write straight into the output. The number is zero if the output counts as a buffer.
-    fn window_note(&self, plan: &Plan) -> (u64, bool) {
-        use Operation::*;
-        let for_all = matches!(self.operation, AllReduce | AllGather | AllToAll | Broadcast);
-        let Some(window) = self.output.window.as_ref().filter(|_| for_all) else {
-            return (0, false);
-        };
-        // In an all-to-all in place, a peer would overwrite what this rank has yet to send.
-        let writable = !(self.operation == AllToAll && plan.in_place);
-        // The window's number, the offset and the flag fit in a note without hashing, until a job has made millions
-        // of collective calls.
-        let note = match layer::common_place(window) {
-            Some((number @ ..0x20_0000, offset @ ..0x100_0000_0000)) => {
-                number << 41 | (offset as u64) << 1 | u64::from(writable)
-            }
-            identity => digest((identity, writable)) >> 2 | 1 << 62,
-        };
-        (note, writable)
-    }
-}
-
 impl Collectives {
     pub(super) fn run(&self, stream: &Stream, mut request: Request) -> Result<()> {
         self.in_order(stream, request.summary(), || {
-            let mut plan = request.outline(self.devcomm.comm().rank(), self.geometry.ranks)?;
+            let mut plan = request.outline(self.devcomm.comm().rank(), self.geometry())?;
             self.compare_unlisted_type(stream, &request, &plan)?;
             self.exchange_factors(stream, &request)?;
             (plan.label.note, plan.zero_copy) = request.window_note(&plan);
+            if let Some(input) =
+                request.input.window.as_ref().filter(|_| self.reads_inputs(&request, &plan))
+            {
+                plan.label.note = hashed((plan.label.note, identity(input, true)));
+            }
+            // A reduction stores byte by byte where its target is not aligned.
+            plan.zero_copy &=
+                !plan.reduces || request.output.address().is_multiple_of(VECTOR_BYTES);
             self.launch(stream, plan, &request)
         })
     }
 
-    /// Chooses the algorithm for a one-hop plan with equal parts, and launches its kernel.
-    pub(super) fn launch(&self, stream: &Stream, mut plan: Plan, request: &Request) -> Result<()> {
-        let (geometry, operation) = (&self.geometry, request.operation);
-        let algorithm = self.algorithm(plan.part_bytes);
-        if algorithm == Algorithm::LowLatency && !plan.arithmetic.is_rare() {
-            return self.launch_flagged(stream, plan, request);
-        }
-        // With one other rank, a root has nobody to share its work with.
-        let least_ranks = match operation {
-            Operation::AllReduce => 2,
-            Operation::Reduce | Operation::Broadcast => 3,
-            _ => usize::MAX,
-        };
-        if algorithm == Algorithm::TwoHops && geometry.ranks >= least_ranks {
-            plan.receivers = plan.owners;
-            // The root of a broadcast has no part, so that it sends each byte once.
-            if operation == Operation::Reduce {
-                plan.owners = plan.senders;
+    /// Chooses how to run a one-hop plan with equal parts, and does so.
+    pub(super) fn launch(&self, stream: &Stream, plan: Plan, request: &Request) -> Result<()> {
+        let Plan { label, in_place, .. } = plan;
+        let Choice { algorithm, plan, blocks, .. } = {
+            let (mut known, premultiplies) = (self.choices.lock(), plan.arithmetic.premultiplies());
+            if known.len() >= KNOWN_CHOICES {
+                known.clear();
             }
-            let part = plan.part_bytes.div_ceil(plan.owners.count as usize).next_multiple_of(LINE);
-            (plan.part_bytes, plan.input_stride, plan.output_stride) = (part, part, part);
-            plan.reduces = true;
-            // A reduction stores byte by byte where its target is not aligned.
-            plan.zero_copy &=
-                request.output.bytes.as_ptr().addr().is_multiple_of(kernels::VECTOR_BYTES);
-        } else {
-            plan.zero_copy &= !plan.reduces;
+            let key = (label.call, plan.part_bytes as u64, plan.zero_copy, premultiplies);
+            *known.entry(key).or_insert_with(|| self.model.choose(request.operation, &plan))
+        };
+        let mut plan = Plan { label, in_place, ..plan };
+        match algorithm {
+            Algorithm::LowLatency => return self.launch_low_latency(stream, plan, blocks, request),
+            Algorithm::CopyEngines => return self.run_on_copy_engines(stream, &plan, request),
+            _ => {}
         }
-        self.launch_staged(stream, plan, geometry.divide_staged(plan.part_bytes), request)
+        let has_own_parts = plan.reduces && plan.input_stride > 0 && plan.senders.count > 1;
+        plan.pullable = has_own_parts && !plan.networked && self.is_large(&plan);
+        if let Some(input) = request.input.window.as_ref().filter(|_| plan.pullable) {
+            plan.input_identity = identity(input, true);
+        }
+        self.launch_staged(stream, plan, (algorithm, blocks), request)
     }
 
     /// Runs `all_to_all_uneven`. The splits count the elements of the output and of the input for each rank.
@@ -214,7 +86,7 @@ impl Collectives {
         [output_splits, input_splits]: [&[usize]; 2],
     ) -> Result<()> {
         self.in_order(stream, request.summary(), || {
-            let (me, geometry) = (self.devcomm.comm().rank(), &self.geometry);
+            let (me, geometry) = (self.devcomm.comm().rank(), self.geometry());
             let (ranks, dtype) = (geometry.ranks, request.input.dtype);
             let mut offsets = Vec::with_capacity(2 * (ranks + 1));
             let sides = [
@@ -237,7 +109,7 @@ impl Collectives {
             }
             let (kept, room) = (input_splits[me], output_splits[me]);
             ensure!(kept == room, "this rank sends itself {kept} elements, and expects {room}");
-            let mut plan = request.outline(me, ranks)?;
+            let mut plan = request.outline(me, geometry)?;
             ensure!(
                 !plan.in_place || input_splits == output_splits,
                 "the output overlaps the input, and their splits differ"
@@ -248,8 +120,13 @@ impl Collectives {
 
             self.store_words(stream, request.operation, &self.workspace.splits, &offsets)?;
             // No rank knows the others' sizes, so the division cannot depend on them.
-            let division = Division { blocks: geometry.blocks, piece_bytes: geometry.piece_bytes };
-            self.launch_staged(stream, plan, division, &request)
+            let (blocks, piece_bytes) = (geometry.rows, geometry.piece_bytes);
+            let pieces =
+                plan.part_bytes.div_ceil(blocks * piece_bytes).try_into().unwrap_or(u32::MAX);
+            let bank = BankLayout { bytes: geometry.flat_bank_bytes(piece_bytes), ..plan.bank };
+            let label = Label { note: pieces.into(), ..plan.label };
+            let plan = Plan { piece_bytes, pieces, bank, label, ..plan };
+            self.launch_staged(stream, plan, (Algorithm::OneHop, blocks), &request)
         })
     }
 
@@ -275,70 +152,117 @@ impl Collectives {
     /// the hash of the type's name.
     fn compare_unlisted_type(&self, stream: &Stream, request: &Request, real: &Plan) -> Result<()> {
         let Elements::Unlisted(name) = request.elements() else { return Ok(()) };
-        let nothing = self.workspace.splits.slice(..0)?;
-        let mut empty = Request::new(Operation::Barrier, &nothing, &nothing);
-        let mut plan = empty.outline(self.devcomm.comm().rank(), self.geometry.ranks)?;
-        empty.operation = request.operation;
-        (plan.label.call, plan.label.note) = (real.label.call, name | TYPE_NOTE);
-        self.launch_staged(stream, plan, self.geometry.divide_staged(0), &empty)
+        let label = Label { call: real.label.call, note: name | TYPE_NOTE, ..Label::default() };
+        self.open(stream, &Plan { label, uneven: false, ..*real }, request)
     }
 
-    fn launch_flagged(&self, stream: &Stream, plan: Plan, request: &Request) -> Result<()> {
-        let Division { blocks, piece_bytes } = self.geometry.divide_flagged(plan.part_bytes);
-        let shared_bytes = if plan.reduces { self.geometry.ranks * piece_bytes } else { 0 };
-        let plan = Planned(Plan { piece_bytes, pieces: 1, ..plan });
-        let call =
-            kernels::flagged(&self.workspace, plan, &request.output.bytes, &request.input.bytes);
-        let grid = Grid::new(blocks, self.geometry.threads).shared_bytes(shared_bytes);
+    /// Launches a barrier in which the ranks compare what the plan's label has for all peers alike.
+    pub(super) fn open(&self, stream: &Stream, plan: &Plan, request: &Request) -> Result<()> {
+        let label = if plan.uneven {
+            Label { call: plan.label.call, ..Label::default() }
+        } else {
+            plan.label
+        };
+        let empty =
+            Plan { part_bytes: 0, piece_bytes: 0, reduces: false, uneven: false, label, ..*plan };
+        self.launch_low_latency(stream, empty, 1, request)
+    }
+
+    fn launch_low_latency(
+        &self,
+        stream: &Stream,
+        plan: Plan,
+        blocks: usize,
+        request: &Request,
+    ) -> Result<()> {
+        let (geometry, output, input) =
+            (self.geometry(), &request.output.bytes, &request.input.bytes);
+        let call = match &self.mail {
+            Some(mail) => kernels::short(&self.workspace, mail, Planned(plan), output, input),
+            None => kernels::flagged(&self.workspace, Planned(plan), output, input),
+        };
+        let needed = if plan.part_bytes > 0 || plan.networked {
+            usize::MAX
+        } else {
+            geometry.ranks.next_multiple_of(32)
+        };
+        let threads = geometry.threads.min(call.kernel().limits.max_threads).min(needed);
+        let rows = if plan.reduces && !plan.networked { geometry.ranks } else { 0 };
+        let grid = Grid::new(blocks, threads).shared_bytes(rows * plan.piece_bytes);
         self.devcomm.launch(stream, layer::for_call(request.operation.name(), grid), call)
+    }
+
+    /// Returns a workspace with `bytes` of staging. If that has yet to be allocated, it may call `compare` first.
+    pub(super) fn workspace_for(
+        &self,
+        stream: &Stream,
+        bytes: usize,
+        compare: impl FnOnce() -> Result<()>,
+    ) -> Result<&Workspace> {
+        match self.growth.as_ref().filter(|_| bytes > self.workspace.staging.len()) {
+            Some(growth) => growth.workspace(self, stream, compare),
+            None => Ok(&self.workspace),
+        }
+    }
+
+    fn is_large(&self, plan: &Plan) -> bool {
+        let piece_bytes = plan.piece_bytes.min(plan.part_bytes);
+        piece_bytes >= LARGE_PIECE_BYTES
+            && piece_bytes * plan.pieces as usize * self.geometry().ranks >= LARGE_BLOCK_BYTES
     }
 
     fn launch_staged(
         &self,
         stream: &Stream,
         mut plan: Plan,
-        Division { blocks, piece_bytes }: Division,
+        (algorithm, blocks): (Algorithm, usize),
         request: &Request,
     ) -> Result<()> {
-        let (bytes, most) = (plan.part_bytes, MAX_PIECES as usize * blocks * piece_bytes);
+        let (geometry, Request { operation, output, input, .. }) = (self.geometry(), request);
+        let (bytes, most) = (plan.part_bytes, MAX_PIECES as usize * blocks * plan.piece_bytes);
         ensure!(bytes <= most, "a part has {bytes} bytes; with this staging the limit is {most}");
-        let pieces = bytes.div_ceil(blocks * piece_bytes) as u32;
-        if plan.uneven {
-            plan.label.note = pieces.into();
+        if plan.networked {
+            self.open(stream, &plan, request)?;
+        } else if blocks == 1
+            && geometry.flat_bank_bytes(2 * plan.piece_bytes) <= self.workspace.staging.len()
+        {
+            // Staging that has yet to grow has one row, which may be a short one.
+            plan.bank.bytes = plan.bank.bytes.min(self.workspace.staging.len() / 2);
         }
-        let plan = Plan { piece_bytes, pieces, networked: self.geometry.networked, ..plan };
-        let is_large =
-            blocks > 1 || 2 * self.geometry.ranks * piece_bytes > self.workspace.bank_bytes;
-        let Some(growth) = self.growth.as_ref().filter(|_| is_large) else {
-            return self.launch_in(&self.workspace, stream, plan, blocks, request);
-        };
-        let compare = || {
-            let label = Label { note: if plan.uneven { 0 } else { plan.label.note }, ..plan.label };
-            self.launch_in(&self.workspace, stream, Plan { pieces: 0, label, ..plan }, 1, request)
-        };
-        self.launch_in(growth.workspace(self, stream, compare)?, stream, plan, blocks, request)
-    }
+        let compare = || if plan.networked { Ok(()) } else { self.open(stream, &plan, request) };
+        let workspace = self.workspace_for(stream, 2 * blocks * plan.bank.bytes, compare)?;
 
-    fn launch_in(
-        &self,
-        workspace: &Workspace,
-        stream: &Stream,
-        plan: Plan,
-        blocks: usize,
-        Request { operation, output, input, .. }: &Request,
-    ) -> Result<()> {
         let none = workspace.staging.slice(..0)?;
-        let kernel = if plan.arithmetic.is_rare() { kernels::staged_rare } else { kernels::staged };
-        let call = kernel(
-            workspace,
-            Planned(plan),
-            &output.bytes,
-            &input.bytes,
-            output.window.as_ref().unwrap_or(&none),
-            input.window.as_ref().unwrap_or(&none),
-        );
-        let threads = self.geometry.threads.min(call.kernel().limits.max_threads);
-        let grid = layer::for_call(operation.name(), Grid::new(blocks, threads));
-        self.devcomm.launch(stream, grid.shared_bytes(kernels::STAGED_SHARED_BYTES), call)
+        let [output_window, input_window] =
+            [output, input].map(|one| one.window.as_ref().unwrap_or(&none));
+        let (output, input) = (&output.bytes, &input.bytes);
+        let is_large = self.is_large(&plan);
+        let is_small = !is_large && !plan.networked && !plan.arithmetic.is_rare();
+        let call = |plan| match algorithm {
+            Algorithm::Hierarchical => {
+                kernels::hierarchical(workspace, Planned(plan), output, input, output_window)
+            }
+            _ if is_small => {
+                kernels::staged_small(workspace, Planned(plan), output, input, output_window)
+            }
+            _ => kernels::staged(
+                workspace,
+                Planned(plan),
+                output,
+                input,
+                output_window,
+                input_window,
+            ),
+        };
+        let shared_bytes =
+            |bulk_bytes| kernels::staged_shared_bytes(geometry.ranks, bulk_bytes as usize);
+        let has_engine = self.devcomm.comm().gpu().is_none_or(|gpu| gpu.capability >= (9, 0));
+        if has_engine && is_large {
+            let room = self.devcomm.max_shared_bytes(&call(plan))?;
+            plan.bulk_bytes =
+                BULK_BYTES.into_iter().find(|&each| shared_bytes(each) <= room).unwrap_or(0);
+        }
+        let grid = layer::for_call(operation.name(), Grid::new(blocks, geometry.threads));
+        self.devcomm.launch(stream, grid.shared_bytes(shared_bytes(plan.bulk_bytes)), call(plan))
     }
 }

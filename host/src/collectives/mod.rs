@@ -2,34 +2,47 @@
 
 mod builder;
 mod call;
-mod choice;
+mod copy_engines;
 mod factor;
+mod forecast;
+mod geometry;
 mod growth;
+mod hosts;
 mod inspect;
 mod launch;
+mod links;
+mod model;
 mod operand;
 mod pairs;
+mod request;
 
+use std::collections::HashMap;
 use std::fmt;
 use std::time::Duration;
 
 pub use builder::CollectivesBuilder;
-pub use choice::Algorithm;
+pub use call::Operation;
 pub use factor::Factor;
+pub use forecast::{Forecast, Question, forecast, forecast_on, planning_by};
 pub use growth::growing;
+pub use links::{DirectLink, LinkFile, Links, NetworkLink};
 pub use operand::{Element, Operand, standing_for};
 pub use pairs::{Transfer, any_tag};
+use parking_lot::Mutex;
 use warpwire_bootstrap::reword;
 use warpwire_kernels::collectives::BlockState;
 pub use warpwire_kernels::collectives::{DType, ReduceOp};
 use warpwire_runtime::layer;
+pub use warpwire_runtime::settings::Algorithm;
 use warpwire_runtime::stream::Sequence;
 
-use self::builder::{Channels, Geometry, Workspace};
-use self::call::Operation;
+use self::builder::{Channels, Mail, Workspace};
+use self::geometry::Geometry;
 use self::growth::Growth;
 use self::inspect::Seen;
-use self::launch::Request;
+use self::launch::ChoiceKey;
+use self::model::{Choice, Model};
+use self::request::Request;
 use crate::{Buffer, Communicator, DevComm, Result, Stream};
 
 /// Runs NCCL's collectives among all ranks of a communicator, and sends and receives between any two.
@@ -59,9 +72,11 @@ use crate::{Buffer, Communicator, DevComm, Result, Stream};
 /// Any of these poisons the `Collectives` and ends the peers' waits. Make a new one to go on.
 pub struct Collectives {
     devcomm: DevComm,
-    geometry: Geometry,
-    algorithm: Option<Algorithm>,
+    model: Model,
+    choices: Mutex<HashMap<ChoiceKey, Choice>>,
     workspace: Workspace,
+    /// With a network.
+    mail: Option<Mail>,
     growth: Option<Growth>,
     channels: Channels,
     sequence: Sequence,
@@ -233,9 +248,12 @@ impl Collectives {
         self.run(stream, Request::new(Operation::Barrier, &nothing, &nothing))
     }
 
-    /// Returns the algorithm that an [`all_reduce`](Self::all_reduce) of `bytes` on each rank uses.
+    /// Returns the algorithm that an [`all_reduce`](Self::all_reduce) of `bytes` of `f32`s, in a buffer on each rank, uses.
     pub fn algorithm(&self, bytes: usize) -> Algorithm {
-        self.geometry.choose(bytes, self.algorithm)
+        let count =
+            bytes.div_ceil(size_of::<f32>()).min(warpwire_kernels::collectives::MAX_COUNT as usize);
+        let (operation, dtype) = (Operation::AllReduce, DType::F32);
+        self.model.forecast(Question { operation, dtype, count, window: false }).algorithm
     }
 
     /// Sets how long each wait may take, in this rank's calls from now on. Calls that are already enqueued, or
@@ -269,6 +287,10 @@ impl Collectives {
     /// `reason`. It is like `ncclCommAbort`, but frees nothing and leaves the communicator usable.
     pub fn abort(&self, reason: &str) {
         self.devcomm.abort(reason);
+    }
+
+    fn geometry(&self) -> &Geometry {
+        &self.model.geometry
     }
 
     /// Launches a collective so that it runs after the previous one, on whatever stream that was.

@@ -111,11 +111,6 @@ impl Operand {
     pub(super) fn address(&self) -> usize {
         self.bytes.as_ptr().addr()
     }
-
-    pub(super) fn overlaps(&self, other: &Self) -> bool {
-        let end = |operand: &Self| operand.address() + operand.bytes.len();
-        self.address().max(other.address()) < end(self).min(end(other))
-    }
 }
 
 /// Marks `operand` as holding the type called `name`, which has no [`DType`]. The kernels move it as the operand's

@@ -144,7 +144,7 @@ impl Collectives {
                     Ok((transfer, pieces.next_power_of_two().min(share), passage))
                 })
                 .collect::<Result<_>>()?;
-            let grid = Grid::new(launch.iter().map(|one| one.1).sum(), self.geometry.threads);
+            let grid = Grid::new(launch.iter().map(|one| one.1).sum(), self.geometry().threads);
             let name = match &launch[..] {
                 [(only, ..)] if only.sends => "send",
                 [_] => "recv",
@@ -164,7 +164,7 @@ impl Collectives {
     /// direction, and then by the distance from sender to receiver, modulo the ranks. Both ends find the same
     /// round, so a batch that takes several launches cannot deadlock.
     fn rounds<'a>(&self, transfers: &'a [Transfer]) -> Result<Vec<((usize, usize), &'a Transfer)>> {
-        let (me, ranks) = (self.devcomm.comm().rank(), self.geometry.ranks);
+        let (me, ranks) = (self.devcomm.comm().rank(), self.geometry().ranks);
         let (mut repeats, mut rounds) = (HashMap::new(), Vec::new());
         for transfer @ &Transfer { ref data, peer, sends, .. } in transfers {
             ensure!(peer < ranks, "peer {peer} is out of range: the job has {ranks} ranks");

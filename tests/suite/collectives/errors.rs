@@ -89,8 +89,9 @@ fn ranks_that_disagree_are_told_on_what() {
         let (data, mut found) = (rank.window::<f32>("data", 1 << 18)?, 0);
         for (call, words) in cases {
             let collectives = Collectives::builder().staging_bytes(1 << 20).build(rank)?;
-            call(rank, &collectives, &data, rank.rank() == 2)?;
-            let error = rank.stream.synchronize().expect_err(words[0]);
+            // A call of several launches can itself meet the fault of its first.
+            let outcome = call(rank, &collectives, &data, rank.rank() == 2);
+            let error = outcome.and_then(|()| rank.stream.synchronize()).expect_err(words[0]);
             let kind = if error.kind() == ErrorKind::Mismatch {
                 error.kind()
             } else {

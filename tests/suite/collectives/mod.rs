@@ -1,17 +1,28 @@
 //! Collectives, and sends and receives.
 
 mod calls;
+mod cases;
 mod errors;
 mod growth;
+mod hosts;
 mod model;
 mod pairs;
 mod results;
 
-use warpwire::{Algorithm, Collectives, Result};
+use warpwire::__private::{Links, planning_by};
+use warpwire::{Algorithm, Collectives, CollectivesBuilder, Result, Route};
 
 use crate::common::Rank;
 
-const ALGORITHMS: [Algorithm; 3] = [Algorithm::LowLatency, Algorithm::OneHop, Algorithm::TwoHops];
+const ALGORITHMS: [Algorithm; 5] = {
+    use Algorithm::*;
+    [LowLatency, OneHop, TwoHops, Hierarchical, CopyEngines]
+};
+
+/// Makes the default choices those of a cluster with NVLink and TCP, whatever the machine and its saved figures.
+fn planned_for_gpus(builder: CollectivesBuilder) -> CollectivesBuilder {
+    planning_by(builder, Links::assumed(Some(1), Route::Tcp))
+}
 
 /// Pieces of a few hundred bytes, so that small tests go round the banks and slots many times.
 /// There are two blocks and FIFOs.

@@ -59,12 +59,12 @@ pub(super) fn elements(dtype: DType, count: usize, seed: usize) -> Vec<u8> {
     }
 }
 
-/// `inputs`, reduced in order. If there are `factors`, each input is first multiplied by its own.
+/// `inputs`, reduced host by host. If there are `factors`, each input is first multiplied by its own.
 pub(super) fn reduced(
     dtype: DType,
     op: ReduceOp,
     inputs: &[&[u8]],
-    factors: &[Vec<u8>],
+    (factors, hosts): (&[Vec<u8>], &[Vec<usize>]),
 ) -> Vec<u8> {
     if BITWISE_OPS.contains(&op) {
         let combine = |a, b| match op {
@@ -80,17 +80,19 @@ pub(super) fn reduced(
             let size = size_of::<$element>();
             let read = |bytes: &[u8]| $widen(<$element>::from_ne_bytes(bytes.try_into().unwrap()));
             let results = (0..inputs[0].len()).step_by(size).map(|at| {
-                let all = inputs.iter().enumerate().map(|(rank, input)| {
-                    let value = read(&input[at..at + size]);
+                let of = |&rank: &usize| {
+                    let value = read(&inputs[rank][at..at + size]);
                     factors.get(rank).map_or(value, |factor| $mul(value, read(factor)))
-                });
-                let total = all.reduce(|a, b| match op {
+                };
+                let fold = |a, b| match op {
                     ReduceOp::Min if b < a => b,
                     ReduceOp::Max if b > a => b,
                     ReduceOp::Min | ReduceOp::Max => a,
                     ReduceOp::Product => $mul(a, b),
                     _ => $add(a, b),
-                });
+                };
+                let partials = hosts.iter().flat_map(|host| host.iter().map(of).reduce(fold));
+                let total = partials.reduce(fold);
                 let ranks = if op == ReduceOp::Avg { inputs.len() } else { 1 };
                 $narrow($divide(total.unwrap(), ranks))
             });

@@ -1,168 +1,32 @@
 //! Every collective against a model, by every algorithm, and in every place that operands can be.
 
-use std::ops::Range;
+use warpwire::{Algorithm, Collectives, DType, Operand, ReduceOp, Result};
 
-use warpwire::{Collectives, DType, Factor, Operand, ReduceOp, Result, Window};
-
-use super::model::{BITWISE_OPS, DTYPES, OPS, elements, from_fp8, reduced};
-use super::{ALGORITHMS, cramped};
-use crate::common::{Rank, Setup, assert_same, layer_job, random_bytes};
+use super::cases::Kind::*;
+use super::cases::{Case, KINDS, arena};
+use super::model::{BITWISE_OPS, DTYPES, OPS, from_fp8, reduced};
+use super::{ALGORITHMS, cramped, planned_for_gpus};
+use crate::common::{Rank, Setup, assert_same, layer_job};
 use crate::routes::Route;
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Kind {
-    AllReduce,
-    Reduce,
-    ReduceScatter,
-    AllGather,
-    Gather,
-    Scatter,
-    Broadcast,
-    AllToAll,
-    Uneven,
-}
-
-use Kind::*;
-
-const KINDS: [Kind; 9] =
-    [AllReduce, Reduce, ReduceScatter, AllGather, Gather, Scatter, Broadcast, AllToAll, Uneven];
-
-#[derive(Clone, Copy, Debug)]
-struct Case {
-    kind: Kind,
-    dtype: DType,
-    op: ReduceOp,
-    /// The sum is premultiplied: by a value on even ranks, and by device memory on the others.
-    premultiplied: bool,
-    /// The elements in a part.
-    count: usize,
-    root: usize,
-    in_place: bool,
-    /// For the input and the output: whether it is a window, and how far past an aligned address.
-    windows: [bool; 2],
-    skews: [usize; 2],
-    seed: usize,
-}
-
-impl Case {
-    fn random(kind: Kind, most_bytes: usize, ranks: usize, seed: usize) -> Self {
-        let mut random = fastrand::Rng::with_seed(seed as u64);
-        let dtype = DTYPES[random.usize(..DTYPES.len())];
-        let bytes = [0, 1, 17, most_bytes / 8, most_bytes, most_bytes][random.usize(..6)];
-        Self {
-            kind,
-            dtype,
-            op: OPS[random.usize(..OPS.len())],
-            premultiplied: false,
-            count: random.usize(bytes.div_ceil(2)..=bytes).div_ceil(dtype.size()),
-            root: random.usize(..ranks),
-            in_place: kind == Broadcast || random.bool(),
-            windows: [random.bool(), random.bool()],
-            skews: [(); 2].map(|()| if random.bool() { 0 } else { random.usize(..16) }),
-            seed,
-        }
-    }
-
-    /// The elements that `from` has for `to`.
-    fn split(&self, from: usize, to: usize) -> usize {
-        let pair = if self.in_place { from + to } else { 2 * from + to };
-        if self.kind == Uneven { self.count * (pair % 4) / 3 } else { self.count }
-    }
-
-    /// The part of `from`'s input that concerns `to`.
-    fn part(&self, from: usize, to: usize) -> Range<usize> {
-        let divided = matches!(self.kind, ReduceScatter | Scatter | AllToAll | Uneven);
-        let start: usize = (0..if divided { to } else { 0 }).map(|to| self.split(from, to)).sum();
-        start * self.dtype.size()..(start + self.split(from, to)) * self.dtype.size()
-    }
-
-    fn input(&self, rank: usize, ranks: usize) -> Vec<u8> {
-        let count = self.part(rank, ranks - 1).end / self.dtype.size();
-        elements(self.dtype, count, self.seed << 8 | rank)
-    }
-
-    fn factor(&self, rank: usize) -> Option<Vec<u8>> {
-        self.premultiplied.then(|| elements(self.dtype, 1, !self.seed << 8 | rank))
-    }
-
-    fn output(&self, me: usize, ranks: usize) -> Vec<u8> {
-        let factors: Vec<_> = (0..ranks).filter_map(|rank| self.factor(rank)).collect();
-        let inputs: Vec<_> = (0..ranks).map(|rank| self.input(rank, ranks)).collect();
-        let parts: Vec<_> = (0..ranks).map(|rank| &inputs[rank][self.part(rank, me)]).collect();
-        match self.kind {
-            AllReduce | Reduce | ReduceScatter => reduced(self.dtype, self.op, &parts, &factors),
-            Scatter | Broadcast => parts[self.root].to_vec(),
-            AllGather | Gather | AllToAll | Uneven => parts.concat(),
-        }
-    }
-
-    /// Runs it in `arena`, all the rest of which must stay as it was.
-    fn check(&self, rank: &Rank, collectives: &Collectives, arena: &Window<u8>) -> Result<()> {
-        let Self { kind, op, root, .. } = *self;
-        let (me, ranks, stream) = (rank.rank(), rank.size(), &rank.stream);
-        let (input, output) = (self.input(me, ranks), self.output(me, ranks));
-        let own_part = me * self.count * self.dtype.size();
-        let output_at = 64 + self.skews[1];
-        let [input_at, output_at] = match kind {
-            _ if !self.in_place => [arena.len() / 2 + self.skews[0], output_at],
-            AllGather | Gather => [output_at + own_part, output_at],
-            ReduceScatter | Scatter => [output_at, output_at + own_part],
-            _ => [output_at; 2],
-        };
-        let mut image = random_bytes(self.seed, arena.len());
-        image[input_at..][..input.len()].copy_from_slice(&input);
-        stream.write(&arena.local(), &image)?;
-        if me == root || !matches!(kind, Reduce | Gather) {
-            image[output_at..][..output.len()].copy_from_slice(&output);
-        }
-
-        let operand = |at: usize, len: usize, window: bool| -> Result<Operand> {
-            let part = arena.slice(at..at + len)?;
-            let operand = if window { Operand::from(&part) } else { Operand::from(&part.local()) };
-            Ok(operand.with_dtype(self.dtype))
-        };
-        let mut from = operand(input_at, input.len(), self.windows[0])?;
-        if let Some(bytes) = self.factor(me) {
-            let value = bytes.iter().rfold(0, |value, &byte| value << 8 | u64::from(byte));
-            let factor = match me % 2 {
-                0 => Factor::from(value),
-                _ => Factor::from(&rank.buffer_from(&bytes)?),
-            };
-            from = from.times(factor.with_dtype(self.dtype));
-        }
-        let to = operand(output_at, output.len(), self.windows[1])?;
-        match kind {
-            AllReduce => collectives.all_reduce(stream, to, from, op),
-            Reduce => collectives.reduce(stream, to, from, op, root),
-            ReduceScatter => collectives.reduce_scatter(stream, to, from, op),
-            AllGather => collectives.all_gather(stream, to, from),
-            Gather => collectives.gather(stream, to, from, root),
-            Scatter => collectives.scatter(stream, to, from, root),
-            Broadcast => collectives.broadcast(stream, to, root),
-            AllToAll => collectives.all_to_all(stream, to, from),
-            Uneven => {
-                let receives: Vec<_> = (0..ranks).map(|peer| self.split(peer, me)).collect();
-                let sends: Vec<_> = (0..ranks).map(|peer| self.split(me, peer)).collect();
-                collectives.all_to_all_uneven(stream, to, from, &receives, &sends)
-            }
-        }?;
-        assert_same(&rank.read(&arena.local())?, &image, (me, self));
-        Ok(())
-    }
-}
-
-fn arena(rank: &Rank, most_bytes: usize) -> Result<Window<u8>> {
-    rank.window("arena", 2 * (rank.size() * (most_bytes + 16) + 128).next_multiple_of(16))
-}
 
 /// `rounds` random cases of each kind, by each algorithm.
 fn random_cases(rank: &Rank, rounds: usize, most_bytes: usize) -> Result<()> {
     let (arena, mut seed) = (arena(rank, most_bytes)?, 1000 * rank.size());
     for algorithm in ALGORITHMS {
         let collectives = cramped(rank, algorithm)?;
-        // Across a network nothing is flagged, and the cases would repeat those of one hop.
-        let rounds = if collectives.algorithm(0) == algorithm { rounds } else { 0 };
-        for kind in KINDS.repeat(rounds) {
+        let networked =
+            (0..rank.size()).any(|peer| rank.route(peer) != Some(warpwire::Route::Direct));
+        let kinds = match algorithm {
+            Algorithm::Hierarchical if networked => {
+                &[AllReduce, Reduce, ReduceScatter, AllGather, Broadcast][..]
+            }
+            Algorithm::CopyEngines if !networked => &[AllGather, AllToAll].repeat(2),
+            Algorithm::Hierarchical | Algorithm::CopyEngines => &[],
+            _ => &KINDS,
+        };
+        let most_bytes =
+            if networked && algorithm == Algorithm::LowLatency { 100 } else { most_bytes };
+        for kind in kinds.repeat(rounds) {
             seed += 1;
             Case::random(kind, most_bytes, rank.size(), seed).check(rank, &collectives, &arena)?;
         }
@@ -186,10 +50,19 @@ fn any_number_of_ranks_will_do() {
 #[test]
 fn the_default_sizes_and_choices_are_right_too() {
     Setup::any_route().only(&[Route::Direct, Route::Mixed]).run(3, |rank| {
-        let (collectives, arena) = (Collectives::new(rank)?, arena(rank, 4 * 175_001)?);
-        let chosen = [4 * 70, 4 * 175_001].map(|bytes| collectives.algorithm(bytes));
+        let collectives = planned_for_gpus(Collectives::builder()).build(rank)?;
+        let (chosen, arena) = (
+            [4 * 70, 64 << 20].map(|bytes| collectives.algorithm(bytes)),
+            arena(rank, 4 * 175_001)?,
+        );
         let direct = (0..3).all(|peer| rank.route(peer) == Some(warpwire::Route::Direct));
-        assert_eq!(chosen, [ALGORITHMS[usize::from(!direct)], ALGORITHMS[2]]);
+        assert_eq!(
+            chosen,
+            [
+                Algorithm::LowLatency,
+                if direct { Algorithm::TwoHops } else { Algorithm::Hierarchical }
+            ]
+        );
         let kinds = [AllReduce, Broadcast, AllToAll].into_iter().enumerate();
         for ((seed, kind), count) in kinds.flat_map(|kind| [70, 175_001].map(|n| (kind, n))) {
             let case = Case::random(kind, 0, 3, seed + count);
@@ -217,7 +90,33 @@ fn every_type_has_every_reduction() {
     });
 }
 
-/// The emulator reduces most of a long piece in runs of 8 KiB.
+/// Owners read the inputs where they lie only if all are the same part of a window.
+#[test]
+fn inputs_in_windows_are_reduced_rightly_whether_or_not_the_ranks_agree_on_them() {
+    Setup::mapped().run(3, |rank| {
+        // Only large calls pull. These have several pieces.
+        let builder = Collectives::builder().algorithm(Algorithm::TwoHops).sms(1);
+        let (collectives, arena) =
+            (builder.staging_bytes(3 << 20).build(rank)?, arena(rank, 360_100)?);
+        let odd = usize::from(rank.rank() == 1);
+        let inputs = [(true, 0), (true, 4), (odd == 0, 0), (true, 16 * odd)];
+        let all = inputs.into_iter().flat_map(|input| {
+            [AllReduce, Reduce, ReduceScatter].into_iter().map(move |kind| (input, kind))
+        });
+        for (seed, ((window, skew), kind)) in all.enumerate() {
+            let mut case = Case::random(kind, 0, 3, seed);
+            case.dtype = [DType::F32, DType::Bf16, DType::F16, DType::I32][seed % 4];
+            let count =
+                if kind == ReduceScatter { 360_000 } else { 1_080_000 } / case.dtype.size() + 1;
+            (case.op, case.count, case.windows[0], case.skews[0]) =
+                (OPS[seed % 2], count, window, skew);
+            case.check(rank, &collectives, &arena)?;
+        }
+        Ok(())
+    });
+}
+
+/// The emulator reduces most of a long piece in runs.
 #[test]
 fn long_pieces_are_reduced_rightly_to_their_ragged_ends() {
     Setup::any_route().only(&[Route::Direct, Route::Mixed]).run(3, |rank| {
@@ -241,7 +140,7 @@ fn long_pieces_are_reduced_rightly_to_their_ragged_ends() {
 fn each_rank_premultiplies_by_its_own_factor() {
     Setup::any_route().only(&[Route::Direct, Route::Mixed]).run(3, |rank| {
         let arena = arena(rank, 8 * 99)?;
-        for (turn, algorithm) in ALGORITHMS.into_iter().enumerate() {
+        for (turn, algorithm) in ALGORITHMS.into_iter().take(3).enumerate() {
             let collectives = cramped(rank, algorithm)?;
             for (seed, dtype) in DTYPES.into_iter().enumerate() {
                 let case = Case::random(KINDS[(seed + turn) % 3], 0, 3, seed + 100 * turn);
@@ -270,7 +169,7 @@ fn fp8_results_are_rounded_to_nearest_even_over_the_whole_range() {
             let [from, to] = [&input, &output].map(|one| Operand::from(one).with_dtype(dtype));
             for op in [ReduceOp::Sum, ReduceOp::Product] {
                 collectives.all_reduce(&rank.stream, &to, &from, op)?;
-                let wanted = reduced(dtype, op, &[&inputs[0], &inputs[1]], &[]);
+                let wanted = reduced(dtype, op, &[&inputs[0], &inputs[1]], (&[], &[vec![0, 1]]));
                 assert_same(&rank.read(&output)?, &wanted, (dtype, op));
             }
         }

@@ -24,12 +24,12 @@ fn writing(job: Builder, folder: &Path) -> Builder {
     job.set("WARPWIRE_METRICS", path("{rank}.prom")).set("WARPWIRE_TRACE", path("{rank}.json"))
 }
 
-fn metrics(folder: &Path, rank: usize) -> String {
+pub(crate) fn metrics(folder: &Path, rank: usize) -> String {
     fs::read_to_string(folder.join(format!("{rank}.prom"))).unwrap()
 }
 
 /// The sum of the samples of `name` that have all of `labels`, which are as in `peer=1 kind=put`.
-fn sum(metrics: &str, name: &str, labels: &str) -> f64 {
+pub(crate) fn sum(metrics: &str, name: &str, labels: &str) -> f64 {
     let wanted = |line: &&str| {
         let has = |label: &str| line.contains(&format!("{}\"", label.replace('=', "=\"")));
         line.starts_with(&format!("warpwire_{name}{{")) && labels.split_whitespace().all(has)

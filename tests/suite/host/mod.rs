@@ -11,7 +11,7 @@ mod forks;
 mod holds;
 mod idle;
 mod in_flight;
-mod inspector;
+pub(crate) mod inspector;
 mod launches;
 mod leaks;
 mod lifecycle;

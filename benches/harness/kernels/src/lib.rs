@@ -8,3 +8,4 @@ pub mod prefill;
 pub mod ring;
 pub mod script;
 pub mod soak;
+pub mod tune;

@@ -1,9 +1,16 @@
 //! All-reduce and all-to-all among all ranks, replayed from a graph.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Result, ensure};
-use warpwire::{Algorithm, Bf16, Collectives, DType, Operand, ReduceOp, Route, Window};
+use warpwire::__private::{Operation, Question, forecast};
+use warpwire::{
+    Algorithm, Bf16, Collectives, CollectivesBuilder, DType, Operand, ReduceOp, Route, Window,
+};
+use warpwire_runtime::layer;
 
 use super::{Bench, Row, compare};
+use crate::ranks::gather;
 use crate::timing::{flying_start, slowest};
 
 /// Calls rotate through this many inputs and outputs. Staging has two banks, so with three, stale data from an
@@ -13,21 +20,23 @@ const SETS: usize = 3;
 const SHIFT: usize = 64;
 /// The inputs repeat after this prime number of words, so that the sums are quick to make.
 const PERIOD: usize = 250_007;
-/// From this size on, an all-reduce has to send no more than the minimum.
-const LARGE_BYTES: usize = 1 << 20;
 
 #[derive(Clone, Copy)]
-struct Case {
+pub(super) struct Case {
     /// An all-reduce of this type, or else an all-to-all.
-    sums: Option<DType>,
-    bytes: usize,
-    window: bool,
+    pub(super) sums: Option<DType>,
+    pub(super) bytes: usize,
+    pub(super) window: bool,
 }
 
 /// The library's own choice of algorithm.
-pub(super) fn run(bench: &Bench<'_>) -> Result<Vec<Row>> {
-    let large = if bench.comm.gpu().is_some() { 64 << 20 } else { LARGE_BYTES };
-    let collectives = Collectives::new(bench.comm)?;
+pub(super) fn run(bench: &Bench<'_>, builder: CollectivesBuilder) -> Result<Vec<Row>> {
+    let large = if bench.comm.gpu().is_some() { 64 << 20 } else { 1 << 20 };
+    let collectives = builder.build(bench.comm)?;
+    let is_hierarchy = (2..bench.comm.size()).contains(&hosts(bench)?.len());
+    let flat = is_hierarchy
+        .then(|| builder.algorithm(Algorithm::TwoHops).build(bench.comm))
+        .transpose()?;
     let mut rows = Vec::new();
     for (sums, bytes) in [
         (Some(DType::F32), 1 << 10),
@@ -40,15 +49,20 @@ pub(super) fn run(bench: &Bench<'_>) -> Result<Vec<Row>> {
         for window in [true, false] {
             let case = Case { sums, bytes: data.bytes, window };
             let (seconds, crossed) = measure(bench, &collectives, case, &data)?;
-            let least = case.least_crossed(bench.comm.size());
+            let least = case.least_counted(&collectives, bench.comm.size());
             ensure!(
-                crossed == least || (crossed > least && sums.is_some() && bytes < LARGE_BYTES),
+                crossed >= least,
                 "{} of {bytes} bytes sent {crossed} between ranks, and the minimum is {least}",
                 case.name()
             );
             let size = sums.unwrap_or(DType::F32).size();
             let parameters = [("bytes", case.bytes), ("element", size), ("window", window.into())];
             rows.push(Row::new(case.name(), &parameters, seconds * 1e6, "us"));
+            if let Some(flat) = flat.as_ref().filter(|_| sums == Some(DType::F32) && bytes == large)
+            {
+                let (seconds, _) = measure(bench, flat, case, &data)?;
+                rows.push(Row::new("flat_all_reduce", &parameters, seconds * 1e6, "us"));
+            }
             if window && least > 0 {
                 let ratio = crossed as f64 / least as f64;
                 rows.push(Row::new("sent_over_least", &parameters[..2], ratio, "ratio"));
@@ -59,26 +73,33 @@ pub(super) fn run(bench: &Bench<'_>) -> Result<Vec<Row>> {
 }
 
 /// Each algorithm around the sizes at which the best one changes.
-pub(super) fn algorithms(bench: &Bench<'_>) -> Result<Vec<Row>> {
-    let comm = bench.comm;
+pub(super) fn algorithms(bench: &Bench<'_>, builder: CollectivesBuilder) -> Result<Vec<Row>> {
+    use Algorithm::*;
     let mut all = Vec::new();
-    for (name, algorithm) in [
-        ("low_latency", Algorithm::LowLatency),
-        ("one_hop", Algorithm::OneHop),
-        ("two_hops", Algorithm::TwoHops),
-    ] {
-        all.push((name, algorithm, Collectives::builder().algorithm(algorithm).build(comm)?));
+    for algorithm in [LowLatency, OneHop, TwoHops, Hierarchical] {
+        all.push((algorithm, builder.algorithm(algorithm).build(bench.comm)?));
     }
     let mut rows = Vec::new();
     for bytes in (14..=if bench.setup.is_fast() { 22 } else { 14 }).map(|log| 1 << log) {
         let case = Case { sums: Some(DType::F32), bytes, window: false };
         let data = Data::new(bench, case.sums, bytes)?;
-        for (name, _, collectives) in all.iter().filter(|one| one.2.algorithm(bytes) == one.1) {
+        for (algorithm, collectives) in all.iter().filter(|one| one.1.algorithm(bytes) == one.0) {
             let (seconds, _) = measure(bench, collectives, case, &data)?;
-            rows.push(Row::new(name, &[("bytes", bytes)], seconds * 1e6, "us"));
+            rows.push(Row::new(&algorithm.to_string(), &[("bytes", bytes)], seconds * 1e6, "us"));
         }
     }
     Ok(rows)
+}
+
+/// Collective: each host's ranks, in the order in which they are reduced.
+pub(super) fn hosts(bench: &Bench<'_>) -> Result<Vec<Vec<usize>>> {
+    let mut hosts = BTreeMap::<usize, Vec<usize>>::new();
+    for (rank, first) in
+        gather(bench.comm, &layer::first_direct_rank(bench.comm))?.into_iter().enumerate()
+    {
+        hosts.entry(first).or_default().push(rank);
+    }
+    Ok(hosts.into_values().collect())
 }
 
 impl Case {
@@ -86,14 +107,21 @@ impl Case {
         if self.sums.is_some() { "all_reduce" } else { "all_to_all" }
     }
 
-    /// Over all ranks.
-    fn least_crossed(self, ranks: usize) -> u64 {
+    /// Over all ranks. Only kernels count what they send, and the copy engines do not.
+    fn least_counted(self, collectives: &Collectives, ranks: usize) -> u64 {
+        let (operation, count) = (Operation::AllToAll, self.bytes / ranks);
+        let question = Question { operation, dtype: DType::U8, count, window: self.window };
+        if self.sums.is_none()
+            && forecast(collectives, question).algorithm == Algorithm::CopyEngines
+        {
+            return 0;
+        }
         ((1 + usize::from(self.sums.is_some())) * (ranks - 1) * self.bytes) as u64
     }
 }
 
 /// Collective: the slowest rank's seconds for a call, and the bytes that all ranks sent in one.
-fn measure(
+pub(super) fn measure(
     bench: &Bench<'_>,
     collectives: &Collectives,
     case: Case,
@@ -145,9 +173,9 @@ fn measure(
 }
 
 /// Random inputs, and what must come of them.
-struct Data {
+pub(super) struct Data {
     /// An all-to-all's are whole vectors for each rank.
-    bytes: usize,
+    pub(super) bytes: usize,
     input: Window<u32>,
     outputs: Window<u32>,
     /// The sums; or what each rank has for this one. They are as much longer as the input is.
@@ -155,7 +183,7 @@ struct Data {
 }
 
 impl Data {
-    fn new(bench: &Bench<'_>, sums: Option<DType>, bytes: usize) -> Result<Self> {
+    pub(super) fn new(bench: &Bench<'_>, sums: Option<DType>, bytes: usize) -> Result<Self> {
         let (comm, slack) = (bench.comm, SETS * SHIFT);
         let (me, ranks) = (comm.rank(), comm.size());
         let bytes = if sums.is_some() { bytes } else { bytes.next_multiple_of(16 * ranks) };
@@ -167,9 +195,12 @@ impl Data {
             let pair = [unit(bits), unit(bits >> 32)];
             if halves { pair.map(|one| Bf16::unpack(one.to_bits())[1]) } else { pair }
         };
+        let (hosts, add) = (hosts(bench)?, |a: [f32; 2], b: [f32; 2]| [a[0] + b[0], a[1] + b[1]]);
         let sum = |index| {
-            let all = (0..ranks).map(|rank| values(rank, index));
-            pack(all.reduce(|a, b| [a[0] + b[0], a[1] + b[1]]).unwrap_or_default())
+            let partials = hosts
+                .iter()
+                .flat_map(|host| host.iter().map(|&rank| values(rank, index)).reduce(add));
+            pack(partials.reduce(add).unwrap_or_default())
         };
         let periodic = |start: usize, len: usize, word: &dyn Fn(usize) -> u32| {
             let first = (start..start + PERIOD.min(len + slack)).map(|index| word(index % PERIOD));

@@ -13,14 +13,15 @@ mod posts;
 mod report;
 mod ring;
 mod soak;
+pub mod tune;
 
 use anyhow::{Result, bail};
 use clap::ValueEnum;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use warpwire::{Communicator, Pod, Route, Stream};
+use warpwire::{Collectives, CollectivesBuilder, Communicator, Pod, Route, Stream};
 
 use self::report::{Report, Row};
-use crate::ranks::{Flags, name_of};
+use crate::ranks::{Flags, from_one_to, name_of};
 use crate::setup::Setup;
 use crate::{console, timing};
 
@@ -33,6 +34,9 @@ pub struct Args {
     /// What to measure [default: all]
     #[arg(value_enum)]
     benchmarks: Vec<Benchmark>,
+    /// The most SMs that a collective uses [default: the library's]
+    #[arg(long, value_name = "N", value_parser = from_one_to(1024))]
+    sms: Option<usize>,
     #[command(flatten)]
     flags: Flags,
 }
@@ -59,7 +63,8 @@ enum Benchmark {
     Posts,
     /// The ring from a kernel to the proxy, with a transport that sends nothing
     Ring,
-    /// All-reduce and all-to-all among all ranks, on windows and on ordinary buffers
+    /// All-reduce and all-to-all among all ranks, on windows and on ordinary buffers; on hosts of
+    /// several ranks, beside the flat all-reduce
     Collectives,
     /// All-reduce by each algorithm, around the sizes at which the best one changes
     Algorithms,
@@ -79,6 +84,7 @@ pub fn main(args: &Args) -> Result<()> {
     let chosen: Vec<_> = Benchmark::value_variants().iter().filter(wanted).collect();
     let names: Vec<_> = chosen.iter().copied().map(name_of).collect();
 
+    let builder = args.sms.into_iter().fold(Collectives::builder(), CollectivesBuilder::sms);
     let ranks = args.flags.ranks(2)?;
     let report = ranks.run("bench", &[("the benchmarks", names.join(" "))], |comm, setup| {
         let iters = args.flags.iters.unwrap_or(if setup.is_fast() { 21 } else { 3 });
@@ -96,8 +102,8 @@ pub fn main(args: &Args) -> Result<()> {
                 Benchmark::Posts if args.benchmarks.is_empty() => continue,
                 Benchmark::Posts => bail!("`posts` needs a network route; add --hosts 2"),
                 Benchmark::Ring => ring::run(&bench)?,
-                Benchmark::Collectives => collectives::run(&bench)?,
-                Benchmark::Algorithms => collectives::algorithms(&bench)?,
+                Benchmark::Collectives => collectives::run(&bench, builder)?,
+                Benchmark::Algorithms => collectives::algorithms(&bench, builder)?,
                 Benchmark::Floors if over_network(comm)? => floors::network(&bench)?,
                 Benchmark::Floors => floors::direct(&bench)?,
             });

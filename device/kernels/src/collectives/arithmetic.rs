@@ -52,8 +52,9 @@ const fn is_integer(dtype: u32) -> bool {
     dtype >= DType::I64 as u32 && dtype <= DType::U8 as u32
 }
 
-/// The operation with which a collective combines the ranks' elements, like NCCL's `ncclRedOp_t`. They are
-/// combined in rank order, whatever the algorithm and route.
+/// The operation with which a collective combines the ranks' elements, like NCCL's `ncclRedOp_t`. Each
+/// host's are combined in rank order, and then the hosts' results in the order of their lowest ranks, whatever the
+/// algorithm, the size and the route.
 ///
 /// Integers wrap around. The 8-bit and 16-bit floats accumulate in `f32` and are rounded once, and a finite
 /// result that is too large for an 8-bit float becomes its largest value. A NaN makes the result a NaN, for the
@@ -90,6 +91,8 @@ pub struct Arithmetic {
     dtype: u32,
     /// A [`ReduceOp`], or [`PREMULTIPLIED_SUM`].
     op: i32,
+    /// Padding would be copied through local memory.
+    spare: u32,
 }
 
 /// Each rank's elements are first multiplied by that rank's factor. It lies beside the other sums.
@@ -121,11 +124,46 @@ impl Arithmetic {
             bits,
             dtype: dtype as u32,
             op: if premultiplies { PREMULTIPLIED_SUM } else { op as i32 },
+            spare: 0,
+        }
+    }
+
+    /// Returns the plain sum of `dtype`.
+    pub const fn sum(dtype: DType) -> Self {
+        Self::new(dtype, ReduceOp::Sum, false)
+    }
+
+    /// Returns the type, if this is a plain sum or an average of `f32`s or 16-bit floats.
+    #[inline(always)]
+    pub(super) fn summed(self) -> Option<DType> {
+        match self.op == ReduceOp::Sum as i32 || self.averages() {
+            true if self.is(DType::F32) => Some(DType::F32),
+            true if self.is(DType::Bf16) => Some(DType::Bf16),
+            true if self.is(DType::F16) => Some(DType::F16),
+            _ => None,
         }
     }
 
     #[inline(always)]
-    pub(super) fn premultiplies(self) -> bool {
+    pub(super) fn averages(self) -> bool {
+        self.op == ReduceOp::Avg as i32
+    }
+
+    #[inline(always)]
+    pub(super) fn averaging(self) -> Self {
+        Self { op: ReduceOp::Avg as i32, ..self }
+    }
+
+    /// Returns whether a running result has more precision than an element, so that narrowing it would round.
+    #[inline(always)]
+    pub fn widens(self) -> bool {
+        let picks = self.op == ReduceOp::Min as i32 || self.op == ReduceOp::Max as i32;
+        (self.is(DType::Bf16) | self.is(DType::F16) | self.is_fp8()) & !picks
+    }
+
+    /// Returns whether each rank's elements are first multiplied by its factor.
+    #[inline(always)]
+    pub fn premultiplies(self) -> bool {
         self.op == PREMULTIPLIED_SUM
     }
 
@@ -134,8 +172,8 @@ impl Arithmetic {
         self.dtype >= DType::E4m3 as u32
     }
 
-    /// Returns whether the type is an 8-bit float or the sum is premultiplied. Only
-    /// [`staged_rare`](super::staged_rare()) reduces those.
+    /// Returns whether the type is an 8-bit float or the sum is premultiplied.
+    /// [`flagged`](super::flagged()) does not reduce those.
     #[inline(always)]
     pub fn is_rare(self) -> bool {
         self.premultiplies() | self.is_fp8()
@@ -228,7 +266,7 @@ impl Arithmetic {
     /// The results, once all `ranks` are in the total.
     #[inline(always)]
     pub(super) fn finish(self, mut total: Totals, ranks: u32) -> Totals {
-        if self.op == ReduceOp::Avg as i32 {
+        if self.averages() {
             total = if self.is_integer() {
                 each_word(
                     total,

@@ -6,7 +6,8 @@ use bytemuck::{Pod, Zeroable};
 use warpwire_device::LowLatencySlot;
 use warpwire_device::prelude::*;
 
-use super::{Arithmetic, Label};
+use super::fold::Fold;
+use super::{Arithmetic, BankLayout, Hosts, Label, VECTOR_BYTES};
 
 /// `count` consecutive ranks from `first`, around the ring.
 #[repr(C)]
@@ -40,8 +41,15 @@ pub struct Plan {
     pub output_stride: usize,
     /// The bytes of each part that a block handles at a time. Whole vectors.
     pub piece_bytes: usize,
-    /// How many times each block does so.
+    /// Each block has two such banks of staging.
+    pub bank: BankLayout,
+    /// Which part of which window the input is, or zero. If the plan is `pullable` and all ranks have the same, the
+    /// owners read the inputs where they lie.
+    pub input_identity: u64,
+    /// How many pieces each block handles.
     pub pieces: u32,
+    /// The shared memory that each warp has for the SM's copy engine: none, or whole KiB.
+    pub bulk_bytes: u32,
     /// The base-2 logarithm of an element's size.
     pub element_shift: u32,
     /// What the peers are told.
@@ -56,8 +64,12 @@ pub struct Plan {
     pub zero_copy: bool,
     /// The output overlaps the input.
     pub in_place: bool,
-    /// Some rank reaches some other through the proxy.
+    /// Some rank reaches some other through a network, so [`short`](super::short()) has opened the call.
     pub networked: bool,
+    /// The ranks compare their `input_identity`. Only an owner then touches its part of each input.
+    pub pullable: bool,
+    /// The hosts' partials are wide.
+    pub wide: bool,
 }
 
 /// What a block keeps from call to call.
@@ -68,20 +80,24 @@ pub struct BlockState {
     pub bytes_sent: u64,
     /// The bank of staging that it writes to next.
     next_bank: u64,
+    /// How often it has run [`short`](super::short()).
+    short_calls: u64,
 }
+
+const STATE_WORDS: usize = size_of::<BlockState>() / 8;
 
 /// The memory of the collectives. Each block has its own row of `slots` and of `staging`.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct Workspace {
-    /// Low-latency exchanges. Place `r` is for the label of rank `r`, and data follows those.
+    /// Low-latency exchanges. Place `r` is for the label of rank `r`. Data follows those, or the inputs' identities.
     pub slots: View<LowLatencySlot>,
     /// The slots in a row.
     pub block_slots: usize,
     /// Two banks in each row.
     pub staging: View<u8>,
-    /// The bytes in a bank.
-    pub bank_bytes: usize,
+    /// Which ranks share a host.
+    pub hosts: Hosts,
     /// A [`BlockState`] for each block.
     pub states: Span<u64>,
     /// Where each rank's part of the input starts, and the last ends; then the same for the output. For a
@@ -91,14 +107,19 @@ pub struct Workspace {
 
 impl Ranks {
     #[inline(always)]
-    fn position(self, peer: Peer, world: Team) -> u32 {
-        let ahead = (peer.rank() as u32).wrapping_sub(self.first);
+    fn position(self, rank: u32, world: Team) -> u32 {
+        let ahead = rank.wrapping_sub(self.first);
         ahead.min(ahead.wrapping_add(world.size() as u32))
     }
 
     #[inline(always)]
     pub(super) fn contains(self, peer: Peer, world: Team) -> bool {
-        self.position(peer, world) < self.count
+        self.has(peer.rank() as u32, world)
+    }
+
+    #[inline(always)]
+    pub(super) fn has(self, rank: u32, world: Team) -> bool {
+        self.position(rank, world) < self.count
     }
 }
 
@@ -106,6 +127,38 @@ impl Plan {
     #[inline(always)]
     pub(super) fn has_two_hops(&self) -> bool {
         self.receivers.count > 0
+    }
+
+    /// Returns the size of a host's partial of `bytes` of elements.
+    #[inline(always)]
+    pub fn partial_bytes(&self, bytes: usize) -> usize {
+        if self.wide {
+            2 * VECTOR_BYTES * Fold::units_in(self.arithmetic, bytes) as usize
+        } else {
+            bytes
+        }
+    }
+
+    /// Returns for how many ranks of its target a cell of [`short`](super::short()) has entries, and from how many of
+    /// its source, if the largest host has `widest`.
+    #[inline(always)]
+    pub fn cell_entries(&self, widest: u32) -> (u32, u32) {
+        let is_one = self.reduces || self.senders.count == 1;
+        (if self.input_stride == 0 { 1 } else { widest }, if is_one { 1 } else { widest })
+    }
+
+    /// The reduction of one term of `bytes`, which its user adapts.
+    #[inline(always)]
+    pub(super) fn fold(&self, bytes: usize, factors: Span<u64>) -> Fold {
+        Fold {
+            arithmetic: self.arithmetic,
+            factors,
+            terms: 1,
+            units: Fold::units_in(self.arithmetic, bytes),
+            ranks: self.senders.count,
+            wide_terms: false,
+            wide_result: false,
+        }
     }
 
     /// Who sends in the last hop, and who receives.
@@ -121,14 +174,15 @@ impl Plan {
     /// The part of the input that is for `owner`, unless the parts are uneven.
     #[inline(always)]
     pub(super) fn input_part(&self, owner: Peer, world: Team) -> Range<usize> {
-        let start = self.owners.position(owner, world) as usize * self.input_stride;
+        let start = self.owners.position(owner.rank() as u32, world) as usize * self.input_stride;
         start..start + self.part_bytes
     }
 
     /// The part of the output that comes from `giver`, unless the parts are uneven.
     #[inline(always)]
     pub(super) fn output_part(&self, giver: Peer, world: Team) -> Range<usize> {
-        let start = self.last_hop().0.position(giver, world) as usize * self.output_stride;
+        let start =
+            self.last_hop().0.position(giver.rank() as u32, world) as usize * self.output_stride;
         start..start + self.part_bytes
     }
 
@@ -151,14 +205,20 @@ impl Workspace {
 /// The block's `BlockState::next_bank`.
 #[inline(always)]
 pub(super) fn next_bank(states: Span<u64>, block: Block) -> Span<u64> {
-    states.at(2 * block.index() + 1)
+    states.at(STATE_WORDS * block.index() + 1)
+}
+
+/// The block's `BlockState::short_calls`.
+#[inline(always)]
+pub(super) fn short_calls(states: Span<u64>, block: Block) -> Span<u64> {
+    states.at(STATE_WORDS * block.index() + 2)
 }
 
 /// Adds to the block's [`BlockState::bytes_sent`], from the calling thread.
 #[inline(always)]
 pub(super) fn count_sent(states: Span<u64>, block: Block, bytes: usize) {
     if bytes > 0 {
-        states.atomic(2 * block.index(), Scope::Gpu).add(bytes as u64, Ordering::Relaxed);
+        states.atomic(STATE_WORDS * block.index(), Scope::Gpu).add(bytes as u64, Ordering::Relaxed);
     }
 }
 

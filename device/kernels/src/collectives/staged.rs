@@ -1,4 +1,4 @@
-//! The bandwidth algorithm: a pipeline of pieces through staging, with a barrier after each step.
+//! The flat bandwidth algorithm: a pipeline of pieces through staging, with a barrier after each step.
 //!
 //! A step writes to one bank of the peers' staging and reads this rank's other. A peer writes to that
 //! one again only after the next barrier, even if that is in the next call, so no credits are needed.
@@ -6,16 +6,14 @@
 use warpwire_device::Gin;
 use warpwire_device::prelude::*;
 
+use super::job::Job;
 use super::plan::{count_sent, next_bank};
-use super::step::{Job, Steps, Turn, clip_view};
-use super::vectors::clip;
+use super::step::{Steps, Turn};
+use super::vectors::{clip, clip_view};
 use super::{Plan, Workspace};
 
-/// The shared memory of a block of [`staged`].
-pub const STAGED_SHARED_BYTES: usize = size_of::<Job>().next_multiple_of(super::VECTOR_BYTES);
-
-/// Carries out any plan but those of [`staged_rare`]. `output_window` is the output if the plan is zero-copy. `input_window` is
-/// the input or empty; from a window, a network can send without a copy.
+/// Carries out any flat plan. `output_window` is the output if the plan is zero-copy. `input_window` is the input or
+/// empty; from a window, a network can send and direct peers can pull without a copy.
 #[kernel(max_threads = 512, barriers_per_block = 1)]
 pub fn staged(
     block: Block,
@@ -30,10 +28,10 @@ pub fn staged(
     run::<false>(block, comm, workspace, plan, [output, input], [output_window, input_window])
 }
 
-/// Carries out a plan whose arithmetic is rare. In [`staged`], that code would slow every other reduction by a
-/// tenth. With half the threads, this kernel has the registers for it.
-#[kernel(max_threads = 256, barriers_per_block = 1)]
-pub fn staged_rare(
+/// Carries out a plan among direct peers that is not pullable, and whose arithmetic is not rare. It lacks the loops
+/// that make large pieces fast, whose setting up takes some microseconds in every step.
+#[kernel(max_threads = 512, barriers_per_block = 1)]
+pub fn staged_small(
     block: Block,
     comm: DevComm,
     workspace: Workspace,
@@ -41,55 +39,64 @@ pub fn staged_rare(
     output: Span<u8>,
     input: Span<u8>,
     output_window: View<u8>,
-    input_window: View<u8>,
 ) -> Result<()> {
-    run::<true>(block, comm, workspace, plan, [output, input], [output_window, input_window])
+    if comm.has_network() {
+        return Err(fault!("this kernel is for direct peers"));
+    }
+    run::<true>(block, comm, workspace, plan, [output, input], [output_window; 2])
 }
 
 #[inline(always)]
-fn run<const RARE: bool>(
+fn run<const SMALL: bool>(
     block: Block,
     comm: DevComm,
     workspace: Workspace,
     plan: Plan,
-    [output, input]: [Span<u8>; 2],
-    [output_window, input_window]: [View<u8>; 2],
+    operands: [Span<u8>; 2],
+    windows: [View<u8>; 2],
 ) -> Result<()> {
-    let (world, gin) = (comm.world(), comm.gin(0)?);
+    let (world, gin, network) = (comm.world(), comm.gin(0)?, comm.has_network());
     // In a kernel without the network routes, the compiler knows that this is false.
     let far = comm.direct().size() < world.size();
-    let Workspace { staging, bank_bytes, splits, states, .. } = workspace;
-    let splits = if plan.uneven { splits } else { splits.slice(..0) };
-    let banks = staging.row(block.index(), 2 * bank_bytes);
-    let mut bank = next_bank(states, block).load(0) as u32 % 2;
+    let mut bank = next_bank(workspace.states, block).load(0) as u32 % 2;
     let barrier = comm.barrier(block, world, block.index())?;
-    let slots = workspace.slots(block);
-    let exchange = gin.low_latency(block, world, slots)?;
-    let job =
-        Job { plan, output, input, output_window, input_window, slots, banks, splits, states };
-    let job = job.share(block);
-    let steps = Steps { job, block, world, far };
-    for rank in block.each(world.size()) {
-        let peer = world.peer(rank)?;
-        exchange.send(peer, world.me().rank(), steps.label(peer).encode(job.plan.uneven))?;
+    let job = Job::new(block, comm, workspace, plan, operands, windows).share(block);
+    let steps = Steps { job, block, world };
+    // Across a network, only what differs from peer to peer has yet to be compared.
+    let mut checked = network && !plan.uneven;
+    if !checked {
+        send_labels::<SMALL>(gin, steps)?;
     }
-
-    // No window is written to before its rank is known to be in this call, and to agree on it.
-    let idle = u32::from(plan.zero_copy && !plan.has_two_hops());
-    let hops = 1 + u32::from(plan.has_two_hops());
     // With uneven parts the threads learn different numbers, of which the largest counts.
-    let (mut pieces, mut step) = (plan.pieces, 0_u32);
+    let (mut pieces, mut pulls) = (plan.pieces, false);
+    // No operand of a peer is touched before that is known to be in this call, and to agree on it. Its staging can be.
+    if !network
+        && ((!SMALL && plan.input_identity != 0) || (plan.zero_copy && !plan.has_two_hops()))
+    {
+        let (_, same) = check_labels::<SMALL>(gin, steps)?;
+        (checked, pulls) = (true, !SMALL && block.all(same));
+    }
+    // To pull is to skip the first hop. It ends with a barrier, after which the inputs are free.
+    let (mut step, hops) = (u32::from(pulls), 1 + u32::from(plan.has_two_hops() || pulls));
     loop {
+        let steps = Steps { job: job.again(), ..steps };
         let behind = |lag| Some(step.wrapping_sub(lag)).filter(|piece| *piece < plan.pieces);
-        let reduced = behind(1).filter(|_| plan.reduces);
-        if let Some(piece) = reduced {
-            steps.reduce(Turn { piece, bank }, RARE.then_some(workspace.splits));
+        match behind(1).filter(|_| plan.reduces) {
+            Some(piece) if SMALL => steps.reduce_small(Turn { piece, bank }),
+            Some(piece) => steps.reduce(Turn { piece, bank }, pulls),
+            None => {}
+        }
+        let mut collects = !plan.zero_copy && (plan.has_two_hops() || !plan.reduces);
+        if pulls && !collects && step < plan.pieces {
+            step += 1;
+            continue;
         }
         // A loop, so that the copy is compiled once.
-        let mut collects = !plan.zero_copy && (plan.has_two_hops() || !plan.reduces);
         loop {
-            if let Some(piece) = behind(if collects { hops } else { idle }) {
-                steps.copy(collects, Turn { piece, bank: bank ^ u32::from(collects) });
+            if let Some(piece) =
+                behind(if collects { hops } else { 0 }).filter(|_| collects || !pulls)
+            {
+                steps.copy::<SMALL>(collects, Turn { piece, bank: bank ^ u32::from(collects) });
             }
             if !core::mem::take(&mut collects) {
                 break;
@@ -97,36 +104,26 @@ fn run<const RARE: bool>(
         }
         let mut hop = if far { hops } else { 0 };
         while hop > 0 {
-            if let Some(piece) = if hop == 2 { reduced } else { behind(idle) } {
+            if let Some(piece) = behind(hop - 1) {
                 put_to_far_peers(gin, steps, hop == 2, Turn { piece, bank })?;
             }
             hop -= 1;
         }
-        let done = step > 0 && block.all(step >= idle + pieces + hops - 1);
+        let done = step > 0 && block.all(step >= pieces + hops - 1);
 
         let mut arrival = (!done).then(|| barrier.arrive());
         // In place and with one hop, the next step overwrites what this one has put.
         if far && (done || (plan.in_place && hops == 1)) {
             gin.flush(block)?;
         }
-        // A direct peer that disagrees may be in the other kernel, and never reach the barrier. Across
-        // a network there is only this kernel, and the whole block has to wait to take deliveries.
-        let mut checked = step > 0;
+        // A direct peer that disagrees may be in another kernel, and never reach the barrier. Across
+        // a network all are in this one, and the whole block has to wait to take deliveries.
         while arrival.is_some() || !checked {
-            if let Some(arrival) = arrival.take_if(|_| checked || plan.networked) {
+            if let Some(arrival) = arrival.take_if(|_| checked || network) {
                 arrival.wait()?;
                 continue;
             }
-            // Opened again, it takes no registers during the steps.
-            let mut exchange = gin.low_latency(block, world, job.slots)?;
-            for rank in block.each(world.size()) {
-                let peer = world.peer(rank)?;
-                let theirs = exchange.receive_from(peer, rank)?;
-                // From the parameter, `uneven` would hold a register through every step.
-                pieces = pieces.max(steps.label(peer).check(peer, theirs, job.plan.uneven)?);
-            }
-            exchange.end_epoch()?;
-            checked = true;
+            (pieces, checked) = (pieces.max(check_labels::<SMALL>(gin, steps)?.0), true);
         }
         if done {
             break;
@@ -139,10 +136,47 @@ fn run<const RARE: bool>(
     Ok(())
 }
 
+#[inline(always)]
+fn send_labels<const SMALL: bool>(gin: Gin, steps: Steps<'_>) -> Result<()> {
+    let Steps { job: Job { plan, slots, .. }, block, world } = steps;
+    let (exchange, me) = (gin.low_latency(block, world, *slots)?, world.me().rank());
+    for index in block.each(world.size() << u32::from(!SMALL && plan.pullable)) {
+        let is_label = index < world.size();
+        let peer = world.peer(if is_label { index } else { index - world.size() })?;
+        let (place, value) = match is_label {
+            true => (me, steps.label(peer).encode(plan.uneven)),
+            false => (world.size() + me, bytemuck::cast([plan.input_identity, 0])),
+        };
+        exchange.send(peer, place, value)?;
+    }
+    Ok(())
+}
+
+/// Returns, for the peers that fall to the calling thread, the most pieces of an uneven part, and whether their inputs
+/// are the same part of a window as this rank's.
+#[inline(always)]
+fn check_labels<const SMALL: bool>(gin: Gin, steps: Steps<'_>) -> Result<(u32, bool)> {
+    let Steps { job: Job { plan, slots, .. }, block, world } = steps;
+    // Opened again, it takes no registers during the steps.
+    let (mut exchange, mut pieces, mut same) =
+        (gin.low_latency(block, world, *slots)?, 0, plan.input_identity != 0);
+    for rank in block.each(world.size()) {
+        let peer = world.peer(rank)?;
+        let theirs = exchange.receive_from(peer, rank)?;
+        pieces = pieces.max(steps.label(peer).check(peer, theirs, plan.uneven)?);
+        if !SMALL && plan.input_identity != 0 {
+            let [theirs, _]: [u64; 2] =
+                bytemuck::cast(exchange.receive_from(peer, world.size() + rank)?);
+            same &= theirs == plan.input_identity;
+        }
+    }
+    exchange.end_epoch().map(|()| (pieces, same))
+}
+
 /// Makes one of the hops to the peers whose memory this rank cannot address.
 #[inline(always)]
 fn put_to_far_peers(gin: Gin, steps: Steps<'_>, second: bool, turn: Turn) -> Result<()> {
-    let Steps { job, block, world, .. } = steps;
+    let Steps { job, block, world } = steps;
     let (plan, me) = (&job.plan, world.me());
     let (senders, targets) =
         if second { (plan.owners, plan.receivers) } else { (plan.senders, plan.owners) };

@@ -1,34 +1,17 @@
-//! What a block does between two barriers, among direct peers.
-//!
-//! The steps read the call from shared memory. From the parameters, the compiler would work out all
-//! their addresses ahead of the kernel's loop, and run out of registers.
+//! What a block of a flat call does between two barriers, among direct peers.
 
 use core::ops::Range;
 
 use warpwire_device::prelude::*;
-use warpwire_device::{LowLatencySlot, ON_GPU};
 
+use super::job::Job;
 use super::plan::count_sent;
-use super::vectors::{self, clip};
+use super::sum::{self, Sum, Targets, Terms};
+use super::vectors::{self, clip, clip_view};
 use super::{Label, Plan, VECTOR_BYTES};
 
 /// Warps copy multiples of this, so that their shares stay aligned.
 const GRAIN: usize = 512;
-
-/// One block's view of a call.
-pub(super) struct Job {
-    pub(super) plan: Plan,
-    pub(super) output: Span<u8>,
-    pub(super) input: Span<u8>,
-    pub(super) output_window: View<u8>,
-    pub(super) input_window: View<u8>,
-    pub(super) slots: View<LowLatencySlot>,
-    /// The block's two banks. Each has a slot for each sender of each hop.
-    pub(super) banks: View<u8>,
-    /// Empty, unless the parts are uneven.
-    pub(super) splits: Span<u64>,
-    pub(super) states: Span<u64>,
-}
 
 /// A job, and what of its devcomm the compiler should know.
 #[derive(Clone, Copy)]
@@ -36,8 +19,6 @@ pub(super) struct Steps<'a> {
     pub(super) job: &'a Job,
     pub(super) block: Block,
     pub(super) world: Team,
-    /// Some peers' memory cannot be addressed.
-    pub(super) far: bool,
 }
 
 /// A piece, and the bank that it is written to or read from.
@@ -47,27 +28,11 @@ pub(super) struct Turn {
     pub(super) bank: u32,
 }
 
-impl Job {
-    /// Moves it to the block's shared memory.
-    #[inline(always)]
-    pub(super) fn share<'a>(self, block: Block) -> &'a Self {
-        let room = block.shared_memory().take::<Vec16>(size_of::<Self>().div_ceil(VECTOR_BYTES));
-        let shared = room.as_ptr().cast::<Self>();
-        if block.is_leader() {
-            // SAFETY: the room is aligned and large enough.
-            unsafe { shared.write(self) };
-        }
-        block.sync();
-        // SAFETY: the kernel has no other use for shared memory, so this stays as the leader wrote it.
-        unsafe { &*shared }
-    }
-}
-
 impl Steps<'_> {
     /// If `collects`, moves what the last hop has delivered from staging to the output. Otherwise makes
     /// the first hop. The peers are dealt out to the warps.
     #[inline(always)]
-    pub(super) fn copy(&self, collects: bool, turn: Turn) {
+    pub(super) fn copy<const SMALL: bool>(&self, collects: bool, turn: Turn) {
         let (plan, world, warp) = (&self.job.plan, self.world, self.block.warp());
         let (me, (givers, takers)) = (world.me(), plan.last_hop());
         let (movers, others) =
@@ -98,7 +63,10 @@ impl Steps<'_> {
             let start = (task as u32 % shares) as usize * share_bytes;
             let end = (start + share_bytes).min(to.len().min(from.len()));
             if start < end && to.as_ptr() != from.as_ptr() {
-                to.slice(start..end).copy_from(warp, from.slice(start..end));
+                match (to.slice(start..end), from.slice(start..end)) {
+                    (to, from) if SMALL => to.copy_from(warp, from),
+                    (to, from) => self.job.copy(self.block, to, from),
+                }
                 if !collects && peer != me && warp.is_leader() {
                     count_sent(self.job.states, self.block, end - start);
                 }
@@ -106,15 +74,67 @@ impl Steps<'_> {
         }
     }
 
-    /// Reduces a piece of this rank's part from the other bank, and makes the second hop if there is
-    /// one. For far peers it leaves the result in this rank's own slot. `rare` has the factors, in the kernel
-    /// for rare arithmetic.
+    /// Reduces a piece of this rank's part, from the other bank or if it `pulls` from the peers' inputs, and makes the
+    /// second hop if there is one. For far peers it leaves the result in this rank's own slot.
     #[inline(always)]
-    pub(super) fn reduce(&self, turn: Turn, rare: Option<Span<u64>>) {
+    pub(super) fn reduce(&self, turn: Turn, pulls: bool) {
+        let (job, plan, world, me) = (self.job, &self.job.plan, self.world, self.world.me());
+        if !plan.owners.contains(me, world) {
+            return;
+        }
+        Sum::run(
+            self.block,
+            job,
+            #[inline(always)]
+            || {
+                let (in_input, in_output) =
+                    (self.input_piece(me, turn), self.output_piece(me, turn));
+                let (own, warp) = (clip(job.input, in_input.clone()), self.block.warp());
+                let far = job.direct.size() < world.size();
+                let mut fold = plan.fold(own.len(), job.splits);
+                fold.terms = plan.senders.count;
+                let rows = (turn.bank ^ 1) as usize * plan.bank.bytes;
+                let terms = Terms {
+                    tags: clip(
+                        job.hosts.order,
+                        0..if far && fold.terms > 1 { world.size() } else { 0 },
+                    ),
+                    first: plan.senders.first,
+                    rows: clip(job.banks.local(), rows..job.banks.len()),
+                    stride: plan.piece_bytes as u32,
+                    by_rank: true,
+                    pulled: clip_view(job.input_window, if pulls { in_input } else { 0..0 }),
+                    own,
+                    own_rank: me.rank() as u32,
+                };
+                let only_if = |wanted: bool, range: Range<usize>| if wanted { range } else { 0..0 };
+                let (keeps, hops_on) = (plan.last_hop().1.contains(me, world), plan.has_two_hops());
+                let targets = Targets {
+                    kept: clip(job.output, only_if(keeps, in_output.clone())),
+                    staged: clip(
+                        job.banks.local(),
+                        only_if(far && hops_on, self.slot(turn, true, me)),
+                    ),
+                    landing: clip_view(
+                        self.landing(true, turn, in_output),
+                        only_if(hops_on, 0..usize::MAX),
+                    ),
+                    receivers: plan.receivers,
+                };
+                let share = sum::share_of(own.len(), warp.index() as u32, warp.count() as u32);
+                // A broadcast's root is its only sender.
+                let copies = fold.terms < world.size() as u32;
+                Sum { fold, terms, targets, share, copies }
+            },
+        );
+    }
+
+    /// Does the same for a small piece among direct peers, a vector to a thread, with nothing to set up.
+    #[inline(always)]
+    pub(super) fn reduce_small(&self, turn: Turn) {
         let (plan, world, me) = (&self.job.plan, self.world, self.world.me());
         let own = clip(self.job.input, self.input_piece(me, turn));
-        let bank = self.slot(Turn { bank: turn.bank ^ 1, ..turn }, false, me).start
-            - me.rank() * plan.piece_bytes;
+        let bank = (turn.bank ^ 1) as usize * plan.bank.bytes;
         let rows = clip(self.job.banks.local(), bank..self.job.banks.len()).cast::<Vec16>();
         let Some(rows) = rows.filter(|_| plan.owners.contains(me, world)) else { return };
         let in_output = self.output_piece(me, turn);
@@ -123,40 +143,19 @@ impl Steps<'_> {
         let landing = self.landing(true, turn, in_output);
         let targets = if plan.has_two_hops() { world.size() } else { 1 };
 
-        // Narrow numbers save registers, and a piece is under 4 GiB.
+        // Narrow numbers save registers.
         let (mut next, count) =
             (self.block.thread_rank() as u32, own.len().div_ceil(VECTOR_BYTES) as u32);
-        // The emulator leaves only the first two rounds to the GPU's loop.
-        let count = if !ON_GPU && rare.is_none() {
-            let first = count.min(2 * self.block.size() as u32);
-            let for_far = clip(self.job.banks.local(), self.slot(turn, true, me));
-            let for_far = (self.far && plan.has_two_hops()).then_some(for_far);
-            let near = world.peers().take(targets).filter_map(|peer| match landing.on(peer) {
-                _ if peer == me => Some(kept),
-                to => to.filter(|_| plan.receivers.contains(peer, world)),
-            });
-            let (own, targets) = ((me.rank() as u32, own), near.chain(for_far));
-            super::runs::reduce(self.block, plan, (rows, first as usize), own, targets);
-            first
-        } else {
-            count
-        };
         while next < count {
             let vector = next as usize;
             next += self.block.size() as u32;
-            let own_vector = (me.rank() as u32, vectors::load(own, vector));
             let at = (vector as u32, (plan.piece_bytes / VECTOR_BYTES) as u32);
-            let result = match rare {
-                Some(factors) => vectors::reduce_rare(plan, rows, at, own_vector, factors),
-                None => vectors::reduce(plan, rows, at, Some(own_vector)),
-            };
-            if self.far && plan.has_two_hops() {
-                vectors::store(
-                    clip(self.job.banks.local(), self.slot(turn, true, me)),
-                    vector,
-                    result,
-                );
-            }
+            let result = vectors::reduce(
+                plan,
+                rows,
+                at,
+                Some((me.rank() as u32, vectors::load(own, vector))),
+            );
             let mut sent = 0;
             for peer in world.peers().take(targets) {
                 let to = match landing.on(peer) {
@@ -188,8 +187,7 @@ impl Steps<'_> {
     #[inline(always)]
     pub(super) fn slot(&self, turn: Turn, second: bool, sender: Peer) -> Range<usize> {
         let row = usize::from(second) * self.world.size() + sender.rank();
-        let start =
-            turn.bank as usize * (self.job.banks.len() / 2) + row * self.job.plan.piece_bytes;
+        let start = turn.bank as usize * self.job.plan.bank.bytes + row * self.job.plan.piece_bytes;
         start..start + self.job.plan.piece_bytes
     }
 
@@ -215,20 +213,15 @@ impl Steps<'_> {
         Label { sends: count(0), expects: count(1), ..label }
     }
 
-    /// The part of `peer` in a row of the splits, or `even` if there are none.
+    /// The part of `peer` in a row of the splits, or `even` if the parts are.
     #[inline(always)]
     fn split(&self, row: usize, peer: Peer, even: Range<usize>) -> Range<usize> {
         let at = row * (self.world.size() + 1) + peer.rank();
         match clip(self.job.splits, at..at + 2) {
-            ends if ends.len() == 2 => ends.load(0) as usize..ends.load(1) as usize,
+            ends if self.job.plan.uneven && ends.len() == 2 => {
+                ends.load(0) as usize..ends.load(1) as usize
+            }
             _ => even,
         }
     }
-}
-
-/// Like [`clip`].
-#[inline(always)]
-pub(super) fn clip_view(view: View<u8>, range: Range<usize>) -> View<u8> {
-    let end = range.end.min(view.len());
-    view.slice(range.start.min(end)..end)
 }

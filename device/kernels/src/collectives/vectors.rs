@@ -5,16 +5,32 @@ use core::ops::Range;
 use bytemuck::Pod;
 use warpwire_device::prelude::*;
 
-use super::{Plan, Ranks, VECTOR_BYTES};
+use super::{Plan, VECTOR_BYTES};
 
 /// Ranks whose vectors a thread loads before it uses any.
-const IN_FLIGHT: usize = 4;
+pub(super) const IN_FLIGHT: usize = 4;
+
+/// A loop that is unrolled however long it is, so that its arrays stay in registers.
+macro_rules! unrolled {
+    (|$index:ident in $($value:literal)*| $body:block) => {{$(
+        let $index: usize = $value;
+        $body
+    )*}};
+}
+pub(crate) use unrolled;
 
 /// As much of `range` as there is. It cannot fail, so it costs no code for a fault.
 #[inline(always)]
 pub(crate) fn clip<T: Pod>(span: Span<T>, range: Range<usize>) -> Span<T> {
     let end = range.end.min(span.len());
     span.slice(range.start.min(end)..end)
+}
+
+/// Like [`clip`].
+#[inline(always)]
+pub(super) fn clip_view(view: View<u8>, range: Range<usize>) -> View<u8> {
+    let end = range.end.min(view.len());
+    view.slice(range.start.min(end)..end)
 }
 
 /// Vector `index` of `bytes`, with zeros past their end.
@@ -63,7 +79,7 @@ fn store_ragged(bytes: Span<u8>, mut all: u128) {
     }
 }
 
-/// Reduces the senders' vectors in rank order. Rank `r`'s is `rows[at + r * stride]`, unless `own` has it.
+/// Reduces the vectors of senders on one host, by arithmetic that is not rare. Rank `r`'s is `rows[at + r * stride]`, unless `own` has it.
 #[inline(always)]
 #[expect(clippy::needless_range_loop, reason = "an iterator would put the queue in local memory")]
 pub(super) fn reduce(
@@ -95,40 +111,4 @@ pub(super) fn reduce(
         rank += 1;
     }
     arithmetic.narrow(arithmetic.finish(total, plan.senders.count))
-}
-
-/// Does the same for 8-bit floats, in two halves, and for premultiplied sums. Rank `r`'s factor is
-/// `factors[r]`.
-#[inline(always)]
-pub(super) fn reduce_rare(
-    plan: &Plan,
-    rows: Span<Vec16>,
-    (at, stride): (u32, u32),
-    (me, mut own): (u32, Vec16),
-    factors: Span<u64>,
-) -> Vec16 {
-    let (arithmetic, Ranks { first, count }, mut upper) = (plan.arithmetic, plan.senders, false);
-    loop {
-        let (mut rank, mut total) = (first, [0; 8]);
-        while rank < first + count {
-            let index = (at + rank * stride) as usize;
-            let vector = if (rank != me) & (index < rows.len()) { rows.load(index) } else { own };
-            let mut next = arithmetic.widen_any(vector, upper);
-            if arithmetic.premultiplies() && (rank as usize) < factors.len() {
-                next = arithmetic.scale(next, factors.load(rank as usize));
-            }
-            total = if rank == first { next } else { arithmetic.fold(total, next) };
-            rank += 1;
-        }
-        let total = arithmetic.finish(total, count);
-        if !arithmetic.is_fp8() {
-            return arithmetic.narrow(total);
-        }
-        let [low, high] = arithmetic.narrow_fp8(total);
-        if upper {
-            return Vec16([own.0[0], own.0[1], low, high]);
-        }
-        // The lower half of the result takes the registers that the lower half of `own` no longer needs.
-        (own.0[0], own.0[1], upper) = (low, high, true);
-    }
 }

@@ -11,9 +11,10 @@ use warpwire_capi_common::logging;
 use crate::types::VERSION;
 
 /// Each variable that has an effect, and its value when it is not set.
-pub(crate) const VARIABLES: [(&str, &str); 16] = [
+pub(crate) const VARIABLES: [(&str, &str); 17] = [
     ("NCCL_COMM_BLOCKING", "1"),
     ("NCCL_COMM_ID", ""),
+    ("NCCL_CTA_POLICY", "0"),
     ("NCCL_DEBUG", "WARN"),
     ("NCCL_DEBUG_FILE", ""),
     ("NCCL_IB_DISABLE", "0"),
@@ -34,6 +35,23 @@ pub(crate) fn text(name: &str) -> Option<String> {
     debug_assert!(VARIABLES.iter().any(|(known, _)| *known == name), "{name} is not listed");
     let value = std::env::var_os(name)?.to_string_lossy().trim().to_owned();
     (!value.is_empty()).then_some(value)
+}
+
+/// Whether the CTA policy has `NCCL_CTA_POLICY_ZERO`. The variable, a number or names between bars, overrides the
+/// `configured` one.
+pub(crate) fn wants_no_ctas(configured: Option<std::ffi::c_int>) -> Result<bool> {
+    const ZERO: i64 = 2;
+    let Some(text) = text("NCCL_CTA_POLICY") else {
+        return Ok(configured.is_some_and(|policy| policy > 0 && i64::from(policy) & ZERO != 0));
+    };
+    text.split('|').try_fold(false, |wanted, part| {
+        Ok(wanted
+            | match part.trim().to_ascii_uppercase().as_str() {
+                "ZERO" => true,
+                "DEFAULT" | "EFFICIENCY" => false,
+                _ => integer("NCCL_CTA_POLICY", part.trim())? & ZERO != 0,
+            })
+    })
 }
 
 /// Parses an integer, which as in NCCL can be hexadecimal.

@@ -18,6 +18,8 @@ const A_YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
 pub(crate) struct Options {
     pub(crate) blocking: bool,
     pub(crate) sms: Option<usize>,
+    /// The copy engines are to move what they can.
+    pub(crate) no_ctas: bool,
     net: Option<Route>,
     traffic_class: Option<usize>,
     /// The contexts of the one-sided calls, and the signals of each.
@@ -64,6 +66,7 @@ impl Options {
         Ok(Self {
             blocking: blocking != Some(0),
             sms,
+            no_ctas: environment::wants_no_ctas(since(22700, config.cta_policy))?,
             net: net.transpose()?,
             traffic_class: count(
                 "trafficClass",

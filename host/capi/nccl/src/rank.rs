@@ -74,6 +74,11 @@ impl Rank {
     /// Collective.
     pub(crate) fn new(comm: Communicator, options: Options) -> Result<Self> {
         let builder = Collectives::builder().timeout(options.patience);
+        let builder = if options.no_ctas && layer::algorithm(&comm)?.is_none() {
+            builder.algorithm(warpwire::Algorithm::CopyEngines)
+        } else {
+            builder
+        };
         // Growing waits for all ranks, which neither a non-blocking one may do, nor a thread that drives several.
         let all =
             layer::begin(&comm, "connect").gather(Ok((options.blocking, direct_run(&comm))))?;

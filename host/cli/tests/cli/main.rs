@@ -16,3 +16,4 @@ mod params;
 mod prefill;
 mod process;
 mod soak;
+mod tune;

@@ -61,11 +61,16 @@ impl Folder {
         names
     }
 
-    /// `warpwire` with these words. Scripts find the binary in `$BIN`, and so does the word `$BIN`.
+    /// `warpwire` with these words. Scripts find the binary in `$BIN`, and so does the word `$BIN`. As in a
+    /// shell, the first words can set variables.
     pub(crate) fn command(&self, words: &str) -> Command {
         let word = |word| if word == "$BIN" { binary() } else { PathBuf::from(word) };
         let mut command = Command::new(binary());
-        command.args(words.split_whitespace().map(word)).current_dir(self.directory.path());
+        let words = words.split_whitespace();
+        command.envs(words.clone().map_while(|word| word.split_once('=')));
+        command
+            .args(words.skip_while(|word| word.contains('=')).map(word))
+            .current_dir(self.directory.path());
         command.env("BIN", binary()).env("RUST_BACKTRACE", "1").stdin(Stdio::null());
         command
     }

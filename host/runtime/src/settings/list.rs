@@ -9,7 +9,9 @@ use warpwire_proxy::transport::tcp::InterfaceFilter;
 use warpwire_rdma::NicFilter;
 
 use super::declared::{Spec, declare};
-use super::types::{Always, Arch, DeviceKind, DoorbellMode, Milliseconds, OnFault, OrAuto};
+use super::types::{
+    Algorithm, Always, Arch, DeviceKind, DoorbellMode, Milliseconds, OnFault, OrAuto,
+};
 use crate::route::Route;
 
 declare! {
@@ -50,6 +52,11 @@ declare! {
     STAGING: OrAuto<Always> = Spec::of("auto or always").default("auto");
     /// The staging of each devcomm: pinned, or with GDAKI on the GPU.
     STAGING_BYTES: usize = Spec::between(8 << 10, 1 << 30).default("8388608");
+
+    /// The algorithm of every collective that it can serve, unless the program names one.
+    ALGORITHM: OrAuto<Algorithm> = Spec::of("auto or an algorithm").default("auto").shared();
+    /// The file of link figures that `warpwire tune` writes. Collectives are planned by rank 0's.
+    LINKS: PathBuf = Spec::of("path").otherwise("~/.warpwire/links.json");
 
     /// The shared library of a transport plugin.
     PLUGIN: String = Spec::of("path").otherwise("none").switch();

@@ -10,7 +10,7 @@ use std::str::FromStr;
 
 pub(crate) use declared::{Declaration, Declared};
 pub(crate) use list::*;
-pub use types::DeviceKind;
+pub use types::{Algorithm, DeviceKind};
 pub(crate) use types::{DoorbellMode, Milliseconds, OnFault, checked_timeout};
 use warpwire_bootstrap as bootstrap;
 use warpwire_bootstrap::{Error, Result, ensure, error, warn_once};

@@ -80,6 +80,53 @@ impl FromStr for DeviceKind {
     }
 }
 
+/// Says how a collective moves its data. By default, a cost model chooses the fastest for each call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Algorithm {
+    /// Sends small calls with no barrier before or after the data. Among direct peers every word has a flag, as in
+    /// NCCL's LL protocol. Across a network one rank of each host sends one message to each other host, or in rounds
+    /// to a few.
+    LowLatency,
+    /// Pipelines the data through staging. Every rank sends straight to those that need its data.
+    OneHop,
+    /// Gives each rank one part of an `all_reduce`, `reduce` or `broadcast`, and has it pass its result on, so no
+    /// rank sends more than it must. Other collectives take one hop.
+    TwoHops,
+    /// Reduces and spreads within each host, so that no more crosses between hosts than must. It serves `all_reduce`,
+    /// `reduce_scatter`, `all_gather`, `broadcast` and `reduce` on several hosts.
+    Hierarchical,
+    /// Has the GPU's copy engines move an `all_gather` or `all_to_all` among direct peers, so that no SM is held
+    /// meanwhile. Like `NCCL_CTA_POLICY_ZERO`.
+    CopyEngines,
+}
+
+const ALGORITHMS: [(Algorithm, &str); 5] = [
+    (Algorithm::LowLatency, "low_latency"),
+    (Algorithm::OneHop, "one_hop"),
+    (Algorithm::TwoHops, "two_hops"),
+    (Algorithm::Hierarchical, "hierarchical"),
+    (Algorithm::CopyEngines, "copy_engines"),
+];
+
+impl fmt::Display for Algorithm {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(ALGORITHMS[*self as usize].1)
+    }
+}
+
+impl FromStr for Algorithm {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let found = ALGORITHMS.iter().find(|(_, name)| *name == text);
+        let names = || ALGORITHMS.map(|(_, name)| name).join(", ");
+        found
+            .map(|(algorithm, _)| *algorithm)
+            .ok_or_else(|| error!(Invalid, "the algorithms are {}", names()))
+    }
+}
+
 /// The value of `WARPWIRE_ON_FAULT`.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum OnFault {

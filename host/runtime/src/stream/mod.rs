@@ -267,13 +267,24 @@ impl Stream {
     pub fn copy<T: Pod>(&self, to: &Buffer<T>, from: &Buffer<T>) -> Result<()> {
         self.check_operand(to, from.len())?;
         self.check_operand(from, to.len())?;
-        let (to, from) = (to.cast::<u8>()?, from.cast::<u8>()?);
+        let from = from.cast()?;
+        self.copy_between(&to.cast()?, &from, &from)
+    }
+
+    /// Enqueues a copy from any memory that this device maps. It is refused if the window of `own` is suspended, which
+    /// stands for `from` on this rank.
+    pub(crate) fn copy_between(
+        &self,
+        to: &Buffer<u8>,
+        from: &Buffer<u8>,
+        own: &Buffer<u8>,
+    ) -> Result<()> {
+        self.check_operand(to, from.len())?;
         ensure!(
             to.as_ptr().addr().abs_diff(from.as_ptr().addr()) >= to.len(),
             "a copy's source and target overlap"
         );
-        let windows: Vec<_> =
-            [&to, &from].iter().filter_map(|one| one.memory.residency()).collect();
+        let windows: Vec<_> = [to, own].iter().filter_map(|one| one.memory.residency()).collect();
         // The driver decides by each side's first byte what kind of copy it is.
         let stretches = to.stretches().into_iter().chain(from.stretches());
         let mut cuts: Vec<_> = stretches.map(|(bytes, _)| bytes.end).chain([0]).collect();

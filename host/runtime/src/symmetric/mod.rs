@@ -218,6 +218,11 @@ impl Symmetric {
         Some((*self.strangers.get(&peer)?, mapping(self.mapped[peer].as_ref()?)))
     }
 
+    /// The memory of `peer`, if that is a direct one.
+    pub(crate) fn of(&self, peer: usize) -> Option<&Arc<Memory>> {
+        self.mapped.get(peer)?.as_ref()
+    }
+
     /// The parts of this rank's own memory.
     pub(crate) fn mapping(&self) -> &Mapping {
         mapping(&self.own)

@@ -12,6 +12,10 @@ pub(super) enum Contest {
     Tcp,
     /// Collectives among 4 ranks on loopback, against NCCL
     TcpCollectives,
+    /// An all-reduce among 8 ranks as 2 hosts on loopback, against our flat algorithm
+    Hosts,
+    /// Collectives among 8 ranks with 4 SMs each, against nothing
+    FewSms,
     /// The ring from a kernel to the proxy, against that of NCCL's GIN
     Ring,
 }
@@ -30,9 +34,17 @@ pub(super) struct ContestPlan {
     pub(super) link: Link,
     /// The arguments of `warpwire bench`.
     pub(super) ours: &'static str,
-    /// The harness and its arguments.
-    pub(super) theirs: &'static str,
+    pub(super) theirs: Opponent,
     pub(super) works: &'static [Work],
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Opponent {
+    /// A harness and its arguments.
+    Harness(&'static str),
+    /// Our own rows of this name, and what the table calls them.
+    Ourselves(&'static str, &'static str),
+    Nobody,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -56,7 +68,7 @@ const DIRECT: ContestPlan = ContestPlan {
     ranks: 2,
     link: Link::Direct,
     ours: "latency bandwidth barrier floors",
-    theirs: "nvshmem 2 latency bandwidth barrier",
+    theirs: Opponent::Harness("nvshmem 2 latency bandwidth barrier"),
     works: &[
         Work { row: "round_trip", floor: FLAG, plot: ROUND_TRIP },
         Work { row: "put", floor: COPY, plot: None },
@@ -69,7 +81,7 @@ const DIRECT_COLLECTIVES: ContestPlan = ContestPlan {
     ranks: 8,
     link: Link::Direct,
     ours: "barrier collectives floors --iters 5",
-    theirs: "nvshmem 8 barrier collectives",
+    theirs: Opponent::Harness("nvshmem 8 barrier collectives"),
     works: &[BARRIER, bare("all_reduce"), bare("all_to_all")],
 };
 
@@ -77,7 +89,7 @@ const TCP: ContestPlan = ContestPlan {
     ranks: 2,
     link: Link::Loopback,
     ours: "latency bandwidth floors --iters 5 --hosts 2 --net tcp",
-    theirs: "sockets",
+    theirs: Opponent::Harness("sockets"),
     works: &[
         Work {
             row: "round_trip",
@@ -96,7 +108,23 @@ const TCP_COLLECTIVES: ContestPlan = ContestPlan {
     ranks: 4,
     link: Link::Loopback,
     ours: "collectives --iters 3 --hosts 4 --net tcp",
-    theirs: "collectives 4",
+    theirs: Opponent::Harness("collectives 4"),
+    works: &[bare("all_reduce"), bare("all_to_all")],
+};
+
+const HOSTS: ContestPlan = ContestPlan {
+    ranks: 8,
+    link: Link::Loopback,
+    ours: "collectives --iters 1 --hosts 2 --net tcp",
+    theirs: Opponent::Ourselves("flat_all_reduce", "our flat algorithm"),
+    works: &[bare("all_reduce")],
+};
+
+const FEW_SMS: ContestPlan = ContestPlan {
+    ranks: 8,
+    link: Link::Direct,
+    ours: "collectives --iters 5 --sms 4",
+    theirs: Opponent::Nobody,
     works: &[bare("all_reduce"), bare("all_to_all")],
 };
 
@@ -104,7 +132,7 @@ const RING: ContestPlan = ContestPlan {
     ranks: 1,
     link: Link::Nothing,
     ours: "ring",
-    theirs: "ring",
+    theirs: Opponent::Harness("ring"),
     works: &[
         Work {
             floor: Some(("word_round_trip", "a bare word each way")),
@@ -121,14 +149,18 @@ impl Contest {
             Self::DirectCollectives => &DIRECT_COLLECTIVES,
             Self::Tcp => &TCP,
             Self::TcpCollectives => &TCP_COLLECTIVES,
+            Self::Hosts => &HOSTS,
+            Self::FewSms => &FEW_SMS,
             Self::Ring => &RING,
         }
     }
 }
 
 impl ContestPlan {
-    pub(super) fn harness(&self) -> &'static str {
-        self.theirs.split(' ').next().unwrap_or_default()
+    /// The peer's harness, and all the words that run it.
+    pub(super) fn harness(&self) -> Option<(&'static str, &'static str)> {
+        let Opponent::Harness(words) = self.theirs else { return None };
+        Some((words.split(' ').next()?, words))
     }
 
     /// The percentage of the GPU that MPS gives each rank. NVSHMEM needs such a limit, so both sides

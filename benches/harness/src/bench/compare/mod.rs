@@ -18,8 +18,8 @@ use clap::ValueEnum;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
-use self::contest::Contest;
-use self::sides::Sides;
+use self::contest::{Contest, Opponent};
+use self::sides::{Baseline, Sides};
 use self::table::Comparison;
 use crate::console;
 use crate::ranks::name_of;
@@ -91,12 +91,14 @@ fn race(sides: &Sides, contests: &[Contest], interrupted: &AtomicBool) -> Result
         let ours = goes_on("warpwire").and_then(|()| sides.ours(plan).map_err(&mut note).ok());
         progress.inc(1);
         if let Some(ours) = ours {
-            let ready = built.get(plan.harness()).and_then(|_| goes_on("the peer"));
-            comparison.add(
-                contest,
-                ours,
-                ready.and_then(|()| sides.theirs(plan).map_err(&mut note).ok()),
-            );
+            let theirs = match plan.theirs {
+                Opponent::Ourselves(row, name) => Some(Baseline::among(&ours, row, name)),
+                _ => plan
+                    .harness()
+                    .filter(|(harness, _)| built.contains(harness) && goes_on("the peer").is_some())
+                    .and_then(|(_, words)| sides.theirs(plan, words).map_err(&mut note).ok()),
+            };
+            comparison.add(contest, ours, theirs);
         }
         progress.inc(1);
     }

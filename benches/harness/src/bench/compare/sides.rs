@@ -25,6 +25,15 @@ pub(super) struct Baseline {
     pub(super) rows: Vec<Row>,
 }
 
+impl Baseline {
+    /// Our own rows called `row`, as the all-reduces of a `peer`.
+    pub(super) fn among(ours: &Report, row: &str, peer: &str) -> Self {
+        let rows = ours.rows.iter().filter(|one| one.name == row);
+        let rows = rows.map(|one| Row { name: "all_reduce".to_owned(), ..one.clone() });
+        Self { peer: peer.to_owned(), rows: rows.collect() }
+    }
+}
+
 pub(super) struct Sides {
     /// The words that started this command, which may begin with an interpreter.
     warpwire: Vec<OsString>,
@@ -54,7 +63,8 @@ impl Sides {
     /// Builds the harnesses, all at once, and gives their names. Meanwhile the driver compiles our
     /// kernels for each route into its cache.
     pub(super) fn prepare(&self, plans: &[&ContestPlan]) -> Vec<Result<&'static str>> {
-        let harnesses = BTreeSet::from_iter(plans.iter().map(|plan| plan.harness()));
+        let harnesses =
+            BTreeSet::from_iter(plans.iter().filter_map(|plan| Some(plan.harness()?.0)));
         let hosts = plans.iter().filter(|_| self.mps.is_some());
         let hosts =
             BTreeSet::from_iter(hosts.map(|plan| if plan.link == Link::Direct { 1 } else { 2 }));
@@ -76,8 +86,8 @@ impl Sides {
         })
     }
 
-    pub(super) fn theirs(&self, plan: &ContestPlan) -> Result<Baseline> {
-        self.report_of(self.script().args(plan.theirs.split(' ')), plan.share())
+    pub(super) fn theirs(&self, plan: &ContestPlan, words: &str) -> Result<Baseline> {
+        self.report_of(self.script().args(words.split(' ')), plan.share())
     }
 
     pub(super) fn ours(&self, plan: &ContestPlan) -> Result<Report> {

@@ -38,7 +38,10 @@ const KINDS: [Kind; 11] = {
     ]
 };
 const DTYPES: [DType; 4] = [DType::U8, DType::U16, DType::U32, DType::U64];
-const ALGORITHMS: [Algorithm; 3] = [Algorithm::LowLatency, Algorithm::OneHop, Algorithm::TwoHops];
+const ALGORITHMS: [Algorithm; 5] = {
+    use Algorithm::*;
+    [LowLatency, OneHop, TwoHops, Hierarchical, CopyEngines]
+};
 
 pub(super) struct Collective<'a> {
     arena: Arena<'a>,
