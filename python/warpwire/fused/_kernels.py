@@ -170,7 +170,7 @@ def all_gather_matmul(
         await_shards(comm, goals, tl.cdiv(m, chunk_rows))
 
     tiles_m, tiles_n = tl.cdiv(m, TILE_M), tl.cdiv(n, TILE_N)
-    own, index = tiles_m * tiles_n, tl.atomic_add(next_tile, 1, sem="relaxed")
+    own, index, arrived = tiles_m * tiles_n, tl.atomic_add(next_tile, 1, sem="relaxed"), -1
     while index < ranks * own:
         # This rank's own rows come first, and then the others' as they arrive.
         is_own = index < own
@@ -182,7 +182,9 @@ def all_gather_matmul(
             GROUP,
         )
         sender, row = tl.where(is_own, me, (me + ranks - 1 - turn) % ranks), tile_m * TILE_M
-        await_chunk(comm, goals, sender, row // chunk_rows)
+        if sender * CHUNKS + row // chunk_rows != arrived:
+            await_chunk(comm, goals, sender, row // chunk_rows)
+            arrived = sender * CHUNKS + row // chunk_rows
         tile = product(a, b, sender * m + row, tile_n * TILE_N, k, TRANSPOSED, TILE_M, TILE_N)
         rows, columns = row + tl.arange(0, TILE_M), tile_n * TILE_N + tl.arange(0, TILE_N)
         at = (sender * m + rows).to(tl.int64)[:, None] * n + columns[None, :]
@@ -192,16 +194,40 @@ def all_gather_matmul(
         await_shards(comm, goals, tl.cdiv(m, chunk_rows))
 
 
-@triton.jit(do_not_specialize=["m", "n", "k"])
+@triton.jit
+def locate_run(
+    comm: warpwire.DevComm,
+    index: tl.tensor,
+    tiles_m: tl.tensor,
+    tiles_n: tl.tensor,
+    GROUP: tl.constexpr,
+    RUN: tl.constexpr,
+) -> tl.tuple:
+    """Returns the owner of run `index`, its first tile's row and column, and its tiles.
+
+    This rank's own rows come last, while the others' travel.
+    """
+    ranks: tl.constexpr = ww.size(comm)
+    me, runs_n = ww.rank(comm), tl.cdiv(tiles_n, RUN)
+    is_own = index >= (ranks - 1) * tiles_m * runs_n
+    among = tl.where(is_own, index % (tiles_m * runs_n), index)
+    turn, tile_m, run = locate(among, tl.where(is_own, 1, ranks - 1), tiles_m, runs_n, GROUP)
+    owner = tl.where(is_own, me, (me + 1 + turn) % ranks)
+    return owner, tile_m, run * RUN, tl.minimum(RUN, tiles_n - run * RUN)
+
+
+@triton.jit(do_not_specialize=["m", "n", "k", "senders"])
 def matmul_scatter(
     comm: warpwire.DevComm,
     window: warpwire.Window,
     a: tl.tensor_descriptor,
     b: tl.tensor_descriptor,
     next_tile: tl.tensor,
+    finished: tl.tensor,
     m: tl.tensor,
     n: tl.tensor,
     k: tl.tensor,
+    senders: tl.tensor,
     CONTEXTS: tl.constexpr,
     NETWORKED: tl.constexpr,
     TRANSPOSED: tl.constexpr,
@@ -213,39 +239,45 @@ def matmul_scatter(
     """Sends each tile to the rank that owns its rows. A program takes `RUN` tiles side by side.
 
     `window` has all tiles of each sender, one after another. With a network, as much again follows
-    for the tiles that are on their way to each owner.
+    for the tiles that are on their way to each owner. A put waits for room, so the first `senders`
+    programs make them all, for the runs that the others mark as `finished`.
     """
     ranks: tl.constexpr = ww.size(comm)
     SIZE: tl.constexpr = TILE_M * TILE_N
     me, program = ww.rank(comm), tl.program_id(0)
     tiles_m, tiles_n = tl.cdiv(m, TILE_M), tl.cdiv(n, TILE_N)
-    runs_n = tl.cdiv(tiles_n, RUN)
-    tiles, own = tiles_m * tiles_n, tiles_m * runs_n
-    if NETWORKED and (program == 0) & (tl.num_programs(0) > 1):
-        while tl.atomic_add(next_tile, 0, sem="relaxed") < ranks * own:
-            ww.progress(comm)
+    tiles, own = tiles_m * tiles_n, tiles_m * tl.cdiv(tiles_n, RUN)
 
-    index = tl.atomic_add(next_tile, 1, sem="relaxed")
+    index = ranks * own
+    if (program >= senders) | (tl.num_programs(0) == 1):
+        index = tl.atomic_add(next_tile, 1, sem="relaxed")
     while index < ranks * own:
-        # This rank's own rows come last, while the others' travel.
-        is_own = index >= (ranks - 1) * own
-        among, others = tl.where(is_own, index % own, index), tl.where(is_own, 1, ranks - 1)
-        turn, tile_m, run = locate(among, others, tiles_m, runs_n, GROUP)
-        owner = tl.where(is_own, me, (me + 1 + turn) % ranks)
-        place, count = tile_m * tiles_n + run * RUN, tl.minimum(RUN, tiles_n - run * RUN)
-        there = (me * tiles + place).to(tl.int64) * SIZE
-        here = ((ranks + owner) * tiles + place).to(tl.int64) * SIZE
+        owner, tile_m, tile_n, count = locate_run(comm, index, tiles_m, tiles_n, GROUP, RUN)
         is_direct = ww.is_direct(comm, owner)
-        holder, start = tl.where(is_direct, owner, me), tl.where(is_direct, there, here)
+        holder, part = tl.where(is_direct, owner, me), tl.where(is_direct, me, ranks + owner)
+        start = (part * tiles + tile_m * tiles_n + tile_n).to(tl.int64) * SIZE
         to, row = ww.on(comm, holder, window, start, count * SIZE), owner * m + tile_m * TILE_M
         for step in range(count):
-            tile = product(a, b, row, (run * RUN + step) * TILE_N, k, TRANSPOSED, TILE_M, TILE_N)
+            tile = product(a, b, row, (tile_n + step) * TILE_N, k, TRANSPOSED, TILE_M, TILE_N)
             within = tl.arange(0, TILE_M)[:, None] * TILE_N + tl.arange(0, TILE_N)[None, :]
             tl.store(to + step * SIZE + within, tile)
-        if NETWORKED and not is_direct:
-            context = program % CONTEXTS
-            ww.put(comm, owner, window, there, window, here, count * SIZE, context=context)
+        if NETWORKED:
+            tl.debug_barrier()
+            tl.atomic_xchg(finished + index, 1, sem="release")
         index = tl.atomic_add(next_tile, 1, sem="relaxed")
+
+    if NETWORKED and program < senders:
+        for sent in range(program, (ranks - 1) * own, senders):
+            owner, tile_m, tile_n, count = locate_run(comm, sent, tiles_m, tiles_n, GROUP, RUN)
+            if not ww.is_direct(comm, owner):
+                # The programs that multiply wait for nothing, so this ends.
+                while tl.atomic_add(finished + sent, 0, sem="acquire") == 0:
+                    ww.progress(comm)
+                place = tile_m * tiles_n + tile_n
+                there = (me * tiles + place).to(tl.int64) * SIZE
+                here = ((ranks + owner) * tiles + place).to(tl.int64) * SIZE
+                context = program % CONTEXTS
+                ww.put(comm, owner, window, there, window, here, count * SIZE, context=context)
 
 
 @triton.jit

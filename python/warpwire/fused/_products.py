@@ -19,8 +19,8 @@ from . import _kernels
 #: A tensor descriptor's rows start at multiples of this many elements.
 ALIGNMENT = 8
 TILE_K = _kernels.TILE_K.value
-#: The programs that send a shard to direct peers, and over a network.
-SENDERS = 16, 8
+#: The programs that send to direct peers, and over a network.
+SENDERS = 16, 2
 CONTEXTS = 2
 #: The elements in one put. Over TCP, each has a fixed cost for the receiver.
 PIECE = 1 << 17
@@ -151,13 +151,17 @@ class Products:
             if not len(weight):
                 x, weight = x.new_zeros(len(x), 1), weight.new_zeros(1, n)
             b, transposed = _weight(weight, tiling)
-            _kernels.matmul_scatter[(self._programs(ranks * tiles + 1),)](
+            senders = SENDERS[True] if self._is_networked else 0
+            programs = self._programs(ranks * tiles + senders)
+            marks = ranks * tiles if self._is_networked else 0
+            _kernels.matmul_scatter[(programs,)](
                 self.devcomm,
                 window,
                 _describe(x, tiling.TILE_M, TILE_K),
                 b,
                 self._next_tile,
-                *(m, n, len(weight)),
+                torch.zeros(marks, dtype=torch.int32, device=x.device),
+                *(m, n, len(weight), min(senders, max(1, programs // 4))),
                 RUN=RUN if self._is_networked else 1,
                 TRANSPOSED=transposed,
                 **self._routes,

@@ -5,20 +5,11 @@ use core::iter::successors;
 use bytemuck::{Pod, bytes_of, bytes_of_mut};
 use warpwire_device::prelude::*;
 
-use crate::collectives::vectors::{clip, load, store};
+use crate::collectives::vectors::{clip, load, store, unrolled};
 
 pub(super) const BATCH: usize = 4;
 
 pub(super) type Batch = [Vec16; BATCH];
-
-/// A loop that is unrolled however long it is, so that its arrays stay in registers.
-macro_rules! unrolled {
-    (|$index:ident in $($value:literal)*| $body:block) => {{$(
-        let $index: usize = $value;
-        $body
-    )*}};
-}
-pub(super) use unrolled;
 
 /// A thread's batch of a row's vectors. Past the end of a row, loads give zeros and stores do nothing.
 #[derive(Clone, Copy)]

@@ -4,8 +4,8 @@
 use warpwire_device::prelude::*;
 
 use super::Rows;
-use super::columns::{BATCH, Batch, Columns, unrolled};
-use crate::collectives::vectors::clip;
+use super::columns::{BATCH, Batch, Columns};
+use crate::collectives::vectors::{clip, unrolled};
 
 /// A batch as it travels.
 type Words = [[u64; 2]; BATCH];
@@ -44,7 +44,7 @@ pub(super) struct Inbox {
 }
 
 impl Inbox {
-    /// Waits for the peers' batches, three at a time, and adds them and `own` up in rank order.
+    /// Waits for the peers' batches, three at a time, clears their slots, and adds them and `own` up in rank order.
     #[inline(always)]
     pub(super) fn sum(&self, rows: &Rows, columns: Columns, own: Batch) -> Result<Batch> {
         let (me, peers) = (self.comm.world().me().rank(), self.comm.world().size() - 1);
@@ -67,6 +67,8 @@ impl Inbox {
                         rows.accumulate(&mut totals, own);
                     }
                     rows.accumulate(&mut totals, decode(queue[i]));
+                    // Here the stores overlap the rest of the norm.
+                    columns.each(self.slot(first + i), #[inline(always)] |_, place| place.store_words(0, [0; 2]));
                 }
             });
             first += 3;
@@ -100,19 +102,6 @@ impl Inbox {
             )?;
         }
         Ok(())
-    }
-
-    #[inline(always)]
-    pub(super) fn clear(&self, block: Block) {
-        for peer in 0..self.comm.world().size() - 1 {
-            for columns in Columns::of(block, self.vectors) {
-                columns.each(
-                    self.slot(peer),
-                    #[inline(always)]
-                    |_, place| place.store_words(0, [0; 2]),
-                );
-            }
-        }
     }
 
     /// The vectors that the `peer`th of the other ranks sends. Past the last, there are none.

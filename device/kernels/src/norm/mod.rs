@@ -97,7 +97,6 @@ pub fn all_reduce_norm(
             #[inline(always)]
             |rows, columns| inbox.sum(rows, columns, columns.load(input)),
         )?;
-        inbox.clear(block);
     }
     Ok(())
 }

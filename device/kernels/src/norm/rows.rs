@@ -3,8 +3,8 @@
 use warpwire_device::prelude::*;
 use warpwire_device::{E4m3, F16, fma, sqrt};
 
-use super::columns::{BATCH, Batch, Columns, unrolled};
-use crate::collectives::vectors::clip;
+use super::columns::{BATCH, Batch, Columns};
+use crate::collectives::vectors::{clip, unrolled};
 
 /// A call's arrays, as bytes.
 #[derive(Clone, Copy, Param)]
