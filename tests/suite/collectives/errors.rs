@@ -91,7 +91,7 @@ fn ranks_that_disagree_are_told_on_what() {
             let collectives = Collectives::builder().staging_bytes(1 << 20).build(rank)?;
             // A call of several launches can itself meet the fault of its first.
             let outcome = call(rank, &collectives, &data, rank.rank() == 2);
-            let error = outcome.and_then(|()| rank.stream.synchronize()).expect_err(words[0]);
+            let error = rank.stream.synchronize().and(outcome).expect_err(words[0]);
             let kind = if error.kind() == ErrorKind::Mismatch {
                 error.kind()
             } else {

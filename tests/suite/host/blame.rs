@@ -38,7 +38,10 @@ fn collectives_transfers_and_rma_name_all_who_are_late() {
         let new = || Collectives::builder().staging_bytes(1 << 16).timeout(SHORT).build(rank);
         let (all, pairs, data) = (new()?, new()?, rank.buffer::<f32>(2)?);
         let rma = Rma::builder().timeout(SHORT).build(rank)?;
-        alone(rank, "ranks 1 and 2", || all.all_reduce(&rank.stream, &data, &data, ReduceOp::Sum))?;
+        // A collective waits for its own host's ranks before it asks the other hosts.
+        let is_direct = |peer| rank.route(peer) == Some(warpwire::Route::Direct);
+        let late = if is_direct(1) && !is_direct(2) { "for rank 1" } else { "ranks 1 and 2" };
+        alone(rank, late, || all.all_reduce(&rank.stream, &data, &data, ReduceOp::Sum))?;
         let receives = [Transfer::recv(&data.slice(..1)?, 1), Transfer::recv(&data.slice(1..)?, 2)];
         alone(rank, "ranks 1 and 2", || pairs.batch(&rank.stream, &receives))?;
         alone(rank, "ranks 1 and 2", || rma.wait_signal(&rank.stream, [1, 2], 0, 1))

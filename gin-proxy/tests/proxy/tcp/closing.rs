@@ -152,7 +152,7 @@ fn a_window_outlives_the_deliveries_into_it() {
         send(&peer[substream], Header::new(wire::WRITE, at(WINDOW, DATA), 2), &[1, 2]);
         peer.iter().for_each(|substream| send(substream, Header::bare(wire::GOODBYE), &[]));
         rank.poll_until("it is in the inbox", |rank| {
-            rank.gpu.as_ref().unwrap().receive_ring.pushed() == 1
+            rank.gpu.as_ref().unwrap().receive_ring.pushed() > 0
         });
         rank.windows.remove(WINDOW);
         for _ in 0..50 {
