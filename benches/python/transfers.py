@@ -88,7 +88,10 @@ def main() -> int:
             ratio = times["warpwire"] / times["tcp"]
             if least is None:
                 rows += [Row(f"round trip, {name}, us", t * 1e6) for name, t in times.items()]
-                rows.append(Row("round trip, over tcp's", ratio, most=1.2))
+                rows.append(Row("round trip, over tcp's", ratio, most=1))
+                for other in args.others:
+                    ratio = times["warpwire"] / times[other]
+                    rows.append(Row(f"round trip, over {other}'s", ratio, most=1))
             else:
                 rows += [Row(f"{work}, {name}, GB/s", BYTES / t / 1e9) for name, t in times.items()]
                 rows.append(Row(f"{work}, over tcp's", 1 / ratio, least=least))

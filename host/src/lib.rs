@@ -21,13 +21,15 @@ mod bind;
 mod collectives;
 mod moe;
 mod norm;
+mod placement;
 pub mod plugin;
 
 pub use collectives::{
     Algorithm, Collectives, CollectivesBuilder, DType, Element, Factor, Operand, ReduceOp, Transfer,
 };
 pub use moe::prefill::{
-    Prefill, PrefillBuilder, PrefillLayout, PrefillTraffic, RoutedCounts, Routing, TopK,
+    DispatchOptions, Prefill, PrefillBuilder, PrefillLayout, PrefillTraffic, RoutedCounts, Routing,
+    RowIndex, TopK,
 };
 pub use moe::{Batch, ExpertOutputs, Moe, MoeBuilder, MoeFormat, MoeShape, SentCall};
 pub use norm::{FusedNorm, NormArrays, NormOutput};
@@ -40,7 +42,7 @@ pub use warpwire_runtime::lifecycle::{Builder, Invitation};
 pub use warpwire_runtime::memory::{Buffer, Location};
 pub use warpwire_runtime::queue::Grid;
 pub use warpwire_runtime::requirements::Requirements;
-pub use warpwire_runtime::rma::{LocalMemory, Rma, RmaBuilder};
+pub use warpwire_runtime::rma::{LocalMemory, Pages, Rma, RmaBuilder, WaitOutcome};
 pub use warpwire_runtime::route::Route;
 pub use warpwire_runtime::settings::{DeviceKind, Setting, SettingSource, Settings};
 pub use warpwire_runtime::stream::{Graph, Stream};
@@ -61,4 +63,5 @@ pub mod __private {
     };
     pub use crate::moe::prefill::dispatch_as;
     pub use crate::moe::raw::RawPlan;
+    pub use crate::placement::Placement;
 }

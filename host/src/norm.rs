@@ -8,7 +8,7 @@ use warpwire_device::{LowLatencySlot, Vec16};
 use warpwire_kernels::norm::{
     self as kernels, BANKS, RowsArg, SHARED_BYTES, label_slots, slot_vectors,
 };
-use warpwire_runtime::layer;
+use warpwire_runtime::layer::{self, Caller};
 use warpwire_runtime::stream::Sequence;
 
 use crate::{
@@ -114,6 +114,7 @@ impl FusedNorm {
     /// `Invalid` if `T` is another type, if the arrays' lengths do not match, or if an output overlaps another array.
     /// That poisons the object and `collectives`, which ends the peers' waits. In flight, the call fails as those of
     /// [`Collectives`] do.
+    #[track_caller]
     pub fn run<T: Element>(
         &self,
         stream: &Stream,
@@ -121,6 +122,7 @@ impl FusedNorm {
         arrays: NormArrays<'_, T>,
         epsilon: f32,
     ) -> Result<()> {
+        let _caller = Caller::note();
         self.check()?;
         self.sequence.run(stream, || self.launch(stream, collectives, arrays, epsilon)).map_err(
             |cause| {

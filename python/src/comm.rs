@@ -1,11 +1,32 @@
 //! The communicator.
 
+use std::time::Duration;
+
+use parking_lot::Mutex;
 use pyo3::prelude::*;
 use warpwire::{Communicator, Settings};
 use warpwire_runtime::layer;
 
-use crate::error::{OrRaise, unsigned};
+use crate::error::{InvalidError, OrRaise, unsigned};
 use crate::waiting::{Owned, collective};
+
+/// A rank, the job's size, rank 0's address, and the key.
+pub(crate) type JobParts = (usize, usize, String, String);
+
+/// It is empty once it has been used.
+#[pyclass(frozen)]
+pub(crate) struct Invitation(Owned<Mutex<Option<warpwire::Invitation>>>);
+
+#[pymethods]
+impl Invitation {
+    fn jobs(&self) -> PyResult<Vec<JobParts>> {
+        let parts = |job: warpwire::Job| {
+            let key = warpwire_bootstrap::key_of(&job).or_raise()?;
+            Ok((job.rank(), job.size(), job.root().to_owned(), key))
+        };
+        self.0.lock().iter().flat_map(warpwire::Invitation::jobs).map(parts).collect()
+    }
+}
 
 #[pyclass(frozen)]
 pub(crate) struct Comm(pub(crate) Owned<Communicator>);
@@ -51,6 +72,35 @@ impl Comm {
         #[pyo3(from_py_with = unsigned)] without: Vec<usize>,
     ) -> PyResult<Self> {
         collective(py, &self.0, || self.0.shrink(&without)).map(Self::from)
+    }
+
+    fn invite(
+        &self,
+        py: Python<'_>,
+        #[pyo3(from_py_with = unsigned)] count: usize,
+        at: Option<(String, String)>,
+    ) -> PyResult<Invitation> {
+        let invitation = collective(py, &self.0, || match at {
+            Some((root, key)) => self.0.invite_at(count, &root, &key),
+            None => self.0.invite(count),
+        })?;
+        Ok(Invitation(Mutex::new(Some(invitation)).into()))
+    }
+
+    fn grow(
+        &self,
+        py: Python<'_>,
+        invitation: &Invitation,
+        timeout: Option<Duration>,
+    ) -> PyResult<Self> {
+        let taken = invitation.0.lock().take();
+        let taken = taken.ok_or_else(|| InvalidError::new_err("the invitation has been used"))?;
+        let invitation = timeout.into_iter().fold(taken, warpwire::Invitation::timeout);
+        collective(py, &self.0, || self.0.grow(invitation)).map(Self::from)
+    }
+
+    fn parent_ranks(&self) -> Vec<Option<usize>> {
+        self.0.parent_ranks().to_vec()
     }
 
     fn abort(&self, py: Python<'_>, reason: &str) {

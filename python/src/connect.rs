@@ -9,8 +9,8 @@ use std::time::Duration;
 use pyo3::prelude::*;
 use warpwire::{Builder, Communicator, ErrorKind, Job, Rendezvous};
 
-use crate::comm::Comm;
-use crate::error::{InvalidError, OrRaise};
+use crate::comm::{Comm, JobParts};
+use crate::error::{InvalidError, OrRaise, unsigned};
 use crate::waiting::receive;
 
 /// Settings by name, and the GPU.
@@ -65,10 +65,26 @@ pub(crate) fn connect(
     })
 }
 
-/// Joins the launcher's job, or makes one of a single rank if there is no launcher.
+fn job_of((rank, size, root, key): JobParts) -> Job {
+    Job::new(rank, size, root, key)
+}
+
 #[pyfunction]
-pub(crate) fn join(py: Python<'_>, options: Options) -> PyResult<Comm> {
-    let (builder, job) = (builder(options)?, Job::from_env().or_raise()?);
+pub(crate) fn job_variables(
+    #[pyo3(from_py_with = unsigned)] job: JobParts,
+) -> Vec<(&'static str, String)> {
+    job_of(job).variables()
+}
+
+/// Joins `job`, or else the launcher's, or makes one of a single rank if there is no launcher.
+#[pyfunction]
+pub(crate) fn join(
+    py: Python<'_>,
+    options: Options,
+    #[pyo3(from_py_with = unsigned)] job: Option<JobParts>,
+) -> PyResult<Comm> {
+    let builder = builder(options)?;
+    let job = job.map_or_else(Job::from_env, |job| Ok(Some(job_of(job)))).or_raise()?;
     let work = move |caller| match job {
         Some(job) => builder.join(&job),
         None => builder.connect(&mut CallerRendezvous { place: (0, 1), address: None, caller }),

@@ -16,6 +16,7 @@ mod norm;
 mod prefill;
 mod request;
 mod rma;
+mod segments;
 mod stream;
 mod tensors;
 mod waiting;
@@ -48,17 +49,18 @@ mod _native {
     #[pymodule_export]
     use super::{
         collectives::Collectives,
-        comm::{Comm, exiting, settings},
-        connect::{connect, has_gpu, join},
+        comm::{Comm, Invitation, exiting, settings},
+        connect::{connect, has_gpu, job_variables, join},
         kernels::{DevComm, Kernel, link},
         main,
         memory::{Buffer, Window},
         moe::{Moe, Plan, Sent, moe_bytes},
         norm::FusedNorm,
-        prefill::{Prefill, Routing, prefill_bytes},
+        prefill::{Prefill, Routing},
         request::Request,
         rma::Rma,
         running_time,
+        segments::{offer_segment, segment_functions},
         stream::{Point, Sequence, Stream},
         tensors::TensorReader,
     };

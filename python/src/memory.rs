@@ -91,6 +91,28 @@ impl Window {
         Ok(Self { comm: comm.0.clone().into(), bytes: window.into() })
     }
 
+    #[staticmethod]
+    fn register(
+        py: Python<'_>,
+        comm: &Comm,
+        name: &str,
+        array: (usize, usize),
+        owner: Py<PyAny>,
+        uneven: bool,
+    ) -> PyResult<Self> {
+        let builder = warpwire::Window::builder(name);
+        let builder = if uneven { builder.uneven() } else { builder };
+        // SAFETY: the package passes an array, and keeps it until `unregister` or the communicator's end.
+        let register = || unsafe { builder.register(&comm.0, array.0 as *mut u8, array.1) };
+        let window = collective(py, &comm.0, register)?;
+        warpwire_runtime::layer::keep_owner(&window, owner);
+        Ok(Self { comm: comm.0.clone().into(), bytes: window.into() })
+    }
+
+    fn unregister(&self, py: Python<'_>) -> PyResult<()> {
+        collective(py, &self.comm, || self.bytes.clone().close())
+    }
+
     /// The most bytes that any rank has, and this rank's.
     fn sizes(&self) -> (usize, usize) {
         (self.bytes.len(), self.bytes.local().len())

@@ -145,6 +145,10 @@ impl Plan {
     fn rest_bytes(&self) -> usize {
         self.0.rest_bytes()
     }
+
+    fn routing_parts(&self) -> ([usize; 4], usize) {
+        self.0.routing_parts()
+    }
 }
 
 impl From<SentCall> for Sent {

@@ -19,7 +19,7 @@ from distributed.comm.registry import get_backend
 from distributed.protocol import Serialized, deserialize, to_serialize
 
 from warpwire import InvalidError
-from warpwire.dask import _config, _links, _pipe
+from warpwire.dask import _config, _links, _pipe, _wire
 
 MIB = 1 << 20
 
@@ -104,6 +104,36 @@ async def test_messages_of_all_sizes_keep_their_order(links, route):
                 assert (empty, count > size) == (b"", True)
             assert await other.read() == bytes(3 * MIB)
     assert links.sent == [(route, size) for size in (5 * MIB + 3, MIB, 2 * MIB, 3 * MIB)]
+
+
+@synchronously
+async def test_messages_that_arrive_together_outlast_their_sender():
+    # Some do not fit the socket, and some end in the middle of one read.
+    sizes = [0, 9, 65_500, 3, 65_537, *[900_000] * 12, 1, 2]
+    async with pair() as (one, other):
+        for size in sizes:
+            await one.write([size, to_serialize(array(size, size))])
+        closing = asyncio.ensure_future(one.close())
+        for size in sizes:
+            assert not other.closed()
+            number, data = await other.read()
+            assert (number, data.tobytes()) == (size, array(size, size).tobytes())
+            await asyncio.sleep(0.005)
+        await closing
+        with pytest.raises(CommClosedError):
+            await other.read()
+        assert other.closed()
+
+
+@synchronously
+async def test_a_message_can_come_a_byte_at_a_time():
+    async with pair() as (one, other):
+        header = _wire.HEADER.pack(_wire.MAGIC, 1, 9)
+        reading = asyncio.ensure_future(other.read())
+        for byte in header + (1).to_bytes(8, "little") + b"\x07":
+            await one.stream.write(bytes([byte]))
+            await asyncio.sleep(0.001)
+        assert await reading == 7
 
 
 @synchronously
@@ -387,3 +417,30 @@ async def test_cuda_frames_stay_on_the_gpu(links, monkeypatch):
         await other.write(await other.read())
         assert ((await one.read())[0] == sent[1]).all()
     assert len(links.sent) == 2
+
+
+@pytest.mark.skipif(os.environ["WARPWIRE_DEVICE"] != "cuda", reason="needs WARPWIRE_DEVICE=cuda")
+@pytest.mark.parametrize("kind", ["Cuda", "Managed", "CudaAsync"])
+@synchronously
+async def test_cuda_frames_come_from_rmms_pool_and_go_back_to_it(links, monkeypatch, kind):
+    monkeypatch.setenv("CUDA_DEVICE_MAX_CONNECTIONS", "8")
+    rmm, cupy = pytest.importorskip("rmm"), pytest.importorskip("cupy")
+    pool = rmm.mr.PoolMemoryResource(getattr(rmm.mr, f"{kind}MemoryResource")(), 64 * MIB, 64 * MIB)
+    counted, before = rmm.mr.StatisticsResourceAdaptor(pool), rmm.mr.get_current_device_resource()
+    rmm.mr.set_current_device_resource(counted)
+    try:
+        data = [array(size, size).tobytes() for size in (0, 5, 3 * MIB)]
+        sent = [*map(rmm.DeviceBuffer.to_device, data), cupy.arange(MIB, dtype="float32")]
+        idle = counted.allocation_counts.current_bytes
+        async with pair() as (one, other):
+            # Together these are more than the pool holds.
+            for _ in range(12):
+                await one.write(list(map(to_serialize, sent)))
+                *buffers, numbers = await other.read()
+                assert [buffer.tobytes() for buffer in buffers] == data
+                assert (numbers == sent[-1]).all()
+                assert counted.allocation_counts.current_bytes >= idle + 7 * MIB
+                del buffers, numbers
+        assert links.sent == [("direct", 7 * MIB + 5)] * 12
+    finally:
+        rmm.mr.set_current_device_resource(before)

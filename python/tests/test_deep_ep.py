@@ -2,6 +2,10 @@
 
 import functools
 import inspect
+import os
+import signal
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,7 +13,7 @@ import torch
 import torch.distributed as dist
 from support import DEVICE, kill, noise, on_group, processes, same
 
-from warpwire import Error, InvalidError, MismatchError, PeerFailedError, deep_ep
+from warpwire import DeadlineError, Error, InvalidError, MismatchError, PeerFailedError, deep_ep
 
 EXPERTS, HIDDEN, TOPK, MOST = 6, 640, 3, 8
 
@@ -119,6 +123,13 @@ def low_latency(hosts, rank, size):
         assert count.tolist() == [len(one) for one in wanted]
         for found, expected in zip(rows, wanted, strict=True):
             assert sorted(found[: len(expected)].tolist()) == sorted(expected.tolist())
+        for expert, (found, numbers) in enumerate(zip(rows, handle[0], strict=True)):
+            sent = [(one[1] == rank * local + expert).any(1) for one in everyone]
+            assert handle[1][expert].tolist() == [int(one.sum()) - (1 << 32) for one in sent]
+            pairs = zip(numbers[: count[expert]].tolist(), found.tolist(), strict=False)
+            tokens_sent = torch.cat([one.nonzero().flatten() for one in sent]).tolist()
+            assert sorted(pairs) == sorted(zip(tokens_sent, wanted[expert].tolist(), strict=True))
+        assert tuple(handle)[2:] == (MOST, HIDDEN, EXPERTS)
         y, event, _ = buffer.low_latency_combine(experts(rows, rank), ids, weights, handle)
         assert event.event is None
         same(y, layer(x, ids, weights))
@@ -204,6 +215,8 @@ def many_tokens(hosts, rank, size):
     across = [in_rank[:, :2].any(1).sum(), in_rank[:, 2].sum()]
     assert per_host is None if hosts == 1 else per_host.tolist() == across
     same(rows, all_x[here])
+    sent = [[(one[1] // local == to).any(1).sum() for to in range(size)] for one in everyone]
+    same(handle[0], torch.tensor(sent).cumsum(0).int())
     taken = [(all_ids == rank * local + expert).any(1).sum().item() for expert in range(local)]
     assert counts == [-(-count // 4) * 4 for count in taken]
 
@@ -336,6 +349,85 @@ def masking(rank, size):
 
 def test_a_dead_rank_is_masked():
     assert processes(3, on_group(masking, "gloo"), dying=[2]) == [[0, 0, 1]] * 2
+
+
+def decode_without(buffer, rank, absent):
+    x, ids, weights = tokens(rank, 5)
+    rows, _, handle, _, _ = buffer.low_latency_dispatch(x, ids, MOST, EXPERTS, use_fp8=False)
+    y = buffer.low_latency_combine(experts(rows, rank), ids, weights, handle)[0]
+    served = ~torch.isin(ids // len(rows), torch.tensor(absent, device=DEVICE))
+    same(y, layer(x, ids, weights * served))
+
+
+def returning(store, rank, _):
+    """Rank 0 dies before any dispatch, and process 3 takes its place. Then 4 replaces rank 2.
+
+    Each first comes with a wrong argument, which leaves the others serving.
+    """
+    size, meeting = 3, dist.PrefixStore("rejoin", store)
+    hint = deep_ep.Buffer.get_low_latency_rdma_size_hint(MOST, HIDDEN, size, EXPERTS)
+    options = {"num_rdma_bytes": hint, "low_latency_mode": True, "enable_shrink": True}
+    lost = {3: 0, 4: 2}
+    if rank < size:
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
+        buffer = deep_ep.Buffer(dist.group.WORLD, **options)
+    else:
+        store.wait([f"start/{rank}"])
+        with pytest.raises((MismatchError, PeerFailedError), match="enable_shrink"):
+            deep_ep.Buffer(deep_ep.Rejoin(meeting, lost[rank], size), 0, hint, True)
+        buffer = deep_ep.Buffer(deep_ep.Rejoin(meeting, lost[rank], size), **options)
+        decode_without(buffer, lost[rank], [])
+    for spare in range(max(rank + 1, size), 5):
+        store.set(f"ready/{spare}/{buffer.rank}", "")
+        if buffer.rank == lost[spare]:
+            store.wait([f"ready/{spare}/{peer}" for peer in range(size)])
+            os.kill(os.getpid(), signal.SIGKILL)
+        back, steps = [], 0
+        with pytest.warns(UserWarning, match="could not rejoin"):  # noqa: PT031
+            while not back:
+                decode_without(buffer, buffer.rank, [lost[spare]])
+                back, steps = buffer.admit(meeting), steps + 1
+                if steps == 2:
+                    store.set(f"start/{spare}", "")
+        assert back == [lost[spare]]
+        decode_without(buffer, buffer.rank, [])
+    buffer.clean_low_latency_buffer(MOST, HIDDEN, EXPERTS)
+    buffer.destroy()
+    return buffer.rank
+
+
+def test_a_restarted_rank_rejoins_while_the_others_serve():
+    assert processes(5, returning, dying=[0, 2]) == [1, 0, 2]
+
+
+def test_a_rank_that_nobody_admits_gives_up():
+    with pytest.raises(DeadlineError, match="rank 1 was not admitted"):
+        deep_ep.Buffer(deep_ep.Rejoin(dist.HashStore(), 1, 2, timeout=0.1), device="cpu")
+
+
+def test_one_command_makes_deep_ep_ours_in_spawned_workers_too(tmp_path):
+    (tmp_path / "deep_ep").mkdir()
+    (tmp_path / "deep_ep/__init__.py").write_text("raise ImportError('the installed DeepEP')")
+    (tmp_path / "app").mkdir()
+    program = tmp_path / "app/program.py"
+    program.write_text(
+        inspect.cleandoc("""
+        import multiprocessing, os
+        def work():
+            from deep_ep.utils.event import EventOverlap
+            from deep_ep.buffers.elastic import ElasticBuffer
+            import deep_ep, warpwire.deep_ep as ours
+            assert (deep_ep, EventOverlap) == (ours, ours.EventOverlap)
+            assert ElasticBuffer is ours.ElasticBuffer
+            assert deep_ep.utils.EventHandle is ours.EventHandle
+            print(os.environ["EP_DISABLE_GIN"], "libnccl" in os.environ["LD_PRELOAD"])
+        if __name__ == "__main__":
+            multiprocessing.get_context("spawn").Process(target=work).start()
+        """)
+    )
+    path = os.pathsep.join([str(tmp_path), *filter(None, [os.environ.get("PYTHONPATH")])])
+    command = [sys.executable, "-m", "warpwire", "deep-ep", "--nccl", "--", sys.executable, program]
+    assert subprocess.check_output(command, env=os.environ | {"PYTHONPATH": path}) == b"1 True\n"
 
 
 def graphs(rank, size):

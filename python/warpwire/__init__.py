@@ -17,6 +17,7 @@ from ._errors import (
     SystemCallError,
     UnavailableError,
 )
+from ._invitation import Invitation, Job
 from ._kernels import DevComm, Kernel
 from ._memory import Buffer, Window
 from ._moe import Batch, Moe
@@ -38,6 +39,8 @@ __all__ = [
     "DevComm",
     "Error",
     "InvalidError",
+    "Invitation",
+    "Job",
     "Kernel",
     "KernelError",
     "MismatchError",

@@ -2,6 +2,7 @@
 
 import signal
 import sys
+from pathlib import Path
 
 from . import _native, nccl
 from ._foreign import PREFIX
@@ -14,6 +15,8 @@ def main() -> int:
     arguments = sys.argv[1:]
     if arguments[:1] == ["nccl"]:
         arguments[1:1] = ["--library", nccl.library_path()]
+    if arguments[:1] == ["deep-ep"]:
+        arguments[1:1] = ["--package", str(Path(__file__).parent)]
     if arguments[:1] == ["config"]:
         arguments[1:1] = ["--prefix", str(PREFIX), "--library", nccl.library_path()]
     return _native.main(["warpwire", *arguments])

@@ -9,6 +9,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from . import _dtypes, _fork, _native
@@ -16,13 +17,16 @@ from ._call import Call
 from ._collectives import Algorithm, Collectives
 from ._errors import Error, InvalidError, MismatchError, describe
 from ._exit import abort_on_uncaught, leave_at_exit, notice_exit
+from ._invitation import Invitation, Job
 from ._kernels import DevComm, Kernel
 from ._ledger import leaving
 from ._memory import Buffer, Window, extents, size_in_bytes
 from ._moe import Moe, Shape
+from ._operands import Operand
+from ._pending import Pending
 from ._resource import Resource
 from ._rma import Rma
-from ._settings import Options, Setting, resolve, settings_of
+from ._settings import Options, Setting, milliseconds, resolve, settings_of
 from ._store import StoreGather, address_towards_master
 from ._stream import Stream, Streams
 from ._watch import watching
@@ -64,12 +68,18 @@ class Communicator:
     sms: int
     #: The deadline of waits and collective calls, in seconds.
     timeout: float
+    #: Each rank's number in the communicator that this one was split, shrunk or grown from. A new
+    #: rank has `None`.
+    parent_ranks: list[int | None]
 
     def __init__(self, native: _native.Comm) -> None:
         self.rank, self.size, self._gpu, self.sms, self.timeout = native.facts()
+        self.parent_ranks = native.parent_ranks()
         self.device = "cpu" if self._gpu is None else f"cuda:{self._gpu}"
         self._held: tuple[_native.Comm, Streams] | None = native, Streams(native, self._gpu)
         self._resources: weakref.WeakSet[Resource[Any]] = weakref.WeakSet()
+        #: The arrays that peers can write, by what their windows' views share.
+        self._registered: dict[Pending, object] = {}
         self._lock = threading.Lock()
         self._aborted = self._inherited = False
         #: Whether its calls add themselves to the ledger. The torch backend adds its own.
@@ -88,7 +98,19 @@ class Communicator:
         """
         with abort_peers_on_error(lambda: cls.from_env(device="cpu")):
             resolved = resolve(options)
-        return cls(_native.join(resolved))
+        return cls(_native.join(resolved, None))
+
+    @classmethod
+    def join(cls, job: Job, **options: Unpack[Options]) -> Communicator:
+        """Joins as the rank that `job` describes, such as one of an invitation's.
+
+        It is like `ncclCommInitRank`, or `ncclCommGrow` on a new rank.
+
+        Raises as `connect` does.
+        """
+        with abort_peers_on_error(lambda: cls.join(job, device="cpu")):
+            resolved = resolve(options)
+        return cls(_native.join(resolved, job._parts()))
 
     @classmethod
     def from_store(
@@ -186,6 +208,37 @@ class Communicator:
         self._agree("window", name=name, shape=shared, dtype=dtype)
         native = _native.Window(self._raw, name, size_in_bytes(mine, dtype), uneven)
         return Window(self, native, mine, dtype)
+
+    def register(self, name: str, array: Any, *, uneven: bool = False) -> Window:
+        """Collective: makes a window of each rank's own `array`, like `ncclCommWindowRegister`.
+
+        Nothing is copied, and several communicators can register one array. It first waits for the
+        current streams. The array is kept until the window's `unregister`, or this communicator's
+        `close`. If it is `uneven`, the first axis can differ by rank.
+
+        Raises `InvalidError` if the array is read-only, not contiguous, not aligned to 256 bytes or
+        of memory that cannot be shared. On the emulator, use a tensor's `share_memory_()`.
+        """
+        try:
+            operand = Operand(self, "array", array)
+            operand.will_write()
+            if not (operand.contiguous and operand.shape):
+                raise InvalidError("array must be contiguous, and have an axis")
+            size = size_in_bytes(operand.shape, operand.dtype)
+        except InvalidError as error:
+            with contextlib.suppress(MismatchError):
+                self._agree("register", name=name, array=f"a bad one: {error}")
+            raise
+        shape, dtype = operand.shape, operand.dtype
+        # Work that is still queued for the array could overwrite a peer's first put.
+        self.synchronize()
+        shared = ("any", *shape[1:]) if uneven else shape
+        self._agree("register", name=name, array="a good one", shape=shared, dtype=dtype)
+        owner = operand.array.detach() if operand.is_tensor else operand.native or array
+        native = _native.Window.register(self._raw, name, (operand.address, size), owner, uneven)
+        window = Window(self, native, shape, dtype)
+        self._registered[window._pending] = owner
+        return window
 
     def buffer(self, shape: int | Sequence[int], dtype: object) -> Buffer:
         """Allocates zeroed memory that is private to this rank, like `cudaMalloc`.
@@ -365,6 +418,39 @@ class Communicator:
             self._aborted = before
             raise
 
+    def invite(self, count: int = 1, *, root: str | None = None, key: str = "") -> Invitation:
+        """Collective: invites `count` new ranks, like `ncclCommGetUniqueId`.
+
+        Each joins with one of the invitation's `jobs`, while these ranks call `grow`. The address
+        and the key are chosen now, unless `root` gives a `host:port` for rank 0 to listen at. Then
+        anybody who knows that and `key` can start the new ranks beforehand. An empty `key` stands
+        for the user's secret.
+
+        Raises `InvalidError` if there would be too many ranks, `root` is malformed, or `key` comes
+        without it, and `SystemCallError` if rank 0 cannot listen there.
+        """
+        self._agree("invite", count=count, root=root, has_key=bool(key))
+        if key and root is None:
+            raise InvalidError("key is given without root; an address of warpwire's has its own")
+        return Invitation(self, self._raw.invite(count, None if root is None else (root, key)))
+
+    def grow(
+        self, invitation: Invitation, *, timeout: float | timedelta | None = None
+    ) -> Communicator:
+        """Collective: returns a communicator of these ranks and the invited, like `ncclCommGrow`.
+
+        These ranks keep their numbers. This communicator goes on working, even if the new ranks
+        never come. They have `timeout` seconds to do so, or else the communicator's deadline.
+
+        Raises `InvalidError` if the invitation has been used or is another communicator's,
+        `DeadlineError` if a new rank is late, and the errors of `connect`.
+        """
+        patience = None if timeout is None else timedelta(milliseconds=milliseconds(timeout))
+        with invitation:
+            native = invitation._raw
+            self._count()
+            return Communicator(self._raw.grow(native, patience))
+
     def abort(self, reason: str) -> None:
         """Ends every wait of this communicator on all ranks with `reason`, like `ncclCommAbort`.
 
@@ -425,6 +511,7 @@ class Communicator:
             streams.clear()
             held[1].clear()
             del held
+            self._registered.clear()
 
     def __enter__(self) -> Communicator:
         return self

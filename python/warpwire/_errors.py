@@ -29,6 +29,9 @@ class DeadlineError(Error):
 class PeerFailedError(Error):
     """Another rank failed first. Its own error is the cause. It is like `ncclRemoteError`."""
 
+    #: The rank that is gone, if `Rma.wait_any` has raised this.
+    rank: int | None = None
+
 
 class AbortedError(Error):
     """This rank aborted."""

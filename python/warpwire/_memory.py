@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from . import _dtypes, _native
 from ._errors import InvalidError
+from ._indexing import Index, select
 from ._pending import Pending
 from ._resource import Resource
 
@@ -79,23 +80,21 @@ class Memory(Resource[Bytes]):
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __getitem__(self, index: int | slice) -> Self:
-        """Returns a row, or a range of rows, as a view of the same memory.
+    def __getitem__(self, index: Index) -> Self:
+        """Returns a view of the same memory, as NumPy does for integers, slices and `...`.
 
-        With only one axis, an integer gives a view of one element.
+        A single element gives a view with one axis.
 
-        Raises `IndexError` if an integer is out of range, and `InvalidError` if a slice's step is
-        not 1.
+        Raises `IndexError` if an integer is out of range or there are too many, and `InvalidError`
+        for any other kind of index, or if the elements would not be contiguous.
         """
-        rows = range(self._rows())[index]
-        inner = self.shape[1:]
-        run = rows if isinstance(rows, range) else range(rows, rows + 1)
-        if run.step != 1:
-            raise InvalidError(f"a slice's step must be 1, not {run.step}")
-        row_bytes = size_in_bytes((1, *inner), self.dtype)
-        native: Any = self._raw.slice(run.start * row_bytes, (run.start + len(run)) * row_bytes)
-        mine = len(range(run.start, min(run.stop, self.shape[0])))
-        shape = inner if inner and mine and isinstance(rows, int) else (mine, *inner)
+        start, shape, rows = select((self._rows(), *self.shape[1:]), index)
+        size = _dtypes.lookup(self.dtype).size
+        native: Any = self._raw.slice(start * size, (start + math.prod(shape)) * size)
+        # Of an uneven window, this rank may have only the first rows.
+        mine = len(range(rows.start, min(rows.stop, self.shape[0])))
+        if mine < len(rows):
+            shape = (mine, *shape[1:])
         return type(self)(self._comm, native, shape, self.dtype, self._pending)
 
     def view(self, dtype: object, shape: int | Sequence[int] | None = None) -> Self:
@@ -202,6 +201,27 @@ class Window(Memory[_native.Window]):
     def _rows(self) -> int:
         row_bytes = size_in_bytes((1, *self.shape[1:]), self.dtype)
         return self._raw.sizes()[0] // row_bytes if row_bytes else self.shape[0]
+
+    def unregister(self) -> None:
+        """Collective: ends a window from `Communicator.register`, and closes all its views.
+
+        It is like `ncclCommWindowDeregister`, but waits until all puts so far have arrived. No peer
+        can touch the array afterwards.
+
+        Raises `InvalidError` if the window was not registered, and the errors of a collective call
+        of `Communicator`.
+        """
+        native, comm = self._raw, self._comm
+        if self._pending not in comm._registered:
+            raise InvalidError(f"{self!r} is no registered array; close it instead")
+        comm._count()
+        native.unregister()
+        with comm._lock:
+            windows = [one for one in comm._resources if isinstance(one, Window)]
+        for window in windows:
+            if window._pending is self._pending:
+                window.close()
+        del comm._registered[self._pending]
 
     def suspend(self, *, keep: bool = True) -> None:
         """Collective: frees the whole window's memory, and keeps its addresses.

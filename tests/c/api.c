@@ -140,6 +140,46 @@ static void puts_and_kernels(void) {
     leave();
 }
 
+static void pages_and_polls(void) {
+    connect_all();
+    warpwire_comm_t *twin;
+    warpwire_rma_t *rma, *twins_rma;
+    warpwire_window_t *window, *twins_window;
+    float *pool = numbers(1000 * rank);
+    int other = 1 - rank, index;
+    uint64_t count, low[] = {1, 0}, high[] = {2, 3};
+    warpwire_awaited_t awaited[] = {{other, 0}, {other, 1}};
+    OK(warpwire_comm_split(comm, 0, 0, &twin));
+    OK(warpwire_rma_create(comm, 2, &rma));
+    OK(warpwire_rma_create(twin, 0, &twins_rma));
+    OK(warpwire_window_register(comm, "pool", pool, 16 * N, 0, &window));
+    OK(warpwire_window_register(twin, "pool", pool, 16 * N, 0, &twins_window));
+    OK(warpwire_wait_any(rma, awaited, 2, 1, 5, &index));
+    CHECK(index == -1);
+    meet();
+
+    warpwire_remote_t remote = {other, window, 0};
+    OK(warpwire_put_pages(rma, stream, remote, (warpwire_pages_t){window, 0, 4 * N, 2, low, high}));
+    OK(warpwire_signal(rma, stream, other, 1));
+    do OK(warpwire_poll_signal(rma, other, 1, &count));
+    while (!count);
+    OK(warpwire_wait_any(rma, awaited, 2, 1, 0, &index));
+    CHECK(index == 1 && holds(pool + 2 * N, N, 1000 * other + N, 1) && holds(pool + 3 * N, N, 1000 * other, 1));
+    meet();
+    /* Each side's pages count from its offset. */
+    warpwire_pages_t pages = {twins_window, 4 * N, 4 * N, 1, low + 1, low};
+    OK(warpwire_get_pages(twins_rma, stream, pages, (warpwire_remote_t){other, twins_window, 8 * N}));
+    CHECK(holds(pool + N, N, 1000 * rank, 1));
+    pages.remote_pages = high;
+    REFUSED(WARPWIRE_INVALID, "page 2 is out of range",
+            warpwire_get_pages(twins_rma, stream, pages, (warpwire_remote_t){other, twins_window, 8 * N}));
+    meet();
+    if (rank == 1) vanish();
+    REFUSED(WARPWIRE_PEER_FAILED, "rank 1", warpwire_wait_any(rma, awaited, 2, 1, 20000, &index));
+    OK(warpwire_poll_signal(rma, other, 1, &count));
+    CHECK(index == 0 && count == 0);
+}
+
 static void check_place(warpwire_comm_t *of, int me, int size) {
     int found[2];
     OK(warpwire_comm_rank(of, &found[0]));
@@ -204,6 +244,7 @@ int main(int argc, char **argv) {
     static const struct scenario ALL[] = {
         {"collectives", 2, collectives},
         {"puts_and_kernels", 2, puts_and_kernels},
+        {"pages_and_polls", 2, pages_and_polls},
         {"lifecycle", 3, lifecycle},
         {"handles_and_parameters", 1, handles_and_parameters},
     };

@@ -33,7 +33,8 @@ fn check(batch: impl Fn(&Rank, bool) -> Result<bool> + Sync) {
 /// of the peer's, and waits for the peer's own. Signal 0 reaches `goal` if each round adds one.
 fn check_script(send: impl Fn(usize, usize, u64, bool) -> Vec<Step> + Sync) {
     check(|rank, corrected| {
-        let (player, mut steps) = (Player::new(rank, (1 + ROUNDS) * LEN)?, Vec::new());
+        let player = Player::with(rank, (1 + ROUNDS) * LEN, Requirements::new().contexts(2))?;
+        let mut steps = Vec::new();
         for round in 1..=ROUNDS {
             steps.push(fill(0, LEN, 2 * round + rank.rank()));
             steps.extend(send(rank.next(), round * LEN, round as u64, corrected));
@@ -70,6 +71,30 @@ fn trusting_a_weak_signal_for_an_earlier_put() {
     check_script(|peer, row, goal, corrected| {
         let strength = if corrected { 0 } else { flag::WEAK };
         vec![put(peer, row, 0, LEN), signal(peer, 0, 1).with(strength), wait(0, goal)]
+    });
+}
+
+#[test]
+fn trusting_a_flush_and_a_barrier_that_does_not_cover_the_put() {
+    check_script(|peer, row, _, corrected| {
+        let covered = if corrected { 0..2 } else { 0..1 };
+        vec![put(peer, row, 0, LEN).on(1), flush().on(1), barrier(WORLD, covered)]
+    });
+}
+
+#[test]
+fn trusting_a_flush_and_a_signal_on_another_context() {
+    check_script(|peer, row, goal, corrected| {
+        let signal = signal(peer, 0, 1).on(usize::from(corrected));
+        vec![put(peer, row, 0, LEN).on(1), flush().on(1), signal, wait(0, goal)]
+    });
+}
+
+#[test]
+fn trusting_a_flush_and_a_weak_signal() {
+    check_script(|peer, row, goal, corrected| {
+        let strength = if corrected { 0 } else { flag::WEAK };
+        vec![put(peer, row, 0, LEN), flush(), signal(peer, 0, 1).with(strength), wait(0, goal)]
     });
 }
 

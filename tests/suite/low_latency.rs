@@ -143,8 +143,8 @@ fn a_member_that_sends_nothing_ends_in_a_timeout() {
         let (slots, values) = (Exchange::new(rank)?.slots, rank.buffer(2)?);
         let devcomm = rank.devcomm(Requirements::new().timeout(SHORT))?;
         if rank.rank() == 1 {
-            let outcome =
-                rank.run(&devcomm, low_latency::all_to_all([1, 0], &slots, &values, &values));
+            let outcome = rank
+                .run(&devcomm, low_latency::all_to_all([1, 0], &slots, &values, &rank.buffer(2)?));
             assert_error(
                 outcome,
                 ErrorKind::Timeout,

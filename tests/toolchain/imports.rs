@@ -21,7 +21,8 @@ const MAY_IMPORT: &[(&str, &[&str])] = &[
     ("gin-proxy/softnic", &["device/simt", "gin-proxy/task", "gin-proxy/rdma"]),
     ("gin-proxy", &["device/abi", "device/simt", "gin-proxy/task", "gin-proxy/rdma"]),
     ("host/bootstrap", &["device/abi", "gin-proxy/task"]),
-    ("host/runtime", &["device/*", "gin-proxy", "gin-proxy/*", "host/bootstrap"]),
+    ("host/check", &["device/simt"]),
+    ("host/runtime", &["device/*", "gin-proxy", "gin-proxy/*", "host/bootstrap", "host/check"]),
     ("host", &["device/*", "gin-proxy", "host/bootstrap", "host/runtime"]),
     ("benches/harness/kernels", &["device/gin"]),
     (

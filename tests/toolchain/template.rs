@@ -9,10 +9,12 @@ use std::process::{Command, Output};
 use crate::checkout::CHECKOUT;
 
 /// Denies having rust-src. Cargo asks for the sysroot too, among other things, and gets the real one.
+/// It comes first on `PATH`, since a change of `RUSTC` makes cargo rebuild the dependencies that the checkout shares.
 const RUSTC: &str = r#"#!/bin/sh
 if [ "$*" = "--print sysroot" ]; then
     echo "$(dirname "$0")/empty sysroot"
 else
+    PATH=${PATH#*:}
     exec "$REAL_RUSTC" "$@"
 fi
 "#;
@@ -52,8 +54,8 @@ impl Package {
         let manifest = manifest.replace("\"../../", &format!("\"{CHECKOUT}/"));
         write("Cargo.toml", &[&manifest, profile, &ours.concat()].concat());
         write("Cargo.lock", &read("Cargo.lock"));
-        write("rustc.sh", RUSTC);
-        fs::set_permissions(folder.join("rustc.sh"), fs::Permissions::from_mode(0o755)).unwrap();
+        write("rustc", RUSTC);
+        fs::set_permissions(folder.join("rustc"), fs::Permissions::from_mode(0o755)).unwrap();
         Self { folder, rust_src: false, _turn: turn }
     }
 
@@ -74,7 +76,8 @@ impl Package {
         cargo.env("WARPWIRE_DEVICE", "cpu").env_remove("WARPWIRE_ARCH");
         if !self.rust_src {
             let real = std::env::var_os("RUSTC").unwrap_or_else(|| "rustc".into());
-            cargo.env("RUSTC", self.folder.join("rustc.sh")).env("REAL_RUSTC", real);
+            let path = format!("{}:{}", self.folder.display(), std::env::var("PATH").unwrap());
+            cargo.env("PATH", path).env_remove("RUSTC").env("REAL_RUSTC", real);
             cargo.env("WARPWIRE_RUST_SRC", "");
         }
         cargo.output().unwrap()

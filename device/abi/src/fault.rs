@@ -29,13 +29,15 @@ pub enum FaultKind {
     Divergence,
     /// A GDAKI request failed. The cause is its [`Syndrome`](crate::mlx5::Syndrome).
     Nic,
+    /// The emulator's race checker has found something. The host has its report.
+    Race,
 }
 
 impl FaultKind {
     /// Decodes `kind as u32`.
     pub fn decode(word: u32) -> Option<Self> {
         use FaultKind::*;
-        [Timeout, Aborted, PeerFailed, Invalid, Panic, Divergence, Nic]
+        [Timeout, Aborted, PeerFailed, Invalid, Panic, Divergence, Nic, Race]
             .into_iter()
             .find(|kind| *kind as u32 == word)
     }

@@ -6,14 +6,14 @@ use core::ops::Range;
 use warpwire_abi::{
     Addition, BarrierKind, BarrierSlot, Descriptor, OWN_DEVCOMM, OpKind, Place, RankList,
 };
-use warpwire_simt::thread;
+use warpwire_simt::{event, thread};
 
 use crate::comm::Resources;
 use crate::fault::{Number, outcome_of, stop};
 use crate::inspect::TraceSpan;
 use crate::route::{gdaki, ring};
 use crate::wait::{self, Watch};
-use crate::{Atomic, Coop, DevComm, Gin, Ordering, Peer, Result, Scope, Team, fence};
+use crate::{Atomic, Coop, DevComm, Gin, Ordering, Peer, Result, Scope, Team, check, fence};
 
 /// Direct peers need no delivery to arrive. Their barrier polls this often before it also starts to read the receive
 /// ring, which takes as long as ten polls.
@@ -98,7 +98,9 @@ impl<C: Coop> BarrierSession<C> {
     #[inline(always)]
     #[track_caller]
     pub fn arrive(self) -> Arrival<C> {
+        check::arrive(self.coop, self.for_checker(), self.team);
         self.coop.sync();
+        let _quiet = check::quiet();
         // Every arrival is sent before any is awaited. Otherwise a team with more members than the
         // group has threads would deadlock.
         let mut steps = self.first_other() + self.coop.thread_rank();
@@ -119,6 +121,17 @@ impl<C: Coop> BarrierSession<C> {
             }
         }
         Arrival(self)
+    }
+
+    #[inline(always)]
+    fn for_checker(self) -> event::Barrier {
+        let (kind, index, contexts) = (self.team.kind, self.index, self.contexts.into());
+        event::Barrier {
+            kind: kind as u32,
+            index,
+            contexts,
+            may_use_queues: kind != BarrierKind::Direct,
+        }
     }
 
     /// Returns the member that is `steps` after this rank, with its resource block if it is a direct peer.
@@ -218,6 +231,7 @@ impl<C: Coop> Arrival<C> {
             0
         };
         let outcome = wait::until(comm, coop, || {
+            let _quiet = check::quiet();
             while steps < team.size() {
                 let peer = team.after(steps as u32);
                 match session.has_arrived(peer) {
@@ -234,6 +248,7 @@ impl<C: Coop> Arrival<C> {
                 [index.encode(), session.missing().0.encode()],
             );
         }
+        check::arrived(coop, session.for_checker(), team, session.first_other());
         trace.end(coop, outcome_of(coop.all(!comm.faulted())))
     }
 }

@@ -11,6 +11,7 @@ use crate::route::direct;
 use crate::wait::Interrupt;
 use crate::{
     Atomic, Coop, Gin, LocalMemory, Notify, Ordering, Peer, RemoteMemory, Result, Scope, Span,
+    check,
 };
 
 /// The size of the smallest buffer.
@@ -91,6 +92,7 @@ impl<C: Coop> BulkBuffer<C> {
     #[track_caller]
     pub fn load<T: Pod>(&mut self, from: Span<T>) {
         let from = self.fitting(from);
+        check::copy(self.coop, self.data, from);
         self.wait();
         self.order_engine();
         self.in_engine = suits_engine(from);
@@ -123,6 +125,7 @@ impl<C: Coop> BulkBuffer<C> {
     #[track_caller]
     pub fn store<T: Pod>(&mut self, to: Span<T>) {
         let to = self.fitting(to);
+        check::copy(self.coop, to, self.data);
         self.finish_load();
         bulk::fence_shared();
         self.coop.sync();
@@ -154,6 +157,7 @@ impl<C: Coop> BulkBuffer<C> {
             stop!("a copy's source has {} elements and its target {}", from.len(), to.len());
         }
         let (to, from) = (to.bytes(), from.bytes());
+        check::copy(self.coop, to, from);
         self.wait();
         if !(suits_engine(to) && suits_engine(from)) {
             by_threads(self.coop, to, from);
@@ -214,6 +218,7 @@ impl<C: Coop> BulkBuffer<C> {
     }
 
     #[inline(always)]
+    #[track_caller]
     fn start_load(&self, stage: usize, to: Span<u8>, from: Span<u8>) {
         let bytes = from.len() as u32;
         // SAFETY: the callers have checked that `from` suits the engine and fits `to`, and have
@@ -292,6 +297,7 @@ impl Gin {
         let Some(target) = mapped.filter(|target| target.len() == source.len()) else {
             return self.put(coop, peer, to, from, then);
         };
+        let _quiet = check::put(self, coop, (peer, to.reach(peer).0), source, then);
         let trace = TraceSpan::transfer(self, OpKind::Put, peer, source.bytes().len(), then);
         let outcome = direct::send(
             self,
@@ -346,7 +352,9 @@ fn suits_engine(span: Span<u8>) -> bool {
 
 /// The calling thread's share of copying `from` to the start of `to`.
 #[inline(always)]
+#[track_caller]
 fn by_threads(coop: impl Coop, to: Span<u8>, from: Span<u8>) {
+    let _quiet = check::copy_by_threads(coop, to, from);
     #[inline(never)]
     fn share(to: Span<u8>, from: Span<u8>, rank: usize, threads: usize) {
         // SAFETY: both spans hold that many bytes.

@@ -44,6 +44,7 @@
 mod barrier;
 mod bulk;
 mod caller;
+mod check;
 mod clock;
 mod comm;
 mod coop;
@@ -66,6 +67,7 @@ mod wait;
 pub use barrier::{Arrival, BarrierSession, HybridBarrier};
 pub use bulk::BulkBuffer;
 pub use bytemuck::{Pod, Zeroable};
+pub use check::allow_races;
 pub use comm::DevComm;
 pub use coop::{Block, Coop, Part, Thread, Tile, Warp, WarpGroup};
 pub use core::sync::atomic::Ordering;

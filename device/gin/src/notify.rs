@@ -5,7 +5,7 @@ use core::mem::offset_of;
 
 use bytemuck::{Pod, Zeroable};
 use warpwire_abi::{Addition, OWN_DEVCOMM, Place, SignalWords};
-use warpwire_simt::{atomic, thread};
+use warpwire_simt::{atomic, check, event, thread};
 
 use crate::memory::Table;
 use crate::sealed::Sealed;
@@ -71,6 +71,11 @@ impl Words {
     }
 
     #[inline(always)]
+    pub(crate) fn address(self) -> u64 {
+        self.0
+    }
+
+    #[inline(always)]
     fn at(self, offset: usize) -> Atomic<u64> {
         // SAFETY: the words lie in a resource block or a window, which outlives the launch.
         unsafe { Atomic::global(self.0 + offset as u64, Scope::System) }
@@ -94,6 +99,7 @@ impl Words {
     /// The value. This acquires the release of every add that it includes.
     #[inline(always)]
     pub(crate) fn acquire(self, comm: DevComm) -> u64 {
+        let _quiet = check::quiet();
         if !comm.network {
             return self.direct().load(Ordering::Acquire);
         }
@@ -108,6 +114,7 @@ impl Words {
     pub(crate) fn spin(self, least: u64) -> Option<u64> {
         // The assembler makes each iteration of a polling loop yield, which delays the way out of it.
         const IN_A_ROW: u32 = if thread::QUICK_POLLS < 8 { thread::QUICK_POLLS } else { 8 };
+        let _quiet = check::quiet();
         let mut turns = thread::QUICK_POLLS / IN_A_ROW;
         loop {
             // Twice, since either half of the loop may end up as its head.
@@ -129,6 +136,7 @@ impl Words {
 
     #[inline(always)]
     pub(crate) fn reset(self) {
+        let _quiet = check::quiet();
         self.direct().store(0, Ordering::Relaxed);
         self.at(offset_of!(SignalWords, proxy)).store(0, Ordering::Relaxed);
         self.shadow().store(0, Ordering::Relaxed);
@@ -193,6 +201,12 @@ impl SignalAdd {
             (self.signal.offset + offset_of!(SignalWords, proxy)) as u64,
             self.value,
         )
+    }
+
+    /// The signal's place, the value, and whether the add is weak.
+    #[inline(always)]
+    pub(crate) fn for_checker(self) -> (event::Place, u64, bool) {
+        (self.signal.table.place(self.signal.offset), self.value, self.weak)
     }
 
     #[inline(always)]

@@ -1,7 +1,7 @@
 //! The SIMT machine, twice: as PTX for NVIDIA GPUs, and as an emulator for any CPU.
 //!
 //! This crate is internal: `warpwire-device` wraps it in safe types. Both machines export the same
-//! functions from `thread`, `sync`, `warp`, `mem`, `bulk`, `atomic`, `float` and `promise`. No other
+//! functions from `thread`, `sync`, `warp`, `mem`, `bulk`, `atomic`, `float`, `promise` and `check`. No other
 //! crate holds inline PTX or asks what it is compiled for.
 #![cfg_attr(target_arch = "nvptx64", no_std, allow(internal_features))]
 #![cfg_attr(
@@ -21,6 +21,7 @@ pub use nvptx::*;
 
 #[cfg(not(target_feature = "sm_89"))]
 mod e4m3;
+pub mod event;
 pub mod foreign;
 pub mod form;
 mod host_only;
@@ -47,6 +48,7 @@ pub const BULK_BUFFERS: u32 = u64::BITS;
 pub const BULK_BARRIERS: usize = 4;
 
 /// The threads for which an atomic operation or a fence holds, like CUDA's `cuda::thread_scope`.
+#[repr(u8)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Scope {
@@ -70,6 +72,7 @@ pub struct Reach {
 }
 
 /// The threads that a caller has promised are the only users of a context's queue.
+#[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct Sharers {
     /// The threads of its block.

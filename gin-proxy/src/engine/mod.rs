@@ -186,6 +186,7 @@ impl<T: Transport, L: Fn(usize, Option<&str>)> Worker<T, L> {
                     .for_each(Context::close);
             }
             Command::AfterPosted(guard) => {
+                self.transport.expedite(Arc::downgrade(&guard));
                 self.contexts.iter_mut().for_each(|context| context.hold(guard.clone()));
             }
             Command::End => {

@@ -7,6 +7,7 @@ pub mod tcp;
 pub mod verbs;
 
 use std::os::fd::BorrowedFd;
+use std::sync::Weak;
 use std::time::Duration;
 
 pub use chaos::Chaos;
@@ -88,6 +89,14 @@ pub trait Transport: Send + 'static {
 
     /// Learns that the tokens of `context` are those of context `index` of a devcomm.
     fn open(&mut self, _context: u64, _devcomm: u32, _index: u32) {}
+
+    /// Whether a write's source can be any memory of the process, and not only a window or staging.
+    fn sends_any_memory(&self) -> bool {
+        false
+    }
+
+    /// Sends all that it has reported as done but still holds. While `guard` lives, it holds nothing that is done.
+    fn expedite(&mut self, _guard: Weak<dyn Send + Sync>) {}
 
     /// Whether counters are ticked by additions posted to this rank, since the CPU may be unable to.
     fn ticks(&self) -> bool {

@@ -22,7 +22,7 @@ pub enum ErrorKind {
     PeerFailed,
     /// This rank aborted.
     Aborted,
-    /// A kernel panicked, diverged, used a bad index or raised a fault.
+    /// A kernel panicked, diverged, used a bad index or raised a fault, or the race checker has found something.
     Kernel,
     /// This machine or this build lacks what was asked for.
     Unavailable,

@@ -79,6 +79,11 @@ impl Job {
         self.size
     }
 
+    /// Returns the `host:port` at which rank 0 listens.
+    pub fn root(&self) -> &str {
+        &self.root
+    }
+
     /// Returns the environment variables that give another process this rank. They include the key, which is empty
     /// if the user's secret cannot be read.
     pub fn variables(&self) -> Vec<(&'static str, String)> {

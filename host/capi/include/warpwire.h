@@ -114,6 +114,25 @@ typedef struct warpwire_remote_t {
     size_t offset;
 } warpwire_remote_t;
 
+// The pages that one call moves: for each i, page `local_pages[i]` on this rank and page `remote_pages[i]` on the peer.
+// Pages count from each side's offset. The lists are in host memory, and are copied by the call.
+typedef struct warpwire_pages_t {
+    // This rank's side.
+    struct warpwire_window_t *window;
+    // In bytes.
+    size_t offset;
+    size_t page_bytes;
+    size_t count;
+    const uint64_t *local_pages;
+    const uint64_t *remote_pages;
+} warpwire_pages_t;
+
+// One sender's signal.
+typedef struct warpwire_awaited_t {
+    int peer;
+    size_t signal;
+} warpwire_awaited_t;
+
 // The type of elements, like ncclDataType_t.
 typedef uint32_t warpwire_dtype_t;
 
@@ -313,8 +332,9 @@ enum warpwire_status_t warpwire_window_create(struct warpwire_comm_t *comm,
                                               uint32_t flags,
                                               struct warpwire_window_t **window);
 
-// Collective: makes a window of memory from warpwire_mem_alloc or cuMemMap, aligned to 256 bytes, like
-// ncclCommWindowRegister. Peers can write it until warpwire_window_close has returned.
+// Collective: makes a window of memory from cudaMalloc, warpwire_mem_alloc or cuMemMap, aligned to 256 bytes, like
+// ncclCommWindowRegister. Peers can write it until warpwire_window_close has returned, or they are all gone, so do not
+// free it sooner. Several communicators can register the same memory.
 enum warpwire_status_t warpwire_window_register(struct warpwire_comm_t *comm,
                                                 const char *name,
                                                 void *memory,
@@ -328,7 +348,7 @@ enum warpwire_status_t warpwire_window_pointer(struct warpwire_window_t *window,
 // Collective: ends the handle on all ranks together, like nvshmem_free. Registered memory is yours again after it.
 enum warpwire_status_t warpwire_window_close(struct warpwire_window_t *window);
 
-// Ends the handle on this rank alone, like ncclCommWindowDeregister. Peers' puts still land safely.
+// Ends the handle on this rank alone, like ncclCommWindowDeregister. Peers' puts still land in its memory.
 enum warpwire_status_t warpwire_window_destroy(struct warpwire_window_t *window);
 
 // Collective: frees the device memory of all windows but the registered ones, and keeps their contents on the
@@ -412,6 +432,18 @@ enum warpwire_status_t warpwire_get(struct warpwire_rma_t *rma,
                                     struct warpwire_remote_t from,
                                     size_t bytes);
 
+// Enqueues a put of a list of pages, in one launch. The peer sees them after a later signal or barrier.
+enum warpwire_status_t warpwire_put_pages(struct warpwire_rma_t *rma,
+                                          struct warpwire_stream_t *stream,
+                                          struct warpwire_remote_t to,
+                                          struct warpwire_pages_t pages);
+
+// Enqueues a get of a list of pages, in one launch. Later work on the stream can read them.
+enum warpwire_status_t warpwire_get_pages(struct warpwire_rma_t *rma,
+                                          struct warpwire_stream_t *stream,
+                                          struct warpwire_pages_t pages,
+                                          struct warpwire_remote_t from);
+
 // Enqueues an increment of `signal` on `peer`, like ncclSignal. It arrives after the earlier puts to that peer.
 enum warpwire_status_t warpwire_signal(struct warpwire_rma_t *rma,
                                        struct warpwire_stream_t *stream,
@@ -425,6 +457,20 @@ enum warpwire_status_t warpwire_wait_signal(struct warpwire_rma_t *rma,
                                             int peer,
                                             size_t signal,
                                             uint64_t count);
+
+// Gives how many times `peer` has sent `signal`, less what waits have consumed. It consumes nothing, and waits for no
+// peer and none of your streams.
+enum warpwire_status_t warpwire_poll_signal(struct warpwire_rma_t *rma, int peer, size_t signal, uint64_t *count);
+
+// Blocks this thread until one of the `len` `signals` has come `count` times, consumes those, and gives its position.
+// After `timeout_ms`, which can be zero, it gives -1. If nothing has come and a sender is gone, it gives that one's
+// position, and returns WARPWIRE_PEER_FAILED. Neither poisons the rma.
+enum warpwire_status_t warpwire_wait_any(struct warpwire_rma_t *rma,
+                                         const struct warpwire_awaited_t *signals,
+                                         size_t len,
+                                         uint64_t count,
+                                         uint64_t timeout_ms,
+                                         int *index);
 
 // Collective: blocks the stream until all ranks have come this far and their puts to this one have landed, like
 // nvshmemx_barrier_all_on_stream.

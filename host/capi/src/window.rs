@@ -82,8 +82,9 @@ pub unsafe extern "C" fn warpwire_window_create(
     })
 }
 
-/// Collective: makes a window of memory from warpwire_mem_alloc or cuMemMap, aligned to 256 bytes, like
-/// ncclCommWindowRegister. Peers can write it until warpwire_window_close has returned.
+/// Collective: makes a window of memory from cudaMalloc, warpwire_mem_alloc or cuMemMap, aligned to 256 bytes, like
+/// ncclCommWindowRegister. Peers can write it until warpwire_window_close has returned, or they are all gone, so do not
+/// free it sooner. Several communicators can register the same memory.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn warpwire_window_register(
     comm: *mut warpwire_comm_t,
@@ -116,7 +117,7 @@ pub extern "C" fn warpwire_window_close(window: *mut warpwire_window_t) -> warpw
     enter(|| take(window)?.close())
 }
 
-/// Ends the handle on this rank alone, like ncclCommWindowDeregister. Peers' puts still land safely.
+/// Ends the handle on this rank alone, like ncclCommWindowDeregister. Peers' puts still land in its memory.
 #[unsafe(no_mangle)]
 pub extern "C" fn warpwire_window_destroy(window: *mut warpwire_window_t) -> warpwire_status_t {
     enter(|| take(window).map(drop))

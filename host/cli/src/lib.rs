@@ -2,6 +2,7 @@
 #![doc(hidden)]
 
 mod config;
+mod deep_ep;
 mod doctor;
 mod launcher;
 mod nccl;
@@ -34,6 +35,8 @@ enum Command {
     Run(launcher::Args),
     /// Run a program that was written for NCCL on warpwire
     Nccl(nccl::Args),
+    /// Run a Python program that was written for DeepEP on warpwire
+    DeepEp(deep_ep::Args),
     /// Print nvcc's flags for kernels in CUDA C++
     Config(config::Args),
     /// Try what this machine offers, and say how to mend what does not work
@@ -58,7 +61,7 @@ fn run(args: impl Iterator<Item = OsString>) -> Result<u8> {
         Ok(cli) => cli.command,
         Err(usage) => return console::usage(&usage),
     };
-    if !matches!(command, Command::Run(_) | Command::Nccl(_))
+    if !matches!(command, Command::Run(_) | Command::Nccl(_) | Command::DeepEp(_))
         && matches!(warpwire::Job::from_env(), Ok(None))
     {
         ask_for_queues();
@@ -69,6 +72,7 @@ fn run(args: impl Iterator<Item = OsString>) -> Result<u8> {
         Command::Bench(args) => bench::main(&args)?,
         Command::Tune(args) => bench::tune::main(&args)?,
         Command::Nccl(args) => nccl::main(&args)?,
+        Command::DeepEp(args) => deep_ep::main(&args)?,
         Command::Config(args) => config::main(&args)?,
         Command::Doctor(args) => doctor::main(&args)?,
         Command::Params(args) => params::main(&args)?,

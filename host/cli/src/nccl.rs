@@ -25,7 +25,13 @@ pub(crate) struct Args {
 
 /// Becomes the program, and so returns only if that cannot be started.
 pub(crate) fn main(args: &Args) -> Result<()> {
-    let library = args.library.clone().map_or_else(installed, Ok)?;
+    let mut command = Command::new(&args.command[0]);
+    preload(command.args(&args.command[1..]), &args.library.clone().map_or_else(installed, Ok)?)?;
+    replace_process(&mut command)
+}
+
+/// Makes `command` load `library` in place of NCCL's.
+pub(crate) fn preload(command: &mut Command, library: &Path) -> Result<()> {
     let library =
         library.canonicalize().with_context(|| format!("cannot find {}", library.display()))?;
     let has = |byte: u8| library.as_os_str().as_encoded_bytes().contains(&byte);
@@ -35,18 +41,21 @@ pub(crate) fn main(args: &Args) -> Result<()> {
         library.display()
     );
 
-    let mut command = Command::new(&args.command[0]);
-    command.args(&args.command[1..]).envs(ENGINES.map(|name| (name, &library)));
+    command.envs(ENGINES.map(|name| (name, &library)));
     // The loader splits LD_PRELOAD at spaces, but not LD_LIBRARY_PATH.
     match (library.parent(), library.file_name()) {
         (Some(folder), Some(file)) if has(b' ') => {
-            prepend(&mut command, "LD_LIBRARY_PATH", folder.as_os_str());
-            prepend(&mut command, "LD_PRELOAD", file);
+            prepend(command, "LD_LIBRARY_PATH", folder.as_os_str());
+            prepend(command, "LD_PRELOAD", file);
         }
-        _ => prepend(&mut command, "LD_PRELOAD", library.as_os_str()),
+        _ => prepend(command, "LD_PRELOAD", library.as_os_str()),
     }
+    Ok(())
+}
+
+pub(crate) fn replace_process(command: &mut Command) -> Result<()> {
     Err(command.exec())
-        .with_context(|| format!("cannot run {}", Path::new(&args.command[0]).display()))
+        .with_context(|| format!("cannot run {}", Path::new(command.get_program()).display()))
 }
 
 fn installed() -> Result<PathBuf> {
@@ -56,7 +65,7 @@ fn installed() -> Result<PathBuf> {
     })
 }
 
-fn prepend(command: &mut Command, name: &str, first: &OsStr) {
+pub(crate) fn prepend(command: &mut Command, name: &str, first: &OsStr) {
     let rest = env::var_os(name).filter(|rest| !rest.is_empty());
     command.env(
         name,

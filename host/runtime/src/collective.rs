@@ -95,7 +95,12 @@ impl CollectiveCall<'_> {
         let part = Part { fields: std::mem::take(&mut self.fields), outcome };
         let call = format!("`{}` on rank {}", self.name, link.rank);
         let explain = |symptom| report::root_cause(self.control, symptom);
-        let answer = link.exchange(&call, part, deadline.span).map_err(|why| match why {
+        let exchange = || link.exchange(&call, part, deadline.span);
+        let answer = match self.control.checked.get() {
+            Some(checked) => checked.gather(exchange),
+            None => exchange(),
+        };
+        let answer = answer.map_err(|why| match why {
             Broken::Other(error) => deadline.advise(error),
             Broken::Departed(who) if who.rank == link.rank => {
                 error!(Aborted, "{call} failed: {}", self.control.describe(&who))

@@ -6,6 +6,7 @@ use warpwire_bootstrap::{Result, ensure, error};
 use warpwire_simt::launcher::Call;
 use warpwire_simt::launcher::Kernel;
 
+use crate::caller::Caller;
 use crate::cuda::{Gpu, cu_get, sys};
 use crate::devcomm::DevComm;
 use crate::device::Device;
@@ -34,8 +35,9 @@ impl DevComm {
     /// - `Unavailable` if the kernel cannot run on this GPU, and `System` if the driver refuses the launch.
     /// - `Timeout` if the kernel is not loaded yet, and another one keeps running, so that CUDA cannot load it.
     /// - The error of [`check`](Self::check), if the devcomm is poisoned.
+    #[track_caller]
     pub fn launch(&self, stream: &Stream, grid: Grid, call: impl Borrow<Call>) -> Result<()> {
-        let call = call.borrow();
+        let (call, _caller) = (call.borrow(), Caller::note());
         let Kernel { name, limits, .. } = call.kernel();
         self.check()?;
         self.check_owners(stream, call)?;
@@ -199,7 +201,7 @@ impl DevComm {
     pub(crate) fn check_stream(&self, name: &str, stream: &Stream) -> Result<()> {
         let (ours, theirs) = (self.comm.0.device, stream.device());
         ensure!(ours == theirs, "kernel `{name}` runs on {ours}, but its stream is on {theirs}");
-        Ok(())
+        stream.check_checker(self)
     }
 
     pub(crate) fn check_window(&self, name: &str, window: &Registration) -> Result<()> {

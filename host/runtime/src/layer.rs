@@ -11,6 +11,7 @@ use warpwire_abi::FaultRecord;
 use warpwire_bootstrap::{Link, Result, Token, error};
 use warpwire_proxy::Transport;
 
+pub use crate::caller::Caller;
 use crate::collective::CollectiveCall;
 use crate::communicator::Communicator;
 use crate::cuda::streams;
@@ -98,6 +99,12 @@ pub fn algorithm(comm: &Communicator) -> Result<Option<settings::Algorithm>> {
     Ok(comm.settings().value(&settings::ALGORITHM)?.0)
 }
 
+/// Returns whether `WARPWIRE_MOE_DECODE` asks for a hierarchical exchange, unless it is `auto`.
+pub fn hierarchical_decode(comm: &Communicator) -> Result<Option<bool>> {
+    let exchange = comm.settings().value(&settings::MOE_DECODE)?.0;
+    Ok(exchange.map(|exchange| exchange == settings::Exchange::Hierarchical))
+}
+
 /// Returns the value of `WARPWIRE_LINKS`.
 pub fn links_file(comm: &Communicator) -> Result<Option<PathBuf>> {
     comm.settings().read(&settings::LINKS)
@@ -156,6 +163,11 @@ pub fn set_timeout(devcomm: &DevComm, timeout: Duration) -> Result<()> {
 /// Returns the window's number and the slice's offset in bytes, which are the same on every rank.
 pub fn place<T: Pod>(window: &Window<T>) -> (u64, usize) {
     (window.registration.number, window.bytes().start)
+}
+
+/// Keeps `owner`, which owns the memory that was registered as `window`, wherever the window cannot keep that alive.
+pub fn keep_owner(window: &Window<u8>, owner: impl Send + Sync + 'static) {
+    crate::memory::plain::keep(&window.registration.memory.own, Box::new(owner));
 }
 
 /// Returns the slice's [`place`], if every rank has all of its elements.

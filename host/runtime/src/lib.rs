@@ -7,6 +7,8 @@ pub mod route;
 
 pub mod settings;
 
+mod caller;
+
 mod deadline;
 
 pub mod identity;

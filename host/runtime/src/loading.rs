@@ -134,7 +134,7 @@ mod tests {
 
     #[test]
     fn a_path_ends_at_a_whole_name() {
-        assert_eq!(under("warpwire_kernels::rma").count(), 2);
+        assert_eq!(under("warpwire_kernels::rma").count(), 3);
         assert_eq!(under("warpwire_kernels::rm").count(), 0);
     }
 }

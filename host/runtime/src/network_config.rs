@@ -31,6 +31,7 @@ pub(crate) struct NetworkConfig {
     pub(crate) threads: usize,
     /// Connections to each peer, for each thread.
     pub(crate) substreams: usize,
+    substreams_are_set: bool,
     pub(crate) interfaces: InterfaceFilter,
     /// The size of each devcomm's staging buffers.
     pub(crate) staging_bytes: usize,
@@ -46,6 +47,7 @@ impl Options {
     ) -> Result<NetworkConfig> {
         // Emulated ranks share their cores with the kernels.
         let substreams = if device == DeviceKind::Cuda { 5 } else { 3 };
+        let sockets = settings.read(&settings::TCP_SOCKETS)?;
         let plugin =
             self.plugin.clone().map_or_else(|| Plugin::load(settings), |one| Ok(Some(one)))?;
         let net = settings.value(&settings::NET)?.0.or(plugin.as_ref().map(|_| Route::Plugin));
@@ -58,7 +60,8 @@ impl Options {
             staged: proxied && (always_staged || device == DeviceKind::Cuda),
             always_staged,
             threads: settings.value(&settings::PROXY_THREADS)?,
-            substreams: settings.read(&settings::TCP_SOCKETS)?.unwrap_or(substreams),
+            substreams: sockets.unwrap_or(substreams),
+            substreams_are_set: sockets.is_some(),
             interfaces: settings.read(&settings::INTERFACES)?.unwrap_or_default(),
             staging_bytes: settings.value(&settings::STAGING_BYTES)?,
             traffic_class: settings.value(&settings::TRAFFIC_CLASS)? as u8,
@@ -81,8 +84,24 @@ impl NetworkConfig {
         call.expect("plugin", self.plugin.as_ref().map_or("none".into(), |one| format!("{one:?}")));
         call.expect("network route", self.net.map_or("auto".into(), |net| net.to_string()));
         call.expect("use of chaos mode", self.chaos.is_some());
+        let sockets = self.substreams_are_set.then(|| self.substreams.to_string());
         call.expect("number of proxy threads", self.threads)
-            .expect("number of TCP sockets", self.substreams);
+            .expect("number of TCP sockets", sockets.unwrap_or("the default".into()));
+    }
+
+    /// Takes more sockets by default if every rank has a core for the thread of each. They make a pair of GPUs
+    /// faster, and a large job slower to connect.
+    pub(crate) fn widen(
+        &mut self,
+        device: DeviceKind,
+        ranks: usize,
+        fewest_cores: impl FnOnce() -> usize,
+    ) {
+        const SOCKETS: usize = 7;
+        let may = !self.substreams_are_set && device == DeviceKind::Cuda && ranks <= 32;
+        if may && fewest_cores() > SOCKETS * self.threads {
+            self.substreams = SOCKETS;
+        }
     }
 }
 

@@ -66,7 +66,9 @@ impl Account {
             }
             Some(FaultKind::Panic) => (ErrorKind::Kernel, "panicked".into()),
             Some(FaultKind::Divergence) => (ErrorKind::Kernel, "diverged".into()),
-            Some(FaultKind::Invalid) | None => (ErrorKind::Kernel, "faulted".into()),
+            Some(FaultKind::Invalid | FaultKind::Race) | None => {
+                (ErrorKind::Kernel, "faulted".into())
+            }
         };
         let file = String::from_utf8_lossy(record.file.bytes());
         let place = match file.split_once('\0') {
@@ -99,8 +101,16 @@ impl Account {
     }
 }
 
-/// A fault in one line, for the peers.
+/// The race checker's report, if that is the fault.
+fn finding<'a>(status: &'a StatusPage, record: &FaultRecord) -> Option<&'a String> {
+    status.finding.get().filter(|_| FaultKind::decode(record.kind) == Some(FaultKind::Race))
+}
+
+/// A fault in brief, for the peers.
 pub(crate) fn summary(status: &StatusPage, record: &FaultRecord) -> String {
+    if let Some(finding) = finding(status, record) {
+        return format!("it {finding}");
+    }
     match Account::new(status, record) {
         Account { kind: ErrorKind::Timeout, event, detail, .. } => {
             format!("it {event}: {detail}; {}", advice(status, record))
@@ -209,6 +219,9 @@ fn fault(control: &Control, status: &StatusPage, record: &FaultRecord) -> Error 
         (Account::new(status, record), record);
     control.link.fail(Some(status.devcomm), &summary(status, record));
 
+    if let Some(finding) = finding(status, record) {
+        return error!(Kernel, "rank {me} {finding}");
+    }
     let threads = format!("(block {block}, thread {thread})");
     let mut message = match source {
         Some(_) => format!("rank {me} {event}: {detail}"),

@@ -30,6 +30,8 @@ pub(crate) struct StatusPage {
     pub(crate) hold: Hold,
     /// Describes a fault that is a mismatch between ranks. The layer that owns the devcomm sets it.
     pub(crate) explain: OnceLock<fn(&FaultRecord) -> Option<String>>,
+    /// The race checker's report, which is set before its fault is recorded.
+    pub(crate) finding: OnceLock<String>,
     /// The size of the devcomm's resource block.
     pub(crate) device_bytes: OnceLock<usize>,
     /// Its kernels' deadlines pass only while the watchdog runs.
@@ -58,7 +60,7 @@ impl StatusPage {
         deadline: Deadline,
     ) -> Result<Arc<Self>> {
         let memory = Memory::pinned(device, Status::bytes(size as u32))?;
-        let (noticed, dropped, hold, explain, device_bytes) = Default::default();
+        let (noticed, dropped, hold, explain, finding, device_bytes) = Default::default();
         let status = Arc::new(Self {
             memory,
             devcomm,
@@ -70,6 +72,7 @@ impl StatusPage {
             dropped,
             hold,
             explain,
+            finding,
             device_bytes,
             _watchdog: Lease::new()?,
         });

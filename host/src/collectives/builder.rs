@@ -13,11 +13,12 @@ use warpwire_runtime::window::deferred::DeferredWindow;
 
 use super::geometry::{Defaults, Geometry, LINE, Room, whole_lines};
 use super::growth::{GROWTH, Growth, Interrupt, narrow_bytes};
-use super::hosts::{Hosts, Placement};
+use super::hosts::Hosts;
 use super::links::Links;
 use super::model::Model;
 use super::{Algorithm, Collectives};
 use crate::bind::bind_fields;
+use crate::placement::Placement;
 use crate::{Arg, Buffer, Communicator, DeviceKind, Holds, Requirements, Result, Route, Window};
 
 /// The block size on the emulator, where more threads would only cost time.
@@ -98,11 +99,7 @@ impl CollectivesBuilder {
     pub fn build(self, comm: &Communicator) -> Result<Collectives> {
         let model = self.agree(comm)?;
         let (geometry, ranks) = (&model.geometry, comm.size());
-        let (blocks, rows) = (geometry.sms, geometry.rows);
-        let for_each_rank =
-            self.staging_bytes.unwrap_or(Defaults::of(geometry.networked).staging_bytes)
-                / 2
-                / ranks;
+        let Geometry { sms: blocks, rows, for_each_rank, .. } = *geometry;
         let fifos = 1 << rows.min(8).ilog2();
         let (wide_bytes, all_slots) =
             (whole_lines(for_each_rank / (SLOTS * fifos)), ranks * fifos * SLOTS);
@@ -191,11 +188,9 @@ impl CollectivesBuilder {
         let mut call = layer::begin(comm, "Collectives::new");
         call.expect("staging_bytes", staging_bytes).expect("growth", self.grows.is_some());
         call.expect("sms", self.sms.map_or("none".into(), |sms| sms.to_string()));
-        call.expect(
-            "algorithm",
-            wanted.clone().ok().flatten().map_or("none".into(), |one| format!("{one:?}")),
-        );
-        let offer = wanted.clone().and_then(|_| {
+        let algorithm = *wanted.as_ref().unwrap_or(&None);
+        call.expect("algorithm", algorithm.map_or("none".into(), |one| format!("{one:?}")));
+        let offer = wanted.and_then(|_| {
             let links = (comm.rank() == 0).then(|| self.links.map_or_else(|| Links::of(comm), Ok));
             Ok((self.offer(comm, &defaults)?, layer::first_direct_rank(comm), links.transpose()?))
         });
@@ -213,7 +208,7 @@ impl CollectivesBuilder {
         Ok(Model {
             geometry,
             links: offers[0].2.expect("rank 0 gives its figures"),
-            wanted: wanted?,
+            wanted: algorithm,
         })
     }
 

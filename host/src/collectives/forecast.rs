@@ -4,11 +4,11 @@ use warpwire_kernels::collectives::THREADS;
 
 use super::call::{Elements, Operation};
 use super::geometry::{Defaults, Geometry, Room};
-use super::hosts::Placement;
 use super::links::Links;
 use super::model::Model;
 use super::request::Outline;
 use super::{Algorithm, Collectives, CollectivesBuilder, DType, ReduceOp};
+use crate::placement::Placement;
 
 /// A call whose time is wanted.
 #[derive(Clone, Copy, Debug)]

@@ -3,7 +3,7 @@
 use warpwire_kernels::collectives::{BankLayout, MailShape, Message, Plan, Ranks, VECTOR_BYTES};
 
 use super::call::Operation;
-use super::hosts::Placement;
+use crate::placement::Placement;
 
 /// Staging is laid out in multiples of this.
 pub(super) const LINE: usize = 128;
@@ -13,6 +13,9 @@ const FLAGGED_VECTORS: usize = 2048;
 const MOST_BOX_BYTES: usize = (64 << 10) + LINE;
 /// The most blocks of `short`, each of which takes a rail.
 const MOST_RAILS: usize = 8;
+/// The loops of `staged` repay their setting up from this piece on, if a block has this much of all ranks in all.
+const LARGE_PIECE_BYTES: usize = 32 << 10;
+const LARGE_BLOCK_BYTES: usize = 1 << 20;
 
 /// What differs between direct peers and a network, whose transfers are fast only when large.
 pub(super) struct Defaults {
@@ -58,6 +61,8 @@ pub(super) struct Geometry {
     /// opening shows that all have finished the last, so each call divides the staging as it likes.
     pub(super) rows: usize,
     pub(super) piece_bytes: usize,
+    /// The staging that the collectives have for each rank. Sends and receives have as much again.
+    pub(super) for_each_rank: usize,
     /// The largest piece of `flagged`: a power of two, or zero if that kernel cannot be used.
     pub(super) flagged_bytes: usize,
     /// The most blocks of `short`, or zero without a network, and their mail.
@@ -100,6 +105,7 @@ impl Geometry {
             sms: if networked { sms } else { rows },
             rows,
             piece_bytes: whole_lines(for_each_rank / (4 * rows)),
+            for_each_rank,
             flagged_bytes: match (FLAGGED_VECTORS / ranks).checked_ilog2() {
                 Some(log) if !networked => VECTOR_BYTES << log,
                 _ => 0,
@@ -120,6 +126,13 @@ impl Geometry {
     /// The bytes of staging for the collectives.
     pub(super) fn staging_bytes(&self) -> usize {
         2 * self.rows * self.flat_bank_bytes(self.piece_bytes)
+    }
+
+    /// Whether a plan that has its pieces is worth the loops of `staged`.
+    pub(super) fn is_large(&self, plan: &Plan) -> bool {
+        let piece_bytes = plan.piece_bytes.min(plan.part_bytes);
+        piece_bytes >= LARGE_PIECE_BYTES
+            && piece_bytes * plan.pieces as usize * self.ranks >= LARGE_BLOCK_BYTES
     }
 
     /// Divides a call of `flagged` among the blocks, if it fits. While there are blocks to spare, each thread waits for

@@ -1,25 +1,12 @@
-//! Which ranks share a host, and the tables that tell the kernels. `warpwire_kernels::collectives::Hosts` has the words.
+//! The tables that tell the kernels which ranks share a host.
 
 use std::collections::BTreeMap;
 
 use warpwire_kernels::collectives::{self as kernels, ENDS_HOST};
 
 use crate::bind::bind_fields;
+use crate::placement::Placement;
 use crate::{Buffer, Communicator, Result};
-
-/// Each host's ranks in ascending order, and the hosts in the order of their first ranks.
-#[derive(Clone, Debug)]
-pub(super) struct Placement {
-    hosts: Vec<Vec<usize>>,
-    /// For each rank: its host, and which of that host's ranks it is.
-    places: Vec<(usize, usize)>,
-    /// The fewest and the most ranks that a host has.
-    pub(super) narrowest: usize,
-    pub(super) widest: usize,
-    /// The most clients that an agent has, and the most rows that it gathers for them.
-    pub(super) clients: usize,
-    pub(super) rows: usize,
-}
 
 #[derive(Clone)]
 pub(super) struct Hosts {
@@ -37,56 +24,6 @@ pub(super) struct Hosts {
 }
 
 impl Placement {
-    /// Takes the lowest rank of each rank's host.
-    pub(super) fn new(firsts: impl IntoIterator<Item = usize>) -> Self {
-        let mut hosts = BTreeMap::<_, Vec<_>>::new();
-        firsts
-            .into_iter()
-            .enumerate()
-            .for_each(|(rank, first)| hosts.entry(first).or_default().push(rank));
-        let hosts = Vec::from_iter(hosts.into_values());
-        let mut places = vec![(0, 0); hosts.iter().map(Vec::len).sum()];
-        for (host, ranks) in hosts.iter().enumerate() {
-            ranks.iter().enumerate().for_each(|(member, &rank)| places[rank] = (host, member));
-        }
-        let mut sizes = Vec::from_iter(hosts.iter().map(Vec::len));
-        sizes.sort_unstable();
-        sizes.dedup();
-        let (narrowest, widest) = (sizes[0], sizes[sizes.len() - 1]);
-        let mut all = Self { hosts, places, narrowest, widest, clients: 0, rows: 0 };
-        for size in sizes {
-            let mut counts = vec![0; size];
-            (0..all.ranks()).for_each(|rank| counts[all.agent_among(rank, size)] += 1);
-            let most = counts.into_iter().fold(0, usize::max);
-            (all.clients, all.rows) = (all.clients.max(most), all.rows.max(most * size));
-        }
-        all
-    }
-
-    pub(super) fn ranks(&self) -> usize {
-        self.places.len()
-    }
-
-    pub(super) fn count(&self) -> usize {
-        self.hosts.len()
-    }
-
-    /// Where the host of `rank` starts in the order of reduction, and how many ranks it has.
-    pub(super) fn extent(&self, rank: usize) -> (usize, usize) {
-        let host = self.places[rank].0;
-        (self.hosts[..host].iter().map(Vec::len).sum(), self.hosts[host].len())
-    }
-
-    /// Which rank of a host of `size` is the agent of `rank`. Those that have no rail there are spread over all.
-    fn agent_among(&self, rank: usize, size: usize) -> usize {
-        let (host, member) = self.places[rank];
-        if member < size { member } else { (host + member) % size }
-    }
-
-    fn agent(&self, rank: usize, host: usize) -> usize {
-        self.hosts[host][self.agent_among(rank, self.hosts[host].len())]
-    }
-
     /// Writes this rank's tables to its device.
     pub(super) fn tables(&self, comm: &Communicator) -> Result<Hosts> {
         let (me, ranks) = (comm.rank(), self.ranks());

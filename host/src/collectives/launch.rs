@@ -16,10 +16,7 @@ use crate::{Arg, Buffer, Grid, Holds, Result, Stream};
 /// The most choices that are remembered. A program with ever new sizes then starts again.
 const KNOWN_CHOICES: usize = 1024;
 
-/// The loops of `staged` repay their setting up from this piece on, if a block has this much of all ranks in all.
-const LARGE_PIECE_BYTES: usize = 32 << 10;
-const LARGE_BLOCK_BYTES: usize = 1 << 20;
-/// Each warp then gets the first of these that there is room for, for the SM's copy engine.
+/// In a large call, each warp gets the first of these that there is room for, for the SM's copy engine.
 const BULK_BYTES: [u32; 2] = [8 << 10, 4 << 10];
 
 /// All that a choice depends on: the label's call, the bytes in a part, and whether the plan is zero-copy and premultiplies.
@@ -70,8 +67,6 @@ impl Collectives {
             Algorithm::CopyEngines => return self.run_on_copy_engines(stream, &plan, request),
             _ => {}
         }
-        let has_own_parts = plan.reduces && plan.input_stride > 0 && plan.senders.count > 1;
-        plan.pullable = has_own_parts && !plan.networked && self.is_large(&plan);
         if let Some(input) = request.input.window.as_ref().filter(|_| plan.pullable) {
             plan.input_identity = identity(input, true);
         }
@@ -205,12 +200,6 @@ impl Collectives {
         }
     }
 
-    fn is_large(&self, plan: &Plan) -> bool {
-        let piece_bytes = plan.piece_bytes.min(plan.part_bytes);
-        piece_bytes >= LARGE_PIECE_BYTES
-            && piece_bytes * plan.pieces as usize * self.geometry().ranks >= LARGE_BLOCK_BYTES
-    }
-
     fn launch_staged(
         &self,
         stream: &Stream,
@@ -236,7 +225,7 @@ impl Collectives {
         let [output_window, input_window] =
             [output, input].map(|one| one.window.as_ref().unwrap_or(&none));
         let (output, input) = (&output.bytes, &input.bytes);
-        let is_large = self.is_large(&plan);
+        let is_large = geometry.is_large(&plan);
         let is_small = !is_large && !plan.networked && !plan.arithmetic.is_rare();
         let call = |plan| match algorithm {
             Algorithm::Hierarchical => {

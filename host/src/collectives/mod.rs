@@ -32,7 +32,7 @@ use parking_lot::Mutex;
 use warpwire_bootstrap::reword;
 use warpwire_kernels::collectives::BlockState;
 pub use warpwire_kernels::collectives::{DType, ReduceOp};
-use warpwire_runtime::layer;
+use warpwire_runtime::layer::{self, Caller};
 pub use warpwire_runtime::settings::Algorithm;
 use warpwire_runtime::stream::Sequence;
 
@@ -106,6 +106,7 @@ impl Collectives {
     ///
     /// # Errors
     /// `Invalid` if the operands differ in length, and the [shared errors](Self#errors).
+    #[track_caller]
     pub fn all_reduce(
         &self,
         stream: &Stream,
@@ -113,6 +114,7 @@ impl Collectives {
         input: impl Into<Operand>,
         op: ReduceOp,
     ) -> Result<()> {
+        let _caller = Caller::note();
         self.run(stream, Request { op, ..Request::new(Operation::AllReduce, output, input) })
     }
 
@@ -121,6 +123,7 @@ impl Collectives {
     ///
     /// # Errors
     /// `Invalid` if `root` is out of range or its operands differ in length, and the [shared errors](Self#errors).
+    #[track_caller]
     pub fn reduce(
         &self,
         stream: &Stream,
@@ -129,6 +132,7 @@ impl Collectives {
         op: ReduceOp,
         root: usize,
     ) -> Result<()> {
+        let _caller = Caller::note();
         self.run(stream, Request { op, root, ..Request::new(Operation::Reduce, output, input) })
     }
 
@@ -137,6 +141,7 @@ impl Collectives {
     ///
     /// # Errors
     /// `Invalid` if `input` has another length, and the [shared errors](Self#errors).
+    #[track_caller]
     pub fn reduce_scatter(
         &self,
         stream: &Stream,
@@ -144,6 +149,7 @@ impl Collectives {
         input: impl Into<Operand>,
         op: ReduceOp,
     ) -> Result<()> {
+        let _caller = Caller::note();
         self.run(stream, Request { op, ..Request::new(Operation::ReduceScatter, output, input) })
     }
 
@@ -151,12 +157,14 @@ impl Collectives {
     ///
     /// # Errors
     /// `Invalid` unless `output` is as long as all inputs together, and the [shared errors](Self#errors).
+    #[track_caller]
     pub fn all_gather(
         &self,
         stream: &Stream,
         output: impl Into<Operand>,
         input: impl Into<Operand>,
     ) -> Result<()> {
+        let _caller = Caller::note();
         self.run(stream, Request::new(Operation::AllGather, output, input))
     }
 
@@ -166,6 +174,7 @@ impl Collectives {
     /// # Errors
     /// `Invalid` if `root` is out of range or its `output` is not as long as all inputs together, and the
     /// [shared errors](Self#errors).
+    #[track_caller]
     pub fn gather(
         &self,
         stream: &Stream,
@@ -173,6 +182,7 @@ impl Collectives {
         input: impl Into<Operand>,
         root: usize,
     ) -> Result<()> {
+        let _caller = Caller::note();
         self.run(stream, Request { root, ..Request::new(Operation::Gather, output, input) })
     }
 
@@ -182,6 +192,7 @@ impl Collectives {
     /// # Errors
     /// `Invalid` if `root` is out of range or its `input` is not as long as all outputs together, and the
     /// [shared errors](Self#errors).
+    #[track_caller]
     pub fn scatter(
         &self,
         stream: &Stream,
@@ -189,6 +200,7 @@ impl Collectives {
         input: impl Into<Operand>,
         root: usize,
     ) -> Result<()> {
+        let _caller = Caller::note();
         self.run(stream, Request { root, ..Request::new(Operation::Scatter, output, input) })
     }
 
@@ -196,7 +208,9 @@ impl Collectives {
     ///
     /// # Errors
     /// `Invalid` if `root` is out of range, and the [shared errors](Self#errors).
+    #[track_caller]
     pub fn broadcast(&self, stream: &Stream, data: impl Into<Operand>, root: usize) -> Result<()> {
+        let _caller = Caller::note();
         let data = data.into();
         self.run(stream, Request { root, ..Request::new(Operation::Broadcast, &data, &data) })
     }
@@ -207,12 +221,14 @@ impl Collectives {
     /// # Errors
     /// `Invalid` if the operands differ in length or do not divide among the ranks, and the
     /// [shared errors](Self#errors).
+    #[track_caller]
     pub fn all_to_all(
         &self,
         stream: &Stream,
         output: impl Into<Operand>,
         input: impl Into<Operand>,
     ) -> Result<()> {
+        let _caller = Caller::note();
         self.run(stream, Request::new(Operation::AllToAll, output, input))
     }
 
@@ -226,6 +242,7 @@ impl Collectives {
     /// - `Invalid` if a list of splits does not have one entry for each rank or does not add up to its operand's
     ///   length, if the two entries for this rank differ, or if the call is in place and the lists differ.
     /// - The [shared errors](Self#errors), with `Mismatch` if a rank sends another count than its peer expects.
+    #[track_caller]
     pub fn all_to_all_uneven(
         &self,
         stream: &Stream,
@@ -234,6 +251,7 @@ impl Collectives {
         output_splits: &[usize],
         input_splits: &[usize],
     ) -> Result<()> {
+        let _caller = Caller::note();
         let request = Request::new(Operation::AllToAllUneven, output, input);
         self.run_uneven(stream, request, [output_splits, input_splits])
     }

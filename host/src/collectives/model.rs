@@ -209,24 +209,34 @@ impl Model {
                 ..BankLayout::default()
             },
         };
-        let load = if algorithm == Algorithm::Hierarchical {
-            self.load_by_hosts(&plan)
-        } else {
-            self.flat_load(&plan)
-        };
+        let has_own_parts = plan.reduces && plan.input_stride > 0 && plan.senders.count > 1;
         let divide = |blocks: usize| {
             let most = match geometry.networked {
                 true => geometry.staging_bytes() / (2 * blocks * bank(LINE).bytes) * LINE,
-                false => geometry.piece_bytes,
+                false => 2 * geometry.piece_bytes,
             };
             let fewest = (most > 0).then(|| plan.part_bytes.div_ceil(blocks * most).max(1))?;
-            fastest([fewest, 2 * fewest, 4 * fewest].map(|pieces| {
+            fastest([1, 2, 4].into_iter().filter_map(|times| {
+                let pieces = times * fewest;
                 let piece_bytes =
                     plan.part_bytes.div_ceil(blocks * pieces).max(1).next_multiple_of(LINE);
                 let pieces =
                     plan.part_bytes.div_ceil(blocks * piece_bytes).try_into().unwrap_or(u32::MAX);
-                let plan = Plan { piece_bytes, pieces, bank: bank(piece_bytes), ..plan };
-                Choice { algorithm, plan, blocks, micros: self.pipeline(&load, &plan, blocks) }
+                let mut plan = Plan { piece_bytes, pieces, bank: bank(piece_bytes), ..plan };
+                plan.pullable = has_own_parts && !geometry.networked && geometry.is_large(&plan);
+                let load = match algorithm {
+                    Algorithm::Hierarchical => self.load_by_hosts(&plan),
+                    _ => self.flat_load(&plan),
+                };
+                // A direct bank has two slots for each rank, and only results that are pushed to it need the second.
+                let pushes = plan.receivers.count > 0 && !plan.zero_copy && !plan.pulls_results();
+                let fits = geometry.networked || !pushes || piece_bytes <= geometry.piece_bytes;
+                fits.then(|| Choice {
+                    algorithm,
+                    plan,
+                    blocks,
+                    micros: self.pipeline(&load, &plan, blocks),
+                })
             }))
         };
         fastest(counts(geometry.sms).filter_map(divide))
@@ -265,13 +275,16 @@ impl Model {
         // In a broadcast, the root makes the first hop and the others the second.
         let sent = if plan.senders.count == 1 { 1.0 } else { hops };
         let written = match (plan.reduces, plan.receivers.count > 0) {
+            _ if plan.pulls_results() => 2.0 * near + 2.0,
             (_, true) => sent * near + 1.0 + copied * (ranks - 1.0),
             (true, false) => near + ranks / 2.0,
             (false, false) => {
                 near + 1.0 + copied * if plan.senders.count == 1 { 1.0 } else { ranks - 1.0 }
             }
         };
-        let (near_steps, far_steps) = if far > 0.0 { (1.0, hops) } else { (1.0 + hops, 0.0) };
+        let closing = f64::from(plan.pulls_results());
+        let (near_steps, far_steps) =
+            if far > 0.0 { (1.0, hops) } else { (1.0 + hops + closing, 0.0) };
         Load { written, near: sent * near, far: sent * far, partners: far, near_steps, far_steps }
     }
 

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use warpwire_bootstrap::ensure;
 use warpwire_kernels::collectives::{self as kernels, BATCH, MAX_COUNT, Passage};
 use warpwire_runtime::identity::digest;
-use warpwire_runtime::layer;
+use warpwire_runtime::layer::{self, Caller};
 use warpwire_runtime::stream::Sequence;
 
 use super::call::{Elements, Operation, TagForm};
@@ -92,6 +92,7 @@ impl Collectives {
     ///
     /// # Errors
     /// `Invalid` if `peer` is out of range, and the [shared errors](Self#errors).
+    #[track_caller]
     pub fn send(&self, stream: &Stream, data: impl Into<Operand>, peer: usize) -> Result<()> {
         self.batch(stream, &[Transfer::send(data, peer)])
     }
@@ -101,6 +102,7 @@ impl Collectives {
     /// # Errors
     /// `Invalid` if `peer` is out of range, and the [shared errors](Self#errors), with `Mismatch` if the message
     /// has another type, length or tag.
+    #[track_caller]
     pub fn recv(&self, stream: &Stream, data: impl Into<Operand>, peer: usize) -> Result<()> {
         self.batch(stream, &[Transfer::recv(data, peer)])
     }
@@ -111,7 +113,9 @@ impl Collectives {
     /// # Errors
     /// `Invalid` if a peer is out of range or a receive overlaps another of the transfers, and the
     /// [shared errors](Self#errors).
+    #[track_caller]
     pub fn batch(&self, stream: &Stream, transfers: &[Transfer]) -> Result<()> {
+        let _caller = Caller::note();
         self.or_abort(Operation::Transfer, || {
             let rounds = self.rounds(transfers)?;
             let firsts = rounds.iter().filter(|((repeat, _), _)| *repeat == 0);

@@ -2,7 +2,9 @@
 
 use warpwire_kernels::moe::{self as kernels, BANKS, Layout, MAX_EXPERTS, THREADS};
 
+use super::relay::Relay;
 use crate::bind::bind_fields;
+use crate::placement::Placement;
 use crate::{Bf16, Buffer, Communicator, Result, Window};
 
 /// The alignment of each part of a window or a batch. Matrix kernels want at least 128.
@@ -16,6 +18,7 @@ pub(super) struct Exchange {
     taken: Buffer<u32>,
     pub(super) mask: Buffer<u32>,
     pub(super) traffic: Buffer<u64>,
+    pub(super) relay: Relay,
 }
 
 pub(super) struct Routing {
@@ -64,27 +67,35 @@ impl Exchange {
         (size_of::<u64>() * BANKS * ranks).next_multiple_of(ALIGN) + BANKS * ranks * region_bytes
     }
 
+    /// Collective. With a `placement`, the exchange is hierarchical.
     pub(super) fn new(
         comm: &Communicator,
         bytes: usize,
         blocks: usize,
         masking: bool,
+        placement: Option<&Placement>,
     ) -> Result<Self> {
         let (ranks, window) = (comm.size(), comm.window::<u8>("moe", bytes)?);
         let start = Self::bytes(ranks, 0);
+        let region_bytes = Layout::region_of((bytes - start) / BANKS, ranks);
+        let slots = match placement {
+            Some(placement) => Relay::slots(comm, placement, region_bytes)?,
+            None => window.slice(..0)?,
+        };
         Ok(Self {
             notices: window.slice(..start)?.cast()?,
             regions: window.slice(start..)?,
-            region_bytes: Layout::region_of((bytes - start) / BANKS, ranks),
+            region_bytes,
             calls: comm.buffer(blocks)?,
             taken: comm.buffer(MAX_EXPERTS + 2)?,
             mask: comm.buffer(if masking { ranks } else { 0 })?,
             traffic: comm.buffer(blocks * THREADS / 32)?,
+            relay: Relay::new(comm, placement, slots, blocks)?,
         })
     }
 }
 
-bind_fields!(Exchange { notices, regions, region_bytes, calls, taken, mask, traffic });
+bind_fields!(Exchange { notices, regions, region_bytes, calls, taken, mask, traffic, relay });
 bind_fields!(Routing { calls, returned, returns, selections, own_rows });
 bind_fields!(Delivery { rows, scales, counts, statistics });
 bind_fields!(Outputs { rows, window });

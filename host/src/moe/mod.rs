@@ -5,6 +5,7 @@ mod buffers;
 mod builder;
 pub(crate) mod prefill;
 pub(crate) mod raw;
+mod relay;
 mod shape;
 
 pub use batch::Batch;
@@ -13,11 +14,22 @@ pub use builder::MoeBuilder;
 pub use shape::{MoeFormat, MoeShape};
 use warpwire_bootstrap::{ensure, error};
 use warpwire_kernels::moe::{self as kernels, Layout, Phases, THREADS};
-use warpwire_runtime::layer;
+use warpwire_runtime::layer::{self, Caller};
 use warpwire_runtime::stream::Sequence;
 
 use self::buffers::{Exchange, Outputs};
 use crate::{Bf16, Buffer, Call, Communicator, DevComm, Grid, Pod, Result, Stream};
+
+/// Makes a call of the flat or the hierarchical kernel of this name, whichever `$moe` uses.
+macro_rules! call {
+    ($moe:expr, $kernel:ident($($argument:expr),*)) => {
+        match $moe.is_hierarchical() {
+            true => kernels::hierarchical::$kernel(&$moe.exchange, $($argument),*),
+            false => kernels::$kernel(&$moe.exchange, $($argument),*),
+        }
+    };
+}
+use call;
 
 /// The block size on the emulator, where more threads would only cost time.
 const EMULATED_THREADS: usize = 64;
@@ -95,6 +107,7 @@ impl Moe {
     ///
     /// # Errors
     /// `Invalid` if `x` has more than `max_tokens` tokens, and the [shared errors](Self#errors).
+    #[track_caller]
     pub fn dispatch(
         &self,
         stream: &Stream,
@@ -102,6 +115,7 @@ impl Moe {
         topk_idx: &Buffer<i64>,
         batch: &mut Batch,
     ) -> Result<()> {
+        let _caller = Caller::note();
         self.launch(stream, self.dispatching(x, topk_idx, batch), Phases::BOTH).map(drop)
     }
 
@@ -111,6 +125,7 @@ impl Moe {
     ///
     /// # Errors
     /// Those of [`dispatch`](Self::dispatch).
+    #[track_caller]
     pub fn send_dispatch(
         &self,
         stream: &Stream,
@@ -118,6 +133,7 @@ impl Moe {
         topk_idx: &Buffer<i64>,
         batch: &mut Batch,
     ) -> Result<SentCall> {
+        let _caller = Caller::note();
         self.send(stream, self.dispatching(x, topk_idx, batch))
     }
 
@@ -126,10 +142,12 @@ impl Moe {
     /// may be those very rows.
     ///
     /// It adds in `f32`, in the order of the selections, and rounds once. So the result is the same,
-    /// bit for bit, on every run and with any number of ranks.
+    /// bit for bit, on every run and with any number of ranks. A [hierarchical](MoeBuilder::hierarchical) exchange
+    /// first rounds each other host's sum, so its bits are the same for the same ranks on the same hosts.
     ///
     /// # Errors
     /// `Invalid` if no dispatch has filled `batch`, and the [shared errors](Self#errors).
+    #[track_caller]
     pub fn combine(
         &self,
         stream: &Stream,
@@ -138,6 +156,7 @@ impl Moe {
         topk_weights: &Buffer<f32>,
         y: &Buffer<Bf16>,
     ) -> Result<()> {
+        let _caller = Caller::note();
         let calls = self.combining(batch, outputs.into(), topk_weights, y);
         self.launch(stream, calls, Phases::BOTH).map(drop)
     }
@@ -148,6 +167,7 @@ impl Moe {
     ///
     /// # Errors
     /// Those of [`combine`](Self::combine).
+    #[track_caller]
     pub fn send_combine(
         &self,
         stream: &Stream,
@@ -156,6 +176,7 @@ impl Moe {
         topk_weights: &Buffer<f32>,
         y: &Buffer<Bf16>,
     ) -> Result<SentCall> {
+        let _caller = Caller::note();
         self.send(stream, self.combining(batch, outputs.into(), topk_weights, y))
     }
 
@@ -164,10 +185,17 @@ impl Moe {
     ///
     /// # Errors
     /// `Invalid` if `call` is of another `Moe`, and the [shared errors](Self#errors).
+    #[track_caller]
     pub fn receive(&self, stream: &Stream, call: SentCall) -> Result<()> {
+        let _caller = Caller::note();
         let SentCall { owner, grid, receive } = call;
         let calls = self.check_owner("call", owner).map(|()| (grid, |_| receive.clone()));
         self.launch(stream, calls, Phases::RECEIVE).map(drop)
+    }
+
+    /// Returns whether rows cross the network [host by host](MoeBuilder::hierarchical).
+    pub fn is_hierarchical(&self) -> bool {
+        !self.exchange.relay.paths.is_empty()
     }
 
     /// Returns a flag for each rank, in device memory, which is not zero if that rank is masked. The buffer is
@@ -216,7 +244,7 @@ impl Moe {
         self.devcomm.abort(reason);
     }
 
-    /// Synchronises `stream`, and returns how many bytes of rows, scales and selections this rank's kernels have
+    /// Synchronises `stream`, and returns how many bytes of rows, scales, selections and weights this rank's kernels have
     /// sent to other ranks so far.
     ///
     /// # Errors
@@ -240,7 +268,7 @@ impl Moe {
         batch.tokens = Some(tokens);
         let Batch { routing, delivery, .. } = &*batch;
         Ok((self.dispatching_grid(layout), move |phases| {
-            kernels::dispatch(&self.exchange, layout, routing, phases, tokens, x, ids, delivery)
+            call!(self, dispatch(layout, routing, phases, tokens, x, ids, delivery))
         }))
     }
 
@@ -261,7 +289,7 @@ impl Moe {
         let window = window.map_or_else(|| self.exchange.regions.slice(..0)?.cast(), Ok)?;
         let outputs = Outputs { rows, window };
         Ok((self.combining_grid(layout), move |phases| {
-            kernels::combine(&self.exchange, layout, routing, phases, tokens, &outputs, weights, y)
+            call!(self, combine(layout, routing, phases, tokens, &outputs, weights, y))
         }))
     }
 

@@ -8,6 +8,7 @@ use warpwire_kernels::moe::{self as kernels, Phases};
 
 use super::batch::BatchPlan;
 use super::buffers::Outputs;
+use super::call;
 use crate::{
     Arg, Buffer, Call, Grid, Holds, Moe, MoeFormat, MoeShape, Pod, Result, SentCall, Stream,
 };
@@ -45,6 +46,13 @@ impl RawPlan {
         self.0.bytes - self.0.parts[2].start
     }
 
+    /// Returns where the routing's `returned`, `returns`, `selections` and `own_rows` start in `rest`, and how many
+    /// places a token has in a combine.
+    pub fn routing_parts(&self) -> ([usize; 4], usize) {
+        let starts = [4, 5, 6, 7].map(|part| self.0.parts[part].start - self.0.parts[2].start);
+        (starts, self.0.layout.places)
+    }
+
     /// Runs [`Moe::dispatch`] on raw addresses, or [`Moe::send_dispatch`] if `split` is set. A `totals` of zero
     /// turns the statistics off.
     ///
@@ -72,7 +80,7 @@ impl RawPlan {
                 (span(x, tokens * layout.hidden * 2)?, span(ids, tokens * layout.topk * 8)?);
             Ok((moe.dispatching_grid(layout), move |phases| {
                 let (routing, x, ids, to) = (Bare(routing), Bare(x), Bare(ids), Bare(delivery));
-                kernels::dispatch(&moe.exchange, layout, routing, phases, tokens, x, ids, to)
+                call!(moe, dispatch(layout, routing, phases, tokens, x, ids, to))
             }))
         });
         run(moe, stream, calls, split)
@@ -102,16 +110,7 @@ impl RawPlan {
             let y = span(y, tokens * layout.hidden * 2)?;
             Ok((moe.combining_grid(layout), move |phases| {
                 let (routing, weights, y) = (Bare(routing), Bare(weights), Bare(y));
-                kernels::combine(
-                    &moe.exchange,
-                    layout,
-                    routing,
-                    phases,
-                    tokens,
-                    &outputs,
-                    weights,
-                    y,
-                )
+                call!(moe, combine(layout, routing, phases, tokens, &outputs, weights, y))
             }))
         });
         run(moe, stream, calls, split)

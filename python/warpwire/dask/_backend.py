@@ -21,6 +21,7 @@ from . import _config, _frames, _links, _wire
 from ._listeners import Endpoint, Lease
 
 PREFIX = "warpwire://"
+SCALARS = bool, int, float, type(None)
 
 
 class Comm(tcp.TCP):
@@ -39,7 +40,7 @@ class Comm(tcp.TCP):
         self._lease, self._name, self._receive_queue = self._links.register(host, self._config)
         weakref.finalize(self, self._lease.release).atexit = False
         stream.set_close_callback(functools.partial(_on_close, weakref.ref(self), self._lease))
-        self._writing = asyncio.Lock()
+        self._writing, self._reader = asyncio.Lock(), _wire.Reader()
         self._sent, self._received = itertools.count(), itertools.count()
         self._delivery: asyncio.Future[bool] | None = None
 
@@ -80,7 +81,7 @@ class Comm(tcp.TCP):
         options = self.handshake_options
         frames: list[Any] = await to_frames(
             msg,
-            allow_offload=self.allow_offload,
+            allow_offload=self.allow_offload and not _is_short(msg),
             serializers=serializers,
             on_error=on_error,
             context={"sender": self.local_info, "recipient": self.remote_info, **options},
@@ -132,7 +133,7 @@ class Comm(tcp.TCP):
         """
         stream = self._open(reading=True)
         try:
-            frames = await _wire.read(stream)
+            frames = await self._reader.read(stream)
         except BaseException as error:
             self._fail(error)
             raise
@@ -147,6 +148,10 @@ class Comm(tcp.TCP):
         except EOFError as error:
             self.abort()
             raise CommClosedError("aborted stream on truncated data") from error
+
+    def closed(self) -> bool:
+        """Returns whether it has ended. The peer's end counts once its messages have been read."""
+        return self._closed and (self.stream is None or not self._reader.ahead)
 
     def close(self) -> Any:
         """Closes the comm, after a write that is under way has finished. Await the result."""
@@ -186,6 +191,18 @@ class Comm(tcp.TCP):
         self.abort()
         if isinstance(error, StreamClosedError):
             tcp.convert_stream_closed_error(self, error)
+
+
+def _is_short(msg: Any) -> bool:
+    """Whether `msg` is plainly too short for another thread. Dask's own estimate takes longer."""
+    if type(msg) is not dict or len(msg) > 16:
+        return False
+    for value in msg.values():
+        if not (
+            len(value) < _wire.SHORT if type(value) in (str, bytes) else type(value) in SCALARS
+        ):
+            return False
+    return True
 
 
 def _on_close(owner: weakref.ref[Comm], lease: Lease) -> None:

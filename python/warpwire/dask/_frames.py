@@ -23,33 +23,38 @@ class Host:
     def flatten(self, frames: list[Any]) -> list[Any]:
         return [numpy.frombuffer(ensure_memoryview(frame), numpy.uint8) for frame in frames]
 
-    def allocate(self, sizes: list[int]) -> list[Any]:
-        return [numpy.empty(size, numpy.uint8) for size in sizes]
-
-    def deliver(self, array: Any) -> Any:
-        return array.data
+    def allocate(self, sizes: list[int]) -> tuple[list[Any], list[Any]]:
+        """Returns new frames, and the same memory as flat arrays."""
+        arrays = [numpy.empty(size, numpy.uint8) for size in sizes]
+        return [array.data for array in arrays], arrays
 
 
 class Gpu:
-    """Frames on a GPU. Memory comes from CuPy's allocator, or RMM's."""
+    """Frames on a GPU.
+
+    Where RMM is installed they are its `DeviceBuffer`s, as with UCX: its pool may hold all of the
+    GPU's memory, and Dask takes no other frame for a `DeviceBuffer`. Otherwise they are CuPy's.
+    """
 
     def __init__(self, ordinal: int) -> None:
         import cupy
 
         self._cupy, self._gpu = cupy, cupy.cuda.Device(ordinal)
         self.device = f"cuda:{self._gpu.id}"
+        self._rmm = importlib.import_module("rmm") if importlib.util.find_spec("rmm") else None
 
     def flatten(self, frames: list[Any]) -> list[Any]:
         with self._gpu:
             arrays = [self._cupy.asarray(frame).ravel("K").view("u1") for frame in frames]
             return self._synchronized(arrays)
 
-    def allocate(self, sizes: list[int]) -> list[Any]:
+    def allocate(self, sizes: list[int]) -> tuple[list[Any], list[Any]]:
         with self._gpu:
-            return self._synchronized([self._cupy.empty(size, "u1") for size in sizes])
-
-    def deliver(self, array: Any) -> Any:
-        return array
+            if self._rmm:
+                frames = [self._rmm.DeviceBuffer(size=size) for size in sizes]
+            else:
+                frames = [self._cupy.empty(size, "u1") for size in sizes]
+            return frames, self._synchronized([self._cupy.asarray(frame) for frame in frames])
 
     def _synchronized(self, arrays: list[Any]) -> list[Any]:
         """Waits for the default stream, whose kernels may still be using the arrays' memory."""

@@ -276,10 +276,10 @@ class Links:
             return False
         control.socket.settimeout(config.timeout)
         name, number, sizes = control.receive_json()
-        arrays = memory.allocate(sizes)
+        frames, arrays = memory.allocate(sizes)
         pipe.receive(arrays)
         if (receive_queue := self._receive_queues.get(name)) is not None:
-            receive_queue[number, kind] = [memory.deliver(array) for array in arrays]
+            receive_queue[number, kind] = frames
         control.send_json(receive_queue is not None)
         return True
 

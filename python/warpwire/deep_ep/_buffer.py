@@ -2,70 +2,35 @@
 
 from __future__ import annotations
 
-import functools
-import threading
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeAlias, TypeVar
+import warnings
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from .. import _native
-from .._errors import InvalidError, describe
+from .._communicator import Communicator
+from .._errors import Error, InvalidError, describe
 from .._exit import leave_at_exit
 from .._moe import Format
 from .._settings import Options
-from .._stream import TorchStream
+from ._base import Base, collective, unsupported
 from ._config import Config
 from ._connect import connect
-from ._decode import Decode, Hook
+from ._decode import Decode, Hook, SizeHint
 from ._events import EventHandle, EventOverlap
-from ._prefill import MAX_TOPK, Handle, Prefill
+from ._prefill import MAX_TOPK, Handle, Layout, Prefill
+from ._rejoin import Admission, Rejoin
+from ._rows import Bias, Rows, parts_of
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-P = ParamSpec("P")
-T = TypeVar("T")
-#: Rows, or FP8 rows and their scales.
-Rows: TypeAlias = Tensor | tuple[Tensor, Tensor]
-
 NO_EVENT = EventOverlap()
+UNMASKING = "a way to unmask a rank in place; it can come back through `Rejoin` and `admit`"
 
 
-def collective(method: Callable[Concatenate[Buffer, P], T]) -> Callable[Concatenate[Buffer, P], T]:
-    """Wraps a method so that an exception ends the `Buffer` on all ranks, lest they wait."""
-
-    @functools.wraps(method)
-    def guarded(self: Buffer, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        try:
-            # A forked child is refused first, since it may have inherited the lock held.
-            if self._comm._inherited:
-                raise self._comm._closed_error(self)
-            with self._lock:
-                return method(self, *args, **kwargs)
-        except BaseException as error:
-            self._comm.abort(describe(error))
-            raise
-
-    return guarded
-
-
-def unsupported(what: str) -> NotImplementedError:
-    return NotImplementedError(f"warpwire.deep_ep does not have {what}")
-
-
-def tensors_in(value: object) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, Handle):
-        yield value.memory
-    elif isinstance(value, tuple):
-        for item in value:
-            yield from tensors_in(item)
-
-
-class Buffer:
+class Buffer(Base):
     """The all-to-all of mixture-of-experts layers, among the ranks of a torch group.
 
     It and its methods stand in for those of the same names in DeepEP's V1 interface. It runs on the
@@ -100,49 +65,75 @@ class Buffer:
     ) -> None:
         """Collective: connects the ranks of `group`, or else of the mpi4py communicator `comm`.
 
-        After DeepEP's arguments, it takes those of `warpwire.Options`.
+        A restarted rank passes a `Rejoin` as its `group`. After DeepEP's arguments, it takes those
+        of `warpwire.Options`.
 
         Raises as `warpwire.Communicator.connect` does; `InvalidError` if `group` and `comm` are
         both `None`, or `low_latency_mode` has no `num_rdma_bytes`; and `MismatchError` if the ranks
         differ in those two or in `enable_shrink`.
         """
-        self._comm = connect(group, comm, options)
+        super().__init__(connect(group, comm, options))
         self.group = comm if group is None else group
         self.rank, self.group_size = self._comm.rank, self._comm.size
         self.num_nvl_bytes, self.num_rdma_bytes = num_nvl_bytes, num_rdma_bytes
         self.low_latency_mode, self.enable_shrink = low_latency_mode, enable_shrink
         self.explicitly_destroy = explicitly_destroy
+        self._options = options
+        self._admission = Admission(group.calls if isinstance(group, Rejoin) else 0)
         self._decode: Decode | None = None
         self._prefill: Prefill | None = None
-        self._comm_stream: TorchStream | None = None
-        #: A normal (prefill) call has several steps, between which no other thread's may come.
-        self._lock = threading.RLock()
-        self._build()
-        leave_at_exit(self)
+        self._prefill, self._decode = self._build(self._comm)
 
-    @collective
-    def _build(self) -> None:
-        comm, size, shrink = self._comm, self.num_rdma_bytes, self.enable_shrink
-        decodes = bool(self.low_latency_mode)
-        comm._agree("Buffer", low_latency_mode=decodes, num_rdma_bytes=size, enable_shrink=shrink)
-        self._prefill = Prefill(comm)
-        if decodes:
-            if size <= 0:
-                raise InvalidError(f"num_rdma_bytes is {size}; see get_low_latency_rdma_size_hint")
-            self._decode = Decode(comm, size, shrink)
-
-    def destroy(self) -> None:
-        """Waits for this rank's calls, and frees what no handle holds. It waits for no peer.
-
-        Raises a fault of those calls that has not been raised yet.
-        """
-        self._leave(None)
-
-    def _leave(self, failure: str | None) -> None:
+    def _build(self, comm: Communicator) -> tuple[Prefill, Decode | None]:
+        size, shrink, decodes = self.num_rdma_bytes, self.enable_shrink, bool(self.low_latency_mode)
         try:
-            self._comm._leave(failure)
-        finally:
-            self._decode = self._prefill = None
+            comm._agree(
+                "Buffer", low_latency_mode=decodes, num_rdma_bytes=size, enable_shrink=shrink
+            )
+            prefill = Prefill(comm, int(self.num_nvl_bytes))
+            if decodes and size <= 0:
+                raise InvalidError(f"num_rdma_bytes is {size}; see get_low_latency_rdma_size_hint")
+            return prefill, Decode(comm, size, shrink) if decodes else None
+        except BaseException as error:
+            comm.abort(describe(error))
+            raise
+
+    def _release(self) -> None:
+        if self._prefill:
+            self._prefill.mover.close()
+        self._decode = self._prefill = None
+
+    def admit(self, store: Any) -> list[int]:
+        """Lets masked ranks back in, if all of them are waiting in a `Rejoin` with this `store`.
+
+        The ranks that still serve call it between the same steps, with no hook outstanding. Usually
+        it only asks the store, and returns an empty list. Otherwise it connects all ranks anew and
+        returns those that came back. Earlier handles and graphs are then invalid. If a rank fails
+        meanwhile, it warns and changes nothing. DeepEP has no equivalent.
+
+        Raises `InvalidError` if the `Buffer` lacks `enable_shrink`, and passes on the store's own
+        exceptions.
+        """
+        with self._lock:
+            decode, old = self._require_decode(), self._comm
+            if not self.enable_shrink:
+                raise InvalidError("admit needs a Buffer with enable_shrink=True")
+            decision = self._admission.decide(store, decode.absent)
+            if not decision.tickets:
+                return []
+            for stream in old._streams.all():
+                stream.synchronize()
+            try:
+                comm = decision.connect(store, old.rank, old.size, self._options)
+                built = self._build(comm)
+            except Error as error:
+                warnings.warn(f"ranks {decision.ranks} could not rejoin: {error}", stacklevel=2)
+                return []
+            # A replay of an earlier graph now fails, where it would find every peer missing.
+            self._leave("its ranks have connected anew in `admit`, so capture graphs again")
+            self._comm, self._comm_stream, (self._prefill, self._decode) = comm, None, built
+            leave_at_exit(self)
+            return decision.ranks
 
     @staticmethod
     def is_sm90_compiled() -> bool:
@@ -173,7 +164,9 @@ class Buffer:
         Raises `InvalidError` if a size is out of range.
         """
         shape = num_experts, hidden, MAX_TOPK, num_max_dispatch_tokens_per_rank
-        return _native.moe_bytes(shape, num_ranks, False)
+        size = SizeHint(_native.moe_bytes(shape, num_ranks, False))
+        size.with_masking = _native.moe_bytes(shape, num_ranks, True)
+        return size
 
     @staticmethod
     def get_dispatch_config(num_ranks: int) -> Config:
@@ -184,17 +177,6 @@ class Buffer:
     def get_combine_config(num_ranks: int) -> Config:
         """Returns the default config of `combine`, which is the same for any `num_ranks`."""
         return Config(Buffer.num_sms)
-
-    def get_comm_stream(self) -> Any:
-        """Returns the stream of the normal calls that have `async_finish` or a `previous_event`.
-
-        Raises `InvalidError` on the emulator.
-        """
-        if self._comm._gpu is None:
-            raise InvalidError("the emulator has no CUDA stream")
-        if self._comm_stream is None:
-            self._comm_stream = TorchStream(self._comm)
-        return self._comm_stream.stream
 
     def get_local_buffer_tensor(self, *_: object, **__: object) -> Tensor:
         """Raises `NotImplementedError`, since the layout of the windows is private."""
@@ -218,7 +200,7 @@ class Buffer:
         """
         prefill = self._require_prefill()
         layout, event = self._overlap(
-            lambda: prefill.layout(topk_idx, num_experts), topk_idx, previous_event, async_finish
+            lambda: prefill.layout(topk_idx, num_experts), topk_idx, [previous_event], async_finish
         )
         return (*layout, event)
 
@@ -255,7 +237,10 @@ class Buffer:
         has more tokens than earlier calls made room for.
         """
         prefill, sms = self._require_prefill(), (config or Buffer).num_sms
-        parts = dict(zip(("x[0]", "x[1]"), x, strict=True)) if isinstance(x, tuple) else {"x": x}
+        parts, layout = (
+            parts_of(x),
+            Layout(num_tokens_per_rank, num_tokens_per_expert, is_token_in_rank),
+        )
 
         def work() -> tuple[Any, Any, Any, Any, Any]:
             routed: tuple[Any, Any, Any, Any] = None, None, None, None
@@ -264,19 +249,19 @@ class Buffer:
                 routed = prefill.route(
                     len(prefill.launcher.check(name, first, None, 2)),
                     (topk_idx, topk_weights),
-                    (is_token_in_rank, num_tokens_per_expert),
+                    layout,
                     sms,
                     expert_alignment,
                     num_worst_tokens,
                 )
             elif topk_idx is not None or topk_weights is not None:
                 raise InvalidError("topk_idx and topk_weights cannot be given with a handle")
-            routing = prefill.own(routed[3] if handle is None else handle)
-            rows = tuple(prefill.dispatch(routing, name, part) for name, part in parts.items())
+            routing = prefill.mover.own(routed[3] if handle is None else handle, Handle)
+            rows = tuple(prefill.mover.dispatch(routing, *part) for part in parts.items())
             return (rows if isinstance(x, tuple) else rows[0], *routed)
 
-        inputs = x, handle, topk_idx, topk_weights, is_token_in_rank, num_tokens_per_expert
-        results, event = self._overlap(work, inputs, previous_event, async_finish)
+        inputs = x, handle, topk_idx, topk_weights, layout
+        results, event = self._overlap(work, inputs, [previous_event], async_finish)
         return (*results, event)
 
     @collective
@@ -285,7 +270,7 @@ class Buffer:
         x: Tensor,
         handle: object,
         topk_weights: Tensor | None = None,
-        bias: Tensor | tuple[Tensor, Tensor] | None = None,
+        bias: Bias = None,
         config: Config | None = None,
         previous_event: EventOverlap | None = None,
         async_finish: bool = False,
@@ -298,30 +283,25 @@ class Buffer:
 
         Raises `InvalidError` unless `x` has as many rows as the dispatch delivered.
         """
-        prefill = self._require_prefill()
-        routing, biases = prefill.own(handle), bias if isinstance(bias, tuple) else (bias,)
-
-        def work() -> tuple[Tensor, Tensor | None]:
-            y = prefill.combine(routing, x)
-            terms = [
-                prefill.launcher.check_exact("bias", one, y.dtype, y.shape).detach()
-                for one in biases
-                if one is not None
-            ]
-            if terms:
-                y = sum(terms, y.float()).to(y.dtype)
-            return y, None if topk_weights is None else prefill.combine_weights(
-                routing, topk_weights
-            )
-
-        inputs = x, routing, topk_weights, bias
-        results, event = self._overlap(work, inputs, previous_event, async_finish)
+        prefill, inputs = self._require_prefill(), (x, handle, topk_weights, bias)
+        results, event = self._overlap(
+            lambda: prefill.combine(handle, x, topk_weights, bias),
+            inputs,
+            [previous_event],
+            async_finish,
+        )
         return (*results, event)
 
+    @collective
     def clean_low_latency_buffer(
         self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int
     ) -> None:
-        """Does nothing, since the normal and the low-latency calls share no memory."""
+        """Cleans nothing, since the normal and the low-latency calls share no memory.
+
+        With `enable_shrink` it is collective, and masks the ranks that do not call it.
+        """
+        if self._decode and self.enable_shrink:
+            self._decode.call_roll()
 
     def low_latency_dispatch(
         self,
@@ -412,7 +392,7 @@ class Buffer:
         return self._require_decode().outputs(handle)
 
     def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
-        """With `mask`, leaves a rank out of this rank's later low-latency calls, for good.
+        """With `mask`, leaves a rank out of this rank's later low-latency calls, until `admit`.
 
         Raises `InvalidError` if the `Buffer` lacks `enable_shrink` or the rank to mask is not one
         of the others, and `NotImplementedError` for unmasking a masked rank.
@@ -420,7 +400,7 @@ class Buffer:
         if mask:
             self._require_decode().mask(rank_to_mask)
         elif self._require_decode().masked()[rank_to_mask]:
-            raise unsupported("a way to unmask a rank; make a new Buffer")
+            raise unsupported(UNMASKING)
 
     def low_latency_query_mask_buffer(self, mask_status: Tensor) -> None:
         """Fills `mask_status` with 1 for each rank that is masked, and 0 for the others.
@@ -438,7 +418,7 @@ class Buffer:
         Raises `NotImplementedError` if one is.
         """
         if self._require_decode().masked().any():
-            raise unsupported("a way to unmask a rank; make a new Buffer")
+            raise unsupported(UNMASKING)
 
     def _require_prefill(self) -> Prefill:
         if self._prefill is None:
@@ -450,24 +430,3 @@ class Buffer:
         if self._decode is None:
             raise InvalidError("this call needs a Buffer with low_latency_mode=True")
         return self._decode
-
-    def _overlap(
-        self, work: Callable[[], T], inputs: object, after: EventOverlap | None, async_finish: bool
-    ) -> tuple[T, EventOverlap]:
-        """Runs `work` on the current stream, or else beside it. Results belong to both streams."""
-        start = after and after.event
-        if self._comm._gpu is None or not (start or async_finish):
-            return work(), EventOverlap(EventHandle() if async_finish else None)
-        current, comm_stream = torch.cuda.current_stream(self._comm.device), self.get_comm_stream()
-        start = start or EventHandle()
-        with torch.cuda.stream(comm_stream):
-            start.current_stream_wait()
-            results, end = work(), EventHandle()
-        for tensor in tensors_in(inputs):
-            if tensor.is_cuda:
-                tensor.record_stream(comm_stream)
-        for tensor in tensors_in(results):
-            tensor.record_stream(current)
-        if not async_finish:
-            end.current_stream_wait()
-        return results, EventOverlap(end if async_finish else None)

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from .. import _native
-from ._prefill import MIN_TOKENS, ROW_ELEMENTS
+from .._errors import InvalidError
+from ._results import pool_bytes
 
 
 @dataclass
@@ -20,14 +20,14 @@ class Config:
     num_max_rdma_chunked_recv_tokens: int = 256
 
     def get_nvl_buffer_size_hint(self, hidden_bytes: int, num_ranks: int) -> int:
-        """Returns the bytes that the first `dispatch` allocates, for top-8 and eight ranks a host.
+        """Returns the `num_nvl_bytes` in which peers can write the results of 4,096 tokens each.
 
-        Raises `InvalidError` if a size is out of range.
+        Raises `InvalidError` if a size is below 1.
         """
-        hosts = [min(8, num_ranks - first) for first in range(0, num_ranks, 8)]
-        shape = (num_ranks, max(ROW_ELEMENTS, hidden_bytes // 2), 8, MIN_TOKENS)
-        return _native.prefill_bytes(shape, self.num_sms, hosts)
+        if min(hidden_bytes, num_ranks) < 1:
+            raise InvalidError(f"hidden_bytes is {hidden_bytes} and num_ranks {num_ranks}")
+        return pool_bytes(4096, min(num_ranks, 8), hidden_bytes)
 
     def get_rdma_buffer_size_hint(self, hidden_bytes: int, num_ranks: int) -> int:
-        """Returns 0, since `get_nvl_buffer_size_hint` covers the network too."""
+        """Returns 0, since the first `dispatch` allocates what the network needs."""
         return 0

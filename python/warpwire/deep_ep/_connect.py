@@ -9,12 +9,16 @@ from .._communicator import Communicator, abort_peers_on_error
 from .._deadlines import Timeout
 from .._errors import InvalidError
 from .._settings import Options, device_for_torch, milliseconds
+from ._rejoin import Rejoin
 
 #: Long enough for a peer to compile its experts' kernels.
 TIMEOUT_SECONDS = 100
 
 
 def connect(group: Any, mpi: Any, options: Options) -> Communicator:
+    if isinstance(group, Rejoin):
+        fill_defaults(options)
+        return group._connect(options)
     with abort_peers_on_error(lambda: connect_ranks(group, mpi, {"device": "cpu"})):
         fill_defaults(options)
     return connect_ranks(group, mpi, options)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -23,6 +24,12 @@ BF16, F32, I32, I64 = torch.bfloat16, torch.float32, torch.int32, torch.int64
 #: What the code of torch.compile allocates with. It takes a third of the usual time.
 FAST_ALLOC: Any = torch._C._dynamo.guards
 BLOCK_BYTES, BLOCK_SLOTS = 4 << 20, 64
+
+
+class SizeHint(int):
+    """A `num_rdma_bytes` that also knows the size with `enable_shrink`, which the shape sets."""
+
+    with_masking: int
 
 
 class HandlePool:
@@ -66,6 +73,7 @@ class Plan(NamedTuple):
     counts: tuple[int]
     ids: tuple[int, int]
     result: Layout
+    shape: Shape
 
 
 class Handle:
@@ -79,9 +87,52 @@ class Handle:
     memory: tuple[Tensor, int]
     outputs: Tensor | None
 
+    def __getitem__(self, index: int) -> Tensor | int:
+        """Returns an element of DeepEP's tuple, once the dispatch has been received.
+
+        0 is int32 `[local experts, rows]`: each row's token on its rank. 1 is int64
+        `[local experts, ranks]`: in the low halves, the rows from each rank. The high halves are
+        -1, since a rank's rows are not adjacent. Then come max tokens, hidden and experts.
+        """
+        shape, (experts, capacity, _) = self.plan.shape, self.plan.rows[0]
+        index = range(5)[operator.index(index)]
+        if index > 1:
+            return (0, 0, shape.max_tokens, shape.hidden, shape.experts)[index]
+        rows, ranks, tokens = self._origins()
+        if index == 0:
+            table = tokens.new_full((experts * capacity,), -1, dtype=I32)
+            return table.index_put_((rows,), tokens.int()).view(experts, capacity)
+        size = self.owner._launcher.comm.size
+        counts = torch.bincount(rows // capacity * size + ranks, minlength=experts * size)
+        return counts.view(experts, size) | -1 << 32
+
+    def _origins(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns each valid row's index, rank and token, from the kernels' `Routing`."""
+        plan, comm = self.plan, self.owner._launcher.comm
+        starts, places = plan.native.routing_parts()
+        words = self.memory[0].as_strided((plan.native.rest_bytes() // 4,), (1,))
+        returned, returns, selections, own_rows = (words[start // 4 :] for start in starts)
+        far = returns[: 4 * int(returned[0])].view(-1, 4).long()
+        selected, topk = plan.tokens * plan.shape.topk, plan.shape.topk
+        selection, first = selections[: 2 * selected].view(-1, 2).unbind(1)
+        at = torch.arange(selected, device=words.device)
+        mine = experts_of(plan.shape.experts, comm.rank, comm.size)
+        expert = selection & 0xFFFF
+        here = (expert >= mine.start) & (expert < mine.stop)
+        own = at[(selection != -1) & (first == at % topk) & here]
+        return (
+            torch.cat([far[:, 0], own_rows[own].long()]),
+            torch.cat([far[:, 1], torch.full_like(own, comm.rank)]),
+            torch.cat([far[:, 2] // places, own // topk]),
+        )
+
 
 class Decode:
     def __init__(self, comm: Communicator, size: int, masking: bool) -> None:
+        if masking:
+            # No rank is waited for after this, so the memory must do for any top-k.
+            wanted = b"%d" % getattr(size, "with_masking", size)
+            size = max(map(int, comm.all_gather(wanted)))
         self._launcher, self._size, self._masking = KernelLauncher(comm), size, masking
         self._device = self._launcher.device
         self._plans: dict[tuple[object, ...], Plan] = {}
@@ -89,9 +140,7 @@ class Decode:
             FAST_ALLOC._empty_strided_cpu if comm._gpu is None else FAST_ALLOC._empty_strided_cuda
         )
         self._pools: dict[tuple[int, int], HandlePool] = {}
-        self._masked_early: list[int] = []
-        #: With masking its size depends on the shape, so the first dispatch makes it.
-        self._moe: Any = None if masking else _native.Moe(comm._raw, size, False)
+        self._moe: Any = _native.Moe(comm._raw, size, masking)
 
     def _plan(
         self, x: Tensor, topk_idx: Tensor, max_tokens: int, experts: int, format: Format
@@ -107,11 +156,12 @@ class Decode:
             )
         shape = Shape(experts, hidden, topk, max_tokens)
         needed = _native.moe_bytes(shape, comm.size, self._masking)
-        if self._moe is None:
+        if self._masking and needed > self._size and not self._plans:
+            # A size that was not a `SizeHint` can be too small for masking.
             comm._agree("low_latency_dispatch", **shape._asdict())
-            self._size = max(self._size, needed)
-            self._moe = _native.Moe(comm._raw, self._size, True)
-            for rank in self._masked_early:
+            masked = self.absent()
+            self._size, self._moe = needed, _native.Moe(comm._raw, needed, True)
+            for rank in masked:
                 self.mask(rank)
         if needed > self._size:
             raise InvalidError(f"{shape} needs {needed} bytes, and num_rdma_bytes is {self._size}")
@@ -137,6 +187,7 @@ class Decode:
             counts=(local,),
             ids=(tokens, topk),
             result=((tokens, hidden), (hidden, 1), BF16),
+            shape=shape,
         )
 
     def dispatch(
@@ -167,7 +218,7 @@ class Decode:
         plan = self._plans.get(key)
         if plan is None:
             plan = self._plans[key] = self._plan(x, topk_idx, max_tokens, experts, format)
-        native, tokens, of_rows, of_scales, pool, of_counts, _, _ = plan
+        native, tokens, of_rows, of_scales, pool, of_counts, _, _, _ = plan
         if totals is not None:
             name = "cumulative_local_expert_recv_stats"
             if launcher.check_exact(name, totals, I32, of_counts) is not totals:
@@ -260,9 +311,6 @@ class Decode:
             raise InvalidError("masking needs a Buffer with enable_shrink=True")
         if rank == comm.rank or not 0 <= rank < comm.size:
             raise InvalidError(f"rank_to_mask is {rank}, and should be one of the other ranks")
-        if self._moe is None:
-            self._masked_early.append(rank)
-            return
         stream = self._launcher.stream()
         self._moe.mask(stream, rank)
         self._launcher.finish(stream)
@@ -270,13 +318,22 @@ class Decode:
     def masked(self) -> Tensor:
         """Returns int32 `[ranks]`, with 1 for each rank that is masked."""
         flags = torch.zeros(self._launcher.comm.size, dtype=I32, device=self._device)
-        if self._moe is None:
-            flags[self._masked_early] = 1
-        elif self._masking:
+        if self._masking:
             stream = self._launcher.stream()
             self._moe.copy_mask(stream, flags.data_ptr())
             self._launcher.finish(stream, flags)
         return (flags != 0).int()
+
+    def absent(self) -> set[int]:
+        """Waits for the device, and returns the ranks that are masked or have failed."""
+        masked = self.masked().nonzero().flatten().tolist()
+        return {*masked, *self._launcher.comm.failed_ranks()}
+
+    def call_roll(self) -> None:
+        """Collective: masks the ranks that do not call it, by a dispatch of nothing."""
+        if self._plans:
+            x, ids = (torch.empty(0, 1, dtype=dtype, device=self._device) for dtype in (BF16, I64))
+            self.dispatch(x, ids, 1, self._launcher.comm.size, None, "bf16", False)
 
 
 def copying(out: Tensor, y: Tensor, hook: Hook | None) -> Hook | None:

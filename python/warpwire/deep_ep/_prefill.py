@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -11,8 +10,9 @@ from torch import Tensor
 from .. import _native
 from .._communicator import Communicator
 from .._errors import InvalidError, MismatchError
-from .._moe import experts_of
-from ._launcher import KernelLauncher
+from .._moe import Shape, experts_of
+from ._base import unsupported
+from ._rows import Bias, Mover, Routing, span
 
 #: Rows of up to 256 KiB need no more memory than short ones.
 ROW_ELEMENTS = 1 << 17
@@ -29,32 +29,34 @@ class Key(NamedTuple):
     num_sms: int
 
 
-@dataclass
+class Layout(NamedTuple):
+    """The results of `get_dispatch_layout` that a dispatch has been given."""
+
+    per_rank: Tensor | None
+    per_expert: Any
+    in_rank: Any
+
+
 class Handle:
-    """Where one batch of tokens goes. It holds no rows."""
+    """Where one batch of tokens goes. Of DeepEP's tuple, it has only the first element."""
 
-    owner: Prefill
-    exchange: _native.Prefill
-    routing: _native.Routing
-    memory: Tensor
-    tokens: int
-    rows: int
-    topk: int
+    def __init__(self, routing: Routing, sent: Tensor | None) -> None:
+        self._routing, self._sent = routing, sent
 
-
-def span(tensor: Tensor) -> tuple[int, int]:
-    return tensor.data_ptr(), tensor.numel()
+    def __getitem__(self, index: int) -> Tensor:
+        """Element 0 is int32 `[ranks, ranks]`: the tokens that ranks 0 to `i` send to rank `j`."""
+        if index != 0:
+            raise unsupported(f"element {index} of a dispatch's handle, only element 0")
+        if self._sent is None:
+            raise unsupported("handle[0] with num_worst_tokens, or without num_tokens_per_rank")
+        return self._sent.cumsum(0, dtype=torch.int32)
 
 
 class Prefill:
-    def __init__(self, comm: Communicator) -> None:
-        self.launcher = KernelLauncher(comm)
-        self._collectives = comm.collectives(sms=1, staging_bytes=comm.size << 12)
+    def __init__(self, comm: Communicator, result_bytes: int) -> None:
+        self.mover = Mover(comm, result_bytes)
+        self.launcher, firsts = self.mover.launcher, self.mover.hosts
         self._exchanges: dict[Key, tuple[_native.Prefill, int]] = {}
-        first = min(
-            peer for peer in range(comm.size) if comm.route(peer) == "direct" or peer == comm.rank
-        )
-        firsts = [int(part) for part in comm.all_gather(b"%d" % first)]
         hosts = [[rank == host for host in sorted(set(firsts))] for rank in firsts]
         #: [ranks, hosts]
         self._hosts = torch.tensor(hosts, device=comm.device)
@@ -83,45 +85,55 @@ class Prefill:
         self,
         tokens: int,
         choices: tuple[Tensor | None, Tensor | None],
-        layout: tuple[Any, Any],
+        layout: Layout,
         sms: int,
         alignment: int,
         worst: int,
     ) -> tuple[Tensor | None, Tensor | None, list[int], Handle]:
         """Returns the rows' ids and weights, the experts' counts unless `worst`, and the handle."""
         launcher, (ids, weights) = self.launcher, choices
-        per_expert = launcher.check("num_tokens_per_expert", layout[1], torch.int32, 1)
+        per_expert = launcher.check("num_tokens_per_expert", layout.per_expert, torch.int32, 1)
+        per_rank, ranks = layout.per_rank, launcher.comm.size
+        if per_rank is not None:
+            per_rank = launcher.check_exact("num_tokens_per_rank", per_rank, torch.int32, (ranks,))
         if alignment < 1 or worst < 0:
             raise InvalidError("expert_alignment is below 1, or num_worst_tokens is below 0")
         if ids is None:
             if weights is not None:
                 raise InvalidError("topk_weights cannot be given without topk_idx")
-            shape = tokens, launcher.comm.size
-            in_rank = launcher.check_exact("is_token_in_rank", layout[0], torch.bool, shape)
-            return None, None, *self._route_to_ranks(in_rank, per_expert, sms, alignment, worst)
+            shape = tokens, ranks
+            in_rank = launcher.check_exact("is_token_in_rank", layout.in_rank, torch.bool, shape)
+            layout = Layout(per_rank, per_expert, in_rank)
+            return None, None, *self._route_to_ranks(layout, sms, alignment, worst)
         ids = launcher.check("topk_idx", ids, torch.int64, 2)
         if len(ids) != tokens:
             raise InvalidError(f"topk_idx has {len(ids)} tokens, and x has {tokens}")
         sent = torch.zeros_like(ids, dtype=torch.float32) if weights is None else weights
         sent = launcher.check_exact("topk_weights", sent, torch.float32, ids.shape)
         key = Key(len(per_expert), ids.shape[1], sms)
-        handle, recv_ids, recv_weights, counts = self._route(ids, sent, key, alignment, worst)
+        routed = self._route((ids, sent), per_rank, key, alignment, worst)
+        handle, recv_ids, recv_weights, counts = routed
         return recv_ids, None if weights is None else recv_weights, counts, handle
 
     def _route(
-        self, ids: Tensor, weights: Tensor, key: Key, alignment: int, worst: int
+        self,
+        choices: tuple[Tensor, Tensor],
+        per_rank: Tensor | None,
+        key: Key,
+        alignment: int,
+        worst: int,
     ) -> tuple[Handle, Tensor, Tensor, list[int]]:
-        launcher, tokens = self.launcher, len(ids)
+        launcher, (ids, weights), tokens = self.launcher, choices, len(choices[0])
         exchange, capacity = self._exchanges.get(key, (None, 0))
-        rows = worst
+        rows, sent = worst, None
         if exchange is None or not worst:
-            everyone = self._compare(key, tokens, worst)
+            everyone, sent = self._compare(key, tokens, worst, per_rank)
             rows = worst or sum(theirs for theirs, _ in everyone)
             needed = max(max(pair) for pair in everyone)
             if exchange is None or needed > capacity:
                 capacity = max(MIN_TOKENS, 1 << (needed - 1).bit_length())
-                shape = key.num_experts, ROW_ELEMENTS, key.topk, capacity
-                exchange = _native.Prefill(launcher.comm._raw, shape, key.num_sms)
+                shape = Shape(key.num_experts, ROW_ELEMENTS, key.topk, capacity)
+                exchange = self.mover.exchange(shape, key.num_sms)
                 self._exchanges[key] = exchange, capacity
         if tokens > capacity:
             raise InvalidError(
@@ -131,85 +143,69 @@ class Prefill:
 
         memory = ids.new_empty(exchange.routing_bytes() // 4, dtype=torch.int32)
         recv_ids, recv_weights = ids.new_empty(rows, key.topk), weights.new_empty(rows, key.topk)
-        sent, received = (span(ids), span(weights)), (span(recv_ids), span(recv_weights))
-        stream = launcher.stream()
-        routing, address = exchange.route(stream, memory.data_ptr(), sent, received, alignment)
+        arrays, stream = [*map(span, (*choices, recv_ids, recv_weights))], launcher.stream()
+        native = exchange.route(stream, memory.data_ptr(), arrays, alignment, None)
         launcher.finish(stream, memory, ids, weights, recv_ids, recv_weights)
         counts: list[int] = []
         if not worst:
             stream.synchronize()
-            first = (address - memory.data_ptr()) // 4
             local = len(experts_of(key.num_experts, launcher.comm.rank, launcher.comm.size))
-            rows, *counts = memory[first : first + 1 + local].tolist()
-        handle = Handle(self, exchange, routing, memory, tokens, rows, key.topk)
+            rows, *counts = memory[: 1 + local].tolist()
+        routing = Routing(self.mover, exchange, native, (memory,), tokens, rows, key.topk)
+        handle = Handle(routing, None if worst else sent)
         return handle, recv_ids[:rows], recv_weights[:rows], counts
 
-    def _compare(self, key: Key, tokens: int, worst: int) -> list[list[int]]:
-        """Returns every rank's `tokens` and `worst`, and raises unless all have the same key."""
-        mine = torch.tensor([tokens, worst, *key], device=self.launcher.device)
-        table = mine.new_empty(self.launcher.comm.size, len(mine))
-        stream = self.launcher.stream()
-        self._collectives.all_gather(table, mine)
+    def _compare(
+        self, key: Key, tokens: int, worst: int, per_rank: Tensor | None
+    ) -> tuple[list[list[int]], Tensor | None]:
+        """Returns every rank's `tokens` and `worst`, and their `per_rank` if all have one. It
+        raises unless all have the same key."""
+        ranks, head = self.launcher.comm.size, [tokens, worst, *key, per_rank is not None]
+        mine = torch.tensor(head + [0] * ranks, device=self.launcher.device)
+        if per_rank is not None:
+            mine[len(head) :] = per_rank
+        table, stream = mine.new_empty(ranks, len(mine)), self.launcher.stream()
+        self.mover.collectives.all_gather(table, mine)
         stream.synchronize()
-        everyone = table.tolist()
+        everyone = table[:, : len(head)].tolist()
         for rank, theirs in enumerate(everyone):
-            for name, first, other in zip(Key._fields, everyone[0][2:], theirs[2:], strict=True):
+            for name, first, other in zip(Key._fields, everyone[0][2:], theirs[2:], strict=False):
                 if first != other:
                     raise MismatchError(
                         f"ranks disagree on {name} in `dispatch`: "
                         f"rank 0 gave {first}; rank {rank} gave {other}"
                     )
-        return [theirs[:2] for theirs in everyone]
+        sent = table[:, len(head) :] if all(theirs[-1] for theirs in everyone) else None
+        return [theirs[:2] for theirs in everyone], sent
 
     def _route_to_ranks(
-        self, in_rank: Tensor, per_expert: Tensor, sms: int, alignment: int, worst: int
+        self, layout: Layout, sms: int, alignment: int, worst: int
     ) -> tuple[list[int], Handle]:
         """Routes without `topk_idx`, by treating each rank as one expert."""
-        comm = self.launcher.comm
+        comm, (per_rank, per_expert, in_rank) = self.launcher.comm, layout
         if comm.size > MAX_TOPK:
             raise InvalidError(f"with more than {MAX_TOPK} ranks, dispatch needs topk_idx")
         ids = torch.where(in_rank, torch.arange(comm.size, device=in_rank.device), -1)
         key = Key(comm.size, comm.size, sms)
-        handle = self._route(ids, torch.zeros_like(ids, dtype=torch.float32), key, 1, worst)[0]
+        choices = ids, torch.zeros_like(ids, dtype=torch.float32)
+        handle = self._route(choices, per_rank, key, 1, worst)[0]
         if worst:
             return [], handle
         totals = torch.empty_like(per_expert)
-        self._collectives.all_reduce(totals, per_expert)
+        self.mover.collectives.all_reduce(totals, per_expert)
         self.launcher.stream().synchronize()
         mine = experts_of(len(totals), comm.rank, comm.size)
         counts = totals[mine.start : mine.stop].tolist()
         return [-(-count // alignment) * alignment for count in counts], handle
 
-    def dispatch(self, handle: Handle, name: str, x: Tensor) -> Tensor:
-        x = self.launcher.check(name, x, None, 2)
-        if len(x) != handle.tokens:
-            raise InvalidError(f"{name} has {len(x)} tokens, and should have {handle.tokens}")
-        rows, width = x.new_empty(handle.rows, x.shape[1]), x.shape[1] * x.element_size()
-        ends = (x.data_ptr(), x.nbytes), (rows.data_ptr(), rows.nbytes)
-        stream = self.launcher.stream()
-        handle.exchange.dispatch(stream, handle.routing, (str(x.dtype), width), *ends)
-        self.launcher.finish(stream, x, rows, handle.memory)
-        return rows
-
-    def combine(self, handle: Handle, x: Tensor) -> Tensor:
-        x = self.launcher.check("x", x, torch.bfloat16, 2)
-        if len(x) != handle.rows:
-            raise InvalidError(f"x has {len(x)} rows, and the dispatch delivered {handle.rows}")
-        return self._sum(handle, x, x.shape[1])
-
-    def combine_weights(self, handle: Handle, weights: Tensor) -> Tensor:
-        shape = handle.rows, handle.topk
-        return self._sum(
-            handle, self.launcher.check_exact("topk_weights", weights, torch.float32, shape)
-        )
-
-    def _sum(self, handle: Handle, rows: Tensor, width: int | None = None) -> Tensor:
-        y, stream = rows.new_empty(handle.tokens, rows.shape[1]), self.launcher.stream()
-        handle.exchange.combine(stream, handle.routing, width, span(rows), span(y))
-        self.launcher.finish(stream, rows, y, handle.memory)
-        return y
-
-    def own(self, handle: object) -> Handle:
-        if not isinstance(handle, Handle) or handle.owner is not self:
-            raise InvalidError("handle is not from this Buffer's dispatch")
-        return handle
+    def combine(
+        self, handle: object, x: Tensor, weights: Tensor | None, bias: Bias
+    ) -> tuple[Tensor, Tensor | None]:
+        mover, x = self.mover, self.launcher.check("x", x, torch.bfloat16, 2)
+        routing = mover.own(handle, Handle)
+        if len(x) != routing.rows:
+            raise InvalidError(f"x has {len(x)} rows, and the dispatch delivered {routing.rows}")
+        y = mover.combine(routing, x, mover.biases(bias, (routing.tokens, x.shape[1])))
+        if weights is None:
+            return y, None
+        return y, mover.combine_weights(routing, weights, (routing.rows, routing.topk))

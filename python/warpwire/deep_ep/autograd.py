@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ._buffer import Buffer
+from warpwire.deep_ep._buffer import Buffer
 
 __all__ = ["Dispatched", "combine", "dispatch"]
 

@@ -1,13 +1,12 @@
 //! One collective call, with its operands anywhere that they can be, checked against the model.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 
 use warpwire::{Collectives, DType, Factor, Operand, ReduceOp, Result, Window};
-use warpwire_runtime::layer;
 
 use super::model::{DTYPES, OPS, elements, reduced};
 use crate::common::{Rank, assert_same, random_bytes};
+use crate::placement::hosts_of;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Kind {
@@ -161,15 +160,4 @@ impl Case {
 
 pub(super) fn arena(rank: &Rank, most_bytes: usize) -> Result<Window<u8>> {
     rank.window("arena", 2 * (rank.size() * (most_bytes + 16) + 128).next_multiple_of(16))
-}
-
-/// Collective: each host's ranks, in the order in which they are reduced.
-pub(super) fn hosts_of(rank: &Rank) -> Result<Vec<Vec<usize>>> {
-    let mut hosts = BTreeMap::<_, Vec<_>>::new();
-    for (member, first) in
-        rank.all_gather(&[layer::first_direct_rank(rank)])?.into_iter().enumerate()
-    {
-        hosts.entry(first).or_default().push(member);
-    }
-    Ok(hosts.into_values().collect())
 }

@@ -2,11 +2,11 @@
 
 use warpwire::{Algorithm, Collectives, DType, ReduceOp, Result, Route as Net};
 
-use super::cases::{Case, KINDS, Kind, arena, hosts_of};
+use super::cases::{Case, KINDS, Kind, arena};
 use super::model::{DTYPES, OPS};
 use super::{ALGORITHMS, cramped};
 use crate::common::{Rank, Setup};
-use crate::host::inspector::{metrics, sum};
+use crate::placement::{crossing, hosts_of};
 use crate::routes::{Route, Routes};
 
 /// The collectives that `Hierarchical` serves.
@@ -136,29 +136,6 @@ fn small_calls_on_many_hosts_take_several_rounds() {
             })
         });
     }
-}
-
-/// Runs `work` on a job of `ranks` as `hosts`, and returns the sum of a metric over all that goes to other hosts.
-fn crossing(
-    setup: Setup,
-    [ranks, hosts]: [usize; 2],
-    metric: &str,
-    work: impl Fn(&Rank) -> Result<()> + Sync,
-) -> f64 {
-    let folder = tempfile::tempdir().unwrap();
-    let path = folder.path().join("{rank}.prom").display().to_string();
-    let placement =
-        setup.with(|job| job.hosts(hosts).set("WARPWIRE_METRICS", path)).run(ranks, |rank| {
-            work(rank)?;
-            hosts_of(rank)
-        });
-    let pairs = placement[0].iter().flat_map(|host| host.iter().map(move |&rank| (host, rank)));
-    let sent = pairs.flat_map(|(host, rank)| {
-        let text = metrics(folder.path(), rank);
-        let far = (0..ranks).filter(|peer| !host.contains(peer));
-        far.map(move |peer| sum(&text, metric, &format!("peer={peer} kind=put")))
-    });
-    sent.sum()
 }
 
 /// Makes one large call of `kind` with the default choices, and returns its bytes between hosts over the least.

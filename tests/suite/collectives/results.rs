@@ -110,6 +110,8 @@ fn inputs_in_windows_are_reduced_rightly_whether_or_not_the_ranks_agree_on_them(
                 if kind == ReduceScatter { 360_000 } else { 1_080_000 } / case.dtype.size() + 1;
             (case.op, case.count, case.windows[0], case.skews[0]) =
                 (OPS[seed % 2], count, window, skew);
+            // Results for a buffer are pulled too.
+            case.windows[1] = seed % 2 == 1;
             case.check(rank, &collectives, &arena)?;
         }
         Ok(())

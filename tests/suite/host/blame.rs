@@ -74,7 +74,9 @@ fn decode_names_those_who_are_late_and_no_other() {
                 _ => None,
             };
             meet()?;
-            alone(rank, "ranks 1 and 3", || moe.receive(stream, sent.unwrap()))?;
+            // On this host, rank 1 is the agent of rank 3.
+            let late = if moe.is_hierarchical() { "for rank 1 " } else { "ranks 1 and 3" };
+            alone(rank, late, || moe.receive(stream, sent.unwrap()))?;
         }
         Ok(())
     });

@@ -7,7 +7,7 @@ use cudarc::driver::{CudaContext, sys};
 use warpwire::{Buffer, ErrorKind, Location, Result, Rma, Window, WindowSet};
 
 use super::segments::{PAGE, check_crossing};
-use crate::common::{Rank, Setup, assert_error, assert_same, layer_job, random_bytes};
+use crate::common::{Rank, Setup, assert_error, assert_same, gpu_job, layer_job, random_bytes};
 
 /// Pages in one range, each an allocation of its own, as an expanding allocator makes them. On a
 /// GPU, all but the first two are host memory.
@@ -143,6 +143,26 @@ fn a_slice_of_the_callers_memory_is_a_window() {
 }
 
 #[test]
+fn plain_gpu_memory_is_a_window() {
+    const LEN: usize = 300_001;
+    gpu_job(2, |rank| {
+        let (rma, stream, offset) = (Rma::new(rank)?, &rank.stream, 256 * rank.next());
+        let memory = rank.buffer_from(&random_bytes(rank.rank(), 256 + LEN))?;
+        let (part, got) = (memory.slice(offset..offset + LEN)?, rank.buffer(LEN)?);
+        // SAFETY: no reference covers the buffer, and it outlives the window.
+        let window = unsafe { Window::builder("plain").register(rank, part.as_ptr(), LEN) }?;
+        rma.get(stream, rank.next(), &got, &window)?;
+        let theirs = random_bytes(rank.next(), 256 + LEN);
+        assert_same(&rank.read(&got)?, &theirs[256 * rank.rank()..][..LEN], "a get");
+        rank.barrier()?;
+        rma.put(stream, rank.next(), &window, &rank.buffer_from(&random_bytes(7, LEN))?)?;
+        window.close()?;
+        assert_same(&rank.read(&part)?, &random_bytes(7, LEN), "a put");
+        Ok(())
+    });
+}
+
+#[test]
 fn puts_land_in_live_memory_after_the_caller_has_unmapped_it() {
     layer_job(2, |rank| {
         let (arena, rma, stream) = (Arena::new(rank, 1), Rma::new(rank)?, &rank.stream);
@@ -174,7 +194,13 @@ fn memory_that_cannot_be_shared_is_refused_on_all_ranks() {
             unsafe { builder.register(rank, start, 512) }
         };
         let (builder, words) = (Window::builder("wrong"), "only such memory can be registered");
-        assert_error(wrong(plain.as_ptr(), builder.clone()), kind, &[words]);
+        let (start, why) = match rank.gpu() {
+            Some(_) => (plain.as_ptr().wrapping_add(256), "past the end of their allocation"),
+            None => (plain.as_ptr(), words),
+        };
+        assert_error(wrong(start, builder.clone()), kind, &[why]);
+        let pinned = rank.host_buffer::<u8>(512)?;
+        assert_error(wrong(pinned.as_ptr(), builder.clone()), kind, &[words]);
         assert_error(wrong(null_mut(), builder.clone()), kind, &[words]);
         let odd = (arena.start + 16) as *mut u8;
         assert_error(wrong(odd, builder.clone()), kind, &["not aligned to 256 bytes"]);

@@ -9,8 +9,8 @@ use warpwire_suite::support::THREADS;
 
 use super::children::{Process, child_case, idle};
 use super::{Root, on_threads};
-use crate::common::{Rank, SHORT, Setup, assert_error, layer_job};
-use crate::script::{Player, dawdle, signal, wait};
+use crate::common::{Rank, SHORT, Setup, assert_error, assert_same, layer_job, random_bytes};
+use crate::script::{Player, dawdle, observe, put, signal, wait};
 
 fn builder() -> Builder {
     Setup::emulated().builder.timeout(Duration::from_secs(60))
@@ -51,6 +51,23 @@ fn a_rank_that_leaves_ends_only_the_waits_for_what_it_never_sent() {
             Ok(())
         });
     }
+}
+
+#[test]
+fn what_a_rank_has_enqueued_is_sent_although_it_drops_everything() {
+    const LONG: usize = 100_000;
+    let data = random_bytes(0, LONG);
+    Setup::any_route().run(2, |rank| {
+        let player = Player::new(rank, LONG)?;
+        if rank.rank() == 1 {
+            rank.stream.write(&player.memory.local(), &data)?;
+            let late = dawdle(Duration::from_millis(100));
+            return player.start(&[late, put(0, 0, 0, LONG), signal(0, 0, 1)]).map(drop);
+        }
+        player.play(&[wait(0, 1), observe(0, 0, LONG)])?;
+        assert_same(&player.seen(0..LONG)?, &data, ());
+        Ok(())
+    });
 }
 
 #[test]

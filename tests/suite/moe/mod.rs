@@ -3,6 +3,7 @@
 mod calls;
 mod errors;
 mod formats;
+mod hosts;
 mod masks;
 mod model;
 mod phases;
@@ -15,6 +16,7 @@ use warpwire_suite::experts::run_experts;
 
 use self::model::Tokens;
 use crate::common::{Rank, assert_same};
+use crate::placement::hosts_of;
 
 /// Hidden is long enough for wide accesses, and nothing else divides evenly.
 const SHAPE: MoeShape = MoeShape { experts: 11, hidden: 328, topk: 4, max_tokens: 13 };
@@ -33,6 +35,8 @@ struct Layer<'a> {
     rank: &'a Rank,
     moe: Moe,
     experts: DevComm,
+    /// The hosts that send this rank sums.
+    summing: Vec<Vec<usize>>,
 }
 
 /// The buffers of one batch.
@@ -56,7 +60,9 @@ impl<'a> Layer<'a> {
     }
 
     fn around(rank: &'a Rank, moe: Moe) -> Result<Self> {
-        Ok(Self { rank, moe, experts: rank.devcomm(Requirements::new())? })
+        let mut summing = if moe.is_hierarchical() { hosts_of(rank)? } else { Vec::new() };
+        summing.retain(|host| !host.contains(&rank.rank()));
+        Ok(Self { rank, moe, experts: rank.devcomm(Requirements::new())?, summing })
     }
 
     /// Buffers for this rank's tokens, which start `skew` elements past an aligned address.
@@ -118,7 +124,8 @@ impl<'a> Layer<'a> {
 
     #[track_caller]
     fn check_combined(&self, step: &Step, all: &[Tokens]) -> Result<()> {
-        assert_same(&self.read_y(step)?, &all[self.rank.rank()].combined(), all[0].shape);
+        let expected = all[self.rank.rank()].combined(all.len(), &self.summing);
+        assert_same(&self.read_y(step)?, &expected, all[0].shape);
         Ok(())
     }
 

@@ -33,15 +33,33 @@ impl Tokens {
         rows.filter_map(move |(row, ids)| ids.contains(&(expert as i64)).then_some(row))
     }
 
-    /// The result of combine: the selections are added in order, in `f32`, and rounded once.
-    pub(super) fn combined(&self) -> Vec<f32> {
+    /// The rank, out of `ranks`, that selection `slot` names.
+    pub(super) fn home(&self, slot: usize, ranks: usize) -> Option<usize> {
+        usize::try_from(self.ids[slot]).ok().map(|id| id / self.shape.experts.div_ceil(ranks))
+    }
+
+    /// The result of combine: the selections are added in order, in `f32`, and rounded. Those on each of the
+    /// `summing` hosts are first added and rounded in the same way, and then stand where the first of them did.
+    pub(super) fn combined(&self, ranks: usize, summing: &[Vec<usize>]) -> Vec<f32> {
         let MoeShape { hidden, topk, .. } = self.shape;
+        let host = |slot| {
+            let home = self.home(slot, ranks)?;
+            summing.iter().position(|host| host.contains(&home))
+        };
+        let rounded = |sum| bf16::from_f32(sum).to_f32();
         let element = |(at, &x): (usize, &Bf16)| {
             let slots = (at / hidden * topk..).take(topk).filter(|&slot| self.ids[slot] != -1);
-            let sum = slots.fold(0.0, |sum, slot| {
+            let add = |sum, slot: usize| {
                 expert_output(self.ids[slot] as usize, x).to_f32().mul_add(self.weights[slot], sum)
-            });
-            bf16::from_f32(sum).to_f32()
+            };
+            rounded(slots.clone().fold(0.0, |sum, slot| {
+                let there = slots.clone().filter(|&other| host(other) == host(slot));
+                match host(slot) {
+                    None => add(sum, slot),
+                    Some(_) if there.clone().next() != Some(slot) => sum,
+                    Some(_) => sum + rounded(there.fold(0.0, add)),
+                }
+            }))
         };
         self.x.iter().enumerate().map(element).collect()
     }

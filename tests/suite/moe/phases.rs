@@ -1,31 +1,39 @@
 //! Calls that are sent first, and received later.
 
-use warpwire::{ErrorKind, Result, SentCall};
+use warpwire::{ErrorKind, Moe, Result, SentCall};
 
 use super::{Layer, SHAPE, Step, inputs};
-use crate::common::{assert_error, layer_job};
+use crate::common::{Rank, assert_error, layer_job};
 
 impl Layer<'_> {
-    fn send_dispatch(&self, step: &mut Step) -> Result<SentCall> {
+    pub(super) fn send_dispatch(&self, step: &mut Step) -> Result<SentCall> {
         self.moe.send_dispatch(&self.rank.stream, &step.x, &step.ids, &mut step.batch)
     }
 
     /// Runs the experts too.
-    fn send_combine(&self, step: &Step) -> Result<SentCall> {
+    pub(super) fn send_combine(&self, step: &Step) -> Result<SentCall> {
         self.run_experts(step)?;
         self.moe.send_combine(&self.rank.stream, &step.batch, &step.outputs, &step.weights, &step.y)
     }
 
-    fn receive(&self, call: SentCall) -> Result<()> {
+    pub(super) fn receive(&self, call: SentCall) -> Result<()> {
         self.moe.receive(&self.rank.stream, call)
     }
+}
+
+/// Runs `test` on a flat layer, and on a hierarchical one if there are several hosts.
+fn in_both_exchanges(ranks: usize, test: impl Fn(&Rank, &Layer) -> Result<()> + Sync) {
+    layer_job(ranks, |rank| {
+        test(rank, &Layer::with(rank, Moe::builder().hierarchical(false), SHAPE)?)?;
+        let layer = Layer::with(rank, Moe::builder().hierarchical(true), SHAPE)?;
+        if layer.moe.is_hierarchical() { test(rank, &layer) } else { Ok(()) }
+    });
 }
 
 #[test]
 fn a_send_ends_although_no_peer_has_begun() {
     let all = inputs(SHAPE, &[13, 2, 8], 0);
-    layer_job(3, |rank| {
-        let layer = Layer::new(rank, SHAPE)?;
+    in_both_exchanges(3, |rank, layer| {
         let mut step = layer.new_step(&all)?;
         for dispatching in [true, false] {
             let mut sent = None;
@@ -51,8 +59,7 @@ fn a_send_ends_although_no_peer_has_begun() {
 fn two_calls_can_be_in_flight_for_ever_and_in_a_graph() {
     // Rank 0 sends little, so that it would run ahead if it could.
     let rounds = Vec::from_iter((0..6).map(|round| inputs(SHAPE, &[round % 2, 13, 13], round)));
-    layer_job(3, |rank| {
-        let layer = Layer::new(rank, SHAPE)?;
+    in_both_exchanges(3, |rank, layer| {
         let mut steps = rounds.iter().map(|all| layer.new_step(all)).collect::<Result<Vec<_>>>()?;
         let graph = rank.stream.capture(|| {
             let mut returning = Vec::new();

@@ -144,13 +144,13 @@ fn the_layout_counts_each_destination_once() {
 }
 
 #[test]
-fn the_window_grows_with_tokens_only_by_their_choices() {
+fn the_window_grows_with_tokens_only_by_their_choices_and_places() {
     let bytes = |max_tokens| {
         let shape = MoeShape { experts: 256, hidden: 7168, topk: 8, max_tokens };
         Prefill::builder(shape).sms(16).window_bytes(&[8]).unwrap()
     };
     assert_eq!(bytes(4096) >> 20, 64 + 2);
-    assert_eq!(bytes(40_960) - bytes(4096), 8 * (40_960 - 4096) * 8 * 8);
+    assert_eq!(bytes(40_960) - bytes(4096), 8 * (40_960 - 4096) * (8 * 8 + 4));
 }
 
 #[test]

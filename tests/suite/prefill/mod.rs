@@ -2,6 +2,7 @@
 
 mod calls;
 mod errors;
+mod indexed;
 mod model;
 
 use std::ops::Range;

@@ -1,9 +1,13 @@
 //! One rank's part in `--mode decode`.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Result, ensure};
 use bytemuck::cast_slice;
+use warpwire::__private::Placement;
 use warpwire::{Batch, Bf16, Buffer, Communicator, DevComm, Grid, Moe, MoeFormat, Requirements};
 use warpwire_harness_kernels::expert::{rotate_and_scale, rotate_and_scale_fp8};
+use warpwire_runtime::layer;
 
 use super::check::{self, Accuracy};
 use super::job::{Job, POISON, Pace};
@@ -212,34 +216,44 @@ impl<'a> Rank<'a> {
     /// Fails if the kernels sent more than they must.
     fn traffic(&self, sets: &[Set], workload: &Workload) -> Result<(Traffic, usize)> {
         let Job { comm, sizes, tokens, stream } = &self.job;
+        let (me, by_host) = (comm.rank(), self.moe.is_hierarchical());
+        let placement =
+            Placement::new(comm.all_gather(&[layer::first_direct_rank(comm)])?.concat());
+        // Without an agent, a row goes straight between this rank and its expert's.
+        let via = |home| if by_host { placement.agent_near(me, home) } else { me };
         let (mut delivered, mut messages, mut returned) = (0, 0, 0);
         for (round, set) in sets.iter().enumerate() {
             let round = workload.round(round);
-            let senders = round.senders(set.batch.local_experts()).concat();
-            delivered += senders.len();
-            returned += senders.iter().filter(|token| !tokens.contains(token)).count();
-            messages += round.rows_leaving(*sizes, comm.rank());
+            delivered += round.senders(set.batch.local_experts()).concat().len();
+            let [out, back] = round.decode_rows(*sizes, me, via);
+            (messages, returned) = (messages + out, returned + back);
         }
         let output = sizes.hidden * size_of::<Bf16>();
         let input = match self.dtype {
             Dtype::Bf16 => output,
             Dtype::Fp8 => sizes.hidden + size_of::<f32>() * sizes.hidden.div_ceil(fp8::GROUP),
         };
-        // Besides the rows, each peer gets the shape and the selections, and a row is padded to 16 bytes.
+        // Besides the rows, each peer gets the shape and the selections, and a row is padded to 16 bytes. An agent
+        // gets the selections again, with their weights.
+        let agents = BTreeSet::from_iter((0..sizes.ranks).map(via)).len() - 1;
+        let selections = tokens.len() * sizes.topk;
+        let routing = (sizes.ranks - 1) * (32 + 4 * selections) + agents * 12 * selections;
         let least = messages * input + returned * output;
-        let selections = sets.len() * (sizes.ranks - 1) * (32 + 4 * tokens.len() * sizes.topk);
-        let most = least + selections + messages * (sizes.hidden.wrapping_neg() % 16) * 2;
+        let most = least + sets.len() * routing + messages * (sizes.hidden.wrapping_neg() % 16) * 2;
         let sent = self.moe.bytes_sent(stream)? as usize;
+
+        let all = comm.all_gather(&[delivered * output, sent, least, delivered * input, most])?;
+        let [expert_bytes, sent, least, dispatched, most] =
+            std::array::from_fn(|which| all.iter().map(|rank| rank[which]).sum::<usize>());
         ensure!(
             (least..=most).contains(&sent),
-            "mismatch: rank {} sent {sent} bytes to the others, and should send {least} to {most}",
-            comm.rank()
+            "mismatch: the ranks sent each other {sent} bytes, and should send {least} to {most}"
         );
-
-        let all = comm.all_gather(&[delivered * output, sent, least, delivered * input])?;
-        let mean = |which: usize| all.iter().map(|rank| rank[which]).sum::<usize>() / sets.len();
-        let traffic =
-            Traffic { expert_bytes: mean(0), crossed_bytes: mean(1), least_crossed_bytes: mean(2) };
-        Ok((traffic, mean(3)))
+        let traffic = Traffic {
+            expert_bytes: expert_bytes / sets.len(),
+            crossed_bytes: sent / sets.len(),
+            least_crossed_bytes: least / sets.len(),
+        };
+        Ok((traffic, dispatched / sets.len()))
     }
 }

@@ -1,5 +1,6 @@
 //! The tokens of all ranks, and how tokens and experts are divided among ranks.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use fastrand::Rng;
@@ -113,6 +114,27 @@ impl Tokens {
             peers.len()
         };
         sizes.tokens_of(rank).map(peers_of).sum()
+    }
+
+    /// The rows that cross between ranks in decode's dispatch and in its combine, for the tokens of `rank`. They
+    /// pass through `via(home)` on their way to and from the experts of `home`.
+    pub(super) fn decode_rows(
+        &self,
+        sizes: Sizes,
+        rank: usize,
+        via: impl Fn(usize) -> usize,
+    ) -> [usize; 2] {
+        let mut rows = [0; 2];
+        for token in sizes.tokens_of(rank) {
+            let experts = BTreeSet::from_iter(self.selections(token).map(|(id, _)| id));
+            let homes = Vec::from_iter(experts.iter().map(|id| id / sizes.experts_per_rank()));
+            let mut agents = BTreeSet::from_iter(homes.iter().map(|&home| via(home)));
+            agents.remove(&rank);
+            let onward = || homes.iter().filter(|&&home| via(home) != home);
+            rows[0] += agents.len() + BTreeSet::from_iter(onward()).len();
+            rows[1] += agents.len() + onward().count();
+        }
+        rows
     }
 }
 

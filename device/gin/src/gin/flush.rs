@@ -9,7 +9,7 @@ use crate::fault::{Number, outcome_of};
 use crate::inspect::TraceSpan;
 use crate::route::{gdaki, receive_ring, ring};
 use crate::wait::{self, Watch};
-use crate::{Coop, Gin, NotSend, Result};
+use crate::{Coop, Gin, NotSend, Result, check};
 
 /// The proxy completes a put within a few reads of host memory. A flush makes this many before it also starts to read
 /// the receive ring, which would double the time between them.
@@ -24,6 +24,7 @@ pub struct Ticket {
     /// On the proxy route, a slot of the ring, which only the leader's ticket has. With GDAKI, the flush's
     /// number.
     mark: u64,
+    checked: check::Ticket,
     _here: NotSend,
 }
 
@@ -41,10 +42,10 @@ impl Gin {
     #[track_caller]
     pub fn flush(self, coop: impl Coop) -> Result<()> {
         if self.comm.gdaki {
-            coop.sync();
+            let checked = self.gather(coop);
             let mark = gdaki::flush::begin(self, coop);
-            return self
-                .wait_flushed(coop, Ticket { context: self.context, mark, _here: PhantomData });
+            let ticket = Ticket { context: self.context, mark, checked, _here: PhantomData };
+            return self.wait_flushed(coop, ticket);
         }
         self.wait_flushed(coop, self.flush_async(coop))
     }
@@ -56,15 +57,23 @@ impl Gin {
     #[inline(always)]
     #[track_caller]
     pub fn flush_async(self, coop: impl Coop) -> Ticket {
-        coop.sync();
-        let mut mark = 0;
+        let (checked, mut mark) = (self.gather(coop), 0);
         if self.comm.gdaki {
             mark = gdaki::flush::begin(self, coop);
             gdaki::flush::test(self, coop, mark);
         } else if self.comm.network && coop.is_leader() {
             mark = ring::producer(self).ticket().into();
         }
-        Ticket { context: self.context, mark, _here: PhantomData }
+        Ticket { context: self.context, mark, checked, _here: PhantomData }
+    }
+
+    /// Synchronises the group at the start of a flush.
+    #[inline(always)]
+    #[track_caller]
+    fn gather(self, coop: impl Coop) -> check::Ticket {
+        check::flush(self, coop);
+        coop.sync();
+        check::begin_flush(self, coop)
     }
 
     /// Returns whether the flush of `ticket` has completed. It does not wait for that, but it does make
@@ -81,6 +90,9 @@ impl Gin {
             true => gdaki::flush::test(Self { context: ticket.context, ..self }, coop, ticket.mark),
             false => !coop.is_leader() || self.completed(ticket),
         });
+        if over {
+            check::flushed(coop, ticket.checked);
+        }
         outcome_of(coop.all(!self.comm.faulted())).map(|()| over)
     }
 
@@ -114,6 +126,7 @@ impl Gin {
             }
             trace.end(coop, ());
         }
+        check::flushed(coop, ticket.checked);
         outcome_of(coop.all(!self.comm.faulted()))
     }
 

@@ -12,7 +12,9 @@ pub use self::promises::Sharing;
 pub(crate) use self::promises::check_sharers;
 use crate::inspect::TraceSpan;
 use crate::route::{direct, gdaki, proxy};
-use crate::{Coop, DevComm, LocalMemory, Notify, Peer, RemoteMemory, Result, SignalAdd, fault};
+use crate::{
+    Coop, DevComm, LocalMemory, Notify, Peer, RemoteMemory, Result, SignalAdd, check, fault,
+};
 
 /// One of a devcomm's contexts, through which a kernel puts, gets, signals and waits. Like NCCL's `ncclGin`.
 /// [`DevComm::gin`] returns one.
@@ -88,6 +90,7 @@ impl Gin {
                 to.len()
             ));
         }
+        let _quiet = check::put(self, coop, (peer, to), source, then);
         self.check_released(coop, source.bytes());
         let trace =
             TraceSpan::transfer(self, OpKind::Put, peer, source.len() * size_of::<T>(), then);
@@ -128,6 +131,7 @@ impl Gin {
         if to.len() != 1 {
             return Err(fault!("put_value needs a target of one element, not {}", to.len()));
         }
+        let _quiet = check::put_value(self, coop, (peer, to), value, then);
         let trace = TraceSpan::transfer(self, OpKind::Put, peer, size_of::<T>(), then);
         let outcome = match to.direct(self.comm, peer) {
             Some(to) => direct::send(
@@ -173,6 +177,7 @@ impl Gin {
                 target.len()
             ));
         }
+        let _quiet = check::get(self, coop, (peer, from), target);
         let trace = TraceSpan::transfer(self, OpKind::Get, peer, target.len() * size_of::<T>(), ());
         let outcome = match from.direct(self.comm, peer) {
             Some(from) => direct::send(
@@ -199,6 +204,7 @@ impl Gin {
     #[inline(always)]
     #[track_caller]
     pub fn signal(self, coop: impl Coop, peer: Peer, add: SignalAdd) -> Result<()> {
+        let _quiet = check::signal(self, coop, peer, add);
         let trace = TraceSpan::transfer(self, OpKind::Signal, peer, 0, ());
         let outcome = match add.direct(self.comm, peer) {
             Some(_) => direct::send(self, coop, peer, add, || ()),

@@ -66,8 +66,12 @@ impl Gin {
     #[inline(always)]
     #[track_caller]
     pub(crate) fn check_sharing(self) {
-        let (in_block, alone) = (self.sharing != Sharing::Gpu, self.sharing == Sharing::Thread);
-        check_sharers(self.context, Sharers { in_block, alone });
+        check_sharers(self.context, self.sharers());
+    }
+
+    #[inline(always)]
+    pub(crate) fn sharers(self) -> Sharers {
+        Sharers { in_block: self.sharing != Sharing::Gpu, alone: self.sharing == Sharing::Thread }
     }
 
     /// Checks the promise of `released` on the emulator. Each thread that begins a put of `source` calls it.

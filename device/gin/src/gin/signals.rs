@@ -7,7 +7,7 @@ use crate::fault::{Number, outcome_of};
 use crate::inspect::TraceSpan;
 use crate::route::{gdaki, receive_ring};
 use crate::wait::{self, Interrupt, Watch};
-use crate::{Coop, Gin, Ordering, Peer, Result, Signal, Thread, Waitable};
+use crate::{Coop, Gin, Ordering, Peer, Result, Signal, Thread, Waitable, check};
 
 impl Gin {
     /// Returns the value of a signal or counter on this rank, with acquire ordering: the calling thread sees
@@ -15,17 +15,19 @@ impl Gin {
     ///
     /// Like NCCL's `ncclGin::readSignal` and `readCounter`, and NVSHMEM's `nvshmem_signal_fetch`.
     #[inline(always)]
+    #[track_caller]
     pub fn read(self, what: impl Waitable) -> u64 {
         gdaki::release(self.comm);
         receive_ring::serve(self.comm, Thread::new());
-        self.acquire(what)
+        check::read(what.words(), self.acquire(what))
     }
 
     /// Returns a signal's value as [`read`](Self::read) does, but makes no progress on transfers. Use it in a
     /// closure that a wait calls.
     #[inline(always)]
+    #[track_caller]
     pub fn peek(self, signal: Signal) -> u64 {
-        self.acquire(signal)
+        check::read(signal.words(), self.acquire(signal))
     }
 
     #[inline(always)]
@@ -41,7 +43,9 @@ impl Gin {
     ///
     /// No add may be in flight meanwhile, so put a barrier between the reset and the next add.
     #[inline(always)]
+    #[track_caller]
     pub fn reset(self, what: impl Waitable) {
+        check::reset(what.words());
         what.words().reset();
     }
 
@@ -56,6 +60,7 @@ impl Gin {
     #[inline(always)]
     #[track_caller]
     pub fn wait(self, coop: impl Coop, what: impl Waitable, least: u64) -> Result<()> {
+        check::wait(coop, what.words(), least);
         coop.sync();
         self.reach(coop, what, least, None).map(drop)
     }
@@ -69,6 +74,7 @@ impl Gin {
     #[inline(always)]
     #[track_caller]
     pub fn wait_for(self, coop: impl Coop, peer: Peer, signal: Signal, least: u64) -> Result<()> {
+        check::wait(coop, signal.words(), least);
         coop.sync();
         self.reach(coop, signal, least, Some(peer)).map(drop)
     }
@@ -91,6 +97,7 @@ impl Gin {
         least: u64,
         lacks: impl Fn(Peer) -> bool,
     ) -> Result<()> {
+        check::wait(coop, signal.words(), least);
         coop.sync();
         let (ranks, mut watch, mut polls) = (self.comm.header.size, Watch::ANY_PEER, 0_u32);
         let trace = TraceSpan::begin(self, OpKind::WaitSignal, signal.waiting().1).towards(watch.0);
@@ -121,6 +128,7 @@ impl Gin {
             });
             why.raise("waiting for a signal from {ranks}", [lacking.0.encode()]);
         }
+        check::reached(coop, signal.words(), least);
         trace.end(coop, outcome_of(coop.all(!self.comm.faulted())))
     }
 
@@ -141,10 +149,11 @@ impl Gin {
         signal: Signal,
         least: u64,
     ) -> Result<bool> {
+        check::wait(coop, signal.words(), least);
         coop.sync();
         let (outcome, seen) = self.poll(coop, signal, least, Watch::peer(peer));
         match outcome {
-            Ok(()) => {}
+            Ok(()) => check::reached(coop, signal.words(), least),
             Err(why) if why.kind == FaultKind::Aborted => self.report(why, signal, least, seen),
             Err(_) => Watch::peer(peer).note_given_up(self.comm, false),
         }
@@ -197,6 +206,7 @@ impl Gin {
         let before = self.shadow(signal);
         let seen = self.reach(coop, signal, before.wrapping_add(ahead), None)?;
         if coop.is_leader() {
+            check::read(signal.words(), seen);
             signal.words().shadow().store(seen, Ordering::Relaxed);
         }
         Ok(before..coop.broadcast(seen))
@@ -226,6 +236,7 @@ impl Gin {
                 [shown.encode(), peer.0.encode(), come.encode(), count.encode()],
             );
         }
+        check::reached(coop, signal.words(), before.wrapping_add(count));
         outcome_of(coop.all(!self.comm.faulted()))
     }
 
@@ -265,6 +276,7 @@ impl Gin {
                 (sound && outcome.is_ok(), seen)
             }
         };
+        check::reached(coop, what.words(), least);
         outcome_of(coop.all(sound)).map(|()| seen)
     }
 

@@ -13,8 +13,8 @@ use self::slots::HEADER;
 use crate::fault::{Number, outcome_of};
 use crate::wait::{self, Watch};
 use crate::{
-    Coop, Gin, Ordering, Peer, Reducible, Reduction, Result, Scope, Team, Thread, View, fault,
-    fence,
+    Coop, Gin, Ordering, Peer, Reducible, Reduction, Result, Scope, Team, Thread, View, check,
+    fault, fence,
 };
 
 /// Epochs count up to this and start again. It is even, so that the banks go on alternating, and a
@@ -242,6 +242,7 @@ impl<C: Coop, T: Pod> LowLatency<C, T> {
         if self.epoch >= EPOCHS - 2 {
             // Flags are about to repeat, and a place that has gone unused may still hold an old one.
             // No peer writes to this bank before it has had a value of our next epoch.
+            let _quiet = check::quiet();
             for offset in self.coop.each(self.bank_len()) {
                 thread::keep_rolled();
                 self.word(self.bank_start() + offset).store(0, Ordering::Relaxed);

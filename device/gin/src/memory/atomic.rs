@@ -13,6 +13,7 @@ impl AtomicWord for u64 {}
 /// Orders the calling thread's accesses as `core::sync::atomic::fence` does, among the threads of `scope`. Like
 /// CUDA's `cuda::atomic_thread_fence`.
 #[inline(always)]
+#[track_caller]
 pub fn fence(order: Ordering, scope: Scope) {
     atomic::fence(order, scope);
 }
@@ -33,6 +34,7 @@ macro_rules! updates {
     ($($(#[$doc:meta])* $name:ident: $update:ident;)*) => {$(
         $(#[$doc])*
         #[inline(always)]
+        #[track_caller]
         pub fn $name(self, value: T, order: Ordering) -> T {
             // SAFETY: the caller of `new` or `global` guaranteed that `at` is aligned and valid.
             unsafe { T::update(self.at, Update::$update, value, order, self.reach) }
@@ -69,6 +71,7 @@ impl<T: AtomicWord> Atomic<T> {
     /// Returns the value. To wait for one, call this inside
     /// [`DevComm::wait_until`](crate::DevComm::wait_until).
     #[inline(always)]
+    #[track_caller]
     pub fn load(self, order: Ordering) -> T {
         // SAFETY: the caller of `new` or `global` guaranteed that `at` is aligned and valid.
         unsafe { T::load(self.at, order, self.reach) }
@@ -76,6 +79,7 @@ impl<T: AtomicWord> Atomic<T> {
 
     /// Stores `value`.
     #[inline(always)]
+    #[track_caller]
     pub fn store(self, value: T, order: Ordering) {
         // SAFETY: the caller of `new` or `global` guaranteed that `at` is aligned and valid.
         unsafe { T::store(self.at, value, order, self.reach.scope) }
@@ -84,6 +88,7 @@ impl<T: AtomicWord> Atomic<T> {
     /// Adds `value` without returning the old one, like PTX's `red`, which saves a round trip. Like a store, it
     /// cannot acquire.
     #[inline(always)]
+    #[track_caller]
     pub fn add(self, value: T, order: Ordering) {
         // SAFETY: the caller of `new` or `global` guaranteed that `at` is aligned and valid.
         unsafe { T::add(self.at, value, order, self.reach) }
@@ -109,6 +114,7 @@ impl<T: AtomicWord> Atomic<T> {
     /// # Errors
     /// Returns the value as `Err` if it was not `current`. That is not a fault.
     #[inline(always)]
+    #[track_caller]
     pub fn compare_exchange(self, current: T, new: T, order: Ordering) -> Result<T, T> {
         // SAFETY: the caller of `new` or `global` guaranteed that `at` is aligned and valid.
         let seen = unsafe { T::swap_if(self.at, current, new, order, self.reach.scope) };

@@ -5,7 +5,7 @@ use warpwire_simt::{atomic, mem};
 
 use super::ranges::ranges;
 use crate::fault::stop;
-use crate::{Atomic, AtomicWord, Coop, Ordering, Scope, Vec16};
+use crate::{Atomic, AtomicWord, Coop, Ordering, Scope, Vec16, check};
 
 /// A range of elements that the calling thread can load and store: a local buffer, shared memory, this rank's
 /// part of a window, or a direct peer's. It takes the place of a device pointer and a length in CUDA.
@@ -114,6 +114,7 @@ impl<T: Pod> Span<T> {
         if self.len != from.len {
             stop!("a copy's source has {} elements and its target {}", from.len, self.len);
         }
+        check::copy(coop, self, from);
         coop.sync();
         self.copy_share(coop, from);
         coop.sync();
@@ -121,6 +122,7 @@ impl<T: Pod> Span<T> {
 
     /// The calling thread's share of a copy between spans of one length.
     #[inline(always)]
+    #[track_caller]
     pub(crate) fn copy_share(self, coop: impl Coop, from: Span<T>) {
         let bytes = self.len.min(from.len) * size_of::<T>();
         // SAFETY: both spans are aligned, and hold `bytes`.

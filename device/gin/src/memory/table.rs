@@ -2,7 +2,7 @@
 
 use warpwire_abi::gdaki::Segment;
 use warpwire_abi::{NOT_MAPPED, Proxy};
-use warpwire_simt::mem;
+use warpwire_simt::{event, mem};
 
 use crate::{DevComm, Peer};
 
@@ -18,6 +18,11 @@ impl Table {
     #[inline(always)]
     pub(crate) unsafe fn new(address: u64) -> Self {
         Self(address)
+    }
+
+    #[inline(always)]
+    pub(crate) fn place(self, offset: usize) -> event::Place {
+        event::Place { table: self.0, offset: offset as u64 }
     }
 
     /// Where `peer`'s part is mapped, if it is.

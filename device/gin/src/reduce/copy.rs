@@ -6,7 +6,7 @@ use warpwire_simt::mem;
 use warpwire_simt::thread::{self, block_faulted};
 
 use crate::fault::{outcome_of, stop};
-use crate::{Coop, Reducible, Reduction, Result, Span, Spans, Vec16, fault};
+use crate::{Coop, Reducible, Reduction, Result, Span, Spans, Vec16, check, fault};
 
 /// Loads from one source that a thread makes before it uses any.
 const IN_FLIGHT: usize = 4;
@@ -57,6 +57,7 @@ pub fn reduce_copy<T: Reducible>(
     let vectors = if skew == 0 { (first.len() - head) / lanes } else { 0 };
     let body = vectors * lanes;
 
+    check::copy(coop, first, first);
     coop.sync();
     let job = Job { reduction, first, targets, sources };
     // SAFETY: vectors start on a multiple of 16 bytes in `first`, and end within it. The single
@@ -121,15 +122,17 @@ impl<T: Reducible, Targets: Spans<T>, Sources: Spans<T>> Job<T, Targets, Sources
             for i in 0..IN_FLIGHT {
                 starts[i] = start((next + i * step).min(count - 1));
             }
+            let wanted = |i: usize| next + i * step < count;
             // SAFETY: the caller guarantees that a `P` at each of `starts` is aligned and within `first`.
-            let mut pieces = unsafe { load::<T, P>(self.first, starts) };
+            let mut pieces = unsafe { load::<T, P>(self.first, starts, wanted) };
             if self.sources.count() > 1 {
                 let mut totals = [Totals::<T>::zeroed(); IN_FLIGHT];
                 absorb::<T, P>(&mut totals, pieces, None);
                 for index in 1..self.sources.count() {
                     thread::keep_rolled();
                     // SAFETY: the span is as long as `first`, and aligned like it.
-                    let more = unsafe { load(self.checked::<P>(self.sources.nth(index)), starts) };
+                    let more =
+                        unsafe { load(self.checked::<P>(self.sources.nth(index)), starts, wanted) };
                     // One branch for all the lanes, where the reduction is not a constant.
                     match self.reduction {
                         Reduction::Sum => absorb::<T, P>(&mut totals, more, Some(Reduction::Sum)),
@@ -146,7 +149,7 @@ impl<T: Reducible, Targets: Spans<T>, Sources: Spans<T>> Job<T, Targets, Sources
                 thread::keep_rolled();
                 let target = self.checked::<P>(self.targets.nth(index));
                 for i in 0..IN_FLIGHT {
-                    if next + i * step < count {
+                    if wanted(i) {
                         // SAFETY: as for the sources.
                         unsafe { mem::store(target.as_ptr().add(starts[i]).cast(), pieces[i]) };
                     }
@@ -171,9 +174,16 @@ impl<T: Reducible, Targets: Spans<T>, Sources: Spans<T>> Job<T, Targets, Sources
 /// # Safety
 /// A `P` at each of `starts` is aligned and in bounds.
 #[inline(always)]
-unsafe fn load<T: Pod, P: Pod>(span: Span<T>, starts: [usize; IN_FLIGHT]) -> [P; IN_FLIGHT] {
+#[track_caller]
+unsafe fn load<T: Pod, P: Pod>(
+    span: Span<T>,
+    starts: [usize; IN_FLIGHT],
+    wanted: impl Fn(usize) -> bool,
+) -> [P; IN_FLIGHT] {
     let mut pieces = [P::zeroed(); IN_FLIGHT];
     for i in 0..IN_FLIGHT {
+        // Another thread may be writing a piece that this one loads again and drops.
+        let _quiet = (check::is_on() && !wanted(i)).then(check::quiet);
         // SAFETY: the caller guarantees that a `P` at `starts[i]` is aligned and within `span`.
         pieces[i] = unsafe { mem::load(span.as_ptr().add(starts[i]).cast()) };
     }

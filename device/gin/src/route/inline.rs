@@ -3,7 +3,7 @@
 //! A lone warp takes some nanoseconds for each instruction, so the caller encodes the descriptor, where most of that is
 //! constant, and passes all in registers.
 
-use warpwire_abi::ring::{Position, Producer, Reservation, STAGING_UNIT};
+use warpwire_abi::ring::{Position, Producer, STAGING_UNIT};
 use warpwire_abi::{Descriptor, Slot, Transfer};
 use warpwire_simt::thread;
 
@@ -78,7 +78,12 @@ fn send(
     if !coop.all(covered && sound) {
         // A lane that has stopped would leave its slots out.
         outcome_of(coop.all(sound))?;
-        await_credit(caller, coop, (timeout_ns, context_and_peer), (start.pack(), size.pack()))?;
+        ring::await_credit_together(
+            caller,
+            coop,
+            (timeout_ns, context_and_peer),
+            (start.pack(), size.pack()),
+        )?;
     }
     if coop.is_leader() {
         ring.publish(start.slot, Descriptor::staged_at(Slot([a, b, c, d]), start.unit));
@@ -92,21 +97,6 @@ fn send(
     // The leader may go on to say that the source is free.
     coop.sync();
     Ok(())
-}
-
-#[cold]
-#[inline(never)]
-#[track_caller]
-fn await_credit(
-    caller: Caller,
-    coop: impl Coop,
-    (timeout_ns, context_and_peer): (u64, u64),
-    (start, size): (u64, u64),
-) -> Result<()> {
-    let gin = Gin::new(caller.comm().with_timeout_ns(timeout_ns), (context_and_peer >> 32) as u32);
-    let room = Reservation { start: Position::unpack(start), size: Position::unpack(size) };
-    ring::await_credit(gin, coop, context_and_peer as u32, room);
-    outcome_of(coop.all(!caller.faulted()))
 }
 
 /// What inline slot `index` carries of `source`.

@@ -4,7 +4,8 @@ use bytemuck::Pod;
 use warpwire_abi::{Descriptor, Local, Transfer};
 use warpwire_simt::thread;
 
-use super::{inline, ring, staging};
+use super::staging::{self, Whole};
+use super::{inline, ring};
 use crate::fault::outcome_of;
 use crate::gin::DEFERRED;
 use crate::{Coop, CounterTick, Gin, LocalMemory, Notify, Peer, Result, SignalAdd, Span, View};
@@ -26,13 +27,12 @@ pub(crate) fn put<T: Pod>(
         let (put, comm) = (Descriptor { deferred: gin.has(DEFERRED), ..put }, gin.comm);
         match inline::put(gin, coop, put, source) {
             Some(outcome) => outcome?,
-            // A copy, so that only this way stores the descriptor to local memory.
             None => staging::put(
                 comm.caller,
                 gin.context,
                 comm.header.timeout_ns,
                 coop,
-                &{ put },
+                &Whole::of(put),
                 source,
             )?,
         }
@@ -91,7 +91,7 @@ pub(crate) fn get<T: Pod>(
             gin.context,
             gin.comm.header.timeout_ns,
             coop,
-            &get,
+            &Whole::of(get),
             to.span().bytes(),
         ),
     }

@@ -50,7 +50,7 @@ pub(crate) fn is_whole(comm: DevComm, coop: impl Coop) -> bool {
 /// [`serve`], where there is a receive ring and the group is [whole](is_whole).
 #[inline(always)]
 pub(crate) fn serve_whole(comm: DevComm, coop: impl Coop) -> bool {
-    let proxy = comm.header.proxy;
+    let (proxy, _quiet) = (comm.header.proxy, crate::check::quiet());
     serve_once(ReceiveRing { ring: proxy.receive_ring, state: proxy.receive_ring_state }, coop)
 }
 

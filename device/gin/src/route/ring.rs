@@ -5,11 +5,11 @@ use warpwire_abi::{Descriptor, Layout, OpKind, Slot};
 use warpwire_simt::{WARP_SIZE, atomic, thread, warp};
 
 use crate::caller::Caller;
-use crate::fault::Number;
+use crate::fault::{Number, outcome_of};
 use crate::gin::{DEFERRED, RELEASED};
 use crate::inspect::TraceSpan;
 use crate::wait::{self, Watch};
-use crate::{Atomic, Coop, Gin, Ordering, Scope, Sharing, Thread, fence};
+use crate::{Atomic, Coop, Gin, Ordering, Result, Scope, Sharing, Thread, fence};
 
 /// A producer that is not first in line asks the host for credit once in this many polls.
 const INSIST_EVERY: u32 = 256;
@@ -194,10 +194,25 @@ fn await_credit_alone(
     await_credit(gin, Thread::new(), peer, mine)
 }
 
+#[cold]
+#[inline(never)]
+#[track_caller]
+pub(super) fn await_credit_together(
+    caller: Caller,
+    coop: impl Coop,
+    (timeout_ns, context_and_peer): (u64, u64),
+    (start, size): (u64, u64),
+) -> Result<()> {
+    let gin = Gin::new(caller.comm().with_timeout_ns(timeout_ns), (context_and_peer >> 32) as u32);
+    let room = Reservation { start: Position::unpack(start), size: Position::unpack(size) };
+    await_credit(gin, coop, context_and_peer as u32, room);
+    outcome_of(coop.all(!caller.faulted()))
+}
+
 /// Whether the calling thread saw no reason to give up. The leader's answer is the one that counts.
 #[inline(always)]
 #[track_caller]
-pub(super) fn await_credit(gin: Gin, coop: impl Coop, peer: u32, mine: Reservation) -> bool {
+fn await_credit(gin: Gin, coop: impl Coop, peer: u32, mine: Reservation) -> bool {
     let trace = TraceSpan::begin(gin, OpKind::Stall, 0).towards(peer);
     let (ring, mut polls) = (producer(gin), 0_u32);
     let outcome = wait::leader_until(gin.comm, coop, Watch::NO_PEER, || {

@@ -1,5 +1,6 @@
 //! The low-latency algorithm: one hop, in which each word carries its own flag.
 
+use warpwire_device::allow_races;
 use warpwire_device::prelude::*;
 
 use super::plan::count_sent;
@@ -67,6 +68,8 @@ pub fn flagged(
     }
 
     let piece_of = |peer| clip(output, plan.piece(block, 0, plan.output_part(peer, world)));
+    let (to, from) = (output.as_ptr().addr(), input.as_ptr().addr());
+    let is_in_place = to < from + input.len() && from < to + output.len();
     for index in block.each(items) {
         let Some(Item { peer, vector }) = item(index) else { continue };
         if vector.is_some() && !(owns && plan.senders.contains(peer, world)) {
@@ -76,8 +79,12 @@ pub fn flagged(
         match vector {
             None => drop(plan.label.check(peer, value, false)?),
             Some(vector) if plan.reduces => rows.store(peer.rank() * width + vector, value),
-            // In place, it was this thread that sent what is here.
-            Some(vector) => vectors::store(piece_of(peer), vector, value),
+            // In place, it was this thread that sent what is here. A rank's own piece gets the bytes that it had.
+            Some(vector) => allow_races(
+                peer == me && is_in_place,
+                #[inline(always)]
+                || vectors::store(piece_of(peer), vector, value),
+            ),
         }
     }
     exchange.end_epoch()?;

@@ -4,6 +4,7 @@
 //! and then the hosts' results in their order. A host's result is a *partial*. Partials of narrow floats are *wide*: they
 //! stay `f32`s, in two planes with one vector of each unit, so that the sum is rounded only once.
 
+use warpwire_device::allow_races;
 use warpwire_device::prelude::*;
 
 use super::arithmetic::Totals;
@@ -45,7 +46,9 @@ impl Fold {
     #[inline(always)]
     pub(super) fn unit(&self, unit: u32, term: impl Fn(u32) -> Term) -> Totals {
         let Self { arithmetic, terms, wide_terms, .. } = *self;
-        let vector = (unit >> u32::from(arithmetic.is_fp8() && !wide_terms)) as usize;
+        // A thread drops the other half of such a vector, where its neighbour can be storing.
+        let is_half = arithmetic.is_fp8() && !wide_terms;
+        let vector = (unit >> u32::from(is_half)) as usize;
         let mut queue = [Vec16::default(); IN_FLIGHT];
         let (mut total, mut partial, mut has_total, mut has_partial) =
             ([0; 8], [0; 8], false, false);
@@ -53,7 +56,8 @@ impl Fold {
             if index.is_multiple_of(IN_FLIGHT as u32) {
                 unrolled!(|i in 0 1 2 3| {
                     if index + (i as u32) < terms {
-                        queue[i] = vectors::load(term(index + i as u32).bytes, vector);
+                        let bytes = term(index + i as u32).bytes;
+                        queue[i] = allow_races(is_half, #[inline(always)] || vectors::load(bytes, vector));
                     }
                 });
             }

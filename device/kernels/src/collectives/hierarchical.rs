@@ -101,6 +101,10 @@ pub fn hierarchical(
     let gin = comm.gin(0)?;
     let windows = [output_window, clip_view(output_window, 0..0)];
     let job = Job::new(block, comm, workspace, plan, [output, input], windows).share(block);
+    // SAFETY: the host lists ranks of the world, in ascending order, and never changes the list.
+    let neighbours = unsafe { comm.team(job.hosts.neighbours) };
+    let with_neighbours = comm.barrier(block, neighbours, block.index())?;
+    let within_host = comm.barrier(block, comm.direct(), block.index())?;
     let mut number = if job.plan.reduces { 0 } else { Stage::Own.lag() };
     loop {
         let job = job.again();
@@ -123,12 +127,8 @@ pub fn hierarchical(
             // A put's source is reused only after the next call's opening, which shows that its target has it.
             return Ok(());
         }
-        let team = match (1..behind(last_to_put)).contains(&number) {
-            // SAFETY: the host lists ranks of the world, in ascending order, and never changes the list.
-            true => unsafe { comm.team(job.hosts.neighbours) },
-            false => comm.direct(),
-        };
-        comm.barrier(block, team, block.index())?.sync()?;
+        let has_put = (1..behind(last_to_put)).contains(&number);
+        if has_put { with_neighbours } else { within_host }.sync()?;
         number += 1;
     }
 }
@@ -152,21 +152,23 @@ impl Step<'_> {
         self.job.hosts.may_have(host, self.job.plan.receivers) && !self.is_source(host)
     }
 
-    /// The piece of `owner`'s part that is `lag` steps on its way: where it is in the input, and in the output.
+    /// The piece of `owner`'s part that is `lag` steps on its way: where it is in the input, and in the output. Both
+    /// are empty if there is none. The compiler would carry what a `None` leaves undefined around the loops, in registers.
     #[inline(always)]
-    fn piece(&self, owner: u32, lag: u32) -> Option<[Range<usize>; 2]> {
+    fn piece(&self, owner: u32, lag: u32) -> [Range<usize>; 2] {
         let (plan, ranks) = (&self.job.plan, self.job.world.size() as u32);
         let (piece, mut part) = (self.number.wrapping_sub(lag), owner);
         if plan.owners.count < ranks {
             part = self.job.hosts.place(owner).1.wrapping_sub(plan.owners.first);
             part = part.min(part.wrapping_add(ranks));
         }
+        let exists = piece < plan.pieces && part < plan.owners.count;
+        let (piece, part, bytes) = if exists { (piece, part, plan.part_bytes) } else { (0, 0, 0) };
         let within = |stride: usize| {
             let start = part as usize * stride;
-            plan.piece(self.block, piece, start..start + plan.part_bytes)
+            plan.piece(self.block, piece, start..start + bytes)
         };
-        (piece < plan.pieces && part < plan.owners.count)
-            .then(|| [within(plan.input_stride), within(plan.output_stride)])
+        [within(plan.input_stride), within(plan.output_stride)]
     }
 
     /// The bytes in a piece, which every rank knows from its input.
@@ -261,7 +263,10 @@ impl Step<'_> {
                 Stage::Collect if self.is_source(hosts.host) => Stage::Gather.lag() + 1,
                 _ => stage.lag(),
             };
-            let Some(piece) = self.piece(owner, lag) else { continue };
+            let piece = self.piece(owner, lag);
+            if piece[0].is_empty() {
+                continue;
+            }
             Sum::run(
                 self.block,
                 self.job,
@@ -357,30 +362,21 @@ impl Step<'_> {
     #[inline(always)]
     fn put(&self, gin: Gin, coop: impl Coop, index: u32) -> Result<()> {
         let (Job { plan, hosts, .. }, me) = (self.job, self.me());
-        let (peer, to, from, bytes) = match index.checked_sub(hosts.count()) {
-            None => {
-                // Each host starts with the next, so that not all send to the same one at once.
-                let host = (hosts.host + index) % hosts.count().max(1);
-                let piece = self
-                    .piece(me, Stage::Own.lag())
-                    .filter(|_| index > 0 && self.awaits_results(host));
-                let Some([in_input, in_output]) = piece else { return Ok(()) };
-                (
-                    entry(hosts.agents, host),
-                    self.landing(me, in_output),
-                    self.result(true, me),
-                    self.bytes(in_input),
-                )
-            }
-            Some(index) => {
-                let seat = (hosts.seat(me).1 + index) % (hosts.clients.len() as u32).max(1);
-                let gathers = index > 0 && plan.reduces && hosts.may_have(hosts.host, plan.senders);
-                let client = entry(hosts.clients, seat);
-                let piece = self.piece(client, Stage::Gather.lag()).filter(|_| gathers);
-                let Some([in_input, _]) = piece else { return Ok(()) };
-                let bytes = plan.partial_bytes(self.bytes(in_input));
-                (client, self.incoming(true, hosts.host, 1), self.outgoing(seat), bytes)
-            }
+        let (peer, to, from, bytes) = if index < hosts.count() {
+            // Each host starts with the next, so that not all send to the same one at once.
+            let host = (hosts.host + index) % hosts.count().max(1);
+            let [in_input, in_output] = self.piece(me, Stage::Own.lag());
+            let is_due = index > 0 && self.awaits_results(host);
+            let bytes = if is_due { self.bytes(in_input) } else { 0 };
+            (entry(hosts.agents, host), self.landing(me, in_output), self.result(true, me), bytes)
+        } else {
+            let index = index - hosts.count();
+            let seat = (hosts.seat(me).1 + index) % (hosts.clients.len() as u32).max(1);
+            let client = entry(hosts.clients, seat);
+            let [in_input, _] = self.piece(client, Stage::Gather.lag());
+            let is_due = index > 0 && plan.reduces && hosts.may_have(hosts.host, plan.senders);
+            let bytes = if is_due { plan.partial_bytes(self.bytes(in_input)) } else { 0 };
+            (client, self.incoming(true, hosts.host, 1), self.outgoing(seat), bytes)
         };
         if bytes > 0 {
             let peer = self.job.world.peer(peer as usize)?;

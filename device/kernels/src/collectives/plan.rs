@@ -66,7 +66,8 @@ pub struct Plan {
     pub in_place: bool,
     /// Some rank reaches some other through a network, so [`short`](super::short()) has opened the call.
     pub networked: bool,
-    /// The ranks compare their `input_identity`. Only an owner then touches its part of each input.
+    /// A large reduction among direct peers. The ranks compare their `input_identity`, and only an owner then touches
+    /// its part of each input.
     pub pullable: bool,
     /// The hosts' partials are wide.
     pub wide: bool,
@@ -127,6 +128,13 @@ impl Plan {
     #[inline(always)]
     pub(super) fn has_two_hops(&self) -> bool {
         self.receivers.count > 0
+    }
+
+    /// Returns whether the receivers read the results from the owners' staging. Their SMs then write each once, where
+    /// a push to their own staging would take a second copy.
+    #[inline(always)]
+    pub fn pulls_results(&self) -> bool {
+        self.pullable && self.has_two_hops() && !self.zero_copy
     }
 
     /// Returns the size of a host's partial of `bytes` of elements.

@@ -109,25 +109,28 @@ fn run<const SMALL: bool>(
             }
             hop -= 1;
         }
-        let done = step > 0 && block.all(step >= pieces + hops - 1);
+        // Peers that pull the results must have them all before the next call uses this rank's staging.
+        let last = pieces + hops - u32::from(SMALL || !steps.job.plan.pulls_results());
+        let done = step > 0 && block.all(step >= last);
 
-        let mut arrival = (!done).then(|| barrier.arrive());
         // In place and with one hop, the next step overwrites what this one has put.
         if far && (done || (plan.in_place && hops == 1)) {
             gin.flush(block)?;
         }
-        // A direct peer that disagrees may be in another kernel, and never reach the barrier. Across
-        // a network all are in this one, and the whole block has to wait to take deliveries.
-        while arrival.is_some() || !checked {
-            if let Some(arrival) = arrival.take_if(|_| checked || network) {
-                arrival.wait()?;
-                continue;
-            }
-            (pieces, checked) = (pieces.max(check_labels::<SMALL>(gin, steps)?.0), true);
-        }
         if done {
             break;
         }
+        let arrival = barrier.arrive();
+        // A direct peer that disagrees may be in another kernel, and never reach the barrier. Across
+        // a network all are in this one, and the whole block has to wait to take deliveries.
+        if !checked && !network {
+            pieces = pieces.max(check_labels::<SMALL>(gin, steps)?.0);
+        }
+        arrival.wait()?;
+        if !checked && network {
+            pieces = pieces.max(check_labels::<SMALL>(gin, steps)?.0);
+        }
+        checked = true;
         (step, bank) = (step + 1, bank ^ 1);
     }
     if block.is_leader() {

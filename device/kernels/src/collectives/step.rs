@@ -46,12 +46,17 @@ impl Steps<'_> {
         let shares = (warp.count() as u32 / peers.max(1)).max(1);
         let share_bytes = (plan.piece_bytes as u32).div_ceil(shares) as usize;
         let share_bytes = share_bytes.next_multiple_of(GRAIN);
+        let pulls = !SMALL && collects && plan.pulls_results();
         for task in warp.deal((peers * shares) as usize) {
             let peer = world.neighbour((skipped + task as u32 / shares).cast_signed());
             let in_output = self.output_piece(if collects { peer } else { me }, turn);
             let (to, from) = if collects {
-                let slot = self.slot(turn, plan.has_two_hops(), peer);
-                (Some(clip(self.job.output, in_output)), clip(self.job.banks.local(), slot))
+                let banks = if pulls { self.job.banks.on(peer) } else { None };
+                let (banks, slot) = (
+                    banks.unwrap_or(self.job.banks.local()),
+                    self.slot(turn, plan.has_two_hops(), peer),
+                );
+                (Some(clip(self.job.output, in_output)), clip(banks, slot))
             } else {
                 let to = match self.landing(false, turn, in_output.clone()) {
                     _ if peer == me => Some(clip(self.job.output, in_output)),
@@ -67,7 +72,7 @@ impl Steps<'_> {
                     (to, from) if SMALL => to.copy_from(warp, from),
                     (to, from) => self.job.copy(self.block, to, from),
                 }
-                if !collects && peer != me && warp.is_leader() {
+                if (pulls || !collects) && peer != me && warp.is_leader() {
                     count_sent(self.job.states, self.block, end - start);
                 }
             }
@@ -75,7 +80,7 @@ impl Steps<'_> {
     }
 
     /// Reduces a piece of this rank's part, from the other bank or if it `pulls` from the peers' inputs, and makes the
-    /// second hop if there is one. For far peers it leaves the result in this rank's own slot.
+    /// second hop if there is one. For far peers, and for those that pull it, it leaves the result in this rank's own slot.
     #[inline(always)]
     pub(super) fn reduce(&self, turn: Turn, pulls: bool) {
         let (job, plan, world, me) = (self.job, &self.job.plan, self.world, self.world.me());
@@ -113,11 +118,14 @@ impl Steps<'_> {
                     kept: clip(job.output, only_if(keeps, in_output.clone())),
                     staged: clip(
                         job.banks.local(),
-                        only_if(far && hops_on, self.slot(turn, true, me)),
+                        only_if(
+                            (far && hops_on) || plan.pulls_results(),
+                            self.slot(turn, true, me),
+                        ),
                     ),
                     landing: clip_view(
                         self.landing(true, turn, in_output),
-                        only_if(hops_on, 0..usize::MAX),
+                        only_if(hops_on && !plan.pulls_results(), 0..usize::MAX),
                     ),
                     receivers: plan.receivers,
                 };
@@ -183,10 +191,12 @@ impl Steps<'_> {
         clip_view(view, range)
     }
 
-    /// Where in the banks what `sender` sends in one of the hops lands.
+    /// Where in the banks what `sender` sends in one of the hops lands. A result that is pulled takes its owner's slot
+    /// of the first hop, which has no other use.
     #[inline(always)]
     pub(super) fn slot(&self, turn: Turn, second: bool, sender: Peer) -> Range<usize> {
-        let row = usize::from(second) * self.world.size() + sender.rank();
+        let row = usize::from(second && !self.job.plan.pulls_results()) * self.world.size()
+            + sender.rank();
         let start = turn.bank as usize * self.job.plan.bank.bytes + row * self.job.plan.piece_bytes;
         start..start + self.job.plan.piece_bytes
     }

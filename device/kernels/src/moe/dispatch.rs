@@ -1,6 +1,7 @@
 //! Dispatch, and its send phase: each token becomes a message, which goes once to each rank that
 //! wants it. Block `b` has tokens `b`, `b + blocks` and so on.
 
+use warpwire_device::SharedMemory;
 use warpwire_device::prelude::*;
 
 use super::deliver::{self, Delivery};
@@ -8,7 +9,7 @@ use super::layout::{HEAD, Selection};
 use super::quantise::{self, PIECE};
 use super::round::{Kind, Round, aligned};
 use super::stripes::Worker;
-use super::{Exchange, Format, Layout, Phases, Routing};
+use super::{Exchange, Format, Layout, Phases, Routing, relay};
 
 /// Bytes of a message that are worth a warp of their own.
 const GRAIN: usize = 2048;
@@ -31,6 +32,18 @@ pub fn dispatch(
     let mut shared = block.shared_memory();
     let context = (block, comm, &mut shared);
     let round = Round::begin(context, (exchange, layout, routing), Kind::Dispatch, phases)?;
+    run(round, &mut shared, (routing, phases), (tokens, x, ids), delivery)
+}
+
+#[inline(always)]
+pub(super) fn run(
+    round: Round,
+    shared: &mut SharedMemory,
+    (routing, phases): (Routing, Phases),
+    (tokens, x, ids): (usize, Span<Bf16>, Span<i64>),
+    delivery: Delivery,
+) -> Result<()> {
+    let Round { block, layout, .. } = round;
     if phases.has(Phases::SEND) {
         let mine = layout.by_blocks.divide(tokens + block.count() - 1 - block.index()).0;
         let (mut bytes, leaving) = list_selections(round, routing, ids, mine)?;
@@ -38,11 +51,19 @@ pub fn dispatch(
         if block.any(leaving) {
             bytes += send_messages(round, mine)?;
         }
-        round.announce(tokens, bytes)?;
+        round.announce(
+            tokens,
+            bytes,
+            #[inline(always)]
+            |peer| send_manifest(round, peer, tokens),
+        )?;
     }
     if phases.has(Phases::RECEIVE) {
         round.await_peers(tokens)?;
-        deliver::all(round, &mut shared, routing, delivery)?;
+        if round.is_hierarchical {
+            relay::spread(round)?;
+        }
+        deliver::all(round, shared, routing, delivery)?;
     }
     Ok(())
 }
@@ -118,9 +139,14 @@ fn select(round: Round, token: usize, id: i64) -> Result<(Selection, usize)> {
     let first = warp.matching(id as u32).trailing_zeros() as usize;
     let distinct = warp.ballot(first == lane && id >= 0);
     let rank = layout.by_experts_per_rank.divide(id as u32 as usize).0;
-    let before = warp.matching(rank as u32) & distinct & ((1 << (first % 32)) - 1);
+    let earlier = distinct & ((1 << (first % 32)) - 1);
+    let before = warp.matching(rank as u32) & earlier;
+    let crosses = !round.is_hierarchical || {
+        let hop = round.next_hop(if id < 0 { 0 } else { rank });
+        warp.matching(hop as u32) & earlier == 0
+    };
     let place = if round.masking() { before.count_ones() } else { first as u32 };
-    let selection = Selection::new(id as u32, place, before == 0);
+    let selection = Selection::new(id as u32, place, before == 0, crosses);
     Ok((if id < 0 { Selection::NONE } else { selection }, first))
 }
 
@@ -164,11 +190,20 @@ fn send_messages(round: Round, mine: usize) -> Result<usize> {
         let token = token_at(block, position);
         let listed = round.manifest(me)?.local().load(HEAD + token * layout.topk + k);
         let rank = Selection(listed).rank(layout);
-        if Selection(listed).leads() && rank != me && !round.is_masked(rank) {
+        if Selection(listed).crosses() && rank != me && !round.is_masked(rank) {
+            let peer = round.comm.world().peer(round.next_hop(rank))?;
             let part = round.regions(me, 1).slice(layout.message(token)).slice(part);
-            round.gin.put(block.warp(), round.comm.world().peer(rank)?, part, part, ())?;
+            round.gin.put(block.warp(), peer, part, part, ())?;
             sent += part.len();
         }
     }
     Ok(sent)
+}
+
+/// Sends the whole manifest to a far `peer`, and returns its bytes.
+#[inline(always)]
+fn send_manifest(round: Round, peer: Peer, tokens: usize) -> Result<usize> {
+    let manifest = round.manifest(round.me())?.slice(..HEAD + tokens * round.layout.topk);
+    round.gin.put(round.block.warp(), peer, manifest, manifest, ())?;
+    Ok(manifest.len() * size_of::<u32>())
 }

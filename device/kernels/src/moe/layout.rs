@@ -10,7 +10,7 @@ use warpwire_device::{Pod, Zeroable};
 
 use super::quantise::{GROUP, PIECE};
 use super::stripes::Divisor;
-use super::{MAX_EXPERTS, THREADS};
+use super::{MAX_EXPERTS, Relay, THREADS};
 
 /// Words at the start of a manifest, which hold [`Layout::head`].
 pub(super) const HEAD: usize = 8;
@@ -74,7 +74,7 @@ pub struct Layout {
     pub(super) message_stride: usize,
     /// Rows that a token has room for in a combine: in the whole bank, or in each region if ranks
     /// can be masked. A masked rank may wake and write late, and must then hit nobody else's rows.
-    pub(super) places: usize,
+    pub places: usize,
     /// Words from one expert's count in [`Exchange::taken`] to the next. Adds to one line queue up.
     pub(super) taken_stride: usize,
     pub(super) by_ranks: Divisor,
@@ -105,7 +105,11 @@ impl Layout {
         let scales_at = row_bytes.next_multiple_of(16);
         let message_stride = (scales_at + 4 * scale_words).next_multiple_of(LINE);
         let places = if masking { topk.min(experts_per_rank) } else { topk };
-        let returned = (max_tokens * places * 2 * hidden).div_ceil(if masking { 1 } else { ranks });
+        let rows = max_tokens * places * 2 * hidden;
+        let returned = match masking {
+            true => rows,
+            false => (Self::slot_head(max_tokens * topk) + rows).div_ceil(ranks),
+        };
         let dispatched = manifest_bytes + max_tokens * message_stride;
         Self {
             ranks,
@@ -134,6 +138,13 @@ impl Layout {
     #[inline]
     pub fn region_of(bytes: usize, ranks: usize) -> usize {
         bytes / ranks / LINE * LINE
+    }
+
+    /// The bytes before the rows in an agent's slot, which hold `selections` and their weights. A bank has room for
+    /// them too, so that the window's size bounds a slot's.
+    #[inline(always)]
+    pub(super) fn slot_head(selections: usize) -> usize {
+        (12 * selections).next_multiple_of(LINE)
     }
 
     /// Rows that each expert has room for.
@@ -180,7 +191,7 @@ pub fn shared_bytes(ranks: usize) -> usize {
     (4 * ranks).next_multiple_of(16) + 16 * THREADS + 8
 }
 
-/// One of a token's choices, in a word: the expert, its [`Layout::places`] entry, and a flag.
+/// One of a token's choices, in a word: the expert, its [`Layout::places`] entry, and two flags.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct Selection(pub(super) u32);
 
@@ -188,8 +199,8 @@ impl Selection {
     pub(super) const NONE: Self = Self(u32::MAX);
 
     #[inline(always)]
-    pub(super) fn new(expert: u32, place: u32, leads: bool) -> Self {
-        Self(expert | place << 16 | u32::from(!leads) << 31)
+    pub(super) fn new(expert: u32, place: u32, leads: bool, crosses: bool) -> Self {
+        Self(expert | place << 16 | u32::from(!crosses) << 30 | u32::from(!leads) << 31)
     }
 
     #[inline(always)]
@@ -206,6 +217,12 @@ impl Selection {
     #[inline(always)]
     pub(super) fn leads(self) -> bool {
         self.0 >> 31 == 0
+    }
+
+    /// Whether it is the token's first through its next hop. In a flat exchange, that is to lead.
+    #[inline(always)]
+    pub(super) fn crosses(self) -> bool {
+        self.0 >> 30 == 0
     }
 
     #[inline(always)]
@@ -234,6 +251,8 @@ pub struct Exchange {
     pub mask: Span<u32>,
     /// For each warp that a grid can have: the bytes that it has sent to other ranks.
     pub traffic: Span<u64>,
+    /// What a hierarchical exchange needs besides.
+    pub relay: Relay,
 }
 
 /// What a dispatch leaves for its combine. It can start with any contents.

@@ -2,7 +2,8 @@
 //!
 //! A call has a *send* phase, which waits for no peer, and a *receive* phase. One launch runs either
 //! or both. In a dispatch a token crosses once to each rank that wants it. In a combine each
-//! expert's output comes back, and the token's rank applies the weights.
+//! expert's output comes back, and the token's rank applies the weights. Across hosts, [`Relay`]
+//! can make that one row each way for each host.
 //!
 //! Calls take the window's [`BANKS`] in turn, and need no barrier. A rank sends call `n` only after
 //! it has received call `n - 2`. Every peer has then sent `n - 2`, and so has received `n - 4`.
@@ -10,10 +11,12 @@
 mod combine;
 mod deliver;
 mod dispatch;
+pub mod hierarchical;
 mod layout;
 mod peers;
 pub mod prefill;
 mod quantise;
+mod relay;
 mod round;
 mod stripes;
 mod sum;
@@ -23,6 +26,7 @@ pub use combine::{Outputs, combine};
 pub use deliver::Delivery;
 pub use dispatch::dispatch;
 pub use layout::{Exchange, Format, Layout, Phases, Routing, shared_bytes};
+pub use relay::{Path, Relay, slot_bytes};
 
 /// The most threads in a block of either kernel. The fewest are two warps.
 pub const THREADS: usize = 512;

@@ -5,28 +5,30 @@
 
 use core::time::Duration;
 
-use warpwire_device::Signal;
 use warpwire_device::prelude::*;
+use warpwire_device::{Signal, allow_races};
 
 use super::BANKS;
-use super::layout::HEAD;
 use super::round::{Kind, MASKED, Round, aligned, is_set};
 use super::stripes::Worker;
 
 /// For this rank's own blocks, which a short deadline that is meant for peers must not cut off.
 const OWN_DEADLINE: Duration = Duration::from_secs(60);
 
+/// In a notice: the bits of the sender's tokens. Above them, a combine has its batch's dispatch.
+const TOKEN_BITS: u32 = 25;
 /// In a notice: the call is a combine.
 const COMBINE: u64 = 1 << 62;
 /// In a notice: it differs from that of the bank's last call, and at first from zeroed memory.
 const LAP: u64 = 1 << 63;
 
 impl Round {
-    /// What a rank tells its peers of this call: the tokens of a dispatch, or the batch of a combine.
+    /// What a rank tells its peers of this call.
     #[inline(always)]
     fn notice(self, tokens: usize) -> u64 {
         let lap = self.number.div_ceil(BANKS as u64) % 2 * LAP;
-        lap | if self.kind == Kind::Dispatch { tokens as u64 } else { COMBINE | self.dispatch }
+        let batch = (self.dispatch << TOKEN_BITS) % COMBINE;
+        lap | tokens as u64 | if self.kind == Kind::Dispatch { 0 } else { COMBINE | batch }
     }
 
     /// The signal that `sender` adds to. Far peers share one for each bank, so that a block has a
@@ -38,9 +40,14 @@ impl Round {
     }
 
     /// Tells the peers that this block has sent its part of a call with `tokens`, of which the calling
-    /// warp sent `bytes`.
+    /// warp sent `bytes`. `finish` sends a far peer what needs all blocks to be done, and returns its bytes.
     #[inline(always)]
-    pub(super) fn announce(self, tokens: usize, mut bytes: usize) -> Result<()> {
+    pub(super) fn announce(
+        self,
+        tokens: usize,
+        mut bytes: usize,
+        finish: impl Fn(Peer) -> Result<usize>,
+    ) -> Result<()> {
         let Self { block, gin, exchange, layout, .. } = self;
         let (world, near, me) = (self.comm.world(), self.comm.direct(), self.me());
         let notice = self.notice(tokens);
@@ -51,7 +58,15 @@ impl Round {
         while index < near.size() {
             let peer = near.peer(index)?;
             let own = peer.rank() == me;
-            if (own && self.far_peers() > 0) || (!own && !self.is_masked(peer.rank())) {
+            // A thread that is already waiting can mask the peer meanwhile, which then needs no signal.
+            if (own && self.far_peers() > 0)
+                || (!own
+                    && !allow_races(
+                        true,
+                        #[inline(always)]
+                        || self.is_masked(peer.rank()),
+                    ))
+            {
                 if let (0, Some(mailbox)) = (block.index(), mailbox.on(peer)) {
                     mailbox.store(0, notice);
                 }
@@ -64,33 +79,46 @@ impl Round {
         while self.far_peers() > 0 && index < layout.ranks {
             let peer = world.peer(index)?;
             index += count;
-            if !self.is_far(peer) {
+            if !self.is_far(peer) || self.next_hop(peer.rank()) != peer.rank() {
                 continue;
             }
-            let all_blocks = self.number * block.count() as u64;
-            let patient = self.comm.with_timeout(OWN_DEADLINE).gin(0)?;
-            if !patient.try_wait_for(warp, world.me(), self.signal(me, false)?, all_blocks)? {
-                return Err(fault!("this rank's blocks did not all send their parts in time"));
-            }
+            self.await_own_blocks(self.signal(me, false)?, self.number)?;
             // Another block may have seen a newer mask than ours, and sent nothing.
             if warp.any(self.masking() && is_set(exchange.mask, peer.rank())) {
                 continue;
             }
-            if self.kind == Kind::Dispatch {
-                let manifest = self.manifest(me)?.slice(..HEAD + tokens * layout.topk);
-                gin.put(warp, peer, manifest, manifest, ())?;
-                bytes += manifest.len() * size_of::<u32>();
-            }
+            bytes += finish(peer)?;
             gin.put_value(warp, peer, mailbox, notice, self.signal(me, true)?.add(1))?;
         }
-        if warp.is_leader() && bytes > 0 {
-            let total = exchange.traffic.atomic(Worker::of_grid(block).index, Scope::Gpu);
+        self.count_sent(bytes);
+        Ok(())
+    }
+
+    /// Adds the `bytes` that the calling warp has sent to its total.
+    #[inline(always)]
+    pub(super) fn count_sent(self, bytes: usize) {
+        if self.block.warp().is_leader() && bytes > 0 {
+            let total = self.exchange.traffic.atomic(Worker::of_grid(self.block).index, Scope::Gpu);
             total.add(bytes as u64, Ordering::Relaxed);
+        }
+    }
+
+    /// Makes the calling warp wait until each block of this rank has added to `signal` in `calls` calls.
+    #[inline(always)]
+    pub(super) fn await_own_blocks(self, signal: Signal, calls: u64) -> Result<()> {
+        let (patient, me) = (self.comm.with_timeout(OWN_DEADLINE).gin(0)?, self.comm.world().me());
+        if !patient.try_wait_for(
+            self.block.warp(),
+            me,
+            signal,
+            calls * self.block.count() as u64,
+        )? {
+            return Err(fault!("this rank's blocks did not all send their parts in time"));
         }
         Ok(())
     }
 
-    /// Waits for all that the peers have sent. This rank's part was `tokens`.
+    /// Waits for all that the peers have sent straight to this rank. This rank's part was `tokens`.
     #[inline(always)]
     #[track_caller]
     pub(super) fn await_peers(self, tokens: usize) -> Result<()> {
@@ -98,7 +126,9 @@ impl Round {
         let world = self.comm.world();
         // A group delivers what arrives from the network while it waits, so all threads join in.
         if self.far_peers() > 0 && !self.masking() {
-            let all = number.div_ceil(BANKS as u64) * self.far_peers() as u64;
+            let clients = self.exchange.relay.clients.len();
+            let senders = if self.is_hierarchical { clients } else { self.far_peers() };
+            let all = number.div_ceil(BANKS as u64) * senders as u64;
             gin.wait_among(block, self.signal(0, true)?, all, |peer| self.lacks(peer))?;
         } else if self.far_peers() > 0 {
             for peer in world.peers() {
@@ -112,6 +142,10 @@ impl Round {
             let (peer, all_blocks) = (world.peer(rank)?, number * block.count() as u64);
             if rank == self.me() {
                 self.sent.store(rank, tokens as u32);
+                // An agent sums rows that its other blocks have put.
+                if self.is_hierarchical && self.kind == Kind::Combine {
+                    gin.wait_for(block.thread(), peer, self.signal(rank, false)?, all_blocks)?;
+                }
                 continue;
             }
             if !self.is_far(peer) && !self.masking() {
@@ -119,7 +153,7 @@ impl Round {
             } else if !self.is_far(peer) && !self.is_masked(rank) {
                 self.await_or_mask(block.thread(), peer, all_blocks)?;
             }
-            if !self.is_masked(rank) {
+            if !self.is_masked(rank) && self.hears(rank) {
                 self.sent.store(rank, self.admit(rank)?);
             }
         }
@@ -133,7 +167,8 @@ impl Round {
         let rank = peer.rank();
         if self.is_far(peer) {
             let notice = self.exchange.notices.local().atomic(self.slot(rank), Scope::System);
-            return (notice.load(Ordering::Relaxed) ^ self.notice(0)) & LAP != 0;
+            return self.hears(rank)
+                && (notice.load(Ordering::Relaxed) ^ self.notice(0)) & LAP != 0;
         }
         let all_blocks = self.number * self.block.count() as u64;
         rank != self.me()
@@ -154,13 +189,13 @@ impl Round {
 
     /// Checks that `rank` made the same call as this one, and gives its tokens.
     #[inline(always)]
-    fn admit(self, rank: usize) -> Result<u32> {
+    pub(super) fn admit(self, rank: usize) -> Result<u32> {
         let notice = self.exchange.notices.local().load(self.slot(rank));
         let mut head = self.layout.head();
         if self.kind == Kind::Dispatch {
             head = aligned(self.manifest(rank)?.local().cast::<[Vec16; 2]>())?.load(0);
         }
-        let tokens = if self.kind == Kind::Dispatch { notice as u32 } else { 0 };
+        let tokens = notice as u32 % (1 << TOKEN_BITS);
         if notice != self.notice(tokens as usize) {
             return Err(fault!("rank {} made another call, or combined another batch", rank));
         }

@@ -33,6 +33,8 @@ pub(super) struct Round {
     pub(super) exchange: Exchange,
     pub(super) layout: Layout,
     pub(super) kind: Kind,
+    /// It is a constant in each kernel.
+    pub(super) is_hierarchical: bool,
     /// Which call this is, from one.
     pub(super) number: u64,
     /// The batch's dispatch.
@@ -81,7 +83,18 @@ impl Round {
             exchange.calls.store(block.index(), calls);
             routing.calls.store(block.index(), [pending, dispatch]);
         }
-        Ok(Self { block, comm, gin, exchange, layout, kind, number, dispatch, sent })
+        Ok(Self {
+            block,
+            comm,
+            gin,
+            exchange,
+            layout,
+            kind,
+            is_hierarchical: false,
+            number,
+            dispatch,
+            sent,
+        })
     }
 
     #[inline(always)]
@@ -99,7 +112,7 @@ impl Round {
         self.masking() && self.sent.load(rank) == MASKED
     }
 
-    /// After the wait: how many tokens `rank` dispatched.
+    /// After the wait: how many tokens `rank` has in this call.
     #[inline(always)]
     pub(super) fn tokens_from(self, rank: usize) -> usize {
         self.sent.load(rank).cast_signed().max(0) as usize

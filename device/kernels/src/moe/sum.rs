@@ -1,7 +1,7 @@
 //! The weighted sum of a token's rows.
 
-use warpwire_device::fma;
 use warpwire_device::prelude::*;
+use warpwire_device::{allow_races, fma};
 
 use super::unit::Unit;
 
@@ -31,14 +31,15 @@ pub(super) fn weighted(warp: Warp, to: Span<Bf16>, term: Option<Term>) {
             while column < $to.len() {
                 // Lanes past the end read the last unit again, which saves a test for each load.
                 let at = (column + warp.thread_rank()).min($to.len() - 1);
+                let is_past = column + warp.thread_rank() >= $to.len();
                 let (mut sum, mut first) = (<$unit>::ZERO, 0);
                 while first < terms {
                     // SAFETY: each address is zero or that of a row as long as `to`, aligned for a unit.
-                    $(let $row = unsafe { load::<$unit>(warp.shuffle(address, first + $step), at) };)*
+                    $(let $row = unsafe { load::<$unit>(warp.shuffle(address, first + $step), at, is_past) };)*
                     $($row.add_to(&mut sum, times(warp.shuffle(weight, first + $step)));)*
                     first += [$($step),*].len();
                 }
-                if column + warp.thread_rank() < $to.len() {
+                if !is_past {
                     $to.store(at, <$unit>::round(sum));
                 }
                 column += 32;
@@ -56,16 +57,21 @@ fn times(weight: f32) -> impl Fn(f32, f32) -> f32 {
     move |total, element| fma(element, weight, total)
 }
 
-/// Unit `at` of a row, or zeros if there is none.
+/// Unit `at` of a row, or zeros if there is none. If `is_dropped`, another lane can be storing there.
 ///
 /// # Safety
 /// `address` is zero, or is aligned and has more than `at` units behind it.
 #[inline(always)]
-unsafe fn load<U: Unit>(address: u64, at: usize) -> U {
-    match address {
-        0 => U::zeroed(),
-        // SAFETY: the caller guarantees that a non-zero `address` is aligned and has more than `at` units
-        // behind it.
-        _ => unsafe { Span::from_raw_parts((address as *mut U).add(at), 1) }.load(0),
+unsafe fn load<U: Unit>(address: u64, at: usize, is_dropped: bool) -> U {
+    if address == 0 {
+        return U::zeroed();
     }
+    // SAFETY: the caller guarantees that a non-zero `address` is aligned and has more than `at` units
+    // behind it.
+    let unit = unsafe { Span::from_raw_parts((address as *mut U).add(at), 1) };
+    allow_races(
+        is_dropped,
+        #[inline(always)]
+        || unit.load(0),
+    )
 }

@@ -4,12 +4,17 @@ use std::sync::atomic::Ordering::{self, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use super::emulator::{idle, lane};
-use super::promise;
+use super::{check, promise};
+use crate::event::{AtomicKind, Effect, Event};
 use crate::{Reach, Scope, Update, Word};
 
 /// Orders this thread's accesses as `core::sync::atomic::fence` does, within `scope`.
 #[inline]
+#[track_caller]
 pub fn fence(order: Ordering, scope: Scope) {
+    if check::is_on() {
+        check::access(&Event::Fence(check::order_of(AtomicKind::Update, order, scope)));
+    }
     idle::published();
     std::sync::atomic::fence(SeqCst);
     promise::fenced(order, scope);
@@ -17,11 +22,17 @@ pub fn fence(order: Ordering, scope: Scope) {
 
 /// Makes an access that gives an answer. It yields first, so that no loop around one starves other lanes.
 #[inline(always)]
-fn read<T>(order: Ordering, access: impl FnOnce() -> T) -> T {
+#[track_caller]
+fn read<T>(at: *mut T, how: (AtomicKind, Ordering, Scope), access: impl Fn() -> Effect) -> u64 {
     lane::yield_now();
-    let answer = access();
-    promise::read(order);
+    let answer = check::atomic(at, how, access);
+    promise::read(how.1);
     answer
+}
+
+#[inline(always)]
+fn written(seen: impl Into<u64>) -> Effect {
+    Effect { seen: seen.into(), wrote: true }
 }
 
 /// Notes a write that others may be waiting for. Writes that release nothing and stay within the GPU do not
@@ -36,17 +47,26 @@ fn note_write(order: Ordering, scope: Scope) {
 macro_rules! word {
     ($word:ty, $atomic:ty) => {
         impl Word for $word {
-            unsafe fn load(at: *mut Self, order: Ordering, _: Reach) -> Self {
+            #[track_caller]
+            unsafe fn load(at: *mut Self, order: Ordering, reach: Reach) -> Self {
                 // SAFETY: the caller guarantees that `at` is aligned and valid for this access.
-                read(order, || unsafe { <$atomic>::from_ptr(at) }.load(SeqCst))
+                let word = unsafe { <$atomic>::from_ptr(at) };
+                let load = || Effect { seen: word.load(SeqCst).into(), wrote: false };
+                read(at, (AtomicKind::Load, order, reach.scope), load) as Self
             }
 
+            #[track_caller]
             unsafe fn store(at: *mut Self, value: Self, order: Ordering, scope: Scope) {
                 note_write(order, scope);
                 // SAFETY: the caller guarantees that `at` is aligned and valid for this access.
-                unsafe { <$atomic>::from_ptr(at) }.store(value, SeqCst);
+                let word = unsafe { <$atomic>::from_ptr(at) };
+                check::atomic(at, (AtomicKind::Store, order, scope), || {
+                    word.store(value, SeqCst);
+                    written(value)
+                });
             }
 
+            #[track_caller]
             unsafe fn update(
                 at: *mut Self,
                 how: Update,
@@ -57,22 +77,29 @@ macro_rules! word {
                 note_write(order, reach.scope);
                 // SAFETY: the caller guarantees that `at` is aligned and valid for this access.
                 let word = unsafe { <$atomic>::from_ptr(at) };
-                read(order, || match how {
-                    Update::Add => word.fetch_add(by, SeqCst),
-                    Update::Min => word.fetch_min(by, SeqCst),
-                    Update::Max => word.fetch_max(by, SeqCst),
-                    Update::And => word.fetch_and(by, SeqCst),
-                    Update::Or => word.fetch_or(by, SeqCst),
-                    Update::Swap => word.swap(by, SeqCst),
-                })
+                let update = || {
+                    written(match how {
+                        Update::Add => word.fetch_add(by, SeqCst),
+                        Update::Min => word.fetch_min(by, SeqCst),
+                        Update::Max => word.fetch_max(by, SeqCst),
+                        Update::And => word.fetch_and(by, SeqCst),
+                        Update::Or => word.fetch_or(by, SeqCst),
+                        Update::Swap => word.swap(by, SeqCst),
+                    })
+                };
+                read(at, (AtomicKind::Update, order, reach.scope), update) as Self
             }
 
+            #[track_caller]
             unsafe fn add(at: *mut Self, value: Self, order: Ordering, reach: Reach) {
                 note_write(order, reach.scope);
                 // SAFETY: the caller guarantees that `at` is aligned and valid for this access.
-                unsafe { <$atomic>::from_ptr(at) }.fetch_add(value, SeqCst);
+                let word = unsafe { <$atomic>::from_ptr(at) };
+                let add = || written(word.fetch_add(value, SeqCst));
+                check::atomic(at, (AtomicKind::Add, order, reach.scope), add);
             }
 
+            #[track_caller]
             unsafe fn swap_if(
                 at: *mut Self,
                 old: Self,
@@ -83,8 +110,11 @@ macro_rules! word {
                 note_write(order, scope);
                 // SAFETY: the caller guarantees that `at` is aligned and valid for this access.
                 let word = unsafe { <$atomic>::from_ptr(at) };
-                read(order, || word.compare_exchange(old, new, SeqCst, SeqCst))
-                    .unwrap_or_else(|seen| seen)
+                let swap = || match word.compare_exchange(old, new, SeqCst, SeqCst) {
+                    Ok(seen) => written(seen),
+                    Err(seen) => Effect { seen: seen.into(), wrote: false },
+                };
+                read(at, (AtomicKind::Update, order, scope), swap) as Self
             }
         }
     };
@@ -97,20 +127,25 @@ word!(u64, AtomicU64);
 ///
 /// # Safety
 /// `at` is aligned to 16 bytes and valid for reads.
+#[track_caller]
 pub unsafe fn load_pair(at: *mut u64, order: Ordering) -> [u64; 2] {
-    // SAFETY: the caller guarantees that `at` is aligned and valid for this access.
-    read(order, || [0, 1].map(|i| unsafe { AtomicU64::from_ptr(at.add(i)) }.load(SeqCst)))
+    let load = |at| {
+        // SAFETY: the caller guarantees that both words are aligned and valid for this access.
+        move || Effect { seen: unsafe { AtomicU64::from_ptr(at) }.load(SeqCst), wrote: false }
+    };
+    let (second, how) = (at.wrapping_add(1), (AtomicKind::Load, order, Scope::System));
+    [read(at, how, load(at)), check::atomic(second, how, load(second))]
 }
 
 /// Writes two words, each atomically.
 ///
 /// # Safety
 /// `at` is aligned to 16 bytes and valid for writes.
+#[track_caller]
 pub unsafe fn store_pair(at: *mut u64, words: [u64; 2]) {
-    idle::published();
     for (i, word) in words.into_iter().enumerate() {
         // SAFETY: the caller guarantees that `at` is aligned and valid for this access.
-        unsafe { AtomicU64::from_ptr(at.add(i)) }.store(word, SeqCst);
+        unsafe { u64::store(at.add(i), word, Ordering::Relaxed, Scope::System) };
     }
 }
 

@@ -8,7 +8,8 @@ use std::cell::{Cell, RefMut};
 use std::collections::HashSet;
 
 use super::emulator::lane::{self, BlockState};
-use super::{mem, racy, thread};
+use super::{check, mem, racy, thread};
+use crate::event::Event;
 use crate::{BULK_ALIGN, BULK_BARRIERS, BULK_BUFFERS};
 
 /// Whether there is an engine.
@@ -56,8 +57,16 @@ fn with_engine<R>(action: impl FnOnce(RefMut<'_, Engine>) -> R) -> R {
     lane::with(|lane| action(lane.block.engine.borrow_mut()))
 }
 
+#[inline(always)]
+#[track_caller]
+fn note(event: &Event<'_>) {
+    if check::is_on() {
+        check::note(event);
+    }
+}
+
 /// What would end a GPU's context, or be a race there, is a panic here.
-fn check(shared: *const u8, global: *const u8, bytes: u32) {
+fn validate(shared: *const u8, global: *const u8, bytes: u32) {
     let bits = shared.addr() | global.addr() | bytes as usize;
     assert!(bits.is_multiple_of(BULK_ALIGN), "a bulk copy is not aligned");
     assert!(is_shared(shared) && is_global(global), "a bulk copy is between the wrong memories");
@@ -107,6 +116,7 @@ pub unsafe fn close(barrier: Barrier) {
 
 /// Orders the calling thread's accesses with those of the engine.
 pub fn fence() {
+    note(&Event::BulkFence);
     let me = thread::thread_idx();
     with_engine(|mut engine| engine.fenced.insert(me));
 }
@@ -118,8 +128,13 @@ pub fn fence_shared() {}
 ///
 /// # Safety
 /// Both ranges are valid and aligned, and `barrier` is open, with no load under way.
+#[track_caller]
 pub unsafe fn load(to: *mut u8, from: *const u8, bytes: u32, barrier: Barrier) {
-    check(to, from, bytes);
+    validate(to, from, bytes);
+    if check::is_on() {
+        let (to, from, barrier) = (to as u64, from as u64, barrier as u64);
+        check::access(&Event::BulkLoad { to, from, bytes: bytes.into(), barrier });
+    }
     let bytes = bytes as usize;
     // SAFETY: the caller guarantees that `to` is valid for writes of `bytes` bytes.
     unsafe { to.write_bytes(BlockState::POISON, bytes) };
@@ -140,6 +155,7 @@ pub unsafe fn has_landed(barrier: Barrier, parity: u32) -> bool {
         if let Some(Transfer { to, from, bytes }) = load {
             racy::copy(to, from, bytes);
             *barrier ^= 1;
+            note(&Event::BulkLanded { barrier: barrier as u64 });
         }
         *barrier & 1 != u64::from(parity)
     }
@@ -149,14 +165,19 @@ pub unsafe fn has_landed(barrier: Barrier, parity: u32) -> bool {
 ///
 /// # Safety
 /// Both ranges are valid and aligned.
+#[track_caller]
 pub unsafe fn store(to: *mut u8, from: *const u8, bytes: u32) {
-    check(from, to, bytes);
+    validate(from, to, bytes);
+    if check::is_on() {
+        check::access(&Event::BulkStore { to: to as u64, from: from as u64, bytes: bytes.into() });
+    }
     let (thread, transfer) = (thread::thread_idx(), Transfer { to, from, bytes: bytes as usize });
     with_engine(|mut engine| engine.stores.push(Store { thread, transfer, data: None }));
 }
 
 /// Waits until the calling thread's stores, but for the last `SPARED`, have read their sources.
 pub fn await_reads<const SPARED: usize>() {
+    note(&Event::BulkRead { spared: SPARED });
     let me = thread::thread_idx();
     with_engine(|mut engine| {
         if SPARED == 0 {
@@ -173,6 +194,7 @@ pub fn await_reads<const SPARED: usize>() {
 
 /// Waits until the calling thread's stores are as good as its ordinary ones.
 pub fn await_writes() {
+    note(&Event::BulkWritten);
     let me = thread::thread_idx();
     with_engine(|mut engine| {
         engine.fenced.remove(&me);

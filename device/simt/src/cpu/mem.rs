@@ -3,12 +3,26 @@
 use bytemuck::Pod;
 
 use super::emulator::lane;
-pub use super::racy::load;
-use super::{promise, racy};
+use super::{check, promise, racy};
+use crate::event::Event;
 
 /// The block's dynamic shared memory, aligned to 128 bytes, and its size.
 pub fn shared() -> (*mut u8, usize) {
     lane::with(|lane| lane.block.shared())
+}
+
+/// Reads `at`.
+///
+/// # Safety
+/// `at` is aligned and valid for reads.
+#[inline(always)]
+#[track_caller]
+pub unsafe fn load<T: Pod>(at: *const T) -> T {
+    if check::is_on() {
+        check::plain(at.cast(), size_of::<T>(), false);
+    }
+    // SAFETY: the caller guarantees that `at` is valid for this access.
+    unsafe { racy::load(at) }
 }
 
 /// Writes `at`.
@@ -16,7 +30,11 @@ pub fn shared() -> (*mut u8, usize) {
 /// # Safety
 /// `at` is aligned and valid for writes.
 #[inline]
+#[track_caller]
 pub unsafe fn store<T: Pod>(at: *mut T, value: T) {
+    if check::is_on() {
+        check::plain(at.cast(), size_of::<T>(), true);
+    }
     promise::stored(at.cast(), size_of::<T>());
     // SAFETY: the caller guarantees that `at` is aligned and valid for this access.
     unsafe { racy::store(at, value) }
@@ -38,8 +56,12 @@ pub unsafe fn load_constant(at: *const u64) -> u64 {
 /// # Safety
 /// `from` is valid for reads and `to` for writes of `bytes` bytes.
 #[inline]
+#[track_caller]
 pub unsafe fn copy(to: *mut u8, from: *const u8, bytes: usize, rank: usize, threads: usize) {
     if rank + 1 == threads {
+        if check::is_on() {
+            check::access(&Event::Copy { to: to as u64, from: from as u64, bytes: bytes as u64 });
+        }
         promise::stored(to, bytes);
         // SAFETY: the caller guarantees that both ranges are valid for `bytes` bytes. They may overlap.
         unsafe { racy::copy(to, from, bytes) };

@@ -2,6 +2,7 @@
 
 pub mod atomic;
 pub mod bulk;
+pub mod check;
 pub mod code;
 pub mod emulator;
 mod entry;
@@ -10,6 +11,7 @@ pub mod launcher;
 pub mod library;
 pub mod mem;
 pub mod mmio;
+pub mod observer;
 pub mod promise;
 pub mod racy;
 pub mod sync;

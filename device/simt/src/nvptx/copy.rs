@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::mem::{load, store};
-use super::thread::keep_rolled;
+use super::thread::{keep_rolled, late_zero};
 
 /// Loads that each thread has in flight. At four, a block of 1,024 threads saturates its SM.
 const IN_FLIGHT: usize = 4;
@@ -112,7 +112,8 @@ unsafe fn single<W: Pod>(to: impl Fn() -> *mut u8, from: *const u8, bytes: usize
         // SAFETY: the word is in range.
         unsafe {
             let word: W = load(from.add(at as usize).cast());
-            store(to().add(at as usize).cast(), word);
+            // Without the zero, the assembler may wait for the look-up before it starts the load: two trips to L2.
+            store(to().add((at | late_zero()) as usize).cast(), word);
         }
     }
 }

@@ -2,6 +2,7 @@
 
 pub mod atomic;
 pub mod bulk;
+pub mod check;
 mod copy;
 mod entry;
 pub mod float;

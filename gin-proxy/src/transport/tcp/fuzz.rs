@@ -140,7 +140,7 @@ unsafe fn receive<'a>(address: u64, pieces: impl Iterator<Item = &'a [u8]>) -> s
     peer.set_nonblocking(true).and(ours.set_nonblocking(true)).expect("the sockets block");
     let mut connection = Connection::new(0, std::net::TcpStream::from(OwnedFd::from(ours)).into());
     let read = Frame::transfer(Kind::Read, Place::default(), ANSWER.len() as u32);
-    let receipt = Receipt::new(Token { context: 0, batch: 0 }, shared.clone());
+    let receipt = Receipt::new(Token { context: 0, batch: 0 }, 0, shared.clone());
     connection.order(Order::read(read, address + ANSWER.start as u64, false, &receipt));
 
     let (connection, landing) = (&mut connection, &mut Landing::InPlace);

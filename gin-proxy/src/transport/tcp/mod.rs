@@ -20,6 +20,7 @@ mod receipt;
 mod receive;
 mod socket;
 pub(super) mod staging;
+mod stripes;
 mod substream;
 
 use std::io;
@@ -41,12 +42,10 @@ use self::bulk::Bulk;
 use self::connection::Order;
 use self::frame::{Frame, Kind};
 use self::receipt::Receipt;
+use self::stripes::Stripes;
 use self::substream::Substream;
 use super::{Event, Opcode, Token, Transport, Work};
 use crate::{ReceiveRing, Windows};
-
-/// From this size on, a transfer leaves the first substream.
-const BULK_BYTES: u64 = 128 << 10;
 
 /// The pinned memory that each substream takes from the receive ring.
 pub const SUBSTREAM_STAGING_BYTES: usize = landing::LANDING_BYTES + landing::REPLY_BYTES;
@@ -58,6 +57,8 @@ struct Shared {
     peers: Vec<Peer>,
     /// How many peers are lost. When it grows, each substream looks at all its connections.
     losses: AtomicU64,
+    /// The bytes of the batches that have yet to end.
+    in_flight: AtomicU64,
     events: Sender<Event>,
     engine: std::sync::OnceLock<Waker>,
 }
@@ -97,7 +98,7 @@ impl Shared {
 pub struct Tcp {
     first: Substream,
     bulk: Vec<Bulk>,
-    next_bulk: usize,
+    stripes: Stripes,
     /// For each peer and bulk substream: writes sent, and how many the peer has been told to wait for.
     sent: Vec<Vec<(u64, u64)>>,
     shared: Arc<Shared>,
@@ -129,6 +130,7 @@ impl Tcp {
             receive_ring,
             peers,
             losses: AtomicU64::new(0),
+            in_flight: AtomicU64::new(0),
             events: sender,
             engine: Default::default(),
         });
@@ -143,15 +145,16 @@ impl Tcp {
             .map(|substream| Bulk::spawn(substream, alert))
             .collect::<io::Result<_>>()?;
         let sent = vec![vec![(0, 0); bulk.len()]; ranks];
-        Ok(Self { first: all.remove(0), bulk, next_bulk: 0, sent, shared, events })
+        let stripes = Stripes::new(bulk.len(), alert);
+        Ok(Self { first: all.remove(0), bulk, stripes, sent, shared, events })
     }
 
-    /// Cuts a transfer into frames. Returns the last if it is for the first substream, so that an
+    /// Cuts a transfer into frames, of `stripe` bytes if it is striped. Otherwise it returns the last, so that an
     /// addition can ride on it.
-    fn transfer(&mut self, work: &Work, receipt: &Receipt) -> Option<Order> {
-        let mut last = None;
-        for start in (0..work.bytes).step_by(MAX_PAYLOAD) {
-            let bytes = (work.bytes - start).min(MAX_PAYLOAD as u64) as u32;
+    fn transfer(&mut self, work: &Work, stripe: Option<u64>, receipt: &Receipt) -> Option<Order> {
+        let (mut last, most) = (None, stripe.unwrap_or(MAX_PAYLOAD as u64));
+        for start in (0..work.bytes).step_by(most as usize) {
+            let bytes = (work.bytes - start).min(most) as u32;
             let at = Place { offset: work.remote.offset + start, ..work.remote };
             let frame = |kind| Frame::transfer(kind, at, bytes);
             let order = match work.opcode {
@@ -167,16 +170,16 @@ impl Tcp {
                     Order::read(frame(Kind::Read), to + start, true, receipt)
                 }
             };
-            if work.bytes < BULK_BYTES || self.bulk.is_empty() {
+            if stripe.is_none() {
                 last.replace(order)
                     .into_iter()
                     .for_each(|before| self.first.order(work.peer, before));
                 continue;
             }
-            self.next_bulk = (self.next_bulk + 1) % self.bulk.len();
-            self.sent[work.peer as usize][self.next_bulk].0 +=
+            let index = self.stripes.take(bytes);
+            self.sent[work.peer as usize][index].0 +=
                 u64::from(matches!(work.opcode, Opcode::Write(_)));
-            self.bulk[self.next_bulk].order(work.peer, order);
+            self.bulk[index].order(work.peer, order);
         }
         last
     }
@@ -193,12 +196,15 @@ impl Tcp {
 
 impl Transport for Tcp {
     unsafe fn post(&mut self, token: Token, batch: &[Work]) {
-        let receipt = Receipt::new(token, self.shared.clone());
+        let bytes = batch.iter().map(|work| work.bytes).sum();
+        let receipt = Receipt::new(token, bytes, self.shared.clone());
+        let in_flight = self.shared.in_flight.load(Ordering::Relaxed);
         for work in batch {
-            let mut last = self.transfer(work, &receipt);
+            let stripe = self.stripes.frame_bytes(work, in_flight);
+            let mut last = self.transfer(work, stripe, &receipt);
             if let Some(add) = work.add {
-                // A weak addition on a small write needs nothing from the other substreams.
-                if !add.weak || work.bytes >= BULK_BYTES {
+                // A weak addition on a write of the first substream needs nothing from the others.
+                if !add.weak || stripe.is_some() {
                     self.fence(work.peer, &receipt);
                 }
                 let order =
@@ -226,6 +232,10 @@ impl Transport for Tcp {
 
     fn set_waker(&mut self, waker: Waker) {
         self.shared.engine.get_or_init(|| waker);
+    }
+
+    fn sends_any_memory(&self) -> bool {
+        true
     }
 
     fn readiness(&self) -> Option<BorrowedFd<'_>> {

@@ -1,5 +1,6 @@
 //! Tells the engine when the last part of a batch is done.
 
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 
 use super::Shared;
@@ -11,13 +12,15 @@ pub(super) struct Receipt(Arc<Batch>);
 
 struct Batch {
     token: Token,
+    bytes: u64,
     failed: OnceLock<u32>,
     shared: Arc<Shared>,
 }
 
 impl Receipt {
-    pub(super) fn new(token: Token, shared: Arc<Shared>) -> Self {
-        Self(Arc::new(Batch { token, failed: OnceLock::new(), shared }))
+    pub(super) fn new(token: Token, bytes: u64, shared: Arc<Shared>) -> Self {
+        shared.in_flight.fetch_add(bytes, Ordering::Relaxed);
+        Self(Arc::new(Batch { token, bytes, failed: OnceLock::new(), shared }))
     }
 
     pub(super) fn is(&self, other: &Self) -> bool {
@@ -31,6 +34,7 @@ impl Receipt {
 
 impl Drop for Batch {
     fn drop(&mut self) {
+        self.shared.in_flight.fetch_sub(self.bytes, Ordering::Relaxed);
         self.shared.tell(
             self.failed
                 .get()

@@ -125,8 +125,17 @@ impl Receiving<'_> {
                 } else if address == 0 || left < BUFFER_BYTES / 4 {
                     self.refill()?
                 } else {
+                    // With the next header, so that a run of pages takes one call for each, and no copy.
+                    let mut header = [0; HEADER_BYTES];
+                    let next = &mut header[..if left < BUFFER_BYTES { 0 } else { HEADER_BYTES }];
                     // SAFETY: as above.
-                    count = unsafe { receive(self.connection, address as *mut u8, left) }?;
+                    let all = unsafe { receive(self.connection, address as *mut u8, left, next) }?;
+                    count = all.min(left);
+                    let Receiver { buffer, start, end, .. } = &mut self.connection.receiver;
+                    if all > left {
+                        (*start, *end) = (0, all - left);
+                        buffer[..*end].copy_from_slice(&header[..*end]);
+                    }
                     count > 0
                 };
                 let address = if address == 0 { 0 } else { address + count as u64 };
@@ -150,7 +159,7 @@ impl Receiving<'_> {
         (*start, *end) = (0, *end - *start);
         let (room, bytes) = (buffer[*end..].as_mut_ptr(), buffer.len() - *end);
         // SAFETY: that is the buffer's free part.
-        let count = unsafe { receive(self.connection, room, bytes) }?;
+        let count = unsafe { receive(self.connection, room, bytes, &mut []) }?;
         self.connection.receiver.end += count;
         Ok(count > 0)
     }
@@ -307,14 +316,19 @@ impl Receiving<'_> {
     }
 }
 
-/// Reads up to `bytes`; none if that would block.
+/// Reads up to `bytes`, and perhaps more into `next`; none if that would block.
 ///
 /// # Safety
 /// `to` is valid for writes of `bytes`. A kernel may be reading it, so no reference to it is made.
-unsafe fn receive(connection: &mut Connection, to: *mut u8, bytes: usize) -> io::Result<usize> {
+unsafe fn receive(
+    connection: &mut Connection,
+    to: *mut u8,
+    bytes: usize,
+    next: &mut [u8],
+) -> io::Result<usize> {
     while connection.readable {
         // SAFETY: the caller guarantees that `to` is valid for writes of `bytes` bytes.
-        match unsafe { connection.socket.receive(to, bytes) } {
+        match unsafe { connection.socket.receive_both((to, bytes), next) } {
             Ok(0) => {
                 return Err(io::Error::new(
                     io::ErrorKind::UnexpectedEof,
@@ -323,7 +337,9 @@ unsafe fn receive(connection: &mut Connection, to: *mut u8, bytes: usize) -> io:
             }
             Ok(count) => {
                 // Whatever comes later raises a new event, which saves the read that would find nothing.
-                connection.readable = count == bytes || connection.may_end;
+                // A plugin's channel stops at `bytes`, whatever has come.
+                let is_full = count == bytes || count == bytes + next.len();
+                connection.readable = is_full || connection.may_end;
                 return Ok(count);
             }
             Err(cause) => match cause {

@@ -89,6 +89,28 @@ impl Socket {
         }
     }
 
+    /// Receives into `to`, and what follows its `bytes` into `next`. A plugin's channel takes no `next`.
+    ///
+    /// # Safety
+    /// As for [`receive`](Self::receive).
+    pub(super) unsafe fn receive_both(
+        &mut self,
+        (to, bytes): (*mut u8, usize),
+        next: &mut [u8],
+    ) -> io::Result<usize> {
+        // SAFETY: the caller guarantees that `to` is valid for writes of `bytes` bytes, and `next` is a slice.
+        unsafe {
+            match &self.0 {
+                Kind::Tcp(stream) if !next.is_empty() => {
+                    let parts = [(to, bytes), (next.as_mut_ptr(), next.len())]
+                        .map(|(start, iov_len)| libc::iovec { iov_base: start.cast(), iov_len });
+                    count(libc::readv(stream.as_raw_fd(), parts.as_ptr(), 2))
+                }
+                _ => self.receive(to, bytes),
+            }
+        }
+    }
+
     /// # Safety
     /// `to` is valid for writes of `bytes`.
     pub(super) unsafe fn receive(&mut self, to: *mut u8, bytes: usize) -> io::Result<usize> {

@@ -1,5 +1,6 @@
 //! The TCP transport on loopback. The test's thread takes the engine's place.
 
+mod channels;
 mod closing;
 mod connect;
 mod gpu;
@@ -15,7 +16,7 @@ use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use warpwire_abi::Addition;
-use warpwire_proxy::transport::tcp::{Greeting, Interface, Listeners, Tcp, dial};
+use warpwire_proxy::transport::tcp::{Greeting, Interface, Listeners, Socket, Tcp, dial};
 use warpwire_proxy::transport::{Event, Opcode, Token, Work};
 use warpwire_proxy::{Transport, Windows};
 
@@ -82,7 +83,7 @@ struct Rank {
 }
 
 impl Rank {
-    fn new(mode: Mode, peers: Vec<(usize, Vec<TcpStream>)>) -> Self {
+    fn new(mode: Mode, peers: Vec<(usize, Vec<impl Into<Socket>>)>) -> Self {
         let (memory, windows) = (Memory::new(WINDOW_END + GUARD), Arc::new(Windows::default()));
         windows.insert(WINDOW, memory.region(GUARD..WINDOW_END));
         let gpu = mode.staged.then(|| Gpu::new(mode.substreams));

@@ -17,9 +17,11 @@ const FRAME: u64 = MAX_PAYLOAD as u64;
 
 /// Sizes and misalignments: all small ones, and those around each size at which the path changes.
 fn shapes() -> impl Iterator<Item = (u64, u64)> {
-    let edges = [1 << 10, 2 << 10, 4 << 10, (16 << 10) - 48, 16 << 10, 128 << 10, FRAME, 2 * FRAME];
-    let large =
-        edges.into_iter().flat_map(|edge| [edge - 1, edge, edge + 1]).chain([(3 << 20) + 5]);
+    let edges = [1, 2, 4, 16, 32, 128, 256, 512].map(|kib| kib << 10).into_iter();
+    let large = edges
+        .chain([(16 << 10) - 48])
+        .flat_map(|edge| [edge - 1, edge, edge + 1])
+        .chain([(3 << 20) + 5]);
     let small = (0..=65).flat_map(|bytes| (0..=17).map(move |skew| (bytes, skew)));
     small.chain(large.flat_map(|bytes| [(bytes, 0), (bytes, 15)]))
 }
@@ -166,6 +168,22 @@ fn the_sender_counts_its_bulk_writes_before_a_signal() {
     let mut heard = [0; 3 * 48];
     (&peer[0]).read_exact(&mut heard).unwrap();
     assert_eq!(heard[..], expected.map(Header::encode).concat());
+}
+
+#[test]
+fn medium_writes_are_striped_only_in_company_and_their_weak_signals_wait_for_them() {
+    const BYTES: u64 = 32 << 10;
+    let word = at(WINDOW, SIGNAL);
+    let first_heard = |writes: usize| {
+        let (mut rank, peer) = Rank::facing_sockets(Mode { substreams: 2, ..IN_PLACE });
+        let write = |_| rank.write(1, DATA, DATA, BYTES, weak(word, 1));
+        rank.post(&Vec::from_iter((0..writes).map(write)));
+        let mut heard = [0; 48];
+        (&peer[0]).read_exact(&mut heard).unwrap();
+        heard
+    };
+    assert_ne!(first_heard(1)[..], Header::after(1, 1).encode()[..]);
+    assert_eq!(first_heard(32)[..], Header::after(1, 1).encode()[..]);
 }
 
 #[test]

@@ -15,5 +15,6 @@ mod moe;
 mod params;
 mod prefill;
 mod process;
+mod races;
 mod soak;
 mod tune;

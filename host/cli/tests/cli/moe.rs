@@ -63,16 +63,28 @@ fn the_sample_as_processes() {
 }
 
 #[test]
-fn every_route_gives_the_same_bits() {
+fn a_flat_exchange_gives_the_same_bits_on_every_route() {
     let folder = with_short_sample(100);
     let job = "moe --input sample --experts 32 --iters 1 --json --output";
     folder.run(&format!("{job} direct --ranks 4")).json();
     for (start, hosts) in [("", 2), ("", 4), ("run -n 4 -- $BIN ", 2), ("run -n 4 -- $BIN ", 4)] {
         let line = format!("{start}{job} tcp --ranks 4 --hosts {hosts} --net tcp");
-        assert_eq!(folder.run(&line).json()["routes"], serde_json::json!(["direct", "tcp"]));
+        let report = run(folder.command(&line).env("WARPWIRE_MOE_DECODE", "flat")).json();
+        assert_eq!(report["routes"], serde_json::json!(["direct", "tcp"]));
         assert!(folder.read("tcp") == folder.read("direct"), "the result of `{line}` differs");
         folder.write("tcp", b"stale");
     }
+}
+
+#[test]
+fn a_hierarchical_exchange_gives_the_same_bits_for_the_same_hosts() {
+    let folder = with_short_sample(100);
+    let job = "moe --input sample --experts 32 --iters 1 --ranks 4 --hosts 2 --json --output";
+    folder.run(&format!("run -n 4 -- $BIN {job} tcp --net tcp")).json();
+    Layer::parse(&folder.read("sample")).assert_gives_within(0.01, 32, &folder.read("tcp"));
+    let line = format!("{job} nic --net verbs-soft");
+    run(folder.command(&line).env("WARPWIRE_MOE_DECODE", "hierarchical")).json();
+    assert!(folder.read("nic") == folder.read("tcp"));
 }
 
 #[test]

@@ -33,6 +33,7 @@ pub(crate) struct Parent {
     pub(crate) host: usize,
     pub(crate) device: Device,
     pub(crate) outputs: Outputs,
+    pub(crate) checked: Option<Arc<warpwire_check::Host>>,
 }
 
 /// A communicator's recovery listeners, which the survivors of a failure use to agree on a new membership.

@@ -9,9 +9,11 @@ use std::time::Duration;
 
 use bytemuck::Pod;
 use warpwire_bootstrap::{Result, ensure};
+use warpwire_check::{Label, Shadow};
 use warpwire_simt::Routes;
 
 use self::lineage::Lineage;
+use crate::caller::Caller;
 use crate::identity::element_name;
 use crate::inspector::Inspector;
 use crate::memory::{self, Buffer, Memory};
@@ -44,11 +46,19 @@ pub struct Communicator(pub(crate) Arc<Member>);
 
 /// A [`Rank`] together with its network and its inspector.
 pub(crate) struct Member {
-    /// Dropped before `rank`, so that the last puts are sent before the rank says that it has left.
     pub(crate) network: Option<Network>,
     pub(crate) inspector: Option<Inspector>,
     pub(crate) rank: Rank,
     pub(crate) lineage: Lineage,
+}
+
+/// Kernels in flight still need the network. It goes before the lease, so that the last puts are sent before the rank
+/// says that it has left.
+impl Drop for Member {
+    fn drop(&mut self) {
+        let control = &self.rank.control;
+        control.unattended.outlast((self.network.take(), control.link.lease()));
+    }
 }
 
 impl Deref for Member {
@@ -124,12 +134,19 @@ impl Communicator {
     /// # Errors
     /// `Invalid` if they take 2^48 bytes or more, `System` if memory runs out, and the other
     /// [common errors](Communicator#errors).
+    #[track_caller]
     pub fn buffer<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
         self.0.control.link.refuse_child()?;
-        Ok(Buffer::whole(
-            Arc::new(Memory::private(self.0.device, memory::bytes_of::<T>(len)?)?),
-            len,
-        ))
+        Ok(self.buffer_in(Memory::private(self.0.device, memory::bytes_of::<T>(len)?)?, len))
+    }
+
+    #[track_caller]
+    fn buffer_in<T: Pod>(&self, memory: Memory, len: usize) -> Buffer<T> {
+        if self.0.control.checked.get().is_some() {
+            let label = Label::Buffer { made: Caller::site(), element: size_of::<T>() };
+            memory.shadow.get_or_init(|| Shadow::new(label, len * size_of::<T>()).into());
+        }
+        Buffer::whole(Arc::new(memory), len)
     }
 
     /// Allocates `len` zeroed elements of pinned host memory, like `cudaHostAlloc`. The CPU and this rank's kernels
@@ -137,16 +154,18 @@ impl Communicator {
     ///
     /// # Errors
     /// Fails as [`buffer`](Self::buffer) does.
+    #[track_caller]
     pub fn host_buffer<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
         self.0.control.link.refuse_child()?;
         let memory = Memory::pinned(self.0.device, memory::bytes_of::<T>(len)?.max(1))?;
-        Ok(Buffer::whole(Arc::new(memory), len))
+        Ok(self.buffer_in(memory, len))
     }
 
     /// Allocates a buffer on this rank's device and copies `data` into it, like `cudaMalloc` and `cudaMemcpy`.
     ///
     /// # Errors
     /// Fails as [`buffer`](Self::buffer) does.
+    #[track_caller]
     pub fn buffer_from<T: Pod>(&self, data: &[T]) -> Result<Buffer<T>> {
         let buffer = self.buffer(data.len())?;
         buffer.memory.initialise(bytemuck::cast_slice(data))?;
@@ -194,6 +213,7 @@ impl<T: Pod> Buffer<T> {
     /// # Safety
     /// `start` is valid for reads and writes of `len` elements on `comm`'s device, for as long as
     /// any launch, graph or copy uses the buffer.
+    #[track_caller]
     pub unsafe fn from_raw_parts(comm: &Communicator, start: *mut T, len: usize) -> Result<Self> {
         ensure!(
             start.is_aligned(),
@@ -201,7 +221,7 @@ impl<T: Pod> Buffer<T> {
             align_of::<T>()
         );
         let memory = Memory::foreign(comm.0.device, start as u64, memory::bytes_of::<T>(len)?);
-        Ok(Self::whole(Arc::new(memory), len))
+        Ok(comm.buffer_in(memory, len))
     }
 }
 

@@ -9,19 +9,21 @@ use parking_lot::Mutex;
 use warpwire_bootstrap::new_error;
 use warpwire_bootstrap::{Departure, DepartureKind, Error, ErrorKind, Link, Result};
 
-use self::parting::CallersGraphs;
+use self::parting::Unattended;
 use crate::deadline::Deadline;
 use crate::status::StatusPage;
 use crate::watchdog;
 
 pub(crate) struct Control {
     pub(crate) link: Link,
-    pub(crate) graphs: CallersGraphs,
+    pub(crate) unattended: Unattended,
     pub(crate) deadline: Deadline,
     /// "pid 4121 on node-b" for each rank, once known.
     pub(crate) addresses: OnceLock<Vec<String>>,
     /// The ranks that are reached through a network, once known.
     pub(crate) far_ranks: OnceLock<Vec<usize>>,
+    /// Set while connecting, if the race checker is on.
+    pub(crate) checked: OnceLock<warpwire_check::Rank>,
     statuses: Mutex<Vec<Weak<StatusPage>>>,
     /// Counts the collective calls, and admits one at a time.
     pub(crate) calls: Mutex<u64>,
@@ -33,10 +35,11 @@ impl Control {
     pub(crate) fn new(link: Link, deadline: Deadline) -> Result<Self> {
         Ok(Self {
             link,
-            graphs: CallersGraphs::default(),
+            unattended: Unattended::default(),
             deadline,
             addresses: OnceLock::new(),
             far_ranks: OnceLock::new(),
+            checked: OnceLock::new(),
             statuses: Mutex::default(),
             calls: Mutex::new(0),
             blamed: AtomicBool::new(false),

@@ -1,52 +1,56 @@
 //! Delays a rank's leaving until its work in flight is over, since that work may still send what peers wait for.
 
-use std::any::Any;
-use std::sync::Weak;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use warpwire_bootstrap::Link;
 
 const NAP: Duration = Duration::from_millis(5);
 
-/// Keeps `leases` alive, on a thread of its own, for as long as `is_ahead` says that work is pending.
-pub(crate) fn outlast(leases: impl Send + 'static, is_ahead: impl Fn() -> bool + Send + 'static) {
-    if is_ahead() {
-        let thread = std::thread::Builder::new().name("warpwire-parting".into());
-        let _ = thread.spawn(move || {
-            while is_ahead() {
-                std::thread::sleep(NAP);
-            }
-            drop(leases);
-        });
-    }
+/// Work that can go on after the handles that enqueued it are dropped.
+pub(crate) trait Pending: Send + Sync {
+    /// Returns whether some of it has been launched and has not finished.
+    fn is_ahead(&self) -> bool;
 }
 
-/// Calls that the caller's own graphs can replay.
-pub(crate) trait Replays: Send + Sync {
-    /// Returns whether a replay has been launched and has not finished.
-    fn are_ahead(&self) -> bool;
-}
-
-/// A rank's calls in the caller's own graphs, which are replayed on streams that we never see.
+/// A rank's work that no stream of ours will wait for.
 #[derive(Default)]
-pub(crate) struct CallersGraphs(Mutex<Vec<Captured>>);
-
-type Captured = (Weak<dyn Replays>, Box<dyn Any + Send>);
-
-impl CallersGraphs {
-    pub(crate) fn add(&self, replays: Weak<dyn Replays>, link: &Link) {
-        let mut all = self.0.lock();
-        all.retain(|(other, _)| other.strong_count() > 0 && !other.ptr_eq(&replays));
-        all.push((replays, Box::new(link.lease())));
-    }
+pub(crate) struct Unattended {
+    /// Calls in the caller's own graphs, which are replayed on streams that we never see.
+    replays: Mutex<Vec<Weak<dyn Pending>>>,
+    /// What was left on streams when they were dropped.
+    abandoned: Mutex<Vec<Arc<dyn Pending>>>,
 }
 
-impl Drop for CallersGraphs {
-    fn drop(&mut self) {
-        let (replays, leases): (Vec<_>, Vec<_>) = self.0.get_mut().drain(..).unzip();
-        outlast(leases, move || {
-            replays.iter().filter_map(Weak::upgrade).any(|one| one.are_ahead())
-        });
+impl Unattended {
+    pub(crate) fn add_replays(&self, replays: Weak<dyn Pending>) {
+        let mut all = self.replays.lock();
+        all.retain(|other| other.strong_count() > 0 && !other.ptr_eq(&replays));
+        all.push(replays);
+    }
+
+    pub(crate) fn add_abandoned(&self, work: Arc<dyn Pending>) {
+        let mut all = self.abandoned.lock();
+        all.push(work);
+        all.retain(|work| work.is_ahead());
+    }
+
+    /// Drops `needs` once all this work is over: now, or else on a thread of its own.
+    pub(crate) fn outlast(&self, needs: impl Send + 'static) {
+        let replays = std::mem::take(&mut *self.replays.lock());
+        let abandoned = std::mem::take(&mut *self.abandoned.lock());
+        let is_ahead = move || {
+            let replays = replays.iter().filter_map(Weak::upgrade);
+            replays.chain(abandoned.iter().cloned()).any(|work| work.is_ahead())
+        };
+        if is_ahead() {
+            let thread = std::thread::Builder::new().name("warpwire-parting".into());
+            let _ = thread.spawn(move || {
+                while is_ahead() {
+                    std::thread::sleep(NAP);
+                }
+                drop(needs);
+            });
+        }
     }
 }

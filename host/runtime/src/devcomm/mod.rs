@@ -69,6 +69,8 @@ impl Communicator {
             rank.network.as_ref().map(|network| network.register(&mut call)).transpose()?;
         let source = bytes.map(|bytes| Source::New(vec![(Location::Device, bytes)]));
         let memory = Symmetric::new(rank, &mut call, source)?;
+        let checked =
+            rank.control.checked.get().map(|checker| checker.devcomm(number, contexts, barriers));
         let status =
             call.all_ok(StatusPage::new(rank.device, number, me, self.size(), deadline))?;
         status.device_bytes.get_or_init(|| memory.own.bytes);
@@ -100,6 +102,7 @@ impl Communicator {
             emulation: Emulation { workers, lanes, seed: rank.seed },
             holds: on_fault == OnFault::Exit,
             version,
+            checked,
             _memory: Box::new((memory, queues, registered, probe)),
         };
         Ok(DevComm { comm: self.clone(), resources: Arc::new(resources) })
@@ -121,7 +124,7 @@ impl DevComm {
     /// no kernel.
     ///
     /// # Errors
-    /// - `Kernel` if a kernel panicked, diverged, used a bad index or raised a fault.
+    /// - `Kernel` if a kernel panicked, diverged, used a bad index or raised a fault, or if the race checker has found something.
     /// - `Timeout` if a kernel's wait passed its deadline.
     /// - `PeerFailed` if a kernel gave up because another rank had failed or left.
     /// - `Aborted` if this rank aborted the devcomm or its communicator.

@@ -94,6 +94,12 @@ impl Builder {
         self.set(settings::CHAOS.0.name, if seed == 0 { "00".to_owned() } else { seed.to_string() })
     }
 
+    /// Turns the race checker on, as `WARPWIRE_CHECK=1` does. Kernels then run on the emulator, and one that races by
+    /// the contract's rules fails with [`Kernel`](warpwire_bootstrap::ErrorKind::Kernel), whatever its route.
+    pub fn check_races(self) -> Self {
+        self.set(settings::CHECK.0.name, 1)
+    }
+
     /// Sets how many proxy threads serve a rank's contexts. The default is `WARPWIRE_PROXY_THREADS`, or 1.
     pub fn proxy_threads(self, threads: usize) -> Self {
         self.set(settings::PROXY_THREADS.0.name, threads)

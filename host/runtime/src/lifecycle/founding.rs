@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use warpwire_bootstrap as bootstrap;
-use warpwire_bootstrap::{ErrorKind, Link, Mailbox, RecoveryListener, Result, ensure};
+use warpwire_bootstrap::{ErrorKind, Link, Mailbox, RecoveryListener, Result, ensure, error};
 use warpwire_simt::Routes;
 
 use super::route_choice;
@@ -34,7 +34,8 @@ impl Communicator {
         let (rank, Member { lineage, rank: Rank { topology, device, .. }, .. }) =
             (self.rank(), &*self.0);
         let (host, outputs) = (topology.places[rank].host, lineage.outputs.clone());
-        let parent = Parent { rank, host, device: *device, outputs };
+        let checked = self.0.control.checked.get().map(|rank| rank.host().clone());
+        let parent = Parent { rank, host, device: *device, outputs, checked };
         RankConfig { parent: Some(parent), patience: None, ..lineage.config.clone() }
     }
 }
@@ -61,14 +62,21 @@ impl RankConfig {
             let seed = settings.read(&settings::SEED)?.or(net_config.chaos).unwrap_or(0);
             Ok((host, kind, seed, net_config, Mailbox::open()?, bootstrap::random_token()?))
         };
-        let (host, kind, seed, net_config, mailbox, id) = call.all_ok(prepare())?;
+        let (host, kind, seed, mut net_config, mailbox, id) = call.all_ok(prepare())?;
         call.expect("number of hosts", settings.value(&settings::HOSTS)?);
+        let is_checked = settings.read(&settings::CHECK)?.is_some();
+        call.expect("use of WARPWIRE_CHECK", if is_checked { "on" } else { "off" });
         net_config.compare(call.expect("device", kind));
         let kept = self.parent.as_ref().and_then(|parent| Some(&parent.device.gpu()?.info));
         let place = Place::here(mailbox.name, host, kept.map(|gpu| gpu.uuid));
         let parent_rank = self.parent.as_ref().map(|parent| parent.rank);
         let (places, parent_ranks): (Vec<Place>, _) =
             call.gather(place.map(|place| (place, parent_rank)))?.into_iter().unzip();
+        if is_checked {
+            self.start_checker(&control, &places)?;
+        }
+        let cores = places.iter().map(|place| place.cores_among(&places));
+        net_config.widen(kind, size, || cores.min().unwrap_or(1));
         control
             .addresses
             .get_or_init(|| places.iter().map(|place| place.address.clone()).collect());
@@ -101,6 +109,25 @@ impl RankConfig {
         member.inspector =
             inspector::start(&member, |peer| member.route(peer), &member.lineage.outputs)?;
         Ok(Communicator(Arc::new(member)))
+    }
+
+    /// All ranks do so between the same two all-gathers.
+    fn start_checker(&self, control: &Control, places: &[Place]) -> Result<()> {
+        if let Some(rank) = places.iter().position(|place| place.process != places[0].process) {
+            return Err(error!(
+                Invalid,
+                "WARPWIRE_CHECK needs the ranks to be threads of one process, in whose memory it keeps their clocks, but \
+                 rank 0 is {} and rank {rank} is {}. Start them with `run_threads`",
+                places[0].address,
+                places[rank].address
+            ));
+        }
+        let host = self.parent.as_ref().and_then(|parent| parent.checked.clone());
+        let host = host.unwrap_or_else(warpwire_check::Host::of_this_thread);
+        control.checked.get_or_init(|| {
+            warpwire_check::Rank::new(places[0].mailbox, host, control.link.rank, places.len())
+        });
+        Ok(())
     }
 
     fn host(&self, rank: usize, size: usize) -> Result<usize> {
@@ -154,7 +181,13 @@ fn name_successors(call: &mut CollectiveCall<'_>, link: &Link, roster: &Roster) 
 }
 
 pub(super) fn device_kind(settings: &Settings) -> Result<DeviceKind> {
+    let is_checked = settings.read(&settings::CHECK)?.is_some();
     match settings.value(&settings::DEVICE)?.0 {
+        Some(DeviceKind::Cuda) if is_checked => Err(error!(
+            Invalid,
+            "WARPWIRE_CHECK works only on the emulator, but the device is `cuda`"
+        )),
+        None if is_checked => Ok(DeviceKind::Cpu),
         Some(DeviceKind::Cuda) => cuda::gpus().map(|_| DeviceKind::Cuda),
         Some(kind) => Ok(kind),
         None => match cuda::gpus() {

@@ -16,16 +16,20 @@ use crate::device::Device;
 const ALIGNMENT: u64 = 256;
 const MOST_PARTS: usize = 1 << 14;
 
+pub(crate) fn check_alignment(address: u64) -> Result<()> {
+    ensure!(
+        address.is_multiple_of(ALIGNMENT),
+        "address {address:#x} is not aligned to {ALIGNMENT} bytes"
+    );
+    Ok(())
+}
+
 /// The parts that hold `bytes` bytes at `address`.
 pub(crate) fn find(
     device: Device,
     address: u64,
     bytes: usize,
 ) -> Result<(Shape, Vec<Option<Physical>>)> {
-    ensure!(
-        address.is_multiple_of(ALIGNMENT),
-        "address {address:#x} is not aligned to {ALIGNMENT} bytes"
-    );
     let end = address.saturating_add(bytes as u64);
     let (mut shape, mut all) = (Shape { parts: Vec::new(), skip: 0 }, Vec::new());
     let mut next = address;
@@ -57,7 +61,7 @@ fn shared_file(address: u64, end: u64) -> Result<(u64, Part, Physical)> {
         error!(
             Invalid,
             "address {address:#x} is not in a shared, writable mapping of an open file, such as a \
-             memfd; only such memory can be registered on the emulator"
+             memfd or a tensor after `share_memory_()`; only such memory can be registered on the emulator"
         )
     };
     let maps = fs::read("/proc/self/maps").cannot("list this process's mappings")?;

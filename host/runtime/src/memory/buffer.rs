@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 use warpwire_bootstrap::{Result, ensure, error};
+use warpwire_check::Shadow;
 use warpwire_device::Span;
 use warpwire_simt::launcher::{Arg, Holds};
 
@@ -93,6 +94,11 @@ impl<T: Pod> Buffer<T> {
     /// Returns its byte ranges, split wherever the location changes between device and host memory.
     pub(crate) fn stretches(&self) -> Vec<(Range<usize>, Location)> {
         self.memory.stretches(self.offset, self.len * size_of::<T>())
+    }
+
+    /// Its bytes as the race checker knows them, if it does.
+    pub(crate) fn shadow(&self) -> Option<(&Shadow, Range<usize>)> {
+        Some((self.memory.shadow.get()?, self.offset..self.offset + self.len * size_of::<T>()))
     }
 
     /// Returns the span to pass to a kernel. The host must not access memory through it.

@@ -22,14 +22,14 @@ impl Drop for Owner {
     }
 }
 
-fn own(
+pub(super) fn own(
     gpu: &'static Gpu,
     address: u64,
     bytes: usize,
     release: unsafe fn(u64, usize) -> Result<()>,
 ) -> Memory {
     let owner = Owner { gpu, address, bytes, release };
-    Memory { device: Device::Cuda(gpu), address, bytes, _owner: Box::new(owner) }
+    Memory::owned_by(owner, Device::Cuda(gpu), address, bytes)
 }
 
 fn zeroed(gpu: &Gpu, memory: Memory) -> Result<Memory> {

@@ -28,7 +28,7 @@ fn anonymous(options: &mut MmapOptions, bytes: usize) -> Result<Memory> {
     let mapping = options.len(bytes).map_anon();
     let mapping = MmapRaw::from(mapping.cannot(format_args!("allocate {bytes} bytes"))?);
     let (address, bytes) = (mapping.as_ptr() as u64, mapping.len());
-    Ok(Memory { device: Device::Cpu, address, bytes, _owner: Box::new(mapping) })
+    Ok(Memory::owned_by(mapping, Device::Cpu, address, bytes))
 }
 
 pub(super) fn page() -> usize {

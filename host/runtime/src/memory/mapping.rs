@@ -90,7 +90,7 @@ impl Shape {
             residency: OnceLock::new(),
         };
         let (address, bytes) = (mapping.start + self.skip as u64, bytes - self.skip);
-        Ok(Memory { device, address, bytes, _owner: Box::new(mapping) })
+        Ok(Memory::owned_by(mapping, device, address, bytes))
     }
 }
 

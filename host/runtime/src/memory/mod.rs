@@ -6,13 +6,14 @@ mod buffer;
 mod cuda;
 pub(crate) mod host;
 mod mapping;
+pub(crate) mod plain;
 mod residency;
 mod vmm;
 
 use std::any::Any;
 use std::fmt;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 pub use allocation::Allocation;
 pub use buffer::Buffer;
@@ -20,6 +21,7 @@ pub(crate) use mapping::{Mapping, Physical, Shape};
 pub(crate) use residency::Residency;
 use serde::{Deserialize, Serialize};
 use warpwire_bootstrap::{Result, error};
+use warpwire_check::Shadow;
 
 use crate::cuda::cu;
 use crate::device::Device;
@@ -49,6 +51,8 @@ pub(crate) struct Memory {
     pub(crate) address: u64,
     /// The mapped size, which is at least the size that was asked for.
     pub(crate) bytes: usize,
+    /// Set for a checked communicator's windows and buffers.
+    pub(crate) shadow: OnceLock<Arc<Shadow>>,
     /// Frees the memory when it is dropped.
     _owner: Box<dyn Any + Send + Sync>,
 }
@@ -75,6 +79,10 @@ pub(crate) fn bytes_of<T>(len: usize) -> Result<usize> {
 }
 
 impl Memory {
+    fn owned_by(owner: impl Any + Send + Sync, device: Device, address: u64, bytes: usize) -> Self {
+        Self { device, address, bytes, shadow: OnceLock::new(), _owner: Box::new(owner) }
+    }
+
     /// Allocates device memory that no peer maps.
     pub(crate) fn private(device: Device, bytes: usize) -> Result<Self> {
         match device {
@@ -93,7 +101,7 @@ impl Memory {
 
     /// Wraps memory that the caller owns, and never frees it.
     pub(crate) fn foreign(device: Device, address: u64, bytes: usize) -> Self {
-        Self { device, address, bytes, _owner: Box::new(()) }
+        Self::owned_by((), device, address, bytes)
     }
 
     /// Returns its segments in order. A NIC has to register each separately.

@@ -118,8 +118,8 @@ impl Physical {
             let handle = cu_get!(cuMemRetainAllocationHandle(address as *mut _)).map_err(|_| {
                 error!(
                     Invalid,
-                    "address {address:#x} was not mapped with cuMemMap; only such memory can be \
-                     registered (in PyTorch, set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True)"
+                    "address {address:#x} is neither from cudaMalloc nor mapped with cuMemMap; \
+                     only such memory can be registered, and not managed memory or cudaMallocAsync's"
                 )
             })?;
             let (physical, mut start) = (Self { gpu, handle }, 0);

@@ -42,7 +42,7 @@ impl ProgressKernel {
             network.proxy,
             network.receive_ring_memory.clone(),
         )?);
-        let (stream, alive) = (Queue::new(network.device)?, Arc::new(()));
+        let (stream, alive) = (Queue::new(network.device, None)?, Arc::new(()));
         let idler = Idler::new(Duration::ZERO).cannot("make an event")?;
         receive_ring.set_progress(idler.waker());
         let (control, pushed) = (network.control.clone(), receive_ring.pushed());

@@ -49,9 +49,9 @@ pub(crate) enum Queue {
 }
 
 impl Queue {
-    pub(crate) fn new(device: Device) -> Result<Self> {
+    pub(crate) fn new(device: Device, checked: Option<warpwire_check::Stream>) -> Result<Self> {
         match device {
-            Device::Cpu => cpu::CpuQueue::new().map(Self::Cpu),
+            Device::Cpu => cpu::CpuQueue::new(checked).map(Self::Cpu),
             Device::Cuda(gpu) => cuda::CudaQueue::new(gpu).map(Self::Cuda),
         }
     }
@@ -60,9 +60,13 @@ impl Queue {
         if let Self::Cuda(queue) = self { Some(queue) } else { None }
     }
 
+    pub(crate) fn checked(&self) -> Option<&warpwire_check::Stream> {
+        if let Self::Cpu(queue) = self { queue.checked.as_deref() } else { None }
+    }
+
     pub(crate) fn launch(&self, resources: &Arc<Resources>, grid: Grid, call: &Call) -> Result<()> {
         match self {
-            Self::Cpu(queue) => queue.launch(resources, grid, call),
+            Self::Cpu(queue) => queue.launch(resources, grid, call, None),
             Self::Cuda(queue) => queue.launch(resources, grid, call, &|_| Ok(())),
         }
     }

@@ -27,6 +27,7 @@ pub(crate) struct Resources {
     /// Whether a failed kernel is to block a stream that other libraries can use; see [`crate::hold`].
     pub(crate) holds: bool,
     pub(crate) version: u32,
+    pub(crate) checked: Option<Arc<warpwire_check::DevComm>>,
     /// All that the header points to.
     pub(crate) _memory: Box<dyn Any + Send + Sync>,
 }
@@ -69,6 +70,7 @@ impl Resources {
             emulation,
             holds: false,
             version: wanted.version,
+            checked: None,
             _memory: Box::new((memory, receive_ring)),
         })
     }

@@ -73,7 +73,8 @@ impl RmaBuilder {
             .all_ok(prepare())?;
         let devcomm = comm.devcomm(requirements.signals(signals * comm.size()).barriers(1))?;
         comm.load_kernels(&["warpwire_kernels::rma"])?;
-        let (sequence, waits) = (Sequence::new(comm), Default::default());
-        Ok(Rma { devcomm, signals, sms: sms.min(comm.sms()), nothing, sequence, waits })
+        let (sms, sequence) = (sms.min(comm.sms()), Sequence::new(comm));
+        let (waits, lists, polling) = Default::default();
+        Ok(Rma { devcomm, signals, sms, nothing, sequence, waits, lists, polling })
     }
 }

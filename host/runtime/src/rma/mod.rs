@@ -1,7 +1,10 @@
 //! One-sided calls in stream order, for programs that write no kernel.
 
 mod builder;
+mod lists;
 mod local;
+mod pages;
+mod polling;
 
 use std::collections::HashMap;
 use std::fmt;
@@ -11,10 +14,15 @@ use std::sync::Arc;
 pub use builder::RmaBuilder;
 use bytemuck::Pod;
 pub use local::LocalMemory;
+pub use pages::Pages;
 use parking_lot::Mutex;
+pub use polling::WaitOutcome;
 use warpwire_bootstrap::{Result, ensure};
 use warpwire_kernels::rma::{self as kernels, how, op};
 
+use self::lists::Lists;
+use self::polling::Polling;
+use crate::caller::Caller;
 use crate::communicator::Communicator;
 use crate::devcomm::DevComm;
 use crate::memory::Buffer;
@@ -34,8 +42,9 @@ const EMULATED_THREADS: usize = 32;
 /// One-sided puts, gets, signals and barriers that the host enqueues on a [`Stream`], like NCCL's `ncclPutSignal` and
 /// NVSHMEM's `_on_stream` calls.
 ///
-/// Each call enqueues and returns. None waits on the host, and all can be captured in a graph that is replayed any
-/// number of times. Clones are the same `Rma`.
+/// Each call that takes a stream enqueues and returns, and can be captured in a graph that is replayed any number of
+/// times. [`poll_signal`](Self::poll_signal) and [`wait_any`](Self::wait_any) serve the host instead. Clones are the
+/// same `Rma`.
 ///
 /// Puts, gets, signals and barriers run in the order of their calls, on whatever streams and in whatever graphs. So
 /// do the waits for one signal of one sender, which block no other stream.
@@ -58,6 +67,8 @@ pub struct Rma {
     sequence: Sequence,
     /// Orders the waits, separately for each signal and sender.
     waits: Arc<Mutex<HashMap<(usize, usize), Sequence>>>,
+    lists: Arc<Lists>,
+    polling: Arc<Polling>,
 }
 
 impl Rma {
@@ -81,6 +92,7 @@ impl Rma {
     /// `Invalid` if `peer` is out of range, if the lengths differ, if a buffer is on another device, or if a window
     /// is suspended, belongs to another communicator or is too short on its rank. See also the
     /// [common errors](Rma#errors).
+    #[track_caller]
     pub fn put<T: Pod>(
         &self,
         stream: &Stream,
@@ -88,6 +100,7 @@ impl Rma {
         to: &Window<T>,
         from: &impl LocalMemory<T>,
     ) -> Result<()> {
+        let _caller = Caller::note();
         self.transfer(stream, peer, to, from, 0, None)
     }
 
@@ -96,6 +109,7 @@ impl Rma {
     ///
     /// # Errors
     /// Fails as `put` does, and with `Invalid` if `signal` is out of range.
+    #[track_caller]
     pub fn put_signal<T: Pod>(
         &self,
         stream: &Stream,
@@ -104,6 +118,7 @@ impl Rma {
         from: &impl LocalMemory<T>,
         signal: usize,
     ) -> Result<()> {
+        let _caller = Caller::note();
         self.check_signal(signal)?;
         self.transfer(stream, peer, to, from, 0, Some(signal))
     }
@@ -113,6 +128,7 @@ impl Rma {
     ///
     /// # Errors
     /// Fails as [`put`](Self::put) does.
+    #[track_caller]
     pub fn get<T: Pod>(
         &self,
         stream: &Stream,
@@ -120,6 +136,7 @@ impl Rma {
         to: &impl LocalMemory<T>,
         from: &Window<T>,
     ) -> Result<()> {
+        let _caller = Caller::note();
         self.transfer(stream, peer, from, to, how::GET, None)
     }
 
@@ -128,7 +145,9 @@ impl Rma {
     ///
     /// # Errors
     /// `Invalid` if `peer` or `signal` is out of range, and the [common errors](Rma#errors).
+    #[track_caller]
     pub fn signal(&self, stream: &Stream, peer: usize, signal: usize) -> Result<()> {
+        let _caller = Caller::note();
         self.check_peer(peer)?;
         self.check_signal(signal)?;
         self.sequence.run(stream, || self.meet(stream, op::SIGNAL, [peer, 1, signal], 0))
@@ -141,6 +160,7 @@ impl Rma {
     /// # Errors
     /// `Invalid` if `signal` or a peer is out of range, if a peer is listed twice, or if `count` is 2^62 or more. See
     /// also the [common errors](Rma#errors).
+    #[track_caller]
     pub fn wait_signal(
         &self,
         stream: &Stream,
@@ -148,6 +168,7 @@ impl Rma {
         signal: usize,
         count: u64,
     ) -> Result<()> {
+        let _caller = Caller::note();
         self.check()?;
         self.check_signal(signal)?;
         ensure!(count < 1 << 62, "a wait takes fewer than 2^62 signals, not {count}");
@@ -174,7 +195,9 @@ impl Rma {
     ///
     /// # Errors
     /// Returns the [common errors](Rma#errors).
+    #[track_caller]
     pub fn barrier(&self, stream: &Stream) -> Result<()> {
+        let _caller = Caller::note();
         self.sequence.run(stream, || self.meet(stream, op::BARRIER, [0; 3], 0))
     }
 

@@ -10,7 +10,7 @@ use warpwire_rdma::NicFilter;
 
 use super::declared::{Spec, declare};
 use super::types::{
-    Algorithm, Always, Arch, DeviceKind, DoorbellMode, Milliseconds, OnFault, OrAuto,
+    Algorithm, Always, Arch, DeviceKind, DoorbellMode, Exchange, Milliseconds, On, OnFault, OrAuto,
 };
 use crate::route::Route;
 
@@ -46,7 +46,7 @@ declare! {
     /// Threads that serve a rank's contexts. Context `c` goes to thread `c` modulo this.
     PROXY_THREADS: usize = Spec::between(1, 64).default("1").shared();
     /// Sockets to each peer, for each proxy thread.
-    TCP_SOCKETS: usize = Spec::between(1, 17).otherwise("5; 3 on the emulator").shared();
+    TCP_SOCKETS: usize = Spec::between(1, 17).otherwise("5 or 7; 3 on the emulator").shared();
     /// With `always`, the proxy's transfers pass through pinned staging even where the NIC, or on the
     /// emulator the CPU, could reach the windows. It turns GPUDirect RDMA off for the verbs route.
     STAGING: OrAuto<Always> = Spec::of("auto or always").default("auto");
@@ -57,6 +57,8 @@ declare! {
     ALGORITHM: OrAuto<Algorithm> = Spec::of("auto or an algorithm").default("auto").shared();
     /// The file of link figures that `warpwire tune` writes. Collectives are planned by rank 0's.
     LINKS: PathBuf = Spec::of("path").otherwise("~/.warpwire/links.json");
+    /// How MoE decode crosses hosts, unless the program says. With masking it is always flat.
+    MOE_DECODE: OrAuto<Exchange> = Spec::of("auto, flat or hierarchical").default("auto").shared();
 
     /// The shared library of a transport plugin.
     PLUGIN: String = Spec::of("path").otherwise("none").switch();
@@ -89,6 +91,8 @@ declare! {
     /// The library that GDAKI needs too.
     MLX5_LIBRARY: String = Spec::of("path").default("libmlx5.so.1");
 
+    /// Turns the race checker on. Kernels then run on the emulator, and the ranks must be threads of one process.
+    CHECK: On = Spec::of("1 or 0").otherwise("off").switch().shared();
     /// Turns chaos mode on, with this seed; `0` is off too. All ranks have one, or none.
     CHAOS: u64 = Spec::of("integer").otherwise("off").switch();
     /// The seed of the emulator's schedule.

@@ -146,6 +146,38 @@ impl FromStr for OnFault {
     }
 }
 
+/// The value of a setting that is only on or off.
+#[derive(Clone, Copy)]
+pub(crate) struct On;
+
+impl FromStr for On {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let is_on = ["1", "on", "yes", "true"].iter().any(|word| word.eq_ignore_ascii_case(text));
+        is_on.then_some(Self).ok_or("it can be 1 or 0")
+    }
+}
+
+/// The value of `WARPWIRE_MOE_DECODE`.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Exchange {
+    Flat,
+    Hierarchical,
+}
+
+impl FromStr for Exchange {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text {
+            "flat" => Ok(Self::Flat),
+            "hierarchical" => Ok(Self::Hierarchical),
+            _ => Err("it can be auto, flat or hierarchical"),
+        }
+    }
+}
+
 /// Who rings the NIC's doorbell, which is a store to its user access region (UAR).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum DoorbellMode {

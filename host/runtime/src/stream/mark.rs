@@ -1,7 +1,7 @@
 //! Points in a stream, like CUDA events, which can be waited for in short steps and without borrowing the stream.
 
 use std::ffi::c_void;
-use std::sync::mpsc::{Receiver, RecvTimeoutError, TryRecvError};
+use std::sync::mpsc::{RecvTimeoutError, TryRecvError};
 use std::time::{Duration, Instant};
 
 use warpwire_bootstrap::{Result, error};
@@ -9,6 +9,7 @@ use warpwire_bootstrap::{Result, error};
 use super::Stream;
 use crate::cuda::{Event, Handle, retire};
 use crate::devcomm::DevComm;
+use crate::queue::cpu::CpuMark;
 use crate::queue::{Awaited, Queue, Waiter};
 
 /// The point after the work that a stream held at some moment.
@@ -21,7 +22,7 @@ pub struct Mark {
 }
 
 enum Point {
-    Cpu(Receiver<Instant>),
+    Cpu(CpuMark),
     Cuda(Event),
 }
 
@@ -76,7 +77,11 @@ impl Mark {
     /// Returns whether the stream has reached the mark, like `cudaEventQuery`.
     pub fn is_reached(&self) -> Result<bool> {
         match &self.point {
-            Point::Cpu(passed) => Ok(passed.try_recv() != Err(TryRecvError::Empty)),
+            Point::Cpu(mark) if mark.passed.try_recv() == Err(TryRecvError::Empty) => Ok(false),
+            Point::Cpu(mark) => {
+                mark.note_reached();
+                Ok(true)
+            }
             Point::Cuda(end) => end.has_happened(),
         }
     }
@@ -86,10 +91,11 @@ impl Mark {
     pub fn wait(&mut self, patience: Duration) -> Result<bool> {
         let waiter = self.waiter.get_or_insert_with(|| Waiter::new(self.awaited.clone()));
         match &self.point {
-            Point::Cpu(passed) => {
-                if passed.recv_timeout(patience) == Err(RecvTimeoutError::Timeout) {
+            Point::Cpu(mark) => {
+                if mark.passed.recv_timeout(patience) == Err(RecvTimeoutError::Timeout) {
                     return Ok(false);
                 }
+                mark.finish()?;
             }
             Point::Cuda(end) => {
                 let began = Instant::now();

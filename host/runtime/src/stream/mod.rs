@@ -1,5 +1,6 @@
 //! Streams and graphs, on a GPU or on the emulator.
 
+mod checked;
 pub mod lent;
 pub mod mark;
 mod sequence;
@@ -18,14 +19,17 @@ pub use sequence::Sequence;
 use warpwire_bootstrap::{Result, ensure, error};
 use warpwire_simt::launcher::Call;
 
+use crate::caller::Caller;
 use crate::communicator::Communicator;
 use crate::control::Control;
-use crate::control::parting::outlast;
+use crate::control::parting::Pending;
+use crate::cuda::Event;
 use crate::cuda::retire;
 use crate::cuda::streams::{self, GraphCall, Listing};
 use crate::devcomm::DevComm;
 use crate::device::Device;
 use crate::memory::{Buffer, Residency};
+use crate::queue::cpu::Backlog;
 use crate::queue::{Awaited, Grid, Queue, Waiter, cpu, cuda};
 use crate::rank::Rank;
 use crate::window::Window;
@@ -80,7 +84,8 @@ impl Communicator {
     /// Returns the [common errors](Communicator#errors).
     pub fn stream(&self) -> Result<Stream> {
         self.0.control.link.refuse_child()?;
-        Ok(Stream::new(&self.0, Queue::new(self.0.device)?))
+        let checked = self.0.control.checked.get().map(warpwire_check::Rank::stream);
+        Ok(Stream::new(&self.0, Queue::new(self.0.device, checked)?))
     }
 }
 
@@ -143,7 +148,12 @@ impl Stream {
         self.using(&windows, || {
             self.note(devcomm);
             match &self.queue {
-                Queue::Cpu(queue) => queue.launch(&devcomm.resources, grid, call),
+                Queue::Cpu(queue) => queue.launch(
+                    &devcomm.resources,
+                    grid,
+                    call,
+                    checked::kernel(&devcomm.resources, grid, call),
+                ),
                 Queue::Cuda(queue) => {
                     let guard = |id| self.guard(devcomm, &windows, [id, queue.handle.0 as u64]);
                     queue.launch(&devcomm.resources, grid, call, &guard)
@@ -170,6 +180,25 @@ impl Stream {
     fn probe(&self) -> Result<()> {
         let listed = self.listing.as_ref().zip(self.queue.cuda());
         listed.map_or(Ok(()), |(listing, queue)| listing.probe(queue.gpu, queue.handle))
+    }
+
+    /// The race checker would miss the signals of a launch that it does not see.
+    pub(crate) fn check_checker(&self, devcomm: &DevComm) -> Result<()> {
+        ensure!(
+            self.queue.checked().is_some() == devcomm.resources.checked.is_some(),
+            "the stream and the devcomm are of communicators of which only one has WARPWIRE_CHECK"
+        );
+        Ok(())
+    }
+
+    /// Has the race checker look at a copy that the host is about to make.
+    #[track_caller]
+    fn check_copy<T: Pod>(&self, to: Option<&Buffer<T>>, from: Option<&Buffer<T>>) -> Result<()> {
+        let Some(checked) = self.queue.checked() else { return Ok(()) };
+        let [to, from] = [to, from].map(|side| side.and_then(Buffer::shadow));
+        checked
+            .copy_on_host(Caller::site(), to, from)
+            .map_err(|finding| error!(Kernel, "{finding}"))
     }
 
     fn note(&self, devcomm: &DevComm) {
@@ -213,9 +242,11 @@ impl Stream {
     /// # Errors
     /// `Invalid` if `buffer` is on another device or in a suspended window, and the errors of
     /// [`synchronize`](Self::synchronize).
+    #[track_caller]
     pub fn read<T: Pod>(&self, buffer: &Buffer<T>) -> Result<Vec<T>> {
         self.check_operand(buffer, buffer.len())?;
         self.synchronize()?;
+        self.check_copy(None, Some(buffer))?;
         let mut data = bytemuck::zeroed_vec::<T>(buffer.len());
         // SAFETY: both sides have `len` elements.
         unsafe { self.copy_now(buffer, data.as_mut_ptr(), buffer.as_ptr()) }?;
@@ -226,9 +257,11 @@ impl Stream {
     ///
     /// # Errors
     /// `Invalid` if the lengths differ, and the errors of [`read`](Self::read).
+    #[track_caller]
     pub fn write<T: Pod>(&self, buffer: &Buffer<T>, data: &[T]) -> Result<()> {
         self.check_operand(buffer, data.len())?;
         self.synchronize()?;
+        self.check_copy(Some(buffer), None)?;
         // SAFETY: both sides have `len` elements.
         unsafe { self.copy_now(buffer, buffer.as_ptr(), data.as_ptr()) }
     }
@@ -264,7 +297,9 @@ impl Stream {
     /// # Errors
     /// `Invalid` if the buffers differ in length or overlap, or if one is on another device or in a suspended window.
     /// See also the [common errors](Communicator#errors).
+    #[track_caller]
     pub fn copy<T: Pod>(&self, to: &Buffer<T>, from: &Buffer<T>) -> Result<()> {
+        let _caller = Caller::note();
         self.check_operand(to, from.len())?;
         self.check_operand(from, to.len())?;
         let from = from.cast()?;
@@ -376,6 +411,7 @@ impl Stream {
         let (ours, theirs) = (self.device(), graph.device);
         ensure!(ours == theirs, "the stream is on {ours}, but the graph is on {theirs}");
         graph.used.iter().try_for_each(DevComm::check)?;
+        graph.used.iter().try_for_each(|devcomm| self.check_checker(devcomm))?;
         graph.used.iter().for_each(|devcomm| self.note(devcomm));
         self.probe()?;
         let replay = || match (&self.queue, &graph.recording) {
@@ -396,22 +432,32 @@ impl Stream {
 /// over.
 impl Drop for Stream {
     fn drop(&mut self) {
-        if self.is_lent() {
+        let inherited = |devcomm: &DevComm| devcomm.comm.0.control.link.is_inherited();
+        if self.is_lent() || self.used.get_mut().iter().all(inherited) {
             return;
         }
-        let links = self.used.get_mut().iter().map(|devcomm| &devcomm.comm.0.control.link);
-        let leases: Vec<_> = links.filter_map(|link| link.lease()).collect();
-        if leases.is_empty() {
-            return;
+        let work: Arc<dyn Pending> = match &self.queue {
+            Queue::Cpu(queue) => queue.backlog(),
+            Queue::Cuda(queue) => match queue.end() {
+                Ok(Some(end)) => Arc::new(end),
+                _ => return,
+            },
+        };
+        for devcomm in self.used.get_mut() {
+            devcomm.comm.0.control.unattended.add_abandoned(work.clone());
         }
-        match &self.queue {
-            Queue::Cpu(queue) => drop(queue.keep(leases)),
-            Queue::Cuda(queue) => {
-                if let Ok(Some(end)) = queue.end() {
-                    outlast(leases, move || end.is_ahead());
-                }
-            }
-        }
+    }
+}
+
+impl Pending for Event {
+    fn is_ahead(&self) -> bool {
+        Event::is_ahead(self)
+    }
+}
+
+impl Pending for Backlog {
+    fn is_ahead(&self) -> bool {
+        !self.is_empty()
     }
 }
 

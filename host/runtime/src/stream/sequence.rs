@@ -14,7 +14,7 @@ use warpwire_task::fork::Process;
 
 use super::Stream;
 use crate::communicator::Communicator;
-use crate::control::parting::Replays;
+use crate::control::parting::Pending;
 use crate::cuda::{Capture, Event, Node, retire};
 use crate::devcomm::DevComm;
 use crate::device::Device;
@@ -38,6 +38,8 @@ struct Last {
     stream: Option<u64>,
     /// On the emulator: a channel that is disconnected when the call ends.
     end: Option<Receiver<()>>,
+    /// With the race checker: the point at which it ends.
+    point: Option<warpwire_check::Event>,
     /// On a GPU: an event that is recorded when the call ends.
     event: Option<Event>,
     /// The caller's latest captures. If there are any, the last call may have been in a replay.
@@ -134,8 +136,8 @@ impl retire::Watched for Mutex<Last> {
     }
 }
 
-impl Replays for Mutex<Last> {
-    fn are_ahead(&self) -> bool {
+impl Pending for Mutex<Last> {
+    fn is_ahead(&self) -> bool {
         self.lock().event.as_ref().is_some_and(Event::is_ahead)
     }
 }
@@ -162,7 +164,7 @@ impl Stream {
     /// Keeps the rank from leaving while the event of `sequence` shows a call in flight.
     fn outlast(&self, sequence: &Sequence) {
         if let Some(control) = self.owner.upgrade() {
-            control.graphs.add(Arc::<Mutex<Last>>::downgrade(&sequence.last), &control.link);
+            control.unattended.add_replays(Arc::<Mutex<Last>>::downgrade(&sequence.last));
         }
     }
 
@@ -188,15 +190,17 @@ fn emulate(
     enqueue: impl FnOnce() -> Result<()>,
 ) -> Result<()> {
     let mut ends = Vec::new();
-    for last in lasts {
+    for last in lasts.iter_mut() {
         let (end, ended) = mpsc::channel();
         ends.push(end);
         if let (Some(before), true) = (last.end.replace(ended), last.stream.replace(id) != Some(id))
         {
-            queue.wait_for(before)?;
+            queue.wait_for(before, last.point.take())?;
         }
     }
     let outcome = enqueue();
+    let point = queue.record()?;
+    lasts.iter_mut().for_each(|last| last.point.clone_from(&point));
     outcome.and(queue.keep(ends))
 }
 

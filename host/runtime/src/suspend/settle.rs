@@ -25,7 +25,16 @@ pub(super) fn settle(
 ) -> Result<()> {
     let finished = finish_own_work(comm, windows);
     comm.0.control.begin(what).all_ok(finished)?;
-    let Some(network) = &comm.0.network else { return Ok(()) };
+    let forget = || {
+        windows
+            .iter()
+            .filter_map(|window| window.memory.own.shadow.get())
+            .for_each(|shadow| shadow.clear())
+    };
+    let Some(network) = &comm.0.network else {
+        forget();
+        return Ok(());
+    };
     // A put is complete for its sender once a socket has taken it. What an engine sends to a peer
     // after that, from whichever context, arrives behind it.
     let rma = Rma::builder().signals(0).contexts(network.engine_count()).build(comm)?;
@@ -34,7 +43,7 @@ pub(super) fn settle(
         stream.synchronize()
     });
     let landed = landed.inspect_err(|error| rma.abort(&error.to_string()));
-    comm.0.control.begin(what).all_ok(landed)
+    comm.0.control.begin(what).all_ok(landed).map(|()| forget())
 }
 
 fn finish_own_work(comm: &Communicator, windows: &[&Arc<Registration>]) -> Result<()> {

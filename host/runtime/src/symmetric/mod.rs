@@ -8,6 +8,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 use warpwire_abi::NOT_MAPPED;
 use warpwire_bootstrap as bootstrap;
 use warpwire_bootstrap::{Mailbox, OrCannot, Result, Token};
@@ -16,6 +17,7 @@ use self::deferred::Deferred;
 use crate::collective::CollectiveCall;
 use crate::cuda::retire;
 use crate::device::Device;
+use crate::memory::plain::{self, Plain};
 use crate::memory::{Location, Mapping, Memory, Physical, Shape, borrowed, host};
 use crate::rank::Rank;
 
@@ -51,10 +53,18 @@ pub(crate) struct Symmetric {
     deferred: Option<Deferred>,
 }
 
+/// What a peer in another process needs to know in order to map a rank's memory.
+#[derive(Clone, Serialize, Deserialize)]
+enum Description {
+    /// Their descriptors follow.
+    Parts(Shape),
+    Plain(Plain),
+}
+
 struct Offer {
     label: Token,
     memory: Arc<Memory>,
-    shape: Shape,
+    description: Description,
     physical: Vec<Option<Physical>>,
     deferred: Option<Deferred>,
 }
@@ -68,6 +78,16 @@ impl Drop for Offer {
 impl Offer {
     fn new(rank: &Rank, source: Source) -> Result<Self> {
         let (device, users) = (rank.device, &rank.topology.local_gpus);
+        if let Source::Borrowed { address, bytes: bytes @ 1.. } = source {
+            borrowed::check_alignment(address)?;
+            let shared = rank.topology.direct.iter().any(|&peer| !is_nearby(rank, peer));
+            if let Some(gpu) = device.gpu()
+                && let Some(plain) = Plain::find(gpu, address, bytes, shared)?
+            {
+                let memory = Arc::new(plain.wrap(gpu, address));
+                return Self::publish(memory, Description::Plain(plain), Vec::new(), None);
+            }
+        }
         let deferred = matches!(source, Source::Deferred(_)).then(Deferred::new).transpose()?;
         let (shape, found) = match source {
             Source::Deferred(bytes) => {
@@ -88,16 +108,31 @@ impl Offer {
             mapping(&memory).map(index, physical)?;
         }
         let physical = found.map_or_else(|| mapping(&memory).allocate(), Ok)?;
+        Self::publish(memory, Description::Parts(shape), physical, deferred)
+    }
+
+    fn publish(
+        memory: Arc<Memory>,
+        description: Description,
+        physical: Vec<Option<Physical>>,
+        deferred: Option<Deferred>,
+    ) -> Result<Self> {
         let label =
             deferred.as_ref().map_or_else(bootstrap::random_token, |one| Ok(one.label()))?;
-        let offer = Self { label, memory, shape, physical, deferred };
+        let offer = Self { label, memory, description, physical, deferred };
         OFFERED.lock().insert(offer.label, Arc::downgrade(&offer.memory));
         Ok(offer)
     }
 }
 
 fn mapping(memory: &Memory) -> &Mapping {
-    memory.mapping().expect("symmetric memory is made of parts")
+    memory.mapping().expect("all but the caller's plain memory is made of parts")
+}
+
+/// Whether `peer` is in this process.
+fn is_nearby(rank: &Rank, peer: usize) -> bool {
+    let places = &rank.topology.places;
+    places[peer].process == places[rank.control.link.rank].process
 }
 
 /// Returns how many descriptors a rank sends in each round. That is the same for all ranks of a direct team.
@@ -117,30 +152,43 @@ impl Symmetric {
         call: &mut CollectiveCall<'_>,
         source: Result<Source>,
     ) -> Result<Self> {
-        let (me, topology) = (rank.control.link.rank, &rank.topology);
-        let nearby = |peer: usize| topology.places[peer].process == topology.places[me].process;
+        let topology = &rank.topology;
 
         // Ranks compare their arguments before anything is allocated.
         let source = call.all_ok(rank.refuse_capture().and(source))?;
         let offer = Offer::new(rank, source);
         let described = offer.as_ref().map(|offer| {
-            topology.direct.iter().map(|&peer| (peer, (offer.label, offer.shape.clone()))).collect()
+            let described = |&peer| (peer, (offer.label, offer.description.clone()));
+            topology.direct.iter().map(described).collect()
         });
         let offers = call.deal(described.map_err(Clone::clone))?;
         let mut offer = offer?;
 
         let reserve = || {
             let (mut mapped, mut strangers) = (vec![None; topology.places.len()], BTreeMap::new());
-            for (&peer, (label, shape)) in &offers {
-                mapped[peer] = Some(if nearby(peer) {
+            for (&peer, (label, description)) in &offers {
+                let theirs = format_args!("map rank {peer}'s memory");
+                mapped[peer] = Some(if is_nearby(rank, peer) {
                     let memory = OFFERED.lock().get(label).and_then(Weak::upgrade);
-                    memory.ok_or("it is gone").cannot(format_args!("map rank {peer}'s memory"))?
+                    let memory = memory.ok_or("it is gone").cannot(theirs)?;
+                    if let (Description::Plain(_), Some((user, owner))) =
+                        (description, rank.device.gpu().zip(memory.device.gpu()))
+                    {
+                        plain::admit(user, owner).cannot(theirs)?;
+                    }
+                    memory
                 } else {
                     strangers.insert(peer, *label);
-                    Arc::new(shape.reserve(rank.device, rank.device.gpu().as_slice())?)
+                    let gpu = rank.device.gpu();
+                    Arc::new(match description {
+                        Description::Parts(shape) => shape.reserve(rank.device, gpu.as_slice())?,
+                        Description::Plain(plain) => plain
+                            .open(gpu.ok_or("it is on a GPU").cannot(theirs)?)
+                            .cannot(theirs)?,
+                    })
                 });
             }
-            let steps = offer.shape.parts.len() * (topology.direct.len() - 1);
+            let steps = offer.physical.len() * (topology.direct.len() - 1);
             let rounds =
                 if strangers.is_empty() { 0 } else { steps.div_ceil(steps_per_round(rank)) };
             Ok(Self {
@@ -213,9 +261,9 @@ impl Symmetric {
         Ok(())
     }
 
-    /// The label and the memory of a peer in another process.
+    /// The label and the memory of a peer in another process, if that is made of parts.
     fn import(&self, peer: usize) -> Option<(Token, &Mapping)> {
-        Some((*self.strangers.get(&peer)?, mapping(self.mapped[peer].as_ref()?)))
+        Some((*self.strangers.get(&peer)?, self.mapped[peer].as_ref()?.mapping()?))
     }
 
     /// The memory of `peer`, if that is a direct one.

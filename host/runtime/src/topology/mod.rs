@@ -27,6 +27,8 @@ pub(crate) struct Place {
     kept: Option<[u8; 16]>,
     /// The number that a launcher gave its process on its host.
     local_rank: Option<usize>,
+    /// The CPU cores that its process may use.
+    cores: usize,
 }
 
 /// A rank's part of its device.
@@ -77,7 +79,13 @@ impl Place {
             host,
             kept,
             local_rank: bootstrap::local_rank().ok().flatten(),
+            cores: std::thread::available_parallelism().map_or(1, usize::from),
         })
+    }
+
+    /// Its share of its machine's cores among `all`; at least one.
+    pub(crate) fn cores_among(&self, all: &[Self]) -> usize {
+        (self.cores / all.iter().filter(|other| other.machine == self.machine).count()).max(1)
     }
 }
 
@@ -151,8 +159,7 @@ pub(crate) fn discover(
     });
     let lanes = call.all_ok(lanes)?;
 
-    let cores =
-        (std::thread::available_parallelism().map_or(1, usize::from) / neighbours.len()).max(1);
+    let cores = places[me].cores_among(&places);
     let local_gpus =
         direct.iter().copied().filter(in_process).filter_map(|rank| Gpu::opened(uuids[rank]?));
     let mut local_gpus: Vec<_> = local_gpus.collect();

@@ -71,10 +71,12 @@ impl<T: Pod> WindowBuilder<T> {
     /// Collective: makes a window of the caller's `len` elements at `start`, and keeps their contents, like
     /// `ncclCommWindowRegister` and `nvshmemx_buffer_register_symmetric`.
     ///
-    /// The elements can be any part, aligned to 256 bytes, of memory that the caller has mapped with `cuMemMap`, from
-    /// up to 16,384 allocations on this rank's GPU or its host. On the emulator, they must lie in shared mappings of
-    /// open files. The window maps that memory again at addresses of its own, and so keeps it alive even if the
-    /// caller unmaps it.
+    /// The elements can be any part, aligned to 256 bytes, of one allocation from `cudaMalloc` on this rank's GPU, or
+    /// of up to 16,384 allocations on that GPU or its host that the caller has mapped with `cuMemMap`. On the emulator,
+    /// they must lie in shared mappings of open files. Several communicators can register the same memory.
+    ///
+    /// Unless it is from `cudaMalloc`, the window maps the memory again at addresses of its own, and so keeps it alive
+    /// even if the caller unmaps it.
     ///
     /// # Errors
     /// `Invalid` if the memory is not of that kind or not aligned, or if the builder was given segments. It also
@@ -82,7 +84,8 @@ impl<T: Pod> WindowBuilder<T> {
     ///
     /// # Safety
     /// Peers can write the elements at any time, until [`Window::close`] has succeeded for the last
-    /// handle. Until then no Rust reference covers them, and no allocator hands them out again.
+    /// handle, or all peers are gone. Until then no Rust reference covers them, no allocator hands them out again, and
+    /// memory from `cudaMalloc` is not freed.
     pub unsafe fn register(
         self,
         comm: &Communicator,
@@ -110,7 +113,10 @@ impl<T: Pod> WindowBuilder<T> {
             .expect("length", length);
         let sizes = call.gather(memory::bytes_of::<T>(len))?;
         let source = source(sizes[comm.rank()]);
-        Ok(Window::whole(comm, Registration::new(&comm.0, &mut call, &self.name, sizes, source)?))
+        Ok(Window::whole(
+            comm,
+            Registration::new(&comm.0, &mut call, (&self.name, size_of::<T>()), sizes, source)?,
+        ))
     }
 }
 

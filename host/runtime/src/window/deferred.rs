@@ -18,7 +18,8 @@ impl DeferredWindow {
             return Ok(None);
         }
         let (mut call, sizes) = (comm.0.control.begin("window"), vec![bytes; comm.size()]);
-        let made = Registration::new(&comm.0, &mut call, name, sizes, Ok(Source::Deferred(bytes)))?;
+        let made =
+            Registration::new(&comm.0, &mut call, (name, 1), sizes, Ok(Source::Deferred(bytes)))?;
         Ok(Some(Self(Window::whole(comm, made))))
     }
 

@@ -31,6 +31,7 @@ pub(crate) struct Registration {
     pub(crate) borrowed: bool,
     pub(crate) residency: Arc<Residency>,
     pub(crate) offloaded: Mutex<Option<Offloaded>>,
+    pub(crate) checked: Option<Arc<warpwire_check::Window>>,
     /// The network's words, each rank's address, each rank's size, and the residency's flag. It is
     /// never suspended.
     table: Arc<Memory>,
@@ -47,7 +48,7 @@ impl Registration {
     pub(crate) fn new(
         rank: &Member,
         call: &mut CollectiveCall<'_>,
-        name: &str,
+        (name, element): (&str, usize),
         sizes: Vec<usize>,
         source: Result<Source>,
     ) -> Result<Arc<Self>> {
@@ -58,6 +59,9 @@ impl Registration {
         if let Some(registered) = &registered {
             registered.expose(call, &memory.own, 0..sizes[me], &sizes)?;
         }
+        let checked =
+            rank.control.checked.get().map(|checker| checker.window(number, name, element, &sizes));
+        checked.as_ref().map(|window| memory.own.shadow.get_or_init(|| window.part(me).clone()));
         let _listed = rank.inspector.as_ref().map(|one| one.list_window(name, sizes[me]));
         let head: [u64; HEAD] = registered.as_ref().map_or([0; HEAD], Registered::table_prefix);
         let words = sizes.iter().map(|&bytes| bytes as u64).collect();
@@ -70,7 +74,7 @@ impl Registration {
             Ok((table, Arc::new(Residency::new(name, flag))))
         };
         let (table, residency) = call.all_ok(fill())?;
-        memory.mapping().residency.get_or_init(|| residency.clone());
+        memory.own.mapping().map(|mapping| mapping.residency.get_or_init(|| residency.clone()));
         let registration = Arc::new(Self {
             owner: rank.id,
             name: name.to_owned(),
@@ -81,6 +85,7 @@ impl Registration {
             borrowed,
             residency,
             offloaded: Mutex::new(None),
+            checked,
             table,
             me,
             registered,

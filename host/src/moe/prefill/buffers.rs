@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use warpwire_kernels::moe::prefill::{self as kernels, Choice, Flow, Shape};
+use warpwire_kernels::moe::prefill::{self as kernels, Choice, Flow, Form, Shape};
 
 use super::flows::Hosts;
 use crate::bind::bind_fields;
@@ -38,8 +38,11 @@ pub(super) struct Exchange {
     tags: Window<u64>,
     choices: Window<Choice>,
     first_rows: Window<u32>,
+    leads: Window<u32>,
+    landings: Window<u64>,
     pub(super) staging: Window<u8>,
     block_counts: Buffer<u32>,
+    tallies: Buffer<u32>,
     arrived: Buffer<u64>,
     pub(super) traffic: Buffer<u64>,
 }
@@ -49,6 +52,19 @@ pub(super) struct Routes {
     first_rows: Buffer<u32>,
     longest: Buffer<u32>,
     pub(super) counts: Buffer<i32>,
+    pub(super) form: usize,
+    pub(super) origins: Buffer<i32>,
+    order: Buffer<u32>,
+    leads: Buffer<u32>,
+    extents: Buffer<[u32; 2]>,
+}
+
+pub(super) struct Index {
+    pub(super) token_stride: usize,
+    pub(super) source_ends: Buffer<i32>,
+    pub(super) expert_ends: Buffer<i32>,
+    pub(super) expert_rows: Buffer<i32>,
+    pub(super) statistics: Buffer<i32>,
 }
 
 /// The bytes of the window that each part takes.
@@ -56,6 +72,8 @@ pub(super) struct Parts {
     tags: Range<usize>,
     choices: Range<usize>,
     first_rows: Range<usize>,
+    leads: Range<usize>,
+    landings: Range<usize>,
     /// The last part. If its end overflows it saturates, and the window is then refused as too large.
     pub(super) staging: Range<usize>,
 }
@@ -72,6 +90,10 @@ impl Parts {
             tags: part(shape.block_tags() * size_of::<u64>()),
             choices: part(shape.ranks as usize * shape.mailbox() * size_of::<Choice>()),
             first_rows: part(shape.direct_slots as usize * size_of::<u32>()),
+            leads: part(
+                shape.direct_slots as usize * shape.block_tokens as usize * size_of::<u32>(),
+            ),
+            landings: part(shape.direct_slots as usize * size_of::<u64>()),
             staging: part(shape.block_slots() * shape.slot_bytes as usize),
         }
     }
@@ -82,7 +104,6 @@ impl Exchange {
         let parts = Parts::of(shape);
         let window = comm.window::<u8>("prefill", parts.staging.end)?;
         let host_of: Vec<_> = (0..comm.size()).map(|rank| hosts.host_of(rank) as u32).collect();
-        let counters = (shape.ranks + shape.local_experts) as usize;
         Ok(Self {
             shape,
             flows: comm.buffer_from(&hosts.flows(comm.rank()))?,
@@ -90,8 +111,11 @@ impl Exchange {
             tags: window.slice(parts.tags)?.cast()?,
             choices: window.slice(parts.choices)?.cast()?,
             first_rows: window.slice(parts.first_rows)?.cast()?,
+            leads: window.slice(parts.leads)?.cast()?,
+            landings: window.slice(parts.landings)?.cast()?,
             staging: window.slice(parts.staging)?,
-            block_counts: comm.buffer(counters * shape.blocks as usize)?,
+            block_counts: comm.buffer(shape.ranks as usize * shape.blocks as usize)?,
+            tallies: comm.buffer(shape.tally_words() * shape.blocks as usize)?,
             arrived: comm.buffer(1)?,
             traffic: comm.buffer(2)?,
         })
@@ -100,13 +124,17 @@ impl Exchange {
 
 impl Routes {
     /// Where each part ends, in words. The counts come first.
-    pub(super) fn ends(shape: Shape) -> [usize; 4] {
+    pub(super) fn ends(shape: Shape) -> [usize; 7] {
         let (blocks, mut end) = (shape.blocks as usize, 0);
+        let tokens = blocks * shape.block_tokens as usize;
         [
             1 + shape.local_experts as usize,
             blocks,
             blocks * shape.flows(),
             blocks * shape.block_counts(),
+            tokens * shape.topk as usize,
+            tokens * shape.branches().len(),
+            2 * (shape.local_experts as usize + 1),
         ]
         .map(|words| {
             end += words;
@@ -115,13 +143,22 @@ impl Routes {
     }
 
     pub(super) fn within(memory: &Buffer<u32>, shape: Shape) -> Result<Self> {
-        let [counts, longest, first_rows, running] = Self::ends(shape);
+        let [counts, longest, first_rows, running, order, leads, extents] = Self::ends(shape);
         Ok(Self {
             running: memory.slice(first_rows..running)?,
             first_rows: memory.slice(longest..first_rows)?,
             longest: memory.slice(counts..longest)?,
             counts: memory.slice(..counts)?.cast()?,
+            form: Form::Plain as usize,
+            origins: memory.slice(..0)?.cast()?,
+            order: memory.slice(running..order)?,
+            leads: memory.slice(order..leads)?,
+            extents: memory.slice(leads..extents)?.cast()?,
         })
+    }
+
+    pub(super) fn is(&self, form: Form) -> bool {
+        self.form == form as usize
     }
 }
 
@@ -132,11 +169,15 @@ bind_fields!(Exchange {
     tags,
     choices,
     first_rows,
+    leads,
+    landings,
     staging,
     block_counts,
+    tallies,
     arrived,
     traffic
 });
-bind_fields!(Routes { running, first_rows, longest, counts });
+bind_fields!(Routes { running, first_rows, longest, counts, form, origins, order, leads, extents });
+bind_fields!(Index { token_stride, source_ends, expert_ends, expert_rows, statistics });
 bind_fields!(TopK<'_> => TopK { ids, weights });
 bind_fields!(PrefillLayout<'_> => Demand { per_rank, per_host, per_expert, in_rank });

@@ -1,7 +1,7 @@
 //! Checks the arguments of prefill's calls, and describes each call to its kernel.
 
 use warpwire_bootstrap::{ensure, error};
-use warpwire_kernels::moe::prefill::Transfer;
+use warpwire_kernels::moe::prefill::{Form, Transfer};
 use warpwire_runtime::identity::digest;
 
 use super::builder::max_row_bytes;
@@ -12,11 +12,10 @@ use crate::{Buffer, Pod, Result};
 /// A kind of collective call, with what only that kind has for ranks to agree on.
 #[derive(Clone, Copy, Hash)]
 pub(super) enum Kind<'a> {
-    Route,
-    /// Has the name of the element type.
-    Dispatch(&'a str),
-    /// Has the name of the element type, and the target's window and offset.
-    DispatchToWindow(&'a str, (u64, usize)),
+    Route(Form),
+    /// Has the name of the element type, and the window and offset of the pool, if there is one.
+    Dispatch(&'a str, Option<(u64, usize)>),
+    DispatchWeights,
     Combine,
     CombineWeights,
 }
@@ -61,7 +60,10 @@ impl Prefill {
             "a row has {row_bytes} bytes; this Prefill takes 1 to {most}"
         );
         check_len(tokens_name, tokens, count, width)?;
-        count_rows(rows_name, rows, width)?;
+        let weights = matches!(kind, Kind::DispatchWeights | Kind::CombineWeights);
+        let (scattered, expanded) =
+            (weights && !routing.routes.is(Form::Plain), routing.routes.is(Form::Expanded));
+        count_rows(rows_name, rows, if scattered && expanded { 1 } else { width })?;
         let [one, other] = [tokens, rows].map(|buffer| {
             buffer.as_ptr().addr()..buffer.as_ptr().addr() + buffer.len() * size_of::<T>()
         });
@@ -70,15 +72,14 @@ impl Prefill {
             "{tokens_name} and {rows_name} overlap"
         );
 
-        let staged =
-            shape.hosts > 1 || (shape.ranks > 1 && !matches!(kind, Kind::DispatchToWindow(..)));
+        let staged = shape.ranks > 1 || scattered || expanded;
         let fitting = if staged { shape.slot_bytes as usize / row_bytes } else { usize::MAX };
         Ok(Transfer {
             tag: kind.tag(serial, row_bytes),
             row_bytes: row_bytes as u32,
             step_tokens: fitting.min(shape.block_tokens as usize) as u32,
             tokens: count as u32,
-            spare: 0,
+            scattered: scattered.into(),
         })
     }
 }

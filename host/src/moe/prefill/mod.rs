@@ -4,6 +4,7 @@ mod buffers;
 mod builder;
 mod checks;
 mod flows;
+mod index;
 mod routing;
 
 use std::ops::Range;
@@ -11,15 +12,16 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 pub use buffers::{PrefillLayout, TopK};
 pub use builder::PrefillBuilder;
+pub use index::RowIndex;
 pub use routing::{RoutedCounts, Routing};
 use warpwire_bootstrap::ensure;
-use warpwire_kernels::moe::prefill as kernels;
+use warpwire_kernels::moe::prefill::{self as kernels, Form};
 use warpwire_runtime::identity::element_name;
-use warpwire_runtime::layer;
+use warpwire_runtime::layer::{self, Caller};
 use warpwire_runtime::stream::Sequence;
 
 use self::buffers::{Exchange, Routes};
-use self::checks::{Kind, count_rows};
+use self::checks::Kind;
 use self::flows::Hosts;
 use super::check_len;
 use crate::{
@@ -69,6 +71,16 @@ pub struct PrefillTraffic {
     pub direct_bytes: u64,
     /// The bytes sent to other hosts.
     pub network_bytes: u64,
+}
+
+/// The options of [`Prefill::dispatch_with`].
+#[derive(Clone, Copy, Debug, Default)]
+pub struct DispatchOptions<'a> {
+    /// A window in which ranks keep their rows; all pass the same one. If a rank's rows lie anywhere in it, the senders
+    /// write them in place, which saves a copy. A rank whose rows lie elsewhere gets them through the staging memory.
+    pub pool: Option<&'a Window<u8>>,
+    /// Whether to clear the expanded rows that only align an expert's, like DeepEP's `do_zero_padding`.
+    pub zero_padding: bool,
 }
 
 impl Prefill {
@@ -145,7 +157,7 @@ impl Prefill {
 
     /// Returns how many bytes a [`Routing`] takes.
     pub fn routing_bytes(&self) -> usize {
-        Routes::ends(self.exchange.shape)[3] * size_of::<u32>()
+        Routes::ends(self.exchange.shape)[6] * size_of::<u32>()
     }
 
     /// Makes a [`Routing`] in the caller's `memory`, whose contents do not matter. This allocates nothing, so it
@@ -196,6 +208,7 @@ impl Prefill {
     /// # Errors
     /// `Invalid` unless `expert_alignment` is 1 to 2^20, and the [shared errors](Self#errors), with `Kernel` if
     /// `received` has too few rows. [`max_rows`](Self::max_rows) always suffice.
+    #[track_caller]
     pub fn route(
         &self,
         stream: &Stream,
@@ -204,22 +217,8 @@ impl Prefill {
         expert_alignment: usize,
         routing: &mut Routing,
     ) -> Result<()> {
-        self.launch(stream, "route", COUNTING, || {
-            let topk = self.exchange.shape.topk as usize;
-            self.check_owner(routing)?;
-            let tokens = self.count_tokens(sent.ids)?;
-            check_len("topk_weights", sent.weights, tokens, topk)?;
-            let rows = count_rows("recv_topk_idx", received.ids, topk)?;
-            check_len("recv_topk_weights", received.weights, rows, topk)?;
-            ensure!(
-                (1..=1 << 20).contains(&expert_alignment),
-                "expert_alignment is {expert_alignment}; it can be 1 to 2^20"
-            );
-            let serial = self.routed.fetch_add(1, Ordering::Relaxed);
-            routing.routed = Some((serial, tokens));
-            let (alignment, tag) = (expert_alignment as u32, Kind::Route.tag(serial, 0));
-            Ok(kernels::route(&self.exchange, &routing.routes, sent, received, alignment, tag))
-        })
+        let _caller = Caller::note();
+        self.launch_route(stream, [sent, received], expert_alignment, None, routing)
     }
 
     /// Sends the rows of `x` (`[tokens, width]`) along `routing`, and writes those that this rank receives at the
@@ -231,6 +230,7 @@ impl Prefill {
     /// # Errors
     /// `Invalid` if [`route`](Self::route) has not filled `routing`, if the two buffers overlap, or if a row is
     /// empty or larger than both `hidden` BF16s and `topk` `f32`s; and the [shared errors](Self#errors).
+    #[track_caller]
     pub fn dispatch<T: Pod>(
         &self,
         stream: &Stream,
@@ -239,7 +239,8 @@ impl Prefill {
         x: &Buffer<T>,
         rows: &Buffer<T>,
     ) -> Result<()> {
-        dispatch_as(self, stream, routing, (&element_name::<T>(), width), x, rows)
+        let _caller = Caller::note();
+        self.dispatch_with(stream, routing, width, x, rows, DispatchOptions::default())
     }
 
     /// Dispatches as [`dispatch`](Self::dispatch) does, but into a window, of which all ranks pass the same part.
@@ -248,6 +249,7 @@ impl Prefill {
     ///
     /// # Errors
     /// Those of [`dispatch`](Self::dispatch), and `Invalid` if the window is of another communicator.
+    #[track_caller]
     pub fn dispatch_to_window<T: Pod>(
         &self,
         stream: &Stream,
@@ -256,13 +258,48 @@ impl Prefill {
         x: &Buffer<T>,
         rows: &Window<T>,
     ) -> Result<()> {
-        self.launch(stream, "dispatch", MOVING, || {
-            let (element, local) = (element_name::<T>(), rows.local());
-            let kind = Kind::DispatchToWindow(&element, layer::place(rows));
-            let transfer = self.transfer(kind, routing, width, ("x", x), ("rows", &local))?;
-            let (x, local, window) = (x.cast()?, local.cast()?, rows.cast()?);
-            Ok(kernels::dispatch(&self.exchange, &routing.routes, transfer, &x, &local, &window))
-        })
+        let _caller = Caller::note();
+        let pool = rows.cast().inspect_err(|error| self.abort(&error.to_string()))?;
+        let options = DispatchOptions { pool: Some(&pool), zero_padding: false };
+        self.dispatch_with(stream, routing, width, x, &rows.local(), options)
+    }
+
+    /// Dispatches as [`dispatch`](Self::dispatch) does, with `options`.
+    ///
+    /// # Errors
+    /// Those of [`dispatch`](Self::dispatch), and `Invalid` if the pool is of another communicator, or if there is
+    /// zero padding and the rows are not expanded.
+    #[track_caller]
+    pub fn dispatch_with<T: Pod>(
+        &self,
+        stream: &Stream,
+        routing: &Routing,
+        width: usize,
+        x: &Buffer<T>,
+        rows: &Buffer<T>,
+        options: DispatchOptions<'_>,
+    ) -> Result<()> {
+        let _caller = Caller::note();
+        dispatch_as(self, stream, routing, (&element_name::<T>(), width), [x, rows], options)
+    }
+
+    /// Sends new `weights` (`[tokens, topk]`) along `routing`. After [`route_indexed`](Self::route_indexed), each goes
+    /// where that put its selection's weight, and the rest of `received` is left alone. After
+    /// [`route`](Self::route), whole rows go, as in [`dispatch`](Self::dispatch).
+    ///
+    /// # Errors
+    /// Those of [`dispatch`](Self::dispatch).
+    #[track_caller]
+    pub fn dispatch_weights(
+        &self,
+        stream: &Stream,
+        routing: &Routing,
+        weights: &Buffer<f32>,
+        received: &Buffer<f32>,
+    ) -> Result<()> {
+        let _caller = Caller::note();
+        let (topk, options) = (self.shape.topk, DispatchOptions::default());
+        self.spread(stream, Kind::DispatchWeights, routing, topk, [weights, received], options)
     }
 
     /// Sums the `rows` that all ranks hold for each of this rank's tokens into `y` (`[tokens, width]`), like
@@ -274,6 +311,7 @@ impl Prefill {
     ///
     /// # Errors
     /// Those of [`dispatch`](Self::dispatch).
+    #[track_caller]
     pub fn combine(
         &self,
         stream: &Stream,
@@ -282,15 +320,37 @@ impl Prefill {
         rows: &Buffer<Bf16>,
         y: &Buffer<Bf16>,
     ) -> Result<()> {
-        self.sum(stream, Kind::Combine, routing, width, rows, y)
+        let _caller = Caller::note();
+        self.combine_with_bias(stream, routing, width, rows, &[], y)
+    }
+
+    /// Combines as [`combine`](Self::combine) does, and starts each sum with up to two `biases`, which are shaped
+    /// like `y`. It is like the `bias` of DeepEP's `combine`.
+    ///
+    /// # Errors
+    /// Those of [`dispatch`](Self::dispatch), and `Invalid` if there are more than two biases.
+    #[track_caller]
+    pub fn combine_with_bias(
+        &self,
+        stream: &Stream,
+        routing: &Routing,
+        width: usize,
+        rows: &Buffer<Bf16>,
+        biases: &[&Buffer<Bf16>],
+        y: &Buffer<Bf16>,
+    ) -> Result<()> {
+        let _caller = Caller::note();
+        self.sum(stream, Kind::Combine, routing, width, [rows, y], biases)
     }
 
     /// Sums rows of `topk` weights into `y` (`[tokens, topk]`) as [`combine`](Self::combine) does, like the
     /// `topk_weights` of DeepEP's `combine`. Combining the received weights gives back the sent ones, and combining
-    /// their gradients gives the router's gradient.
+    /// their gradients gives the router's gradient. After [`route_indexed`](Self::route_indexed), `rows` is laid out
+    /// like the weights that it received, and each weight comes only from its expert's rank.
     ///
     /// # Errors
     /// Those of [`dispatch`](Self::dispatch).
+    #[track_caller]
     pub fn combine_weights(
         &self,
         stream: &Stream,
@@ -298,7 +358,79 @@ impl Prefill {
         rows: &Buffer<f32>,
         y: &Buffer<f32>,
     ) -> Result<()> {
-        self.sum(stream, Kind::CombineWeights, routing, self.exchange.shape.topk as usize, rows, y)
+        let _caller = Caller::note();
+        self.sum(stream, Kind::CombineWeights, routing, self.shape.topk, [rows, y], &[])
+    }
+
+    fn launch_route(
+        &self,
+        stream: &Stream,
+        [sent, received]: [TopK<'_>; 2],
+        alignment: usize,
+        index: Option<RowIndex<'_>>,
+        routing: &mut Routing,
+    ) -> Result<()> {
+        self.launch(stream, "route", COUNTING, || {
+            self.check_owner(routing)?;
+            let tokens = self.count_tokens(sent.ids)?;
+            check_len("topk_weights", sent.weights, tokens, self.shape.topk)?;
+            ensure!(
+                (1..=1 << 20).contains(&alignment),
+                "expert_alignment is {alignment}; it can be 1 to 2^20"
+            );
+            let none = routing.rows.slice(..0)?;
+            let (form, counts) = self.check_listing(received, alignment, index, &none)?;
+            let serial = self.routed.fetch_add(1, Ordering::Relaxed);
+            routing.routed = Some((serial, tokens));
+            routing.routes.form = form as usize;
+            routing.routes.origins = index.map_or(none, |index| index.origins.clone());
+            let (routes, tag) = (&routing.routes, Kind::Route(form).tag(serial, 0));
+            Ok(kernels::route(
+                &self.exchange,
+                routes,
+                &counts,
+                sent,
+                received,
+                alignment as u32,
+                tag,
+            ))
+        })
+    }
+
+    fn spread<T: Pod>(
+        &self,
+        stream: &Stream,
+        kind: Kind<'_>,
+        routing: &Routing,
+        width: usize,
+        [x, rows]: [&Buffer<T>; 2],
+        DispatchOptions { pool, zero_padding }: DispatchOptions<'_>,
+    ) -> Result<()> {
+        self.launch(stream, "dispatch", MOVING, || {
+            let transfer = self.transfer(kind, routing, width, ("x", x), ("rows", rows))?;
+            ensure!(
+                !zero_padding || routing.routes.is(Form::Expanded),
+                "zero_padding needs a routing whose rows are expanded"
+            );
+            let (x, rows) = (x.cast::<u8>()?, rows.cast::<u8>()?);
+            let pool =
+                pool.map_or_else(|| self.exchange.staging.slice(..0), |pool| Ok(pool.clone()))?;
+            let (local, routes) = (pool.local(), &routing.routes);
+            let landing = rows.as_ptr().addr().checked_sub(local.as_ptr().addr());
+            let landing = landing.filter(|at| !local.is_empty() && at + rows.len() <= local.len());
+            let (landing, zeroes) =
+                (landing.map_or(kernels::STAGED, |at| at as u64), usize::from(zero_padding));
+            Ok(kernels::dispatch(
+                &self.exchange,
+                routes,
+                transfer,
+                &x,
+                &rows,
+                &pool,
+                landing,
+                zeroes,
+            ))
+        })
     }
 
     fn sum<T: Pod>(
@@ -307,13 +439,29 @@ impl Prefill {
         kind: Kind<'_>,
         routing: &Routing,
         width: usize,
-        rows: &Buffer<T>,
-        y: &Buffer<T>,
+        [rows, y]: [&Buffer<T>; 2],
+        biases: &[&Buffer<T>],
     ) -> Result<()> {
         self.launch(stream, "combine", MOVING, || {
             let transfer = self.transfer(kind, routing, width, ("y", y), ("rows", rows))?;
-            let (y, rows, element) = (y.cast()?, rows.cast()?, size_of::<T>());
-            Ok(kernels::combine(&self.exchange, &routing.routes, transfer, &y, &rows, element))
+            ensure!(biases.len() <= 2, "a combine takes up to 2 biases, not {}", biases.len());
+            for bias in biases {
+                check_len("bias", bias, transfer.tokens as usize, width)?;
+            }
+            let (y, rows, routes) = (y.cast::<u8>()?, rows.cast::<u8>()?, &routing.routes);
+            let bias =
+                |index: usize| biases.get(index).map_or_else(|| y.slice(..0), |bias| bias.cast());
+            let (first, second, element) = (bias(0)?, bias(1)?, size_of::<T>());
+            Ok(kernels::combine(
+                &self.exchange,
+                routes,
+                transfer,
+                &y,
+                &rows,
+                &first,
+                &second,
+                element,
+            ))
         })
     }
 
@@ -361,19 +509,15 @@ impl std::fmt::Debug for Prefill {
     }
 }
 
-/// Runs [`Prefill::dispatch`] with `element` as the name of the type that the ranks compare, in place of `T`'s.
+/// Runs [`Prefill::dispatch_with`] with `element` as the name of the type that the ranks compare, in place of `T`'s.
 pub fn dispatch_as<T: Pod>(
     prefill: &Prefill,
     stream: &Stream,
     routing: &Routing,
     (element, width): (&str, usize),
-    x: &Buffer<T>,
-    rows: &Buffer<T>,
+    [x, rows]: [&Buffer<T>; 2],
+    options: DispatchOptions<'_>,
 ) -> Result<()> {
-    prefill.launch(stream, "dispatch", MOVING, || {
-        let transfer =
-            prefill.transfer(Kind::Dispatch(element), routing, width, ("x", x), ("rows", rows))?;
-        let (x, rows, none) = (x.cast()?, rows.cast()?, prefill.exchange.staging.slice(..0)?);
-        Ok(kernels::dispatch(&prefill.exchange, &routing.routes, transfer, &x, &rows, &none))
-    })
+    let kind = Kind::Dispatch(element, options.pool.map(layer::place));
+    prefill.spread(stream, kind, routing, width, [x, rows], options)
 }

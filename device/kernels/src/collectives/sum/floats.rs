@@ -3,6 +3,7 @@
 
 use core::ops::Range;
 
+use warpwire_device::allow_races;
 use warpwire_device::prelude::*;
 
 use super::super::arithmetic::Totals;
@@ -78,7 +79,7 @@ fn tiles(
 ) {
     while unit < end {
         let second = if unit + LANES < end { unit + LANES } else { NONE };
-        let [a, b] = list.add_up([unit, second.min(end - 1)], arithmetic);
+        let [a, b] = list.add_up([unit, second.min(end - 1)], second == NONE, arithmetic);
         if plane > 0 {
             let [a, b]: [[Vec16; 2]; 2] = bytemuck::cast([a, b]);
             list.store([unit, second], [a[0], b[0]]);
@@ -102,7 +103,7 @@ fn wide_tiles(
 ) {
     let floats = const { Arithmetic::sum(DType::F32) };
     while unit < end {
-        let [a, b] = list.add_up([unit, unit + plane], floats);
+        let [a, b] = list.add_up([unit, unit + plane], false, floats);
         let total = divide([a[0], a[1], a[2], a[3], b[0], b[1], b[2], b[3]], divisor, floats);
         let result = match dtype {
             DType::Bf16 => const { Arithmetic::sum(DType::Bf16) }.narrow(total),
@@ -173,16 +174,21 @@ impl List {
         (vector, address & 1 != 0)
     }
 
-    /// Adds up two vectors of all terms.
+    /// Adds up two vectors of all terms. If the second `is_dropped`, another lane can be storing there.
     #[inline(always)]
-    fn add_up(self, [one, other]: [u32; 2], arithmetic: Arithmetic) -> [Totals; 2] {
+    fn add_up(
+        self,
+        [one, other]: [u32; 2],
+        is_dropped: bool,
+        arithmetic: Arithmetic,
+    ) -> [Totals; 2] {
         let (mut totals, mut partials, mut first) = ([NOTHING; 2], [NOTHING; 2], 0);
         while first < self.terms {
             let (mut loaded, mut ends) = ([[Vec16::default(); 2]; IN_FLIGHT], 0);
             unrolled!(|i in 0 1 2 3| {
                 if first + (i as u32) < self.terms {
                     let (vector, ends_host) = self.entry(first + i as u32);
-                    loaded[i] = [vector(one).load(0), vector(other).load(0)];
+                    loaded[i] = [vector(one).load(0), allow_races(is_dropped, #[inline(always)] || vector(other).load(0))];
                     ends |= u32::from(ends_host) << i;
                 }
             });

@@ -15,6 +15,13 @@ impl Shape {
         if expert < self.experts { expert / self.experts_per_rank.max(1) } else { u32::MAX }
     }
 
+    /// The number of `expert` among those of this `rank`, or `u32::MAX` if it is elsewhere.
+    #[inline(always)]
+    pub(super) fn local(self, rank: u32, expert: u32) -> u32 {
+        let local = expert.wrapping_sub(rank * self.experts_per_rank);
+        if expert < self.experts && local < self.local_experts { local } else { u32::MAX }
+    }
+
     /// The host of `expert`, likewise.
     #[inline(always)]
     pub(super) fn host_of(self, hosts: Span<u32>, expert: u32) -> u32 {

@@ -6,11 +6,11 @@ use warpwire_device::prelude::*;
 
 use super::pass::{self, Direction, Ends};
 use super::scatter_list::ScatterList;
-use super::{Exchange, Routes, Transfer};
+use super::{Exchange, Routes, STAGED, Transfer};
 use crate::moe::unit::Unit;
 
-/// Fills each row of `tokens` with the sum of its `rows` on all ranks. Their elements are
-/// `element_bytes` long: BF16 or `f32`.
+/// Fills each row of `tokens` with the sum of its biases and its `rows` on all ranks. Their elements are
+/// `element_bytes` long: BF16 or `f32`. An empty bias is none.
 #[kernel(max_threads = 256, barriers_per_block = 1)]
 pub fn combine(
     block: Block,
@@ -20,15 +20,21 @@ pub fn combine(
     transfer: Transfer,
     tokens: Span<u8>,
     rows: Span<u8>,
+    first_bias: Span<u8>,
+    second_bias: Span<u8>,
     element_bytes: usize,
 ) -> Result<()> {
-    let bits = tokens.as_ptr().addr() | rows.as_ptr().addr() | transfer.row_bytes as usize;
+    let start = |span: Span<u8>| if span.is_empty() { 0 } else { span.as_ptr().addr() };
+    let bits = start(tokens) | start(rows) | start(first_bias) | start(second_bias);
+    let bits = bits | transfer.row_bytes as usize;
     let sum = match element_bytes {
         4 => Sum::F32,
         _ if bits.is_multiple_of(size_of::<Vec16>()) => Sum::EightBf16,
         _ => Sum::Bf16,
     };
-    pass::run((block, comm), (exchange, routes), transfer, Ends { tokens, rows, window: None }, sum)
+    let (pool, landing) = (exchange.staging, STAGED);
+    let ends = Ends { tokens, rows, pool, landing, first_bias, second_bias };
+    pass::run((block, comm), (exchange, routes), transfer, ends, sum)
 }
 
 /// What a lane adds in one access.

@@ -7,8 +7,9 @@ use super::pass::{self, Direction, Ends};
 use super::scatter_list::ScatterList;
 use super::{Exchange, Routes, Transfer};
 
-/// Sends the rows of `tokens` along `routes`, and fills `rows` with those that come. If `window` is
-/// not empty, `rows` are this rank's part of it, and nothing is staged within a host.
+/// Sends the rows of `tokens` along `routes`, and fills `rows` with those that come. Unless `landing` is
+/// [`STAGED`](super::STAGED), `rows` start there in `pool`, and the gateways write them in place. If `zero_padding`
+/// is not zero, it clears the expanded rows that only align an expert's.
 #[kernel(max_threads = 256, barriers_per_block = 1)]
 pub fn dispatch(
     block: Block,
@@ -18,10 +19,24 @@ pub fn dispatch(
     transfer: Transfer,
     tokens: Span<u8>,
     rows: Span<u8>,
-    window: View<u8>,
+    pool: View<u8>,
+    landing: u64,
+    zero_padding: usize,
 ) -> Result<()> {
-    let ends = Ends { tokens, rows, window: (!window.is_empty()).then_some(window) };
-    pass::run((block, comm), (exchange, routes), transfer, ends, Spread)
+    let none = tokens.slice(..0);
+    let ends = Ends { tokens, rows, pool, landing, first_bias: none, second_bias: none };
+    pass::run((block, comm), (exchange, routes), transfer, ends, Spread)?;
+    let experts = if zero_padding != 0 { exchange.shape.local_experts as usize } else { 0 };
+    for expert in block.deal(experts) {
+        let byte = |row: u32| row as usize * transfer.row_bytes as usize;
+        let (end, next) = (routes.extents.load(expert)[1], routes.extents.load(expert + 1)[0]);
+        let gap = rows.slice(byte(end)..byte(next));
+        match gap.cast::<Vec16>().filter(|_| gap.len().is_multiple_of(size_of::<Vec16>())) {
+            Some(gap) => block.each(gap.len()).for_each(|at| gap.store(at, Vec16([0; 4]))),
+            None => block.each(gap.len()).for_each(|at| gap.store(at, 0)),
+        }
+    }
+    Ok(())
 }
 
 #[derive(Clone, Copy)]

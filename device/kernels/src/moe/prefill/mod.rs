@@ -9,11 +9,17 @@
 //!
 //! [`route()`] counts each flow's tokens. After that both ends of a flow know where every row goes, so
 //! rows travel bare, and their order and that of every sum are fixed.
+//!
+//! A rank's *expanded* rows hold a token once for each of its experts there. The token still travels once: the
+//! rank at the end of its flow makes the copies, and in a combine sums them first.
 
+mod carry;
 mod choices;
 mod combine;
 mod dispatch;
+mod experts;
 mod layout;
+mod listing;
 mod neighbours;
 mod pass;
 mod phase;
@@ -24,8 +30,9 @@ mod tables;
 pub use combine::combine;
 pub use dispatch::dispatch;
 pub use layout::{Demand, layout};
+pub use listing::Index;
 pub use route::route;
-pub use tables::{Choice, Exchange, Flow, Routes, Shape, TopK, Transfer};
+pub use tables::{Choice, Exchange, Flow, Form, Routes, STAGED, Shape, TopK, Transfer};
 
 /// Threads in a block of [`layout()`] or [`route()`].
 pub const COUNTING_THREADS: usize = 512;
@@ -38,4 +45,4 @@ const PIECE_BYTES: usize = 14 << 10;
 
 /// Shared memory for each warp of [`dispatch()`] and [`combine()`].
 pub const WARP_SHARED_BYTES: usize =
-    PIECE_BYTES + size_of::<Shape>() + super::MAX_TOPK * size_of::<u64>();
+    PIECE_BYTES + size_of::<Shape>() + scatter_list::CAPACITY * size_of::<u64>();

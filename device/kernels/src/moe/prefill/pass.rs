@@ -9,9 +9,9 @@ use warpwire_device::prelude::*;
 
 use super::neighbours::Neighbours;
 use super::phase::{Pass, Worker};
-use super::scatter_list::ScatterList;
-use super::{Exchange, PIECE_BYTES, Routes, Transfer};
-use crate::moe::MAX_TOPK;
+use super::scatter_list::{CAPACITY, ScatterList};
+use super::tables::mapped;
+use super::{Exchange, Form, PIECE_BYTES, Routes, STAGED, Transfer};
 
 /// The phases that a step spends on the network.
 const NETWORK_PHASES: u32 = 2;
@@ -36,23 +36,32 @@ pub(super) trait Direction: Copy {
 pub(super) struct Ends {
     /// One for each of this rank's tokens.
     pub(super) tokens: Span<u8>,
-    /// One for each token that this rank receives.
+    /// Those of this rank's experts.
     pub(super) rows: Span<u8>,
-    /// The same on every rank, if gateways are to write them in place.
-    pub(super) window: Option<View<u8>>,
+    /// Where gateways write the rows of each rank that has them there.
+    pub(super) pool: View<u8>,
+    /// Where `rows` start in the pool, or [`STAGED`].
+    pub(super) landing: u64,
+    /// Shaped like `tokens`, whose sums they start; or empty.
+    pub(super) first_bias: Span<u8>,
+    pub(super) second_bias: Span<u8>,
 }
 
 #[inline(always)]
 pub(super) fn run<D: Direction>(
     (block, comm): (Block, DevComm),
     (exchange, routes): (Exchange, Routes),
-    transfer: Transfer,
+    mut transfer: Transfer,
     ends: Ends,
     direction: D,
 ) -> Result<()> {
-    let rows = routes.counts.load(0) as usize;
-    if rows * transfer.row_bytes as usize > ends.rows.len() {
-        let room = ends.rows.len() / transfer.row_bytes.max(1) as usize;
+    let (mut rows, mut row_bytes) = (routes.counts.load(0) as usize, transfer.row_bytes as usize);
+    if routes.is(Form::Expanded) {
+        rows = routes.extents.load(exchange.shape.local_experts as usize)[0] as usize;
+        row_bytes = if transfer.scattered != 0 { size_of::<f32>() } else { row_bytes };
+    }
+    if rows * row_bytes > ends.rows.len() {
+        let room = ends.rows.len() / row_bytes.max(1);
         return Err(fault!("this rank receives {} rows, and its buffer has {}", rows, room));
     }
     let (warp, longest) = (block.warp(), routes.longest.load(block.index()));
@@ -62,14 +71,29 @@ pub(super) fn run<D: Direction>(
     if warp.is_leader() {
         sizes.store(0, exchange.shape);
     }
-    let near = Neighbours::greet(block, comm, exchange.specialised(comm), transfer.tag)?;
-    let lag = if near.exchange.shape.hosts > 1 { NETWORK_PHASES } else { 0 };
+    let exchange = exchange.specialised(comm);
+    let shape = exchange.shape;
+    // The gateways have read the last dispatch's landings before its last meeting.
+    for source in block.each(if D::OUTWARD { shape.ranks as usize } else { 0 }) {
+        let flow = exchange.flows.load(shape.arrivals().start + source);
+        mapped(comm, exchange.landing(block, flow.there), flow.peer)?.store(0, ends.landing);
+    }
+    let near = Neighbours::greet(block, comm, exchange, transfer.tag)?;
+    let lag = if shape.hosts > 1 { NETWORK_PHASES } else { 0 };
+    // If no rank needs its slots, and none has copies to make meanwhile, one step does.
+    if D::OUTWARD
+        && lag == 0
+        && !routes.is(Form::Expanded)
+        && (0..shape.neighbours).all(|slot| exchange.landing(block, slot).local().load(0) != STAGED)
+    {
+        transfer.step_tokens = shape.block_tokens;
+    }
     let pass = Pass { near, routes, transfer, ends, sizes, longest, lag };
 
     let mut worker = Worker {
         warp,
         buffer: BulkBuffer::new(warp, buffer),
-        list: shared.take(warp.count() * MAX_TOPK).row(warp.index(), MAX_TOPK),
+        list: shared.take(warp.count() * CAPACITY).row(warp.index(), CAPACITY),
         next_carry: warp.index() as u32,
         sent_bytes: 0,
     };
@@ -80,8 +104,8 @@ pub(super) fn run<D: Direction>(
         for turn in 0..2 {
             if (warp.index() + turn).is_multiple_of(2) {
                 pass.fan(&mut worker, phase, direction)?;
-            } else if ends.window.is_none() {
-                pass.afresh().carry::<D>(&mut worker, phase)?;
+            } else {
+                pass.afresh().carry(&mut worker, phase, direction)?;
             }
         }
         worker.buffer.flush();

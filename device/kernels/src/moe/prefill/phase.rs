@@ -1,4 +1,4 @@
-//! The work of one phase of a pass: at a gateway, at the ends of its flows, and on the network.
+//! The work of one phase of a pass, at a gateway and on the network.
 
 use core::ops::Range;
 
@@ -9,7 +9,7 @@ use super::neighbours::Neighbours;
 use super::pass::{Direction, Ends};
 use super::scatter_list::ScatterList;
 use super::tables::{mapped, tokens_of};
-use super::{PIECE_BYTES, Routes, Shape, Transfer};
+use super::{Form, PIECE_BYTES, Routes, STAGED, Shape, Transfer};
 
 /// Warps divide rows at multiples of this.
 const GRAIN_BYTES: u32 = 2048;
@@ -40,10 +40,10 @@ pub(super) struct Worker {
 
 /// Some of a block's tokens of one source.
 #[derive(Clone, Copy)]
-struct Step {
-    index: u32,
-    start: u32,
-    end: u32,
+pub(super) struct Step {
+    pub(super) index: u32,
+    pub(super) start: u32,
+    pub(super) end: u32,
 }
 
 impl Pass {
@@ -58,7 +58,7 @@ impl Pass {
 
     /// The step of `phase` for work that a dispatch does `delay` phases after the source's.
     #[inline(always)]
-    fn step<D: Direction>(self, phase: u32, delay: u32) -> Step {
+    pub(super) fn step<D: Direction>(self, phase: u32, delay: u32) -> Step {
         let delay = if D::OUTWARD { delay } else { self.lag + 1 - delay };
         let Some(index) = phase.checked_sub(delay) else {
             return Step { index: 0, start: 0, end: 0 };
@@ -68,25 +68,32 @@ impl Pass {
     }
 
     #[inline(always)]
-    fn before(self, flow: usize, token: u32) -> u32 {
+    pub(super) fn before(self, flow: usize, token: u32) -> u32 {
         self.routes.before(self.near.block, self.near.exchange.shape, flow, token).load(0)
     }
 
     #[inline(always)]
-    fn first_row(self, flow: usize) -> u32 {
+    pub(super) fn first_row(self, flow: usize) -> u32 {
         self.routes.first_row(self.near.block, self.near.exchange.shape, flow).load(0)
     }
 
     /// Where `count` rows are, from `first` on.
     #[inline(always)]
-    fn bytes_of(self, first: u32, count: u32) -> Range<usize> {
+    pub(super) fn bytes_of(self, first: u32, count: u32) -> Range<usize> {
         let size = self.transfer.row_bytes as usize;
         first as usize * size..(first as usize + count as usize) * size
     }
 
     #[inline(always)]
-    fn is_me(self, rank: u32) -> bool {
+    pub(super) fn is_me(self, rank: u32) -> bool {
         rank as usize == self.near.comm.world().me().rank()
+    }
+
+    /// Whether this rank's rows of its own flows pass through slots too, because the gateway cannot use them where
+    /// they lie.
+    #[inline(always)]
+    pub(super) fn stages_own<D: Direction>(self) -> bool {
+        self.transfer.scattered != 0 || (!D::OUTWARD && self.routes.is(Form::Expanded))
     }
 
     /// The row of `token` in a flow that starts here or crosses the network, and whether that is on
@@ -98,16 +105,25 @@ impl Pass {
         let (skipped, before) = (self.before(index, step.start), self.before(index, token));
         let count = self.before(index, token + 1) - before;
         let (mut row, mut away) = (before - skipped, false);
-        let rows = if !exchange.shape.branches().contains(&index) {
-            exchange.network_slot(block, flow.here, step.index).local()
-        } else if self.is_me(flow.peer) {
-            row = first_row + before;
+        if !exchange.shape.branches().contains(&index) {
+            let slot = exchange.network_slot(block, flow.here, step.index).local();
+            return Ok((slot.slice(self.bytes_of(row, count)), false));
+        }
+        let (own, mut place) = (self.is_me(flow.peer), first_row + before);
+        if D::OUTWARD && self.routes.is(Form::Expanded) {
+            let lead = self.routes.lead(block, exchange.shape, flow.here, token);
+            place = if count > 0 { lead.load(0) } else { 0 };
+        }
+        let landing =
+            if D::OUTWARD { exchange.landing(block, flow.here).local().load(0) } else { STAGED };
+        let rows = if own && !self.stages_own::<D>() {
+            row = place;
             self.ends.rows
-        } else if let Some(window) = self.ends.window {
-            (row, away) = (first_row + before, true);
-            mapped(comm, window, flow.peer)?
+        } else if landing != STAGED {
+            (row, away) = (place, true);
+            mapped(comm, self.ends.pool, flow.peer)?.slice(landing as usize..)
         } else if D::OUTWARD {
-            away = true;
+            away = !own;
             mapped(comm, exchange.direct_slot(block, flow.there, step.index), flow.peer)?
         } else {
             exchange.direct_slot(block, flow.here, step.index).local()
@@ -115,7 +131,8 @@ impl Pass {
         Ok((rows.slice(self.bytes_of(row, count)), away))
     }
 
-    /// Lists `columns` of a token's row in each flow of the gateway's `source`, with a lane for each.
+    /// Lists `columns` of a token's row in each flow of the gateway's `source`, with a lane for each. Its biases
+    /// come first.
     #[inline(always)]
     fn scatter_list<D: Direction>(
         self,
@@ -125,9 +142,24 @@ impl Pass {
         columns: Range<usize>,
     ) -> Result<ScatterList<u8>> {
         let (warp, mut scatter_list) = (worker.warp, ScatterList::none(worker.list, columns.len()));
-        let mut flows = self.near.exchange.shape.fan_of(source);
+        let (block, shape, lane) = (self.near.block, self.near.exchange.shape, warp.thread_rank());
+        let (mut flows, last_sum) = (shape.fan_of(source), !D::OUTWARD && source == 0);
+        if last_sum && !self.ends.first_bias.is_empty() {
+            let bias = if lane == 0 { self.ends.first_bias } else { self.ends.second_bias };
+            let row = tokens_of(block, self.transfer.tokens).start as u32 + token;
+            let piece = match lane < 2 && !bias.is_empty() {
+                true => bias.slice(self.bytes_of(row, 1)).slice(columns.clone()),
+                false => bias.slice(..0),
+            };
+            scatter_list.extend(warp, piece);
+        }
+        let ordered = last_sum && !self.routes.is(Form::Plain);
         while !flows.is_empty() {
-            let (index, mut piece) = (flows.start + warp.thread_rank(), self.ends.rows.slice(..0));
+            let (mut index, mut piece) = (flows.start + lane, self.ends.rows.slice(..0));
+            if ordered {
+                let order = self.routes.order_of(block, shape, token);
+                index = if lane < order.len() { order.load(lane) as usize } else { flows.end };
+            }
             if index < flows.end
                 && let (row, away) = self.row::<D>(index, step, token)?
                 && !row.is_empty()
@@ -136,7 +168,7 @@ impl Pass {
                 worker.sent_bytes += if away { piece.len() as u64 } else { 0 };
             }
             scatter_list.extend(warp, piece);
-            flows.start += 32;
+            flows.start = if ordered { flows.end } else { flows.start + 32 };
         }
         Ok(scatter_list)
     }
@@ -182,47 +214,6 @@ impl Pass {
         Ok(())
     }
 
-    /// Moves the rows of each arrival between their place and a slot: out of this rank's slot, or
-    /// back into the gateway's.
-    #[inline(always)]
-    pub(super) fn carry<D: Direction>(self, worker: &mut Worker, phase: u32) -> Result<()> {
-        let Neighbours { block, comm, exchange, .. } = self.near;
-        let (warp, ranks) = (worker.warp, exchange.shape.ranks as usize);
-        for group in 0..ranks.div_ceil(32) {
-            // A lane looks each arrival up. Ranks start at different ones.
-            let (turn, mut leg) = (32 * group + warp.thread_rank(), [0; 5]);
-            if turn < ranks {
-                let source = turn + comm.world().me().rank();
-                let source = if source < ranks { source } else { source - ranks };
-                let index = exchange.shape.arrivals().start + source;
-                let (flow, first_row) = (exchange.flows.load(index), self.first_row(index));
-                let delay = if flow.peer == flow.source { 1 } else { self.lag + 1 };
-                let step = self.step::<D>(phase, delay);
-                let (before, after) =
-                    (self.before(index, step.start), self.before(index, step.end));
-                let count = if self.is_me(flow.peer) { 0 } else { after - before };
-                let slot = if D::OUTWARD { flow.here } else { flow.there };
-                leg = [count, first_row + before, flow.peer, slot, step.index];
-            }
-            let mut legs = warp.ballot(leg[0] > 0);
-            while legs != 0 {
-                let of_leg = |field| warp.shuffle(field, legs.trailing_zeros() as usize);
-                let (count, peer) = (of_leg(leg[0]), of_leg(leg[2]));
-                let rows = self.ends.rows.slice(self.bytes_of(of_leg(leg[1]), count));
-                let slot = exchange.direct_slot(block, of_leg(leg[3]), of_leg(leg[4]));
-                let slot = slot.slice(..rows.len());
-                if D::OUTWARD {
-                    worker.copy(rows, slot.local());
-                } else {
-                    let copied = worker.copy(mapped(comm, slot, peer)?, rows);
-                    worker.sent_bytes += if warp.is_leader() { copied } else { 0 };
-                }
-                legs &= legs - 1;
-            }
-        }
-        Ok(())
-    }
-
     /// Sends the step that has just been put together in the network slots, and signals on all flows.
     #[inline(always)]
     pub(super) fn cross<D: Direction>(self, phase: u32) -> Result<()> {
@@ -241,23 +232,5 @@ impl Pass {
             }
         }
         Ok(())
-    }
-}
-
-impl Worker {
-    /// Does this warp's pieces of a copy, and gives their size.
-    #[inline(always)]
-    fn copy(&mut self, to: Span<u8>, from: Span<u8>) -> u64 {
-        let (pieces, mut copied) = ((from.len() as u32).div_ceil(PIECE_BYTES as u32), 0);
-        while self.next_carry < pieces {
-            let start = self.next_carry as usize * PIECE_BYTES;
-            let piece = start..from.len().min(start + PIECE_BYTES);
-            self.buffer.load(from.slice(piece.clone()));
-            self.buffer.store(to.slice(piece.clone()));
-            copied += piece.len() as u64;
-            self.next_carry += self.warp.count() as u32;
-        }
-        self.next_carry -= pieces;
-        copied
     }
 }

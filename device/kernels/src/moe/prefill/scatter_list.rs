@@ -5,10 +5,13 @@ use core::marker::PhantomData;
 use warpwire_device::Pod;
 use warpwire_device::prelude::*;
 
-/// The same piece of one token's row in each flow that takes it, in the order of the flows.
+/// The most spans of a list: one for each selection of a token, and two biases.
+pub(super) const CAPACITY: usize = crate::moe::MAX_TOPK + 2;
+
+/// The same piece of several rows of one token, in the order in which they are summed.
 #[derive(Clone, Copy)]
 pub(super) struct ScatterList<T> {
-    /// Shared memory of this warp alone. The first `count` of its 32 words are the addresses of spans of `len`.
+    /// Shared memory of this warp alone. The first `count` of its words are the addresses of spans of `len`.
     starts: Span<u64>,
     count: usize,
     len: usize,
@@ -18,7 +21,7 @@ pub(super) struct ScatterList<T> {
 impl ScatterList<u8> {
     #[inline(always)]
     pub(super) fn none(starts: Span<u64>, len: usize) -> Self {
-        Self { starts: starts.slice(..32), count: 0, len, _elements: PhantomData }
+        Self { starts: starts.slice(..CAPACITY), count: 0, len, _elements: PhantomData }
     }
 
     /// Adds those of the lanes' pieces that have the list's length, in the order of the lanes.
@@ -40,8 +43,8 @@ impl ScatterList<u8> {
     #[inline(always)]
     pub(super) fn cast<U: Pod>(self, warp: Warp) -> ScatterList<U> {
         let Self { starts, count, len, .. } = self;
-        let start = self.get(warp.thread_rank()).as_ptr().cast::<U>();
-        let aligned = warp.all(warp.thread_rank() >= count || start.is_aligned());
+        let suits = |index| index >= count || self.get(index).as_ptr().cast::<U>().is_aligned();
+        let aligned = warp.all(suits(warp.thread_rank()) && suits(32 + warp.thread_rank()));
         let len = if aligned { len / size_of::<U>() } else { 0 };
         ScatterList { starts, count: if aligned { count } else { 0 }, len, _elements: PhantomData }
     }

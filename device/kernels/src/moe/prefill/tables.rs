@@ -10,7 +10,26 @@ const DIRECT_BANKS: usize = 2;
 /// A network slot spends a further phase in flight.
 const NETWORK_BANKS: usize = 3;
 
-/// The sizes of an exchange. All but `neighbours` and `sources` are the same on every rank.
+/// In place of an offset in a pool: the rank's rows are elsewhere, and reach it through its slots.
+pub const STAGED: u64 = u64::MAX;
+
+/// The words of a row of [`Routes::origins`] before its places.
+pub(super) const ORIGIN_WORDS: usize = 2;
+
+/// How a routing lays out a rank's rows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Form {
+    /// One for each token, with no [`Index`](super::Index).
+    Plain,
+    /// One for each token.
+    Compact,
+    /// One for each token and local expert, grouped by expert.
+    Expanded,
+}
+
+/// The sizes of an exchange. All but `local_experts`, `neighbours` and `sources` are the same on every rank.
+///
+/// Those that are read together share a word, since a read that straddles two sends them to local memory.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Shape {
@@ -26,6 +45,8 @@ pub struct Shape {
     pub experts: u32,
     /// Experts on each rank but the last ones.
     pub experts_per_rank: u32,
+    /// This rank's experts.
+    pub local_experts: u32,
     /// Experts that a token selects.
     pub topk: u32,
     /// The most tokens that a block owns.
@@ -38,8 +59,6 @@ pub struct Shape {
     pub neighbours: u32,
     /// The sources whose gateway this rank is, itself first.
     pub sources: u32,
-    /// This rank's experts.
-    pub local_experts: u32,
 }
 
 /// One end of a flow.
@@ -76,8 +95,8 @@ pub struct Transfer {
     pub step_tokens: u32,
     /// This rank's tokens.
     pub tokens: u32,
-    /// Takes the place of padding.
-    pub spare: u32,
+    /// Not zero if the rows are weights, each of which has its own place in [`Routes::origins`].
+    pub scattered: u32,
 }
 
 /// What lasts as long as the exchange.
@@ -92,14 +111,21 @@ pub struct Exchange {
     pub host_of: Span<u32>,
     /// `[blocks, direct_slots + network_slots]`: which call each neighbour is in.
     pub tags: View<u64>,
-    /// `[blocks, ranks, mailbox]`: a count of tokens, and then their choices.
+    /// `[blocks, ranks, mailbox]`: a count of tokens with the bits of the first one's number, and then their
+    /// choices.
     pub choices: View<Choice>,
     /// `[blocks, direct_slots]`: the first rows of a gateway's flows, as their ends report them.
     pub first_rows: View<u32>,
+    /// `[blocks, direct_slots, block_tokens]`: [`Routes::leads`], reported likewise.
+    pub leads: View<u32>,
+    /// `[blocks, direct_slots]`: where the rows of this dispatch start in each end's pool, or [`STAGED`].
+    pub landings: View<u64>,
     /// `[blocks, banks and slots, slot_bytes]`
     pub staging: View<u8>,
-    /// `[ranks + local_experts, blocks]`: what each block has counted for a source or an expert.
+    /// `[ranks, blocks]`: the rows that each block has counted for a source.
     pub block_counts: Span<u32>,
+    /// `[blocks, tally_words]`: each block's counts for the local experts.
+    pub tallies: Span<u32>,
     /// How many blocks have ever reached this rank's own barrier.
     pub arrived: Span<u64>,
     /// The bytes of rows ever sent to other ranks: directly, and across the network.
@@ -118,6 +144,18 @@ pub struct Routes {
     pub longest: Span<u32>,
     /// The rows that this rank receives, and then the aligned count of each of its experts.
     pub counts: Span<i32>,
+    /// A [`Form`].
+    pub form: usize,
+    /// `[rows, 2 + topk]`, unless the form is plain: each row's token and source rank, and for each selection its
+    /// *place* among the received weights, or -1. In the expanded form that is also its expanded row.
+    pub origins: Span<i32>,
+    /// `[blocks, block_tokens, topk]`: the flow that a selection of this rank takes, if it is its token's last to
+    /// take it. Unless the form is plain, a token's sum follows this order.
+    pub order: Span<u32>,
+    /// `[blocks, branches, block_tokens]`: a token's first expanded row at the end of a flow.
+    pub leads: Span<u32>,
+    /// `[local_experts + 1]`: each expert's first expanded row, and the end of its rows before any padding.
+    pub extents: Span<[u32; 2]>,
 }
 
 /// The selections of some tokens, each `[tokens, topk]`.
@@ -194,6 +232,18 @@ impl Shape {
         DIRECT_BANKS * self.direct_slots as usize + NETWORK_BANKS * self.network_slots as usize
     }
 
+    /// The pairs of a local expert and a source.
+    #[inline(always)]
+    pub(super) fn pairs(self) -> usize {
+        self.local_experts as usize * self.ranks as usize
+    }
+
+    /// The words of a block's tally.
+    #[inline(always)]
+    pub fn tally_words(self) -> usize {
+        3 * self.pairs() + 2 * self.local_experts as usize + 1
+    }
+
     /// A block's running counts.
     #[inline(always)]
     pub fn block_counts(self) -> usize {
@@ -219,6 +269,17 @@ impl Exchange {
     }
 
     #[inline(always)]
+    pub(super) fn lead(self, block: Block, slot: u32, token: u32) -> View<u32> {
+        let row = block.index() * self.shape.direct_slots as usize + slot as usize;
+        self.leads.at(row * self.shape.block_tokens as usize + token as usize)
+    }
+
+    #[inline(always)]
+    pub(super) fn landing(self, block: Block, slot: u32) -> View<u64> {
+        self.landings.at(block.index() * self.shape.direct_slots as usize + slot as usize)
+    }
+
+    #[inline(always)]
     pub(super) fn direct_slot(self, block: Block, slot: u32, step: u32) -> View<u8> {
         self.slot(block, slot as usize * DIRECT_BANKS + step as usize % DIRECT_BANKS)
     }
@@ -238,6 +299,29 @@ impl Exchange {
 }
 
 impl Routes {
+    #[inline(always)]
+    pub(super) fn is(self, form: Form) -> bool {
+        self.form == form as usize
+    }
+
+    /// The places of the selections of `row`.
+    #[inline(always)]
+    pub(super) fn places(self, shape: Shape, row: usize) -> Span<i32> {
+        self.origins.row(row, ORIGIN_WORDS + shape.topk as usize).slice(ORIGIN_WORDS..)
+    }
+
+    #[inline(always)]
+    pub(super) fn order_of(self, block: Block, shape: Shape, token: u32) -> Span<u32> {
+        let row = block.index() * shape.block_tokens as usize + token as usize;
+        self.order.row(row, shape.topk as usize)
+    }
+
+    #[inline(always)]
+    pub(super) fn lead(self, block: Block, shape: Shape, branch: u32, token: u32) -> Span<u32> {
+        let row = block.index() * shape.branches().len() + branch as usize;
+        self.leads.at(row * shape.block_tokens as usize + token as usize)
+    }
+
     /// The place in `running` of the count before this block's `token`-th token.
     #[inline(always)]
     pub(super) fn before(self, block: Block, shape: Shape, flow: usize, token: u32) -> Span<u32> {
@@ -249,6 +333,12 @@ impl Routes {
     pub(super) fn first_row(self, block: Block, shape: Shape, flow: usize) -> Span<u32> {
         self.first_rows.at(block.index() * shape.flows() + flow)
     }
+}
+
+/// A mailbox's tokens.
+#[inline(always)]
+pub(super) fn tokens_in(mailbox: Span<Choice>) -> u32 {
+    mailbox.load(0).expert
 }
 
 /// The tokens that `block` owns, of a rank's `count`.

@@ -152,6 +152,11 @@ impl<'a> Block<'a> {
             Ok(CoroutineResult::Yield(Request::Exit) | CoroutineResult::Return(())) => {
                 self.end(thread)
             }
+            Ok(CoroutineResult::Yield(Request::Race(at))) => {
+                self.fail(FailureKind::Race, thread, (at.file(), at.line()), String::new());
+                // It can be between shuffles, where its warp would take rubbish for an address if it ended.
+                self.ready.push(thread);
+            }
             Err(payload) => {
                 let (file, line, message) = panics::describe(&*payload);
                 self.fail(FailureKind::Panic, thread, (&file, line), message);
@@ -197,7 +202,14 @@ impl<'a> Block<'a> {
     }
 
     fn conclude(&mut self, meeting: usize) {
-        self.meetings.swap_remove(meeting).conclude(|thread, answer| {
+        let meeting = self.meetings.swap_remove(meeting);
+        if let Some(probe) = &self.state.probe
+            && let (_, first) = meeting.present[0]
+            && let Some(group) = first.ordered_threads()
+        {
+            probe.met(group, first.at);
+        }
+        meeting.conclude(|thread, answer| {
             self.state.history.synchronise(thread);
             self.slots[thread as usize].answer = answer;
             self.ready.push(thread);

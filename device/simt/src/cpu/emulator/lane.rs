@@ -10,6 +10,7 @@ use corosensei::Yielder;
 use super::meeting::Arrival;
 use super::{Grid, Worker};
 use crate::bulk::{Barriers, Engine};
+use crate::check::Probe;
 use crate::promise::History;
 
 /// Why a lane stopped running.
@@ -24,6 +25,8 @@ pub(crate) enum Request {
     Converge(&'static Location<'static>),
     /// It has faulted, and must not be resumed.
     Exit,
+    /// The checker has found a race at this place. The block faults, and the lane goes on.
+    Race(&'static Location<'static>),
 }
 
 /// What the lanes of a block have in common.
@@ -38,6 +41,7 @@ pub(crate) struct BlockState {
     pub(crate) engine: RefCell<Engine>,
     pub(crate) barriers: Barriers,
     pub(crate) history: History,
+    pub(crate) probe: Option<Probe>,
     worker: Rc<Worker>,
     shared: *mut u8,
     shared_bytes: usize,
@@ -52,6 +56,7 @@ impl BlockState {
         let shared = worker.spare.borrow_mut().pop().expect("a worker keeps within its room");
         // SAFETY: each spare part has that many bytes, and no other thread touches it.
         unsafe { shared.write_bytes(Self::POISON, grid.shared_bytes) };
+        let observer = grid.observed.attach(index, [shared as u64, grid.shared_bytes as u64]);
         Self {
             index,
             blocks: grid.blocks,
@@ -63,6 +68,7 @@ impl BlockState {
             engine: RefCell::default(),
             barriers: Barriers::default(),
             history: History::new(worker.queues.clone(), grid.threads),
+            probe: observer.map(|observer| Probe::new(observer, grid.threads)),
             worker,
             shared,
             shared_bytes: grid.shared_bytes,

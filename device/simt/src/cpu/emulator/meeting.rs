@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::panic::Location;
 
 use super::lane::{self, Request};
-use crate::WARP_SIZE;
+use crate::{WARP_SIZE, event};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Barrier {
@@ -87,6 +87,14 @@ impl Arrival {
             (Barrier::Warp, _) => "warp vote".into(),
         };
         format!("the {what} at {}:{}", self.at.file(), self.at.line())
+    }
+
+    /// The threads whose accesses it orders, as a shuffle or a warp's vote does not. Only routes, which the checker does
+    /// not look into, have groups with gaps.
+    pub(super) fn ordered_threads(&self) -> Option<event::Group> {
+        let leader = u32::from(self.group.first) * WARP_SIZE + self.group.mask.trailing_zeros();
+        matches!(self.op, Op::Sync | Op::All | Op::Count)
+            .then(|| event::Group { leader, size: self.group.size() as u32 })
     }
 
     pub(super) fn agrees_with(&self, other: &Self) -> bool {

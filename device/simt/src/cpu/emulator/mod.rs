@@ -18,6 +18,8 @@ use block::{Activity, Block};
 pub use stacks::MAX_LANES;
 use worker::Worker;
 
+use super::observer::Observed;
+
 /// The shape of a launch.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
@@ -34,6 +36,8 @@ pub struct Grid {
     pub workers: u32,
     /// Chooses the schedule.
     pub seed: u64,
+    /// The race checker, if it is on.
+    pub observed: Observed,
 }
 
 /// What the emulator found wrong.
@@ -46,6 +50,8 @@ pub enum FailureKind {
     Divergence,
     /// There was no stack for a lane, or no thread to run it.
     OutOfStacks,
+    /// The race checker has found something, and has the message.
+    Race,
 }
 
 /// A failure and its place.

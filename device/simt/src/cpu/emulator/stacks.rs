@@ -51,8 +51,15 @@ mod tests {
 
     #[test]
     fn a_lane_has_room_for_several_unoptimised_moe_calls() {
-        let grid =
-            Grid { blocks: 1, threads: 32, shared_bytes: 0, resident: 1, workers: 1, seed: 0 };
+        let grid = Grid {
+            blocks: 1,
+            threads: 32,
+            shared_bytes: 0,
+            resident: 1,
+            workers: 1,
+            seed: 0,
+            observed: Default::default(),
+        };
         let total = AtomicUsize::new(0);
         let lane = || {
             let frame = [1_u8; 1 << 20];

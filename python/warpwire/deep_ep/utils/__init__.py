@@ -1,5 +1,5 @@
 """Where some engines import DeepEP's events from."""
 
-from ._events import EventHandle, EventOverlap
+from warpwire.deep_ep._events import EventHandle, EventOverlap
 
 __all__ = ["EventHandle", "EventOverlap"]

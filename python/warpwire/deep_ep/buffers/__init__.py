@@ -1,0 +1,1 @@
+"""Where DeepEP defines its buffers."""
