@@ -23,7 +23,7 @@ fn main() -> io::Result<()> {
     fs::write(out.join("first_kernel.rs"), kernel.expect("the walk-through's kernel"))?;
 
     // Only a library's kernels can have PTX. `scripts/release-check` builds this one's.
-    println!("cargo::rustc-env=WARPWIRE_PTX_SYMBOL=none");
+    println!("cargo::rustc-env=WARPWIRE_PTX_PLAN=");
     println!("cargo::rustc-env=WARPWIRE_DEVICE=cpu");
     Ok(())
 }

@@ -174,7 +174,7 @@ type Body<'a> = &'a (dyn Fn(Block) + Sync);
 
 /// # Safety
 /// `body` is the address of a [`Body`] that outlives the launch.
-#[kernel(max_threads = 64)]
+#[kernel(max_threads = 64, emulator_only)]
 unsafe fn carry(
     block: Block,
     _: warpwire_device::DevComm,

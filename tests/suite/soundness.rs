@@ -128,7 +128,7 @@ impl Drop for Kept {
 }
 
 /// Only the emulator has thread-locals.
-#[kernel(max_threads = 32, never_waits)]
+#[kernel(max_threads = 32, never_waits, emulator_only)]
 fn keep(block: Block, _: DevComm, words: Span<u32>) -> warpwire_device::Result<()> {
     thread_local!(static SPANS: RefCell<Vec<Kept>> = const { RefCell::new(Vec::new()) });
     KEPT.fetch_add(2, Relaxed);

@@ -11,7 +11,7 @@ use crate::checkout::{CHECKOUT, files};
 const MAY_IMPORT: &[(&str, &[&str])] = &[
     ("device/abi", &[]),
     ("device/simt", &[]),
-    ("device/macros", &[]),
+    ("device/macros", &["device/build"]),
     ("device/build", &[]),
     ("device/gin", &["device/abi", "device/simt", "device/macros"]),
     ("device/ffi", &["device/abi", "device/gin"]),
@@ -59,7 +59,7 @@ fn each_crate_depends_only_on_what_it_may() {
             let (name, kind) = (used["name"].as_str().unwrap(), used["kind"].as_str());
             let allowed = match used.get("path").map(folder) {
                 _ if kind == Some("dev") => true,
-                Some("device/build") => kind == Some("build"),
+                Some("device/build") if kind == Some("build") => true,
                 Some(folder) => ours.iter().any(|one| {
                     one.strip_suffix('*').map_or(*one == folder, |start| folder.starts_with(start))
                 }),

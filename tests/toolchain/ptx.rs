@@ -1,11 +1,14 @@
 //! The compiler keeps barriers, orderings and wide accesses as they were written.
 
-const PTX: &str = include_str!(env!("WARPWIRE_PTX_SM_90"));
+use std::sync::LazyLock;
+
+static PTX: LazyLock<String> =
+    LazyLock::new(|| std::fs::read_to_string(env!("WARPWIRE_PTX_SM_90")).unwrap());
 
 /// The opcodes of a kernel in `tests/kernels/codegen.rs`.
 fn opcodes(kernel: &str) -> Vec<&'static str> {
     let Some((_, rest)) = PTX.split_once(&format!(".entry {kernel}_")) else {
-        panic!("`{kernel}` is not in the PTX, which starts: {PTX:.300}");
+        panic!("`{kernel}` is not in the PTX, which starts: {:.300}", *PTX);
     };
     let body = rest.lines().skip_while(|line| *line != "{").take_while(|line| *line != "}");
     // A predicate can come first.

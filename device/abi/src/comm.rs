@@ -24,6 +24,8 @@ pub struct CommHeader {
     pub queues: u64,
     /// Which of the library's calls this launch serves, or zero. A fault's record repeats it.
     pub call: u64,
+    /// How this launch folds its blocks and threads.
+    pub dimensions: Dimensions,
     /// How to reach the proxy.
     pub proxy: Proxy,
     /// This rank.
@@ -52,6 +54,40 @@ impl CommHeader {
         const { assert!(size_of::<Self>() == core::mem::offset_of!(Self, layout) + size_of::<Layout>()) };
         // SAFETY: the fields are integers in descending size, and no padding follows the last.
         unsafe { core::slice::from_raw_parts(core::ptr::from_ref(self).cast(), size_of::<Self>()) }
+    }
+}
+
+/// The sizes of a grid and of its blocks along y and z. The GPU runs every launch in one dimension, so that only a kernel
+/// that asks for its coordinates has to work them out.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Dimensions(pub u64);
+
+impl Dimensions {
+    /// Those of a launch in one dimension.
+    pub const FLAT: Self = Self::new([1, 1], [1, 1]);
+
+    /// No size is zero.
+    pub const fn new(blocks: [u16; 2], threads: [u16; 2]) -> Self {
+        Self(
+            blocks[0] as u64
+                | (blocks[1] as u64) << 16
+                | (threads[0] as u64) << 32
+                | (threads[1] as u64) << 48,
+        )
+    }
+
+    /// The sizes along x, y and z of a grid of `count` blocks.
+    #[inline(always)]
+    pub fn of_grid(self, count: u32) -> [u32; 3] {
+        let (y, z) = (u32::from(self.0 as u16).max(1), u32::from((self.0 >> 16) as u16).max(1));
+        [count / y / z, y, z]
+    }
+
+    /// Those of a block of `count` threads.
+    #[inline(always)]
+    pub fn of_block(self, count: u32) -> [u32; 3] {
+        Self(self.0 >> 32).of_grid(count)
     }
 }
 
@@ -162,7 +198,7 @@ pub struct Layout {
     pub signals: u32,
     /// The counters, [`Self::LINE`] apart.
     pub counters: u32,
-    /// A [`BarrierSlot`] per barrier, kind and rank.
+    /// A [`BarrierSlot`] per barrier, kind and rank. The words of the grid's barriers end the block.
     pub barriers: u32,
     /// The size of the block.
     pub bytes: u32,
@@ -206,6 +242,7 @@ impl Layout {
         let first_counter = after(first_signal, signals, Self::LINE)?;
         let first_barrier = after(first_counter, counters, Self::LINE)?;
         let slots = barriers.checked_mul(ranks)?.checked_mul(BARRIER_KINDS)?;
+        let first_of_grid = after(first_barrier, slots, size_of::<BarrierSlot>() as u32)?;
         Some(Self {
             peers,
             direct,
@@ -214,7 +251,7 @@ impl Layout {
             signals: first_signal,
             counters: first_counter,
             barriers: first_barrier,
-            bytes: after(first_barrier, slots, size_of::<BarrierSlot>() as u32)?,
+            bytes: after(first_of_grid, barriers, 4)?,
         })
     }
 
@@ -234,6 +271,12 @@ impl Layout {
     #[inline(always)]
     pub fn counter(&self, id: u32) -> u32 {
         self.counters + id * Self::LINE
+    }
+
+    /// The offset of the `u32` at which a grid's blocks meet in barrier `id`.
+    #[inline(always)]
+    pub fn grid_barrier(&self, id: u32) -> u32 {
+        self.bytes - 4 * (id + 1)
     }
 
     /// The offset of the slot in which `peer` arrives at barrier `id`.
@@ -262,7 +305,7 @@ mod tests {
         assert!(layout.context(1) + 2 * Layout::LINE <= layout.signal(0));
         assert!(layout.signal(2) + Layout::LINE <= layout.counter(0));
         assert!(layout.counter(1) + Layout::LINE <= layout.barrier(0, BarrierKind::World, 0, 5));
-        assert!(layout.barrier(6, BarrierKind::Hybrid, 4, 5) + 40 <= layout.bytes);
+        assert!(layout.barrier(6, BarrierKind::Hybrid, 4, 5) + 40 <= layout.grid_barrier(6));
     }
 
     #[test]

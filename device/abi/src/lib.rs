@@ -16,7 +16,8 @@ mod receive_ring;
 pub mod ring;
 
 pub use comm::{
-    BarrierKind, BarrierSlot, Clock, CommHeader, Layout, Members, NOT_MAPPED, Proxy, SignalWords,
+    BarrierKind, BarrierSlot, Clock, CommHeader, Dimensions, Layout, Members, NOT_MAPPED, Proxy,
+    SignalWords,
 };
 pub use descriptor::{
     Addition, BadDescriptor, Descriptor, Local, OWN_DEVCOMM, Place, Transfer, WINDOW_IDS,

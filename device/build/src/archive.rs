@@ -4,15 +4,29 @@
 use std::fmt::Write;
 use std::fs;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-use std::path::Path;
 
-use crate::{Image, Result, at, update};
+use crate::plan::Plan;
+use crate::{Image, Result, at};
 
-/// Makes `symbol` a `warpwire_simt::code::Code`.
-pub(crate) fn link(symbol: &str, images: &[Image], on_demand: bool, out_dir: &Path) -> Result<()> {
-    let source = out_dir.join("code.s");
-    update(&source, &assembly(symbol, images, on_demand)?)?;
-    Ok(cc::Build::new().file(source).debug(false).try_compile(symbol)?)
+/// Makes the library `symbol`, in which that name is a `warpwire_simt::code::Code`. One that is up to date stays as it
+/// is, since another compiler may be reading it.
+pub(crate) fn write(plan: &Plan, symbol: &str, images: &[Image]) -> Result<()> {
+    let (out_dir, text) =
+        (plan.path("OUT_DIR"), assembly(symbol, images, plan.get("on_demand") == "true")?);
+    let (source, done) = (out_dir.join("code.s"), out_dir.join("archived.s"));
+    if fs::read(&done).is_ok_and(|old| old == text.as_bytes()) {
+        return Ok(());
+    }
+    fs::write(&done, "").and_then(|()| fs::write(&source, text)).map_err(at(&source))?;
+    let mut build = cc::Build::new();
+    build
+        .target(plan.get("TARGET"))
+        .host(plan.get("HOST"))
+        .out_dir(out_dir)
+        .opt_level(0)
+        .debug(false);
+    build.cargo_metadata(false).cargo_warnings(false).file(&source).try_compile(symbol)?;
+    fs::rename(&source, &done).map_err(at(&done))
 }
 
 fn assembly(symbol: &str, images: &[Image], on_demand: bool) -> Result<String> {

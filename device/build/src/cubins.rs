@@ -1,12 +1,13 @@
 //! Assembles PTX into cubins with NVIDIA's `ptxas`.
 
 use std::collections::BTreeSet;
+use std::fs;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::{env, fs};
 
-use crate::{Error, Image, Result, at, in_parallel, ptx};
+use crate::plan::Plan;
+use crate::{Error, Image, Result, at, ptx};
 
 /// A cubin runs on the later GPUs of its major version too: sm_80 on an L40S, and sm_100 on a B300.
 const USUAL: [u32; 4] = [80, 90, 100, 120];
@@ -29,14 +30,11 @@ struct Ptxas {
 }
 
 /// The cubins that `WARPWIRE_CUBINS` asks for. Only those that `cache` lacks are assembled.
-pub(crate) fn assemble(modules: &[Image], cache: &Path) -> Result<Vec<Image>> {
-    println!("cargo::rerun-if-env-changed=WARPWIRE_CUBINS");
-    // Not the PATH, which differs between a shell, an editor and pip.
-    println!("cargo::rerun-if-env-changed=CUDA_HOME");
-    let named = parse(&env::var("WARPWIRE_CUBINS").unwrap_or_default())?;
+pub(crate) fn assemble(plan: &Plan, modules: &[Image], cache: &Path) -> Result<Vec<Image>> {
+    let named = parse(plan.get("WARPWIRE_CUBINS"))?;
     let (insist, wanted) = (named.is_some(), named.unwrap_or(USUAL.into()));
     let lacking = |why: String| if insist { Err(Error::Assemble(why)) } else { Ok(()) };
-    let Some(ptxas) = Ptxas::find() else {
+    let Some(ptxas) = Ptxas::find(plan.get("CUDA_HOME")) else {
         let why = "ptxas is not on the PATH, in $CUDA_HOME/bin or in /usr/local/cuda/bin";
         return wanted.first().map_or(Ok(()), |_| lacking(why.into())).map(|()| Vec::new());
     };
@@ -55,7 +53,7 @@ pub(crate) fn assemble(modules: &[Image], cache: &Path) -> Result<Vec<Image>> {
             }
             for (routes, name) in ROUTES.iter().enumerate() {
                 let entries =
-                    ptx::entries(&text).filter(|one| one.rsplit('_').nth(1) == Some(name));
+                    ptx::entries(&text).filter(|one| one.rsplit('_').next() == Some(name));
                 let cubin = Some(Cubin { sm, routes, cuda_major: ptxas.cuda_major() });
                 let file = cache.join(format!("{stem}.sm_{sm}.{name}"));
                 let entries = Vec::from_iter(entries).join(",");
@@ -71,23 +69,24 @@ pub(crate) fn assemble(modules: &[Image], cache: &Path) -> Result<Vec<Image>> {
     }
 
     jobs.retain(|(_, _, entries, _)| !entries.is_empty());
-    let outcomes = in_parallel(&jobs, |(module, sm, entries, cubin)| match cubin.file.exists() {
-        true => Ok(()),
-        false => ptxas.run(&module.file, *sm, entries, &cubin.file),
-    });
+    let outcomes =
+        plan.in_parallel(&jobs, |(module, sm, entries, cubin)| match cubin.file.exists() {
+            true => Ok(()),
+            false => ptxas.run(&module.file, *sm, entries, &cubin.file),
+        });
     let mut cubins = Vec::new();
     for ((.., cubin), outcome) in jobs.into_iter().zip(outcomes) {
         match outcome {
             Ok(()) => cubins.push(cubin),
             // A kernel may have inline PTX that only some GPUs know, and still serves those.
-            Err(why) => lacking(why.clone()).map(|()| println!("cargo::warning={why}"))?,
+            Err(why) => lacking(why.clone()).map(|()| eprintln!("warning: {why}"))?,
         }
     }
     Ok(cubins)
 }
 
 /// The architectures that were named, or `None` for those that this machine can make.
-fn parse(list: &str) -> Result<Option<Vec<u32>>> {
+pub(crate) fn parse(list: &str) -> Result<Option<Vec<u32>>> {
     let number = |name: &str| name.trim().strip_prefix("sm_")?.parse().ok().filter(|sm| *sm >= 80);
     match list.trim() {
         "" | "auto" => Ok(None),
@@ -100,13 +99,10 @@ fn parse(list: &str) -> Result<Option<Vec<u32>>> {
 }
 
 impl Ptxas {
-    fn find() -> Option<Self> {
-        let homes = env::var_os("CUDA_HOME")
-            .map(PathBuf::from)
-            .into_iter()
-            .chain(["/usr/local/cuda".into()]);
+    fn find(cuda_home: &str) -> Option<Self> {
+        let homes = [cuda_home, "/usr/local/cuda"].into_iter().filter(|home| !home.is_empty());
         let mut places =
-            ["ptxas".into()].into_iter().chain(homes.map(|home| home.join("bin/ptxas")));
+            ["ptxas".into()].into_iter().chain(homes.map(|home| Path::new(home).join("bin/ptxas")));
         places.find_map(|program: PathBuf| {
             let ask = |flag| {
                 String::from_utf8(Command::new(&program).arg(flag).output().ok()?.stdout).ok()

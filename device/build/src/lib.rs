@@ -5,7 +5,7 @@
 //! ```
 //!
 //! The package's library, which must be `#![no_std]`, is then built again as PTX, once for sm_80 and once
-//! for sm_90, and the result is linked into it. Dependencies that need `std` belong under
+//! for sm_90, and the result is linked into it. `cargo check`, clippy and editors skip that. Dependencies that need `std` belong under
 //! `[target.'cfg(not(target_arch = "nvptx64"))'.dependencies]`.
 //!
 //! This needs no CUDA toolkit, only the compiler's own `rust-src`: the toolchain's component, or
@@ -18,15 +18,23 @@
 
 mod archive;
 mod cubins;
+mod frames;
 mod ir;
+mod library;
 mod nested;
+mod plan;
 mod ptx;
+mod remainder;
 mod rust_src;
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
 use std::{env, fs, io};
+
+#[doc(hidden)]
+pub use self::{
+    library::Library,
+    plan::{PLAN, Plan},
+};
 
 /// An architecture for which PTX is made. That PTX also runs on all later GPUs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -69,11 +77,17 @@ enum Error {
     Arch(String),
     #[error("{}: {source}", path.display())]
     Io { path: PathBuf, source: io::Error },
-    #[error("the crate does not compile for the GPU; the compiler's messages follow")]
-    Compile,
+    #[error("the crate does not compile for the GPU:\n{0}")]
+    Compile(String),
+    #[error(
+        "kernel `{0}` needs {1} bytes of stack for each thread, and CUDA allows {most}. Keep large arrays in a \
+         buffer or in shared memory",
+        most = frames::MOST_BYTES
+    )]
+    Frame(String, u64),
     #[error("the PTX does not say how the parameters of kernel `{0}` are laid out")]
     Layout(String),
-    #[error("the parameters of kernel `{0}` are laid out differently for sm_80 and for sm_90")]
+    #[error("the parameters or limits of kernel `{0}` differ between sm_80 and sm_90")]
     Layouts(String),
     #[error("WARPWIRE_CUBINS is `{0}`; it can be auto, none, or a list such as sm_90,sm_100")]
     Cubins(String),
@@ -101,8 +115,8 @@ fn update(path: &Path, text: &str) -> Result<()> {
     fs::write(path, text).map_err(at(path))
 }
 
-/// Compiles the calling package's library for the GPU, with the default options. On failure it prints the
-/// cause and ends the build script.
+/// Has the calling package's library compiled for the GPU too, with the default options. If a setting is wrong, it
+/// prints the cause and ends the build script.
 pub fn compile() {
     Build::new().compile();
 }
@@ -116,8 +130,10 @@ pub fn compile_functions() {
             && let Some(library) = rust_src::find()?
         {
             // They use nothing that is newer, and the kernel's own compiler makes the machine code.
-            let [ptx, ir] = nested::build(Arch::Sm80, &library, ["asm", "llvm-ir"])?;
-            let stem = PathBuf::from(variable("OUT_DIR")?).join("warpwire_device");
+            let plan = Plan::of_script(&library)?;
+            let ([ptx, ir], sources) = nested::build(&plan, Arch::Sm80, ["asm", "llvm-ir"])?;
+            sources.iter().for_each(|file| println!("cargo::rerun-if-changed={}", file.display()));
+            let stem = plan.path("OUT_DIR").join("warpwire_device");
             for (file, code) in [("ptx", ptx), ("ll", ir::portable(&ir))] {
                 fs::write(stem.with_extension(file), code).map_err(at(&stem))?;
             }
@@ -129,7 +145,7 @@ pub fn compile_functions() {
 
 fn or_exit(outcome: Result<()>) {
     if let Err(error) = outcome {
-        println!("cargo::error=warpwire-build: {error}");
+        error.to_string().lines().for_each(|line| println!("cargo::error={line}"));
         std::process::exit(1);
     }
 }
@@ -165,67 +181,41 @@ impl Build {
         self
     }
 
-    /// Compiles the calling package's library for the GPU. On failure it prints the cause and ends the
-    /// build script.
+    /// Has the calling package's library compiled for the GPU too. If a setting is wrong, it prints the cause and
+    /// ends the build script.
     pub fn compile(self) {
         or_exit(self.run());
     }
 
     fn run(self) -> Result<()> {
         println!("cargo::rerun-if-env-changed=WARPWIRE_ARCH");
-        if variable("CARGO_CFG_TARGET_ARCH")? == "nvptx64" {
-            // This is the nested build.
-            return Ok(());
-        }
-        let named = env::var("WARPWIRE_ARCH").ok().filter(|name| !["", "both"].contains(&&**name));
-        let find = |name: String| {
-            Arch::ALL.into_iter().find(|arch| arch.name() == name).ok_or(Error::Arch(name))
+        let plan = match variable("CARGO_CFG_TARGET_ARCH")?.as_str() {
+            "nvptx64" => None,
+            _ => self.plan()?,
         };
-        let only = named.map(find).transpose()?.or(self.arch);
-        let (out_dir, package) = (PathBuf::from(variable("OUT_DIR")?), variable("CARGO_PKG_NAME")?);
-        let symbol = format!("warpwire_code_{}", nested::unique_name()?);
-        println!("cargo::rustc-env=WARPWIRE_PTX_SYMBOL={symbol}");
+        println!("cargo::rustc-env={PLAN}={}", plan.map(|plan| plan.text()).unwrap_or_default());
+        Ok(())
+    }
 
+    fn plan(self) -> Result<Option<Plan>> {
         let Some(library) = rust_src::find()? else {
             let reason = format!(
-                "{package} was built without rust-src, so its kernels run only on the emulator. \
-                 Run `rustup component add rust-src` and build again"
+                "{} was built without rust-src, so its kernels run only on the emulator. \
+                 Run `rustup component add rust-src` and build again",
+                variable("CARGO_PKG_NAME")?
             );
             println!("cargo::warning={reason}\ncargo::rustc-env=WARPWIRE_PTX_MISSING={reason}");
-            return Ok(());
+            return Ok(None);
         };
-        let archs = only.map_or(Arch::ALL.into(), |arch| vec![arch]);
-        let built = in_parallel(&archs, |&arch| nested::build(arch, &library, ["asm"]));
-        let (mut images, mut agreed) = (Vec::new(), ptx::Layouts::new());
-        for (&arch, built) in archs.iter().zip(built) {
-            let module = ptx::take_layouts(&built?[0], &mut agreed)?;
-            let file = out_dir.join(format!("{}.ptx", arch.name()));
-            update(&file, &ptx::with_thread_limits(&module))?;
+        let mut plan = Plan::of_script(&library)?;
+        plan.set("arch", self.arch.map(Arch::name).unwrap_or_default());
+        plan.set("on_demand", self.on_demand.to_string());
+        cubins::parse(plan.get("WARPWIRE_CUBINS"))?;
+        for arch in plan.archs()? {
+            let file = plan.ptx_file(arch);
             println!("cargo::rustc-env=WARPWIRE_PTX_SM_{}={}", arch.number(), file.display());
-            images.push(Image { file, arch, cubin: None });
         }
-        for (name, fingerprint) in agreed {
-            println!("cargo::rustc-env={name}={fingerprint}");
-        }
-        let cache = nested::lock_folder("cubins")?;
-        images.extend(cubins::assemble(&images, &cache.folder)?);
-        archive::link(&symbol, &images, self.on_demand, &out_dir)
+        println!("cargo::rustc-link-search=native={}", plan.get("OUT_DIR"));
+        Ok(Some(plan))
     }
-}
-
-/// Does `work` on each item, on as many threads as cargo has jobs.
-fn in_parallel<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<R> {
-    let jobs = variable("NUM_JOBS").ok().and_then(|jobs| jobs.parse().ok()).unwrap_or(1);
-    let (queue, done) = (Mutex::new(items.iter().enumerate()), Mutex::new(BTreeMap::new()));
-    std::thread::scope(|scope| {
-        for _ in 0..items.len().min(jobs) {
-            scope.spawn(|| {
-                for (index, item) in std::iter::from_fn(|| queue.lock().ok()?.next()) {
-                    let result = work(item);
-                    done.lock().expect("no thread panics with it").insert(index, result);
-                }
-            });
-        }
-    });
-    done.into_inner().expect("no thread panics with it").into_values().collect()
 }

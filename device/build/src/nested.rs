@@ -3,16 +3,18 @@
 //! It builds a generated package that depends on the caller's. That leaves the caller's folder and
 //! lock file untouched, which matters when they lie in cargo's registry cache.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::{env, fs};
 
 use serde_json::json;
 
-use crate::{Arch, Error, Result, at, update, variable};
+use crate::plan::{PLAN, Plan};
+use crate::{Arch, Error, Result, at, update};
 
 const TARGET: &str = "nvptx64-nvidia-cuda";
+/// Our crates that the GPU's build takes from where the host's does, besides this one.
+pub(crate) const PATCHED: [&str; 4] = ["abi", "simt", "macros", "device"];
 
 /// A folder of the calling package's that lasts from build to build. Its other builds wait for this one.
 pub(crate) struct Locked {
@@ -20,79 +22,70 @@ pub(crate) struct Locked {
     _lock: fs::File,
 }
 
-fn features() -> String {
-    env::var("CARGO_CFG_FEATURE").unwrap_or_default()
-}
-
-/// Tells the calling package, with its features, from any other.
-pub(crate) fn unique_name() -> Result<String> {
-    let mut hasher = DefaultHasher::new();
-    (variable("CARGO_MANIFEST_DIR")?, features()).hash(&mut hasher);
-    Ok(format!("{}_{:08x}", variable("CARGO_PKG_NAME")?.replace('-', "_"), hasher.finish() as u32))
+/// The variable in which a build script gets the folder of one of the [`PATCHED`].
+pub(crate) fn dir_variable(name: &str) -> String {
+    format!("DEP_WARPWIRE_DEVICE_DIR_{}", name.to_uppercase())
 }
 
 /// One folder called `group` serves every crate and profile, so that `core` is compiled once.
-pub(crate) fn lock_folder(group: &str) -> Result<Locked> {
-    let out_dir = PathBuf::from(variable("OUT_DIR")?);
-    let triple = variable("TARGET")?;
+pub(crate) fn lock_folder(plan: &Plan, group: &str) -> Result<Locked> {
+    let (out_dir, triple) = (plan.path("OUT_DIR"), plan.get("TARGET"));
     // A build with `--target` has a tag in that target's folder too.
-    let is_outer = |dir: &&Path| dir.join("CACHEDIR.TAG").is_file() && !dir.ends_with(&triple);
+    let is_outer = |dir: &&Path| dir.join("CACHEDIR.TAG").is_file() && !dir.ends_with(triple);
     let outer = out_dir.ancestors().find(is_outer);
-    let folder = outer.unwrap_or(&out_dir).join("warpwire").join(group).join(unique_name()?);
+    let folder = outer.unwrap_or(out_dir).join("warpwire").join(group).join(plan.unique_name());
     fs::create_dir_all(&folder).map_err(at(&folder))?;
     let lock = fs::File::open(&folder).map_err(at(&folder))?;
     lock.lock().map_err(at(&folder))?;
     Ok(Locked { folder, _lock: lock })
 }
 
-/// Returns the module in each of rustc's `forms`, such as `asm` for PTX, and tells cargo which files it came from.
+/// Returns the module in each of rustc's `forms`, such as `asm` for PTX, and the files that it came from.
 pub(crate) fn build<const N: usize>(
+    plan: &Plan,
     arch: Arch,
-    rust_src: &Path,
     forms: [&str; N],
-) -> Result<[String; N]> {
-    let [source, out_dir] =
-        [variable("CARGO_MANIFEST_DIR")?, variable("OUT_DIR")?].map(PathBuf::from);
-    let (name, package, features) = (unique_name()?, variable("CARGO_PKG_NAME")?, features());
-    let Locked { folder, _lock } = lock_folder(&arch.name())?;
+) -> Result<([String; N], Vec<PathBuf>)> {
+    let (name, rust_src) = (plan.unique_name(), plan.path("rust_src"));
+    let Locked { folder, _lock } = lock_folder(plan, &arch.name())?;
     let target_dir = folder.parent().expect("it lies in its group's").to_owned();
 
-    let manifest = manifest(&name, &package, &source, &features) + stand_in(&folder)?;
-    update(&folder.join("Cargo.toml"), &manifest)?;
+    update(&folder.join("Cargo.toml"), &(manifest(plan) + stand_in(&folder)?))?;
     update(&folder.join("lib.rs"), "#![no_std]\nextern crate kernels;\n")?;
-    let pinned = out_dir.ancestors().chain(source.ancestors()).map(|dir| dir.join("Cargo.lock"));
-    if let Some(pinned) = pinned.into_iter().find(|file| file.is_file()) {
-        println!("cargo::rerun-if-changed={}", pinned.display());
+    if let Some(pinned) = plan.lock_file() {
         update(&folder.join("Cargo.lock"), &fs::read_to_string(&pinned).map_err(at(&pinned))?)?;
     }
 
     let file = |form| folder.join("module").with_extension(form);
-    let cargo = PathBuf::from(variable("CARGO")?);
-    let mut command = Command::new(&cargo);
+    let mut command = Command::new(plan.path("CARGO"));
     configure(&mut command, arch, rust_src);
-    command.current_dir(&folder).arg("--target-dir").arg(&target_dir);
+    command
+        .env("RUSTC", plan.get("RUSTC"))
+        .current_dir(&folder)
+        .arg("--target-dir")
+        .arg(&target_dir);
     command.arg("--").args(forms.map(|form| format!("--emit={form}={}", file(form).display())));
-    if !command.stdout(Stdio::null()).status().map_err(at(&cargo))?.success() {
-        return Err(Error::Compile);
+    let output = command.output().map_err(at(plan.path("CARGO")))?;
+    if !output.status.success() {
+        return Err(Error::Compile(String::from_utf8_lossy(&output.stderr).into()));
     }
 
     let inputs = target_dir.join(TARGET).join("release").join(format!("lib{name}.d"));
-    for file in prerequisites(&fs::read_to_string(&inputs).map_err(at(&inputs))?) {
-        if !Path::new(&file).starts_with(&target_dir) && !Path::new(&file).starts_with(rust_src) {
-            println!("cargo::rerun-if-changed={file}");
-        }
-    }
-    println!("cargo::rerun-if-changed=Cargo.toml");
+    let mut sources = prerequisites(&fs::read_to_string(&inputs).map_err(at(&inputs))?);
+    sources.retain(|file| {
+        !file.starts_with(&target_dir) && !file.starts_with(rust_src) && file.is_file()
+    });
     let mut texts = forms.map(|_| String::new());
     for (text, form) in texts.iter_mut().zip(forms) {
         *text = fs::read_to_string(file(form)).map_err(at(&file(form)))?;
     }
-    Ok(texts)
+    Ok((texts, sources))
 }
 
 fn configure(cargo: &mut Command, arch: Arch, rust_src: &Path) {
     // What the outer build set is meant for the host, or for clippy.
-    let inherited = ["CARGO_FEATURE_", "CARGO_CFG_", "CARGO_PROFILE_", "CARGO_BUILD_", "DEP_"];
+    let inherited =
+        ["CARGO_FEATURE_", "CARGO_CFG_", "CARGO_PROFILE_", "CARGO_BUILD_", "DEP_", PLAN];
     for (key, _) in env::vars_os() {
         if inherited.iter().any(|prefix| key.as_encoded_bytes().starts_with(prefix.as_bytes())) {
             cargo.env_remove(key);
@@ -118,17 +111,24 @@ fn configure(cargo: &mut Command, arch: Arch, rust_src: &Path) {
         .env("RUSTC_WORKSPACE_WRAPPER", "")
         .env("RUSTC_BOOTSTRAP", "1")
         .env("__CARGO_TESTS_ONLY_SRC_ROOT", rust_src)
-        .args(["rustc", "--quiet", "--release", "--target", TARGET, "-Zbuild-std=core"]);
+        .args([
+            "rustc",
+            "--quiet",
+            "--color=never",
+            "--release",
+            "--target",
+            TARGET,
+            "-Zbuild-std=core",
+        ]);
 }
 
-fn manifest(name: &str, package: &str, source: &Path, features: &str) -> String {
+fn manifest(plan: &Plan) -> String {
     // JSON's strings and arrays are TOML's too.
-    let features = json!(features.split(',').filter(|name| !name.is_empty()).collect::<Vec<_>>());
-    let (package, source) = (json!(package), json!(source.to_string_lossy()));
-    let ours = ["abi", "simt", "macros", "device"].map(|name| {
-        let dir = env::var(format!("DEP_WARPWIRE_DEVICE_DIR_{}", name.to_uppercase()));
-        patch(name, &dir.unwrap_or_default())
-    });
+    let features = plan.get("CARGO_CFG_FEATURE").split(',').filter(|name| !name.is_empty());
+    let (name, features) = (plan.unique_name(), json!(features.collect::<Vec<_>>()));
+    let [package, source] =
+        ["CARGO_PKG_NAME", "CARGO_MANIFEST_DIR"].map(|name| json!(plan.get(name)));
+    let ours = PATCHED.map(|name| patch(name, plan.get(&dir_variable(name))));
     format!(
         r#"[workspace]
 
@@ -179,9 +179,9 @@ fn stand_in(folder: &Path) -> Result<&'static str> {
 }
 
 /// The files after the colon of a Makefile rule, in which spaces within a name are escaped.
-fn prerequisites(rule: &str) -> Vec<String> {
+fn prerequisites(rule: &str) -> Vec<PathBuf> {
     let files = rule.split_once(": ").map_or("", |(_, files)| files).replace("\\ ", "\0");
-    files.split_whitespace().map(|file| file.replace('\0', " ")).collect()
+    files.split_whitespace().map(|file| file.replace('\0', " ").into()).collect()
 }
 
 #[cfg(test)]
@@ -195,6 +195,6 @@ mod tests {
     #[test]
     fn paths_may_hold_spaces() {
         let files = super::prerequisites("/t/lib.a: /my\\ work/lib.rs /b.rs\n");
-        assert_eq!(files, ["/my work/lib.rs", "/b.rs"]);
+        assert_eq!(files, ["/my work/lib.rs", "/b.rs"].map(std::path::Path::new));
     }
 }

@@ -13,8 +13,8 @@ use crate::memory::Table;
 use crate::route::{gdaki, receive_ring};
 use crate::wait::{self, Watch};
 use crate::{
-    Atomic, AtomicWord, BarrierSession, Coop, Counter, Gin, HybridBarrier, NotSend, Peer, Result,
-    Scope, Signal, Span, Team, Thread,
+    Atomic, AtomicWord, BarrierSession, Block, Coop, Counter, Gin, HybridBarrier, NotSend, Peer,
+    Result, Scope, Signal, Span, Team, Thread, grid,
 };
 
 /// The device communicator (*devcomm*) of a launch, like NCCL's `ncclDevComm`. It gives a kernel its teams,
@@ -191,6 +191,22 @@ impl DevComm {
     #[track_caller]
     pub fn hybrid_barrier<C: Coop>(self, coop: C, index: usize) -> Result<HybridBarrier<C>> {
         self.barrier(coop, self.direct(), index).map(HybridBarrier::new)
+    }
+
+    /// Waits for every block of the grid, on this rank alone, like `cooperative_groups::grid_group::sync`. What any
+    /// thread stored before the call is visible to all after it.
+    ///
+    /// Kernels that run at the same time on one devcomm use different indices. The call shares no state with the other
+    /// barriers of that index.
+    ///
+    /// # Errors
+    /// Faults if `index` is not below the devcomm's number of barriers, and otherwise with a
+    /// [wait fault](crate::Fault#wait-faults).
+    #[inline(always)]
+    #[track_caller]
+    pub fn sync_grid(self, block: Block, index: usize) -> Result<()> {
+        let message = "barrier {} is out of range: the devcomm has {}";
+        grid::sync(self, block, self.reserved(index, self.header.barriers, message)?)
     }
 
     /// Copies some of the data that has arrived from the network into its windows, and returns whether there

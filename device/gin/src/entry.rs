@@ -22,7 +22,7 @@ pub unsafe fn enter(
 ) {
     let comm = DevComm::new(header, routes);
     let poisoned = comm.word::<u32>(Layout::POISON, Scope::Gpu).load(Ordering::Relaxed) != 0;
-    thread::enter(header.resources, header.call as u32);
+    thread::enter(header.resources, header.call as u32, header.dimensions.0);
     if poisoned {
         // Launches queued behind a fault must not run: their signals would pass for the lost ones.
         skip();

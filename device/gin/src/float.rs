@@ -1,4 +1,6 @@
-//! 8-bit and 16-bit floats, and the arithmetic that `core` lacks. The GPU and the emulator give the same bits.
+//! 8-bit and 16-bit floats. The GPU and the emulator give the same bits.
+
+use core::ops;
 
 use bytemuck::{Pod, Zeroable};
 use warpwire_simt::float;
@@ -28,13 +30,86 @@ macro_rules! bits {
     };
 }
 
+/// Defines an operator of a 16-bit float. An `f32` has over twice its precision, so rounding twice changes nothing.
+macro_rules! operator {
+    ($float:ident: $($trait:ident $method:ident, $assign_trait:ident $assign:ident;)*) => {$(
+        impl ops::$trait for $float {
+            type Output = Self;
+
+            #[inline(always)]
+            fn $method(self, other: Self) -> Self {
+                Self::from_f32(ops::$trait::$method(self.to_f32(), other.to_f32()))
+            }
+        }
+
+        impl ops::$assign_trait for $float {
+            #[inline(always)]
+            fn $assign(&mut self, other: Self) {
+                *self = ops::$trait::$method(*self, other);
+            }
+        }
+    )*};
+}
+
+macro_rules! arithmetic {
+    ($float:ident) => {
+        operator! {
+            $float:
+            Add add, AddAssign add_assign;
+            Sub sub, SubAssign sub_assign;
+            Mul mul, MulAssign mul_assign;
+            Div div, DivAssign div_assign;
+        }
+
+        impl ops::Neg for $float {
+            type Output = Self;
+
+            #[inline(always)]
+            fn neg(self) -> Self {
+                Self(self.0 ^ 0x8000)
+            }
+        }
+
+        impl From<$float> for f32 {
+            #[inline(always)]
+            fn from(value: $float) -> f32 {
+                value.to_f32()
+            }
+        }
+
+        impl $float {
+            /// Returns the value without its sign, like `__habs`.
+            #[inline(always)]
+            #[must_use]
+            pub const fn abs(self) -> Self {
+                Self(self.0 & 0x7fff)
+            }
+
+            /// Returns the smaller value, like `__hmin`. A NaN loses to any number.
+            #[inline(always)]
+            #[must_use]
+            pub fn min(self, other: Self) -> Self {
+                if other.to_f32() < self.to_f32() || self.to_f32().is_nan() { other } else { self }
+            }
+
+            /// Returns the larger value, like `__hmax`. A NaN loses to any number.
+            #[inline(always)]
+            #[must_use]
+            pub fn max(self, other: Self) -> Self {
+                if other.to_f32() > self.to_f32() || self.to_f32().is_nan() { other } else { self }
+            }
+        }
+    };
+}
+
 /// A 16-bit float with the exponent range of `f32`. It has the layout of CUDA's `__nv_bfloat16`, `half::bf16`
-/// and PyTorch's `bfloat16`. `==` compares bits.
+/// and PyTorch's `bfloat16`. Its `+`, `-`, `*` and `/` are correctly rounded. `==` compares bits.
 #[repr(transparent)]
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
 pub struct Bf16(u16);
 
 bits!(Bf16, u16);
+arithmetic!(Bf16);
 
 impl Bf16 {
     /// Converts from `f32`, rounding to nearest with ties to even, like `__float2bfloat16_rn`.
@@ -64,12 +139,13 @@ impl Bf16 {
 }
 
 /// An IEEE 754 half-precision float. It has the layout of CUDA's `__half`, `half::f16` and PyTorch's `float16`.
-/// `==` compares bits.
+/// Its `+`, `-`, `*` and `/` are correctly rounded. `==` compares bits.
 #[repr(transparent)]
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
 pub struct F16(u16);
 
 bits!(F16, u16);
+arithmetic!(F16);
 
 impl F16 {
     /// Converts from `f32`, rounding to nearest with ties to even, like `__float2half_rn`. A NaN loses its sign
@@ -124,16 +200,4 @@ impl E4m3 {
             (float::unpack_e4m3(word as u16), float::unpack_e4m3((word >> 16) as u16));
         [a, b, c, d]
     }
-}
-
-/// Returns the correctly rounded square root of `value`, like CUDA's `__fsqrt_rn`.
-#[inline(always)]
-pub fn sqrt(value: f32) -> f32 {
-    float::sqrt(value)
-}
-
-/// Returns `a * b + c`, rounded once, like CUDA's `fmaf`. Rust never fuses the two operations by itself.
-#[inline(always)]
-pub fn fma(a: f32, b: f32, c: f32) -> f32 {
-    float::fma(a, b, c)
 }

@@ -55,8 +55,11 @@ mod float;
 #[doc(hidden)]
 pub mod foreign;
 mod gin;
+mod grid;
 mod inspect;
 mod low_latency;
+mod math;
+mod matrix;
 mod memory;
 mod notify;
 mod reduce;
@@ -72,12 +75,14 @@ pub use comm::DevComm;
 pub use coop::{Block, Coop, Part, Thread, Tile, Warp, WarpGroup};
 pub use core::sync::atomic::Ordering;
 pub use fault::{Fault, Result};
-pub use float::{Bf16, E4m3, F16, fma, sqrt};
+pub use float::{Bf16, E4m3, F16};
 pub use gin::{Gin, Sharing, Ticket};
 pub use low_latency::{LowLatency, LowLatencySlot};
+pub use math::{cos, exp, exp2, fma, log, log2, rsqrt, sin, sqrt, tanh};
+pub use matrix::{Accumulator, Half, MatrixA, MatrixB};
 pub use memory::{
-    Atomic, AtomicWord, LocalMemory, RemoteMemory, SharedMemory, Span, UnevenView, Vec16, View,
-    fence,
+    Atomic, AtomicNumber, AtomicWord, LocalMemory, RemoteMemory, SharedMemory, Span, UnevenView,
+    Vec16, View, fence,
 };
 pub use notify::{Counter, CounterTick, Notify, Signal, SignalAdd, SignalCell, Waitable};
 pub use reduce::{Reducible, Reduction, Spans, reduce_copy};
@@ -93,9 +98,14 @@ pub use warpwire_simt::{ON_GPU, Scope};
 /// | Option | Meaning |
 /// |---|---|
 /// | `max_threads = N` | The largest block; 1,024 by default. A smaller one leaves each thread more registers. |
+/// | `min_blocks = N` | Limits the registers so that `N` such blocks fit on an SM, as CUDA's `__launch_bounds__` does. |
 /// | `barriers_per_block = N` | Refuses a launch unless the devcomm has `N` barriers for each block. |
 /// | `signals_per_block = N` | Refuses a launch unless the devcomm has `N` signals for each block. |
 /// | `never_waits` | Declares that no block waits for another block or rank, so not all need be resident at once. |
+/// | `instances(<f32, 4>, <Bf16, 8>)` | The generic arguments for which a generic kernel is compiled. |
+/// | `emulator_only` | Makes no GPU code, so the kernel can use `std`, and can be in a test or a program. |
+///
+/// Each `N` is a constant expression of type `usize`, and can use the kernel's generic parameters.
 ///
 /// In a `never_waits` kernel, a block that does wait for one that has yet to start times out.
 ///

@@ -54,9 +54,8 @@ fn each_difference_in_a_nested_struct_shows() {
 #[test]
 fn only_the_same_fingerprint_is_agreed_with() {
     let layout = Outer::<Span<f32>>::FORM.layout;
-    assert!(layout.agrees_with(Some(&layout.0.to_string())));
-    assert!(!layout.agrees_with(Some(&Outer::<Span<f64>>::FORM.layout.0.to_string())));
-    assert!(!layout.agrees_with(Some("")));
+    assert!(layout.agrees_with(Some(layout.0)));
+    assert!(!layout.agrees_with(Some(Outer::<Span<f64>>::FORM.layout.0)));
 }
 
 #[test]

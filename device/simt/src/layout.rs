@@ -4,6 +4,7 @@
 //! for each kernel, warpwire-build hands that to the host's, and that does not compile unless its own
 //! is the same.
 
+use crate::Limits;
 use crate::form::Form;
 
 /// A hash of a type's size and alignment, and of the name, place and form of each field that is known.
@@ -31,13 +32,15 @@ impl Fingerprint {
         Self(mixed ^ mixed >> 29)
     }
 
-    /// Whether this is what the GPU's build `stated`, in decimal. It states nothing for a kernel that
-    /// it has not compiled, and that cannot be launched on a GPU.
-    pub const fn agrees_with(self, stated: Option<&str>) -> bool {
-        match stated {
-            Some(stated) => matches!(u64::from_str_radix(stated, 10), Ok(gpu) if gpu == self.0),
-            None => true,
-        }
+    /// Adds the limits that the GPU's code is built for.
+    pub const fn within(self, limits: Limits) -> Self {
+        self.with(limits.max_threads as u64).with(limits.min_blocks as u64)
+    }
+
+    /// Whether this is what the GPU's build `stated`. It states nothing for a kernel that it has not compiled, and
+    /// that cannot be launched on a GPU.
+    pub const fn agrees_with(self, stated: Option<u64>) -> bool {
+        !matches!(stated, Some(gpu) if gpu != self.0)
     }
 }
 

@@ -1,7 +1,7 @@
 //! The SIMT machine, twice: as PTX for NVIDIA GPUs, and as an emulator for any CPU.
 //!
 //! This crate is internal: `warpwire-device` wraps it in safe types. Both machines export the same
-//! functions from `thread`, `sync`, `warp`, `mem`, `bulk`, `atomic`, `float`, `promise` and `check`. No other
+//! functions from `thread`, `sync`, `warp`, `mem`, `bulk`, `atomic`, `float`, `matrix`, `promise` and `check`. No other
 //! crate holds inline PTX or asks what it is compiled for.
 #![cfg_attr(target_arch = "nvptx64", no_std, allow(internal_features))]
 #![cfg_attr(
@@ -26,6 +26,8 @@ pub mod foreign;
 pub mod form;
 mod host_only;
 pub mod layout;
+#[cfg(any(test, all(target_arch = "nvptx64", not(feature = "foreign"))))]
+mod remainder;
 
 use core::sync::atomic::Ordering;
 
@@ -94,6 +96,8 @@ pub enum Update {
     And,
     /// Bitwise or.
     Or,
+    /// Addition of the floats that have these bits.
+    AddFloat,
     /// Replacement.
     Swap,
 }
@@ -134,10 +138,38 @@ pub enum Routes {
 pub struct Limits {
     /// The most threads in a block.
     pub max_threads: usize,
+    /// How many such blocks must fit on an SM at once.
+    pub min_blocks: usize,
     /// Barriers that each block takes.
     pub barriers_per_block: usize,
     /// Signals that each block takes.
     pub signals_per_block: usize,
     /// No block waits for another block or rank, so they need not all be resident.
     pub never_waits: bool,
+}
+
+impl Limits {
+    /// Those of a kernel that names none.
+    pub const DEFAULT: Self = Self {
+        max_threads: 1024,
+        min_blocks: 1,
+        barriers_per_block: 0,
+        signals_per_block: 0,
+        never_waits: false,
+    };
+
+    /// Panics, which in a constant is an error of the build, if no GPU could meet them.
+    #[must_use]
+    pub const fn checked(self) -> Self {
+        let Self { max_threads: threads, min_blocks: blocks, .. } = self;
+        assert!(
+            matches!(threads, 32..=1024) && threads.is_multiple_of(32),
+            "max_threads is a multiple of 32, up to 1024"
+        );
+        assert!(
+            matches!(blocks, 1..=32) && blocks * threads <= 2048,
+            "min_blocks is from 1 to 32, and that many blocks of max_threads have at most 2048 threads"
+        );
+        self
+    }
 }

@@ -48,6 +48,10 @@ impl DevComm {
             (1..=i32::MAX as usize).contains(&blocks),
             "kernel `{name}` cannot have {blocks} blocks"
         );
+        ensure!(
+            grid.dimensions.is_some(),
+            "kernel `{name}` can have at most 65535 blocks along y and along z"
+        );
         let header = &self.resources.header;
         for (what, each, reserved) in [
             ("barriers", limits.barriers_per_block, header.barriers),

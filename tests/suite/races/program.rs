@@ -109,7 +109,7 @@ pub(super) fn write(coop: impl Coop, span: Span<u32>) -> Result<()> {
 
 /// # Safety
 /// `program` is the address of a [`Program`].
-#[kernel(max_threads = 64)]
+#[kernel(max_threads = 64, emulator_only)]
 unsafe fn run(
     block: Block,
     comm: DevComm,

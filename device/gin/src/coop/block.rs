@@ -3,6 +3,7 @@
 use core::marker::PhantomData;
 
 use bytemuck::Pod;
+use warpwire_abi::Dimensions;
 use warpwire_simt::{sync, thread};
 
 use super::{Coop, NotSend, Part};
@@ -43,6 +44,40 @@ impl Block {
     pub fn shared_memory(self) -> SharedMemory {
         SharedMemory::new()
     }
+
+    /// Returns the block's position along x, y and z, like CUDA's `blockIdx`. [`index`](Part::index) counts the blocks
+    /// along x first.
+    #[inline(always)]
+    pub fn coordinates(self) -> [usize; 3] {
+        unfold(thread::block_idx(), self.grid_dimensions())
+    }
+
+    /// Returns the calling thread's position in the block along x, y and z, like `threadIdx`.
+    /// [`thread_rank`](Coop::thread_rank) counts the threads along x first, and warps follow that.
+    #[inline(always)]
+    pub fn thread_coordinates(self) -> [usize; 3] {
+        unfold(thread::thread_idx(), self.dimensions())
+    }
+
+    /// Returns the block's threads along x, y and z, like `blockDim`.
+    #[inline(always)]
+    pub fn dimensions(self) -> [usize; 3] {
+        let [x, y, z] = Dimensions(thread::dimensions()).of_block(thread::block_dim());
+        [x as usize, y as usize, z as usize]
+    }
+
+    /// Returns the grid's blocks along x, y and z, like `gridDim`.
+    #[inline(always)]
+    pub fn grid_dimensions(self) -> [usize; 3] {
+        let [x, y, z] = Dimensions(thread::dimensions()).of_grid(thread::grid_dim());
+        [x as usize, y as usize, z as usize]
+    }
+}
+
+#[inline(always)]
+fn unfold(index: u32, [width, height, _]: [usize; 3]) -> [usize; 3] {
+    let (width, height) = ((width as u32).max(1), (height as u32).max(1));
+    [(index % width) as usize, (index / width % height) as usize, (index / width / height) as usize]
 }
 
 impl Sealed for Block {}

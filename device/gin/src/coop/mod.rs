@@ -1,6 +1,7 @@
 //! Groups of threads that make a call together.
 
 mod block;
+mod scan;
 mod tile;
 mod warp_group;
 
@@ -63,6 +64,37 @@ pub trait Coop: Copy + Sealed {
         value
     }
 
+    /// Combines the values of all threads, and returns the result to each, like `cooperative_groups::reduce` and CUB's
+    /// `BlockReduce`. `T` can have up to 8 bytes.
+    ///
+    /// `combine` must be associative, as a sum or a maximum is. It gets the values in the order of their threads, in a
+    /// tree that depends only on the group's size. So a sum of floats has the same bits on every thread and in every
+    /// run, on a GPU and on the emulator. The call orders no memory.
+    #[inline(always)]
+    #[track_caller]
+    fn reduce<T: Pod>(self, value: T, combine: impl Fn(T, T) -> T) -> T {
+        scan::reduce(self, value, combine)
+    }
+
+    /// Combines the values of the threads up to the calling one, and its own, like `cooperative_groups::inclusive_scan`.
+    /// The rest is as for [`reduce`](Self::reduce).
+    #[inline(always)]
+    #[track_caller]
+    fn inclusive_scan<T: Pod>(self, value: T, combine: impl Fn(T, T) -> T) -> T {
+        let (within, before) = scan::scan(self, value, &combine);
+        before.map_or(within, |before| combine(before, within))
+    }
+
+    /// Combines `start` and the values of the threads before the calling one, like CUB's `ExclusiveScan`. The rest is as
+    /// for [`reduce`](Self::reduce).
+    #[inline(always)]
+    #[track_caller]
+    fn exclusive_scan<T: Pod>(self, value: T, start: T, combine: impl Fn(T, T) -> T) -> T {
+        let (within, before) = scan::scan(self, value, &combine);
+        let start = before.map_or(start, |before| combine(start, before));
+        scan::previous(self, within).map_or(start, |previous| combine(start, previous))
+    }
+
     /// Returns whether the calling thread is the group's leader, which is its first thread.
     #[inline(always)]
     fn is_leader(self) -> bool {
@@ -80,10 +112,11 @@ pub trait Coop: Copy + Sealed {
 /// A group that is one of several equal parts: a block of the grid, or a warp, tile or thread of
 /// the block.
 pub trait Part: Coop {
-    /// Returns this part's index: `blockIdx.x` for a block, and otherwise its position in the block.
+    /// Returns this part's index: for a block its position in the grid, which in one dimension is `blockIdx.x`, and
+    /// otherwise its position in the block.
     fn index(self) -> usize;
 
-    /// Returns the number of parts: `gridDim.x` for a block, and otherwise how many the block has.
+    /// Returns the number of parts: for a block how many the grid has, and otherwise how many the block has.
     fn count(self) -> usize;
 
     /// Returns this part's indices below `count`: its [`index`](Self::index), and then steps of the number of

@@ -63,16 +63,22 @@ impl<const N: usize> Tile<N> {
     /// `N`.
     #[inline(always)]
     #[track_caller]
-    pub fn shuffle<T: Pod>(self, mut value: T, source: usize) -> T {
-        let lane = self.first() + (source % N) as u32;
-        for bytes in bytemuck::bytes_of_mut(&mut value).chunks_mut(4) {
-            let mut word = [0; 4];
-            word[..bytes.len()].copy_from_slice(bytes);
-            word = warp::shuffle(self.mask(), u32::from_ne_bytes(word), lane).to_ne_bytes();
-            bytes.copy_from_slice(&word[..bytes.len()]);
-        }
-        value
+    pub fn shuffle<T: Pod>(self, value: T, source: usize) -> T {
+        shuffle(self.mask(), value, self.first() + (source % N) as u32)
     }
+}
+
+/// The `value` of `lane`, among the lanes of `mask`.
+#[inline(always)]
+#[track_caller]
+pub(super) fn shuffle<T: Pod>(mask: u32, mut value: T, lane: u32) -> T {
+    for bytes in bytemuck::bytes_of_mut(&mut value).chunks_mut(4) {
+        let mut word = [0; 4];
+        word[..bytes.len()].copy_from_slice(bytes);
+        word = warp::shuffle(mask, u32::from_ne_bytes(word), lane).to_ne_bytes();
+        bytes.copy_from_slice(&word[..bytes.len()]);
+    }
+    value
 }
 
 impl<const N: usize> Sealed for Tile<N> {}

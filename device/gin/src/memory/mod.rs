@@ -12,7 +12,7 @@ mod view;
 
 use bytemuck::{Pod, Zeroable};
 
-pub use atomic::{Atomic, AtomicWord, fence};
+pub use atomic::{Atomic, AtomicNumber, AtomicWord, fence};
 pub use shared::SharedMemory;
 pub use span::Span;
 pub(crate) use table::Table;

@@ -5,7 +5,7 @@ use warpwire_simt::{atomic, mem};
 
 use super::ranges::ranges;
 use crate::fault::stop;
-use crate::{Atomic, AtomicWord, Coop, Ordering, Scope, Vec16, check};
+use crate::{Atomic, AtomicNumber, Coop, Ordering, Scope, Vec16, check};
 
 /// A range of elements that the calling thread can load and store: a local buffer, shared memory, this rank's
 /// part of a window, or a direct peer's. It takes the place of a device pointer and a length in CUDA.
@@ -100,7 +100,7 @@ impl<T: Pod> Span<T> {
     #[track_caller]
     pub fn atomic(self, index: usize, scope: Scope) -> Atomic<T>
     where
-        T: AtomicWord,
+        T: AtomicNumber,
     {
         // SAFETY: `at` checked the index.
         unsafe { Atomic::new(self.at(index).start, scope) }

@@ -45,7 +45,7 @@ fn note_write(order: Ordering, scope: Scope) {
 }
 
 macro_rules! word {
-    ($word:ty, $atomic:ty) => {
+    ($word:ty, $atomic:ty, $float:ty) => {
         impl Word for $word {
             #[track_caller]
             unsafe fn load(at: *mut Self, order: Ordering, reach: Reach) -> Self {
@@ -84,6 +84,9 @@ macro_rules! word {
                         Update::Max => word.fetch_max(by, SeqCst),
                         Update::And => word.fetch_and(by, SeqCst),
                         Update::Or => word.fetch_or(by, SeqCst),
+                        Update::AddFloat => word.update(SeqCst, SeqCst, |old| {
+                            (<$float>::from_bits(old) + <$float>::from_bits(by)).to_bits()
+                        }),
                         Update::Swap => word.swap(by, SeqCst),
                     })
                 };
@@ -120,8 +123,8 @@ macro_rules! word {
     };
 }
 
-word!(u32, AtomicU32);
-word!(u64, AtomicU64);
+word!(u32, AtomicU32, f32);
+word!(u64, AtomicU64, f64);
 
 /// Reads two words, each atomically.
 ///

@@ -6,8 +6,8 @@
 macro_rules! kernel {
     (
         $(#[$attr:meta])* $vis:vis [$($unsafe:tt)?] fn $name:ident($($arg:ident: $ty:ty),*);
-        symbols: [$direct:literal, $proxy:literal, $gdaki:literal], layout: $layout:literal,
-        limits: $limits:expr, header: $header:ty, enter: $enter:path,
+        symbols: [$direct:literal, $proxy:literal, $gdaki:literal], statement: $statement:literal,
+        code: $code:expr, stated: $stated:expr, limits: $limits:expr, header: $header:ty, enter: $enter:path,
         $body:item
     ) => {
         $(#[$attr])*
@@ -23,10 +23,10 @@ macro_rules! kernel {
             }
 
             const _: () = ::core::assert!(
-                $crate::fingerprint!(__Params { $($arg: $ty),* }).agrees_with(::core::option_env!($layout)),
+                $crate::fingerprint!(__Params { $($arg: $ty),* }).within($limits).agrees_with($stated),
                 ::core::concat!(
                     "the parameters of kernel `", ::core::stringify!($name), "` are laid out differently ",
-                    "for the host and for the GPU. Look for a `cfg` on one of their types or fields: ",
+                    "for the host and for the GPU, or its limits differ. Look for a `cfg` on a type, field or constant: ",
                     "the GPU's build has another target, and never has `debug_assertions` or `test`"
                 )
             );
@@ -41,26 +41,13 @@ macro_rules! kernel {
                 }
             }
 
-            unsafe extern "C" {
-                #[link_name = ::core::env!(
-                    "WARPWIRE_PTX_SYMBOL",
-                    "a crate with kernels needs a build.rs that calls warpwire_build::compile()"
-                )]
-                static __CODE: $crate::code::Code;
-            }
-
             #[$crate::launcher::linkme::distributed_slice($crate::launcher::LINKED)]
             #[linkme(crate = $crate::launcher::linkme)]
             static __KERNEL: $crate::launcher::Kernel = $crate::launcher::Kernel {
                 name: ::core::stringify!($name),
                 symbols: [$direct, $proxy, $gdaki],
                 path: ::core::concat!(::core::module_path!(), "::", ::core::stringify!($name)),
-                code: match (::core::option_env!($layout), ::core::option_env!("WARPWIRE_PTX_MISSING")) {
-                    // SAFETY: the build script has linked it in, and it never changes.
-                    (::core::option::Option::Some(_), _) => ::core::result::Result::Ok(unsafe { &__CODE }),
-                    (_, ::core::option::Option::Some(reason)) => ::core::result::Result::Err(reason),
-                    _ => ::core::result::Result::Err("only kernels in a package's library are compiled to PTX"),
-                },
+                code: $code,
                 limits: $limits,
                 bytes: ::core::mem::size_of::<__Params>(),
                 parameters: {

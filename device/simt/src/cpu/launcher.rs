@@ -62,7 +62,7 @@ impl Kernel {
             match self.emulate {
                 Emulate::Linked(lane) => {
                     let lane = || lane(std::ptr::with_exposed_provenance(address), routes);
-                    emulator::run(grid, &lane, report);
+                    emulator::run(self.name, grid, &lane, report);
                 }
                 Emulate::Loaded(from, index) => from.emulate(index, grid, (params, routes), report),
             }

@@ -9,6 +9,7 @@ mod entry;
 pub mod float;
 pub mod launcher;
 pub mod library;
+pub mod matrix;
 pub mod mem;
 pub mod mmio;
 pub mod observer;

@@ -55,8 +55,8 @@ pub fn pause() {
 pub fn keep_rolled() {}
 
 /// Sets the block up. Every thread calls this first.
-pub fn enter(context: u64, label: u32) {
-    lane::with(|lane| lane.block.context.set((context, label)));
+pub fn enter(context: u64, label: u32, dimensions: u64) {
+    lane::with(|lane| lane.block.context.set((context, label, dimensions)));
 }
 
 /// Every thread calls this last. The scheduler needs no telling.
@@ -85,6 +85,11 @@ pub fn context() -> u64 {
 /// The label that [`enter`] was given.
 pub fn label() -> u32 {
     lane::with(|lane| lane.block.context.get().1)
+}
+
+/// The dimensions that [`enter`] was given.
+pub fn dimensions() -> u64 {
+    lane::with(|lane| lane.block.context.get().2)
 }
 
 /// Notes that this block has faulted, so that its threads may leave barriers unvisited.

@@ -106,6 +106,7 @@ macro_rules! word {
                         Update::Max => rmw!(".max.u"),
                         Update::And => rmw!(".and.b"),
                         Update::Or => rmw!(".or.b"),
+                        Update::AddFloat => rmw!(".add.f"),
                         Update::Swap => rmw!(".exch.b"),
                     }
                 }

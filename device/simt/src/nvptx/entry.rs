@@ -21,8 +21,8 @@ macro_rules! entry_point {
 macro_rules! kernel {
     (
         $(#[$attr:meta])* $vis:vis [$($unsafe:tt)?] fn $name:ident($($arg:ident: $ty:ty),*);
-        symbols: [$direct:literal, $proxy:literal, $gdaki:literal], layout: $layout:literal,
-        limits: $limits:expr, header: $header:ty, enter: $enter:path,
+        symbols: [$direct:literal, $proxy:literal, $gdaki:literal], statement: $statement:literal,
+        code: $code:expr, stated: $stated:expr, limits: $limits:expr, header: $header:ty, enter: $enter:path,
         $body:item
     ) => {
         $(#[$attr])*
@@ -36,9 +36,13 @@ macro_rules! kernel {
                 $($arg: $ty),*
             }
 
-            // warpwire-build takes this out of the module, for the host's build to compare.
-            #[unsafe(export_name = $layout)]
-            static __LAYOUT: u64 = $crate::fingerprint!(__Params { $($arg: $ty),* }).0;
+            // warpwire-build takes this out of the module. Rust has no way to write the limits into PTX.
+            #[unsafe(export_name = $statement)]
+            static __STATEMENT: [u64; 3] = {
+                let limits = $limits;
+                let fingerprint = $crate::fingerprint!(__Params { $($arg: $ty),* }).within(limits);
+                [fingerprint.0, limits.max_threads as u64, limits.min_blocks as u64]
+            };
 
             #[inline(always)]
             unsafe fn __run(params: __Params, routes: $crate::Routes) {

@@ -6,6 +6,7 @@ pub mod check;
 mod copy;
 mod entry;
 pub mod float;
+pub mod matrix;
 pub mod mem;
 pub mod promise;
 pub mod sync;

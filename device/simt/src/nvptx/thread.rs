@@ -6,7 +6,7 @@ use crate::foreign::ONLY_FOREIGN;
 
 // Bytes 0..8: the launch's context. 8..12: whether the block has faulted. 12..16: the launch's label.
 // 16..24: the block's own word.
-// 24..32: which bulk buffers' barriers are taken. 64..128: named barriers.
+// 24..32: which bulk buffers' barriers are taken. 32..40: the launch's dimensions. 64..128: named barriers.
 // 128..384: a word for each warp, through which groups broadcast. 384..512: for each warp, how
 // many of its lanes have ended after a fault.
 #[cfg(not(feature = "foreign"))]
@@ -99,7 +99,7 @@ pub fn keep_rolled() {
 
 /// Sets the block up. Every thread calls this first.
 #[inline(always)]
-pub fn enter(context: u64, label: u32) {
+pub fn enter(context: u64, label: u32, dimensions: u64) {
     if thread_idx() < crate::WARP_SIZE {
         // SAFETY: all the stores lie in `warpwire_block`, and racing threads store equal values.
         unsafe {
@@ -107,10 +107,12 @@ pub fn enter(context: u64, label: u32) {
                 "st.shared.u64 [warpwire_block], {context};",
                 "st.shared.v2.u32 [warpwire_block+8], {{0, {label}}};",
                 "st.shared.v2.u64 [warpwire_block+16], {{0, 0}};",
+                "st.shared.u64 [warpwire_block+32], {dimensions};",
                 "st.shared.u32 [{barrier}], 0;",
                 "st.shared.u32 [{ended}], 0;",
                 context = in(reg64) context,
                 label = in(reg32) label,
+                dimensions = in(reg64) dimensions,
                 ended = in(reg32) ended_word(thread_idx()),
                 barrier = in(reg32) named_barrier_word(thread_idx()),
                 options(nostack),
@@ -212,6 +214,17 @@ pub fn label() -> u32 {
     // SAFETY: reads `warpwire_block`.
     unsafe { asm!("ld.shared.u32 {}, [warpwire_block+12];", out(reg32) label, options(nostack)) };
     label
+}
+
+/// The dimensions that [`enter`] was given.
+#[inline(always)]
+pub fn dimensions() -> u64 {
+    let dimensions: u64;
+    // SAFETY: reads `warpwire_block`.
+    unsafe {
+        asm!("ld.shared.u64 {}, [warpwire_block+32];", out(reg64) dimensions, options(nostack))
+    };
+    dimensions
 }
 
 /// Notes that this block has faulted, so that its threads may leave barriers unvisited.

@@ -8,6 +8,7 @@ mod waiter;
 
 use std::sync::Arc;
 
+use warpwire_abi::Dimensions;
 use warpwire_bootstrap::Result;
 use warpwire_simt::launcher::Call;
 
@@ -16,13 +17,15 @@ pub(crate) use self::waiter::{Awaited, Waiter};
 use crate::device::Device;
 use crate::memory::Buffer;
 
-/// The shape of a launch, like CUDA's `<<<blocks, threads, shared_bytes>>>` in one dimension.
+/// The shape of a launch, like CUDA's `<<<blocks, threads, shared_bytes>>>`.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Grid {
     pub(crate) blocks: usize,
     pub(crate) threads: usize,
     pub(crate) shared_bytes: usize,
+    /// `None` if a size along y or z is past CUDA's limit.
+    pub(crate) dimensions: Option<Dimensions>,
     /// The number, from `report::number_call`, of the library's call that the launch serves; or zero.
     pub(crate) call: u32,
 }
@@ -34,7 +37,18 @@ impl Grid {
 
     /// Returns a grid of `blocks` blocks of `threads` threads each. A launch needs `threads` to be a multiple of 32.
     pub fn new(blocks: usize, threads: usize) -> Self {
-        Self { blocks, threads, shared_bytes: 0, call: 0 }
+        Self { blocks, threads, shared_bytes: 0, dimensions: Some(Dimensions::FLAT), call: 0 }
+    }
+
+    /// Returns a grid with these numbers of blocks along x, y and z, and of threads in each block, like CUDA's `dim3`s.
+    /// A launch needs a block's threads to be a multiple of 32 in all, and at most 65,535 blocks along y and along z.
+    pub fn new_3d(blocks: [usize; 3], threads: [usize; 3]) -> Self {
+        let all = |sizes: [usize; 3]| sizes.into_iter().fold(1, usize::saturating_mul);
+        let folds = |[_, y, z]: [usize; 3]| Some([y.try_into().ok()?, z.try_into().ok()?]);
+        let dimensions = folds(blocks)
+            .zip(folds(threads))
+            .map(|(blocks, threads)| Dimensions::new(blocks, threads));
+        Self { dimensions, ..Self::new(all(blocks), all(threads)) }
     }
 
     /// Gives each block this many bytes of dynamic shared memory. The default is none.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use warpwire_abi::{CommHeader, Layout, Members, Proxy};
+use warpwire_abi::{CommHeader, Dimensions, Layout, Members, Proxy};
 use warpwire_bootstrap::{Result, ensure, error};
 use warpwire_simt::Routes;
 
@@ -44,7 +44,8 @@ impl Resources {
     /// The header that a launch passes to its kernel.
     pub(crate) fn header_of(&self, grid: Grid) -> CommHeader {
         let timeout_ns = self.status.timeout_ns.load(Ordering::Relaxed);
-        CommHeader { call: grid.call.into(), timeout_ns, ..self.header }
+        let dimensions = grid.dimensions.unwrap_or(Dimensions::FLAT);
+        CommHeader { call: grid.call.into(), dimensions, timeout_ns, ..self.header }
     }
 
     /// For the progress kernel, which has no peers and needs only the receive ring.
@@ -130,6 +131,7 @@ pub(crate) fn header_for(
         timeout_ns: timeout.as_nanos() as u64,
         queues: 0,
         call: 0,
+        dimensions: Dimensions::FLAT,
         proxy: Proxy::default(),
         rank: rank as u32,
         size: size as u32,

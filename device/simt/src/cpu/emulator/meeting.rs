@@ -65,6 +65,7 @@ pub(crate) enum Op {
     Ballot,
     Shuffle,
     Match,
+    Multiply,
 }
 
 /// One lane's call.
@@ -83,6 +84,7 @@ impl Arrival {
             (Barrier::Block, _) => "block barrier".into(),
             (Barrier::Named(id), _) => format!("named barrier {id}"),
             (Barrier::Warp, Op::Shuffle) => "shuffle".into(),
+            (Barrier::Warp, Op::Multiply) => "matrix multiply".into(),
             (Barrier::Warp, Op::Sync) => "warp barrier".into(),
             (Barrier::Warp, _) => "warp vote".into(),
         };
@@ -127,7 +129,7 @@ impl Meeting {
         }
         for (thread, arrival) in &self.present {
             let result = match arrival.op {
-                Op::Sync => 0,
+                Op::Sync | Op::Multiply => 0,
                 Op::All => (count as usize == self.present.len()).into(),
                 Op::Count => count,
                 Op::Ballot => votes,

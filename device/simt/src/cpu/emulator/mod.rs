@@ -7,6 +7,7 @@ mod block;
 pub(super) mod idle;
 pub(super) mod lane;
 pub(super) mod meeting;
+mod overflow;
 mod panics;
 mod stacks;
 mod worker;
@@ -73,10 +74,19 @@ pub struct Failure {
 
 /// Runs `lane` once for each thread of `grid`. A block's first failure goes to `report` at once,
 /// while the other blocks still run.
-pub fn run(grid: Grid, lane: &(dyn Fn() + Sync), report: &(dyn Fn(Failure) + Sync)) {
+pub fn run(
+    kernel: &'static str,
+    grid: Grid,
+    lane: &(dyn Fn() + Sync),
+    report: &(dyn Fn(Failure) + Sync),
+) {
     panics::install_hook();
     let next = AtomicU64::new(0);
-    worker::run_all(grid, &|worker| run_blocks(grid, worker, &next, lane, report), report);
+    let work = |worker: &Rc<Worker>| {
+        let _watch = overflow::Watch::new(kernel);
+        run_blocks(grid, worker, &next, lane, report);
+    };
+    worker::run_all(grid, &work, report);
 }
 
 /// One worker: keeps its room full of blocks until none is left.

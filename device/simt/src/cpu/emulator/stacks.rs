@@ -10,7 +10,7 @@ pub const MAX_LANES: usize = 28_672;
 
 /// Unoptimised, a kernel's inlined calls each keep their own slots: 300 KiB for an MoE dispatch. Only
 /// the pages that a lane touches take memory, as long as the stack is too small for a huge page.
-const STACK_BYTES: usize = 1536 << 10;
+pub(super) const STACK_BYTES: usize = 1536 << 10;
 
 struct Pool {
     free: Vec<DefaultStack>,
@@ -65,7 +65,7 @@ mod tests {
             let frame = [1_u8; 1 << 20];
             total.fetch_add(black_box(&frame)[0].into(), Ordering::Relaxed);
         };
-        run(grid, &lane, &|failure| panic!("{failure:?}"));
+        run("test", grid, &lane, &|failure| panic!("{failure:?}"));
         assert_eq!(total.into_inner(), 32);
     }
 }
