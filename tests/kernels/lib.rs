@@ -12,8 +12,12 @@ pub mod embedding;
 pub mod gather_matmul;
 #[path = "../../examples/ring/kernel.rs"]
 pub mod ring;
+#[path = "../../examples/ring_attention/kernel.rs"]
+pub mod ring_attention;
 #[path = "../../examples/rms_norm/kernel.rs"]
 pub mod rms_norm;
+#[path = "../../examples/work_stealing/kernel.rs"]
+pub mod work_stealing;
 
 pub mod atomics;
 pub mod barriers;
@@ -22,11 +26,13 @@ pub mod codegen;
 pub mod emulator;
 pub mod experts;
 pub mod faults;
+pub mod language;
 pub mod low_latency;
 pub mod mapped;
 pub mod ordering;
 pub mod queues;
 pub mod reduce;
+pub mod remote;
 pub mod script;
 pub mod signals;
 pub mod simt;

@@ -18,6 +18,7 @@ mod emulator;
 mod ffi;
 mod gdaki;
 mod host;
+mod language;
 mod low_latency;
 mod mapped;
 mod moe;

@@ -42,3 +42,41 @@ fn a_16_byte_copy_is_one_load_and_one_store() {
         ["ld.v4.b32", "st.v4.b32"]
     );
 }
+
+#[test]
+fn every_remainder_is_a_call_of_the_exact_one() {
+    let body = PTX.split(".entry functions_").nth(1).unwrap().split("\n}\n").next().unwrap();
+    let calls = |bits| body.matches(&format!("warpwire_remainder_f{bits},")).count();
+    assert_eq!([calls(32), calls(64)], [9, 1], "`functions_of` has that many");
+    assert!(PTX.contains("warpwire_remainder_f32(\n") && PTX.contains("warpwire_remainder_f64(\n"));
+}
+
+#[test]
+fn a_kernel_has_the_limits_that_its_constants_give() {
+    let limits = |kernel| {
+        let header = PTX
+            .split(&format!(".entry {kernel}_"))
+            .nth(1)
+            .unwrap()
+            .lines()
+            .take_while(|line| *line != "{");
+        Vec::from_iter(header.filter(|line| line.starts_with(".m")))
+    };
+    assert_eq!(limits("functions"), [".maxntid 128", ".minnctapersm 4"]);
+    assert_eq!(limits("multiply_f16_48"), [".maxntid 96", ".minnctapersm 1"]);
+}
+
+#[test]
+fn matrices_go_to_the_tensor_cores_and_floats_to_their_atomics() {
+    let products = starting_with("multiply_bf16_32", &["mma."]);
+    assert!(
+        products.len() >= 3
+            && products.iter().all(|one| one.ends_with("m16n8k16.row.col.f32.bf16.bf16.f32"))
+    );
+    let adds =
+        starting_with("float_atomics", &["atom."]).into_iter().filter(|one| one.contains(".add."));
+    assert_eq!(
+        Vec::from_iter(adds),
+        ["atom.relaxed.cta.add.f32", "atom.relaxed.gpu.add.f32", "atom.release.sys.add.f64"]
+    );
+}

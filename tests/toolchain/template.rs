@@ -106,7 +106,7 @@ impl Package {
     }
 
     #[track_caller]
-    fn assert_rejected(&self, words: &[&str]) {
+    fn assert_rejected(&self, words: &[&str]) -> String {
         // Not `check`, which would go through all the dependencies a second time.
         let output = self.cargo("build");
         let messages = String::from_utf8_lossy(&output.stderr);
@@ -114,6 +114,7 @@ impl Package {
         for words in words {
             assert!(messages.contains(words), "{words:?} is not in: {messages}");
         }
+        messages.into()
     }
 }
 
@@ -156,11 +157,80 @@ fn a_wrong_launcher_argument_does_not_compile() {
 }
 
 #[test]
-fn a_counter_is_not_a_signal() {
-    let package = Package::copy();
+fn a_counter_is_not_a_signal_and_only_the_hosts_compiler_says_so() {
+    let mut package = Package::copy();
+    package.rust_src = true;
     let masked = "gin.try_wait_for(block, next, comm.counter(0)?, 1)?";
     package.edit("src/lib.rs", "gin.wait(block, arrived, 1)?", masked);
-    package.assert_rejected(&["expected `Signal`, found `Counter`", "src/lib.rs"]);
+    let messages = package.assert_rejected(&[
+        "error[E0308]",
+        "expected `Signal`, found `Counter`",
+        "--> src/lib.rs",
+    ]);
+    assert!(!messages.contains("build script") && !messages.contains("for the GPU"), "{messages}");
+}
+
+#[test]
+fn a_check_builds_nothing_for_the_gpu_and_the_next_build_does() {
+    let mut package = Package::copy();
+    package.rust_src = true;
+    package.edit(
+        "src/lib.rs",
+        "/// Puts",
+        "#[cfg(target_arch = \"nvptx64\")] compile_error!(\"not here\");\n/// Puts",
+    );
+    let checked = package.cargo("check");
+    assert!(checked.status.success(), "{}", String::from_utf8_lossy(&checked.stderr));
+    package.assert_rejected(&["the crate does not compile for the GPU", "not here"]);
+}
+
+#[test]
+fn a_frame_past_cudas_limit_does_not_compile() {
+    let mut package = Package::copy();
+    package.rust_src = true;
+    let kernel = "#[kernel] pub fn hoard(_: Block, _: DevComm, cells: Span<u32>) -> Result<()> {
+            let mut all = [0; 1 << 18];
+            all[cells.load(0) as usize] = 1;
+            cells.store(0, all[cells.load(1) as usize]);
+            Ok(())
+        }
+        /// Puts";
+    package.edit("src/lib.rs", "/// Puts", kernel);
+    package.assert_rejected(&["kernel `hoard` needs", "CUDA allows 524288"]);
+}
+
+#[test]
+fn a_kernel_that_the_gpus_build_does_not_have_does_not_compile() {
+    let kernel = "#[warpwire_device::kernel] fn stray(_: warpwire_device::Block, _: warpwire_device::DevComm)
+        -> warpwire_device::Result<()> { Ok(()) }\n";
+    let package = Package::copy();
+    package.edit("src/main.rs", "fn main", &format!("{kernel}fn main"));
+    package
+        .assert_rejected(&["only a package's library is compiled for the GPU", "--> src/main.rs"]);
+    drop(package);
+
+    let mut package = Package::copy();
+    package.rust_src = true;
+    package.edit("src/lib.rs", "/// Puts", &format!("#[cfg(debug_assertions)] {kernel}/// Puts"));
+    package
+        .assert_rejected(&["only a package's library is compiled for the GPU", "--> src/lib.rs"]);
+}
+
+#[test]
+fn a_generic_kernel_has_only_the_instances_that_it_lists() {
+    let package = Package::copy();
+    let kernel = |options| {
+        format!(
+            "#[kernel{options}] pub fn idle<const N: usize>(_: Block, _: DevComm) -> Result<()> {{ Ok(()) }}\n/// Puts"
+        )
+    };
+    package.edit("src/lib.rs", "/// Puts", &kernel(""));
+    package.assert_rejected(&["a generic kernel lists its instances"]);
+    package.edit("src/lib.rs", &kernel(""), &kernel("(max_threads = N, instances(<64>, <33>))"));
+    package.assert_rejected(&["max_threads is a multiple of 32"]);
+    package.edit("src/lib.rs", "<33>", "<32>");
+    package.edit("src/main.rs", "pass_on(&message, &inbox)", "my_kernels::idle::<96>()");
+    package.assert_rejected(&["kernel `idle` has no instance with these generic arguments"]);
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! A devcomm in device memory: its header, and where its signals, counters and barriers lie.
 
+use crate::Atomics;
 use crate::ring::Geometry;
 
 /// In a table of per-rank addresses: that rank's memory is not mapped here. The word before a
@@ -26,6 +27,8 @@ pub struct CommHeader {
     pub call: u64,
     /// How this launch folds its blocks and threads.
     pub dimensions: Dimensions,
+    /// Who carries out its remote atomics.
+    pub atomics: Atomics,
     /// How to reach the proxy.
     pub proxy: Proxy,
     /// This rank.

@@ -23,6 +23,8 @@ const LOCAL: Field = BYTES.then(64);
 const SIGNAL_WORD: Field = LOCAL.then(29);
 const SIGNAL_VALUE: Field = SIGNAL_WORD.then(16);
 const COUNTER: Field = SIGNAL_VALUE.then(20);
+/// Makes a get into staging an atomic.
+const ATOMIC: Field = COUNTER.then(1);
 
 const REMOTE_OFFSET_HIGH: Field = Field::first(24);
 const LOCAL_OFFSET_HIGH: Field = REMOTE_OFFSET_HIGH.then(24);
@@ -69,6 +71,9 @@ pub enum Transfer {
     Inline(u32),
     /// From the remote place to here. Staging stays taken until a [`Transfer::Release`].
     Get(Local),
+    /// Like a get of 8 bytes to staging at this position, which holds an [`AtomicUpdate`](crate::AtomicUpdate) for the
+    /// remote word.
+    Atomic(u32),
     /// Nothing, but the `bytes` of staging from this position on are free.
     Release(u32),
 }
@@ -141,7 +146,7 @@ impl Descriptor {
             Transfer::Put(Local::Window(at)) => (2, windowed(at)),
             Transfer::Put(Local::Staging(at)) => (3, (at.into(), 0)),
             Transfer::Get(Local::Window(at)) => (4, windowed(at)),
-            Transfer::Get(Local::Staging(at)) => (5, (at.into(), 0)),
+            Transfer::Get(Local::Staging(at)) | Transfer::Atomic(at) => (5, (at.into(), 0)),
             Transfer::Release(at) => (6, (at.into(), 0)),
             Transfer::Inline(at) => (7, (at.into(), 0)),
         };
@@ -167,7 +172,8 @@ impl Descriptor {
             .with(LOCAL, local)
             .with(SIGNAL_WORD, at.offset / 8)
             .with(SIGNAL_VALUE, value)
-            .with(COUNTER, self.counter.unwrap_or(0).into());
+            .with(COUNTER, self.counter.unwrap_or(0).into())
+            .with(ATOMIC, matches!(self.transfer, Transfer::Atomic(_)).into());
         let second = Slot::default()
             .with(REMOTE_OFFSET_HIGH, remote_high)
             .with(LOCAL_OFFSET_HIGH, local_high)
@@ -207,6 +213,7 @@ impl Descriptor {
             2 => Transfer::Put(window),
             3 => Transfer::Put(Local::Staging(local as u32)),
             4 => Transfer::Get(window),
+            5 if first.get(ATOMIC) != 0 => Transfer::Atomic(local as u32),
             5 => Transfer::Get(Local::Staging(local as u32)),
             6 => Transfer::Release(local as u32),
             _ => Transfer::Inline(local as u32),

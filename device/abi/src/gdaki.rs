@@ -5,7 +5,7 @@ use crate::mlx5::Syndrome;
 /// One registered part of a rank's window or resource block.
 ///
 /// A table of keys has every rank's first segment, then every rank's second, and so on. A rank's own
-/// entries hold its local keys. Its last segment ends at `u64::MAX`.
+/// entries hold its local keys, and one more entry after each row its remote ones. Its last segment ends at `u64::MAX`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Segment {

@@ -4,6 +4,7 @@
 //! address space of the machine that runs the kernel.
 #![no_std]
 
+mod atomic;
 mod comm;
 mod descriptor;
 mod fault;
@@ -15,6 +16,7 @@ mod packed;
 mod receive_ring;
 pub mod ring;
 
+pub use atomic::{AtomicUpdate, Atomics};
 pub use comm::{
     BarrierKind, BarrierSlot, Clock, CommHeader, Dimensions, Layout, Members, NOT_MAPPED, Proxy,
     SignalWords,

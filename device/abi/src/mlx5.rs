@@ -15,6 +15,7 @@ pub const MAX_DEPTH: u32 = 1 << 15;
 const NOP: u32 = 0x00;
 const WRITE: u32 = 0x08;
 const READ: u32 = 0x10;
+const COMPARE_SWAP: u32 = 0x11;
 const FETCH_ADD: u32 = 0x12;
 const DUMP: u32 = 0x23;
 
@@ -91,6 +92,18 @@ impl Request {
     pub fn fetch_add(at: Keyed, value: u64, sink: Keyed) -> Self {
         let (high, low) = halves(value);
         Self([control(FETCH_ADD, 4, 0), remote(at), [high, low, 0, 0], data(sink, 8)])
+    }
+
+    /// Stores `value` in an aligned remote `u64` if that holds `expected`. The old value goes to `sink`.
+    #[inline(always)]
+    pub fn compare_swap(at: Keyed, expected: u64, value: u64, sink: Keyed) -> Self {
+        let ((high, low), (expected_high, expected_low)) = (halves(value), halves(expected));
+        Self([
+            control(COMPARE_SWAP, 4, 0),
+            remote(at),
+            [high, low, expected_high, expected_low],
+            data(sink, 8),
+        ])
     }
 
     /// Reads a local byte once the reads before it are answered. That pushes their data into the

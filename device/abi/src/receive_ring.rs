@@ -39,6 +39,10 @@ impl Delivery {
     /// The longest copy.
     pub const MAX_BYTES: u32 = 1 << 20;
 
+    /// In `add_at`, which is aligned: the word gets an [`AtomicUpdate`](crate::AtomicUpdate), and `add` is the address of
+    /// that in staging.
+    pub const ATOMIC: u64 = 1;
+
     /// The number of slots behind this one that belong to it.
     #[inline(always)]
     pub fn followers(&self) -> u32 {

@@ -307,7 +307,7 @@ impl Gin {
             #[inline(always)]
             || buffer.copy(target, source),
         );
-        trace.end(coop, outcome)
+        self.then_set(coop, peer, then, trace.end(coop, outcome))
     }
 }
 

@@ -76,7 +76,7 @@ fn extent<T: Pod>(view: View<T>) -> (Place, usize) {
     (view.table.place(view.offset), view.len() * size_of::<T>())
 }
 
-/// Each thread calls this, or one of the next three, as it begins the call. It keeps the result until the call ends.
+/// Each thread calls this, or one of the next five, as it begins the call. It keeps the result until the call ends.
 #[inline(always)]
 #[track_caller]
 pub(crate) fn put<T: Pod>(
@@ -132,6 +132,42 @@ pub(crate) fn signal(gin: Gin, coop: impl Coop, peer: Peer, add: SignalAdd) -> Q
         transfer((gin, coop, peer), (Payload::Signal, 0), Default::default(), add.split());
     }
     quiet()
+}
+
+#[inline(always)]
+#[track_caller]
+pub(crate) fn set(
+    gin: Gin,
+    coop: impl Coop,
+    (peer, signal): (Peer, View<u64>),
+    value: u64,
+) -> Quiet {
+    if is_on() {
+        transfer((gin, coop, peer), (Payload::Set, value), extent(signal), (None, None));
+    }
+    quiet()
+}
+
+#[inline(always)]
+#[track_caller]
+pub(crate) fn atomic(gin: Gin, coop: impl Coop, (peer, word): (Peer, View<u64>)) -> Quiet {
+    if is_on() {
+        transfer((gin, coop, peer), (Payload::Atomic, 0), extent(word), (None, None));
+    }
+    quiet()
+}
+
+/// Each thread calls this once an atomic is answered. It synchronises the group for the checker, which sees nothing of the route.
+#[inline(always)]
+#[track_caller]
+pub(crate) fn fetched(coop: impl Coop, (peer, word): (Peer, View<u64>)) {
+    if is_on() {
+        coop.sync();
+        if coop.is_leader() {
+            note(&Event::Fetched { peer: peer.0, word: extent(word).0 });
+            note(&Event::Meet(group(coop)));
+        }
+    }
 }
 
 /// Each thread calls this before its group synchronises for a copy.
@@ -213,6 +249,15 @@ pub(crate) fn read(words: Words, value: u64) -> u64 {
 pub(crate) fn reset(words: Words) {
     if is_on() {
         note(&Event::Reset { signal: words.address() });
+    }
+}
+
+/// Each thread calls this between its block's synchronisations: before it arrives at a barrier of the grid, and once it has `passed`.
+#[inline(always)]
+#[track_caller]
+pub(crate) fn grid(block: impl Coop, index: u32, passed: bool) {
+    if is_on() && block.is_leader() {
+        note(&Event::Grid { index, passed });
     }
 }
 

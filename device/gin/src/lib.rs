@@ -76,7 +76,7 @@ pub use coop::{Block, Coop, Part, Thread, Tile, Warp, WarpGroup};
 pub use core::sync::atomic::Ordering;
 pub use fault::{Fault, Result};
 pub use float::{Bf16, E4m3, F16};
-pub use gin::{Gin, Sharing, Ticket};
+pub use gin::{AtomicCell, Compare, Gin, Sharing, Ticket};
 pub use low_latency::{LowLatency, LowLatencySlot};
 pub use math::{cos, exp, exp2, fma, log, log2, rsqrt, sin, sqrt, tanh};
 pub use matrix::{Accumulator, Half, MatrixA, MatrixB};
@@ -84,7 +84,9 @@ pub use memory::{
     Atomic, AtomicNumber, AtomicWord, LocalMemory, RemoteMemory, SharedMemory, Span, UnevenView,
     Vec16, View, fence,
 };
-pub use notify::{Counter, CounterTick, Notify, Signal, SignalAdd, SignalCell, Waitable};
+pub use notify::{
+    Counter, CounterTick, Notify, Signal, SignalAdd, SignalCell, SignalSet, SignalUpdate, Waitable,
+};
 pub use reduce::{Reducible, Reduction, Spans, reduce_copy};
 pub use team::{Peer, Team};
 pub use warpwire_simt::{ON_GPU, Scope};

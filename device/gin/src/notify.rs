@@ -9,10 +9,10 @@ use warpwire_simt::{atomic, check, event, thread};
 
 use crate::memory::Table;
 use crate::sealed::Sealed;
-use crate::{Atomic, DevComm, NotSend, Ordering, Peer, Scope, View, wait};
+use crate::{Atomic, DevComm, NotSend, Ordering, Peer, Scope, Span, View, wait};
 
-/// A 64-bit count on each rank that peers add to, like NCCL's `ncclGinSignal_t` or an NVSHMEM signal word. It
-/// starts at zero and wraps around. Peers cannot set it: there is no `NVSHMEM_SIGNAL_SET`.
+/// A 64-bit count on each rank that peers add to or set, like NCCL's `ncclGinSignal_t` or an NVSHMEM signal word. It
+/// starts at zero and wraps around.
 ///
 /// It is one of the devcomm's ([`DevComm::signal`]), or lies in a window ([`View::signal`]).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,6 +52,15 @@ pub struct SignalAdd {
     signal: Signal,
     value: u64,
     weak: bool,
+}
+
+/// A request that a put set a signal on its peer once the data is visible there, like `NVSHMEM_SIGNAL_SET`. [`Signal::set`]
+/// makes one.
+#[derive(Clone, Copy, Debug)]
+#[must_use = "pass this to a put, or to Gin::signal"]
+pub struct SignalSet {
+    signal: Signal,
+    pub(crate) value: u64,
 }
 
 /// A request that a put add one to a local counter once its source can be reused, like NCCL's
@@ -158,6 +167,32 @@ impl Signal {
     pub fn add(self, value: u64) -> SignalAdd {
         SignalAdd { signal: self, value, weak: false }
     }
+
+    /// Returns a request to give this signal `value` on a peer, like `NVSHMEM_SIGNAL_SET`. It guarantees the same puts as
+    /// an add that is not weak. No other rank's or context's add or set of the signal may be in flight meanwhile.
+    ///
+    /// To a network peer the call waits for a round trip, so add where you can.
+    #[inline(always)]
+    pub fn set(self, value: u64) -> SignalSet {
+        SignalSet { signal: self, value }
+    }
+}
+
+impl SignalSet {
+    /// The signal's word that kernels add to, and the one that networks do.
+    #[inline(always)]
+    pub(crate) fn words(self) -> (View<u64>, View<u64>) {
+        let Signal { table, offset, local, .. } = self.signal;
+        // SAFETY: the words lie at that offset on every rank, in memory that outlives the launch.
+        let word = |at: usize| unsafe {
+            View::within(
+                table,
+                offset + at,
+                Span::from_raw_parts((local.0 + at as u64) as *mut u64, 1),
+            )
+        };
+        (word(offset_of!(SignalWords, direct)), word(offset_of!(SignalWords, proxy)))
+    }
 }
 
 impl View<SignalCell> {
@@ -243,17 +278,29 @@ impl CounterTick {
     }
 }
 
-/// The notifications that follow a put: `()` for none, a [`SignalAdd`], a [`CounterTick`], or a pair of the
-/// two. With a pair of `Option`s, a kernel chooses at run time.
+/// The notifications that follow a put: `()` for none, a [`SignalAdd`] or a [`SignalSet`], a [`CounterTick`], or a pair of
+/// the two kinds. With an `Option<SignalAdd>` and an `Option<CounterTick>`, a kernel chooses at run time.
 ///
 /// It stands for both the `remoteAction` and the `localAction` of NCCL's `ncclGin::put`.
 pub trait Notify: Copy + Sealed {
     #[doc(hidden)]
     fn split(self) -> (Option<SignalAdd>, Option<CounterTick>);
+
+    #[doc(hidden)]
+    #[inline(always)]
+    fn set(self) -> Option<SignalSet> {
+        None
+    }
 }
 
+/// What [`Gin::signal`](crate::Gin::signal) does: a [`SignalAdd`] or a [`SignalSet`].
+pub trait SignalUpdate: Notify {}
+
+impl SignalUpdate for SignalAdd {}
+impl SignalUpdate for SignalSet {}
+
 macro_rules! notify {
-    ($($ty:ty: |$this:pat_param| $parts:expr;)*) => {$(
+    ($($ty:ty: |$this:pat_param| $parts:expr $(, |$setter:pat_param| $set:expr)?;)*) => {$(
         impl Sealed for $ty {}
         impl Notify for $ty {
             #[inline(always)]
@@ -261,6 +308,14 @@ macro_rules! notify {
                 let $this = self;
                 $parts
             }
+
+            $(
+                #[inline(always)]
+                fn set(self) -> Option<SignalSet> {
+                    let $setter = self;
+                    Some($set)
+                }
+            )?
         }
     )*};
 }
@@ -271,6 +326,8 @@ notify! {
     CounterTick: |tick| (None, Some(tick));
     (SignalAdd, CounterTick): |(add, tick)| (Some(add), Some(tick));
     (Option<SignalAdd>, Option<CounterTick>): |either| either;
+    SignalSet: |_| (None, None), |set| set;
+    (SignalSet, CounterTick): |(_, tick)| (None, Some(tick)), |(set, _)| set;
 }
 
 /// A count that a kernel can read, reset or wait for: a [`Signal`] or a [`Counter`].

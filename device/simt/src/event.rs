@@ -39,6 +39,10 @@ pub enum Payload {
     Get,
     /// Nothing.
     Signal,
+    /// Nothing, but the signal at `remote` gets the value `local`.
+    Set,
+    /// Nothing, but the word at `remote` is updated.
+    Atomic,
 }
 
 /// A put, get or signal.
@@ -195,8 +199,12 @@ pub enum Event<'a> {
     Flushed { ticket: u64 },
     /// A signal or counter has reached `least`. If `exact`, the thread knows that it had just that value.
     Reached { signal: u64, least: u64, exact: bool },
-    /// It is set to zero.
+    /// The remote atomic on `word` of `peer` has been answered.
+    Fetched { peer: u32, word: Place },
+    /// A signal or counter is set to zero.
     Reset { signal: u64 },
+    /// A block's leader arrives at barrier `index` of the grid, or has passed it.
+    Grid { index: u32, passed: bool },
     /// `peer` has arrived.
     Arrived { barrier: Barrier, peer: u32 },
     /// The thread orders the copy engine's later accesses after what it knows of.

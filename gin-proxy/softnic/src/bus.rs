@@ -127,14 +127,14 @@ impl Bus {
     }
 
     /// A plain read and a plain write: an add by a GPU or a CPU between the two is lost.
-    pub(super) fn add(&mut self, word: Place, addend: u64) -> Ticket {
+    pub(super) fn update(&mut self, word: Place, change: impl FnOnce(u64) -> u64) -> Ticket {
         let known = self.sums.iter().find(|(other, _)| other.address == word.address);
         let before = known.map(|(_, sum)| *sum).unwrap_or_else(|| {
             let ticket = self.read(word);
             self.copy();
             bytemuck::pod_read_unaligned(self.bytes(ticket))
         });
-        let sum = before.wrapping_add(addend);
+        let sum = change(before);
         self.write(word, &sum.to_ne_bytes());
         if word.gpu.is_some() {
             self.sums.push((word, sum));

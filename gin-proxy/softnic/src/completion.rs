@@ -57,6 +57,7 @@ impl List {
         (completion.opcode, completion.byte_len) = match done.work.opcode {
             _ if done.syndrome != Syndrome::NONE => (u32::MAX, u32::MAX),
             Opcode::Read => (IBV_WC_RDMA_READ, done.work.local.bytes),
+            Opcode::CompareSwap => (IBV_WC_COMP_SWAP, 8),
             Opcode::Add => (IBV_WC_FETCH_ADD, 8),
             _ => (IBV_WC_RDMA_WRITE, 0),
         };

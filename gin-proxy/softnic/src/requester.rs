@@ -36,7 +36,7 @@ impl Faults {
         let due = self.planned.iter().position(|(after, fault)| match fault {
             _ if *after > before => false,
             Fault::LostAck => !opcode.is_local(),
-            Fault::LostAddAck => opcode == Opcode::Add,
+            Fault::LostAddAck => opcode.is_atomic(),
             _ => true,
         });
         due.map(|index| self.planned.remove(index).1).or_else(|| {
@@ -50,7 +50,7 @@ impl Faults {
 fn check_length(qp: &Qp, work: &Work) -> Result {
     let (bytes, most) = (work.local.bytes, qp.peer.longest_message);
     require!(bytes <= most, "{bytes} bytes are more than a message's {most}");
-    require!(work.opcode != Opcode::Add || bytes == 8, "an add has a result of {bytes} bytes");
+    require!(!work.opcode.is_atomic() || bytes == 8, "an atomic has a result of {bytes} bytes");
     Ok(())
 }
 
@@ -194,7 +194,7 @@ impl State {
         let packet = Packet {
             serial: qp.first + qp.sent as u64,
             address: work.remote_address.wrapping_add(work.sent_bytes.into()),
-            addend: work.addend,
+            operands: work.operands,
             key: work.remote_key,
             bytes,
             rest: rest.bytes,

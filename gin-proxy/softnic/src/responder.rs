@@ -29,7 +29,7 @@ fn validate(qp: &Qp, packet: &Packet) -> Result<Access> {
     let access = match Opcode::decode(packet.opcode) {
         Some(Opcode::Write) => Access::RemoteWrite,
         Some(Opcode::Read) => Access::RemoteRead,
-        Some(Opcode::Add) => Access::RemoteAtomic,
+        Some(Opcode::Add | Opcode::CompareSwap) => Access::RemoteAtomic,
         _ => return Err(refusal!(EINVAL, "the opcode is {:#x}", packet.opcode)),
     };
     require!(access.allowed_by(qp.access), "it does not allow {access:?}");
@@ -78,7 +78,13 @@ impl Responder<'_> {
                 Access::RemoteWrite => self.bus.write(place, payload),
                 Access::RemoteAtomic => {
                     self.adding.get_or_insert_with(|| ADDING[self.device].lock());
-                    answer = self.bus.add(place, packet.addend);
+                    let [value, expected] = packet.operands;
+                    answer =
+                        self.bus.update(place, |old| match packet.opcode == Opcode::Add as u8 {
+                            true => old.wrapping_add(value),
+                            false if old == expected => value,
+                            false => old,
+                        });
                 }
                 _ => {
                     // A read pushes the writes before it through PCIe.

@@ -32,7 +32,7 @@ const LISTENER: u64 = 1 << 16;
 pub(super) struct Packet {
     pub(super) serial: u64,
     pub(super) address: u64,
-    pub(super) addend: u64,
+    pub(super) operands: [u64; 2],
     /// Not zero if it may arrive before packets that were sent earlier.
     pub(super) out_of_order: u64,
     pub(super) key: u32,

@@ -53,19 +53,24 @@ pub(super) enum Opcode {
     Nop = 0x00,
     Write = 0x08,
     Read = 0x10,
+    CompareSwap = 0x11,
     Add = 0x12,
     Dump = 0x23,
 }
 
 impl Opcode {
     pub(super) fn decode(byte: u8) -> Option<Self> {
-        let all = [Self::Nop, Self::Write, Self::Read, Self::Add, Self::Dump];
+        let all = [Self::Nop, Self::Write, Self::Read, Self::CompareSwap, Self::Add, Self::Dump];
         all.into_iter().find(|opcode| *opcode as u8 == byte)
     }
 
     /// Whether its answer carries data. These count against `max_rd_atomic`.
     pub(super) fn fetches(self) -> bool {
-        matches!(self, Self::Read | Self::Add)
+        self == Self::Read || self.is_atomic()
+    }
+
+    pub(super) fn is_atomic(self) -> bool {
+        matches!(self, Self::CompareSwap | Self::Add)
     }
 
     pub(super) fn is_local(self) -> bool {
@@ -86,7 +91,8 @@ pub(super) struct Work {
     pub(super) inline: Option<Vec<u8>>,
     pub(super) remote_key: u32,
     pub(super) remote_address: u64,
-    pub(super) addend: u64,
+    /// What an atomic adds or stores, and what it compares with.
+    pub(super) operands: [u64; 2],
     pub(super) started: bool,
     pub(super) sent_bytes: u32,
     pub(super) lose_ack: bool,
@@ -137,9 +143,12 @@ impl Work {
             (work.remote_address, work.remote_key) = (fields.next(8), fields.next(4) as u32);
             require!(fields.next(4) == 0, "its raddr has reserved bytes that are not 0");
         }
-        if opcode == Opcode::Add {
-            work.addend = fields.next(8);
-            require!(fields.next(8) == 0, "an add has something to compare with");
+        if opcode.is_atomic() {
+            work.operands = [fields.next(8), fields.next(8)];
+            require!(
+                opcode != Opcode::Add || work.operands[1] == 0,
+                "an add has something to compare with"
+            );
         }
         if opcode == Opcode::Write && fields.0[0] >> 7 != 0 {
             work.local.bytes = fields.next(4) as u32 & !INLINE;

@@ -80,6 +80,11 @@ impl Draft {
         if peer >= spec.ranks {
             return Err(Refusal::Peer(peer));
         }
+        let named = |at: Place| Place {
+            window: if at.window == OWN_DEVCOMM { spec.devcomm } else { at.window },
+            ..at
+        };
+        let remote = named(remote);
         let staging = |unit: u32| match bytes as usize <= spec.geometry.piece_bytes() {
             true => Ok(spec.address + spec.geometry.staging(unit) as u64),
             false => Err(Refusal::Size(bytes)),
@@ -103,17 +108,19 @@ impl Draft {
                 Opcode::ReadToWindow(self.locate(windows, to, bytes)?)
             }
             Transfer::Get(Local::Staging(unit)) => Opcode::ReadToStaging(staging(unit)?),
+            Transfer::Atomic(_) if bytes != 8 || !remote.offset.is_multiple_of(8) => {
+                return Err(Refusal::Range { at: remote, bytes });
+            }
+            Transfer::Atomic(unit) => Opcode::Atomic(staging(unit)?),
         };
         if opcode != Opcode::None {
             self.check_on(peer, windows, remote, bytes)?;
         }
         let add = match signal {
             None => None,
-            Some(_) if matches!(transfer, Transfer::Get(_)) => return Err(Refusal::SignalOnGet),
+            Some(_) if opcode.fetches() => return Err(Refusal::SignalOnGet),
             Some(add) => {
-                let window =
-                    if add.at.window == OWN_DEVCOMM { spec.devcomm } else { add.at.window };
-                let at = Place { window, ..add.at };
+                let at = named(add.at);
                 self.check_on(peer, windows, at, 8)?;
                 if !at.offset.is_multiple_of(8) {
                     return Err(Refusal::Range { at, bytes: 8 });
@@ -135,7 +142,7 @@ impl Draft {
                 self.freed = unit.wrapping_add(bytes.div_ceil(STAGING_UNIT.into()) as u32);
                 (self.frees, self.getting) = (true, false);
             }
-            Transfer::Get(Local::Staging(_)) => self.getting = true,
+            Transfer::Get(Local::Staging(_)) | Transfer::Atomic(_) => self.getting = true,
             _ => {}
         }
         let window = match transfer {

@@ -88,6 +88,12 @@ pub fn descriptors(input: &[u8]) -> usize {
                 in_staging(from, work.bytes) || (!staged && in_a_window(from, work.bytes))
             }
             Opcode::ReadToStaging(to) => in_staging(to, work.bytes) && work.add.is_none(),
+            Opcode::Atomic(to) => {
+                in_staging(to, 24)
+                    && work.bytes == 8
+                    && work.remote.offset.is_multiple_of(8)
+                    && work.add.is_none()
+            }
             Opcode::ReadToWindow(to) => in_a_window(to, work.bytes) && work.add.is_none(),
         };
         assert!(sound && work.peer < RANKS, "{work:?}");

@@ -90,7 +90,7 @@ impl<T: Transport> Chaos<T> {
     /// The source of a write is valid.
     unsafe fn maybe_detach(&mut self, token: Token, work: Work) -> (Token, Work) {
         let can = match work.opcode {
-            Opcode::ReadToStaging(_) | Opcode::ReadToWindow(_) => false,
+            Opcode::ReadToStaging(_) | Opcode::ReadToWindow(_) | Opcode::Atomic(_) => false,
             // A counter's tick is such an addition, and a flush waits for it.
             Opcode::None => work.add.is_some_and(|add| !add.weak),
             Opcode::Value(_) => true,
@@ -125,7 +125,7 @@ impl<T: Transport> Chaos<T> {
         let at = self.random.u64(..=work.bytes);
         let rest = match work.opcode {
             Opcode::None => return Vec::new(),
-            Opcode::Value(_) => return vec![work],
+            Opcode::Value(_) | Opcode::Atomic(_) => return vec![work],
             Opcode::Write(address) => Opcode::Write(address + at),
             Opcode::ReadToStaging(address) => Opcode::ReadToStaging(address + at),
             Opcode::ReadToWindow(address) => Opcode::ReadToWindow(address + at),
@@ -147,12 +147,13 @@ impl<T: Transport> Transport for Chaos<T> {
             // SAFETY: the caller guarantees the batch's addresses.
             let (token, work) = unsafe { self.maybe_detach(token, work) };
             let parts = self.cut(Work { add: None, ..work });
+            let earlier = self.horizons.get(&(token.context, work.peer)).copied().unwrap_or(now);
+            let start = if matches!(work.opcode, Opcode::Atomic(_)) { earlier } else { now };
             let mut last =
-                parts.into_iter().map(|part| self.hold(now, token, part)).max().unwrap_or(now);
-            if matches!(work.opcode, Opcode::ReadToStaging(_) | Opcode::ReadToWindow(_)) {
+                parts.into_iter().map(|part| self.hold(start, token, part)).max().unwrap_or(now);
+            if work.opcode.fetches() {
                 continue;
             }
-            let earlier = self.horizons.get(&(token.context, work.peer)).copied().unwrap_or(now);
             if let Some(add) = work.add {
                 let not_before = if add.weak { last } else { last.max(earlier) };
                 let add = Some(Addition { weak: false, ..add });

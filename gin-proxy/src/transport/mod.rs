@@ -11,7 +11,7 @@ use std::sync::Weak;
 use std::time::Duration;
 
 pub use chaos::Chaos;
-use warpwire_abi::{Addition, Place};
+use warpwire_abi::{Addition, AtomicUpdate, Place};
 use warpwire_task::Waker;
 
 /// What a transfer does, with its local address or its data.
@@ -27,6 +27,25 @@ pub enum Opcode {
     ReadToStaging(u64),
     /// The peer's bytes come to this address in a window.
     ReadToWindow(u64),
+    /// The [`AtomicUpdate`] at this address in staging is applied to the peer's word, after every write and addition to that
+    /// peer that the context posted before. The word's old value comes there, as by a read.
+    Atomic(u64),
+}
+
+impl Opcode {
+    /// Whether it needs the peer's answer.
+    pub fn fetches(self) -> bool {
+        matches!(self, Self::ReadToStaging(_) | Self::ReadToWindow(_) | Self::Atomic(_))
+    }
+}
+
+/// Reads the update of an [`Opcode::Atomic`].
+///
+/// # Safety
+/// `staging` is its address, and its batch has not completed.
+unsafe fn atomic_at(staging: u64) -> AtomicUpdate {
+    // SAFETY: the caller guarantees a unit of staging, which is aligned and large enough.
+    AtomicUpdate::decode(unsafe { warpwire_simt::racy::load(staging as *const [u64; 3]) })
 }
 
 /// One checked operation. Its addresses stay valid until its batch has completed.

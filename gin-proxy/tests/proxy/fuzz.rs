@@ -74,6 +74,11 @@ fn frames() {
                     .encode()
             }
             1 => Header::new(wire::READ, to, bytes).encode(),
+            3 => Header {
+                value: random.u64(..),
+                ..Header::new(wire::ATOMIC, at(1, 8 * random.u64(8..1032)), 8)
+            }
+            .encode(),
             2 => Header::new(wire::AFTER, at(0, 0), 0).encode(),
             _ => [
                 Header { add, ..Header::new(wire::WRITE, to, bytes) }.encode(),

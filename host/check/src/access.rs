@@ -17,6 +17,7 @@ pub(crate) enum Action {
     Plain,
     Copy,
     Atomic,
+    RemoteAtomic,
     Bulk,
     Put {
         context: u32,
@@ -26,6 +27,7 @@ pub(crate) enum Action {
     },
     /// An add to a signal, or a counter's tick.
     Add,
+    Set,
     Reset,
     Wait,
     /// The use of a context's queue, which counts as an atomic whose scope is what `shared_by` has promised.

@@ -112,10 +112,12 @@ impl Access {
             Action::Atomic => {
                 format!("an atomic of `Scope::{:?}` {verb}", class.scope().unwrap_or(Scope::System))
             }
+            Action::RemoteAtomic => "a remote atomic".into(),
             Action::Bulk => format!("a bulk copy {verb}"),
             Action::Put { .. } => format!("a put {verb}"),
             Action::Get { .. } => format!("a get {verb}"),
             Action::Add => "an add".into(),
+            Action::Set => "a set".into(),
             Action::Reset => "a reset".into(),
             Action::Wait => "a wait".into(),
             Action::Queue { .. } => match class {
@@ -152,9 +154,9 @@ impl Access {
                 "a bulk copy uses its buffer until `wait`, and a store its target until `flush`"
                     .into()
             }
-            (Action::Add, _) => {
-                "no add may be in flight during a reset, so wait for it first (rule 5)".into()
-            }
+            (Action::Add | Action::Set, _) => "no add or set may be in flight during a reset, nor during another sender's set, so \
+                                               wait for it first (rule 5)".into(),
+            (Action::RemoteAtomic, _) => "a remote atomic is atomic only with other remote atomics (rule 12)".into(),
             _ => return None,
         })
     }
@@ -181,7 +183,7 @@ impl Pair {
         let what = match later.origin.action {
             Action::Queue { context } => format!("that `shared_by` is broken on context {context}"),
             Action::Barrier { index } => format!("that two groups use barrier {index} at once"),
-            Action::Add | Action::Reset if matches!(self.label, Label::DevComm) => {
+            Action::Add | Action::Set | Action::Reset if matches!(self.label, Label::DevComm) => {
                 "a race on a signal or counter".into()
             }
             _ => format!("a race on {}", self.label.describe(&self.bytes)),

@@ -1,5 +1,6 @@
 //! A kernel that is running, and the memory that it has been given.
 
+use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
@@ -58,6 +59,8 @@ pub struct Launch<'a> {
     pub(crate) start: Clock,
     /// What its blocks have learnt by their ends.
     pub(crate) learnt: Mutex<Clock>,
+    /// What they have released at each barrier of the grid, in its even and in its odd rounds.
+    pub(crate) grid_arrivals: Mutex<HashMap<(u32, bool), Clock>>,
     pub(crate) finding: OnceLock<Box<str>>,
     regions: Vec<Region<'a>>,
 }
@@ -96,6 +99,7 @@ impl<'a> Launch<'a> {
             threads,
             start,
             learnt,
+            grid_arrivals: Mutex::default(),
             finding: OnceLock::new(),
             regions,
         }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::access::{Class, Knows, Origin, scope_between};
+use crate::access::{Action, Class, Knows, Origin, scope_between};
 use crate::clock::View;
 use crate::progress::lanes_between;
 
@@ -80,6 +80,11 @@ impl Record {
         let (Some(one), Some(other)) = (class.scope(), new.class.scope()) else { return true };
         match (class, new.class) {
             _ if self.extent(self.touching(extent)) != extent => true,
+            _ if (self.origin.action == Action::RemoteAtomic)
+                != (new.action == Action::RemoteAtomic) =>
+            {
+                true
+            }
             (Class::Word, Class::Word) => !self.is_spent(new),
             (Class::Word, Class::AtomicWrite(_)) | (Class::AtomicWrite(_), Class::Word) => true,
             _ => (one as u8).min(other as u8) < scope_between(&self.origin.stamp, &new.stamp) as u8,
@@ -96,6 +101,11 @@ impl Record {
     /// Whether all that would race with `lanes` races with `new` too, which covers their bytes and is no plain write.
     fn yields_to(&self, lanes: u32, new: &Origin, view: &View<'_>) -> bool {
         let is_weaker = match (self.origin.class, new.class) {
+            _ if (self.origin.action == Action::RemoteAtomic)
+                != (new.action == Action::RemoteAtomic) =>
+            {
+                false
+            }
             (Class::Word, Class::Word) => return true,
             (Class::Read | Class::AtomicRead(_), Class::Read) => true,
             (Class::AtomicRead(scope), Class::AtomicWrite(other)) => scope == other,

@@ -2,6 +2,8 @@
 //!
 //! A wait for a value includes an add only if all the others that could come without it fall short of that value. What
 //! has in fact arrived plays no part, so the answer does not depend on the route or on timing.
+//!
+//! A set is ordered with all adds, and begins a new period. A wait counts within the first period that could have ended it.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
@@ -31,6 +33,9 @@ pub(crate) struct Signal {
     /// The last wait of each leader.
     waits: HashMap<(StreamId, u32, u32), Arc<Wait>>,
     pub(crate) reset: Option<Access>,
+    /// The set that began this period, whose value and puts count as older adds; and the earlier periods.
+    set: Option<Access>,
+    past: VecDeque<Signal>,
 }
 
 impl Signal {
@@ -38,12 +43,37 @@ impl Signal {
         Self { reset: Some(reset), ..Self::default() }
     }
 
-    /// An add that `view` does not know to have arrived.
-    pub(crate) fn in_flight(&self, view: &View<'_>) -> Option<&Access> {
-        self.adds
-            .iter()
-            .map(|add| &add.access)
-            .find(|add| !add.is_over(view) && !add.origin.is_orphan())
+    /// An add or a set that is not known to have arrived.
+    pub(crate) fn in_flight(&self, knows: &impl Knows) -> Option<&Access> {
+        let mut adds = self.adds.iter().map(|add| &add.access);
+        adds.find(|add| !add.is_over(knows) && !add.origin.is_orphan())
+            .or_else(|| self.set_in_flight(knows))
+    }
+
+    pub(crate) fn set_in_flight(&self, knows: &impl Knows) -> Option<&Access> {
+        self.set.as_ref().filter(|set| !set.is_over(knows) && !set.origin.is_orphan())
+    }
+
+    pub(crate) fn set(&mut self, Add { access, value, carried }: Add) {
+        let (older, reset, past) =
+            ((value, carried, Arc::default()), self.reset.take(), std::mem::take(&mut self.past));
+        let ended = std::mem::replace(
+            self,
+            Self { older, reset, set: Some(access), past, ..Self::default() },
+        );
+        if self.past.len() == REMEMBERED {
+            self.past.pop_front();
+        }
+        self.past.push_back(ended);
+    }
+
+    fn could_end(&self, wait: &Wait) -> bool {
+        let (start, added) =
+            (self.older.0, self.adds.iter().fold(0_u64, |sum, add| sum.wrapping_add(add.value)));
+        match wait.exact {
+            true => wait.least.wrapping_sub(start) <= added,
+            false => start.wrapping_add(added).wrapping_sub(wait.least).cast_signed() >= 0,
+        }
     }
 
     pub(crate) fn add(&mut self, add: Add) -> Checked {
@@ -68,6 +98,15 @@ impl Signal {
 
     /// Returns what the thread of `view` learns as its wait ends.
     pub(crate) fn reach(&mut self, wait: Wait, view: &View<'_>) -> Checked<Clock> {
+        let has_begun = |period: &Self| period.set_in_flight(view).is_none();
+        if !has_begun(self) {
+            let current = self.past.iter().rposition(has_begun).unwrap_or(0);
+            if let Some(period) =
+                self.past.range_mut(current..).find(|period| period.could_end(&wait))
+            {
+                return period.reach(wait, view);
+            }
+        }
         let leader = (view.me.stream, view.me.block, view.me.thread());
         // A thread that polls mostly sees what it has seen before.
         let repeats = |last: &Arc<Wait>| {

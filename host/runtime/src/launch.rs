@@ -30,8 +30,8 @@ impl DevComm {
     /// - `Invalid` if the grid is empty, if its threads are not a multiple of 32 up to the kernel's limit, if it has
     ///   too much shared memory, or if the kernel needs more barriers or signals than the devcomm has.
     /// - `Invalid` if the stream or a buffer is on another device, or if a window belongs to another communicator or
-    ///   is suspended. A window passed as a `View` must also be whole on every rank, and hold no signals in host
-    ///   memory.
+    ///   is suspended. A window passed as a `View` must also be whole on every rank, and hold no signals or atomic
+    ///   cells in host memory.
     /// - `Unavailable` if the kernel cannot run on this GPU, and `System` if the driver refuses the launch.
     /// - `Timeout` if the kernel is not loaded yet, and another one keeps running, so that CUDA cannot load it.
     /// - The error of [`check`](Self::check), if the devcomm is poisoned.

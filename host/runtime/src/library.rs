@@ -118,8 +118,10 @@ fn bind(
         ensure!(start.addr().is_multiple_of(field.align), "is not aligned for {element}");
         Ok(())
     };
-    if let (Argument::Window(window), true) = (argument, element.ends_with("SignalCell")) {
-        window.refuse_as_signals(holds);
+    if let (Argument::Window(window), true) =
+        (argument, ["SignalCell", "AtomicCell"].iter().any(|cell| element.ends_with(cell)))
+    {
+        window.refuse_for_atomics(holds);
     }
     // SAFETY: the values go only into the call that also takes `holds`.
     unsafe {

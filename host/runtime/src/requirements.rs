@@ -13,6 +13,7 @@ pub struct Requirements {
     pub(crate) signals: usize,
     pub(crate) counters: usize,
     pub(crate) barriers: usize,
+    pub(crate) remote_atomics: bool,
     pub(crate) queue_depth: Option<usize>,
     pub(crate) timeout: Option<Duration>,
     pub(crate) traffic_class: Option<u8>,
@@ -37,6 +38,7 @@ impl Requirements {
             signals: 0,
             counters: 0,
             barriers: 0,
+            remote_atomics: false,
             queue_depth: None,
             timeout: None,
             traffic_class: None,
@@ -69,6 +71,12 @@ impl Requirements {
     /// one each.
     pub fn barriers(self, barriers: usize) -> Self {
         Self { barriers, ..self }
+    }
+
+    /// Lets its kernels call `fetch_add`, `swap` and `compare_swap`. On the RDMA routes it then has queue pairs to direct
+    /// peers too, since a NIC's atomics are atomic only with its own.
+    pub fn remote_atomics(self) -> Self {
+        Self { remote_atomics: true, ..self }
     }
 
     /// Sets how many operations each context's queue to the proxy holds, like `ginQueueDepth`: a power of two from 4

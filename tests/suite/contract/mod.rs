@@ -12,6 +12,7 @@ mod model;
 mod notifications;
 mod ordering;
 mod queues;
+mod remote;
 mod sessions;
 mod signals;
 mod sizes;

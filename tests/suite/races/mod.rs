@@ -6,6 +6,7 @@ mod groups;
 mod host;
 mod layers;
 mod program;
+mod remote;
 mod signals;
 mod threads;
 mod transfers;

@@ -152,8 +152,9 @@ pub(super) struct Arguments {
 impl Arguments {
     pub(super) fn new(rank: &Rank) -> warpwire::Result<Self> {
         Ok(Self {
-            devcomm: rank
-                .devcomm(Requirements::new().contexts(2).signals(3).counters(1).barriers(2))?,
+            devcomm: rank.devcomm(
+                Requirements::new().contexts(2).signals(3).counters(1).barriers(2).remote_atomics(),
+            )?,
             a: rank.window("a", LEN)?,
             b: rank.window("b", LEN)?,
             cells: rank.window("cells", 2)?,

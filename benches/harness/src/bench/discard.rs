@@ -24,7 +24,7 @@ impl Transport for Discard {
         for work in batch {
             match work.opcode {
                 Opcode::Value(value) => (count, sum) = (count + 1, sum.wrapping_add(value)),
-                Opcode::ReadToStaging(_) | Opcode::ReadToWindow(_) => {
+                Opcode::ReadToStaging(_) | Opcode::ReadToWindow(_) | Opcode::Atomic(_) => {
                     event = Event::ReadFailed(token, work.peer)
                 }
                 Opcode::None | Opcode::Write(_) => {}

@@ -1,19 +1,24 @@
 //! A context: put, get and signal.
 
+mod atomics;
+mod compare;
 mod flush;
 mod promises;
+mod set;
 mod signals;
 
 use bytemuck::Pod;
 use warpwire_abi::OpKind;
 
+pub use self::atomics::AtomicCell;
+pub use self::compare::Compare;
 pub use self::flush::Ticket;
 pub use self::promises::Sharing;
 pub(crate) use self::promises::check_sharers;
 use crate::inspect::TraceSpan;
 use crate::route::{direct, gdaki, proxy};
 use crate::{
-    Coop, DevComm, LocalMemory, Notify, Peer, RemoteMemory, Result, SignalAdd, check, fault,
+    Coop, DevComm, LocalMemory, Notify, Peer, RemoteMemory, Result, SignalUpdate, check, fault,
 };
 
 /// One of a devcomm's contexts, through which a kernel puts, gets, signals and waits. Like NCCL's `ncclGin`.
@@ -62,7 +67,7 @@ impl Gin {
     }
 
     /// Starts to copy `from`, on this rank, into `to` on `peer`. The two must have the same length, which may
-    /// be zero. `then` can add to a signal on the peer, tick a local counter, or both; pass `()` for neither.
+    /// be zero. `then` can add to or set a signal on the peer, tick a local counter, or both; pass `()` for neither.
     ///
     /// Like NCCL's `ncclGin::put`, and NVSHMEM's `nvshmem_putmem_nbi` and `nvshmem_putmem_signal_nbi`.
     ///
@@ -106,7 +111,7 @@ impl Gin {
             false if self.comm.gdaki => gdaki::put(self, coop, peer, to, from, then),
             false => proxy::put(self, coop, peer, to, from, then),
         };
-        trace.end(coop, outcome)
+        self.then_set(coop, peer, then, trace.end(coop, outcome))
     }
 
     /// Stores the leader's `value`, of up to 8 bytes, in the one element of `to` on `peer`, and then notifies
@@ -145,7 +150,7 @@ impl Gin {
             None if self.comm.gdaki => gdaki::put_value(self, coop, peer, to, value, then),
             None => proxy::put_value(self, coop, peer, to, value, then),
         };
-        trace.end(coop, outcome)
+        self.then_set(coop, peer, then, trace.end(coop, outcome))
     }
 
     /// Starts to copy `from`, on `peer`, into `to` on this rank. The two must have the same length. The data
@@ -194,16 +199,19 @@ impl Gin {
         trace.end(coop, outcome)
     }
 
-    /// Adds to a signal on `peer`, once for the whole group. Unless the add is weak, the peer sees it only
+    /// Adds to or sets a signal on `peer`, once for the whole group. Unless the add is weak, the peer sees it only
     /// after this context's earlier puts to that peer.
     ///
-    /// Like NCCL's `ncclGin::signal` and NVSHMEM's `nvshmemx_signal_op` with `NVSHMEM_SIGNAL_ADD`.
+    /// Like NCCL's `ncclGin::signal` and NVSHMEM's `nvshmemx_signal_op`.
     ///
     /// # Errors
     /// Only those that [every operation has](Gin#errors).
     #[inline(always)]
     #[track_caller]
-    pub fn signal(self, coop: impl Coop, peer: Peer, add: SignalAdd) -> Result<()> {
+    pub fn signal(self, coop: impl Coop, peer: Peer, update: impl SignalUpdate) -> Result<()> {
+        let (Some(add), _) = update.split() else {
+            return self.then_set(coop, peer, update, Ok(()));
+        };
         let _quiet = check::signal(self, coop, peer, add);
         let trace = TraceSpan::transfer(self, OpKind::Signal, peer, 0, ());
         let outcome = match add.direct(self.comm, peer) {

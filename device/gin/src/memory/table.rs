@@ -72,6 +72,13 @@ impl Table {
         keys + (rank.rank() * size_of::<Segment>()) as u64
     }
 
+    /// The same for `rank` as the target of a request, which it can also be for its own.
+    #[inline(always)]
+    pub(crate) fn remote_keys(self, comm: DevComm, rank: Peer) -> u64 {
+        let own = if rank.0 == comm.header.rank { comm.header.size - rank.0 } else { 0 };
+        self.keys(rank) + u64::from(own) * size_of::<Segment>() as u64
+    }
+
     #[inline(always)]
     pub(crate) fn window(self) -> u32 {
         // SAFETY: the id is part of the table.

@@ -34,7 +34,14 @@ impl<T: Pod> View<T> {
     #[doc(hidden)]
     pub unsafe fn __new(table: u64, offset: usize, local: Span<T>) -> Self {
         // SAFETY: the caller guarantees that `table` is the table of a window, which outlives the launch.
-        Self { table: unsafe { Table::new(table) }, offset, local }
+        unsafe { Self::within(Table::new(table), offset, local) }
+    }
+
+    /// # Safety
+    /// `local` lies `offset` bytes into this rank's part of the memory of `table`, and every rank has those bytes.
+    #[inline(always)]
+    pub(crate) unsafe fn within(table: Table, offset: usize, local: Span<T>) -> Self {
+        Self { table, offset, local }
     }
 
     /// Returns the number of elements on each rank.

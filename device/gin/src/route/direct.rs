@@ -1,10 +1,11 @@
 //! The direct route: the calling threads store into the peer's mapped memory.
 
 use bytemuck::Pod;
+use warpwire_abi::AtomicUpdate;
 use warpwire_simt::mem;
 
 use crate::fault::outcome_of;
-use crate::{Coop, Gin, Notify, Ordering, Peer, Result, Scope, Span, View};
+use crate::{Atomic, Coop, Gin, Notify, Ordering, Peer, Result, Scope, Span, View};
 
 /// Lets each thread do its share of a transfer, and then notifies.
 ///
@@ -76,5 +77,37 @@ pub(crate) fn store_value<T: Pod>(coop: impl Coop, to: Span<T>, value: T) {
         word.atomic(0, Scope::System).store(bytemuck::cast(value), Ordering::Relaxed);
     } else {
         to.store(0, value);
+    }
+}
+
+/// Only the leader gets the old value.
+#[inline(always)]
+#[track_caller]
+pub(crate) fn atomic(
+    gin: Gin,
+    coop: impl Coop,
+    word: Span<u64>,
+    update: AtomicUpdate,
+) -> Result<u64> {
+    coop.sync();
+    outcome_of(coop.all(!gin.comm.faulted()))?;
+    if !coop.is_leader() {
+        return Ok(0);
+    }
+    gin.check_sharing();
+    // A fence, since a comparison that fails would release nothing.
+    crate::fence(Ordering::Release, Scope::System);
+    Ok(apply(word.atomic(0, Scope::System), update))
+}
+
+/// Returns the old value. This acquires the word's earlier updates.
+#[inline(always)]
+pub(super) fn apply(word: Atomic<u64>, update: AtomicUpdate) -> u64 {
+    match update {
+        AtomicUpdate::Add(value) => word.fetch_add(value, Ordering::Acquire),
+        AtomicUpdate::Swap(value) => word.swap(value, Ordering::Acquire),
+        AtomicUpdate::CompareSwap(expected, value) => {
+            word.compare_exchange(expected, value, Ordering::Acquire).unwrap_or_else(|old| old)
+        }
     }
 }

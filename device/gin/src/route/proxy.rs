@@ -1,7 +1,7 @@
 //! The proxy route: the group's leader describes each operation to a CPU thread.
 
 use bytemuck::Pod;
-use warpwire_abi::{Descriptor, Local, Transfer};
+use warpwire_abi::{AtomicUpdate, Descriptor, Local, Transfer};
 use warpwire_simt::thread;
 
 use super::staging::{self, Whole};
@@ -95,6 +95,27 @@ pub(crate) fn get<T: Pod>(
             to.span().bytes(),
         ),
     }
+}
+
+/// Only the leader gets the old value.
+#[inline(always)]
+#[track_caller]
+pub(crate) fn atomic(
+    gin: Gin,
+    coop: impl Coop,
+    peer: Peer,
+    word: View<u64>,
+    update: AtomicUpdate,
+) -> Result<u64> {
+    let whole = Whole::of(describe(peer, word, None));
+    staging::atomic(
+        gin.comm.caller,
+        gin.context,
+        gin.comm.header.timeout_ns,
+        coop,
+        &whole,
+        update.encode(),
+    )
 }
 
 #[inline(always)]

@@ -9,9 +9,10 @@
 
 use core::mem::offset_of;
 
-use warpwire_abi::{Delivery, ReceiveRingLayout, ReceiveRingState, Slot};
+use warpwire_abi::{AtomicUpdate, Delivery, ReceiveRingLayout, ReceiveRingState, Slot};
 use warpwire_simt::{WARP_SIZE, atomic, mem, thread, warp};
 
+use super::direct;
 use crate::{Atomic, Coop, DevComm, Ordering, Scope, Vec16, fence};
 
 /// A group leaves a delivery to larger groups if it would have to copy more than this many bytes per thread.
@@ -342,7 +343,10 @@ impl ReceiveRing {
             thread::keep_rolled();
             let at = lanes.shuffle_wide(claim.add_at, adds.trailing_zeros());
             let value = lanes.shuffle_wide(claim.add, adds.trailing_zeros());
-            if leads {
+            if leads && at & Delivery::ATOMIC != 0 {
+                core::hint::cold_path();
+                update(at - Delivery::ATOMIC, value);
+            } else if leads {
                 if last != 0 && last != at {
                     fence(Ordering::Release, Scope::Gpu);
                 }
@@ -363,6 +367,19 @@ impl ReceiveRing {
             }
         }
     }
+}
+
+/// Applies the update in `staging` to `word`, and leaves the old value in its place.
+#[inline(always)]
+fn update(word: u64, staging: u64) {
+    // SAFETY: the proxy checked the word, and keeps that and the staging alive until it sees `finish`.
+    let at = |address: u64| unsafe { Atomic::<u64>::global(address, Scope::System) };
+    let load = |index: u64| at(staging + 8 * index).load(Ordering::Relaxed);
+    let update = AtomicUpdate::decode([load(0), load(1), load(2)]);
+    // The claim's earlier adds are released to the word's later updates, and the answer to the proxy's `has_applied`.
+    fence(Ordering::Release, Scope::System);
+    at(staging).store(direct::apply(at(word), update), Ordering::Relaxed);
+    fence(Ordering::Release, Scope::System);
 }
 
 #[inline(always)]

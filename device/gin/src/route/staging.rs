@@ -45,26 +45,23 @@ impl Whole {
 /// One piece of a transfer, with its room in the ring and in staging.
 struct Piece {
     room: Reservation,
-    /// The piece of the caller's memory, and its staging.
-    local: Span<u8>,
     staged: Span<u8>,
 }
 
 impl Piece {
-    /// Reserves the piece of `whole` from `start` on, with `extra` slots, and waits for credit.
+    /// Reserves the piece from `start` on of a `whole` of `all` bytes, with `extra` slots, and waits for credit.
     #[inline(always)]
     #[track_caller]
     fn take(
         gin: Gin,
         coop: impl Coop,
         whole: &Whole,
-        local: Span<u8>,
-        start: usize,
+        (start, all): (usize, usize),
         extra: u32,
     ) -> Result<Self> {
         let ring = ring::producer(gin);
-        let bytes = (local.len() - start).min(ring.geometry.piece_bytes());
-        let is_long = whole.part(start, bytes, local.len()).encode().1.is_some();
+        let bytes = (all - start).min(ring.geometry.piece_bytes());
+        let is_long = whole.part(start, bytes, all).encode().1.is_some();
         let slot = 1 + u32::from(is_long) + extra;
         let size = Position { slot, unit: (bytes as u32).div_ceil(STAGING_UNIT) };
 
@@ -92,7 +89,7 @@ impl Piece {
         let at = ring.memory.far + ring.geometry.staging(room.start.unit) as u64;
         // SAFETY: a piece fits the staging wherever it starts, and that outlives the launch.
         let staged = unsafe { Span::from_raw_parts(at as *mut u8, bytes) };
-        Ok(Self { room, local: local.slice(start..start + bytes), staged })
+        Ok(Self { room, staged })
     }
 
     /// Publishes `descriptor` at `index`, after the accesses that the group has synchronised on.
@@ -103,6 +100,41 @@ impl Piece {
             ring.release();
             ring::publish(ring, index, descriptor.encode());
         }
+    }
+
+    /// Publishes `descriptor`, waits until its answer is in staging, lets the group `read` that, and frees it.
+    ///
+    /// The piece has reserved the slot of its release at the start. Reserved later, that slot could come behind one whose owner
+    /// is waiting for the very staging that it frees.
+    #[inline(always)]
+    #[track_caller]
+    fn fetch(
+        &self,
+        gin: Gin,
+        coop: impl Coop,
+        descriptor: Descriptor,
+        waiting: &'static str,
+        read: impl FnOnce(),
+    ) -> Result<()> {
+        let (Position { slot, unit }, Descriptor { peer, bytes, .. }) =
+            (self.room.start, descriptor);
+        let release = slot.wrapping_add(self.room.size.slot - 1);
+        Self::publish(gin, coop, slot, descriptor);
+        if let Err(why) = wait::leader_until(gin.comm, coop, Watch::NO_PEER, || {
+            ring::producer(gin).completed(release)
+        }) {
+            why.raise(waiting, [peer.encode(), gin.context.encode()]);
+        }
+        outcome_of(coop.all(!gin.comm.faulted()))?;
+        read();
+        coop.sync();
+        Self::publish(
+            gin,
+            coop,
+            release,
+            Descriptor { transfer: Transfer::Release(unit), bytes, ..Descriptor::empty(peer) },
+        );
+        Ok(())
     }
 }
 
@@ -120,7 +152,8 @@ pub(super) fn put(
     let gin = Gin::new(caller.comm().with_timeout_ns(timeout_ns), context);
     let mut sent = 0;
     while sent < source.len() {
-        let Piece { room, local, staged } = Piece::take(gin, coop, whole, source, sent, 0)?;
+        let Piece { room, staged } = Piece::take(gin, coop, whole, (sent, source.len()), 0)?;
+        let local = source.slice(sent..sent + staged.len());
         staged.copy_share(coop, local);
         coop.sync();
         let transfer = Transfer::Put(Local::Staging(room.start.unit));
@@ -132,9 +165,6 @@ pub(super) fn put(
 }
 
 /// When this returns, `target` is filled.
-///
-/// Each piece reserves the slot of its release at the start. Reserved later, that slot could come
-/// behind one whose owner is waiting for the very staging that it frees.
 #[inline(never)]
 #[track_caller]
 pub(super) fn get(
@@ -148,34 +178,51 @@ pub(super) fn get(
     let gin = Gin::new(caller.comm().with_timeout_ns(timeout_ns), context);
     let mut received = 0;
     while received < target.len() {
-        let Piece { room, local, staged } = Piece::take(gin, coop, whole, target, received, 1)?;
-        let (Position { slot, unit }, peer) = (room.start, whole.peer);
-        let descriptor = whole.part(received, local.len(), target.len());
-        let release = slot.wrapping_add(room.size.slot - 1);
-        Piece::publish(
+        let piece = Piece::take(gin, coop, whole, (received, target.len()), 1)?;
+        let local = target.slice(received..received + piece.staged.len());
+        let transfer = Transfer::Get(Local::Staging(piece.room.start.unit));
+        let descriptor = Descriptor { transfer, ..whole.part(received, local.len(), target.len()) };
+        let waiting = "waiting for a get from rank {} on context {}";
+        piece.fetch(
             gin,
             coop,
-            slot,
-            Descriptor { transfer: Transfer::Get(Local::Staging(unit)), ..descriptor },
-        );
-        if let Err(why) = wait::leader_until(gin.comm, coop, Watch::NO_PEER, || {
-            ring::producer(gin).completed(release)
-        }) {
-            why.raise(
-                "waiting for a get from rank {} on context {}",
-                [peer.encode(), context.encode()],
-            );
-        }
-        outcome_of(coop.all(!gin.comm.faulted()))?;
-        local.copy_share(coop, staged);
-        coop.sync();
-        let freed = Descriptor {
-            transfer: Transfer::Release(unit),
-            bytes: descriptor.bytes,
-            ..Descriptor::empty(peer)
-        };
-        Piece::publish(gin, coop, release, freed);
+            descriptor,
+            waiting,
+            #[inline(always)]
+            || local.copy_share(coop, piece.staged),
+        )?;
         received += local.len();
     }
     outcome_of(coop.all(!gin.comm.faulted()))
+}
+
+/// Applies the leader's encoded `update`, and gives the leader the old value.
+#[inline(never)]
+#[track_caller]
+pub(super) fn atomic(
+    caller: Caller,
+    context: u32,
+    timeout_ns: u64,
+    coop: impl Coop,
+    whole: &Whole,
+    update: [u64; 3],
+) -> Result<u64> {
+    let gin = Gin::new(caller.comm().with_timeout_ns(timeout_ns), context);
+    let (piece, mut old) = (Piece::take(gin, coop, whole, (0, 8), 1)?, 0);
+    // SAFETY: the piece has a whole unit of staging, which is aligned.
+    let words = unsafe { Span::from_raw_parts(piece.staged.as_ptr().cast::<[u64; 3]>(), 1) };
+    if coop.is_leader() {
+        words.store(0, update);
+    }
+    let descriptor = Descriptor {
+        transfer: Transfer::Atomic(piece.room.start.unit),
+        deferred: false,
+        ..whole.part(0, 8, 8)
+    };
+    piece.fetch(gin, coop, descriptor, "waiting for an atomic on rank {} on context {}", || {
+        if coop.is_leader() {
+            old = words.load(0)[0];
+        }
+    })?;
+    Ok(old)
 }

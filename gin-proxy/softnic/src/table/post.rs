@@ -74,12 +74,18 @@ unsafe fn translate(request: &ibv_send_wr, limits: &ibv_qp_init_attr) -> Result<
         ..Work::default()
     };
     let (rdma, atomic) = (request.wr.rdma, request.wr.atomic);
-    (work.opcode, work.remote_key, work.remote_address, work.addend) = match request.opcode {
-        IBV_WR_RDMA_WRITE => (Opcode::Write, rdma.rkey, rdma.remote_addr, 0),
-        IBV_WR_RDMA_READ => (Opcode::Read, rdma.rkey, rdma.remote_addr, 0),
+    (work.opcode, work.remote_key, work.remote_address, work.operands) = match request.opcode {
+        IBV_WR_RDMA_WRITE => (Opcode::Write, rdma.rkey, rdma.remote_addr, [0; 2]),
+        IBV_WR_RDMA_READ => (Opcode::Read, rdma.rkey, rdma.remote_addr, [0; 2]),
         IBV_WR_ATOMIC_FETCH_AND_ADD => {
-            (Opcode::Add, atomic.rkey, atomic.remote_addr, atomic.compare_add)
+            (Opcode::Add, atomic.rkey, atomic.remote_addr, [atomic.compare_add, 0])
         }
+        IBV_WR_ATOMIC_CMP_AND_SWP => (
+            Opcode::CompareSwap,
+            atomic.rkey,
+            atomic.remote_addr,
+            [atomic.swap, atomic.compare_add],
+        ),
         other => return Err(refusal!(EINVAL, "the opcode {other} is not supported")),
     };
     let count = request.num_sge;

@@ -11,7 +11,7 @@ struct input {
 
 struct output {
     /* NOP, write, inline write, read, fetch-add and DUMP. */
-    uint8_t requests[6][MLX5_SEND_WQE_BB];
+    uint8_t requests[7][MLX5_SEND_WQE_BB];
     /* A success, a requester's error, a responder's error and an invalid entry. */
     struct mlx5_cqe64 completions[4];
     uint8_t doorbell[8];
@@ -47,6 +47,11 @@ static void *addend(struct mlx5_wqe_atomic_seg *segment, const struct input *in)
     return segment + 1;
 }
 
+static void *comparand(struct mlx5_wqe_atomic_seg *segment, const struct input *in) {
+    segment->compare = htobe64(~in->position);
+    return addend(segment, in);
+}
+
 static void complete(struct mlx5_cqe64 *entry, const struct input *in, int opcode) {
     struct mlx5_err_cqe *error = (void *)entry;
     memset(entry, 0xa5, sizeof *entry);
@@ -70,6 +75,7 @@ int main(void) {
         control(slot[4], &in, MLX5_OPCODE_ATOMIC_FA, 0, data(addend(remote(slot[4], &in), &in), &in, 8));
         /* The test defines these two, from the kernel's headers. */
         control(slot[5], &in, OPCODE_DUMP, FENCE_MODE, data(after_control(slot[5]), &in, 1));
+        control(slot[6], &in, MLX5_OPCODE_ATOMIC_CS, 0, data(comparand(remote(slot[6], &in), &in), &in, 8));
 
         int opcodes[] = {MLX5_CQE_REQ, MLX5_CQE_REQ_ERR, MLX5_CQE_RESP_ERR, MLX5_CQE_INVALID};
         for (int i = 0; i < 4; i++) complete(&out.completions[i], &in, opcodes[i]);

@@ -29,7 +29,7 @@ struct Input {
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Output {
-    requests: [[u8; 64]; 6],
+    requests: [[u8; 64]; 7],
     completions: [[u8; 64]; 4],
     doorbell: [u8; 8],
     record: [u8; 8],
@@ -78,6 +78,7 @@ fn requests_and_doorbells_are_rdma_cores_byte_for_byte() {
             Request::read(local, remote, case.bytes),
             Request::fetch_add(remote, case.addend, local),
             Request::dump(local),
+            Request::compare_swap(remote, !case.position, case.addend, local),
         ];
         for (ours, theirs) in ours.into_iter().zip(theirs.requests) {
             assert_eq!(bytes_of(&ours.at(case.qpn, case.position)), theirs, "{case:x?}");

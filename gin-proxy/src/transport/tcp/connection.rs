@@ -36,7 +36,7 @@ impl Order {
 
     /// For a peer that is gone.
     pub(super) fn abandon(self, peer: u32) {
-        if self.frame.kind == Kind::Read {
+        if self.frame.kind.asks() {
             self.receipt.fail_read(peer);
         }
     }
@@ -91,7 +91,7 @@ impl Connection {
     }
 
     pub(super) fn order(&mut self, order: Order) {
-        if order.frame.kind == Kind::Read {
+        if order.frame.kind.asks() {
             if self.reads.len() < MAX_READS {
                 self.queue(order.frame, 0, None);
             }

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use warpwire_abi::Place;
+use warpwire_abi::{AtomicUpdate, Place};
 
 /// The most bytes that one frame moves.
 pub const MAX_PAYLOAD: usize = 256 << 10;
@@ -25,6 +25,15 @@ pub(crate) enum Kind {
     After,
     /// Nothing follows.
     Goodbye,
+    /// A read of the word at `at`, which also updates it.
+    Atomic,
+}
+
+impl Kind {
+    /// Whether it is answered.
+    pub(crate) fn asks(self) -> bool {
+        matches!(self, Self::Read | Self::Atomic)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,6 +43,8 @@ pub(crate) struct Frame {
     pub(crate) bytes: u32,
     pub(crate) value: u64,
     pub(crate) add: Option<(Place, u64)>,
+    /// Of an atomic. It takes the room of the value and the addition.
+    pub(crate) update: Option<AtomicUpdate>,
 }
 
 pub(crate) fn violation(what: impl Into<String>) -> io::Error {
@@ -42,7 +53,11 @@ pub(crate) fn violation(what: impl Into<String>) -> io::Error {
 
 impl Frame {
     pub(crate) fn transfer(kind: Kind, at: Place, bytes: u32) -> Self {
-        Self { kind, at, bytes, value: 0, add: None }
+        Self { kind, at, bytes, value: 0, add: None, update: None }
+    }
+
+    pub(crate) fn atomic(at: Place, update: AtomicUpdate) -> Self {
+        Self { update: Some(update), ..Self::transfer(Kind::Atomic, at, 8) }
     }
 
     pub(crate) fn bare(kind: Kind) -> Self {
@@ -64,12 +79,14 @@ impl Frame {
         let (word, add) = self.add.unwrap_or_default();
         let pair = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
         let kind = self.kind as u32 | u32::from(self.add.is_some()) << 8;
+        let [value, word_offset, add] =
+            self.update.map_or([self.value, word.offset, add], AtomicUpdate::encode);
         let words = [
             pair(kind, self.bytes),
             pair(self.at.window, word.window),
             self.at.offset,
-            self.value,
-            word.offset,
+            value,
+            word_offset,
             add,
         ];
         bytemuck::cast(words.map(u64::to_le))
@@ -88,21 +105,33 @@ impl Frame {
             Kind::NoAnswer,
             Kind::After,
             Kind::Goodbye,
+            Kind::Atomic,
         ];
         let kind = kinds.into_iter().find(|kind| *kind as u32 == code);
         let kind =
             kind.ok_or_else(|| violation(format!("it sent a frame of unknown kind {code}")))?;
         let most = match kind {
-            Kind::Value => 8,
+            Kind::Value | Kind::Atomic => 8,
             Kind::Write | Kind::Read | Kind::Answer => MAX_PAYLOAD,
             Kind::NoAnswer | Kind::After | Kind::Goodbye => 0,
         };
-        if bytes as usize > most || (adds && !matches!(kind, Kind::Value | Kind::Write)) {
+        let update = (kind == Kind::Atomic).then(|| AtomicUpdate::decode([value, word, add]));
+        if bytes as usize > most
+            || (update.is_some() && bytes != 8)
+            || (adds && !matches!(kind, Kind::Value | Kind::Write))
+        {
             return Err(violation(format!(
                 "it sent a malformed {kind:?} frame of {bytes} bytes; the limit is {most}"
             )));
         }
         let add = adds.then_some((Place { window: (windows >> 32) as u32, offset: word }, add));
-        Ok(Self { kind, at: Place { window: windows as u32, offset }, bytes, value, add })
+        Ok(Self {
+            kind,
+            at: Place { window: windows as u32, offset },
+            bytes,
+            value: if update.is_some() { 0 } else { value },
+            add,
+            update,
+        })
     }
 }

@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
-use warpwire_abi::Place;
+use warpwire_abi::{AtomicUpdate, Place};
 
 use super::Tcp;
 use super::connection::{Connection, MAX_READS, Order};
@@ -56,12 +56,14 @@ impl Model {
             match frame.kind {
                 Kind::Value | Kind::Write => self.write(frame, payload, whole)?,
                 // Whether one more is too many depends on when the others were answered.
-                Kind::Read if questions == MAX_READS => {
+                Kind::Read | Kind::Atomic if questions == MAX_READS => {
                     self.unused = stream.len();
                     break;
                 }
-                Kind::Read => {
-                    locate(frame.at, frame.bytes)?;
+                Kind::Read | Kind::Atomic => {
+                    if let Some((word, update)) = locate(frame.at, frame.bytes)?.zip(frame.update) {
+                        self.update(word, update)?;
+                    }
                     questions += 1;
                 }
                 Kind::Answer if asking && frame.payload() == ANSWER.len() => {
@@ -91,11 +93,15 @@ impl Model {
         if let Some(to) = to {
             self.memory[to..][..data.len()].copy_from_slice(data);
         }
-        if let Some(word) = word.filter(|_| whole) {
-            let word = &mut self.memory[word..][..8];
-            let sum = bytemuck::pod_read_unaligned::<u64>(word).wrapping_add(add);
-            word.copy_from_slice(&sum.to_ne_bytes());
+        word.filter(|_| whole).map_or(Ok(()), |word| self.update(word, AtomicUpdate::Add(add)))
+    }
+
+    fn update(&mut self, word: usize, update: AtomicUpdate) -> Result<(), Violation> {
+        if !word.is_multiple_of(8) {
+            return Err(Violation);
         }
+        let word = &mut self.memory[word..][..8];
+        word.copy_from_slice(&update.after(bytemuck::pod_read_unaligned(word)).to_ne_bytes());
         Ok(())
     }
 }

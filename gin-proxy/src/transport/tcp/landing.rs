@@ -6,10 +6,10 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
-use warpwire_abi::{Delivery, Place};
+use warpwire_abi::{AtomicUpdate, Delivery, Place};
 use warpwire_task::Backlog;
 
-use super::frame::violation;
+use super::frame::{Frame, Kind, violation};
 use super::staging::{Lease, Pool};
 use crate::windows::Bounds;
 use crate::{ReceiveRing, Region, Windows};
@@ -67,6 +67,21 @@ pub(crate) fn locate(
     }
 }
 
+/// [`locate`], for the bytes that `frame` writes, reads or updates.
+pub(crate) fn locate_frame(
+    windows: &Windows,
+    frame: Frame,
+) -> io::Result<Option<(u64, Arc<Region>)>> {
+    let Frame { kind, at, bytes, .. } = frame;
+    match kind {
+        Kind::Value | Kind::Write | Kind::Read if bytes > 0 => {
+            locate(windows, at, |region| region.locate(at.offset, bytes.into()))
+        }
+        Kind::Atomic => locate(windows, at, |region| region.locate_word(at.offset)),
+        _ => Ok(None),
+    }
+}
+
 impl Staged {
     /// Takes this many bytes of the receive ring's staging for arrivals, and for replies.
     pub(crate) fn new(
@@ -104,16 +119,31 @@ impl Staged {
         !self.holds.is_empty()
     }
 
-    /// Asks the GPU to copy from a window into staging, if there is room just now. Returns the
-    /// staging, and the position at which it is filled.
+    /// Asks the GPU to copy from a window into staging, or to `update` a word there and leave its old value, if there is room
+    /// just now. Returns the staging, and the position at which it is filled.
     pub(crate) fn fetch(
         &mut self,
-        from: u64,
+        (from, region): (u64, Arc<Region>),
         bytes: u32,
-        region: Arc<Region>,
+        update: Option<AtomicUpdate>,
     ) -> Option<(Arc<Lease>, u32)> {
-        let lease = Arc::new(self.replies.lease(bytes as usize, from)?);
-        let delivery = Delivery { to: lease.address, from, bytes, ..Delivery::default() };
+        let words = update.map(AtomicUpdate::encode);
+        let lease = Arc::new(
+            self.replies.lease(words.map_or(bytes as usize, |words| size_of_val(&words)), from)?,
+        );
+        let delivery = match words {
+            None => Delivery { to: lease.address, from, bytes, ..Delivery::default() },
+            Some(words) => {
+                // SAFETY: the lease is that long, and aligned like the word.
+                unsafe { warpwire_simt::racy::store(lease.address as *mut [u64; 3], words) };
+                Delivery {
+                    immediate: true,
+                    add_at: from | Delivery::ATOMIC,
+                    add: lease.address,
+                    ..Delivery::default()
+                }
+            }
+        };
         // The connection that asked may close first.
         let position = self.push(delivery, (lease.clone(), region))?;
         Some((lease, position))
@@ -171,6 +201,18 @@ impl Landing {
         true
     }
 
+    /// Makes a remote atomic and returns the old value, unless that is the GPU's job.
+    ///
+    /// # Safety
+    /// `word` is aligned, and valid during the call.
+    pub(super) unsafe fn update(&self, word: u64, update: AtomicUpdate) -> Option<u64> {
+        // SAFETY: the caller guarantees the word, which in place is the CPU's.
+        let word = matches!(self, Self::InPlace)
+            .then(|| unsafe { AtomicU64::from_ptr(word as *mut u64) })?;
+        // This acquires the word's earlier updates, and releases the writes that have landed to later ones.
+        Some(word.update(Ordering::AcqRel, Ordering::Acquire, |old| update.after(old)))
+    }
+
     /// Drops `hold` once all that has been delivered so far has been carried out.
     pub(super) fn keep(&mut self, hold: impl Any + Send) {
         if let Self::Staged(Staged { holds, .. }) = self
@@ -196,8 +238,9 @@ unsafe fn apply(Delivery { to, from, bytes, add_at, add, .. }: Delivery) {
     // SAFETY: the caller guarantees that the delivery's addresses are valid for the CPU during the call.
     unsafe {
         match bytes {
+            // This can be a signal's set, which is released to the kernel that waits for it.
             8 if to.is_multiple_of(8) => {
-                AtomicU64::from_ptr(to as *mut u64).store(from, Ordering::Relaxed)
+                AtomicU64::from_ptr(to as *mut u64).store(from, Ordering::Release)
             }
             4 if to.is_multiple_of(4) => {
                 AtomicU32::from_ptr(to as *mut u32).store(from as u32, Ordering::Relaxed)

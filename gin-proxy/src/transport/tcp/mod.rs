@@ -44,7 +44,7 @@ use self::frame::{Frame, Kind};
 use self::receipt::Receipt;
 use self::stripes::Stripes;
 use self::substream::Substream;
-use super::{Event, Opcode, Token, Transport, Work};
+use super::{Event, Opcode, Token, Transport, Work, atomic_at};
 use crate::{ReceiveRing, Windows};
 
 /// The pinned memory that each substream takes from the receive ring.
@@ -165,6 +165,11 @@ impl Tcp {
                 Opcode::Write(from) => Order::send(frame(Kind::Write), from + start, receipt),
                 Opcode::ReadToStaging(to) => {
                     Order::read(frame(Kind::Read), to + start, false, receipt)
+                }
+                Opcode::Atomic(to) => {
+                    self.fence(work.peer, receipt);
+                    // SAFETY: the batch is being posted.
+                    Order::read(Frame::atomic(at, unsafe { atomic_at(to) }), to, false, receipt)
                 }
                 Opcode::ReadToWindow(to) => {
                     Order::read(frame(Kind::Read), to + start, true, receipt)

@@ -5,12 +5,12 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use warpwire_abi::{Delivery, Place};
+use warpwire_abi::{AtomicUpdate, Delivery, Place};
 
 use super::Shared;
 use super::connection::{Connection, MAX_READS};
 use super::frame::{Frame, HEADER_BYTES, Kind, violation};
-use super::landing::{Hold, Landing, Target, locate};
+use super::landing::{Hold, Landing, Target, locate, locate_frame};
 use super::staging::Lease;
 use crate::Region;
 
@@ -53,6 +53,9 @@ struct End {
 
 struct Question {
     bytes: u32,
+    /// Of an atomic: what it does, and its answer if the CPU has made it.
+    update: Option<AtomicUpdate>,
+    old: Option<u64>,
     /// Where the bytes are, unless the window is gone.
     source: Option<(u64, Arc<Region>)>,
     /// Where the GPU is copying them, and the receive ring's position after that.
@@ -166,13 +169,8 @@ impl Receiving<'_> {
 
     /// The next state, or `None` if the frame has to wait.
     fn begin(&mut self, frame: Frame) -> io::Result<Option<State>> {
-        let Frame { kind, at, bytes, value, add } = frame;
-        let place = match kind {
-            Kind::Value | Kind::Write | Kind::Read if bytes > 0 => {
-                locate(&self.shared.windows, at, |region| region.locate(at.offset, bytes.into()))?
-            }
-            _ => None,
-        };
+        let Frame { kind, at, bytes, value, add, update } = frame;
+        let place = locate_frame(&self.shared.windows, frame)?;
         match kind {
             Kind::Value | Kind::Write => {
                 let word = add
@@ -203,12 +201,17 @@ impl Receiving<'_> {
                     State::Payload { address, left: frame.payload(), end }
                 }))
             }
-            Kind::Read => {
+            Kind::Read | Kind::Atomic => {
                 let questions = &mut self.connection.receiver.questions;
                 if questions.len() >= MAX_READS {
                     return Err(violation(format!("it sent more than {MAX_READS} reads at once")));
                 }
-                questions.push_back(Question { bytes, source: place, staged: None });
+                // SAFETY: the word was checked, and its region is held.
+                let made = |(update, (word, _)): (_, &(u64, _))| unsafe {
+                    self.landing.update(*word, update)
+                };
+                let old = update.zip(place.as_ref()).and_then(made);
+                questions.push_back(Question { bytes, update, old, source: place, staged: None });
                 Ok(Some(State::Header))
             }
             Kind::Answer => {
@@ -276,11 +279,11 @@ impl Receiving<'_> {
     fn answer(&mut self) -> bool {
         let mut progress = false;
         let questions = &mut self.connection.receiver.questions;
-        for Question { bytes, source, staged } in
+        for Question { bytes, update, source, staged, .. } in
             questions.iter_mut().filter(|question| question.staged.is_none())
         {
-            if let (Landing::Staged(landing), Some((from, region))) = (&mut *self.landing, source) {
-                *staged = landing.fetch(*from, *bytes, region.clone());
+            if let (Landing::Staged(landing), Some(source)) = (&mut *self.landing, source) {
+                *staged = landing.fetch(source.clone(), *bytes, *update);
                 if staged.is_none() {
                     break;
                 }
@@ -295,7 +298,7 @@ impl Receiving<'_> {
                     .is_some_and(|(_, position)| landing.has_applied(*position)),
                 _ => true,
             };
-            let Some(Question { bytes, source, staged }) =
+            let Some(Question { bytes, old, source, staged, .. }) =
                 self.connection.receiver.questions.pop_front_if(ready)
             else {
                 break;
@@ -304,6 +307,10 @@ impl Receiving<'_> {
             match (source, staged) {
                 (_, Some((lease, _))) => {
                     self.connection.reply(answer, lease.address, Some(Box::new(lease)))
+                }
+                // So short a payload is copied at once.
+                _ if let Some(old) = &old => {
+                    self.connection.reply(answer, std::ptr::from_ref(old) as u64, None)
                 }
                 (Some((from, region)), None) => {
                     self.connection.reply(answer, from, Some(Box::new(region)))

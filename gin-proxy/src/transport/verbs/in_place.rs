@@ -76,7 +76,8 @@ impl Translator<'_> {
         let mut start = 0;
         while start < work.bytes {
             let at = Place { offset: work.remote.offset + start, ..work.remote };
-            let (remote, there) = self.remote(work.peer, at, false)?;
+            let (remote, there) =
+                self.remote(work.peer, at, matches!(work.opcode, Opcode::Atomic(_)))?;
             let (verb, here) = match work.opcode {
                 Opcode::None => break,
                 Opcode::Value(value) => (Verb::Inline(value >> (8 * start)), 8),
@@ -84,6 +85,7 @@ impl Translator<'_> {
                     self.local(window, from + start).map(|(from, run)| (Verb::Write(from), run))?
                 }
                 Opcode::ReadToStaging(to) => (Verb::Read(self.staging.local(to + start)), u64::MAX),
+                Opcode::Atomic(to) => (Verb::Atomic(self.staging.local(to)), u64::MAX),
                 Opcode::ReadToWindow(to) => {
                     let (local, run) = self.local(window, to + start)?;
                     batches.end_with(ticket, self.flush(work.window, to + start)?);

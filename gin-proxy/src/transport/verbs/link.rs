@@ -218,14 +218,14 @@ impl Link {
             .ok_or(Failure::Unsettled)?;
         // It also stops the NIC's use of the memory that is about to be released.
         self.queue.reset();
-        let (mut progress, before) = (false, self.requests.len());
+        let (mut progress, before, peer) = (false, self.requests.len(), self.peer);
         self.requests.retain_mut(|request| {
             let remainder = request.remainder(landed, mtu);
             landed = landed.saturating_sub(request.packets(mtu));
             progress |= remainder != Some(*request);
             match remainder {
                 Some(remainder) => *request = remainder,
-                None => request.ticket.into_iter().for_each(|ticket| batches.release(ticket)),
+                None => end(request, peer, batches),
             }
             remainder.is_some()
         });
@@ -286,12 +286,15 @@ impl Link {
     }
 
     fn discard(&mut self, batches: &mut Batches) {
-        for Request { verb, ticket, .. } in self.requests.drain(..) {
-            match (verb, ticket) {
-                (Verb::Read(_), Some(ticket)) => batches.fail(ticket, self.peer),
-                (_, Some(ticket)) => batches.release(ticket),
-                (_, None) => {}
-            }
-        }
+        self.requests.drain(..).for_each(|request| end(&request, self.peer, batches));
+    }
+}
+
+/// Ends a request that has had no answer, and is not posted again. An atomic that was executed has lost its old value.
+fn end(request: &Request, peer: u32, batches: &mut Batches) {
+    match (request.verb, request.ticket) {
+        (Verb::Read(_) | Verb::Atomic(_), Some(ticket)) => batches.fail(ticket, peer),
+        (_, Some(ticket)) => batches.release(ticket),
+        (_, None) => {}
     }
 }

@@ -5,9 +5,11 @@ use std::mem::MaybeUninit;
 use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
 
+use warpwire_abi::AtomicUpdate;
 use warpwire_rdma::{Address, Nic, done, entry, made, sys};
 
 use super::request::{Keyed, Request, Verb};
+use crate::transport::atomic_at;
 
 /// The most requests that are posted with one call, and completions that are taken with one.
 pub(super) const CHAIN: usize = 64;
@@ -206,6 +208,12 @@ impl QueuePair {
             (chain.as_mut_ptr().cast::<(sys::ibv_send_wr, sys::ibv_sge)>(), requests.len());
         assert!((1..=CHAIN).contains(&count));
         for (index, Request { verb, remote, bytes, .. }) in requests.enumerate() {
+            let update = match *verb {
+                Verb::Add(value) => Some(AtomicUpdate::Add(value)),
+                // SAFETY: the caller guarantees the request's memory, which the NIC knows by the CPU's address.
+                Verb::Atomic(staged) => Some(unsafe { atomic_at(staged.address) }),
+                _ => None,
+            };
             let (opcode, local, mut send_flags) = match verb {
                 Verb::Write(from) => (sys::IBV_WR_RDMA_WRITE, *from, 0),
                 Verb::Inline(value) => {
@@ -214,6 +222,11 @@ impl QueuePair {
                 }
                 Verb::Read(to) => (sys::IBV_WR_RDMA_READ, *to, 0),
                 Verb::Add(_) => (sys::IBV_WR_ATOMIC_FETCH_AND_ADD, sink, 0),
+                Verb::Atomic(to) => match update {
+                    Some(AtomicUpdate::Add(_)) => (sys::IBV_WR_ATOMIC_FETCH_AND_ADD, *to, 0),
+                    Some(AtomicUpdate::CompareSwap(..)) => (sys::IBV_WR_ATOMIC_CMP_AND_SWP, *to, 0),
+                    _ => return Err(io::Error::other("a NIC has no swap")),
+                },
             };
             let behind = count - 1 - index;
             if behind == 0 {
@@ -238,15 +251,16 @@ impl QueuePair {
                     ..Default::default()
                 };
                 let (target, Keyed { address, key }) = (&mut request.wr, *remote);
-                match verb {
-                    Verb::Add(value) => {
-                        (
-                            target.atomic.remote_addr,
-                            target.atomic.rkey,
-                            target.atomic.compare_add,
-                        ) = (address, key, *value);
+                match update {
+                    Some(update) => {
+                        let atomic = &mut target.atomic;
+                        (atomic.remote_addr, atomic.rkey) = (address, key);
+                        (atomic.compare_add, atomic.swap) = match update {
+                            AtomicUpdate::CompareSwap(expected, value) => (expected, value),
+                            AtomicUpdate::Add(value) | AtomicUpdate::Swap(value) => (value, 0),
+                        };
                     }
-                    _ => (target.rdma.remote_addr, target.rdma.rkey) = (address, key),
+                    None => (target.rdma.remote_addr, target.rdma.rkey) = (address, key),
                 }
                 at.write((
                     request,

@@ -42,6 +42,8 @@ pub(super) enum Verb {
     Inline(u64),
     Read(Keyed),
     Add(u64),
+    /// Makes the update that lies here, and puts the old value in its place.
+    Atomic(Keyed),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -77,7 +79,7 @@ impl Request {
                     ..self
                 })
             }
-            Verb::Inline(_) | Verb::Add(_) => Some(self),
+            Verb::Inline(_) | Verb::Add(_) | Verb::Atomic(_) => Some(self),
         }
     }
 }

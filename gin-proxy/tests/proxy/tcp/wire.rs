@@ -9,6 +9,7 @@ pub(crate) const ANSWER: u32 = 4;
 pub(crate) const NO_ANSWER: u32 = 5;
 pub(crate) const AFTER: u32 = 6;
 pub(crate) const GOODBYE: u32 = 7;
+pub(crate) const ATOMIC: u32 = 8;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Header {

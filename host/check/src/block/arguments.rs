@@ -62,7 +62,7 @@ fn difference(one: &Call, other: &Call) -> Option<&'static str> {
     match (one, other) {
         (Call::Transfer(one), Call::Transfer(other)) => {
             // Only the leader's value counts.
-            let is_value = matches!(one.payload, Payload::Value | Payload::Word);
+            let is_value = matches!(one.payload, Payload::Value | Payload::Word | Payload::Set);
             first(&[
                 (one.context != other.context, "the context"),
                 (one.peer != other.peer, "the peer"),

@@ -55,6 +55,28 @@ impl Block<'_> {
         Ok(())
     }
 
+    /// No block is more than one round ahead of another, so two clocks serve a barrier.
+    pub(super) fn sync_grid(&mut self, (leader, site): (u32, Site), index: u32, passed: bool) -> Checked {
+        let (launch, phase) = (self.memory.launch, self.grid_phases.entry(index).or_default());
+        let round = (index, *phase);
+        *phase ^= passed;
+        if passed {
+            let all = launch.grid_arrivals.lock().get(&round).cloned();
+            self.threads.learn(leader, &all.unwrap_or_default());
+            return Ok(());
+        }
+        if self.threads.stamp(leader).block == 0 {
+            // The stand-in of a rank's own arrivals serves no barrier among ranks.
+            let (devcomm, me) = (&launch.kernel.devcomm, launch.kernel.rank);
+            let (origin, view) = self.threads.act(leader, site, (Action::Barrier { index }, Class::Write));
+            let at = devcomm.barrier(0, index, me as u32);
+            devcomm.parts[me].access(at..at + 1, origin, &view)?;
+        }
+        let clock = self.threads.publish(leader);
+        launch.grid_arrivals.lock().entry(round).and_modify(|all| *all = all.join(&clock)).or_insert(clock);
+        Ok(())
+    }
+
     /// A number for the group of `leader` that is no rank's.
     fn own_pairing(&self, leader: u32) -> u32 {
         !(self.threads.stamp(leader).block << 10 | leader)

@@ -1,6 +1,7 @@
 //! Follows the events of one block.
 
 mod arguments;
+mod atomics;
 mod barriers;
 mod bulk;
 mod transfers;
@@ -9,7 +10,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use warpwire_simt::event::{Call, Event, Group};
+use warpwire_simt::event::{Call, Event, Group, Payload};
 use warpwire_simt::observer::{Observer, Site};
 
 use self::arguments::Gatherings;
@@ -35,6 +36,8 @@ pub struct Block<'a> {
     /// What each flush in progress will show, by its ticket.
     flushes: HashMap<u64, Clock>,
     tickets: u64,
+    /// For each barrier of the grid, whether the block has passed it an odd number of times.
+    grid_phases: HashMap<u32, bool>,
     /// By thread.
     engines: HashMap<u32, Engine>,
 }
@@ -76,6 +79,7 @@ impl Observer for Launch<'_> {
             gatherings: Gatherings::default(),
             flushes: HashMap::new(),
             tickets: 0,
+            grid_phases: HashMap::new(),
             engines: HashMap::new(),
         }
     }
@@ -114,8 +118,10 @@ impl Block<'_> {
             Event::Reached { signal, least, exact } => {
                 self.reach((thread, site), signal, least, exact)?
             }
+            Event::Fetched { peer, word } => self.acquire_cell((thread, site), peer, word),
             Event::Reset { signal } => self.reset((thread, site), signal)?,
             Event::Arrived { barrier, peer } => self.hear((thread, site), barrier, peer)?,
+            Event::Grid { index, passed } => self.sync_grid((thread, site), index, passed)?,
             Event::BulkFence => self.fence_engine(thread),
             Event::BulkLoad { to, from, bytes, barrier } => {
                 self.bulk_load((thread, site), [to, from, bytes], barrier)?
@@ -150,6 +156,9 @@ impl Block<'_> {
             self.threads.meet(group);
         }
         match call {
+            Call::Transfer(atomic) if atomic.payload == Payload::Atomic => {
+                self.remote_atomic((group.leader, site), atomic)
+            }
             Call::Transfer(transfer) => self.transfer((group.leader, site), transfer),
             Call::Arrive(barrier, members) => self.arrive((group.leader, site), barrier, members),
             _ => Ok(()),

@@ -65,11 +65,12 @@ impl Block<'_> {
         by @ (leader, site): (u32, Site),
         transfer: Transfer,
     ) -> Checked {
-        let Transfer {
-            payload, context, peer, local, bytes, signal, addend, weak, counter, ..
-        } = transfer;
+        let Transfer { payload, context, peer, local, bytes, weak, counter, .. } = transfer;
+        let sets = payload == Payload::Set;
+        let (signal, value) =
+            if sets { (transfer.remote, local) } else { (transfer.signal, transfer.addend) };
         self.use_queue(by, context, transfer.sharers)?;
-        let (launch, adds) = (self.memory.launch, signal.table != 0 && addend != 0);
+        let (launch, adds) = (self.memory.launch, sets || (signal.table != 0 && value != 0));
         let [arrived, flushed] =
             [self.arrival_plane(context, peer), self.flush_plane(context)].map(Some);
         let witnessed = |is: bool| is.then(Arc::<Witnesses>::default);
@@ -101,17 +102,19 @@ impl Block<'_> {
                 Some((get, Class::Write, completion.clone())),
                 Some((get, Class::Read, completion.clone())),
             ),
-            Payload::Signal => (None, None),
+            Payload::Signal | Payload::Set | Payload::Atomic => (None, None),
         };
         let begun =
             |(action, class, ending)| self.threads.begun(leader, site, (action, class), ending);
         let (here, there) = (here.map(begun), there.map(begun));
-        let notice = |ending| Access {
-            origin: begun((Action::Add, Class::Word, ending)),
+        let notice = |action, ending| Access {
+            origin: begun((action, Class::Word, ending)),
             lanes: self.threads.stamp(leader).lanes,
         };
-        let (add, tick) =
-            (adds.then(|| notice(arrival)), (counter != 0).then(|| notice(completion)));
+        let (add, tick) = (
+            adds.then(|| notice(if sets { Action::Set } else { Action::Add }, arrival)),
+            (counter != 0).then(|| notice(Action::Add, completion)),
+        );
 
         let needs_clock = adds || counter != 0 || (transfer.released && here.is_some());
         let clock = match transfer.released {
@@ -149,7 +152,7 @@ impl Block<'_> {
             add_to(
                 (shadow, signal.offset as usize),
                 access,
-                addend,
+                value,
                 clock.known.join(&covered),
                 &view,
             )?;
@@ -216,6 +219,14 @@ fn add_to(
     shadow.with_signal(offset, |signal| {
         let unordered = signal.reset.as_ref().filter(|reset| !reset.is_over(view));
         unordered.map_or(Ok(()), |reset| race_on_signal(place, [reset, &access], view))?;
-        signal.add(Add { access, value, carried })
+        let sets = access.origin.action == Action::Set;
+        let rival = if sets { signal.in_flight(&carried) } else { signal.set_in_flight(&carried) };
+        rival.map_or(Ok(()), |rival| race_on_signal(place, [rival, &access], view))?;
+        let add = Add { access, value, carried };
+        if sets {
+            signal.set(add);
+            return Ok(());
+        }
+        signal.add(add)
     })
 }

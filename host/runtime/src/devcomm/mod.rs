@@ -51,6 +51,7 @@ impl Communicator {
         call.expect("version", version).expect("number of contexts", contexts);
         call.expect("number of signals", signals).expect("number of counters", counters);
         call.expect("number of barriers", barriers).expect("first epoch", first_epoch);
+        call.expect("use of remote atomics", wanted.remote_atomics);
         call.expect("traffic class", wanted.traffic_class.map_or(-1, i32::from));
         let number = call.number();
 
@@ -78,6 +79,11 @@ impl Communicator {
         monitor::start(&status, &rank.control, Detector::new(rank, soft_nic));
         let mut header =
             CommHeader { resources: memory.own.address, status: status.address(), ..planned? };
+        if wanted.remote_atomics
+            && rank.network.as_ref().is_some_and(|network| network.nic_reaches_windows())
+        {
+            header.atomics = warpwire_abi::Atomics::ByNics;
+        }
         let queues = rank.network.as_ref().zip(registered.as_ref()).map(|(network, registered)| {
             network.attach(
                 &mut call,

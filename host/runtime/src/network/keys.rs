@@ -144,10 +144,13 @@ fn endless(mut segments: Vec<Segment>) -> Vec<Segment> {
 
 /// The keys as rank `me`'s kernels look them up. See [`Segment`].
 pub(super) fn table(keys: &Keys, me: usize) -> Vec<u64> {
-    let of = |rank: usize| if rank == me { &keys.local } else { &keys.remote[rank] };
     let (ranks, most) = (keys.remote.len(), keys.remote.iter().map(Vec::len).fold(0, usize::max));
-    let segments =
-        (0..most * ranks).map(|at| of(at % ranks).get(at / ranks).copied().unwrap_or_default());
+    let of = |column: usize| {
+        if column == me { &keys.local } else { keys.remote.get(column).unwrap_or(&keys.remote[me]) }
+    };
+    let segments = (0..most).flat_map(|row| {
+        (0..=ranks).map(move |column| of(column).get(row).copied().unwrap_or_default())
+    });
     segments
         .flat_map(|one| [one.end, one.base, u64::from(one.key) | u64::from(one.strict_key) << 32])
         .collect()

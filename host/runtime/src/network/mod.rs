@@ -150,6 +150,10 @@ impl Network {
         call.all_ok(start())
     }
 
+    pub(crate) fn nic_reaches_windows(&self) -> bool {
+        self.gdaki.is_some() || (self.ports.is_some() && !self.net_config.staged)
+    }
+
     fn has_spare_cores(&self, rank: &Rank) -> bool {
         rank.topology.cores >= 2 * self.net_config.threads + 2
     }

@@ -68,7 +68,13 @@ impl Network {
         (self.net_config.staged, self.net_config.substreams) =
             (ports.iter().any(|(_, staged)| *staged), 1);
 
-        let sockets = connect::sockets(call, control, topology, &self.net_config, peers)?;
+        // A devcomm with remote atomics has queue pairs to direct peers too, which also have to recover.
+        let is_linked = |other: &usize| {
+            peers.binary_search(other).is_ok()
+                || (*other != control.link.rank && !self.net_config.staged)
+        };
+        let linked = Vec::from_iter((0..control.link.size).filter(is_linked));
+        let sockets = connect::sockets(call, control, topology, &self.net_config, &linked)?;
         let start = || {
             let address = |(bytes, _): &(Vec<u8>, _)| bytemuck::try_pod_read_unaligned(bytes);
             let addresses = ports.iter().map(address).collect::<Result<_, _>>();
@@ -121,6 +127,7 @@ impl Network {
                     me,
                     ranks: addresses.len(),
                     peers,
+                    atomics: wanted.remote_atomics,
                     engines,
                     contexts: (wanted.contexts - engine).div_ceil(engines),
                     traffic_class: wanted.traffic_class.unwrap_or(self.net_config.traffic_class),

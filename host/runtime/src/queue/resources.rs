@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use warpwire_abi::{CommHeader, Dimensions, Layout, Members, Proxy};
+use warpwire_abi::{Atomics, CommHeader, Dimensions, Layout, Members, Proxy};
 use warpwire_bootstrap::{Result, ensure, error};
 use warpwire_simt::Routes;
 
@@ -132,6 +132,7 @@ pub(crate) fn header_for(
         queues: 0,
         call: 0,
         dimensions: Dimensions::FLAT,
+        atomics: if wanted.remote_atomics { Atomics::ByProcessors } else { Atomics::None },
         proxy: Proxy::default(),
         rank: rank as u32,
         size: size as u32,

@@ -15,7 +15,7 @@ use bytemuck::Pod;
 pub(crate) use registration::{Offloaded, Registration};
 pub use usage::WindowMemory;
 use warpwire_bootstrap::{Result, ensure};
-use warpwire_device::{SignalCell, UnevenView, View};
+use warpwire_device::{AtomicCell, SignalCell, UnevenView, View};
 use warpwire_simt::launcher::{Arg, Holds};
 
 use crate::communicator::Communicator;
@@ -134,9 +134,10 @@ impl<T: Pod> Window<T> {
     }
 
     /// Most machines have no atomics between their GPUs and host memory, and would lose adds there.
-    pub(crate) fn refuse_as_signals(&self, holds: &mut Holds) {
+    pub(crate) fn refuse_for_atomics(&self, holds: &mut Holds) {
         if self.segments().iter().any(|segment| segment.location == Location::Host) {
-            holds.refusal = Some(format!("the signals of {self:?} lie in a host segment"));
+            holds.refusal =
+                Some(format!("the signals or atomic cells of {self:?} lie in a host segment"));
         }
     }
 
@@ -153,8 +154,8 @@ impl<T: Pod> Window<T> {
     /// As for `Arg::bind`. The kernel touches only those of `places` that a rank has.
     unsafe fn view(&self, places: &Buffer<T>, holds: &mut Holds) -> View<T> {
         holds.memory.push(self.registration.clone());
-        if TypeId::of::<T>() == TypeId::of::<SignalCell>() {
-            self.refuse_as_signals(holds);
+        if [TypeId::of::<SignalCell>(), TypeId::of::<AtomicCell>()].contains(&TypeId::of::<T>()) {
+            self.refuse_for_atomics(holds);
         }
         // SAFETY: that is the window's table of addresses, and `holds` keeps it alive. The caller guarantees that the
         // view goes only into the call that takes `holds`, and stays within each rank's elements.

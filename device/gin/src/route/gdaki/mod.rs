@@ -3,6 +3,7 @@
 //! Each context has a queue pair to each network peer. The NIC carries out one pair's requests in
 //! order, so a signal that follows a put needs no fence. What is inlined here only gathers arguments.
 
+mod atomic;
 mod batch;
 mod completion;
 mod deferral;
@@ -14,6 +15,7 @@ mod staging;
 use bytemuck::Pod;
 use warpwire_abi::mlx5::MAX_INLINE_BYTES;
 
+pub(crate) use self::atomic::atomic;
 use self::batch::{ALONE, IN_BLOCK, URGENT};
 pub(crate) use self::completion::{collect_ticks, tend};
 pub(crate) use self::deferral::release;

@@ -183,12 +183,19 @@ fn segment(at: u64) -> Segment {
     Segment { end, base, key: keys as u32, strict_key: (keys >> 32) as u32 }
 }
 
+/// The NIC's name for a word that takes atomics.
+#[inline(always)]
+pub(super) fn strict(queue: Queue, word: (u64, u64)) -> Keyed {
+    let found = locate(queue, word, segment(word.0));
+    Keyed { address: found.base + word.1, key: found.strict_key }
+}
+
 /// The segment that holds a place, given the first. The last has no end.
 #[inline(always)]
 fn locate(queue: Queue, (mut keys, offset): (u64, u64), mut found: Segment) -> Segment {
     while offset >= found.end {
         thread::keep_rolled();
-        keys += queue.ranks() * size_of::<Segment>() as u64;
+        keys += (queue.ranks() + 1) * size_of::<Segment>() as u64;
         found = segment(keys);
     }
     found

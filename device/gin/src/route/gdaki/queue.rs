@@ -41,7 +41,7 @@ macro_rules! words {
 impl Queue {
     pub(super) const BYTES: u64 = size_of::<gdaki::Queue>() as u64;
 
-    /// A direct peer's is all zeros, and so always idle.
+    /// A direct peer's is all zeros, and so always idle, unless the devcomm has remote atomics.
     #[inline(always)]
     pub(super) fn of(comm: DevComm, context: u32, peer: u32) -> Self {
         Self::at(comm.caller, comm.header.queues, context * comm.header.size + peer)

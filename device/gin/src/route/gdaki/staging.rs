@@ -32,8 +32,7 @@ fn in_chunks(
     (address, bytes): (u64, u64),
     signal: (u64, u64),
 ) -> Result<()> {
-    let (pool, reads) =
-        (Pool(queue.caller.comm().header.queues - size_of::<Staging>() as u64), how & KIND == READ);
+    let (pool, reads) = (Pool::of(queue), how & KIND == READ);
     let mut done = 0;
     coop.sync();
     while done < bytes {
@@ -50,7 +49,7 @@ fn in_chunks(
         // SAFETY: both are in bounds, and outlive the launch.
         let (ours, staged) = unsafe {
             let span = |at: u64| Span::from_raw_parts(at as *mut u8, piece as usize);
-            (span(address + done), span(pool.constant(offset_of!(Staging, address)) + offset))
+            (span(address + done), span(pool.address(ticket)))
         };
         if !reads {
             staged.copy_share(coop, ours);
@@ -69,13 +68,7 @@ fn in_chunks(
             };
             let end = part.with(how & KIND, (0, offset)).post();
             if reads {
-                let end = bare(queue, timeout_ns, true);
-                queue.wait(timeout_ns, "waiting for a get of context {} from rank {}", || {
-                    reach(queue, end)
-                });
-                if fault(queue, true).is_some() {
-                    explain(queue);
-                }
+                await_reads(queue, timeout_ns, "waiting for a get of context {} from rank {}");
             } else {
                 pool.give(ticket, queue.address, end);
             }
@@ -95,11 +88,32 @@ fn in_chunks(
     outcome_of(coop.all(!queue.caller.faulted()))
 }
 
+/// Waits until the answers to the calling thread's reads and atomics are in memory.
+#[inline(always)]
+#[track_caller]
+pub(super) fn await_reads(queue: Queue, timeout_ns: u64, waiting: &'static str) {
+    let end = bare(queue, timeout_ns, true);
+    queue.wait(timeout_ns, waiting, || reach(queue, end));
+    if fault(queue, true).is_some() {
+        explain(queue);
+    }
+}
+
 /// The address of the [`Staging`].
 #[derive(Clone, Copy)]
-struct Pool(u64);
+pub(super) struct Pool(u64);
 
 impl Pool {
+    #[inline(always)]
+    pub(super) fn of(queue: Queue) -> Self {
+        Self(queue.caller.comm().header.queues - size_of::<Staging>() as u64)
+    }
+
+    #[inline(always)]
+    pub(super) fn address(self, ticket: u64) -> u64 {
+        self.constant(offset_of!(Staging, address)) + self.offset(ticket)
+    }
+
     #[inline(always)]
     fn constant(self, field: usize) -> u64 {
         // SAFETY: it outlives the launch, and callers name fields that nobody writes.
@@ -114,7 +128,7 @@ impl Pool {
     }
 
     #[inline(always)]
-    fn offset(self, ticket: u64) -> u64 {
+    pub(super) fn offset(self, ticket: u64) -> u64 {
         Staging::FIRST_CHUNK
             + self.chunk(ticket).0 * self.constant(offset_of!(Staging, chunk_bytes))
     }
@@ -130,7 +144,7 @@ impl Pool {
     /// Begins a use, and waits until the one before it and the NIC are done with its chunk.
     #[inline(always)]
     #[track_caller]
-    fn take(self, queue: Queue, timeout_ns: u64) -> u64 {
+    pub(super) fn take(self, queue: Queue, timeout_ns: u64) -> u64 {
         // SAFETY: the field outlives the launch.
         let uses =
             unsafe { Atomic::<u64>::global(self.0 + offset_of!(Staging, uses) as u64, Scope::Gpu) };
@@ -156,7 +170,7 @@ impl Pool {
 
     /// Ends a use. The chunk is free once `queue`, if it is not zero, has reached `position`.
     #[inline(always)]
-    fn give(self, ticket: u64, queue: u64, position: u64) {
+    pub(super) fn give(self, ticket: u64, queue: u64, position: u64) {
         self.state(ticket, offset_of!(Chunk, queue)).store(queue, Ordering::Relaxed);
         self.state(ticket, offset_of!(Chunk, position)).store(position, Ordering::Relaxed);
         self.state(ticket, offset_of!(Chunk, posted))

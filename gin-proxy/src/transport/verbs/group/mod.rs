@@ -34,6 +34,8 @@ pub struct GroupSpec<'a> {
     pub ranks: usize,
     /// The ranks that are reached through the proxy, in order.
     pub peers: &'a [usize],
+    /// Whether the other ranks get a link too, for atomics.
+    pub atomics: bool,
     /// How many engines take the devcomm's contexts in turn.
     pub engines: usize,
     /// How many contexts this one has; at least one.
@@ -60,8 +62,8 @@ impl GroupSpec<'_> {
         match (self.peers.binary_search(&rank).is_ok(), self.staged) {
             (true, None) => self.contexts.min((LINKS / self.ranks).clamp(1, LINKS_EACH)),
             (true, Some(_)) => 1,
-            // For counters, and the flush of gets.
-            (false, None) => usize::from(rank == self.me),
+            // Its own is also for counters, and the flush of gets.
+            (false, None) => usize::from(self.atomics || rank == self.me),
             (false, Some(_)) => 0,
         }
     }

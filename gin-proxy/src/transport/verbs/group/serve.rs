@@ -9,7 +9,7 @@ use crate::transport::verbs::control::{Message, Step};
 use crate::transport::verbs::in_place::Translator;
 use crate::transport::verbs::link::{Failure, Link};
 use crate::transport::verbs::mailbox::{Mailbox, Receiving};
-use crate::transport::{Opcode, Token, Work};
+use crate::transport::{Token, Work};
 
 impl Group {
     /// The link to `rank` of the engine's `nth`th context.
@@ -74,9 +74,7 @@ impl Group {
                 Some(())
             });
             // As on TCP, what is for a window that is gone is dropped.
-            if ordered.is_none()
-                && matches!(work.opcode, Opcode::ReadToStaging(_) | Opcode::ReadToWindow(_))
-            {
+            if ordered.is_none() && work.opcode.fetches() {
                 self.batches.hold(ticket);
                 self.batches.fail(ticket, work.peer);
             }

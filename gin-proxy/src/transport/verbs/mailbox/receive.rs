@@ -3,11 +3,11 @@
 use std::io;
 use std::sync::Arc;
 
-use warpwire_abi::{Delivery, Place};
+use warpwire_abi::{AtomicUpdate, Delivery, Place};
 
 use super::{MAX_READS, Mailbox};
 use crate::transport::tcp::frame::{Frame, HEADER_BYTES, Kind, violation};
-use crate::transport::tcp::landing::{Staged, locate};
+use crate::transport::tcp::landing::{Staged, locate, locate_frame};
 use crate::transport::tcp::staging::Lease;
 use crate::transport::verbs::batches::{Batches, Ticket};
 use crate::transport::verbs::pinned::Pinned;
@@ -24,6 +24,7 @@ pub(super) struct Applying {
 
 pub(super) struct Question {
     bytes: u32,
+    update: Option<AtomicUpdate>,
     /// How the target is aligned.
     like: u64,
     /// Where the bytes are, unless the window is gone.
@@ -95,7 +96,7 @@ impl Mailbox {
         frame: Frame,
         with: &mut Receiving<'_>,
     ) -> io::Result<Option<Applying>> {
-        let Frame { kind, at, bytes, value, add } = frame;
+        let Frame { kind, bytes, value, add, update, .. } = frame;
         let payload = match frame.payload() as u64 {
             0 => 0,
             bytes
@@ -106,12 +107,7 @@ impl Mailbox {
             }
             _ => return Err(violation("it sent a payload that lies outside its mailbox")),
         };
-        let place = match kind {
-            Kind::Value | Kind::Write | Kind::Read if bytes > 0 => {
-                locate(with.windows, at, |region| region.locate(at.offset, bytes.into()))?
-            }
-            _ => None,
-        };
+        let place = locate_frame(with.windows, frame)?;
         let mut applying = Applying { position: None, owed: frame.payload() as u64, ticket: None };
         match kind {
             Kind::Value | Kind::Write => {
@@ -133,11 +129,12 @@ impl Mailbox {
                 applying.position = with.landing.push(delivery, (place, word, with.memory.owner()));
                 return Ok(applying.position.map(|_| applying));
             }
-            Kind::Read
+            Kind::Read | Kind::Atomic
                 if self.questions.len() < MAX_READS && u64::from(bytes) <= self.shape.piece() =>
             {
                 self.questions.push_back(Question {
                     bytes,
+                    update,
                     like: value,
                     source: place,
                     staged: None,
@@ -187,9 +184,9 @@ impl Mailbox {
             done.ticket.into_iter().for_each(|ticket| batches.release(ticket));
         }
         let mut progress = self.applied != before;
-        for Question { bytes, source, staged, .. } in &mut self.questions {
-            if let (Some((from, region)), None) = (source, &staged) {
-                *staged = landing.fetch(*from, *bytes, region.clone());
+        for Question { bytes, update, source, staged, .. } in &mut self.questions {
+            if let (Some(source), None) = (source, &staged) {
+                *staged = landing.fetch(source.clone(), *bytes, *update);
                 if staged.is_none() {
                     break;
                 }

@@ -12,7 +12,7 @@ use crate::transport::verbs::batches::{Batches, Ticket};
 use crate::transport::verbs::link::Link;
 use crate::transport::verbs::pinned::Pinned;
 use crate::transport::verbs::request::{Keyed, Request, Verb};
-use crate::transport::{Opcode, Work};
+use crate::transport::{Opcode, Work, atomic_at};
 
 /// A frame that waits for credit.
 #[derive(Clone, Copy)]
@@ -56,6 +56,14 @@ impl Mailbox {
                 Opcode::Write(from) => (frame(Kind::Write, 0), staging.local(from + start), None),
                 Opcode::ReadToStaging(to) => read(to, false),
                 Opcode::ReadToWindow(to) => read(to, true),
+                Opcode::Atomic(to) => {
+                    // SAFETY: the batch is being posted.
+                    (
+                        Frame::atomic(at, unsafe { atomic_at(to) }),
+                        Keyed::default(),
+                        read(to, false).2,
+                    )
+                }
             };
             let add = work.add.filter(|_| start + u64::from(bytes) == work.bytes);
             frame.add = add.map(|add| (add.at, add.value));

@@ -33,6 +33,8 @@ pub(crate) struct Gdaki {
     nic: Arc<Nic>,
     /// The network peers, in order, with their ports.
     peers: Vec<(usize, Address)>,
+    /// And all ranks, which remote atomics need.
+    everyone: Vec<(usize, Address)>,
     device: Device,
     doorbell_mode: DoorbellMode,
     /// Whether the NIC is the software one, whose doorbell pages are ordinary memory.
@@ -63,16 +65,18 @@ impl Gdaki {
         };
         let doorbell_mode = call.all_ok(prepare())?;
         let addresses = call.gather(Ok(bytemuck::bytes_of(&nic.address).to_vec()))?;
-        let peers =
-            peers.iter().map(|&peer| (peer, bytemuck::pod_read_unaligned(&addresses[peer])));
-        let (peers, devcomms) = (peers.collect(), Arc::new(Devcomms::default()));
+        let everyone = Vec::from_iter(
+            addresses.iter().map(|bytes| bytemuck::pod_read_unaligned(bytes)).enumerate(),
+        );
+        let (peers, devcomms) =
+            (peers.iter().map(|&peer| everyone[peer]).collect(), Arc::new(Devcomms::default()));
         let alert = if doorbell_mode == DoorbellMode::Cpu { alert } else { Duration::ZERO };
         let start = || {
             let watcher = Watcher::start(devcomms.clone(), nic.to_string(), losses, alert)?;
             Ok((watcher, drain::Drainer::start(devcomms.clone())?))
         };
         let (watcher, drainer) = call.all_ok(start())?;
-        Ok(Self { drainer, watcher, devcomms, nic, peers, device, doorbell_mode, soft })
+        Ok(Self { drainer, watcher, devcomms, nic, peers, everyone, device, doorbell_mode, soft })
     }
 
     /// Wakes the thread that rings doorbells, if there is one, since a kernel is about to start.

@@ -12,7 +12,7 @@ use warpwire_abi::mlx5::{MAX_DEPTH, SLOT_BYTES, Tail};
 use warpwire_bootstrap::{OrCannot, Result, ensure};
 use warpwire_proxy::Owner;
 use warpwire_rdma::devx::{Endpoint, QueuePair, Rings, Uar, Umem};
-use warpwire_rdma::{MemoryRegion, Ordering, Source};
+use warpwire_rdma::{Address, MemoryRegion, Ordering, Source};
 
 use super::doorbell::{Assisted, Mapping};
 use super::{DoorbellMode, Gdaki};
@@ -68,7 +68,7 @@ pub(super) struct Parts {
 #[derive(Clone, Copy)]
 pub(super) struct Shape {
     pub(super) ranks: usize,
-    /// Queues, including the unused ones of direct peers.
+    /// Queues, including those of direct peers, which have a pair only for remote atomics.
     pub(super) queues: usize,
     pairs: usize,
     pub(super) depth: usize,
@@ -112,6 +112,14 @@ impl Shape {
     }
 }
 
+/// For each pair, the index of its queue, and that of its peer among `peers`.
+fn places(shape: Shape, peers: &[(usize, Address)]) -> impl Iterator<Item = (usize, usize)> {
+    let firsts = (0..shape.queues).step_by(shape.ranks);
+    firsts.flat_map(move |first| {
+        peers.iter().enumerate().map(move |(at, (peer, _))| (first + peer, at))
+    })
+}
+
 impl Gdaki {
     /// Collective: makes and connects a devcomm's queues, and notes them in `header`. They may be used
     /// once another all-gather has followed. Also returns what its kernels need alive.
@@ -122,21 +130,22 @@ impl Gdaki {
         header: &mut CommHeader,
         (status, owner): (&Arc<StatusPage>, Arc<dyn Owner>),
     ) -> Result<(Arc<Queues>, Arc<dyn Any + Send + Sync>)> {
+        let peers = if wanted.remote_atomics { &self.everyone } else { &self.peers };
         let made = self
-            .shape(wanted, header.size as usize, net_config)
-            .and_then(|shape| self.make(shape, status, owner));
+            .shape(wanted, peers.len(), net_config)
+            .and_then(|shape| self.make(shape, peers, status, owner));
         let queues = Arc::new(call.all_ok(made)?);
-        let mut offers: Vec<_> = self.peers.iter().map(|(peer, _)| (*peer, Vec::new())).collect();
-        for ((_, at), pair) in self.places(queues.shape).zip(queues.pairs.lock().iter()) {
+        let mut offers: Vec<_> = peers.iter().map(|(peer, _)| (*peer, Vec::new())).collect();
+        for ((_, at), pair) in places(queues.shape, peers).zip(queues.pairs.lock().iter()) {
             offers[at].1.extend_from_slice(bytemuck::bytes_of(&pair.endpoint));
         }
         // Ranks are each other's network peers, and have agreed on the number of contexts.
         let offers = call.deal(Ok(offers))?;
 
         let class = wanted.traffic_class.unwrap_or(net_config.traffic_class);
-        let connected = self.places(queues.shape).zip(queues.pairs.lock().iter()).try_for_each(
+        let connected = places(queues.shape, peers).zip(queues.pairs.lock().iter()).try_for_each(
             |((index, at), pair)| {
-                let ((peer, address), context) = (&self.peers[at], index / queues.shape.ranks);
+                let ((peer, address), context) = (&peers[at], index / queues.shape.ranks);
                 let theirs = &offers[peer][context * size_of::<Endpoint>()..];
                 let theirs = bytemuck::pod_read_unaligned(&theirs[..size_of::<Endpoint>()]);
                 pair.connect(address, theirs, class)
@@ -151,22 +160,14 @@ impl Gdaki {
         Ok((queues, memory))
     }
 
-    /// For each pair, the index of its queue, and that of its peer among the network peers.
-    fn places(&self, shape: Shape) -> impl Iterator<Item = (usize, usize)> {
-        let firsts = (0..shape.queues).step_by(shape.ranks);
-        firsts.flat_map(|first| {
-            self.peers.iter().enumerate().map(move |(at, (peer, _))| (first + peer, at))
-        })
-    }
-
     fn shape(
         &self,
         wanted: Requirements,
-        ranks: usize,
+        peers: usize,
         net_config: &NetworkConfig,
     ) -> Result<Shape> {
-        let (floor, pairs) =
-            (|count: usize| 1 << count.ilog2(), wanted.contexts * self.peers.len());
+        let (floor, ranks, pairs) =
+            (|count: usize| 1 << count.ilog2(), self.everyone.len(), wanted.contexts * peers);
         let depth = wanted.queue_depth.unwrap_or((SLOTS / pairs).clamp(SLOTS_EACH.0, SLOTS_EACH.1));
         let depth = floor(depth.min(MAX_DEPTH.min(self.nic.max_depth) as usize));
         ensure!(
@@ -181,6 +182,7 @@ impl Gdaki {
     fn make(
         &self,
         shape: Shape,
+        peers: &[(usize, Address)],
         status: &Arc<StatusPage>,
         owner: Arc<dyn Owner>,
     ) -> Result<Queues> {
@@ -232,8 +234,8 @@ impl Gdaki {
 
         let mut image = vec![0; shape.queue(shape.queues)];
         let (mut pairs, mut doorbells, mut assisted) = (Vec::new(), Vec::new(), Vec::new());
-        for (number, (index, peer)) in self.places(shape).enumerate() {
-            let (peer, uar) = (self.peers[peer].0, Uar::new(nic).cannot("allocate a doorbell")?);
+        for (number, (index, peer)) in places(shape, peers).enumerate() {
+            let (peer, uar) = (peers[peer].0, Uar::new(nic).cannot("allocate a doorbell")?);
             let (requests, completions) = (shape.ring(number), shape.ring(shape.pairs + number));
             let record = if by_cpu {
                 in_host(shape.host_records(number))
