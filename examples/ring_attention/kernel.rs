@@ -23,65 +23,62 @@ struct Attention {
 impl Attention {
     /// Takes in [`TILE`] tokens, from position `first` on. Each is a key and then a value.
     #[inline(always)]
-    #[expect(
-        clippy::needless_range_loop,
-        reason = "an iterator would put the arrays in local memory"
-    )]
     fn attend(&mut self, block: Block, tokens: Span<Bf16>, first: usize) {
         let (warp, row_sharers) = (block.warp(), block.tile::<4>());
         let mut scores = [Accumulator::default(); 2];
-        for half in 0..2 {
-            for part in 0..HEAD / TILE {
+        unroll!(2, |half| {
+            unroll!(HEAD / TILE, |part| {
                 let keys = MatrixB::load_transposed(
                     warp,
                     tokens.slice(half * 8 * 2 * HEAD + part * TILE..),
                     2 * HEAD,
                 );
                 scores[half] = warp.mma(self.queries[part], keys, scores[half]);
-            }
-            for index in 0..4 {
+            });
+            unroll!(4, |index| {
                 let (row, column) = Accumulator::position(warp, index);
                 let is_later = first + half * 8 + column > self.first + row;
                 let score = scores[half].0[index] * rsqrt(HEAD as f32);
                 scores[half].0[index] = if is_later { f32::NEG_INFINITY } else { score };
-            }
-        }
-        for row in 0..2 {
+            });
+        });
+        unroll!(2, |row| {
             let pair = |from: Accumulator| from.0[2 * row].max(from.0[2 * row + 1]);
             let largest = row_sharers
                 .reduce(pair(scores[0]).max(pair(scores[1])), f32::max)
                 .max(self.largest[row]);
             let fading = exp(self.largest[row] - largest);
             (self.largest[row], self.total[row]) = (largest, self.total[row] * fading);
-            for index in 2 * row..2 * row + 2 {
-                for half in 0..2 {
+            unroll!(2, |column| {
+                let index = 2 * row + column;
+                unroll!(2, |half| {
                     scores[half].0[index] = exp(scores[half].0[index] - largest);
                     self.total[row] += scores[half].0[index];
-                }
-                for part in 0..HEAD / 8 {
+                });
+                unroll!(HEAD / 8, |part| {
                     self.output[part].0[index] *= fading;
-                }
-            }
-        }
+                });
+            });
+        });
         let weights = MatrixA::from_products(scores[0], scores[1]);
-        for part in 0..HEAD / 8 {
+        unroll!(HEAD / 8, |part| {
             let values = MatrixB::load(warp, tokens.slice(HEAD + part * 8..), 2 * HEAD);
             self.output[part] = warp.mma(weights, values, self.output[part]);
-        }
+        });
     }
 
     #[inline(always)]
     fn store(self, block: Block, rows: Span<f32>) {
         let total = |row: usize| block.tile::<4>().reduce(self.total[row], |a, b| a + b);
         let (upper, lower) = (total(0), total(1));
-        for part in 0..HEAD / 8 {
+        unroll!(HEAD / 8, |part| {
             let [a, b, c, d] = self.output[part].0;
             Accumulator([a / upper, b / upper, c / lower, d / lower]).store(
                 block.warp(),
                 rows.slice(part * 8..),
                 HEAD,
             );
-        }
+        });
     }
 }
 

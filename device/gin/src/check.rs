@@ -34,6 +34,18 @@ pub fn allow_races<T>(allowed: bool, accesses: impl FnOnce() -> T) -> T {
 }
 
 #[inline(always)]
+#[track_caller]
+pub(crate) fn raw(bytes: Span<u8>, writes: bool) {
+    if is_on() {
+        check::access(&Event::Access {
+            at: bytes.as_ptr() as u64,
+            bytes: bytes.len() as u64,
+            writes,
+        });
+    }
+}
+
+#[inline(always)]
 fn group(coop: impl Coop) -> Group {
     Group { leader: thread::thread_idx() - coop.thread_rank() as u32, size: coop.size() as u32 }
 }

@@ -65,6 +65,7 @@ mod notify;
 mod reduce;
 mod route;
 mod team;
+mod unroll;
 mod wait;
 
 pub use barrier::{Arrival, BarrierSession, HybridBarrier};
@@ -142,7 +143,7 @@ pub use warpwire_macros::Param;
 pub mod prelude {
     pub use crate::{
         Bf16, Block, Coop, DevComm, Ordering, Param, Part, Peer, Result, Scope, Span, Team, Vec16,
-        View, Warp, fault, kernel,
+        View, Warp, fault, kernel, unroll,
     };
 }
 

@@ -6,7 +6,7 @@
 use core::marker::PhantomData;
 
 use bytemuck::{Pod, cast};
-use warpwire_simt::matrix;
+use warpwire_simt::{matrix, mem};
 
 use crate::sealed::Sealed;
 use crate::{Bf16, Coop, F16, Span, Warp};
@@ -67,16 +67,43 @@ fn pack<T: Half>(warp: Warp, part: usize, mut element: impl FnMut(usize, usize) 
     cast([element(row, column), element(row, column + 1)])
 }
 
-/// Loads a pair, in one access if it is aligned.
-#[inline(always)]
-#[track_caller]
-fn load_pair<T: Half>(warp: Warp, part: usize, rows: Span<T>, stride: usize) -> u32 {
-    let (row, column) = pair_at(warp, part);
-    let first = row.saturating_mul(stride).saturating_add(column);
-    let pair = rows.slice(first..first.saturating_add(2));
-    match pair.cast::<u32>() {
-        Some(word) => word.load(0),
-        None => cast([pair.load(0), pair.load(1)]),
+/// Rows in memory whose bounds have been checked. One check serves a whole matrix.
+#[derive(Clone, Copy)]
+struct Rows<T> {
+    start: *mut T,
+    stride: usize,
+}
+
+impl<T: Pod> Rows<T> {
+    #[inline(always)]
+    #[track_caller]
+    fn new(memory: Span<T>, stride: usize, [rows, columns]: [usize; 2]) -> Self {
+        Self {
+            start: memory.slice(..stride.saturating_mul(rows - 1).saturating_add(columns)).as_ptr(),
+            stride,
+        }
+    }
+
+    #[inline(always)]
+    fn at(self, (row, column): (usize, usize)) -> *mut T {
+        self.start.wrapping_add(row * self.stride + column)
+    }
+
+    /// Loads the calling thread's pair of `part`, in one access if the rows are aligned.
+    ///
+    /// # Safety
+    /// The rows have that part, and `T` has 16 bits.
+    #[inline(always)]
+    #[track_caller]
+    unsafe fn pair(self, warp: Warp, part: usize) -> u32 {
+        let at = self.at(pair_at(warp, part)).cast::<u16>();
+        // SAFETY: the caller guarantees the pair, whose column is even.
+        unsafe {
+            match (self.start.addr() | (2 * self.stride)).is_multiple_of(4) {
+                true => mem::load(at.cast()),
+                false => cast([mem::load(at), mem::load(at.add(1))]),
+            }
+        }
     }
 }
 
@@ -93,9 +120,12 @@ impl<T: Half> MatrixA<T> {
     #[inline(always)]
     #[track_caller]
     pub fn load(warp: Warp, rows: Span<T>, stride: usize) -> Self {
-        let top = [load_pair(warp, 0, rows, stride), load_pair(warp, 2, rows, stride)];
+        let rows = Rows::new(rows, stride, [16, 16]);
+        // SAFETY: 16 x 16 elements have four parts.
         Self(
-            [top[0], load_pair(warp, 1, rows, stride), top[1], load_pair(warp, 3, rows, stride)],
+            unsafe {
+                [rows.pair(warp, 0), rows.pair(warp, 1), rows.pair(warp, 2), rows.pair(warp, 3)]
+            },
             PhantomData,
         )
     }
@@ -118,10 +148,14 @@ impl<T: Half> MatrixB<T> {
 
     /// Loads the matrix whose rows start every `stride` elements of `rows`. Stops the thread if that is too short.
     #[inline(always)]
+    #[track_caller]
     pub fn load(warp: Warp, rows: Span<T>, stride: usize) -> Self {
-        Self::from_fn(warp, |row, column| {
-            rows.load(row.saturating_mul(stride).saturating_add(column))
-        })
+        let (rows, (column, row)) = (Rows::new(rows, stride, [16, 8]), pair_at(warp, 0));
+        let at = |below: usize| rows.at((row + below, column));
+        // SAFETY: the thread's first element is in one of the first seven rows.
+        let pairs =
+            unsafe { [[mem::load(at(0)), mem::load(at(1))], [mem::load(at(8)), mem::load(at(9))]] };
+        Self(cast(pairs), PhantomData)
     }
 
     /// Loads the matrix whose columns start every `stride` elements of `columns`, as a layer's weights and attention's
@@ -129,10 +163,9 @@ impl<T: Half> MatrixB<T> {
     #[inline(always)]
     #[track_caller]
     pub fn load_transposed(warp: Warp, columns: Span<T>, stride: usize) -> Self {
-        Self(
-            [load_pair(warp, 0, columns, stride), load_pair(warp, 2, columns, stride)],
-            PhantomData,
-        )
+        let columns = Rows::new(columns, stride, [8, 16]);
+        // SAFETY: 8 x 16 elements have the upper two parts.
+        Self(unsafe { [columns.pair(warp, 0), columns.pair(warp, 2)] }, PhantomData)
     }
 }
 
@@ -159,9 +192,10 @@ impl Accumulator {
     #[inline(always)]
     #[track_caller]
     pub fn store(self, warp: Warp, rows: Span<f32>, stride: usize) {
+        let rows = Rows::new(rows, stride, [16, 8]);
         for index in 0..4 {
-            let (row, column) = Self::position(warp, index);
-            rows.store(row.saturating_mul(stride).saturating_add(column), self.0[index]);
+            // SAFETY: every position is within 16 x 8 elements.
+            unsafe { mem::store(rows.at(Self::position(warp, index)), self.0[index]) };
         }
     }
 }

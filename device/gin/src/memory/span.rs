@@ -43,6 +43,21 @@ impl<T: Pod> Span<T> {
         self.start
     }
 
+    /// Tells the race checker that the calling thread reads these elements through [`as_ptr`](Self::as_ptr), which it cannot
+    /// see by itself. It does nothing else.
+    #[inline(always)]
+    #[track_caller]
+    pub fn note_loads(self) {
+        check::raw(self.bytes(), false);
+    }
+
+    /// The same for writes.
+    #[inline(always)]
+    #[track_caller]
+    pub fn note_stores(self) {
+        check::raw(self.bytes(), true);
+    }
+
     /// Returns the same span, with its address hidden from the compiler. Call it within a loop, so that addresses that
     /// follow from it are not all worked out ahead of the loop and kept in registers.
     #[inline(always)]
@@ -124,12 +139,27 @@ impl<T: Pod> Span<T> {
     #[inline(always)]
     #[track_caller]
     pub(crate) fn copy_share(self, coop: impl Coop, from: Span<T>) {
+        self.copy_part(from, coop.thread_rank(), coop.size());
+    }
+
+    /// The same within a loop that waits. The offsets that follow from the thread's place are worked out each time, and not kept
+    /// in registers.
+    #[inline(always)]
+    #[track_caller]
+    pub(crate) fn copy_share_anew(self, coop: impl Coop, from: Span<T>) {
+        let place = mem::pin((coop.size() as u64) << 32 | coop.thread_rank() as u64);
+        self.copy_part(from, place as u32 as usize, (place >> 32) as usize);
+    }
+
+    #[inline(always)]
+    #[track_caller]
+    fn copy_part(self, from: Span<T>, rank: usize, threads: usize) {
         let bytes = self.len.min(from.len) * size_of::<T>();
         // SAFETY: both spans are aligned, and hold `bytes`.
         unsafe {
             // With this, the copy of a known number of elements needs no branch.
             core::hint::assert_unchecked(self.start.is_aligned() && from.start.is_aligned());
-            mem::copy(self.start.cast(), from.start.cast(), bytes, coop.thread_rank(), coop.size())
+            mem::copy(self.start.cast(), from.start.cast(), bytes, rank, threads)
         }
     }
 }

@@ -3,6 +3,7 @@
 
 use warpwire_abi::ring::{Position, Reservation, STAGING_UNIT};
 use warpwire_abi::{Addition, Descriptor, Local, Place, Transfer};
+use warpwire_simt::mem;
 
 use super::ring;
 use crate::caller::Caller;
@@ -25,6 +26,13 @@ impl Whole {
     pub(super) fn of(Descriptor { remote, signal, peer, deferred, .. }: Descriptor) -> Self {
         let none = Addition { at: Place::default(), value: 0, weak: false };
         Self { remote, signal: signal.unwrap_or(none), peer, signals: signal.is_some(), deferred }
+    }
+
+    /// The same, with its address hidden from the compiler, which then cannot keep its fields in registers from piece to piece.
+    #[inline(always)]
+    fn opaque(&self) -> &Self {
+        // SAFETY: it is the same address.
+        unsafe { &*(mem::pin(core::ptr::from_ref(self) as u64) as *const Self) }
     }
 
     /// Describes `bytes` from `start` on, of a transfer of `all`.
@@ -53,13 +61,13 @@ impl Piece {
     #[inline(always)]
     #[track_caller]
     fn take(
-        gin: Gin,
+        gin: &mut Gin,
         coop: impl Coop,
         whole: &Whole,
         (start, all): (usize, usize),
         extra: u32,
     ) -> Result<Self> {
-        let ring = ring::producer(gin);
+        let ring = ring::producer(*gin);
         let bytes = (all - start).min(ring.geometry.piece_bytes());
         let is_long = whole.part(start, bytes, all).encode().1.is_some();
         let slot = 1 + u32::from(is_long) + extra;
@@ -84,8 +92,11 @@ impl Piece {
                 waits,
                 (room.start.pack(), size.pack()),
             )?;
+            // Looked up again, the ring needs no registers during the wait.
+            *gin = Gin::new(gin.comm.caller.comm().with_timeout_ns(waits.0), gin.context);
         }
 
+        let ring = ring::producer(*gin);
         let at = ring.memory.far + ring.geometry.staging(room.start.unit) as u64;
         // SAFETY: a piece fits the staging wherever it starts, and that outlives the launch.
         let staged = unsafe { Span::from_raw_parts(at as *mut u8, bytes) };
@@ -149,15 +160,15 @@ pub(super) fn put(
     whole: &Whole,
     source: Span<u8>,
 ) -> Result<()> {
-    let gin = Gin::new(caller.comm().with_timeout_ns(timeout_ns), context);
-    let mut sent = 0;
+    let (mut gin, mut sent) = (Gin::new(caller.comm().with_timeout_ns(timeout_ns), context), 0);
     while sent < source.len() {
-        let Piece { room, staged } = Piece::take(gin, coop, whole, (sent, source.len()), 0)?;
+        let Piece { room, staged } =
+            Piece::take(&mut gin, coop, whole.opaque(), (sent, source.len()), 0)?;
         let local = source.slice(sent..sent + staged.len());
-        staged.copy_share(coop, local);
+        staged.copy_share_anew(coop, local);
         coop.sync();
         let transfer = Transfer::Put(Local::Staging(room.start.unit));
-        let descriptor = whole.part(sent, local.len(), source.len());
+        let descriptor = whole.opaque().part(sent, local.len(), source.len());
         Piece::publish(gin, coop, room.start.slot, Descriptor { transfer, ..descriptor });
         sent += local.len();
     }
@@ -175,13 +186,14 @@ pub(super) fn get(
     whole: &Whole,
     target: Span<u8>,
 ) -> Result<()> {
-    let gin = Gin::new(caller.comm().with_timeout_ns(timeout_ns), context);
+    let mut gin = Gin::new(caller.comm().with_timeout_ns(timeout_ns), context);
     let mut received = 0;
     while received < target.len() {
-        let piece = Piece::take(gin, coop, whole, (received, target.len()), 1)?;
+        let piece = Piece::take(&mut gin, coop, whole.opaque(), (received, target.len()), 1)?;
         let local = target.slice(received..received + piece.staged.len());
         let transfer = Transfer::Get(Local::Staging(piece.room.start.unit));
-        let descriptor = Descriptor { transfer, ..whole.part(received, local.len(), target.len()) };
+        let descriptor =
+            Descriptor { transfer, ..whole.opaque().part(received, local.len(), target.len()) };
         let waiting = "waiting for a get from rank {} on context {}";
         piece.fetch(
             gin,
@@ -189,7 +201,7 @@ pub(super) fn get(
             descriptor,
             waiting,
             #[inline(always)]
-            || local.copy_share(coop, piece.staged),
+            || local.copy_share_anew(coop, piece.staged),
         )?;
         received += local.len();
     }
@@ -207,8 +219,8 @@ pub(super) fn atomic(
     whole: &Whole,
     update: [u64; 3],
 ) -> Result<u64> {
-    let gin = Gin::new(caller.comm().with_timeout_ns(timeout_ns), context);
-    let (piece, mut old) = (Piece::take(gin, coop, whole, (0, 8), 1)?, 0);
+    let mut gin = Gin::new(caller.comm().with_timeout_ns(timeout_ns), context);
+    let (piece, mut old) = (Piece::take(&mut gin, coop, whole, (0, 8), 1)?, 0);
     // SAFETY: the piece has a whole unit of staging, which is aligned.
     let words = unsafe { Span::from_raw_parts(piece.staged.as_ptr().cast::<[u64; 3]>(), 1) };
     if coop.is_leader() {

@@ -146,12 +146,15 @@ impl Job {
             staged_shared_bytes(self.hosts.order.len(), self.plan.bulk_bytes as usize)
                 / VECTOR_BYTES,
         );
-        let shared = room.as_ptr().cast::<Self>();
+        // For the race checker, the first vector stands for the job.
+        let (shared, first) = (room.as_ptr().cast::<Self>(), room.slice(..room.len().min(1)));
         if block.is_leader() {
             // SAFETY: the room is aligned and large enough.
             unsafe { shared.write(self) };
+            first.note_stores();
         }
         block.sync();
+        first.note_loads();
         // SAFETY: the tasks lie behind it, so this stays as the leader wrote it.
         unsafe { &*shared }
     }

@@ -117,7 +117,8 @@ impl Round {
     }
 }
 
-/// Passes the clients' dispatches on within this host, and waits for those of the other agents' clients.
+/// Passes the clients' dispatches on within this host, and waits for those of the other agents' clients. The block has to
+/// synchronise before it reads their counts.
 #[inline(always)]
 pub(super) fn spread(round: Round) -> Result<()> {
     let Round { block, gin, exchange, layout, .. } = round;
@@ -147,7 +148,7 @@ pub(super) fn spread(round: Round) -> Result<()> {
             round.sent.store(rank, round.admit(rank)?);
         }
     }
-    gin.flush(block)
+    Ok(())
 }
 
 /// Copies `client`'s notice and manifest to the near peers, and each message to those that want it. Returns the
@@ -230,7 +231,8 @@ pub(super) fn sum_by_host(round: Round, returned: View<Bf16>) -> Result<()> {
         let agent = agents.load(index) as usize;
         gin.wait_for(block, world.peer(agent)?, round.relay_signal(agent)?, calls)?;
     }
-    gin.flush(block)
+    // The sums' sources need no flush. Their bank is next written four calls on, when every client has received this one.
+    Ok(())
 }
 
 /// Sums this block's tokens of client `index`, each over its first row, and sends them. Returns the bytes that the

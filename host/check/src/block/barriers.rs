@@ -56,7 +56,12 @@ impl Block<'_> {
     }
 
     /// No block is more than one round ahead of another, so two clocks serve a barrier.
-    pub(super) fn sync_grid(&mut self, (leader, site): (u32, Site), index: u32, passed: bool) -> Checked {
+    pub(super) fn sync_grid(
+        &mut self,
+        (leader, site): (u32, Site),
+        index: u32,
+        passed: bool,
+    ) -> Checked {
         let (launch, phase) = (self.memory.launch, self.grid_phases.entry(index).or_default());
         let round = (index, *phase);
         *phase ^= passed;
@@ -68,12 +73,18 @@ impl Block<'_> {
         if self.threads.stamp(leader).block == 0 {
             // The stand-in of a rank's own arrivals serves no barrier among ranks.
             let (devcomm, me) = (&launch.kernel.devcomm, launch.kernel.rank);
-            let (origin, view) = self.threads.act(leader, site, (Action::Barrier { index }, Class::Write));
+            let (origin, view) =
+                self.threads.act(leader, site, (Action::Barrier { index }, Class::Write));
             let at = devcomm.barrier(0, index, me as u32);
             devcomm.parts[me].access(at..at + 1, origin, &view)?;
         }
         let clock = self.threads.publish(leader);
-        launch.grid_arrivals.lock().entry(round).and_modify(|all| *all = all.join(&clock)).or_insert(clock);
+        launch
+            .grid_arrivals
+            .lock()
+            .entry(round)
+            .and_modify(|all| *all = all.join(&clock))
+            .or_insert(clock);
         Ok(())
     }
 

@@ -90,14 +90,19 @@ impl Sum {
     #[inline(always)]
     pub(super) fn run(block: Block, job: &Job, make: impl FnOnce() -> Self) {
         let (warp, (room, list)) = (block.warp(), job.task(block));
+        // SAFETY: the room has that byte, which stands for the task with the race checker.
+        let first = unsafe { Span::from_raw_parts(room.cast::<u8>(), 1) };
         warp.sync();
         if warp.is_leader() {
             // SAFETY: the room is this warp's, whose lanes have finished with its last task.
             unsafe { room.write(make()) };
+            first.note_stores();
         }
         warp.sync();
+        first.note_loads();
         // SAFETY: it stays as the leader wrote it until the next call.
         let sent = Task { sum: unsafe { &*room }, job, block }.carry_out(list);
+        first.note_loads();
         if warp.is_leader() {
             count_sent(job.states, block, sent);
         }
