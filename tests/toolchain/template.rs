@@ -177,7 +177,7 @@ fn a_check_builds_nothing_for_the_gpu_and_the_next_build_does() {
     package.edit(
         "src/lib.rs",
         "/// Puts",
-        "#[cfg(target_arch = \"nvptx64\")] compile_error!(\"not here\");\n/// Puts",
+        "#[cfg(not(unix))] compile_error!(\"not here\");\n/// Puts",
     );
     let checked = package.cargo("check");
     assert!(checked.status.success(), "{}", String::from_utf8_lossy(&checked.stderr));

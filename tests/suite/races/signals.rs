@@ -308,7 +308,7 @@ fn a_long_pipeline_needs_credits_for_all_its_slots() {
 
 #[test]
 fn no_add_may_be_in_flight_during_a_reset() {
-    pair(TWO, &["a race on a signal", "no add may be in flight"], |k| {
+    pair(TWO, &["a race on a signal", "no add or set may be in flight"], |k| {
         k.signal(1 - k.rank, 0)?;
         k.wait(0, k.right.into())?;
         k.gin.reset(k.signals[0]);

@@ -49,7 +49,7 @@ fn a_wrong_frame_touches_nothing_and_drops_only_its_sender() {
         (adding(wire::READ, SIGNAL), "malformed Read"),
         (frame(wire::GOODBYE, DATA, 1), "malformed Goodbye"),
         (Header::bare(0), "unknown kind 0"),
-        (Header::bare(8), "unknown kind 8"),
+        (Header::bare(9), "unknown kind 9"),
         (frame(wire::ANSWER, DATA, 8), "answered a read that was not made"),
         (Header::bare(wire::NO_ANSWER), "refused a read that was not made"),
         (Header::after(3, 0), "substream 3"),
