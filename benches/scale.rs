@@ -13,7 +13,7 @@ use std::sync::Barrier;
 use std::time::{Duration, Instant};
 
 use tap::Tap;
-use warpwire::{Communicator, DeviceKind, Job, Requirements};
+use warpwire::{Collectives, Communicator, DeviceKind, Job, ReduceOp, Requirements, Rma, Stream};
 use warpwire_softnic as softnic;
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
@@ -28,7 +28,7 @@ fn main() -> Result {
         ["--host", host, route, ranks, root] => {
             run_host(host.parse()?, route, ranks.parse()?, root.parse()?)
         }
-        [] => table(&["tcp", "verbs-soft", "gdaki-soft"], &["16", "32", "64"]),
+        [] => table(&["tcp", "verbs-soft", "gdaki-soft"], &["32", "64"]),
         [route, sizes @ ..] => table(&[route], sizes),
     }
 }
@@ -41,8 +41,8 @@ fn table(routes: &[&str], sizes: &[&str]) -> Result {
     );
     for (route, ranks) in routes.iter().flat_map(|route| sizes.iter().map(move |n| (route, n))) {
         let count: usize = ranks.parse()?;
-        if count <= PER_HOST || !count.is_multiple_of(PER_HOST) {
-            return Err(format!("{count} ranks are not two or more hosts of {PER_HOST}").into());
+        if count < 3 * PER_HOST || !count.is_multiple_of(PER_HOST) {
+            return Err(format!("{count} ranks are not three or more hosts of {PER_HOST}").into());
         }
         let root = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.to_string();
         let start = |host: usize| {
@@ -123,6 +123,16 @@ impl Rank<'_> {
         })?;
         self.step("barrier", || Ok((comm.barrier()?, 0)))?;
         let _window = self.step("window", || Ok((comm.window::<u8>("scale", 4096)?, 0)))?;
+        let stream = comm.stream()?;
+        let _collectives = self.step("all-reduce", || {
+            let (collectives, len) = (Collectives::new(&comm)?, 1 << 16);
+            for data in [comm.buffer_from(&[1_u32])?, comm.buffer_from(&vec![1; len])?] {
+                collectives.all_reduce(&stream, &data, &data, ReduceOp::Sum)?;
+                let is_right = stream.read(&data)?.iter().all(|&sum| sum as usize == comm.size());
+                is_right.then_some(()).ok_or("a sum is wrong")?;
+            }
+            Ok((collectives, 0))
+        })?;
         let devcomm = |contexts| {
             self.step(&format!("devcomm, {contexts} context(s)"), || {
                 let before: usize = count(&nics);
@@ -131,7 +141,32 @@ impl Rank<'_> {
             })
         };
         let _devcomms = (devcomm(1)?, devcomm(8)?);
-        Ok(comm.barrier()?)
+        let rma = Rma::new(&comm)?;
+        comm.barrier()?;
+        self.lose_a_host(&comm, &rma, &stream)
+    }
+
+    /// The second host's process ends without a word. The last rank is connected to only one of its ranks, and waits for
+    /// another.
+    fn lose_a_host(&self, comm: &Communicator, rma: &Rma, stream: &Stream) -> Result {
+        let began = Instant::now();
+        if comm.rank() / PER_HOST == 1 {
+            self.host.wait();
+            // SAFETY: it only ends the process.
+            unsafe { libc::_exit(0) };
+        }
+        let outcome = rma.wait_signal(stream, [PER_HOST], 0, 1).and_then(|()| stream.synchronize());
+        let error = outcome.err().ok_or("a signal came from nowhere")?.to_string();
+        if self.tap.is_some() {
+            error.contains(&format!("rank {PER_HOST} ")).then_some(()).ok_or(error)?;
+            println!(
+                "| {} | naming a dead rank | {} |{}",
+                self.label,
+                began.elapsed().as_millis(),
+                " |".repeat(9)
+            );
+        }
+        Ok(())
     }
 }
 

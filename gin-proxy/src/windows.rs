@@ -11,8 +11,8 @@ use warpwire_rdma::Keys;
 /// This rank's part of a window, or of a devcomm's resource block.
 pub struct Region {
     pub(crate) bounds: Bounds,
-    /// Where a NIC reaches it. They are dropped before the memory.
-    pub keys: Option<Keys>,
+    /// For each port that reaches it, its keys. They are dropped before the memory.
+    pub keys: Vec<Keys>,
     _owner: Arc<dyn Any + Send + Sync>,
     /// Where each rank's open bytes end, if they differ.
     ends: Box<[u64]>,
@@ -37,12 +37,12 @@ impl Region {
     /// unless [`with_ends`](Self::with_ends) says otherwise.
     pub unsafe fn new(address: u64, open: Range<u64>, owner: Arc<dyn Any + Send + Sync>) -> Self {
         let bounds = Bounds { address, start: open.start, end: open.end, common_end: open.end };
-        Self { bounds, keys: None, _owner: owner, ends: Box::default() }
+        Self { bounds, keys: Vec::new(), _owner: owner, ends: Box::default() }
     }
 
-    /// Returns the region with the NIC's keys for it.
+    /// Returns the region with each port's keys for it.
     #[must_use]
-    pub fn with_keys(self, keys: Option<Keys>) -> Self {
+    pub fn with_keys(self, keys: Vec<Keys>) -> Self {
         Self { keys, ..self }
     }
 

@@ -4,7 +4,7 @@
 rig=$tools/rdma
 packages=(qemu-system-x86 busybox-static iproute2 ibverbs-providers perftest)
 # In the order of loading.
-modules=(netfs 9pnet 9pnet_virtio 9p crc32_generic udp_tunnel ip6_udp_tunnel ib_core ib_uverbs
+modules=(llc stp bridge netfs 9pnet 9pnet_virtio 9p crc32_generic udp_tunnel ip6_udp_tunnel ib_core ib_uverbs
     rdma_rxe veth sch_netem sch_tbf)
 
 # download [APT OPTION...]: the kernel, and what installing the packages would add, into this folder.

@@ -144,7 +144,8 @@ fn it_works_with_what_an_older_driver_offers() {
 
 #[test]
 fn a_route_that_moves_nothing_is_refused_on_every_rank() {
-    let outcome = soft("fail=0x13@0").try_run(2, |_| Ok(()));
+    // The first two requests test the path.
+    let outcome = soft("fail=0x13@2").try_run(2, |_| Ok(()));
     assert_error(
         outcome,
         ErrorKind::System,

@@ -35,7 +35,13 @@ pub(crate) enum Route {
     VerbsSoftStaged,
     /// Two hosts, and two proxy threads.
     VerbsSoftChaos,
-    /// The same three on an RDMA device.
+    /// A host for each rank, whose large puts take two ports.
+    VerbsSoftStriped,
+    /// Two hosts, on rails that are not routed to each other.
+    VerbsSoftRails,
+    /// Two hosts, and two proxy threads, which connect when they are first used.
+    TcpOnUse,
+    /// The plain, staged and chaotic ones on an RDMA device.
     Verbs,
     VerbsStaged,
     VerbsChaos,
@@ -43,7 +49,7 @@ pub(crate) enum Route {
     Gdaki,
 }
 
-const NAMES: [(Route, &str); 17] = [
+const NAMES: [(Route, &str); 20] = [
     (Route::Direct, "direct"),
     (Route::Tcp, "tcp"),
     (Route::Mixed, "mixed"),
@@ -57,6 +63,9 @@ const NAMES: [(Route, &str); 17] = [
     (Route::VerbsSoft, "verbs-soft"),
     (Route::VerbsSoftStaged, "verbs-soft-staged"),
     (Route::VerbsSoftChaos, "verbs-soft-chaos"),
+    (Route::VerbsSoftStriped, "verbs-soft-striped"),
+    (Route::VerbsSoftRails, "verbs-soft-rails"),
+    (Route::TcpOnUse, "tcp-on-use"),
     (Route::Verbs, "verbs"),
     (Route::VerbsStaged, "verbs-staged"),
     (Route::VerbsChaos, "verbs-chaos"),
@@ -81,6 +90,7 @@ impl Route {
     /// These run only when they are named, as `scripts/test rdma` and `nic` do.
     fn is_extra(self) -> bool {
         matches!(self, Self::VerbsSoftStaged | Self::VerbsSoftChaos)
+            || matches!(self, Self::VerbsSoftStriped | Self::VerbsSoftRails | Self::TcpOnUse)
             || matches!(self, Self::Verbs | Self::VerbsStaged | Self::VerbsChaos | Self::Gdaki)
     }
 
@@ -105,6 +115,9 @@ impl Route {
                 Self::Direct
             }
             Self::GdakiSoft | Self::GdakiSoftMixed | Self::Gdaki if ranks == 1 => Self::Direct,
+            Self::VerbsSoftStriped | Self::VerbsSoftRails | Self::TcpOnUse if ranks == 1 => {
+                Self::Direct
+            }
             Self::ChaosMixed if ranks == 1 => Self::Chaos,
             Self::Mixed if ranks == 2 => Self::Tcp,
             Self::TcpStaged if on_gpu() => Self::Tcp,
@@ -119,7 +132,10 @@ impl Route {
             Self::Direct | Self::Chaos | Self::ChaosStaged => ranks,
             Self::Mixed | Self::ChaosMixed | Self::GdakiSoftMixed => ranks.div_ceil(2),
             Self::Tcp | Self::TcpStaged | Self::Plugin | Self::GdakiSoft | Self::Gdaki => 1,
-            Self::VerbsSoftChaos | Self::VerbsChaos => ranks.div_ceil(2),
+            Self::VerbsSoftStriped => 1,
+            Self::VerbsSoftChaos | Self::VerbsChaos | Self::VerbsSoftRails | Self::TcpOnUse => {
+                ranks.div_ceil(2)
+            }
             Self::VerbsSoft | Self::VerbsSoftStaged | Self::Verbs | Self::VerbsStaged => 1,
         };
         (0..ranks).step_by(each).map(|first| first..ranks.min(first + each)).collect()
@@ -151,6 +167,14 @@ impl Route {
             Self::VerbsSoftChaos => {
                 Self::ChaosMixed.folded(ranks).configure(job, ranks).net(Net::VerbsSoft)
             }
+            Self::VerbsSoftStriped => {
+                let job = Self::VerbsSoft.configure(job, ranks).set("WARPWIRE_PORTS", 2);
+                job.set("WARPWIRE_SOFTNIC", "ports=2,reorder")
+            }
+            Self::VerbsSoftRails => {
+                job.hosts(2).net(Net::VerbsSoft).set("WARPWIRE_SOFTNIC", "ports=3,rails")
+            }
+            Self::TcpOnUse => job.hosts(2).proxy_threads(2).set("WARPWIRE_CONNECT", "on-use"),
             Self::Gdaki => job.hosts(ranks).net(Net::Gdaki),
             Self::Verbs => Self::Tcp.configure(job, ranks).net(Net::Verbs),
             Self::VerbsStaged => Self::TcpStaged.configure(job, ranks).net(Net::Verbs),

@@ -185,6 +185,12 @@ impl Syndrome {
         self.0 as u8 == 0x15
     }
 
+    /// Whether the queue pair had stopped before the request's turn.
+    #[inline(always)]
+    pub fn is_flushed(self) -> bool {
+        self.0 as u8 == 0x05
+    }
+
     /// Whether the peer refused the key or the range.
     #[inline(always)]
     pub fn is_remote_access(self) -> bool {

@@ -4,29 +4,29 @@ use warpwire_device::prelude::*;
 
 /// Threads in its one block.
 pub const THREADS: usize = 32;
-/// The words that each rank sends: too many to be inlined in a work request.
-pub const WORDS: usize = 8;
 
 /// Its sums carry from byte to byte, so a NIC that adds in the wrong byte order gets them wrong.
 const ADDEND: u64 = 0x01_8000_81ff;
 
-/// Fills the first half of `arrived` by every rank's put, and the second by a get from each.
+/// Fills the first half of `arrived` by a put from each of `partners`, and the second by a get from each.
 #[kernel(max_threads = 32)]
 pub fn preflight(
     block: Block,
     comm: DevComm,
+    partners: Span<u32>,
     offered: View<u64>,
     arrived: View<u64>,
 ) -> Result<()> {
     let (world, gin, signal) = (comm.world(), comm.gin(0)?, comm.signal(0)?);
     let (received, fetched) =
         (arrived.slice(..arrived.len() / 2), arrived.slice(arrived.len() / 2..));
-    for peer in world.peers() {
+    for index in 0..partners.len() {
+        let peer = world.peer(partners.load(index) as usize)?;
         gin.put(block, peer, received.chunk(world.me(), world), offered, signal.add(ADDEND))?;
         gin.get(block, peer, fetched.chunk(peer, world), offered)?;
     }
     gin.flush(block)?;
-    let due = ADDEND * world.size() as u64;
+    let due = ADDEND * partners.len() as u64;
     gin.wait(block, signal, due)?;
     match gin.read(signal) {
         sum if sum == due => Ok(()),

@@ -1,6 +1,6 @@
-//! Which port a rank uses, and which of its addresses.
+//! Which ports a rank may use, and which of their addresses and partitions.
 
-use std::path::{Path, PathBuf};
+use std::fmt;
 use std::str::FromStr;
 
 use crate::filter;
@@ -26,10 +26,8 @@ pub struct Choice {
     pub filter: NicFilter,
     /// The GID to use, in place of the best.
     pub gid_index: Option<u8>,
-    /// Its GPU's folder in sysfs, with links resolved.
-    pub near: Option<PathBuf>,
-    /// Its position among its machine's ranks. They take equally near ports in turn.
-    pub turn: usize,
+    /// The InfiniBand partition to use, in place of the first in which the port is a full member.
+    pub partition: Option<PartitionKey>,
     /// It needs DEVX.
     pub devx: bool,
 }
@@ -59,21 +57,36 @@ impl NicFilter {
     }
 }
 
-impl Choice {
-    /// How near the device in this sysfs folder is: the PCIe bridges that it shares with the GPU, and
-    /// then whether it shares its NUMA node.
-    pub(super) fn nearness(&self, device: &Path) -> (usize, bool) {
-        let Some(gpu) = &self.near else { return (0, false) };
-        let shared = gpu.components().zip(device.components()).take_while(|(a, b)| a == b).count();
-        let node = |folder: &Path| std::fs::read_to_string(folder.join("numa_node")).ok();
-        (shared, node(gpu).is_some() && node(gpu) == node(device))
+/// An InfiniBand partition key, without the bit that says whether a port is a full member. It is written in hexadecimal.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PartitionKey(u16);
+
+/// In an entry of a port's table. Two ports that both lack it cannot reach each other.
+const FULL_MEMBER: u16 = 0x8000;
+
+impl PartitionKey {
+    pub(super) fn of(entry: u16) -> Option<Self> {
+        Some(Self(entry & !FULL_MEMBER)).filter(|key| key.0 != 0)
     }
 
-    /// Picks one of the nearest ports, round robin by the rank's position on its machine.
-    pub(super) fn pick<T>(&self, mut ports: Vec<((usize, bool), T)>) -> Option<T> {
-        let nearest = ports.iter().map(|(nearness, _)| *nearness).max()?;
-        ports.retain(|(nearness, _)| *nearness == nearest);
-        Some(ports.swap_remove(self.turn % ports.len()).1)
+    /// Whether an entry of a port's table makes it a full member of this partition, or with `None`, of any.
+    pub(super) fn admits(wanted: Option<Self>, entry: u16) -> bool {
+        entry & FULL_MEMBER != 0 && Self::of(entry).is_some_and(|key| wanted.unwrap_or(key) == key)
+    }
+}
+
+impl FromStr for PartitionKey {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let entry = text.strip_prefix("0x").and_then(|digits| u16::from_str_radix(digits, 16).ok());
+        entry.and_then(Self::of).ok_or("a partition key is written like 0x8001")
+    }
+}
+
+impl fmt::Display for PartitionKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:#06x}", self.0 | FULL_MEMBER)
     }
 }
 
@@ -103,16 +116,6 @@ mod tests {
         assert!(admitted.iter().all(|(name, port)| filter.admits(name, *port)));
         assert!(refused.iter().all(|(name, port)| !filter.admits(name, *port)));
         assert_eq!("a:b".parse::<NicFilter>().unwrap_err(), "`b` is no port");
-    }
-
-    #[test]
-    fn ranks_take_the_nearest_ports_in_turn() {
-        let devices = ["/pci0/a/nic0", "/pci1/b/c/nic1", "/pci1/b/d/nic2", "/pci1/e/nic3"];
-        let pick = |turn| {
-            let choice = Choice { near: Some("/pci1/b/f/gpu".into()), turn, ..Choice::default() };
-            choice.pick(devices.map(|path| (choice.nearness(Path::new(path)), path)).into())
-        };
-        assert_eq!([0, 1, 2].map(pick), [1, 2, 1].map(|index| Some(devices[index])));
     }
 
     #[test]

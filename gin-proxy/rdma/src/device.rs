@@ -1,9 +1,10 @@
 //! The machine's RDMA devices, and what they say of themselves.
 
+use std::ffi::CStr;
 use std::io;
 use std::ptr::NonNull;
 
-use super::choice::merit;
+use super::choice::{PartitionKey, merit};
 use super::{done, made};
 use crate::entry;
 use crate::sys::{self, Api};
@@ -89,6 +90,33 @@ impl DeviceContext {
             None => unavailable("without a RoCE v2 GID"),
         })
     }
+
+    /// The partition that was named, or else the first in which the port is a full member, and its index. RoCE has none.
+    pub(super) fn partition(
+        &self,
+        port: u8,
+        state: &sys::ibv_port_attr,
+        named: Option<PartitionKey>,
+    ) -> io::Result<(u16, Option<PartitionKey>)> {
+        if state.link_layer == sys::IBV_LINK_LAYER_ETHERNET {
+            return Ok((0, None));
+        }
+        let query = entry!(self.0, ibv_query_pkey)?;
+        for index in 0..state.pkey_tbl_len {
+            let mut entry = 0;
+            // SAFETY: the context is open.
+            done("ibv_query_pkey", unsafe {
+                query(self.1.as_ptr(), port, index.into(), &raw mut entry)
+            })?;
+            if PartitionKey::admits(named, u16::from_be(entry)) {
+                return Ok((index, PartitionKey::of(u16::from_be(entry))));
+            }
+        }
+        Err(unavailable(match named {
+            Some(key) => format!("no full member of partition {key}"),
+            None => "no full member of any partition".to_owned(),
+        }))
+    }
 }
 
 impl DeviceList {
@@ -104,9 +132,15 @@ impl DeviceList {
         }
     }
 
-    pub(super) fn devices(&self) -> &[*mut sys::ibv_device] {
-        // SAFETY: a list that is not null has that many.
-        if self.1.is_null() { &[] } else { unsafe { std::slice::from_raw_parts(self.1, self.2) } }
+    /// Each device, with its name.
+    pub(super) fn devices(&self) -> io::Result<Vec<(*mut sys::ibv_device, String)>> {
+        let name_of = entry!(self.0, ibv_get_device_name)?;
+        // SAFETY: the list has that many, and keeps its devices, whose names end in NUL.
+        let named = |index| unsafe {
+            let device = *self.1.add(index);
+            (device, CStr::from_ptr(name_of(device)).to_string_lossy().into_owned())
+        };
+        Ok((0..self.2).map(named).collect())
     }
 }
 

@@ -2,21 +2,26 @@
 //!
 //! This crate is internal.
 
+mod assignment;
 mod choice;
 mod device;
 pub mod devx;
+mod events;
 pub mod filter;
 mod memory;
 mod nic;
+mod port;
 pub mod sys;
 
 use std::cell::Cell;
 use std::io;
 use std::ptr::NonNull;
 
-pub use choice::{Choice, NicFilter};
+pub use assignment::{Assignment, Gpus};
+pub use choice::{Choice, NicFilter, PartitionKey};
 pub use memory::{Keys, MemoryRegion, Ordering, Source};
 pub use nic::{Address, Nic, Tuning};
+pub use port::Port;
 
 thread_local! {
     /// Why this thread's last call failed, if the provider can say more than `errno` does.

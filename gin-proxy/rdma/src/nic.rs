@@ -1,16 +1,16 @@
 //! An open port of an RDMA device.
 
-use std::ffi::CStr;
-use std::path::Path;
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::{fmt, io};
 
 use bytemuck::{Pod, Zeroable};
+use parking_lot::Mutex;
 
-use super::choice::Choice;
+use super::choice::{Choice, PartitionKey};
 use super::device::{DeviceContext, DeviceList, unavailable};
-use super::made;
+use super::{Port, made};
 use crate::entry;
 use crate::sys::{self, Api};
 
@@ -27,6 +27,8 @@ pub struct Tuning {
     pub retries: u8,
     /// InfiniBand's service level. On RoCE, its low three bits are the Ethernet priority.
     pub service_level: u8,
+    /// The traffic class of queue pairs that name none.
+    pub traffic_class: u8,
 }
 
 /// What a peer needs to know of a port.
@@ -51,10 +53,12 @@ pub struct Address {
 pub struct Nic {
     domain: NonNull<sys::ibv_pd>,
     context: DeviceContext,
-    /// The device's name.
-    pub name: String,
-    /// The port's number.
-    pub port: u8,
+    /// Which it is.
+    pub port: Port,
+    /// Its partition, on InfiniBand.
+    pub partition: Option<PartitionKey>,
+    /// The index of that in its table.
+    pub partition_index: u16,
     /// The index of the GID in `address`.
     pub gid_index: u8,
     /// What peers need to know.
@@ -65,6 +69,8 @@ pub struct Nic {
     pub max_message_bytes: u32,
     /// The most requests in a send queue.
     pub max_depth: u32,
+    pub(super) dedicated_uars: AtomicUsize,
+    pub(super) reported: Mutex<Vec<&'static str>>,
 }
 
 // SAFETY: verbs objects may be used from any thread.
@@ -72,56 +78,24 @@ unsafe impl Send for Nic {}
 // SAFETY: as above.
 unsafe impl Sync for Nic {}
 
-/// A port that would do.
-struct Candidate {
-    device: *mut sys::ibv_device,
-    name: String,
-    port: u8,
-}
-
 impl Nic {
-    /// Opens the nearest port that `choice` admits and that is up. The error says what is wrong with
-    /// each.
-    pub fn open(api: &Api, choice: &Choice, tuning: Tuning) -> io::Result<Arc<Self>> {
+    /// Opens one of the [usable](Port::usable) ports.
+    pub fn open(api: &Api, port: &Port, choice: &Choice, tuning: Tuning) -> io::Result<Arc<Self>> {
         let list = DeviceList::new(api)?;
-        let (mut usable, mut faults) = (Vec::new(), Vec::new());
-        for &device in list.devices() {
-            // SAFETY: the list keeps its devices, whose strings end in NUL.
-            let (name, folder) = unsafe {
-                let name = CStr::from_ptr(entry!(api, ibv_get_device_name)?(device));
-                (name.to_string_lossy(), CStr::from_ptr((*device).ibdev_path.as_ptr()))
-            };
-            match survey(api, device, &name, choice) {
-                Err(cause) => faults.push(format!("{name}: {cause}")),
-                Ok(ports) => {
-                    let folder =
-                        Path::new(&*folder.to_string_lossy()).join("device").canonicalize();
-                    let nearness = folder.map_or((0, false), |folder| choice.nearness(&folder));
-                    let candidate = |port| Candidate { device, name: name.to_string(), port };
-                    usable.extend(ports.into_iter().map(|port| (nearness, candidate(port))));
-                }
-            }
-        }
-        usable.sort_by(|(_, a), (_, b)| (&a.name, a.port).cmp(&(&b.name, b.port)));
-        match choice.pick(usable) {
-            Some(candidate) => Self::on(api, candidate, choice, tuning).map(Arc::new),
-            None if faults.is_empty() => Err(unavailable("this machine has no RDMA device")),
-            None => Err(unavailable(format!("no RDMA port will do ({})", faults.join("; ")))),
-        }
-    }
-
-    fn on(api: &Api, candidate: Candidate, choice: &Choice, tuning: Tuning) -> io::Result<Self> {
-        let Candidate { device, name, port } = candidate;
+        let found = list.devices()?.into_iter().find(|(_, name)| *name == port.device);
+        let (device, _) = found.ok_or_else(|| unavailable(format!("{} is gone", port.device)))?;
         let context = DeviceContext::open(api, device, choice.devx)?;
-        let (limits, state) = (context.limits()?, context.port(port)?);
-        let (gid_index, gid) = context.gid(port, &state, choice.gid_index)?;
+        let (limits, state) = (context.limits()?, context.port(port.number)?);
+        let (gid_index, gid) = context.gid(port.number, &state, choice.gid_index)?;
+        let (partition_index, partition) =
+            context.partition(port.number, &state, choice.partition)?;
         let within = |asked: u8, most: i32| asked.min(most.clamp(1, 255) as u8);
         let tuning = Tuning {
             max_rd_atomic: within(tuning.max_rd_atomic, limits.max_qp_init_rd_atom),
             max_dest_rd_atomic: within(tuning.max_dest_rd_atomic, limits.max_qp_rd_atom),
             ..tuning
         };
-        let ethernet = state.link_layer == sys::IBV_LINK_LAYER_ETHERNET;
+        let ethernet = port.ethernet;
         let address = Address {
             gid,
             lid: state.lid,
@@ -134,17 +108,20 @@ impl Nic {
         let domain =
             made("ibv_alloc_pd", unsafe { entry!(api, ibv_alloc_pd)?(context.1.as_ptr()) })?;
         let (max_message_bytes, max_depth) = (state.max_msg_sz, limits.max_qp_wr as u32);
-        Ok(Self {
+        Ok(Arc::new(Self {
             domain,
             context,
-            name,
-            port,
+            port: port.clone(),
+            partition,
+            partition_index,
             gid_index,
             address,
             tuning,
             max_message_bytes,
             max_depth,
-        })
+            dedicated_uars: AtomicUsize::new(0),
+            reported: Mutex::default(),
+        }))
     }
 
     /// The functions that drive it.
@@ -164,7 +141,7 @@ impl Nic {
 
     /// Whether the port is up just now.
     pub fn is_up(&self) -> bool {
-        self.context.port(self.port).is_ok_and(|port| port.state == sys::IBV_PORT_ACTIVE)
+        self.context.port(self.port.number).is_ok_and(|port| port.state == sys::IBV_PORT_ACTIVE)
     }
 
     /// The `ibv_mtu` that both ends can take.
@@ -177,8 +154,10 @@ impl Nic {
         self.tuning.max_rd_atomic.min(peer.reads)
     }
 
-    /// The path to `peer`. Within an InfiniBand subnet, its LID is enough.
-    pub fn path_to(&self, peer: &Address, traffic_class: u8) -> sys::ibv_ah_attr {
+    /// The path to `peer`. Within an InfiniBand subnet its LID is enough, and packets have no traffic class. So there a
+    /// `class` that can be a service level is one, as in NCCL.
+    pub fn path_to(&self, peer: &Address, class: Option<u8>) -> sys::ibv_ah_attr {
+        let service_level = class.filter(|class| !self.port.ethernet && *class < 16);
         let global =
             self.address.global | peer.global != 0 || self.address.gid[..8] != peer.gid[..8];
         let route = sys::ibv_global_route {
@@ -186,48 +165,17 @@ impl Nic {
             flow_label: 0,
             sgid_index: self.gid_index,
             hop_limit: 255,
-            traffic_class,
+            traffic_class: class.unwrap_or(self.tuning.traffic_class),
         };
         sys::ibv_ah_attr {
             grh: if global { route } else { sys::ibv_global_route::default() },
             dlid: peer.lid,
-            sl: self.tuning.service_level,
+            sl: service_level.unwrap_or(self.tuning.service_level),
             is_global: global.into(),
-            port_num: self.port,
+            port_num: self.port.number,
             ..Default::default()
         }
     }
-}
-
-/// The ports of a device that would do; at least one.
-fn survey(
-    api: &Api,
-    device: *mut sys::ibv_device,
-    name: &str,
-    choice: &Choice,
-) -> io::Result<Vec<u8>> {
-    const FILTERED: &str = "left out by WARPWIRE_NICS";
-    if !choice.filter.admits(name, None) {
-        return Err(unavailable(FILTERED));
-    }
-    let context = DeviceContext::open(api, device, choice.devx)?;
-    let limits = context.limits()?;
-    if limits.atomic_cap == sys::IBV_ATOMIC_NONE {
-        return Err(unavailable("it has no atomic operations"));
-    }
-    let (mut ports, mut faults) = (Vec::new(), Vec::new());
-    for port in 1..=limits.phys_port_cnt {
-        let verdict = context.port(port).and_then(|state| match state.state {
-            _ if !choice.filter.admits(name, Some(port)) => Err(unavailable(FILTERED)),
-            sys::IBV_PORT_ACTIVE => context.gid(port, &state, choice.gid_index),
-            _ => Err(unavailable("down")),
-        });
-        match verdict {
-            Ok(_) => ports.push(port),
-            Err(cause) => faults.push(format!("port {port} is {cause}")),
-        }
-    }
-    if ports.is_empty() { Err(unavailable(faults.join(", "))) } else { Ok(ports) }
 }
 
 impl Drop for Nic {
@@ -239,6 +187,6 @@ impl Drop for Nic {
 
 impl fmt::Display for Nic {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}", self.name, self.port)
+        self.port.fmt(f)
     }
 }

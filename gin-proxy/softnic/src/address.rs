@@ -5,6 +5,9 @@ use warpwire_rdma::sys::{IBV_GID_TYPE_IB, IBV_GID_TYPE_ROCE_V1, IBV_GID_TYPE_ROC
 use super::refusal::{Result, refusal, require};
 
 pub(super) const GID_TABLE_LEN: u32 = 8;
+/// The most devices on one fabric.
+pub(super) const MOST_PORTS: usize = 8;
+pub(super) const DEVICES: usize = MOST_PORTS * Fabric::ALL.len();
 pub(super) const LIDS: std::ops::Range<u16> = 1..0xc000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,11 +36,9 @@ pub(super) fn mac(lid: u16) -> [u8; 6] {
 impl Fabric {
     pub(super) const ALL: [Self; 2] = [Self::Roce, Self::InfiniBand];
 
-    pub(super) fn name(self) -> &'static str {
-        match self {
-            Self::Roce => "softnic0",
-            Self::InfiniBand => "softnic1",
-        }
+    /// The devices belong to the fabrics in turn.
+    pub(super) fn of(device: usize) -> Self {
+        Self::ALL[device % Self::ALL.len()]
     }
 
     /// As `ibv_mtu` and DEVX encode it. RoCE's is that of a 1,500-byte link.

@@ -83,6 +83,11 @@ impl Nic {
         self.0.lock().qps.len()
     }
 
+    /// How many UARs it has given out that nobody else may share.
+    pub fn dedicated_uars(&self) -> usize {
+        self.0.lock().dedicated_uars.len()
+    }
+
     /// The reason for each call that it refused, and for each error that it found.
     pub fn errors(&self) -> Vec<String> {
         self.0.lock().log.errors.clone()

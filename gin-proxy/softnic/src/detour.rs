@@ -28,7 +28,7 @@ impl Detours {
         random: &mut fastrand::Rng,
     ) {
         let is_write = packet.opcode == Opcode::Write as u8;
-        let packet = Packet { out_of_order: u64::from(is_write && !self.is_empty()), ..packet };
+        let packet = Packet { out_of_order: u32::from(is_write && !self.is_empty()), ..packet };
         // Only a write's last piece is delayed, since that one brings its acknowledgement.
         let may_wait = packet.bytes == packet.rest && self.delayed.len() < MOST_DELAYED;
         if is_write && may_wait && random.u8(..3) == 0 {

@@ -11,6 +11,7 @@ mod control;
 mod detour;
 mod devx;
 mod doorbell;
+mod events;
 mod memory;
 mod nic;
 mod options;

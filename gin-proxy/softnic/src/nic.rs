@@ -1,11 +1,12 @@
 //! One opened NIC: its objects, and the task that serves them.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
+use warpwire_rdma::sys::{IBV_EVENT_PORT_ACTIVE, IBV_EVENT_PORT_ERR};
 use warpwire_task::{Idler, Runner, Step, Task, Waker};
 
 use super::address::Fabric;
@@ -13,6 +14,7 @@ use super::bus::Bus;
 use super::completion::Cq;
 use super::devx::Umem;
 use super::doorbell::{SendRing, Uar};
+use super::events::Events;
 use super::memory::Regions;
 use super::options::Options;
 use super::queue::{MASK_24, Qp, Stage};
@@ -29,9 +31,12 @@ pub(super) struct Port {
     pub(super) up: bool,
     /// When an outage ends.
     pub(super) returns: Option<Instant>,
+    /// Until then packets are only delayed, as they would be by being sent again and again.
+    pub(super) dark: bool,
 }
 
 pub(super) struct State {
+    pub(super) device: usize,
     pub(super) fabric: Fabric,
     pub(super) lid: u16,
     pub(super) options: Options,
@@ -45,6 +50,8 @@ pub(super) struct State {
     pub(super) bus: Bus,
     pub(super) faults: Faults,
     pub(super) log: Log,
+    pub(super) events: Events,
+    pub(super) dedicated_uars: BTreeSet<u32>,
     last_number: u32,
     /// The thread's, until the NIC is closed.
     pub(super) waker: Option<Waker>,
@@ -71,7 +78,9 @@ impl State {
     }
 
     pub(super) fn set_port(&mut self, up: bool) {
-        self.port = Port { up, returns: None };
+        self.port = Port { up, returns: None, dark: false };
+        self.events.raise(if up { IBV_EVENT_PORT_ACTIVE } else { IBV_EVENT_PORT_ERR });
+        self.qps.values_mut().for_each(|qp| qp.retrying_since = None);
         if !up {
             self.qps.values_mut().for_each(|qp| qp.lose(&mut self.log, "the port went down"));
         }
@@ -83,6 +92,11 @@ impl State {
             self.set_port(true);
         }
         let mut worked = wire.receive();
+        if self.port.dark {
+            self.answer_doorbells()?;
+            self.qps.values_mut().for_each(|qp| qp.retry(&mut self.log));
+            return self.complete();
+        }
         worked |= self.respond(wire)?;
         worked |= self.take_answers(wire);
         self.bus.land_overdue();
@@ -117,6 +131,7 @@ pub(super) struct Shared(Mutex<State>);
 /// Keeps a NIC open.
 pub(super) struct Opened {
     pub(super) shared: Arc<Shared>,
+    pub(super) async_fd: Arc<OwnedFd>,
     _runner: Runner,
 }
 
@@ -181,15 +196,19 @@ impl Task for Worker {
 }
 
 impl Opened {
-    pub(super) fn new(fabric: Fabric, options: Options) -> Result<Self> {
-        let wire = Wire::open(fabric)?;
+    pub(super) fn new(device: usize, options: Options) -> Result<Self> {
+        let fabric = Fabric::of(device);
+        let (wire, (events, async_fd)) = (Wire::open(fabric)?, Events::new()?);
         let ample = std::thread::available_parallelism().is_ok_and(|n| n.get() >= AMPLE_CORES);
         let idler = Idler::new(if ample { ALERT } else { CROWDED_ALERT })?;
-        let name = format!("{} {:#06x}", fabric.name(), wire.lid);
+        let name = format!("softnic{device} {:#06x}", wire.lid);
         let shared = Arc::new(Shared(Mutex::new(State {
+            device,
             fabric,
+            events,
+            dedicated_uars: BTreeSet::new(),
             lid: wire.lid,
-            port: Port { up: true, returns: None },
+            port: Port { up: true, returns: None, dark: false },
             pds: BTreeSet::new(),
             regions: Regions::default(),
             umems: BTreeMap::new(),
@@ -209,7 +228,7 @@ impl Opened {
             waker: Some(idler.waker()),
         })));
         let _runner = Runner::start(Worker { shared: shared.clone(), wire }, idler)?;
-        Ok(Self { shared, _runner })
+        Ok(Self { shared, async_fd, _runner })
     }
 }
 

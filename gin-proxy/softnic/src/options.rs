@@ -3,6 +3,7 @@
 use std::str::FromStr;
 use std::time::Duration;
 
+use super::address::{Fabric, MOST_PORTS};
 use super::work::Syndrome;
 
 /// Something that befalls one work request.
@@ -16,6 +17,8 @@ pub enum Fault {
     LostAddAck,
     /// The port goes down for so long.
     Outage(Duration),
+    /// The same, but nothing fails until its queue pair's retries have run out.
+    Blackout(Duration),
 }
 
 /// How a NIC behaves. It is parsed from the comma-separated words that `docs/softnic.md` lists.
@@ -29,6 +32,14 @@ pub struct Options {
     pub(super) no_peermem: bool,
     pub(super) no_dedicated_uar: bool,
     pub(super) real_time_clock: bool,
+    /// How many devices each fabric has, if not one.
+    pub(super) ports: Option<usize>,
+    /// A device reaches only the devices of its own number.
+    pub(super) rails: bool,
+    /// The largest packet that reaches another NIC.
+    pub(super) path_mtu: Option<u32>,
+    /// On InfiniBand, the port is a full member only of its second partition.
+    pub(super) tenant: bool,
     /// One request in so many is lost, or loses its acknowledgement.
     pub(super) flaky: Option<u32>,
     pub(super) seed: u64,
@@ -43,14 +54,19 @@ impl Options {
         text.to_string_lossy().parse().map_err(|cause| format!("{NAME}: {cause}"))
     }
 
+    /// The table of partitions. Its entries have the top bit set for a full member.
+    pub(super) fn partitions(&self, fabric: Fabric) -> &'static [u16] {
+        if self.tenant && fabric == Fabric::InfiniBand { &[0x7fff, 0x8001] } else { &[0xffff] }
+    }
+
     fn add(&mut self, word: &str) -> Option<()> {
+        let time = |ms: &str| Some(Duration::from_millis(ms.parse::<u32>().ok()?.into()));
         if let Some((fault, after)) = word.split_once('@') {
             let fault = match fault.split_once('=') {
                 None if fault == "lose-ack" => Fault::LostAck,
                 None if fault == "lose-add-ack" => Fault::LostAddAck,
-                Some(("outage", ms)) => {
-                    Fault::Outage(Duration::from_millis(ms.parse::<u32>().ok()?.into()))
-                }
+                Some(("outage", ms)) => Fault::Outage(time(ms)?),
+                Some(("blackout", ms)) => Fault::Blackout(time(ms)?),
                 Some(("fail", code)) => {
                     let code = u8::from_str_radix(code.strip_prefix("0x")?, 16).ok();
                     Fault::Syndrome(code.filter(|code| Syndrome(*code) != Syndrome::NONE)?)
@@ -63,6 +79,13 @@ impl Options {
         match word.split_once('=').ok_or(word) {
             Ok(("flaky", one_in)) => self.flaky = Some(one_in.parse().ok().filter(|n| *n > 0)?),
             Ok(("seed", seed)) => self.seed = seed.parse().ok()?,
+            Ok(("ports", count)) => {
+                self.ports =
+                    Some(count.parse().ok().filter(|count| (1..=MOST_PORTS).contains(count))?);
+            }
+            Ok(("path-mtu", bytes)) => self.path_mtu = Some(bytes.parse().ok()?),
+            Err("rails") => self.rails = true,
+            Err("tenant") => self.tenant = true,
             Err("log") => self.log = true,
             Err("late-reads") => self.late_reads = true,
             Err("reorder") => self.reorder = true,
@@ -86,8 +109,9 @@ impl FromStr for Options {
             options.add(word).ok_or_else(|| {
                 format!(
                     "`{word}` is none of log, late-reads, reorder, adaptive-routing, no-dmabuf, \
-                     no-peermem, no-dedicated-uar, real-time-clock, flaky=N, seed=N, fail=0xHH@N, \
-                     lose-ack@N, lose-add-ack@N and outage=MS@N"
+                     no-peermem, no-dedicated-uar, real-time-clock, tenant, ports=N, rails, \
+                     path-mtu=N, flaky=N, seed=N, fail=0xHH@N, lose-ack@N, lose-add-ack@N, \
+                     outage=MS@N and blackout=MS@N"
                 )
             })?;
         }

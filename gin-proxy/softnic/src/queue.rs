@@ -63,10 +63,14 @@ pub(super) struct Sending {
 }
 
 impl Sending {
-    /// How long a peer may be silent. A timeout of 0 means for ever.
+    /// How long hardware would send a packet again. A timeout of 0 means for ever.
+    fn retrying(&self) -> Option<Duration> {
+        (self.timeout > 0).then(|| Duration::from_nanos(4096 << self.timeout) * (self.retries + 1))
+    }
+
+    /// How long a peer may be silent.
     pub(super) fn patience(&self) -> Option<Duration> {
-        let asked = Duration::from_nanos(4096 << self.timeout) * (self.retries + 1);
-        (self.timeout > 0).then(|| asked.max(LEAST_PATIENCE))
+        self.retrying().map(|time| time.max(LEAST_PATIENCE))
     }
 }
 
@@ -94,6 +98,9 @@ pub(super) struct Qp {
     pub(super) fetching: u32,
     /// One of them has failed, so no more are sent.
     pub(super) failing: bool,
+    pub(super) is_full_member: bool,
+    /// Since when it has had work in a blackout.
+    pub(super) retrying_since: Option<Instant>,
     pub(super) stalled_until: Option<Instant>,
     pub(super) detours: Detours,
     /// The peer's writes that were placed ahead of their turn: each one's PSN, and the next.
@@ -110,11 +117,16 @@ impl Qp {
         Ok(())
     }
 
-    pub(super) fn initialise(&mut self, port: u32, pkey_index: u32, access: u32) -> Result {
+    pub(super) fn initialise(
+        &mut self,
+        port: u32,
+        (partitions, index): (&[u16], u32),
+        access: u32,
+    ) -> Result {
         require!(port == 1, "there is no port {port}");
-        require!(pkey_index == 0, "there is no partition key {pkey_index}");
+        require!((index as usize) < partitions.len(), "there is no partition key {index}");
         self.advance(Stage::Reset, Stage::Init)?;
-        self.access = access;
+        (self.access, self.is_full_member) = (access, partitions[index as usize] >= 0x8000);
         Ok(())
     }
 
@@ -169,6 +181,15 @@ impl Qp {
                 log.error(format!("QP {number:#x}, {opcode:?} {id}: syndrome {code:#04x}: {why}"));
             }
             self.failing |= work.started;
+        }
+    }
+
+    /// In a blackout: fails the oldest work request once the retries have run out.
+    pub(super) fn retry(&mut self, log: &mut Log) {
+        let Some(index) = self.works.iter().position(|work| work.outcome.is_none()) else { return };
+        let waited = self.retrying_since.get_or_insert_with(Instant::now).elapsed();
+        if self.stage == Stage::Rts && self.sending.retrying().is_some_and(|time| waited > time) {
+            self.fail(index, Syndrome::RETRIES_EXHAUSTED, log, "the port stayed down");
         }
     }
 

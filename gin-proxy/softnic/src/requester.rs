@@ -2,6 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use warpwire_rdma::sys::IBV_EVENT_PORT_ERR;
+
 use super::bus::Ticket;
 use super::memory::{Access, Span};
 use super::nic::State;
@@ -139,6 +141,10 @@ impl State {
                 self.port.returns = Instant::now().checked_add(length);
                 qp.lose(&mut self.log, "the port went down");
             }
+            Some(Fault::Blackout(length)) => {
+                (self.port.dark, self.port.returns) = (true, Instant::now().checked_add(length));
+                self.events.raise(IBV_EVENT_PORT_ERR);
+            }
             None => {}
         }
         let work = &qp.works[qp.sent];
@@ -189,6 +195,13 @@ impl State {
             return Err(lost("the port is down".into()));
         }
         let peer = qp.peer;
+        if !qp.is_full_member {
+            return Err(lost("limited members of a partition cannot reach each other".into()));
+        }
+        let longest = bytes.min(128 << peer.mtu);
+        if peer.lid != wire.lid && self.options.path_mtu.is_some_and(|most| longest > most) {
+            return Err(lost(format!("a switch drops packets of {longest} bytes")));
+        }
         wire.connect(peer.lid).map_err(|cause| lost(format!("no NIC {:#x}: {cause}", peer.lid)))?;
         let last = bytes == rest.bytes;
         let packet = Packet {
@@ -202,6 +215,7 @@ impl State {
             requester_qpn: qp.number,
             responder_qpn: peer.qpn,
             requester_lid: wire.lid,
+            device: self.device as u32,
             opcode: work.opcode as u8,
             mtu: peer.mtu as u8,
             reads: qp.sending.reads as u8,

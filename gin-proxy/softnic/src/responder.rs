@@ -1,7 +1,9 @@
 //! Executes the peers' requests as they come, and answers each once its bytes have landed.
 
 use parking_lot::{Mutex, MutexGuard};
+use warpwire_rdma::sys::{IBV_EVENT_QP_ACCESS_ERR, IBV_EVENT_QP_REQ_ERR};
 
+use super::address::DEVICES;
 use super::bus::{Bus, Ticket};
 use super::memory::{Access, Regions, Span};
 use super::nic::State;
@@ -11,7 +13,7 @@ use super::wire::{BUFFER_BYTES, Packet, Wire};
 use super::work::{Opcode, Syndrome};
 
 /// The adds of one device are atomic with each other, however often it has been opened.
-static ADDING: [Mutex<()>; 2] = [Mutex::new(()), Mutex::new(())];
+static ADDING: [Mutex<()>; DEVICES] = [const { Mutex::new(()) }; DEVICES];
 
 /// Hardware drops a packet that fails here, and its sender runs out of retries.
 fn accept(qp: &Qp, packet: &Packet) -> Result {
@@ -106,7 +108,7 @@ impl State {
     pub(super) fn respond(&mut self, wire: &mut Wire) -> std::result::Result<bool, String> {
         let (lid, mut any, mut answers) = (wire.lid, false, Vec::new());
         for link in wire.all_inbound().filter(|link| link.has_room()) {
-            let device = self.fabric as usize;
+            let device = self.device;
             let mut responder =
                 Responder { regions: &self.regions, bus: &mut self.bus, device, adding: None };
             let mut answered_bytes = 0;
@@ -115,7 +117,9 @@ impl State {
             {
                 any = true;
                 let number = packet.responder_qpn;
-                let outcome = match self.qps.get_mut(&number).filter(|_| self.port.up) {
+                let arrives =
+                    self.port.up && (!self.options.rails || packet.device as usize == device);
+                let outcome = match self.qps.get_mut(&number).filter(|_| arrives) {
                     None => Err(Syndrome::RETRIES_EXHAUSTED),
                     Some(qp) => {
                         responder.execute(qp, &packet, payload).map_err(|(syndrome, cause)| {
@@ -129,6 +133,10 @@ impl State {
                             let to_itself = (qp.peer.lid, qp.peer.qpn) == (lid, number);
                             if syndrome != Syndrome::RETRIES_EXHAUSTED && !to_itself {
                                 qp.stage = Stage::Error;
+                                self.events.raise(match syndrome {
+                                    Syndrome::REMOTE_ACCESS => IBV_EVENT_QP_ACCESS_ERR,
+                                    _ => IBV_EVENT_QP_REQ_ERR,
+                                });
                             }
                             syndrome
                         })

@@ -34,7 +34,9 @@ pub(super) struct Packet {
     pub(super) address: u64,
     pub(super) operands: [u64; 2],
     /// Not zero if it may arrive before packets that were sent earlier.
-    pub(super) out_of_order: u64,
+    pub(super) out_of_order: u32,
+    /// The device that sent it.
+    pub(super) device: u32,
     pub(super) key: u32,
     pub(super) bytes: u32,
     /// Of the whole request, from this piece on.
@@ -145,7 +147,7 @@ fn socket() -> io::Result<OwnedFd> {
 }
 
 fn address(fabric: Fabric, lid: u16) -> io::Result<SocketAddrUnix> {
-    let name = format!("warpwire-{}-{}-{lid:04x}", fabric.name(), geteuid().as_raw());
+    let name = format!("warpwire-{fabric:?}-{}-{lid:04x}", geteuid().as_raw());
     Ok(SocketAddrUnix::new_abstract_name(name.as_bytes())?)
 }
 

@@ -153,11 +153,28 @@ impl std::fmt::Debug for Job {
     }
 }
 
-pub(super) fn resolve(root: &str) -> Result<Vec<SocketAddr>> {
+fn resolve(root: &str) -> Result<Vec<SocketAddr>> {
     let found = root.to_socket_addrs();
     Ok(found
         .map_err(|cause| error!(Invalid, source: cause, "rank 0's address `{root}` is no host:port: {cause}"))?
         .collect())
+}
+
+/// Listens for ranks on the first of this machine's `addresses`, and on the others of its family. Returns the listener, its
+/// port, and those addresses.
+pub(super) fn listen_on(addresses: &[IpAddr]) -> Result<(TcpListener, u16, Vec<IpAddr>)> {
+    let best = SocketAddr::new(addresses.first().copied().unwrap_or(Ipv4Addr::LOCALHOST.into()), 0);
+    let alike = Vec::from_iter(
+        addresses.iter().copied().filter(|address| address.is_ipv4() == best.is_ipv4()),
+    );
+    let (listener, port) = listen(if alike.len() > 1 { everywhere(best) } else { best })?;
+    Ok((listener, port, alike))
+}
+
+pub(super) fn listen(place: SocketAddr) -> Result<(TcpListener, u16)> {
+    let listener = super::bind(place).cannot(format_args!("listen at {}", place.ip()))?;
+    let port = listener.local_addr().cannot("read the listener's address")?.port();
+    Ok((listener, port))
 }
 
 pub(super) fn everywhere(address: SocketAddr) -> SocketAddr {

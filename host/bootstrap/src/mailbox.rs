@@ -37,6 +37,11 @@ impl Mailbox {
         Ok(Self { listener, name })
     }
 
+    /// Whether the mailbox called `name` is open, and so its rank still there.
+    pub fn exists(name: Token) -> bool {
+        address(name).and_then(|address| UnixListener::bind_addr(&address)).is_err()
+    }
+
     /// Sends `fd`, with a `label`, to the mailbox called `to`.
     pub fn post(to: Token, label: Token, fd: BorrowedFd<'_>) -> io::Result<()> {
         let socket = UnixStream::connect_addr(&address(to)?)?;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, TcpListener};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use warpwire_task::clock;
 
 use super::secret::{self, Secret};
-use super::{Link, Token, job, wire};
+use super::{Link, Token, wire};
 use crate::{OrCannot, Result, check_place, ensure, error, name_ranks};
 
 /// Lets ranks find each other through an all-gather of bytes that they already have, such as MPI's or a key-value
@@ -34,8 +34,8 @@ pub trait Rendezvous {
     /// as `Timeout`, and any other error as `System`.
     fn all_gather(&mut self, part: &[u8], timeout: Duration) -> io::Result<Vec<Vec<u8>>>;
 
-    /// Returns the address at which other machines reach this one. With `None`, the default, they look up its host
-    /// name.
+    /// Returns the address at which other machines reach this one. With `None`, the default, they try the addresses of
+    /// the interfaces that `WARPWIRE_INTERFACES` allows.
     fn address(&self) -> Option<IpAddr> {
         None
     }
@@ -53,11 +53,16 @@ struct Offer {
     /// Where it has its secret from.
     source: String,
     /// Where rank 0 listens.
-    root: Option<String>,
+    root: Option<Vec<SocketAddr>>,
 }
 
-/// Makes the control links among the ranks that `rendezvous` introduces.
-pub fn connect_through(rendezvous: &mut dyn Rendezvous, timeout: Duration) -> Result<Link> {
+/// Makes the control links among the ranks that `rendezvous` introduces. If it knows no address of rank 0's machine, and one is
+/// needed, `own_addresses` gives them, the best first.
+pub fn connect_through(
+    rendezvous: &mut dyn Rendezvous,
+    own_addresses: impl FnOnce() -> Result<Vec<IpAddr>>,
+    timeout: Duration,
+) -> Result<Link> {
     let (rank, size) = (rendezvous.rank(), rendezvous.size());
     check_place(rank, size)?;
     let mine = (super::machine_id()?, super::process_id()?, wire::random_token()?);
@@ -70,7 +75,10 @@ pub fn connect_through(rendezvous: &mut dyn Rendezvous, timeout: Duration) -> Re
         secret::mix(secret.text.as_bytes(), &[purpose, nonce].concat())
     };
 
-    let opened = (rank == 0).then(|| listen(local, rendezvous.address())).transpose();
+    let known = if local { Some(Ipv4Addr::LOCALHOST.into()) } else { rendezvous.address() };
+    let opened = (rank == 0)
+        .then(|| listen(&known.map_or_else(own_addresses, |known| Ok(vec![known]))?))
+        .transpose();
     let offer = secret.as_ref().and_then(|secret| {
         Ok(Offer {
             fingerprint: derive(secret, b"fingerprint")[..FINGERPRINT_DIGITS].to_owned(),
@@ -80,15 +88,16 @@ pub fn connect_through(rendezvous: &mut dyn Rendezvous, timeout: Duration) -> Re
     });
     let offers: Vec<Result<Offer>> = gather(rendezvous, &offer, timeout)?;
     let (key, opened) = (derive(&secret?, b"key"), opened?);
-    let root = agree(offers)?;
+    let mut root = agree(offers)?;
+    root.retain(|address| !address.ip().is_loopback() || mine.0 == *machine);
     match opened {
         Some((listener, _)) => Link::host(listener, size, key.as_bytes(), timeout),
-        None => Link::join_now(&job::resolve(&root)?, (rank, size), key.as_bytes(), timeout),
+        None => Link::join_now(&root, (rank, size), key.as_bytes(), timeout),
     }
 }
 
-/// Returns rank 0's address, if all ranks are ready and have the same secret. All reach the same result.
-fn agree(offers: Vec<Result<Offer>>) -> Result<String> {
+/// Returns rank 0's addresses, if all ranks are ready and have the same secret. All reach the same result.
+fn agree(offers: Vec<Result<Offer>>) -> Result<Vec<SocketAddr>> {
     let blame = |(rank, offer): (usize, Result<Offer>)| {
         offer.map_err(
             |cause| error!(PeerFailed, source: cause, "`connect` failed on rank {rank}: {cause}"),
@@ -110,17 +119,10 @@ fn agree(offers: Vec<Result<Offer>>) -> Result<String> {
     offers[0].root.clone().ok_or("the first part is not rank 0's").cannot("use the rendezvous")
 }
 
-/// The listener, and the address that the others need.
-fn listen(local: bool, known: Option<IpAddr>) -> Result<(TcpListener, String)> {
-    let known = if local { Some(Ipv4Addr::LOCALHOST.into()) } else { known };
-    let address = known.unwrap_or(Ipv4Addr::UNSPECIFIED.into());
-    let listener = super::bind((address, 0)).cannot(format_args!("listen at {address}"))?;
-    let bound = listener.local_addr().cannot("read the listener's address")?;
-    let root = match known {
-        Some(_) => bound.to_string(),
-        None => format!("{}:{}", super::hostname(), bound.port()),
-    };
-    Ok((listener, root))
+/// The listener, and the addresses that the others try.
+fn listen(addresses: &[IpAddr]) -> Result<(TcpListener, Vec<SocketAddr>)> {
+    let (listener, port, addresses) = super::job::listen_on(addresses)?;
+    Ok((listener, addresses.into_iter().map(|address| SocketAddr::new(address, port)).collect()))
 }
 
 fn gather<T: DeserializeOwned>(

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::secret::{self, Secret};
 use super::wire::{self, Key, Token};
 use super::{Link, job, root_server};
-use crate::{OrCannot, Result, check_place, error, reword};
+use crate::{Result, check_place, error, reword};
 
 /// The address and the nonce of a meeting of ranks, like `ncclUniqueId`. It serves for one communicator.
 pub type UniqueId = [u8; 128];
@@ -39,11 +39,8 @@ impl Contents {
 
 /// Starts to listen for ranks at this machine's `addresses`, the best first, and returns the id that leads there.
 pub fn open_meeting(addresses: &[IpAddr]) -> Result<UniqueId> {
-    let best = SocketAddr::new(addresses.first().copied().unwrap_or(Ipv4Addr::LOCALHOST.into()), 0);
-    let alike = addresses.iter().copied().filter(|address| address.is_ipv4() == best.is_ipv4());
-    let addresses = Vec::from_iter(alike.take(MOST_ADDRESSES));
-    let place = if addresses.len() > 1 { job::everywhere(best) } else { best };
-    let (listener, port) = listen(place)?;
+    let (listener, port, mut addresses) = job::listen_on(addresses)?;
+    addresses.truncate(MOST_ADDRESSES);
     let contents = Contents { magic: MAGIC, nonce: wire::random_token()?, port, addresses };
     root_server::spawn_for_any_size(listener, Key::new(contents.key()?.as_bytes()))?;
     let (mut id, bytes) = ([0; 128], wire::encode(&contents));
@@ -71,12 +68,6 @@ pub fn join_meeting(id: &UniqueId, rank: usize, size: usize) -> Result<Link> {
         })
 }
 
-fn listen(place: SocketAddr) -> Result<(TcpListener, u16)> {
-    let listener = super::bind(place).cannot(format_args!("listen at {}", place.ip()))?;
-    let port = listener.local_addr().cannot("read the listener's address")?.port();
-    Ok((listener, port))
-}
-
 impl Link {
     /// On rank 0 of a meeting: opens the listener of the ranks' own bootstrap root, and returns it with the address
     /// that the others pass to [`locate_root`](Self::locate_root).
@@ -86,7 +77,7 @@ impl Link {
             0,
         );
         let hidden = own.ip().is_loopback() && !one_machine;
-        let (listener, port) = listen(if hidden { job::everywhere(own) } else { own })?;
+        let (listener, port) = job::listen(if hidden { job::everywhere(own) } else { own })?;
         Ok((listener, SocketAddr::new(own.ip(), port)))
     }
 

@@ -10,6 +10,8 @@ use bytemuck::Pod;
 use warpwire_abi::FaultRecord;
 use warpwire_bootstrap::{Link, Result, Token, error};
 use warpwire_proxy::Transport;
+use warpwire_proxy::transport::verbs::Layout;
+use warpwire_rdma::Port;
 
 pub use crate::caller::Caller;
 use crate::collective::CollectiveCall;
@@ -22,6 +24,35 @@ use crate::queue::Grid;
 use crate::settings;
 use crate::stream::Stream;
 use crate::window::Window;
+
+/// Where a rank is.
+pub struct Whereabouts {
+    /// The same for the ranks of one host, be that real or pretended.
+    pub host: (String, usize),
+    /// Its RDMA ports, its own first.
+    pub ports: Vec<Port>,
+    /// What the others are for.
+    pub layout: Layout,
+}
+
+/// Returns this rank's.
+pub fn whereabouts(comm: &Communicator) -> Whereabouts {
+    let place = &comm.0.topology.places[comm.rank()];
+    let ports = comm.0.network.as_ref().and_then(|network| network.ports.as_ref());
+    Whereabouts {
+        host: (place.machine.clone(), place.host),
+        ports: ports.iter().flat_map(|ports| &ports.nics).map(|nic| nic.port.clone()).collect(),
+        layout: ports.map_or(Layout::Single, |ports| ports.layout.clone()),
+    }
+}
+
+/// Returns the mailboxes of the other ranks that map this one's memory. They can write to it for as long as those exist,
+/// even after this rank has left.
+pub fn direct_mailboxes(comm: &Communicator) -> Vec<Token> {
+    let topology = &comm.0.topology;
+    let others = topology.direct.iter().filter(|&&peer| peer != comm.rank());
+    others.map(|&peer| topology.places[peer].mailbox).collect()
+}
 
 /// Begins a collective call on the host.
 pub fn begin<'a>(comm: &'a Communicator, name: &'static str) -> CollectiveCall<'a> {

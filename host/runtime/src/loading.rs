@@ -15,11 +15,13 @@ use crate::collective::CollectiveCall;
 use crate::communicator::Communicator;
 use crate::cuda::Gpu;
 use crate::deadline::Deadline;
+use crate::topology::Topology;
 
 const LIBRARY: &str = "warpwire_kernels";
 /// Guards a suspended window in a caller's graph.
 const GUARD: &str = "warpwire_kernels::rma::meet";
-const NETWORK: [&str; 2] = ["warpwire_kernels::preflight", "warpwire_kernels::progress"];
+const PREFLIGHT: &str = "warpwire_kernels::preflight";
+const NETWORK: [&str; 2] = [PREFLIGHT, "warpwire_kernels::progress"];
 
 /// How long set-up waits for the GPU to go idle. After that, it leaves the kernels to their first launch.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -47,14 +49,17 @@ fn essential(routes: Routes) -> Vec<&'static Kernel> {
     network.chain([GUARD]).flat_map(under).chain(own_kernels()).collect()
 }
 
-/// Collective. There are `threads` ranks of this process on the GPU.
+/// Collective.
 pub(crate) fn at_connect(
     call: &mut CollectiveCall<'_>,
     gpu: &Gpu,
     routes: Routes,
-    threads: usize,
+    topology: &Topology,
 ) -> Result<()> {
-    let mut kernels = essential(routes);
+    let (mut kernels, threads) = (essential(routes), topology.threads_on_device(call.rank()));
+    if topology.spans_gpus && routes == Routes::Direct {
+        kernels.extend(under(PREFLIGHT));
+    }
     leave_to_launch(gpu.try_cubins(&kernels, routes));
     if variables::foreign("CUDA_MODULE_LOADING").is_some_and(|mode| mode == "EAGER") {
         kernels.extend(under(LIBRARY));

@@ -1,16 +1,17 @@
 //! The settings of the network route.
 
 use std::fmt;
+use std::net::IpAddr;
 use std::sync::Arc;
 
-use warpwire_bootstrap::{Result, error};
+use warpwire_bootstrap::{OrCannot, Result, error};
 use warpwire_proxy::transport::plugin::Transport;
-use warpwire_proxy::transport::tcp::InterfaceFilter;
+use warpwire_proxy::transport::tcp::{self, InterfaceFilter};
 use warpwire_simt::Routes;
 
 use crate::collective::CollectiveCall;
 use crate::route::Route;
-use crate::settings::{self, DeviceKind, Settings};
+use crate::settings::{self, Connecting, DeviceKind, Settings};
 
 /// What the builder was told, beside the settings.
 #[derive(Clone, Debug, Default)]
@@ -35,8 +36,19 @@ pub(crate) struct NetworkConfig {
     pub(crate) interfaces: InterfaceFilter,
     /// The size of each devcomm's staging buffers.
     pub(crate) staging_bytes: usize,
-    /// The traffic class of a devcomm whose requirements name none.
-    pub(crate) traffic_class: u8,
+    connecting: Option<Connecting>,
+}
+
+/// The addresses at which other machines might reach this one, the best first. A host name would not do, since a pod's
+/// resolves nowhere else.
+pub(crate) fn own_addresses(settings: &Settings) -> Result<Vec<IpAddr>> {
+    let filter = settings.read(&settings::INTERFACES)?.unwrap_or_default();
+    let chosen = tcp::interfaces().and_then(|all| filter.choose(&all, false));
+    Ok(chosen
+        .cannot("choose this machine's address")?
+        .iter()
+        .map(|interface| interface.address)
+        .collect())
 }
 
 impl Options {
@@ -64,7 +76,7 @@ impl Options {
             substreams_are_set: sockets.is_some(),
             interfaces: settings.read(&settings::INTERFACES)?.unwrap_or_default(),
             staging_bytes: settings.value(&settings::STAGING_BYTES)?,
-            traffic_class: settings.value(&settings::TRAFFIC_CLASS)? as u8,
+            connecting: settings.value(&settings::CONNECT)?.0,
         })
     }
 }
@@ -73,6 +85,12 @@ impl NetworkConfig {
     /// Whether direct peers, and the rank itself, are reached through the proxy too.
     pub(crate) fn for_all(&self) -> bool {
         self.chaos.is_some()
+    }
+
+    /// Whether `route` connects two of `ranks` ranks only when one has something for the other.
+    pub(crate) fn connects_on_use(&self, route: Route, ranks: usize) -> bool {
+        let is_wanted = self.connecting.map_or(ranks > 32, |when| when == Connecting::OnUse);
+        is_wanted && route == Route::Tcp && !self.for_all()
     }
 
     /// The variant of the kernels, if there is a network.
@@ -84,6 +102,10 @@ impl NetworkConfig {
         call.expect("plugin", self.plugin.as_ref().map_or("none".into(), |one| format!("{one:?}")));
         call.expect("network route", self.net.map_or("auto".into(), |net| net.to_string()));
         call.expect("use of chaos mode", self.chaos.is_some());
+        let when = self
+            .connecting
+            .map(|when| if when == Connecting::OnUse { "on-use" } else { "at-start" });
+        call.expect("value of WARPWIRE_CONNECT", when.unwrap_or("auto"));
         let sockets = self.substreams_are_set.then(|| self.substreams.to_string());
         call.expect("number of proxy threads", self.threads)
             .expect("number of TCP sockets", sockets.unwrap_or("the default".into()));

@@ -92,7 +92,7 @@ impl Requirements {
     }
 
     /// Sets the traffic class of the devcomm's packets on the RDMA routes, like `ginTrafficClass`. On RoCE it is four
-    /// times the DSCP. The default is `WARPWIRE_TRAFFIC_CLASS`, or 0.
+    /// times the DSCP. On InfiniBand, a class below 16 is the service level too. The default is `WARPWIRE_TRAFFIC_CLASS`, or 0.
     pub fn traffic_class(self, class: u8) -> Self {
         Self { traffic_class: Some(class), ..self }
     }

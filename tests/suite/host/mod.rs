@@ -20,6 +20,7 @@ mod loading;
 mod lost_ranks;
 mod mismatches;
 mod network;
+mod on_use;
 mod overflow;
 mod pages;
 mod plugins;

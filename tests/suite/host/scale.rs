@@ -92,8 +92,9 @@ fn work(rank: &Rank) -> Result<()> {
 #[test]
 fn sixty_four_ranks_work_as_eight_hosts() {
     const SOCKETS: usize = 2;
-    /// A rank's sockets; two for each polling thread; and both ends of its link, two listeners and a mailbox.
-    const DESCRIPTORS: usize = (MANY - 8) * SOCKETS + 2 * SOCKETS + 5;
+    /// The sockets of a rank's rail; two for each polling thread; its switchboard's two listeners and their poll; and both
+    /// ends of its link, two listeners and a mailbox.
+    const DESCRIPTORS: usize = 7 * SOCKETS + 2 * SOCKETS + 3 + 5;
     let limit = getrlimit(Resource::Nofile);
     if limit.maximum.is_some_and(|most| most < 8192) {
         return say_skipped("a hard limit of 8,192 descriptors");
@@ -108,11 +109,21 @@ fn sixty_four_ranks_work_as_eight_hosts() {
     let entries = |folder| fs::read_dir(folder).unwrap().count() / MANY;
     let setup = eight_hosts(Route::Tcp).with(|job| job.set("WARPWIRE_TCP_SOCKETS", SOCKETS));
     setup.run(MANY, |rank| {
+        let data = rank.buffer_from(&[1_u32; 4096])?;
+        Collectives::new(rank)?.all_reduce(&rank.stream, &data, &data, ReduceOp::Sum)?;
+        assert_eq!(rank.read(&data)?, [64; 4096]);
+        rank.barrier()?;
         if rank.rank() == 0 {
-            assert_eq!(entries("/proc/self/fd"), DESCRIPTORS);
+            // A machine without IPv6 has one listener less.
+            assert!(
+                (DESCRIPTORS - 1..=DESCRIPTORS).contains(&entries("/proc/self/fd")),
+                "{}",
+                entries("/proc/self/fd")
+            );
             // Its own thread, and at most two for its stream.
             assert!(entries("/proc/self/task") <= SOCKETS + 3);
         }
+        rank.barrier()?;
         work(rank)
     });
 }

@@ -2,41 +2,15 @@
 
 use std::time::Duration;
 
-use warpwire::{Builder, Communicator, ErrorKind, Requirements, Result, Route};
-use warpwire_softnic as softnic;
-use warpwire_softnic::{Fault, Nic};
+use warpwire::{Builder, ErrorKind, Requirements, Route};
+use warpwire_softnic::Fault;
 
-use super::Exchange;
-use crate::common::{Rank, Setup, assert_error, have_gpu};
-use crate::host::{Root, on_threads};
+use super::{Exchange, job, staged_if};
+use crate::common::{Setup, assert_error, have_gpu};
 use crate::script::{Player, check_transfers_work, flush, get, put, wait};
 
 const RETRIES_EXHAUSTED: u8 = 0x15;
 const REMOTE_ACCESS: u8 = 0x13;
-
-/// Runs `body` on ranks of a host each, whose NICs have `options`.
-fn job(
-    ranks: usize,
-    options: &str,
-    configure: impl Fn(Builder) -> Builder + Sync,
-    body: impl Fn(&Rank, &Nic) -> Result<()> + Sync,
-) {
-    let (setup, root) = (Setup::mapped(), Root::reserve());
-    let _admission = setup.admit();
-    let builder = configure(setup.builder.clone().hosts(ranks).net(Route::VerbsSoft));
-    let builder =
-        if options.is_empty() { builder } else { builder.set("WARPWIRE_SOFTNIC", options) };
-    let outcomes = on_threads(ranks, |rank| {
-        let join = || builder.join(&root.job(rank, ranks));
-        let (comm, nics): (Result<Communicator>, _) = softnic::with(Default::default(), join);
-        body(&Rank::new(&comm?)?, &nics[0])
-    });
-    outcomes.into_iter().collect::<Result<()>>().unwrap();
-}
-
-fn staged_if(staged: bool) -> impl Fn(Builder) -> Builder + Sync {
-    move |job| if staged { job.set("WARPWIRE_STAGING", "always") } else { job }
-}
 
 #[test]
 fn an_add_that_failed_but_was_applied_counts_once() {
@@ -44,11 +18,11 @@ fn an_add_that_failed_but_was_applied_counts_once() {
         3,
         "",
         |job| job,
-        |rank, nic| {
+        |rank, nics| {
             let exchange = Exchange::new(rank, 4, 3000, Requirements::new())?;
-            (0..4).for_each(|round| nic.inject(6 * round, Fault::LostAddAck));
+            (0..4).for_each(|round| nics[0].inject(6 * round, Fault::LostAddAck));
             exchange.check()?;
-            assert!(!nic.errors().is_empty(), "no add failed");
+            assert!(!nics[0].errors().is_empty(), "no add failed");
             Ok(())
         },
     );
@@ -61,17 +35,21 @@ fn requests_fail_at_random_before_and_after_they_are_executed() {
         let configure = |job| {
             staged_if(staged)(job).proxy_threads(1 + seed / 2).set("WARPWIRE_STAGING_BYTES", 8192)
         };
-        job(3, "reorder,late-reads", configure, |rank, nic| {
+        job(3, "reorder,late-reads", configure, |rank, nics| {
             let exchange = Exchange::new(rank, 8, 9001, Requirements::new().queue_depth(16))?;
             let (mut random, before) =
-                (fastrand::Rng::with_seed((3 * seed + rank.rank()) as u64), nic.requests());
+                (fastrand::Rng::with_seed((3 * seed + rank.rank()) as u64), nics[0].requests());
             for after in (0..200).step_by(5) {
                 let fault =
                     if random.bool() { Fault::LostAck } else { Fault::Syndrome(RETRIES_EXHAUSTED) };
-                nic.inject(after + random.u64(..5), fault);
+                nics[0].inject(after + random.u64(..5), fault);
             }
             exchange.check()?;
-            assert!(nic.requests() > before + 50 && nic.errors().len() > 5, "{:?}", nic.errors());
+            assert!(
+                nics[0].requests() > before + 50 && nics[0].errors().len() > 5,
+                "{:?}",
+                nics[0].errors()
+            );
             Ok(())
         });
     }
@@ -92,14 +70,14 @@ fn writes_that_pass_each_other_arrive_before_their_signals() {
 #[test]
 fn links_recover_while_writes_pass_each_other() {
     for staged in [true, false] {
-        job(3, "adaptive-routing", staged_if(staged), |rank, nic| {
+        job(3, "adaptive-routing", staged_if(staged), |rank, nics| {
             let exchange = Exchange::new(rank, 8, 9001, Requirements::new())?;
             for after in (0..100).step_by(10) {
-                nic.inject(after, Fault::Outage(Duration::from_millis(1)));
-                nic.inject(after + 5, Fault::LostAck);
+                nics[0].inject(after, Fault::Outage(Duration::from_millis(1)));
+                nics[0].inject(after + 5, Fault::LostAck);
             }
             exchange.check()?;
-            assert!(!nic.errors().is_empty(), "no request failed");
+            assert!(!nics[0].errors().is_empty(), "no request failed");
             Ok(())
         });
     }
@@ -108,13 +86,13 @@ fn links_recover_while_writes_pass_each_other() {
 #[test]
 fn a_port_goes_down_and_comes_back() {
     for staged in [false, true] {
-        job(3, "", staged_if(staged), |rank, nic| {
+        job(3, "", staged_if(staged), |rank, nics| {
             let exchange = Exchange::new(rank, 4, 20_001, Requirements::new())?;
             if rank.rank() == 1 {
-                nic.inject(9, Fault::Outage(Duration::from_millis(100)));
+                nics[0].inject(9, Fault::Outage(Duration::from_millis(100)));
             }
             exchange.check()?;
-            assert!(rank.rank() != 1 || !nic.errors().is_empty(), "the port stayed up");
+            assert!(rank.rank() != 1 || !nics[0].errors().is_empty(), "the port stayed up");
             Ok(())
         });
     }
@@ -126,14 +104,14 @@ fn check_final(recovery_ms: u32, fault: Fault, words: &[&str]) {
         2,
         "",
         |job| job.set("WARPWIRE_RECOVERY_MS", recovery_ms),
-        |rank, nic| {
+        |rank, nics| {
             let player = Player::new(rank, 100)?;
             rank.barrier()?;
             if rank.rank() == 1 {
                 assert_error(player.play(&[wait(0, 1)]), ErrorKind::PeerFailed, &["rank 0 "]);
                 return Ok(());
             }
-            nic.inject(0, fault);
+            nics[0].inject(0, fault);
             let outcome =
                 player.play(&[put(1, 0, 0, 100).adding(0, 1), get(1, 0, 0, 100), flush()]);
             assert_error(
@@ -178,12 +156,12 @@ fn each_devcomm_has_its_traffic_class() {
         2,
         "",
         |job| job,
-        |rank, nic| {
+        |rank, nics| {
             let _devcomms = [
                 rank.devcomm(Requirements::new().traffic_class(106))?,
                 rank.devcomm(Requirements::new().traffic_class(32))?,
             ];
-            assert!(nic.traffic_classes().is_superset(&[32, 106].into()));
+            assert!(nics[0].traffic_classes().is_superset(&[32, 106].into()));
             rank.barrier()
         },
     );

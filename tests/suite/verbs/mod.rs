@@ -1,15 +1,44 @@
-//! The verbs route under faults: injected into the software NIC, and on Soft-RoCE's wire.
+//! The RDMA routes under faults and on awkward fabrics: those of the software NIC, and Soft-RoCE's wire.
 
+mod fabrics;
 mod injected;
+mod ports;
+mod switches;
 mod wire;
 
-use warpwire::{Requirements, Result};
+use warpwire::{Builder, Communicator, Requirements, Result, Route};
+use warpwire_softnic::{self as softnic, Nic};
 use warpwire_suite::teams::WORLD;
 
-use crate::common::{Rank, assert_same};
+use crate::common::{Rank, Setup, assert_same};
+use crate::host::{Root, on_threads};
 use crate::script::{
     Player, Step, barrier, fill, filling, flush, get, observe, put, read, signal, wait,
 };
+
+/// Runs `body` on ranks of a host each, whose NICs have `options`. It gets the rank's ports, its own first.
+fn job(
+    ranks: usize,
+    options: &str,
+    configure: impl Fn(Builder) -> Builder + Sync,
+    body: impl Fn(&Rank, &[Nic]) -> Result<()> + Sync,
+) {
+    let (setup, root) = (Setup::mapped(), Root::reserve());
+    let _admission = setup.admit();
+    let builder = configure(setup.builder.clone().hosts(ranks).net(Route::VerbsSoft));
+    let builder =
+        if options.is_empty() { builder } else { builder.set("WARPWIRE_SOFTNIC", options) };
+    let outcomes = on_threads(ranks, |rank| {
+        let join = || builder.join(&root.job(rank, ranks));
+        let (comm, nics): (Result<Communicator>, _) = softnic::with(Default::default(), join);
+        body(&Rank::new(&comm?)?, &nics)
+    });
+    outcomes.into_iter().collect::<Result<()>>().unwrap();
+}
+
+fn staged_if(staged: bool) -> impl Fn(Builder) -> Builder + Sync {
+    move |job| if staged { job.set("WARPWIRE_STAGING", "always") } else { job }
+}
 
 /// Each rank puts to, adds on and gets from every other in each round. It shows a byte or an add
 /// that arrives twice as surely as one that never does:

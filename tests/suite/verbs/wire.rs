@@ -18,7 +18,7 @@ use crate::script::{Player, barrier, fill, filling, flush, observe, put, read, w
 const HANG_GUARD: Duration = Duration::from_secs(180);
 
 /// A request fails after 4 tries, 34 ms apart.
-fn job(ranks: usize, staged: bool) -> Setup {
+pub(super) fn job(ranks: usize, staged: bool) -> Setup {
     Setup::emulated().with(|job| {
         let job = if staged { job.set("WARPWIRE_STAGING", "always") } else { job };
         let job = job.hosts(ranks).timeout(HANG_GUARD).net(Route::Verbs);
@@ -27,7 +27,7 @@ fn job(ranks: usize, staged: bool) -> Setup {
     })
 }
 
-fn shell(line: &str) -> String {
+pub(super) fn shell(line: &str) -> String {
     let output = Command::new("sh").args(["-ec", line]).output().unwrap();
     assert!(output.status.success(), "`{line}`: {}", String::from_utf8_lossy(&output.stderr));
     String::from_utf8(output.stdout).unwrap()
@@ -68,7 +68,7 @@ impl Drop for Cut {
     }
 }
 
-fn text(path: &str) -> String {
+pub(super) fn text(path: &str) -> String {
     std::fs::read_to_string(path).unwrap()
 }
 
@@ -82,7 +82,7 @@ fn counted(name: &str) -> u64 {
     ["rxe0", "rxe1"].map(|port| of(port).trim().parse::<u64>().unwrap()).iter().sum()
 }
 
-fn until(what: &str, mut condition: impl FnMut() -> bool) {
+pub(super) fn until(what: &str, mut condition: impl FnMut() -> bool) {
     let started = Instant::now();
     while !condition() {
         assert!(started.elapsed() < HANG_GUARD, "it never came about that {what}");

@@ -67,6 +67,7 @@ fields! {
     rst2init_qp_in {
         QP = "qpn", 0x48, 24;
         MIGRATION = "qpc.pm_state", QPC + 0x13, 2;
+        PARTITION = "qpc.primary_address_path.pkey_index", PATH + 0x10, 16;
         PORT = "qpc.primary_address_path.vhca_port_num", PATH + 0x128, 8;
         ATOMIC_MODE = "qpc.atomic_mode", QPC + 0x48c, 4;
         REMOTE_READS = "qpc.rre", QPC + 0x490, 1;
@@ -118,6 +119,8 @@ fields! {
 
 /// The size of each of these commands.
 pub const COMMAND_BYTES: usize = 0x110;
+/// The size of one that has only an opcode and the number of a queue pair.
+pub const BRIEF_COMMAND_BYTES: usize = 0x10;
 /// The size of each answer.
 pub const ANSWER_BYTES: usize = 0x10;
 

@@ -11,7 +11,7 @@ use std::sync::Arc;
 pub use pair::{Endpoint, QueuePair, Rings};
 pub use resources::{Uar, Umem};
 
-use self::fields::{ANSWER_BYTES, COMMAND_BYTES, Field};
+use self::fields::{ANSWER_BYTES, BRIEF_COMMAND_BYTES, COMMAND_BYTES, Field};
 use super::{Nic, done, made};
 use crate::{entry, sys};
 
@@ -55,12 +55,20 @@ impl Command {
     }
 
     fn modify(self, object: &Object) -> io::Result<()> {
+        self.send(object, COMMAND_BYTES)
+    }
+
+    /// For a command that has no context.
+    fn modify_briefly(self, object: &Object) -> io::Result<()> {
+        self.send(object, BRIEF_COMMAND_BYTES)
+    }
+
+    fn send(self, object: &Object, bytes: usize) -> io::Result<()> {
         let modify = entry!(object.nic.api(), mlx5dv_devx_obj_modify)?;
         let mut answer = [0; ANSWER_BYTES];
         let (input, output) = (self.bytes.as_ptr().cast(), answer.as_mut_ptr().cast());
         // SAFETY: the object is live, and the sizes are the buffers'.
-        let status =
-            unsafe { modify(object.handle.as_ptr(), input, COMMAND_BYTES, output, ANSWER_BYTES) };
+        let status = unsafe { modify(object.handle.as_ptr(), input, bytes, output, ANSWER_BYTES) };
         done(self.name, status).map_err(|cause| explain(cause, &answer))
     }
 }

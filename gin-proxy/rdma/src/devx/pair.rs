@@ -94,7 +94,10 @@ impl QueuePair {
         let pair = pair.clone().create(nic, NEW_QP).or_else(|first| {
             pair.with(TIMESTAMPS, DEFAULT_TIMESTAMPS).create(nic, NEW_QP).map_err(|_| first)
         })?;
-        let init = Command::new("RST2INIT_QP", 0x502).with(QP, pair.number).with(PORT, nic.port);
+        let init = Command::new("RST2INIT_QP", 0x502)
+            .with(QP, pair.number)
+            .with(PORT, nic.port.number)
+            .with(PARTITION, nic.partition_index);
         with_access(init.with(MIGRATION, MIGRATED)).modify(&pair)?;
         // So that a late packet of an earlier pair with this number is not taken for ours.
         let endpoint = Endpoint { number: pair.number, first_packet: fastrand::u32(..1 << 24) };
@@ -102,7 +105,7 @@ impl QueuePair {
     }
 
     /// Takes it through RTR to RTS. It must not send until its peer has done the same.
-    pub fn connect(&self, peer: &Address, theirs: Endpoint, traffic_class: u8) -> io::Result<()> {
+    pub fn connect(&self, peer: &Address, theirs: Endpoint, class: Option<u8>) -> io::Result<()> {
         let (nic, number) = (&self.pair.nic, self.pair.number);
         let receive = Command::new("INIT2RTR_QP", 0x503)
             .with(QP, number)
@@ -113,9 +116,9 @@ impl QueuePair {
             .with(RECEIVE_PSN, theirs.first_packet)
             .with(RNR_TIMER, 12_u8)
             .with(LOG_READS_ANSWERED, nic.tuning.max_dest_rd_atomic.ilog2())
-            .with(PORT, nic.port);
+            .with(PORT, nic.port.number);
         let flow = number.wrapping_mul(0x9e37) ^ theirs.number;
-        with_path(with_access(receive), nic, peer, traffic_class, flow)?.modify(&self.pair)?;
+        with_path(with_access(receive), nic, peer, class, flow)?.modify(&self.pair)?;
         Command::new("RTR2RTS_QP", 0x504)
             .with(QP, number)
             .with(SEND_PSN, self.endpoint.first_packet)
@@ -124,6 +127,11 @@ impl QueuePair {
             .with(RNR_RETRIES, nic.tuning.retries)
             .with(LOG_READS_SENT, nic.reads_to(peer).ilog2())
             .modify(&self.pair)
+    }
+
+    /// Stops it for good. Its requests complete as flushed, now and later.
+    pub fn halt(&self) -> io::Result<()> {
+        Command::new("2ERR_QP", 0x507).with(QP, self.pair.number).modify_briefly(&self.pair)
     }
 }
 
@@ -137,10 +145,11 @@ fn with_path(
     command: Command,
     nic: &Nic,
     peer: &Address,
-    traffic_class: u8,
+    class: Option<u8>,
     flow: u32,
 ) -> io::Result<Command> {
-    let path = nic.path_to(peer, traffic_class);
+    let path = nic.path_to(peer, class);
+    let traffic_class = path.grh.traffic_class;
     let command = match path.is_global {
         0 => command,
         _ => command

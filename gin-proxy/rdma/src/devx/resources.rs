@@ -4,8 +4,12 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use crate::{Nic, Source, entry, made, sys};
+
+/// A NIC has a few thousand UARs for all processes and libraries together, so an open port takes only this many.
+const MOST_DEDICATED_UARS: usize = 64;
 
 /// Memory that the firmware can put rings and doorbell records in.
 pub struct Umem {
@@ -17,6 +21,7 @@ pub struct Umem {
 pub struct Uar {
     handle: NonNull<sys::mlx5dv_devx_uar>,
     nic: Arc<Nic>,
+    is_dedicated: bool,
 }
 
 // SAFETY: DEVX objects may be used from any thread.
@@ -70,10 +75,12 @@ impl Uar {
         let allocate = entry!(nic.api(), mlx5dv_devx_alloc_uar)?;
         // SAFETY: the context is open.
         let of = |kind| made("mlx5dv_devx_alloc_uar", unsafe { allocate(nic.context(), kind) });
-        let handle = of(sys::UAR_DEDICATED)
-            .or_else(|_| of(sys::UAR_SHARED))
-            .or_else(|_| of(sys::UAR_BLUEFLAME))?;
-        Ok(Arc::new(Self { handle, nic: nic.clone() }))
+        let has_room = nic.dedicated_uars.load(Ordering::Relaxed) < MOST_DEDICATED_UARS;
+        let dedicated = has_room.then(|| of(sys::UAR_DEDICATED).ok()).flatten();
+        let shared = || of(sys::UAR_SHARED).or_else(|_| of(sys::UAR_BLUEFLAME));
+        let (handle, is_dedicated) = (dedicated.map_or_else(shared, Ok)?, dedicated.is_some());
+        nic.dedicated_uars.fetch_add(is_dedicated.into(), Ordering::Relaxed);
+        Ok(Arc::new(Self { handle, nic: nic.clone(), is_dedicated }))
     }
 
     /// The CPU's address of the doorbell.
@@ -97,6 +104,7 @@ impl Drop for Umem {
 
 impl Drop for Uar {
     fn drop(&mut self) {
+        self.nic.dedicated_uars.fetch_sub(self.is_dedicated.into(), Ordering::Relaxed);
         if let Some(free) = self.nic.api().mlx5dv_devx_free_uar {
             // SAFETY: as above.
             unsafe { free(self.handle.as_ptr()) };

@@ -13,6 +13,9 @@ struct warpwire_api {
     ENTRY(ibv_query_device);
     ENTRY(ibv_query_port);
     ENTRY(_ibv_query_gid_ex);
+    ENTRY(ibv_query_pkey);
+    ENTRY(ibv_get_async_event);
+    ENTRY(ibv_ack_async_event);
     ENTRY(ibv_alloc_pd);
     ENTRY(ibv_dealloc_pd);
     ENTRY(ibv_reg_mr_iova2);

@@ -68,7 +68,7 @@ impl Api {
             ibv_close_device ibv_query_device ibv_query_port _ibv_query_gid_ex ibv_alloc_pd
             ibv_dealloc_pd ibv_reg_mr_iova2 ibv_reg_dmabuf_mr ibv_dereg_mr ibv_create_cq
             ibv_destroy_cq ibv_create_qp ibv_modify_qp ibv_destroy_qp ibv_create_ah ibv_destroy_ah
-            ibv_query_qp
+            ibv_query_qp ibv_query_pkey ibv_get_async_event ibv_ack_async_event
         );
         Ok(api)
     }

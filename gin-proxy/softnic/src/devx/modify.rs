@@ -33,7 +33,8 @@ impl State {
         let Object::Qp(number) = object else {
             return Err(refusal!(EINVAL, "a CQ cannot be modified"));
         };
-        let (fabric, qp) = (self.fabric, self.qp(number));
+        let (fabric, partitions, qp) =
+            (self.fabric, self.options.partitions(self.fabric), self.qp(number));
         run(input, output, |command, opcode, _| {
             let (layout, qpn) = match opcode {
                 CMD_OP_RST2INIT_QP => (rst2init_qp_in::LAYOUT, rst2init_qp_in::qpn),
@@ -46,7 +47,7 @@ impl State {
             command.expect(layout)?;
             command.take_exactly(qpn, number)?;
             match opcode {
-                CMD_OP_RST2INIT_QP => initialise(qp, command),
+                CMD_OP_RST2INIT_QP => initialise(qp, command, partitions),
                 CMD_OP_INIT2RTR_QP => ready_to_receive(qp, command, fabric),
                 CMD_OP_RTR2RTS_QP => ready_to_send(qp, command),
                 CMD_OP_2ERR_QP => command.finish().map(|()| qp.stage = Stage::Error),
@@ -77,7 +78,7 @@ fn options(command: &mut Command, field: Field, allowed: u32) -> Result<u32> {
     Ok(mask)
 }
 
-fn initialise(qp: &mut Qp, command: &mut Command) -> Result {
+fn initialise(qp: &mut Qp, command: &mut Command, partitions: &[u16]) -> Result {
     let context = rst2init_qp_in::qpc;
     let path = context + qpc::primary_address_path;
     command.take_exactly(context + qpc::pm_state, QPC_PM_STATE_MIGRATED)?;
@@ -85,7 +86,7 @@ fn initialise(qp: &mut Qp, command: &mut Command) -> Result {
     let [port, pkey] =
         [ads::vhca_port_num, ads::pkey_index].map(|field| command.take(path + field));
     command.finish()?;
-    qp.initialise(port, pkey, flags)
+    qp.initialise(port, (partitions, pkey), flags)
 }
 
 fn ready_to_receive(qp: &mut Qp, command: &mut Command, fabric: Fabric) -> Result {

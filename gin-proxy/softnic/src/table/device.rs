@@ -1,13 +1,14 @@
 //! Listing, opening and asking devices.
 
 use std::ffi::{c_char, c_int};
+use std::os::fd::AsRawFd;
 use std::ptr::null_mut;
 use std::sync::LazyLock;
 
 use warpwire_rdma::sys::*;
 
 use super::{OpenedDevice, Public, pointer, post, release, shared};
-use crate::address::{Fabric, GID_TABLE_LEN};
+use crate::address::{DEVICES, Fabric, GID_TABLE_LEN};
 use crate::control;
 use crate::devx::LOG_MOST_CQES;
 use crate::memory::PAGE;
@@ -20,11 +21,11 @@ const LINK_LAYER_INFINIBAND: u8 = 1;
 const PHYSICALLY_DISABLED: u8 = 3;
 const PHYSICALLY_UP: u8 = 5;
 
-static DEVICES: LazyLock<[ibv_device; 2]> = LazyLock::new(|| {
-    Fabric::ALL.map(|fabric| ibv_device {
+static ALL: LazyLock<[ibv_device; DEVICES]> = LazyLock::new(|| {
+    std::array::from_fn(|index| ibv_device {
         node_type: IBV_NODE_CA,
         transport_type: IBV_TRANSPORT_IB,
-        name: text(fabric.name()),
+        name: text(&format!("softnic{index}")),
         ..Default::default()
     })
 });
@@ -33,20 +34,28 @@ fn text<const N: usize>(text: &str) -> [c_char; N] {
     std::array::from_fn(|index| text.as_bytes().get(index).map_or(0, |byte| *byte as c_char))
 }
 
-pub(super) fn fabric_of(device: *mut ibv_device) -> Option<Fabric> {
-    Fabric::ALL.into_iter().find(|fabric| std::ptr::eq(device, &DEVICES[*fabric as usize]))
+pub(super) fn index_of(device: *mut ibv_device) -> Option<usize> {
+    ALL.iter().position(|known| std::ptr::eq(device, known))
 }
 
+/// It ends with null.
+type List = [*mut ibv_device; DEVICES + 1];
+
 pub(super) unsafe extern "C" fn list(count: *mut c_int) -> *mut *mut ibv_device {
+    // Opening one reports options that are wrong.
+    let ports = control::options().ok().and_then(|options| options.ports).unwrap_or(1);
+    let listed = &ALL[..ports * Fabric::ALL.len()];
     if let Some(count) = count.as_mut() {
-        *count = DEVICES.len() as c_int;
+        *count = listed.len() as c_int;
     }
-    let [first, second] = DEVICES.each_ref().map(|device| std::ptr::from_ref(device).cast_mut());
-    Box::into_raw(Box::new([first, second, null_mut()])).cast()
+    let entry = |index: usize| {
+        listed.get(index).map_or(null_mut(), |one| std::ptr::from_ref(one).cast_mut())
+    };
+    Box::into_raw(Box::<List>::new(std::array::from_fn(entry))).cast()
 }
 
 pub(super) unsafe extern "C" fn free_list(list: *mut *mut ibv_device) {
-    drop(Box::from_raw(list.cast::<[*mut ibv_device; 3]>()));
+    drop(Box::from_raw(list.cast::<List>()));
 }
 
 pub(super) unsafe extern "C" fn name(device: *mut ibv_device) -> *const c_char {
@@ -58,9 +67,9 @@ pub(super) extern "C" fn open(device: *mut ibv_device) -> *mut ibv_context {
 }
 
 pub(super) fn open_with(device: *mut ibv_device, devx: bool) -> Result<*mut ibv_context> {
-    let fabric = fabric_of(device).ok_or_else(|| refusal!(ENODEV, "it is no software NIC"))?;
+    let index = index_of(device).ok_or_else(|| refusal!(ENODEV, "it is no software NIC"))?;
     let options = control::options().map_err(|why| refusal!(EINVAL, "{why}"))?;
-    let opened = Opened::new(fabric, options)?;
+    let opened = Opened::new(index, options)?;
     control::opened(&opened.shared);
     let context = ibv_context {
         device,
@@ -71,7 +80,7 @@ pub(super) fn open_with(device: *mut ibv_device, devx: bool) -> Result<*mut ibv_
             ..Default::default()
         },
         cmd_fd: -1,
-        async_fd: -1,
+        async_fd: opened.async_fd.as_raw_fd(),
         num_comp_vectors: 1,
         ..Default::default()
     };
@@ -122,7 +131,7 @@ pub(super) unsafe extern "C" fn query_port(
         return refusal!(EINVAL, "there is no port {port}").report();
     }
     let state = shared(context).lock();
-    let (roce, up) = (state.fabric == Fabric::Roce, state.port.up);
+    let (roce, up) = (state.fabric == Fabric::Roce, state.port.up && !state.port.dark);
     attributes.cast::<ibv_port_attr>().write(ibv_port_attr {
         state: if up { IBV_PORT_ACTIVE } else { IBV_PORT_DOWN },
         phys_state: if up { PHYSICALLY_UP } else { PHYSICALLY_DISABLED },
@@ -130,7 +139,7 @@ pub(super) unsafe extern "C" fn query_port(
         active_mtu: state.fabric.active_mtu(),
         gid_tbl_len: GID_TABLE_LEN as c_int,
         max_msg_sz: 1 << LOG_LONGEST_MESSAGE,
-        pkey_tbl_len: 1,
+        pkey_tbl_len: state.options.partitions(state.fabric).len() as u16,
         lid: if roce { 0 } else { state.lid },
         // One lane of 2.5 Gb/s, the least that can be said.
         active_width: 1,
@@ -163,3 +172,30 @@ pub(super) unsafe extern "C" fn query_gid(
     };
     query().unwrap_or_else(Refusal::report)
 }
+
+pub(super) unsafe extern "C" fn query_partition(
+    context: *mut ibv_context,
+    port: u8,
+    index: c_int,
+    key: *mut u16,
+) -> c_int {
+    let state = shared(context).lock();
+    match state.options.partitions(state.fabric).get(index as usize).filter(|_| port == 1) {
+        Some(entry) => key.write(entry.to_be()),
+        None => return refusal!(EINVAL, "no partition key {index} of {port}").report(),
+    }
+    0
+}
+
+/// Unlike its namesake it does not wait, and it names no queue pair.
+pub(super) unsafe extern "C" fn next_event(
+    context: *mut ibv_context,
+    event: *mut ibv_async_event,
+) -> c_int {
+    let Some(event_type) = shared(context).lock().events.take() else { return -1 };
+    event.write(ibv_async_event { event_type, ..Default::default() });
+    (*event).element.port_num = 1;
+    0
+}
+
+pub(super) extern "C" fn acknowledge_event(_: *mut ibv_async_event) {}

@@ -29,7 +29,7 @@ impl Public for mlx5dv_devx_uar {
 }
 
 pub(super) extern "C" fn is_supported(device: *mut ibv_device) -> bool {
-    device::fabric_of(device).is_some()
+    device::index_of(device).is_some()
 }
 
 pub(super) unsafe extern "C" fn open(
@@ -148,6 +148,7 @@ pub(super) unsafe extern "C" fn allocate_uar(
         let (page_id, uar) = (state.number()?, Arc::new(Uar::new()?));
         let (reg_addr, base_addr) = (uar.register().as_ptr().cast(), uar.base().cast());
         state.uars.insert(page_id, uar);
+        state.dedicated_uars.extend(dedicated.then_some(page_id));
         let uar = mlx5dv_devx_uar { reg_addr, base_addr, page_id, mmap_off: 0, comp_mask: 0 };
         Ok(uar.hand_out(shared, ()))
     }))
@@ -156,6 +157,7 @@ pub(super) unsafe extern "C" fn allocate_uar(
 pub(super) unsafe extern "C" fn free_uar(handle: *mut mlx5dv_devx_uar) {
     let page = (*handle).page_id;
     behind(handle).0.change(|state| {
+        state.dedicated_uars.remove(&page);
         if state.uars.remove(&page).is_some_and(|uar| Arc::strong_count(&uar) > 1) {
             state.log.error(format!("UAR {page:#x} was freed before its QP"));
         }

@@ -84,11 +84,14 @@ fn change(state: &mut State, number: u32, to: &ibv_qp_attr, mask: u32) -> Result
         mask & !optional == needed,
         "state {target} takes the mask {needed:#x}, not {mask:#x}"
     );
-    let (fabric, qp) = (state.fabric, state.qp(number));
+    let (fabric, partitions, qp) =
+        (state.fabric, state.options.partitions(state.fabric), state.qp(number));
     let access = if mask & IBV_QP_ACCESS_FLAGS == 0 { qp.access } else { to.qp_access_flags };
     require!(access & !(REMOTE_ACCESS | IBV_ACCESS_LOCAL_WRITE) == 0, "the access is {access:#x}");
     match target {
-        IBV_QPS_INIT => qp.initialise(to.port_num.into(), to.pkey_index.into(), access)?,
+        IBV_QPS_INIT => {
+            qp.initialise(to.port_num.into(), (partitions, to.pkey_index.into()), access)?
+        }
         IBV_QPS_RTR => {
             let (lid, class) = domain::destination(fabric, &to.ah_attr)?;
             let peer = Peer {

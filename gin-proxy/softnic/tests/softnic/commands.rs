@@ -53,7 +53,7 @@ fn one_wrong_bit_is_refused_and_named() {
     let node = Node::on(open(&api, ROCE, "no-dedicated-uar"), Pages::new(4096));
     let connect = || {
         let queue = Queue::new(&node, Pages::new(Queue::BYTES))?;
-        queue.pair.connect(&node.nic.address, queue.pair.endpoint, 0).map(|()| queue)
+        queue.pair.connect(&node.nic.address, queue.pair.endpoint, None).map(|()| queue)
     };
     let (cqc, qpc, path) = (0x80, 0xc0, 0x180);
     for (opcode, bit, words) in [
@@ -93,7 +93,7 @@ fn one_wrong_bit_is_refused_and_named() {
     FLIP.take();
     let queue = connect().unwrap();
     let again =
-        queue.pair.connect(&node.nic.address, queue.pair.endpoint, 0).unwrap_err().to_string();
+        queue.pair.connect(&node.nic.address, queue.pair.endpoint, None).unwrap_err().to_string();
     assert!(again.contains("from Rts to Rtr") && again.contains("status is 0x10"), "{again}");
 }
 

@@ -9,12 +9,19 @@ use std::time::Duration;
 use crossbeam_channel::{Receiver, Sender, TryRecvError};
 use warpwire_task::{Idler, Runner, Step, Task};
 
+use super::Socket;
 use super::connection::Order;
 use super::substream::Substream;
 
+/// What a substream is given for a peer.
+enum Errand {
+    Send(Order),
+    Join(Socket),
+}
+
 /// A substream with its own task.
 pub(super) struct Bulk {
-    orders: Option<Sender<(u32, Order)>>,
+    orders: Option<Sender<(u32, Errand)>>,
     abandon: Arc<AtomicBool>,
     /// It has made progress since the engine last asked. An engine that is ending waits on that.
     moved: Arc<AtomicBool>,
@@ -23,7 +30,7 @@ pub(super) struct Bulk {
 
 struct Worker {
     substream: Substream,
-    orders: Receiver<(u32, Order)>,
+    orders: Receiver<(u32, Errand)>,
     abandon: Arc<AtomicBool>,
     moved: Arc<AtomicBool>,
 }
@@ -40,7 +47,8 @@ impl Task for Worker {
                 return Step::Finished;
             }
             match self.orders.try_recv() {
-                Ok((peer, order)) => self.substream.order(peer, order),
+                Ok((peer, Errand::Send(order))) => self.substream.order(peer, order),
+                Ok((peer, Errand::Join(socket))) => self.substream.join(peer, socket),
                 Err(TryRecvError::Disconnected) if self.substream.close() => return Step::Finished,
                 Err(_) => break,
             }
@@ -90,9 +98,16 @@ impl Bulk {
         self.runner.is_finished()
     }
 
+    pub(super) fn join(&self, peer: u32, socket: Socket) {
+        if let Some(orders) = &self.orders {
+            drop(orders.send((peer, Errand::Join(socket))));
+        }
+        self.wake();
+    }
+
     pub(super) fn order(&self, peer: u32, order: Order) {
         match &self.orders {
-            Some(orders) => drop(orders.send((peer, order))),
+            Some(orders) => drop(orders.send((peer, Errand::Send(order)))),
             None => order.abandon(peer),
         }
         self.wake();

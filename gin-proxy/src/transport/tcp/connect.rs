@@ -17,7 +17,7 @@ pub(super) const GREETING_BYTES: usize = 20 + blake3::OUT_LEN;
 /// The most connections that may be waiting to send their greeting. Past that, the oldest is dropped.
 pub(super) const MOST_STRANGERS: usize = 1024;
 /// An address that stays silent this long is passed over, if there are others to try.
-const PATIENCE: Duration = Duration::from_secs(2);
+pub(super) const PATIENCE: Duration = Duration::from_secs(2);
 
 /// Who is connecting to whom.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -95,14 +95,14 @@ pub fn dial(
 }
 
 /// Lists what was tried, and keeps the last error as the source.
-fn all_failed(mut failures: Vec<(String, io::Error)>) -> io::Error {
+pub(super) fn all_failed(mut failures: Vec<(String, io::Error)>) -> io::Error {
     let tried = Vec::from_iter(failures.iter().map(|(what, cause)| format!("{what}: {cause}")));
     let last = failures.pop().map_or(io::ErrorKind::NotFound.into(), |(_, cause)| cause);
     warpwire_rdma::explained(format!("tried {}", tried.join("; ")), last)
 }
 
-/// A rank's listeners, which are open only during set-up.
-pub struct Listeners(Vec<TcpListener>);
+/// A rank's listeners. They are open only during set-up, unless a switchboard takes them.
+pub struct Listeners(pub(super) Vec<TcpListener>);
 
 impl Listeners {
     /// Listens on each of `interfaces` that allows it. The error lists what was tried.

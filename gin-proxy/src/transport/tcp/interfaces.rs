@@ -16,6 +16,30 @@ pub struct Interface {
     pub address: IpAddr,
 }
 
+impl Interface {
+    fn usual_place(&self) -> usize {
+        const WITHIN_MACHINE: [&str; 12] = [
+            "docker",
+            "br-",
+            "virbr",
+            "veth",
+            "podman",
+            "lxc",
+            "cni",
+            "cali",
+            "cilium",
+            "flannel",
+            "kube-",
+            "nodelocaldns",
+        ];
+        match &self.name {
+            _ if self.address.is_loopback() => 3,
+            name if WITHIN_MACHINE.iter().any(|start| name.starts_with(start)) => 2,
+            name => usize::from(!name.starts_with("ib")),
+        }
+    }
+}
+
 /// This machine's addresses. Link-local ones are left out, since a peer could not name their link.
 pub fn interfaces() -> io::Result<Vec<Interface>> {
     let usable = if_addrs::get_if_addrs()?.into_iter().filter(|found| !found.is_link_local());
@@ -62,13 +86,13 @@ impl Pattern {
 
 impl InterfaceFilter {
     /// The addresses to offer, best first. Unless some are named, a job on one machine gets loopback
-    /// alone if that is not excluded, and any other gets all, with loopback last for its neighbours.
+    /// alone if that is not excluded, and any other gets all: InfiniBand first, the bridges of containers late, and loopback last for its neighbours.
     pub fn choose(&self, all: &[Interface], one_machine: bool) -> io::Result<Vec<Interface>> {
         let preference = |interface: &Interface| {
             let loopback = interface.address.is_loopback();
             let place = match self.wanted[..] {
                 [] if one_machine && !loopback => None,
-                [] => Some(usize::from(loopback)),
+                [] => Some(interface.usual_place()),
                 _ => self.wanted.iter().position(|pattern| pattern.matches(interface)),
             };
             let excluded = self.excluded.iter().any(|pattern| pattern.matches(interface));

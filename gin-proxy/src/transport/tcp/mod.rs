@@ -22,6 +22,7 @@ mod socket;
 pub(super) mod staging;
 mod stripes;
 mod substream;
+mod switchboard;
 
 use std::io;
 use std::os::fd::BorrowedFd;
@@ -35,6 +36,7 @@ use crossbeam_channel::{Receiver, Sender};
 pub use frame::MAX_PAYLOAD;
 pub use interfaces::{Interface, InterfaceFilter, interfaces};
 pub use socket::Socket;
+pub use switchboard::Directory;
 use warpwire_abi::Place;
 use warpwire_task::Waker;
 
@@ -44,6 +46,7 @@ use self::frame::{Frame, Kind};
 use self::receipt::Receipt;
 use self::stripes::Stripes;
 use self::substream::Substream;
+use self::switchboard::{Settled, Switchboard};
 use super::{Event, Opcode, Token, Transport, Work, atomic_at};
 use crate::{ReceiveRing, Windows};
 
@@ -98,6 +101,7 @@ impl Shared {
 pub struct Tcp {
     first: Substream,
     bulk: Vec<Bulk>,
+    switchboard: Option<Switchboard>,
     stripes: Stripes,
     /// For each peer and bulk substream: writes sent, and how many the peer has been told to wait for.
     sent: Vec<Vec<(u64, u64)>>,
@@ -146,7 +150,48 @@ impl Tcp {
             .collect::<io::Result<_>>()?;
         let sent = vec![vec![(0, 0); bulk.len()]; ranks];
         let stripes = Stripes::new(bulk.len(), alert);
-        Ok(Self { first: all.remove(0), bulk, stripes, sent, shared, events })
+        Ok(Self { first: all.remove(0), bulk, switchboard: None, stripes, sent, shared, events })
+    }
+
+    /// Has it connect to each peer in `directory` when that is first used.
+    pub fn connect_on_use(&mut self, directory: Directory) -> io::Result<()> {
+        let switchboard =
+            self.switchboard.insert(Switchboard::new(directory, 1 + self.bulk.len())?);
+        self.first.watch(switchboard.readiness())
+    }
+
+    #[inline]
+    fn order(&mut self, peer: u32, substream: usize, order: Order) {
+        let order = match &mut self.switchboard {
+            Some(switchboard) => switchboard.hold(peer, substream, order),
+            None => Some(order),
+        };
+        match (order, substream.checked_sub(1)) {
+            (None, _) => {}
+            (Some(order), None) => self.first.order(peer, order),
+            (Some(order), Some(index)) => self.bulk[index].order(peer, order),
+        }
+    }
+
+    /// Takes the switchboard's new connections, and sends what has waited for them. Says whether there were any.
+    fn take_connections(&mut self) -> bool {
+        let is_called = std::mem::take(&mut self.first.is_called);
+        let switchboard =
+            self.switchboard.as_mut().filter(|switchboard| is_called || switchboard.is_busy());
+        let all = switchboard.map(Switchboard::poll).unwrap_or_default();
+        let any = !all.is_empty();
+        for Settled { peer, sockets, held } in all {
+            let mut sockets =
+                sockets.inspect_err(|cause| self.shared.lose(peer, cause)).into_iter().flatten();
+            sockets.next().into_iter().for_each(|socket| self.first.join(peer, socket.into()));
+            self.bulk.iter().zip(sockets).for_each(|(bulk, socket)| bulk.join(peer, socket.into()));
+            held.into_iter().for_each(|(substream, order)| self.order(peer, substream, order));
+        }
+        any
+    }
+
+    fn is_connecting(&self) -> bool {
+        self.switchboard.as_ref().is_some_and(Switchboard::is_busy)
     }
 
     /// Cuts a transfer into frames, of `stripe` bytes if it is striped. Otherwise it returns the last, so that an
@@ -176,24 +221,23 @@ impl Tcp {
                 }
             };
             if stripe.is_none() {
-                last.replace(order)
-                    .into_iter()
-                    .for_each(|before| self.first.order(work.peer, before));
+                last.replace(order).into_iter().for_each(|before| self.order(work.peer, 0, before));
                 continue;
             }
             let index = self.stripes.take(bytes);
             self.sent[work.peer as usize][index].0 +=
                 u64::from(matches!(work.opcode, Opcode::Write(_)));
-            self.bulk[index].order(work.peer, order);
+            self.order(work.peer, 1 + index, order);
         }
         last
     }
 
     /// Makes the peer hold the first substream until the bulk writes so far are in.
     fn fence(&mut self, peer: u32, receipt: &Receipt) {
-        for (index, (sent, told)) in self.sent[peer as usize].iter_mut().enumerate() {
-            if std::mem::replace(told, *sent) != *sent {
-                self.first.order(peer, Order::send(Frame::after(index + 1, *sent), 0, receipt));
+        for index in 0..self.bulk.len() {
+            let (sent, ref mut told) = self.sent[peer as usize][index];
+            if std::mem::replace(told, sent) != sent {
+                self.order(peer, 0, Order::send(Frame::after(index + 1, sent), 0, receipt));
             }
         }
     }
@@ -216,13 +260,13 @@ impl Transport for Tcp {
                     last.get_or_insert_with(|| Order::send(Frame::bare(Kind::Value), 0, &receipt));
                 order.frame.add = Some((add.at, add.value));
             }
-            last.into_iter().for_each(|order| self.first.order(work.peer, order));
+            last.into_iter().for_each(|order| self.order(work.peer, 0, order));
         }
         self.first.flush();
     }
 
     fn poll(&mut self, events: &mut Vec<Event>) -> bool {
-        let mut progress = self.first.poll();
+        let mut progress = self.first.poll() | self.take_connections();
         for bulk in &self.bulk {
             progress |= bulk.has_moved();
         }
@@ -248,14 +292,17 @@ impl Transport for Tcp {
     }
 
     fn is_watching(&self) -> bool {
-        self.first.is_watching()
+        self.first.is_watching() || self.is_connecting()
     }
 
     fn has_work(&mut self) -> bool {
-        self.first.has_work()
+        self.first.has_work() || self.is_connecting()
     }
 
     fn close(&mut self) -> bool {
+        if self.switchboard.as_mut().is_some_and(|switchboard| !switchboard.close()) {
+            return false;
+        }
         let mut closed = self.first.close();
         for bulk in &mut self.bulk {
             closed &= bulk.close();

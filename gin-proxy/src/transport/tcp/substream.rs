@@ -14,6 +14,9 @@ use super::landing::Landing;
 use super::receive::Receiving;
 use super::{Shared, Socket};
 
+/// In place of a connection's index, in an event.
+const SWITCHBOARD: u64 = u64::MAX;
+
 pub(super) struct Substream {
     index: usize,
     /// `None` once closed.
@@ -30,6 +33,8 @@ pub(super) struct Substream {
     shared: Arc<Shared>,
     losses_seen: u64,
     closing: bool,
+    /// The switchboard has become readable.
+    pub(super) is_called: bool,
 }
 
 impl Substream {
@@ -46,6 +51,7 @@ impl Substream {
             shared,
             losses_seen: 0,
             closing: false,
+            is_called: false,
         })
     }
 
@@ -60,6 +66,19 @@ impl Substream {
         self.is_active.push(false);
         self.by_peer[peer as usize].get_or_insert(index);
         Ok(())
+    }
+
+    /// Adds a connection while it runs. If that fails, the peer is lost.
+    pub(super) fn join(&mut self, peer: u32, socket: Socket) {
+        match self.add(peer, socket) {
+            Ok(()) => self.activate(self.connections.len() - 1),
+            Err(cause) => self.shared.lose(peer, &cause),
+        }
+    }
+
+    /// Has its polls watch the switchboard too, which so costs no system call of its own.
+    pub(super) fn watch(&self, switchboard: BorrowedFd<'_>) -> io::Result<()> {
+        Ok(epoll::add(&self.epoll, switchboard, EventData::new_u64(SWITCHBOARD), EventFlags::IN)?)
     }
 
     fn activate(&mut self, index: usize) {
@@ -93,7 +112,8 @@ impl Substream {
             .map(|(events, _)| events);
         for event in events.unwrap_or_default() {
             let index = event.data.u64() as usize;
-            if let Some(connection) = &mut self.connections[index] {
+            self.is_called |= event.data.u64() == SWITCHBOARD;
+            if let Some(Some(connection)) = self.connections.get_mut(index) {
                 let either = !connection.socket.tells_direction();
                 connection.readable |= either || { event.flags } != EventFlags::OUT;
                 connection.writable |= either || { event.flags } != EventFlags::IN;

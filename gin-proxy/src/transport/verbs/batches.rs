@@ -11,8 +11,8 @@ struct Batch {
     token: Token,
     parts: u32,
     failed: Option<u32>,
-    /// Reads of this rank's own memory, to be made when all other parts are done.
-    flushes: Vec<Request>,
+    /// Reads of this rank's own memory, to be made when all other parts are done. Each has the index of its link.
+    flushes: Vec<(u32, Request)>,
 }
 
 #[derive(Default)]
@@ -20,7 +20,7 @@ pub(super) struct Batches {
     all: Vec<Batch>,
     free: Vec<Ticket>,
     /// The flushes that are due. Each is a part of its batch.
-    pub(super) flushes: Vec<Request>,
+    pub(super) flushes: Vec<(u32, Request)>,
     pub(super) events: Vec<Event>,
 }
 
@@ -48,11 +48,14 @@ impl Batches {
         ticket
     }
 
-    /// Ends the batch with `flush`. One for each key is enough.
-    pub(super) fn end_with(&mut self, ticket: Ticket, flush: Request) {
+    /// Ends the batch with `flush`, on link `own`. One for each link and key is enough.
+    pub(super) fn end_with(&mut self, ticket: Ticket, own: u32, flush: Request) {
         let flushes = &mut self.get(ticket).flushes;
-        if flushes.iter().all(|known| known.remote.key != flush.remote.key) {
-            flushes.push(Request { ticket: Some(ticket), ..flush });
+        if flushes
+            .iter()
+            .all(|(link, known)| (*link, known.remote.keys) != (own, flush.remote.keys))
+        {
+            flushes.push((own, Request { ticket: Some(ticket), ..flush }));
         }
     }
 

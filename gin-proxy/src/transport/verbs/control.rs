@@ -11,17 +11,21 @@ use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::net::{SendFlags, send};
 
+use super::queue::End;
+
 const MESSAGE_BYTES: usize = 20;
 
-/// A step in the recovery of a queue pair. Each end takes all three, in this order.
+/// A step in the recovery of a queue pair. Each end takes them in this order, and the last two as often as it must.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Step {
     /// My end has stopped.
     Halted,
     /// It expected this PSN next, if its NIC can tell. It will start again from `first`.
     Settled { expected: Option<u32>, first: u32 },
-    /// It is connected again.
-    Ready,
+    /// Its port is down, so another queue pair takes its place.
+    Moved(End),
+    /// It is connected again, to this end of yours.
+    Ready(End),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,7 +49,8 @@ impl Message {
                 Step::Settled { expected, first } => {
                     [2, devcomm, queue, expected.unwrap_or(u32::MAX), first]
                 }
-                Step::Ready => [3, devcomm, queue, 0, 0],
+                Step::Ready(End { port, number }) => [3, devcomm, queue, port.into(), number],
+                Step::Moved(End { port, number }) => [6, devcomm, queue, port.into(), number],
             },
             Self::GaveUp(status) => [4, status, 0, 0, 0],
             Self::Goodbye => [5, 0, 0, 0, 0],
@@ -57,15 +62,17 @@ impl Message {
         let [kind, devcomm, queue, expected, first] =
             bytemuck::cast::<_, [u32; 5]>(bytes).map(u32::from_le);
         let recovery = |step| Self::Recovery { devcomm, queue, step };
+        let end = End { port: expected as u8, number: first };
         Ok(match kind {
             1 => recovery(Step::Halted),
             2 => recovery(Step::Settled {
                 expected: (expected != u32::MAX).then_some(expected),
                 first,
             }),
-            3 => recovery(Step::Ready),
+            3 => recovery(Step::Ready(end)),
             4 => Self::GaveUp(devcomm),
             5 => Self::Goodbye,
+            6 => recovery(Step::Moved(end)),
             _ => return Err(io::Error::other(format!("it sent a message of unknown kind {kind}"))),
         })
     }
@@ -162,7 +169,14 @@ mod tests {
     #[test]
     fn messages_survive_the_wire_and_junk_is_refused() {
         let settled = |expected| Step::Settled { expected, first: 9 };
-        let steps = [Step::Halted, settled(None), settled(Some(0xff_ffff)), Step::Ready];
+        let end = End { port: 1, number: 0xab_cdef };
+        let steps = [
+            Step::Halted,
+            settled(None),
+            settled(Some(0xff_ffff)),
+            Step::Moved(end),
+            Step::Ready(end),
+        ];
         let steps = steps.map(|step| Message::Recovery { devcomm: 3, queue: 4, step });
         for message in steps.into_iter().chain([Message::GaveUp(12), Message::Goodbye]) {
             assert_eq!(Message::decode(message.encode()).unwrap(), message);

@@ -13,6 +13,9 @@ use super::request::{Keyed, Request, Verb, WINDOW};
 use crate::transport::{Opcode, Work};
 use crate::{Region, Windows};
 
+/// A write of this size is divided between a link and its side link, if it has one.
+const STRIPED_BYTES: u64 = 256 << 10;
+
 /// What one batch is translated with. Keys can change between batches, so it lasts no longer.
 pub(super) struct Translator<'a> {
     pub(super) me: u32,
@@ -27,18 +30,35 @@ pub(super) struct Translator<'a> {
     pub(super) known: &'a mut Vec<(u32, Arc<Region>)>,
 }
 
-/// The NIC's name for the byte at `offset`, and how many from there on have the same key.
+/// Where a context's work for one peer goes.
+pub(super) struct Outlet<'a> {
+    pub(super) link: &'a mut Link,
+    pub(super) side: Option<&'a mut Link>,
+    /// The index of this rank's link to itself through the same port.
+    pub(super) own: u32,
+}
+
+/// The ports' name for the byte at `offset`, given each one's segments, and how many from there on have the same keys.
 #[inline]
-fn find(segments: &[Segment], offset: u64, strict: bool) -> Option<(Keyed, u64)> {
-    let segment = segments.iter().find(|segment| offset < segment.end)?;
-    let key = if strict { segment.strict_key } else { segment.key };
-    Some((Keyed { address: segment.base.wrapping_add(offset), key }, segment.end - offset))
+fn find<'a>(
+    ports: impl Iterator<Item = &'a [Segment]>,
+    offset: u64,
+    strict: bool,
+) -> Option<(Keyed, u64)> {
+    let mut found = None;
+    for (port, segments) in ports.enumerate() {
+        let Some(segment) = segments.iter().find(|segment| offset < segment.end) else { break };
+        let named = Keyed { address: segment.base.wrapping_add(offset), ..Keyed::default() };
+        let (keyed, _) = found.get_or_insert((named, segment.end - offset));
+        keyed.keys[port] = if strict { segment.strict_key } else { segment.key };
+    }
+    found
 }
 
 impl Translator<'_> {
     /// A window's address and keys.
     #[inline]
-    fn window(&mut self, id: u32) -> Option<(u64, &Keys)> {
+    fn window(&mut self, id: u32) -> Option<(u64, &[Keys])> {
         let index = match self.known.iter().position(|known| known.0 == id) {
             Some(index) => index,
             None => {
@@ -47,27 +67,28 @@ impl Translator<'_> {
             }
         };
         let region = &self.known[index].1;
-        Some((region.bounds.address, region.keys.as_ref()?))
+        Some((region.bounds.address, &region.keys))
     }
 
     #[inline]
     fn remote(&mut self, rank: u32, at: Place, strict: bool) -> Option<(Keyed, u64)> {
-        find(self.window(at.window)?.1.remote.get(rank as usize)?, at.offset, strict)
+        let ports = self.window(at.window)?.1.iter();
+        find(ports.map_while(|keys| Some(&keys.remote.get(rank as usize)?[..])), at.offset, strict)
     }
 
     #[inline]
     fn local(&mut self, window: Option<u32>, address: u64) -> Option<(Keyed, u64)> {
         let Some(window) = window else { return Some((self.staging.local(address), u64::MAX)) };
         let (start, keys) = self.window(window)?;
-        find(&keys.local, address - start, false)
+        find(keys.iter().map(|keys| &keys.local[..]), address - start, false)
     }
 
-    /// Gives `link` the requests of `work`. It stops with `None` at a window that has no keys.
+    /// Gives the links the requests of `work`. It stops with `None` at a window that has no keys.
     #[inline]
     pub(super) fn order(
         &mut self,
         work: &Work,
-        link: &mut Link,
+        Outlet { link, mut side, own }: Outlet<'_>,
         batches: &mut Batches,
     ) -> Option<()> {
         let (window, ticket) = ((work.window != Work::STAGING).then_some(work.window), self.ticket);
@@ -88,27 +109,40 @@ impl Translator<'_> {
                 Opcode::Atomic(to) => (Verb::Atomic(self.staging.local(to)), u64::MAX),
                 Opcode::ReadToWindow(to) => {
                     let (local, run) = self.local(window, to + start)?;
-                    batches.end_with(ticket, self.flush(work.window, to + start)?);
+                    batches.end_with(ticket, own, self.flush(work.window, to + start)?);
                     (Verb::Read(local), run)
                 }
             };
             let bytes = (work.bytes - start).min(there).min(here).min(longest);
-            link.push(Request {
-                verb,
-                remote,
-                bytes: bytes as u32,
-                ticket: Some(batches.hold(ticket)),
-            });
             start += bytes;
+            let mut request = Request::new(verb, remote, bytes as u32, Some(batches.hold(ticket)));
+            match (verb, &mut side) {
+                (Verb::Write(from), Some(side)) if bytes >= STRIPED_BYTES => {
+                    let kept = bytes / 2 / 4096 * 4096;
+                    // The same window gave the keys of the write.
+                    let last = self
+                        .remote(work.peer, at, true)
+                        .map_or(remote, |(strict, _)| strict)
+                        .plus(bytes - 1);
+                    let rest = (bytes - kept) as u32;
+                    side.push(Request::new(
+                        Verb::Write(from.plus(kept)),
+                        remote.plus(kept),
+                        rest,
+                        None,
+                    ));
+                    side.push(Request::new(Verb::Confirm, last, 1, Some(batches.hold(ticket))));
+                    request.bytes = kept as u32;
+                }
+                (Verb::Atomic(_), Some(side)) => request.after = side.confirms,
+                _ => {}
+            }
+            link.push(request);
         }
         if let Some(add) = work.add {
             let (remote, _) = self.remote(work.peer, add.at, true)?;
-            link.push(Request {
-                verb: Verb::Add(add.value),
-                remote,
-                bytes: 8,
-                ticket: Some(batches.hold(ticket)),
-            });
+            let request = Request::new(Verb::Add(add.value), remote, 8, Some(batches.hold(ticket)));
+            link.push(Request { after: side.map_or(0, |side| side.confirms), ..request });
         }
         Some(())
     }
@@ -118,6 +152,6 @@ impl Translator<'_> {
     fn flush(&mut self, window: u32, target: u64) -> Option<Request> {
         let offset = target - self.window(window)?.0;
         let (remote, _) = self.remote(self.me, Place { window, offset }, true)?;
-        Some(Request { verb: Verb::Read(self.sink), remote, bytes: 1, ticket: None })
+        Some(Request::new(Verb::Read(self.sink), remote, 1, None))
     }
 }

@@ -3,7 +3,7 @@
 //! Each devcomm has a [`Group`] of RC queue pairs on each engine. The NIC writes, reads and adds in
 //! the peers' windows with no help from them; or, where it cannot reach windows, it writes frames
 //! into their mailboxes. When a queue pair fails, its two ends agree over a socket on what has
-//! landed, connect again, and post the rest.
+//! landed, connect again, and post the rest. A rank can have several [`Ports`].
 
 mod batches;
 mod control;
@@ -13,6 +13,8 @@ mod link;
 mod mailbox;
 mod peers;
 mod pinned;
+mod ports;
+mod probe;
 mod queue;
 mod request;
 mod trial;
@@ -25,10 +27,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender};
-pub use group::{Group, GroupSpec};
+pub use group::{Group, GroupSpec, LinkOffer};
 pub use pinned::Pinned;
+pub use ports::{Layout, MAX_PORTS, Ports};
+pub use probe::{Probe, ProbeOffer};
 pub use trial::reports_psns;
-use warpwire_rdma::Nic;
 
 use self::control::{Control, Message};
 use self::link::Failure;
@@ -47,9 +50,9 @@ const LISTENING: Duration = Duration::from_micros(200);
 pub struct VerbsSpec {
     /// This rank.
     pub me: usize,
-    /// Its port.
-    pub nic: Arc<Nic>,
-    /// What [`reports_psns`] said of it. Without that, no peer can recover its work for this rank.
+    /// Its ports.
+    pub ports: Arc<Ports>,
+    /// What [`reports_psns`] said of them. Without that, no peer can recover its work for this rank.
     pub reports_psns: bool,
     /// A socket to the same engine of each peer.
     pub sockets: Vec<(usize, TcpStream)>,
@@ -71,8 +74,8 @@ struct Shared {
     reports_psns: bool,
     /// Room for a translator's windows.
     known: Vec<(u32, Arc<Region>)>,
-    /// The peers that have to be given up.
-    failures: Vec<(u32, Failure)>,
+    /// The peers that have to be given up, each with the port of the link that failed.
+    failures: Vec<(u32, usize, Failure)>,
 }
 
 enum Command {
@@ -104,7 +107,7 @@ pub struct Verbs {
     /// For each context, its devcomm and its index there.
     contexts: BTreeMap<u64, (u32, u32)>,
     shared: Shared,
-    nic: Arc<Nic>,
+    ports: Arc<Ports>,
     _sink: Pinned,
     events: Vec<Event>,
     listened: Instant,
@@ -114,19 +117,19 @@ pub struct Verbs {
 impl Verbs {
     /// A transport without groups, and the way to give it some.
     pub fn new(spec: VerbsSpec) -> io::Result<(Self, Groups)> {
-        let VerbsSpec { me, nic, reports_psns, sockets, windows, receive_ring } = spec;
+        let VerbsSpec { me, ports, reports_psns, sockets, windows, receive_ring } = spec;
         let sockets = sockets.into_iter().map(|(peer, socket)| (peer as u32, socket)).collect();
         let landing = receive_ring.map(|(receive_ring, memory)| {
             Staged::new(receive_ring, 0, SUBSTREAM_STAGING_BYTES).map(|staged| (staged, memory))
         });
-        let sink = Pinned::allocate(&nic, 8)?;
+        let sink = Pinned::allocate(&ports.nics, 8)?;
         let shared = Shared {
             me: me as u32,
             windows,
             control: Control::new(me as u32, sockets)?,
             landing: landing.transpose()?,
             sink: sink.local(sink.range.start),
-            longest: nic.max_message_bytes.min(LONGEST),
+            longest: ports.nics.iter().map(|nic| nic.max_message_bytes).fold(LONGEST, u32::min),
             reports_psns,
             known: Vec::new(),
             failures: Vec::new(),
@@ -140,7 +143,7 @@ impl Verbs {
                 commands,
                 contexts,
                 shared,
-                nic,
+                ports,
                 _sink: sink,
                 events,
                 listened,
@@ -210,8 +213,8 @@ impl Transport for Verbs {
             progress |= self.listen();
             self.listened = Instant::now();
         }
-        for (peer, failure) in std::mem::take(&mut self.shared.failures) {
-            self.give_up(peer, failure);
+        for (peer, port, failure) in std::mem::take(&mut self.shared.failures) {
+            self.give_up(peer, port, failure);
         }
         let before = events.len();
         events.append(&mut self.events);
@@ -233,9 +236,10 @@ impl Transport for Verbs {
 
     fn patience(&self) -> Duration {
         let busy = self.groups.iter().filter(|group| group.is_busy() && !self.said_goodbye);
+        let tuning = self.ports.nics[0].tuning;
         // Each try can take four times its nominal timeout.
-        let one_try = Duration::from_nanos((4 * 4096) << self.nic.tuning.ack_timeout);
-        let tries = one_try * (u32::from(self.nic.tuning.retries) + 1);
+        let one_try = Duration::from_nanos((4 * 4096) << tuning.ack_timeout);
+        let tries = one_try * (u32::from(tuning.retries) + 1);
         busy.map(|group| tries + group.recovery).max().unwrap_or_default()
     }
 

@@ -2,7 +2,7 @@
 
 use std::io::ErrorKind;
 
-use warpwire_rdma::sys;
+use warpwire_rdma::{Nic, sys};
 
 use super::Verbs;
 use super::control::Message;
@@ -26,7 +26,8 @@ impl Verbs {
                 }
                 Ok(Message::Goodbye) => drop(self.part_from(peer)),
                 Ok(Message::GaveUp(status)) => {
-                    let (me, nic, why) = (self.shared.me, &self.nic, self.silence(status));
+                    let (me, nic) = (self.shared.me, &self.ports.nics[self.ports.home()]);
+                    let why = silence(nic, status);
                     self.lose(
                         peer,
                         Some(format!("rank {peer} gave up on port {nic} of rank {me} ({why})")),
@@ -58,21 +59,21 @@ impl Verbs {
         }
     }
 
-    /// Why no answer came. Either end can be the first to give up, and both tell it alike.
-    fn silence(&self, status: u32) -> String {
-        if self.nic.is_up() { explain(status) } else { "the port is down".into() }
-    }
-
     #[cold]
-    pub(super) fn give_up(&mut self, peer: u32, failure: Failure) {
-        let ours = format!("port {} of rank {}", self.nic, self.shared.me);
+    pub(super) fn give_up(&mut self, peer: u32, port: usize, failure: Failure) {
+        let nic = &self.ports.nics[port];
+        let ours = format!("port {nic} of rank {}", self.shared.me);
         let (status, cause) = match failure {
             Failure::Refused(status) => (
                 status,
-                format!("a request from {ours} to rank {peer} failed ({})", explain(status)),
+                format!(
+                    "a request from {ours} to rank {peer} failed ({}{})",
+                    explain(status),
+                    nic.reports()
+                ),
             ),
             Failure::TimedOut(time, status) => {
-                let why = self.silence(status);
+                let why = silence(nic, status);
                 (status, format!("{ours} could not reach rank {peer} for {time:?} ({why})"))
             }
             Failure::Unsettled => (
@@ -86,4 +87,9 @@ impl Verbs {
         self.shared.control.send(peer, Message::GaveUp(status));
         self.lose(peer, Some(cause));
     }
+}
+
+/// Why no answer came. Either end can be the first to give up, and both tell it alike.
+fn silence(nic: &Nic, status: u32) -> String {
+    if nic.is_up() { explain(status) + &nic.reports() } else { "the port is down".into() }
 }

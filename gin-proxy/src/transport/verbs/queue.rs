@@ -4,9 +4,11 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
+use std::time::Duration;
 
 use warpwire_abi::AtomicUpdate;
 use warpwire_rdma::{Address, Nic, done, entry, made, sys};
+use warpwire_task::clock::Instant;
 
 use super::request::{Keyed, Request, Verb};
 use crate::transport::atomic_at;
@@ -17,6 +19,8 @@ pub(super) const CHAIN: usize = 64;
 pub(super) struct Completions {
     queue: NonNull<sys::ibv_cq>,
     nic: Arc<Nic>,
+    /// The index of that among the rank's ports.
+    port: usize,
 }
 
 // SAFETY: verbs objects may be used from any thread.
@@ -25,11 +29,12 @@ unsafe impl Send for Completions {}
 unsafe impl Sync for Completions {}
 
 impl Completions {
-    pub(super) fn new(nic: &Arc<Nic>, entries: usize) -> io::Result<Arc<Self>> {
+    pub(super) fn new(nics: &[Arc<Nic>], port: usize, entries: usize) -> io::Result<Arc<Self>> {
+        let nic = &nics[port];
         let create = entry!(nic.api(), ibv_create_cq)?;
         // SAFETY: the context is open.
         let queue = unsafe { create(nic.context(), entries as i32, null_mut(), null_mut(), 0) };
-        Ok(Arc::new(Self { queue: made("ibv_create_cq", queue)?, nic: nic.clone() }))
+        Ok(Arc::new(Self { queue: made("ibv_create_cq", queue)?, nic: nic.clone(), port }))
     }
 
     /// Calls `each` with the id and the status of every completion that has come.
@@ -53,6 +58,19 @@ impl Completions {
             }
         }
     }
+
+    /// Sleeps until the first completion, and returns its status, or that of a timeout if none has come when it is `due`.
+    pub(super) fn wait(&self, due: Instant) -> io::Result<u32> {
+        let mut outcome = None;
+        loop {
+            self.poll(|_, status| outcome = outcome.or(Some(status)))?;
+            match outcome {
+                Some(status) => return Ok(status),
+                None if due.remaining().is_zero() => return Ok(sys::IBV_WC_RESP_TIMEOUT_ERR),
+                None => std::thread::sleep(Duration::from_micros(50)),
+            }
+        }
+    }
 }
 
 impl Drop for Completions {
@@ -65,9 +83,18 @@ impl Drop for Completions {
 /// The other end of a queue pair.
 #[derive(Clone, Copy)]
 pub(super) struct Path {
-    pub(super) port: Address,
+    pub(super) address: Address,
+    pub(super) end: End,
+    pub(super) class: Option<u8>,
+    /// The exponent of the acknowledgement's timeout, and the retries, in place of the NIC's.
+    pub(super) patience: Option<(u8, u8)>,
+}
+
+/// Names a queue pair among its rank's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct End {
+    pub(super) port: u8,
     pub(super) number: u32,
-    pub(super) traffic_class: u8,
 }
 
 pub(super) struct QueuePair {
@@ -106,13 +133,35 @@ impl QueuePair {
         Ok(Self { pair, completions, depth, path: None, mtu: 0 })
     }
 
-    fn nic(&self) -> &Nic {
+    pub(super) fn nic(&self) -> &Nic {
         &self.completions.nic
     }
 
-    pub(super) fn number(&self) -> u32 {
+    pub(super) fn port(&self) -> usize {
+        self.completions.port
+    }
+
+    pub(super) fn end(&self) -> End {
         // SAFETY: the queue pair exists.
-        unsafe { self.pair.as_ref() }.qp_num
+        End { port: self.port() as u8, number: unsafe { self.pair.as_ref() }.qp_num }
+    }
+
+    /// The other end, once it has been connected.
+    pub(super) fn other_end(&self) -> Option<End> {
+        self.path.map(|path| path.end)
+    }
+
+    /// After a reset: takes a new queue pair, at the port of `completions`.
+    pub(super) fn move_to(&mut self, completions: &Arc<Completions>) -> io::Result<()> {
+        let mut moved = Self::new(completions, self.depth)?;
+        (moved.path, moved.mtu) = (self.path, self.mtu);
+        *self = moved;
+        Ok(())
+    }
+
+    /// After a reset: notes that the other end has moved.
+    pub(super) fn follow(&mut self, address: Address, end: End) {
+        self.path = self.path.map(|path| Path { address, end, ..path });
     }
 
     fn enter(&self, state: u32, mask: u32, attributes: sys::ibv_qp_attr) -> io::Result<()> {
@@ -127,23 +176,26 @@ impl QueuePair {
     /// Takes it from its first state to the one in which it sends. `ours` and `theirs` are the
     /// first PSNs of the two ends.
     pub(super) fn connect(&mut self, path: Path, ours: u32, theirs: u32) -> io::Result<()> {
-        let mtu = self.nic().mtu_to(&path.port);
+        let mtu = self.nic().mtu_to(&path.address);
         (self.path, self.mtu) = (Some(path), 128 << mtu);
         let nic = self.nic();
+        let (timeout, retry_cnt) =
+            path.patience.unwrap_or((nic.tuning.ack_timeout, nic.tuning.retries));
         let all = sys::ibv_qp_attr {
-            port_num: nic.port,
+            port_num: nic.port.number,
+            pkey_index: nic.partition_index,
             qp_access_flags: sys::IBV_ACCESS_REMOTE_WRITE
                 | sys::IBV_ACCESS_REMOTE_READ
                 | sys::IBV_ACCESS_REMOTE_ATOMIC,
-            ah_attr: nic.path_to(&path.port, path.traffic_class),
+            ah_attr: nic.path_to(&path.address, path.class),
             path_mtu: mtu.into(),
-            dest_qp_num: path.number,
+            dest_qp_num: path.end.number,
             rq_psn: theirs,
             max_dest_rd_atomic: nic.tuning.max_dest_rd_atomic,
             sq_psn: ours,
-            timeout: nic.tuning.ack_timeout,
-            retry_cnt: nic.tuning.retries,
-            max_rd_atomic: nic.reads_to(&path.port),
+            timeout,
+            retry_cnt,
+            max_rd_atomic: nic.reads_to(&path.address),
             ..Default::default()
         };
         let port = sys::IBV_QP_PKEY_INDEX | sys::IBV_QP_PORT | sys::IBV_QP_ACCESS_FLAGS;
@@ -207,6 +259,7 @@ impl QueuePair {
         let (first, count) =
             (chain.as_mut_ptr().cast::<(sys::ibv_send_wr, sys::ibv_sge)>(), requests.len());
         assert!((1..=CHAIN).contains(&count));
+        let (here, there) = (self.port(), self.path.map_or(0, |path| usize::from(path.end.port)));
         for (index, Request { verb, remote, bytes, .. }) in requests.enumerate() {
             let update = match *verb {
                 Verb::Add(value) => Some(AtomicUpdate::Add(value)),
@@ -217,10 +270,11 @@ impl QueuePair {
             let (opcode, local, mut send_flags) = match verb {
                 Verb::Write(from) => (sys::IBV_WR_RDMA_WRITE, *from, 0),
                 Verb::Inline(value) => {
-                    let from = Keyed { address: std::ptr::from_ref(value) as u64, key: 0 };
+                    let from = Keyed { address: std::ptr::from_ref(value) as u64, ..sink };
                     (sys::IBV_WR_RDMA_WRITE, from, sys::IBV_SEND_INLINE)
                 }
                 Verb::Read(to) => (sys::IBV_WR_RDMA_READ, *to, 0),
+                Verb::Confirm => (sys::IBV_WR_RDMA_READ, sink, 0),
                 Verb::Add(_) => (sys::IBV_WR_ATOMIC_FETCH_AND_ADD, sink, 0),
                 Verb::Atomic(to) => match update {
                     Some(AtomicUpdate::Add(_)) => (sys::IBV_WR_ATOMIC_FETCH_AND_ADD, *to, 0),
@@ -250,7 +304,7 @@ impl QueuePair {
                     send_flags,
                     ..Default::default()
                 };
-                let (target, Keyed { address, key }) = (&mut request.wr, *remote);
+                let (target, address, key) = (&mut request.wr, remote.address, remote.keys[there]);
                 match update {
                     Some(update) => {
                         let atomic = &mut target.atomic;
@@ -264,7 +318,7 @@ impl QueuePair {
                 }
                 at.write((
                     request,
-                    sys::ibv_sge { addr: local.address, length: *bytes, lkey: local.key },
+                    sys::ibv_sge { addr: local.address, length: *bytes, lkey: local.keys[here] },
                 ));
             }
         }

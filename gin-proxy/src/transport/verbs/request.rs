@@ -5,6 +5,7 @@
 //! signal has yet told of that write.
 
 use super::batches::Ticket;
+use super::ports::MAX_PORTS;
 
 /// PSNs have 24 bits.
 const PSNS: u32 = 1 << 24;
@@ -22,11 +23,11 @@ pub(super) fn between(from: u32, to: u32) -> u32 {
     to.wrapping_sub(from) % PSNS
 }
 
-/// Registered memory, as a NIC names it.
+/// Registered memory, as its rank's ports name it. A request takes its keys only when it is posted, since its link can move.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Keyed {
     pub(super) address: u64,
-    pub(super) key: u32,
+    pub(super) keys: [u32; MAX_PORTS],
 }
 
 impl Keyed {
@@ -41,6 +42,8 @@ pub(super) enum Verb {
     /// Writes these bytes, which travel inside the request.
     Inline(u64),
     Read(Keyed),
+    /// A read that nobody needs. Once it is complete, the writes before it are in memory, and not only in the NIC.
+    Confirm,
     Add(u64),
     /// Makes the update that lies here, and puts the old value in its place.
     Atomic(Keyed),
@@ -54,9 +57,16 @@ pub(super) struct Request {
     pub(super) bytes: u32,
     /// The batch that waits for it.
     pub(super) ticket: Option<Ticket>,
+    /// It is not posted until its link's side link has completed this many [`Verb::Confirm`]s.
+    pub(super) after: u64,
 }
 
 impl Request {
+    #[inline]
+    pub(super) fn new(verb: Verb, remote: Keyed, bytes: u32, ticket: Option<Ticket>) -> Self {
+        Self { verb, remote, bytes, ticket, after: 0 }
+    }
+
     /// How many PSNs it takes.
     pub(super) fn packets(&self, mtu: u32) -> u32 {
         self.bytes.div_ceil(mtu)
@@ -68,7 +78,7 @@ impl Request {
     /// is repeated whole: its data may be lost, and it changes nothing there.
     pub(super) fn remainder(self, packets: u32, mtu: u32) -> Option<Self> {
         match self.verb {
-            Verb::Read(_) => Some(self),
+            Verb::Read(_) | Verb::Confirm => Some(self),
             _ if packets >= self.packets(mtu) => None,
             Verb::Write(from) => {
                 let landed = packets * mtu;
@@ -96,8 +106,8 @@ mod tests {
 
     #[test]
     fn only_what_has_not_landed_remains() {
-        let at = |address| Keyed { address, key: 7 };
-        let request = |verb, to, bytes| Request { verb, remote: at(to), bytes, ticket: None };
+        let at = |address| Keyed { address, keys: [7; MAX_PORTS] };
+        let request = |verb, to, bytes| Request::new(verb, at(to), bytes, None);
         let write = request(Verb::Write(at(10)), 5, 2049);
         assert_eq!(write.remainder(0, 1024), Some(write));
         assert_eq!(write.remainder(2, 1024), Some(request(Verb::Write(at(2058)), 2053, 1)));

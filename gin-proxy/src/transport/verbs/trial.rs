@@ -19,10 +19,11 @@ const ROW_BYTES: u64 = 4096 + 8;
 /// Makes a write, a read and an add over a queue pair that is connected to itself, halts it, and
 /// says whether it then expects the right PSN.
 pub fn reports_psns(nic: &Arc<Nic>, timeout: Duration) -> io::Result<bool> {
-    let memory = Pinned::allocate(nic, 2 * ROW_BYTES as usize)?;
-    let completions = Completions::new(nic, 4)?;
+    let nics = std::slice::from_ref(nic);
+    let memory = Pinned::allocate(nics, 2 * ROW_BYTES as usize)?;
+    let completions = Completions::new(nics, 0, 4)?;
     let mut queue = QueuePair::new(&completions, 4)?;
-    let path = Path { port: nic.address, number: queue.number(), traffic_class: 0 };
+    let path = Path { address: nic.address, end: queue.end(), class: None, patience: None };
     queue.connect(path, Link::FIRST_PSN, Link::FIRST_PSN)?;
 
     let (local, remote) =
@@ -32,20 +33,16 @@ pub fn reports_psns(nic: &Arc<Nic>, timeout: Duration) -> io::Result<bool> {
         (Verb::Read(local), queue.mtu + 1),
         (Verb::Add(1), 8),
     ];
-    let requests = requests.map(|(verb, bytes)| Request { verb, remote, bytes, ticket: None });
+    let requests = requests.map(|(verb, bytes)| Request::new(verb, remote, bytes, None));
     // SAFETY: the queue pair is dropped before the memory.
     unsafe { queue.post(requests.iter(), 0, local) }?;
 
-    let (started, mut outcome) = (Instant::now(), None);
-    while outcome.is_none() && started.elapsed() < timeout {
-        std::thread::sleep(Duration::from_micros(50));
-        completions.poll(|_, status| outcome = outcome.or(Some(status)))?;
-    }
-    let status = outcome.unwrap_or(sys::IBV_WC_RESP_TIMEOUT_ERR);
+    let status = completions.wait(Instant::now() + timeout)?;
     if status != sys::IBV_WC_SUCCESS {
         return Err(io::Error::other(format!(
-            "port {nic} cannot reach itself ({})",
-            explain(status)
+            "port {nic} cannot reach itself ({}{})",
+            explain(status),
+            nic.reports()
         )));
     }
     queue.halt();

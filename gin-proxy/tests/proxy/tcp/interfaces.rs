@@ -22,9 +22,9 @@ fn choose(filter: &str, one_machine: bool) -> Result<Vec<usize>, String> {
 }
 
 #[test]
-fn by_default_one_machine_uses_loopback_and_several_use_it_last() {
+fn by_default_one_machine_uses_loopback_and_several_prefer_infiniband_to_bridges() {
     assert_eq!(choose("", true).unwrap(), [1, 0]);
-    assert_eq!(choose("", false).unwrap(), [3, 4, 5, 6, 2, 1, 0]);
+    assert_eq!(choose("", false).unwrap(), [6, 3, 4, 2, 5, 1, 0]);
 }
 
 #[test]
@@ -47,7 +47,7 @@ fn names_prefixes_and_subnets_choose_in_their_order() {
 
 #[test]
 fn an_exclusion_wins_wherever_it_stands() {
-    assert_eq!(choose("^docker*,^lo", false).unwrap(), [3, 4, 6, 2]);
+    assert_eq!(choose("^docker*,^lo", false).unwrap(), [6, 3, 4, 2]);
     assert_eq!(choose("^192.0.2.0/25,eth*", false).unwrap(), [4, 2]);
     assert_eq!(choose("eth*,^eth0", false).unwrap(), [4]);
 }
@@ -69,6 +69,6 @@ fn a_malformed_subnet_is_named() {
 
 #[test]
 fn one_machine_without_loopback_uses_the_rest() {
-    assert_eq!(choose("^docker*,^lo", true).unwrap(), [3, 4, 6, 2]);
+    assert_eq!(choose("^docker*,^lo", true).unwrap(), [6, 3, 4, 2]);
     assert_eq!(choose("^127.0.0.1", true).unwrap(), [0]);
 }

@@ -180,32 +180,6 @@ impl Gpu {
         Ok(total - free)
     }
 
-    /// Returns why this GPU cannot map the memory of the GPU `uuid` and use atomics on it, or `None` if it can.
-    pub(crate) fn obstacle_to(&self, uuid: [u8; 16]) -> Option<&'static str> {
-        use sys::CUdevice_P2PAttribute::*;
-        if uuid == self.info.uuid {
-            return None;
-        }
-        let Some(other) = gpus().unwrap_or_default().iter().find(|other| other.uuid == uuid) else {
-            return Some(
-                "their processes do not see each other's GPUs; show every rank all of the job's GPUs \
-                 (CUDA_VISIBLE_DEVICES, or srun's --gpus-per-node), and its local rank picks one",
-            );
-        };
-        let needs = [
-            (CU_DEVICE_P2P_ATTRIBUTE_ACCESS_SUPPORTED, "their GPUs have no peer access"),
-            (
-                CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED,
-                "the link between their GPUs has no native atomics, which NVLink has",
-            ),
-        ];
-        // SAFETY: both handles came from `cuDeviceGet`.
-        let ask = |need| unsafe {
-            cu_get!(cuDeviceGetP2PAttribute(need, self.info.handle, other.handle))
-        };
-        needs.into_iter().find(|&(need, _)| ask(need).unwrap_or(0) == 0).map(|(_, why)| why)
-    }
-
     /// Fails unless a running kernel sees a NIC's writes in order. A `soft` NIC writes with the driver's copies, so
     /// the driver's GPUDirect attribute does not apply to it.
     pub(crate) fn check_rdma_order(&self, soft: bool) -> Result<()> {

@@ -145,7 +145,8 @@ impl Builder {
     /// # Errors
     /// Returns the [errors of connecting](Builder#errors), and those of `rendezvous`.
     pub fn connect(&self, rendezvous: &mut dyn Rendezvous) -> Result<Communicator> {
-        self.finish(|timeout| bootstrap::connect_through(rendezvous, timeout))
+        let addresses = || crate::network_config::own_addresses(&self.settings());
+        self.finish(|timeout| bootstrap::connect_through(rendezvous, addresses, timeout))
     }
 
     /// Connects `ranks` ranks as threads of this process, like `ncclCommInitAll`, calls `rank` on each, and returns

@@ -10,6 +10,7 @@ use warpwire_bootstrap::{Job, Link, Result, Token, check_place, ensure};
 use crate::collective::CollectiveCall;
 use crate::communicator::Communicator;
 use crate::communicator::lineage::RankConfig;
+use crate::network_config::own_addresses;
 use crate::settings;
 
 /// A new bootstrap root's port, and the nonce from which its key is derived.
@@ -113,11 +114,11 @@ impl Communicator {
         let places = &self.0.topology.places;
         let hidden =
             root.ip().is_loopback() && places.iter().any(|one| one.machine != places[0].machine);
-        let name = match hidden {
-            true => format!("{}:{}", bootstrap::hostname(), root.port()),
-            false => root.to_string(),
+        let known = match hidden {
+            true => own_addresses(self.settings()).map(|all| SocketAddr::new(all[0], root.port())),
+            false => Ok(root),
         };
-        let root = (vec![root], name);
+        let root = (vec![root], call.all_ok(known)?.to_string());
         Ok(Invitation { owner: self.0.id, listener, root, key, ranks, patience: None })
     }
 

@@ -86,18 +86,16 @@ impl RankConfig {
         };
         name_successors(&mut call, &control.link, &roster)?;
         let ordinal = kept.map(|gpu| gpu.ordinal).or(self.gpu);
-        let wishes = Wishes { kind, ordinal, share: self.share };
+        let wishes = Wishes { kind, ordinal, share: self.share, peer_access: true };
         let (device, topology) = topology::discover(&mut call, me, places, wishes, &net_config)?;
         if let Some(gpu) = device.gpu() {
             let network = topology.direct.len() < size || net_config.for_all();
             let routes = if network { net_config.routes() } else { Routes::Direct };
-            loading::at_connect(&mut call, gpu, routes, topology.threads_on_device(me))?;
+            loading::at_connect(&mut call, gpu, routes, &topology)?;
         }
         let kept = self.parent.as_ref().map(|parent| &parent.outputs);
         let outputs = Outputs::agree(&mut call, (me, &topology), &settings, kept)?;
         drop(call);
-        let is_far = |rank: &usize| topology.direct.binary_search(rank).is_err();
-        control.far_ranks.get_or_init(|| (0..size).filter(is_far).collect());
         tracing::debug!(rank = me, size, %device, direct = ?topology.direct, "connected");
         let lineage =
             Lineage { config: self, roster, parent_ranks, aborts: AtomicU64::new(0), outputs };
@@ -106,6 +104,8 @@ impl RankConfig {
             Rank { id, control, mailbox, device, topology, seed, max_shared_bytes, settings };
         let member = Member { network: None, inspector: None, rank, lineage };
         let mut member = route_choice::establish(member, &net_config)?;
+        let is_far = |rank: &usize| member.topology.direct.binary_search(rank).is_err();
+        member.control.far_ranks.get_or_init(|| (0..size).filter(is_far).collect());
         member.inspector =
             inspector::start(&member, |peer| member.route(peer), &member.lineage.outputs)?;
         Ok(Communicator(Arc::new(member)))

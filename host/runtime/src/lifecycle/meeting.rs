@@ -8,20 +8,17 @@ use parking_lot::Mutex;
 use warpwire_bootstrap as bootstrap;
 pub use warpwire_bootstrap::UniqueId;
 use warpwire_bootstrap::{Job, Link, OrCannot, Result, Watcher};
-use warpwire_proxy::transport::tcp;
 
 use super::Builder;
 use crate::communicator::Communicator;
 use crate::communicator::lineage::RankConfig;
 use crate::control::Control;
-use crate::settings::{self, Settings};
+use crate::network_config::own_addresses;
+use crate::settings::Settings;
 
 /// Makes an id, on the interfaces that `settings` allow. This process must live until all ranks have connected.
 pub fn unique_id(settings: &Settings) -> Result<UniqueId> {
-    let filter = settings.read(&settings::INTERFACES)?.unwrap_or_default();
-    let chosen = tcp::interfaces().and_then(|all| filter.choose(&all, false));
-    let chosen = chosen.cannot("choose an address for the unique id")?;
-    bootstrap::open_meeting(&Vec::from_iter(chosen.iter().map(|interface| interface.address)))
+    bootstrap::open_meeting(&own_addresses(settings)?)
 }
 
 /// Ends the wait of an id that no communicator will use.

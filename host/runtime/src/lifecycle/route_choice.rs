@@ -6,15 +6,18 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use warpwire_bootstrap::{Error, Result, error, reword, warn_once};
-use warpwire_kernels::preflight::{THREADS, WORDS, preflight};
+use warpwire_kernels::preflight::{THREADS, preflight};
 
 use crate::communicator::{Communicator, Member};
-use crate::network::{Network, Registry, descriptors, nic};
+use crate::loading;
+use crate::network::nic::LocalPorts;
+use crate::network::{Network, Registry, descriptors};
 use crate::network_config::NetworkConfig;
 use crate::queue::Grid;
 use crate::requirements::Requirements;
 use crate::route::Route;
 use crate::settings::{self, SettingSource};
+use crate::topology::{self, Wishes};
 
 /// The bounds of the trial's timeout. Within them it is a third of the communicator's, so that the ranks still have
 /// time to tell each other how it went.
@@ -22,26 +25,65 @@ const TRIAL: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs
 /// The trial's work grows with the job, so the upper bound is at least this much for each rank.
 const TRIAL_PER_RANK: Duration = Duration::from_millis(250);
 
+/// The words that each rank sends in the trial: too many to be inlined in a work request, and by RDMA, more than the longest
+/// packet has.
+const WORDS: usize = 8;
+const RDMA_WORDS: usize = 4096 / 8 + 1;
+
 /// Whether any communicator of this process has needed a network.
 static NEEDED: AtomicBool = AtomicBool::new(false);
 
-/// Collective: gives `rank`, which has no network yet, the one that it needs.
-pub(super) fn establish(mut rank: Member, net_config: &NetworkConfig) -> Result<Member> {
+/// Collective: gives `rank`, which has no network yet, the one that it needs. If the trial fails while several GPUs are
+/// direct peers, it tries again with the network between those.
+pub(super) fn establish(rank: Member, net_config: &NetworkConfig) -> Result<Member> {
+    let registry = Registry::new(&rank.control);
+    let Failed { mut rank, cause, .. } = match choose(rank, net_config, &registry) {
+        Err(failed) if failed.rank.topology.spans_gpus => *failed,
+        outcome => return outcome.map_err(|failed| failed.cause),
+    };
+    separate_gpus(&mut rank, net_config).map_err(|_| cause.clone())?;
+    let rank = choose(rank, net_config, &registry).map_err(|_| cause.clone())?;
+    if rank.control.link.rank == 0 {
+        topology::warn_of_detour(&format!("with peer access, {cause}"));
+    }
+    Ok(rank)
+}
+
+/// Collective: leaves only the ranks that share a GPU as each other's direct peers.
+fn separate_gpus(Member { rank, .. }: &mut Member, net_config: &NetworkConfig) -> Result<()> {
+    let (mut call, me) = (rank.control.begin("connect"), rank.control.link.rank);
+    let (ordinal, share) =
+        (rank.device.gpu().map(|gpu| gpu.info.ordinal), Some(rank.topology.share()));
+    let wishes = Wishes { kind: rank.device.kind(), ordinal, share, peer_access: false };
+    (_, rank.topology) =
+        topology::discover(&mut call, me, rank.topology.places.clone(), wishes, net_config)?;
+    rank.device.gpu().map_or(Ok(()), |gpu| {
+        loading::at_connect(&mut call, gpu, net_config.routes(), &rank.topology)
+    })
+}
+
+fn choose(
+    mut rank: Member,
+    net_config: &NetworkConfig,
+    registry: &Arc<Registry>,
+) -> Result<Member, Box<Failed>> {
     let apart = rank.topology.direct.len() < rank.control.link.size;
     let last = net_config.net.unwrap_or(Route::Tcp);
     if !apart && !net_config.for_all() {
         if net_config.net.is_some() {
-            let nic = nic::open(&rank, last).map_err(|cause| unusable(last, &cause));
-            rank.control.begin("connect").all_ok(nic)?;
+            let ports = LocalPorts::find(&rank, last).map_err(|cause| unusable(last, &cause));
+            let found = rank.control.begin("connect").all_ok(ports);
+            if let Err(cause) = found {
+                return Err(Box::new(Failed { rank, cause, had_nic: false }));
+            }
             explain_unused(&rank, last);
         }
-        return Ok(rank);
+        return if rank.topology.spans_gpus { put_on_trial(rank, Route::Direct) } else { Ok(rank) };
     }
     NEEDED.store(true, Ordering::Relaxed);
-    let registry = Registry::new(&rank.control);
     // GDAKI is not tried unasked, since it has never run on a real NIC.
     if net_config.net.is_none() && apart {
-        match attempt(rank, net_config, Route::Verbs, &registry, true) {
+        match attempt(rank, net_config, Route::Verbs, registry, true) {
             Ok(rank) => return Ok(rank),
             Err(failed) => {
                 explain_fallback(&failed);
@@ -49,7 +91,7 @@ pub(super) fn establish(mut rank: Member, net_config: &NetworkConfig) -> Result<
             }
         }
     }
-    attempt(rank, net_config, last, &registry, false).map_err(|failed| failed.cause)
+    attempt(rank, net_config, last, registry, false)
 }
 
 /// Warns that the route that was named is unused. That is no error, since one environment serves jobs of every size.
@@ -96,36 +138,37 @@ fn attempt(
     registry: &Arc<Registry>,
     tentative: bool,
 ) -> Result<Member, Box<Failed>> {
-    let nic = nic::open(&rank, route);
-    let had_nic = nic.is_ok();
-    let failed = |rank, cause| Box::new(Failed { rank, cause: unusable(route, &cause), had_nic });
+    let ports = LocalPorts::find(&rank, route);
+    let had_nic = ports.is_ok();
     let connect = || {
         let mut call = rank.control.begin("connect");
-        let nic = call.all_ok(nic)?;
-        if let Some(nic) = &nic {
-            let fabric = if nic.address.ethernet != 0 { "RoCE" } else { "InfiniBand" };
-            call.expect("kind of port (see WARPWIRE_NICS)", fabric);
-        }
+        let ports = call.all_ok(ports)?;
         call.all_ok(descriptors::make_room(&rank, net_config, route))?;
         Network::connect(
             &mut call,
             &rank,
             net_config.clone(),
-            (route, nic),
+            (route, ports),
             registry.clone(),
             tentative,
         )
     };
     match connect() {
         Ok(network) => rank.network = Some(network),
-        Err(cause) => return Err(failed(rank, cause)),
+        Err(cause) => {
+            return Err(Box::new(Failed { rank, cause: unusable(route, &cause), had_nic }));
+        }
     }
+    put_on_trial(rank, route)
+}
+
+fn put_on_trial(rank: Member, route: Route) -> Result<Member, Box<Failed>> {
     let rank = Arc::new(rank);
     let outcome = trial(&Communicator(rank.clone()));
     let mut rank = Arc::into_inner(rank).expect("the trial keeps no handle");
     if let Err(cause) = outcome {
-        rank.network = None;
-        return Err(failed(rank, cause));
+        let had_nic = rank.network.take().is_some_and(|network| network.ports.is_some());
+        return Err(Box::new(Failed { rank, cause: unusable(route, &cause), had_nic }));
     }
     rank.network.iter().for_each(|network| network.losses.confirm());
     Ok(rank)
@@ -135,32 +178,49 @@ fn unusable(route: Route, cause: &Error) -> Error {
     reword(cause.clone(), |cause| format!("the {route} route does not work: {cause}"))
 }
 
-/// Collective: each rank puts to, signals and gets from every other.
+/// The ranks that a rank's trial involves, itself included: all, unless the route connects on use. Then they are its direct
+/// peers and its rail.
+fn partners(rank: &Member) -> Vec<u32> {
+    let (topology, size) = (&rank.topology, rank.control.link.size);
+    let on_use =
+        rank.network.as_ref().is_some_and(|it| it.net_config.connects_on_use(it.route, size));
+    let is_near = |peer: &usize| {
+        [&topology.direct, &topology.rail].iter().any(|team| team.binary_search(peer).is_ok())
+    };
+    (0..size).filter(|peer| !on_use || is_near(peer)).map(|peer| peer as u32).collect()
+}
+
+/// Collective: each rank puts to, signals and gets from each of its partners.
 fn trial(comm: &Communicator) -> Result<()> {
-    let (me, size) = (comm.rank(), comm.size());
-    let words = |rank: usize| (0..WORDS).map(move |word| !((rank * WORDS + word) as u64) / 3);
-    let window = comm.window::<u64>("preflight", (1 + 2 * size) * WORDS)?;
-    let (offered, arrived) = (window.slice(..WORDS)?, window.slice(WORDS..)?);
+    let (me, size, partners) = (comm.rank(), comm.size(), partners(&comm.0));
+    let is_rdma = comm.0.network.as_ref().is_some_and(|network| network.ports.is_some());
+    let len = if is_rdma { RDMA_WORDS } else { WORDS };
+    let words = |rank: usize| (0..len).map(move |word| !((rank * len + word) as u64) / 3);
+    let window = comm.window::<u64>("preflight", (1 + 2 * size) * len)?;
+    let (offered, arrived) = (window.slice(..len)?, window.slice(len..)?);
     let filled = comm.stream().and_then(|stream| {
-        stream.write(&offered.local(), &words(me).collect::<Vec<_>>()).map(|()| stream)
+        stream.write(&offered.local(), &words(me).collect::<Vec<_>>())?;
+        Ok((stream, comm.buffer_from(&partners)?))
     });
     let deadline = (comm.timeout() / 3).clamp(TRIAL.0, TRIAL.1.max(TRIAL_PER_RANK * size as u32));
     // No rank gets past this before all have filled their part.
     let devcomm = comm.devcomm(Requirements::new().signals(1).queue_depth(64).timeout(deadline))?;
-    let outcome = filled.and_then(|stream| {
+    let outcome = filled.and_then(|(stream, listed)| {
         devcomm.launch(
             &stream,
             Grid::new(1, THREADS).for_call("connect"),
-            preflight(&offered, &arrived),
+            preflight(&listed, &offered, &arrived),
         )?;
-        let (seen, due) = (stream.read(&arrived.local())?, (0..size).flat_map(words).cycle());
-        match seen.into_iter().zip(due).position(|(seen, due)| seen != due) {
-            None => Ok(()),
-            Some(at) => {
-                let what = if at < size * WORDS { "a put" } else { "a get" };
-                Err(error!(System, "{what} from rank {} brought wrong bytes", at / WORDS % size))
+        let seen = stream.read(&arrived.local())?;
+        for (what, rows) in ["a put", "a get"].into_iter().zip(seen.chunks(size * len)) {
+            let is_wrong = |&&peer: &&u32| {
+                !words(peer as usize).eq(rows[peer as usize * len..][..len].iter().copied())
+            };
+            if let Some(peer) = partners.iter().find(is_wrong) {
+                return Err(error!(System, "{what} from rank {peer} brought wrong bytes"));
             }
         }
+        Ok(())
     });
     comm.0.control.begin("connect").all_ok(outcome)
 }

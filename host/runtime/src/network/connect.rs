@@ -3,18 +3,21 @@
 use std::collections::HashSet;
 use std::io;
 use std::net::{SocketAddr, TcpStream};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use warpwire_bootstrap as bootstrap;
 use warpwire_bootstrap::{OrCannot, Result, Token};
-use warpwire_proxy::transport::tcp::{self, Greeting, Listeners};
+use warpwire_proxy::transport::tcp::{self, Directory, Greeting, Listeners};
 use warpwire_rdma::explained;
 
 use super::NetworkConfig;
 use crate::collective::CollectiveCall;
 use crate::control::Control;
+use crate::rank::Rank;
 use crate::topology::Topology;
 
 /// One proxy engine's connections, each as its peer, its substream and its socket.
@@ -27,23 +30,78 @@ pub(super) fn sockets(
     net_config: &NetworkConfig,
     peers: &[usize],
 ) -> Result<Vec<Sockets>> {
-    let me = control.link.rank;
-    let same_machine = |peer: usize| topology.places[peer].machine == topology.places[me].machine;
-    let listen = || {
-        let one_machine = (0..control.link.size).all(same_machine);
-        let listeners =
-            Listeners::open(&net_config.interfaces.choose(&tcp::interfaces()?, one_machine)?)?;
-        Ok::<_, io::Error>((listeners.addresses()?, listeners))
-    };
-    let (addresses, listeners) = call.all_ok(listen().cannot("listen for network peers"))?;
+    let (addresses, listeners) = call.all_ok(listen(topology, net_config))?;
     let dial = |peer, addresses: &mut Vec<SocketAddr>, greeting, key: &_| {
-        addresses.retain(|address| same_machine(peer) || !address.ip().is_loopback());
+        keep_reachable(topology, (control.link.rank, peer), addresses);
         let socket = tcp::dial(addresses, greeting, key, control.deadline.span)?;
         *addresses = vec![socket.peer_addr()?];
         Ok(socket)
     };
     let accept = |expected, key: &_, stop: &_| listeners.accept(expected, key, stop);
     all_peers(call, (control, net_config, peers), addresses, dial, accept)
+}
+
+fn listen(topology: &Topology, net_config: &NetworkConfig) -> Result<(Vec<SocketAddr>, Listeners)> {
+    let open = || {
+        let one_machine = topology.on_machine == topology.places.len();
+        let listeners =
+            Listeners::open(&net_config.interfaces.choose(&tcp::interfaces()?, one_machine)?)?;
+        Ok::<_, io::Error>((listeners.addresses()?, listeners))
+    };
+    open().cannot("listen for network peers")
+}
+
+fn keep_reachable(
+    topology: &Topology,
+    (me, peer): (usize, usize),
+    addresses: &mut Vec<SocketAddr>,
+) {
+    let same_machine = topology.places[peer].machine == topology.places[me].machine;
+    addresses.retain(|address| same_machine || !address.ip().is_loopback());
+}
+
+/// Collective: connects nothing yet, but gives each engine the means to connect to `peers` when it has to.
+pub(super) fn directories(
+    call: &mut CollectiveCall<'_>,
+    Rank { control, topology, .. }: &Rank,
+    net_config: &NetworkConfig,
+    peers: &[usize],
+) -> Result<Vec<Directory>> {
+    let me = control.link.rank;
+    let opened =
+        (0..net_config.threads).map(|_| listen(topology, net_config)).collect::<Result<Vec<_>>>();
+    let (addresses, listeners): (Vec<_>, Vec<_>) = call.all_ok(opened)?.into_iter().unzip();
+    let nonce = (me == 0).then(bootstrap::random_token).transpose();
+    let mut offers: Vec<(Vec<Vec<SocketAddr>>, _)> =
+        call.gather(nonce.map(|nonce| (addresses, nonce)))?;
+    let key =
+        control.link.derive_key(offers[0].1.ok_or("rank 0 offers no nonce").cannot("connect")?);
+    let directory = |(engine, listeners): (usize, Listeners)| {
+        let entry = |&peer: &usize| {
+            let mut addresses = std::mem::take(&mut offers[peer].0[engine]);
+            keep_reachable(topology, (me, peer), &mut addresses);
+            (peer as u32, addresses)
+        };
+        let (peers, timeout) = (peers.iter().map(entry).collect(), control.deadline.span);
+        let control = Arc::downgrade(control);
+        let has_departed = Box::new(move |peer: u32| {
+            let all =
+                control.upgrade().map(|control| control.link.departures(Duration::ZERO, |_| true));
+            all.is_none_or(|all| {
+                all.iter().any(|who| who.rank == peer as usize && who.devcomm.is_none())
+            })
+        });
+        Directory {
+            me: me as u32,
+            engine: engine as u32,
+            key,
+            listeners,
+            peers,
+            timeout,
+            has_departed,
+        }
+    };
+    Ok(listeners.into_iter().enumerate().map(directory).collect())
 }
 
 /// Collective: connects each engine's substreams to all `peers`. This rank listens at `address`. `dial` may narrow a

@@ -29,5 +29,11 @@ pub(crate) fn make_room(rank: &Rank, net_config: &NetworkConfig, route: Route) -
     };
     let ranks = teams.len();
     let purpose = format_args!("the network peers of its {ranks} rank(s), at {each} each{fewer}");
-    limits::make_room(own + peers * each, purpose)
+    let for_all = limits::make_room(own + peers * each, purpose);
+    if !net_config.connects_on_use(route, size) {
+        return for_all;
+    }
+    // The limit has been raised as far as all peers would need. It has to do only for those of the preflight.
+    let peers = ranks * (rank.topology.rail.len() - 1);
+    limits::make_room(own + 2 * ranks * net_config.threads + peers * each, purpose)
 }

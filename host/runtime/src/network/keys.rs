@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use warpwire_abi::gdaki::Segment;
 use warpwire_bootstrap::{OrCannot, Result, error};
+use warpwire_proxy::transport::verbs::Ports;
 use warpwire_rdma::{Keys, MemoryRegion, Nic, Ordering, Source};
 use warpwire_softnic::Dmabuf;
 
@@ -88,7 +89,45 @@ pub(crate) fn base(memory: &Memory) -> u64 {
     memory.address % rustix::param::page_size() as u64
 }
 
-/// Collective: lets peers reach the bytes `open` of `memory`.
+/// Collective: lets every port reach the bytes `open` of `memory`, and tells peers the keys of those that they address.
+///
+/// # Safety
+/// `memory` outlives the result.
+pub(super) unsafe fn exchange(
+    call: &mut CollectiveCall<'_>,
+    ports: &Ports,
+    memory: &Memory,
+    open: Range<usize>,
+) -> Result<Vec<Keys>> {
+    // SAFETY: the caller guarantees that `memory` outlives the result.
+    let all = ports.nics.iter().map(|nic| unsafe { register_segments(nic, memory, open.clone()) });
+    let all = all.collect::<Result<Vec<_>>>();
+    let offered = all
+        .as_ref()
+        .map(|all| Vec::from_iter(all[..ports.targets()].iter().map(|(_, remote)| remote.clone())));
+    let (offers, me) = (call.gather(offered.map_err(Clone::clone))?, call.rank());
+    let segments = |theirs: &[RemoteSegment]| {
+        endless(
+            theirs
+                .iter()
+                .map(|&(end, base, key, strict_key)| Segment { end, base, key, strict_key })
+                .collect(),
+        )
+    };
+    let complete = |(port, (keys, own)): (usize, (Keys, Vec<_>))| {
+        let mut remote = Vec::from_iter(
+            offers.iter().map(|offer| offer.get(port).map_or(Vec::new(), |one| segments(one))),
+        );
+        remote[me] = segments(&own);
+        Keys { remote, ..keys }
+    };
+    Ok(all?.into_iter().enumerate().map(complete).collect())
+}
+
+/// A [`Segment`] with its remote keys, as it travels.
+type RemoteSegment = (u64, u64, u32, u32);
+
+/// Registers the bytes `open` of `memory` with one port. The keys have no rank's remote ones yet.
 ///
 /// Any bytes of a window can be a signal, so each segment is registered twice: with relaxed ordering for data, and
 /// strict ordering for signals. A GPU's data in host memory is strictly ordered too, or a signal in GPU memory could
@@ -96,43 +135,30 @@ pub(crate) fn base(memory: &Memory) -> u64 {
 ///
 /// # Safety
 /// `memory` outlives the result.
-pub(super) unsafe fn exchange(
-    call: &mut CollectiveCall<'_>,
+unsafe fn register_segments(
     nic: &Arc<Nic>,
     memory: &Memory,
     open: Range<usize>,
-) -> Result<Keys> {
-    let (mut regions, mut local, segments) = (Vec::new(), Vec::new(), memory.segments());
-    let mut register_all = || {
-        let mut remote = Vec::new();
-        for segment in &segments {
-            let bytes = segment.bytes.start.max(open.start)..segment.bytes.end.min(open.end);
-            if bytes.is_empty() {
-                continue;
-            }
-            // SAFETY: the caller guarantees that `memory` outlives the result, which holds the regions.
-            let with = |ordering| unsafe { register(nic, memory, bytes.clone(), ordering) };
-            let strict = with(Ordering::Strict)?;
-            let relaxed = (!segment.on_host || memory.device == Device::Cpu)
-                .then(|| with(Ordering::Relaxed))
-                .transpose()?;
-            let (data, end, base) =
-                (relaxed.as_ref().unwrap_or(&strict), bytes.end as u64, base(memory));
-            local.push(Segment {
-                end,
-                base,
-                key: data.local_key(),
-                strict_key: strict.local_key(),
-            });
-            remote.push((end, base, data.remote_key(), strict.remote_key()));
-            regions.extend(relaxed.into_iter().chain([strict]));
+) -> Result<(Keys, Vec<RemoteSegment>)> {
+    let (mut regions, mut local, mut remote) = (Vec::new(), Vec::new(), Vec::new());
+    for segment in memory.segments() {
+        let bytes = segment.bytes.start.max(open.start)..segment.bytes.end.min(open.end);
+        if bytes.is_empty() {
+            continue;
         }
-        Ok(remote)
-    };
-    let segment = |(end, base, key, strict_key)| Segment { end, base, key, strict_key };
-    let remote = call.gather(register_all())?.into_iter();
-    let remote = remote.map(|theirs| endless(theirs.into_iter().map(segment).collect())).collect();
-    Ok(Keys { local: endless(local), remote, regions })
+        // SAFETY: the caller guarantees that `memory` outlives the result, which holds the regions.
+        let with = |ordering| unsafe { register(nic, memory, bytes.clone(), ordering) };
+        let strict = with(Ordering::Strict)?;
+        let relaxed = (!segment.on_host || memory.device == Device::Cpu)
+            .then(|| with(Ordering::Relaxed))
+            .transpose()?;
+        let (data, end, base) =
+            (relaxed.as_ref().unwrap_or(&strict), bytes.end as u64, base(memory));
+        local.push(Segment { end, base, key: data.local_key(), strict_key: strict.local_key() });
+        remote.push((end, base, data.remote_key(), strict.remote_key()));
+        regions.extend(relaxed.into_iter().chain([strict]));
+    }
+    Ok((Keys { local: endless(local), remote: Vec::new(), regions }, remote))
 }
 
 /// Extends the last segment to `u64::MAX`, so that a search for an offset always ends. The NIC checks the bounds.

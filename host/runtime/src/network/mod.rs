@@ -4,6 +4,7 @@ mod connect;
 mod contexts;
 pub(crate) mod descriptors;
 mod drain;
+mod fabric;
 mod gdaki;
 mod keys;
 mod losses;
@@ -23,10 +24,11 @@ pub(crate) use softnic::soft_nic_is_blocked;
 use warpwire_abi::{Proxy, ReceiveRingLayout, ReceiveRingState};
 use warpwire_bootstrap::{OrCannot, Result, error};
 use warpwire_proxy::transport::Chaos;
-use warpwire_proxy::transport::tcp::{SUBSTREAM_STAGING_BYTES, Socket, Tcp};
+use warpwire_proxy::transport::tcp::{Directory, SUBSTREAM_STAGING_BYTES, Socket, Tcp};
+use warpwire_proxy::transport::verbs::Ports;
 use warpwire_proxy::{Engine, ReceiveRing, Transport};
-use warpwire_rdma::Nic;
 
+use self::nic::LocalPorts;
 use self::progress::ProgressKernel;
 use crate::collective::CollectiveCall;
 use crate::control::Control;
@@ -55,10 +57,10 @@ pub(crate) struct Network {
     pub(crate) losses: Losses,
     device: Device,
     pub(crate) route: Route,
-    /// On an RDMA route. Windows are registered with it, unless the configuration is a staged one.
-    nic: Option<Arc<Nic>>,
+    /// On an RDMA route. Windows are registered with them, unless the configuration is a staged one.
+    pub(crate) ports: Option<Arc<Ports>>,
     /// On a verbs route.
-    ports: Option<verbs::Ports>,
+    verbs: Option<verbs::Engines>,
     /// The header's part that all devcomms have in common.
     proxy: Proxy,
     /// Keeps the addresses in `proxy` valid.
@@ -72,7 +74,7 @@ impl Network {
         call: &mut CollectiveCall<'_>,
         rank: &Rank,
         net_config: NetworkConfig,
-        (route, nic): (Route, Option<Arc<Nic>>),
+        (route, local): (Route, Option<LocalPorts>),
         registry: Arc<Registry>,
         tentative: bool,
     ) -> Result<Self> {
@@ -82,6 +84,8 @@ impl Network {
         let peers = (0..rank.control.link.size)
             .filter(|peer| net_config.for_all() || direct.binary_search(peer).is_err());
         let peers: Vec<_> = peers.collect();
+        let ports =
+            local.map(|local| fabric::survey(call, rank, (route, &local), &peers)).transpose()?;
         let mut network = Self {
             engines: Vec::new(),
             _progress: None,
@@ -91,14 +95,19 @@ impl Network {
             losses: Losses::new(&rank.control, tentative),
             device: rank.device,
             route,
-            nic,
-            ports: None,
+            ports,
+            verbs: None,
             proxy: Proxy { direct_from: direct[0] as u32, direct_span, ..Proxy::default() },
             receive_ring_memory: Vec::new(),
             net_config,
         };
         match route {
             Route::Direct => return Err(error!(Unavailable, "not all ranks can map each other")),
+            Route::Tcp if network.net_config.connects_on_use(route, rank.control.link.size) => {
+                let directories = connect::directories(call, rank, &network.net_config, &peers)?;
+                let none = directories.iter().map(|_| connect::Sockets::<Socket>::new()).collect();
+                network.start_tcp(call, rank, none, directories)?
+            }
             Route::Tcp => {
                 let sockets = connect::sockets(
                     call,
@@ -107,15 +116,15 @@ impl Network {
                     &network.net_config,
                     &peers,
                 )?;
-                network.start_tcp(call, rank, sockets)?
+                network.start_tcp(call, rank, sockets, Vec::new())?
             }
             Route::Plugin => {
                 let channels = plugin::channels(call, &rank.control, &network.net_config, &peers)?;
-                network.start_tcp(call, rank, channels)?
+                network.start_tcp(call, rank, channels, Vec::new())?
             }
             Route::Verbs | Route::VerbsSoft => network.start_verbs(call, rank, &peers)?,
             Route::Gdaki | Route::GdakiSoft => {
-                let nic = (route, network.nic.clone().expect("the route has a NIC"));
+                let nic = (route, &**network.ports.as_ref().expect("the route has a NIC"));
                 let watching = (network.losses.clone(), network.alert(rank));
                 network.gdaki =
                     Some(Gdaki::start(call, rank, nic, (&network.net_config, &peers), watching)?);
@@ -124,15 +133,17 @@ impl Network {
         Ok(network)
     }
 
-    /// Collective: starts a proxy engine on each set of `sockets`.
+    /// Collective: starts a proxy engine on each set of `sockets`. Each takes one of the `directories`, if there are any.
     fn start_tcp(
         &mut self,
         call: &mut CollectiveCall<'_>,
         rank: &Rank,
         sockets: Vec<connect::Sockets<impl Into<Socket>>>,
+        directories: Vec<Directory>,
     ) -> Result<()> {
         let start = || {
-            let receive_ring = self.open_receive_ring()?;
+            let (receive_ring, mut directories) =
+                (self.open_receive_ring()?, directories.into_iter());
             for sockets in sockets {
                 let (size, windows) = (rank.control.link.size, self.registry.windows.clone());
                 let tcp = Tcp::new(
@@ -143,6 +154,12 @@ impl Network {
                     receive_ring.clone(),
                     self.bulk_alert(rank),
                 );
+                let tcp = tcp.and_then(|mut tcp| {
+                    directories
+                        .next()
+                        .map_or(Ok(()), |directory| tcp.connect_on_use(directory))
+                        .map(|()| tcp)
+                });
                 self.spawn(tcp.cannot("start the TCP transport")?, rank)?;
             }
             Ok(())
@@ -151,7 +168,7 @@ impl Network {
     }
 
     pub(crate) fn nic_reaches_windows(&self) -> bool {
-        self.gdaki.is_some() || (self.ports.is_some() && !self.net_config.staged)
+        self.ports.is_some() && !self.net_config.staged
     }
 
     fn has_spare_cores(&self, rank: &Rank) -> bool {

@@ -1,13 +1,13 @@
-//! Opens the NIC of an RDMA route.
+//! Finds the ports of an RDMA route, and opens them.
 
 use std::ffi::CStr;
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use warpwire_bootstrap::{Result, error};
 use warpwire_rdma::sys::Api;
-use warpwire_rdma::{Choice, Nic, Tuning};
+use warpwire_rdma::{Assignment, Choice, Gpus, Nic, Port, Tuning};
 use warpwire_softnic as softnic;
 
 use crate::cuda::{Gpu, cu};
@@ -16,34 +16,82 @@ use crate::rank::Rank;
 use crate::route::Route;
 use crate::settings::{self, Settings};
 
-/// This rank's NIC, if `route` has one.
-pub(crate) fn open(rank: &Rank, route: Route) -> Result<Option<Arc<Nic>>> {
-    if !route.is_verbs() && !route.is_gdaki() {
-        return Ok(None);
+/// A rank's own port, and the means to open its machine's others.
+pub(crate) struct LocalPorts {
+    pub(super) own: Arc<Nic>,
+    pub(super) assignment: Assignment,
+    pub(super) usable: Vec<Port>,
+    opener: Opener,
+}
+
+struct Opener {
+    api: Api,
+    choice: Choice,
+    tuning: Tuning,
+    options: softnic::Options,
+}
+
+impl LocalPorts {
+    /// There are none unless `route` has a NIC.
+    pub(crate) fn find(rank: &Rank, route: Route) -> Result<Option<Self>> {
+        if !route.is_verbs() && !route.is_gdaki() {
+            return Ok(None);
+        }
+        let settings = &rank.settings;
+        let choice = Choice {
+            filter: settings.read(&settings::NICS)?.unwrap_or_default(),
+            gid_index: settings.read(&settings::GID_INDEX)?.map(|index| index as u8),
+            partition: settings.read(&settings::PKEY)?,
+            devx: route.is_gdaki(),
+        };
+        let (api, tuning) = (library(settings, route, rank.device)?, tuning(settings, route)?);
+        let options: softnic::Options = settings.read(&settings::SOFTNIC)?.unwrap_or_default();
+        let usable = softnic::with(options.clone(), || Port::usable(&api, &choice))
+            .0
+            .map_err(unavailable)?;
+        let gpu = rank.device.gpu().filter(|_| !route.is_soft());
+        let gpus = gpu.map(bus_id).transpose()?.and_then(|id| Gpus::read(Path::new("/sys"), &id));
+        let assignment = Assignment::new(&usable, gpus.as_ref(), turn(rank));
+        let opener = Opener { api, choice, tuning, options };
+        let own = opener.open(&assignment.first)?;
+        tracing::debug!(rank = rank.control.link.rank, %own, gid = own.gid_index, "opened a NIC");
+        Ok(Some(Self { own, assignment, usable, opener }))
     }
-    let (settings, places, me) = (&rank.settings, &rank.topology.places, rank.control.link.rank);
-    let before = places[..me].iter().filter(|place| place.machine == places[me].machine).count();
-    let choice = Choice {
-        filter: settings.read(&settings::NICS)?.unwrap_or_default(),
-        gid_index: settings.read(&settings::GID_INDEX)?.map(|index| index as u8),
-        near: rank.device.gpu().map_or(Ok(None), sysfs_folder)?,
-        // The two software NICs are on different fabrics.
-        turn: if route.is_soft() { 0 } else { before },
-        devx: route.is_gdaki(),
-    };
+
+    pub(super) fn open(&self, port: &Port) -> Result<Arc<Nic>> {
+        self.opener.open(port)
+    }
+}
+
+impl Opener {
+    fn open(&self, port: &Port) -> Result<Arc<Nic>> {
+        let open = || Nic::open(&self.api, port, &self.choice, self.tuning);
+        softnic::with(self.options.clone(), open).0.map_err(unavailable)
+    }
+}
+
+/// The rank's place on its machine, for when sysfs does not show its GPU. It is the same in every communicator of a
+/// launcher's process.
+fn turn(rank: &Rank) -> usize {
+    let (topology, me) = (&rank.topology, rank.control.link.rank);
+    let local_rank = |rank: usize| topology.places[rank].local_rank;
+    let before =
+        topology.sharers.iter().filter(|&&other| other < me && local_rank(other) == local_rank(me));
+    local_rank(me).or(rank.device.gpu().map(|gpu| gpu.info.ordinal)).unwrap_or(0) + before.count()
+}
+
+/// The verbs route recovers by itself after a few seconds of retries. GDAKI has only the NIC's, for 34 s.
+fn tuning(settings: &Settings, route: Route) -> Result<Tuning> {
     let byte = |setting| settings.value::<usize>(setting).map(|value| value as u8);
-    let tuning = Tuning {
+    let (ack_timeout, retries) = if route.is_gdaki() { (20, 7) } else { (17, 6) };
+    Ok(Tuning {
         max_rd_atomic: byte(&settings::MAX_RD_ATOMIC)?,
         max_dest_rd_atomic: byte(&settings::MAX_DEST_RD_ATOMIC)?,
-        ack_timeout: byte(&settings::RDMA_TIMEOUT)?,
-        retries: byte(&settings::RDMA_RETRIES)?,
+        ack_timeout: settings.read(&settings::RDMA_TIMEOUT)?.unwrap_or(ack_timeout) as u8,
+        retries: settings.read(&settings::RDMA_RETRIES)?.unwrap_or(retries) as u8,
         service_level: byte(&settings::SERVICE_LEVEL)?,
-    };
-    let api = library(settings, route, rank.device)?;
-    let options = settings.read(&settings::SOFTNIC)?.unwrap_or_default();
-    let nic = softnic::with(options, || Nic::open(&api, &choice, tuning)).0.map_err(unavailable)?;
-    tracing::debug!(rank = me, %nic, gid = nic.gid_index, "opened a NIC");
-    Ok(Some(nic))
+        traffic_class: byte(&settings::TRAFFIC_CLASS)?,
+    })
 }
 
 fn unavailable(cause: io::Error) -> warpwire_bootstrap::Error {
@@ -64,11 +112,10 @@ fn library(settings: &Settings, route: Route, device: Device) -> Result<Api> {
     api.with_mlx5(&settings.value(&settings::MLX5_LIBRARY)?).map_err(unavailable)
 }
 
-/// Returns the GPU's folder in sysfs, whose path names the PCIe bridges above it. A container may not show it.
-fn sysfs_folder(gpu: &Gpu) -> Result<Option<PathBuf>> {
+/// The GPU's name in sysfs.
+fn bus_id(gpu: &Gpu) -> Result<String> {
     let mut id = [0_u8; 32];
     // SAFETY: the length leaves the last NUL alone.
     unsafe { cu!(cuDeviceGetPCIBusId(id.as_mut_ptr().cast(), 31, gpu.info.handle)) }?;
-    let id = CStr::from_bytes_until_nul(&id).unwrap_or_default().to_string_lossy().to_lowercase();
-    Ok(Path::new("/sys/bus/pci/devices").join(id).canonicalize().ok())
+    Ok(CStr::from_bytes_until_nul(&id).unwrap_or_default().to_string_lossy().to_lowercase())
 }

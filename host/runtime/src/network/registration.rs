@@ -12,8 +12,9 @@ use std::sync::{Arc, OnceLock, Weak};
 use parking_lot::Mutex;
 use warpwire_abi::WINDOW_IDS;
 use warpwire_bootstrap::{Result, error};
+use warpwire_proxy::transport::verbs::Ports;
 use warpwire_proxy::{Handle, Region, Windows};
-use warpwire_rdma::{Keys, Nic};
+use warpwire_rdma::Keys;
 
 use super::{Network, keys};
 use crate::collective::CollectiveCall;
@@ -58,8 +59,8 @@ pub(crate) struct Registered {
     pub(crate) id: u32,
     device: Device,
     windows: Weak<Windows>,
-    /// The NIC that has to reach the memory.
-    nic: Option<Arc<Nic>>,
+    /// The ports that have to reach the memory.
+    ports: Option<Arc<Ports>>,
     engines: Vec<Handle>,
     /// On the GDAKI route, these stand in for the engines, and kernels read the keys themselves.
     drain: Option<Drain>,
@@ -89,7 +90,7 @@ impl Network {
             id,
             device: self.device,
             windows: Arc::downgrade(windows),
-            nic: self.nic.clone().filter(|_| !self.net_config.staged),
+            ports: self.ports.clone().filter(|_| !self.net_config.staged),
             engines,
             drain: self.gdaki.as_ref().map(Gdaki::drain),
             key_table: OnceLock::new(),
@@ -110,10 +111,13 @@ impl Registered {
     ) -> Result<()> {
         let ends: Vec<_> = ends.iter().map(|&end| end as u64).collect();
         // SAFETY: the region holds the memory, and drops the keys before it.
-        let keys =
-            self.nic.as_ref().map(|nic| unsafe { keys::exchange(call, nic, memory, open.clone()) });
-        let (keys, open) = (keys.transpose()?, open.start as u64..open.end as u64);
-        if let (Some(keys), Some(_)) = (&keys, &self.drain) {
+        let keys = self
+            .ports
+            .as_ref()
+            .map(|ports| unsafe { keys::exchange(call, ports, memory, open.clone()) });
+        let (keys, open) =
+            (keys.transpose()?.unwrap_or_default(), open.start as u64..open.end as u64);
+        if let (Some(keys), Some(_)) = (keys.first(), &self.drain) {
             let published = self.publish(keys, call.rank());
             call.all_ok(published)?;
         }

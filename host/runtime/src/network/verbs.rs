@@ -6,8 +6,10 @@ use std::time::Duration;
 use warpwire_abi::CommHeader;
 use warpwire_bootstrap::{OrCannot, Result};
 use warpwire_proxy::Handle;
-use warpwire_proxy::transport::verbs::{self, Group, GroupSpec, Groups, Pinned, Verbs, VerbsSpec};
-use warpwire_rdma::{Address, Nic, Ordering};
+use warpwire_proxy::transport::verbs::{
+    self, Group, GroupSpec, Groups, Pinned, Ports, Verbs, VerbsSpec,
+};
+use warpwire_rdma::{Nic, Ordering};
 
 use super::{Network, Registered, connect, keys};
 use crate::collective::CollectiveCall;
@@ -20,10 +22,7 @@ use crate::settings;
 use crate::symmetric::Symmetric;
 
 /// What a rank needs to make queue pairs.
-pub(super) struct Ports {
-    nic: Arc<Nic>,
-    /// Every rank's port.
-    addresses: Vec<Address>,
+pub(super) struct Engines {
     peers: Vec<usize>,
     recovery: Duration,
     /// One for each engine.
@@ -35,7 +34,7 @@ pub(super) struct Ports {
 struct Teardown(u32, Vec<(Groups, Handle)>);
 
 impl Network {
-    /// Collective: exchanges the ports' addresses, decides whether to stage, and starts the proxy engines.
+    /// Collective: decides whether to stage, and starts the proxy engines.
     pub(super) fn start_verbs(
         &mut self,
         call: &mut CollectiveCall<'_>,
@@ -43,30 +42,31 @@ impl Network {
         peers: &[usize],
     ) -> Result<()> {
         let Rank { control, topology, .. } = rank;
-        let nic = self.nic.clone().expect("a verbs route has a NIC");
+        let ports = self.ports.clone().expect("a verbs route has a NIC");
         let survey = || {
             let recovery =
                 Duration::from_millis(rank.settings.value(&settings::RECOVERY_MS)? as u64);
-            let reports_psns =
-                verbs::reports_psns(&nic, control.deadline.span / 3).cannot("use the NIC")?;
+            let mut reports_psns = true;
+            for nic in &ports.nics {
+                reports_psns &=
+                    verbs::reports_psns(nic, control.deadline.span / 3).cannot("use the NIC")?;
+            }
             Ok((recovery, reports_psns))
         };
         let (recovery, reports_psns) = call.all_ok(survey())?;
         if !reports_psns {
-            tracing::warn!(%nic, "the NIC does not report sequence numbers, so a link that goes down ends the job");
+            tracing::warn!(nic = %ports.nics[0], "the NIC does not report sequence numbers, so a link that goes down ends the job");
         }
-        let reach = reach_windows(rank, &nic, self.route.is_soft());
+        let reach =
+            ports.nics.iter().try_for_each(|nic| reach_windows(rank, nic, self.route.is_soft()));
         if let (Err(cause), false) = (&reach, self.net_config.always_staged) {
             warpwire_bootstrap::warn_once(format_args!(
                 "staging all RDMA transfers through host memory: {cause}"
             ));
         }
         let staged = self.net_config.always_staged || reach.is_err();
-        let fabric = if nic.address.ethernet != 0 { "RoCE" } else { "InfiniBand" };
-        call.expect("kind of port, which WARPWIRE_NICS can choose,", fabric);
-        let ports = call.gather(Ok((bytemuck::bytes_of(&nic.address).to_vec(), staged)))?;
         (self.net_config.staged, self.net_config.substreams) =
-            (ports.iter().any(|(_, staged)| *staged), 1);
+            (call.gather(Ok(staged))?.contains(&true), 1);
 
         // A devcomm with remote atomics has queue pairs to direct peers too, which also have to recover.
         let is_linked = |other: &usize| {
@@ -76,19 +76,16 @@ impl Network {
         let linked = Vec::from_iter((0..control.link.size).filter(is_linked));
         let sockets = connect::sockets(call, control, topology, &self.net_config, &linked)?;
         let start = || {
-            let address = |(bytes, _): &(Vec<u8>, _)| bytemuck::try_pod_read_unaligned(bytes);
-            let addresses = ports.iter().map(address).collect::<Result<_, _>>();
-            let addresses = addresses.cannot("read a rank's address")?;
             let receive_ring = self.open_receive_ring()?;
             let receive_ring = receive_ring.map(|receive_ring| {
-                pin(&nic, &self.receive_ring_memory[0])
+                pin(&ports, &self.receive_ring_memory[0])
                     .map(|memory| (receive_ring, Arc::new(memory)))
             });
             let (receive_ring, mut all) = (receive_ring.transpose()?, Vec::new());
             for sockets in sockets {
                 let (transport, groups) = Verbs::new(VerbsSpec {
                     me: control.link.rank,
-                    nic: nic.clone(),
+                    ports: ports.clone(),
                     reports_psns,
                     sockets: sockets.into_iter().map(|(peer, _, socket)| (peer, socket)).collect(),
                     windows: self.registry.windows.clone(),
@@ -98,8 +95,7 @@ impl Network {
                 self.spawn(transport, rank)?;
                 all.push(groups);
             }
-            self.ports =
-                Some(Ports { nic, addresses, peers: peers.to_vec(), recovery, groups: all });
+            self.verbs = Some(Engines { peers: peers.to_vec(), recovery, groups: all });
             Ok(())
         };
         call.all_ok(start())
@@ -115,22 +111,24 @@ impl Network {
         header: &CommHeader,
         rings: &Arc<Memory>,
     ) -> Result<()> {
-        let Some(Ports { nic, addresses, peers, recovery, groups }) = &self.ports else {
+        let Some((Engines { peers, recovery, groups }, ports)) =
+            self.verbs.as_ref().zip(self.ports.as_ref())
+        else {
             return Ok(());
         };
         let (me, engines) = (header.rank as usize, groups.len().min(wanted.contexts));
         let make = || {
-            let staging = Arc::new(pin(nic, rings)?);
+            let staging = Arc::new(pin(ports, rings)?);
             let make_one = |engine: usize| {
                 let spec = GroupSpec {
                     devcomm: registered.id,
                     me,
-                    ranks: addresses.len(),
+                    ranks: ports.addresses.len(),
                     peers,
                     atomics: wanted.remote_atomics,
                     engines,
                     contexts: (wanted.contexts - engine).div_ceil(engines),
-                    traffic_class: wanted.traffic_class.unwrap_or(self.net_config.traffic_class),
+                    traffic_class: wanted.traffic_class,
                     // While the next route has yet to be tried, a dead fabric should not hold it up.
                     recovery: if self.losses.is_tentative() { Duration::ZERO } else { *recovery },
                     staged: self
@@ -140,9 +138,9 @@ impl Network {
                 };
                 let mail = spec
                     .mailbox_bytes()
-                    .map(|bytes| pin(nic, &Arc::new(Memory::pinned(self.device, bytes)?)));
+                    .map(|bytes| pin(ports, &Arc::new(Memory::pinned(self.device, bytes)?)));
                 // SAFETY: the memory is new and pinned, and has that size.
-                unsafe { Group::new(nic, spec, staging.clone(), mail.transpose()?) }
+                unsafe { Group::new(ports, spec, staging.clone(), mail.transpose()?) }
                     .cannot("make queue pairs")
             };
             (0..engines).map(make_one).collect::<Result<Vec<_>>>()
@@ -153,7 +151,7 @@ impl Network {
         let made = make();
         let offers = made.as_ref().map(|all| {
             let to = |rank| (rank, all.iter().map(|group| group.offer(rank)).collect::<Vec<_>>());
-            let linked = (0..addresses.len()).map(to);
+            let linked = (0..ports.addresses.len()).map(to);
             linked.filter(|(_, offers)| offers.iter().any(|offer| !offer.is_empty())).collect()
         });
         let offers = call.deal(offers.map_err(Clone::clone))?;
@@ -163,8 +161,9 @@ impl Network {
         self.registry.keep(registered.id, teardown);
         let connect = |(engine, mut group): (usize, Group)| {
             let offer = |rank| offers.get(&rank).map_or(&[][..], |offers| &offers[engine]);
-            let connected = group.connect(|rank| (addresses[rank], offer(rank)));
-            connected.cannot(format_args!("connect port {nic} of rank {me}"))?;
+            let connected = group.connect(offer);
+            connected
+                .cannot(format_args!("connect port {} of rank {me}", ports.nics[ports.home()]))?;
             groups[engine].attach(group);
             Ok(())
         };
@@ -173,15 +172,15 @@ impl Network {
 }
 
 /// Registers pinned memory.
-fn pin(nic: &Arc<Nic>, memory: &Arc<Memory>) -> Result<Pinned> {
+fn pin(ports: &Ports, memory: &Arc<Memory>) -> Result<Pinned> {
     let (bytes, owner) = (memory.bytes, Arc::new(Quiet::new(memory.clone())));
     // SAFETY: the owner holds the memory.
-    unsafe { Pinned::new(nic, memory.address, bytes, owner) }
+    unsafe { Pinned::new(&ports.nics, memory.address, bytes, owner) }
         .cannot(format_args!("register {bytes} bytes with the NIC (is `ulimit -l` enough?)"))
 }
 
 /// Fails, with the reason, unless the NIC can read and write this rank's windows directly (GPUDirect RDMA).
-fn reach_windows(rank: &Rank, nic: &Arc<Nic>, soft: bool) -> Result<()> {
+pub(super) fn reach_windows(rank: &Rank, nic: &Arc<Nic>, soft: bool) -> Result<()> {
     const BYTES: usize = 4096;
     let Device::Cuda(gpu) = rank.device else { return Ok(()) };
     gpu.check_rdma_order(soft)?;

@@ -6,11 +6,12 @@ use std::path::PathBuf;
 use warpwire_bootstrap::MAX_RANKS;
 use warpwire_bootstrap::variables::{FROM_KEY_FILE, FROM_LAUNCHER};
 use warpwire_proxy::transport::tcp::InterfaceFilter;
-use warpwire_rdma::NicFilter;
+use warpwire_rdma::{NicFilter, PartitionKey};
 
 use super::declared::{Spec, declare};
 use super::types::{
-    Algorithm, Always, Arch, DeviceKind, DoorbellMode, Exchange, Milliseconds, On, OnFault, OrAuto,
+    Algorithm, Always, Arch, Connecting, DeviceKind, DoorbellMode, Exchange, Milliseconds, On,
+    OnFault, OrAuto, PortCount,
 };
 use crate::route::Route;
 
@@ -47,6 +48,8 @@ declare! {
     PROXY_THREADS: usize = Spec::between(1, 64).default("1").shared();
     /// Sockets to each peer, for each proxy thread.
     TCP_SOCKETS: usize = Spec::between(1, 17).otherwise("5 or 7; 3 on the emulator").shared();
+    /// When the TCP route connects two ranks. `auto` is at the start in a job of up to 32 ranks, and else on use.
+    CONNECT: OrAuto<Connecting> = Spec::of("auto, at-start or on-use").default("auto").shared();
     /// With `always`, the proxy's transfers pass through pinned staging even where the NIC, or on the
     /// emulator the CPU, could reach the windows. It turns GPUDirect RDMA off for the verbs route.
     STAGING: OrAuto<Always> = Spec::of("auto or always").default("auto");
@@ -65,9 +68,14 @@ declare! {
     /// What is passed to it.
     PLUGIN_OPTIONS: String = Spec::of("text").otherwise("none");
 
-    /// The RDMA devices or ports that a rank may use, as in `mlx5_0:1,mlx5_*,^mlx5_3`. It takes the
-    /// nearest to its GPU.
+    /// The RDMA devices or ports that a rank may use, as in `mlx5_0:1,mlx5_*,^mlx5_3`. Each GPU gets one of
+    /// the nearest.
     NICS: NicFilter = Spec::of("list").otherwise("all");
+    /// How many ports carry a rank's puts on the verbs route. With `auto` a second one stands by, and carries
+    /// half of each large put if it is no other GPU's. With 1 none stands by.
+    PORTS: OrAuto<PortCount> = Spec::of("auto, 1 or 2").default("auto").shared();
+    /// The InfiniBand partition, as in `0x8001`.
+    PKEY: PartitionKey = Spec::of("hexadecimal").otherwise("the first with full membership");
     /// The index of the port's address.
     GID_INDEX: usize = Spec::between(0, 255).otherwise("RoCE v2, routable, and IPv4 first");
     /// The traffic class of a devcomm that names none.
@@ -79,11 +87,11 @@ declare! {
     /// The reads and adds that a queue pair answers at once, up to the NIC's limit.
     MAX_DEST_RD_ATOMIC: usize = Spec::between(1, 128).default("16");
     /// A NIC sends a packet again after 4.096 µs times two to this power.
-    RDMA_TIMEOUT: usize = Spec::between(1, 31).default("17");
+    RDMA_TIMEOUT: usize = Spec::between(1, 31).otherwise("17; 20 with GDAKI");
     /// How often it does. Soft-RoCE takes 7 to mean for ever.
-    RDMA_RETRIES: usize = Spec::between(0, 7).default("6");
+    RDMA_RETRIES: usize = Spec::between(0, 7).otherwise("6; 7 with GDAKI");
     /// How long the verbs route waits for a link to come back, after its last retry. Zero is not at all.
-    RECOVERY_MS: usize = Spec::between(0, 86_400_000).default("20000");
+    RECOVERY_MS: usize = Spec::between(0, 86_400_000).default("30000");
     /// Who rings GDAKI's doorbells. `auto` is the GPU if it can map them.
     DOORBELL: OrAuto<DoorbellMode> = Spec::of("auto, gpu or cpu").default("auto");
     /// The library of the RDMA routes.

@@ -199,6 +199,44 @@ impl FromStr for DoorbellMode {
     }
 }
 
+/// The value of `WARPWIRE_CONNECT`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Connecting {
+    AtStart,
+    OnUse,
+}
+
+impl FromStr for Connecting {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text {
+            "at-start" => Ok(Self::AtStart),
+            "on-use" => Ok(Self::OnUse),
+            _ => Err("it can be auto, at-start or on-use"),
+        }
+    }
+}
+
+/// The value of `WARPWIRE_PORTS`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum PortCount {
+    One,
+    Two,
+}
+
+impl FromStr for PortCount {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text {
+            "1" => Ok(Self::One),
+            "2" => Ok(Self::Two),
+            _ => Err("it can be auto, 1 or 2"),
+        }
+    }
+}
+
 /// The word `always`.
 pub(crate) struct Always;
 

@@ -1,11 +1,13 @@
 //! Who is where: hosts, devices, and the teams that follow from them.
 
+mod cores;
 pub(crate) mod lanes;
 
 use serde::{Deserialize, Serialize};
 use warpwire_bootstrap as bootstrap;
 use warpwire_bootstrap::{Result, Token, warn_once};
 
+use self::cores::Cores;
 use crate::collective::CollectiveCall;
 use crate::cuda::{self, Gpu};
 use crate::device::Device;
@@ -26,9 +28,8 @@ pub(crate) struct Place {
     /// The UUID of the GPU that it had in the parent communicator.
     kept: Option<[u8; 16]>,
     /// The number that a launcher gave its process on its host.
-    local_rank: Option<usize>,
-    /// The CPU cores that its process may use.
-    cores: usize,
+    pub(crate) local_rank: Option<usize>,
+    cores: Cores,
 }
 
 /// A rank's part of its device.
@@ -46,6 +47,8 @@ pub(crate) struct Wishes {
     pub(crate) ordinal: Option<usize>,
     /// The most that it may have.
     pub(crate) share: Option<Share>,
+    /// Whether other GPUs may be its direct peers.
+    pub(crate) peer_access: bool,
 }
 
 pub(crate) struct Topology {
@@ -53,6 +56,8 @@ pub(crate) struct Topology {
     /// The ranks whose memory this one maps, in order, itself included.
     pub(crate) direct: Vec<usize>,
     pub(crate) rail: Vec<usize>,
+    /// Whether any direct team of the communicator has several GPUs.
+    pub(crate) spans_gpus: bool,
     /// The GPUs of the direct ranks in this process, which all use one mapping of each window.
     pub(crate) local_gpus: Vec<&'static Gpu>,
     /// For each rank of this process, the size of its direct team.
@@ -79,13 +84,15 @@ impl Place {
             host,
             kept,
             local_rank: bootstrap::local_rank().ok().flatten(),
-            cores: std::thread::available_parallelism().map_or(1, usize::from),
+            cores: Cores::of_this_process(),
         })
     }
 
     /// Its share of its machine's cores among `all`; at least one.
     pub(crate) fn cores_among(&self, all: &[Self]) -> usize {
-        (self.cores / all.iter().filter(|other| other.machine == self.machine).count()).max(1)
+        self.cores.share(
+            all.iter().filter(|other| other.machine == self.machine).map(|other| &other.cores),
+        )
     }
 }
 
@@ -94,7 +101,7 @@ pub(crate) fn discover(
     call: &mut CollectiveCall<'_>,
     me: usize,
     places: Vec<Place>,
-    Wishes { kind, ordinal, share }: Wishes,
+    Wishes { kind, ordinal, share, peer_access }: Wishes,
     net_config: &NetworkConfig,
 ) -> Result<(Device, Topology)> {
     let size = places.len();
@@ -126,11 +133,16 @@ pub(crate) fn discover(
 
     let on_host = neighbours.iter().copied().filter(|&rank| places[rank].host == places[me].host);
     let on_host: Vec<_> = on_host.collect();
-    let obstacle = |rank: usize| gpu.zip(uuids[rank]).and_then(|(gpu, it)| gpu.obstacle_to(it));
-    let reach = on_host.iter().copied().filter(|&rank| obstacle(rank).is_none());
+    let obstacle = |rank: usize| {
+        gpu.zip(uuids[rank]).and_then(|(gpu, it)| cuda::reach::obstacle(&gpu.info, it))
+    };
+    let reach = on_host
+        .iter()
+        .copied()
+        .filter(|&rank| uuids[rank] == uuids[me] || (peer_access && obstacle(rank).is_none()));
     let groups = groups(&call.gather(Ok(Vec::from_iter(reach)))?);
     let (direct, rail) = teams(&groups, me);
-    if on_host[0] == me && direct.len() < on_host.len() {
+    if peer_access && on_host[0] == me && direct.len() < on_host.len() {
         let why = on_host.iter().find_map(|&rank| obstacle(rank));
         warn_of_detour(why.unwrap_or("not all of their GPUs can map each other's memory"));
     }
@@ -172,6 +184,9 @@ pub(crate) fn discover(
         places,
         direct,
         rail,
+        spans_gpus: groups
+            .iter()
+            .any(|team| team.iter().any(|&rank| uuids[rank] != uuids[team[0]])),
         local_gpus,
         teams_in_process,
         on_machine: neighbours.len(),
@@ -202,9 +217,9 @@ impl Topology {
     }
 }
 
-fn warn_of_detour(why: &str) {
+pub(crate) fn warn_of_detour(why: &str) {
     warn_once(format_args!(
-        "some ranks of this machine use the network in place of the direct route, because {why}"
+        "some ranks of this machine use the network in place of the direct route, which is many times faster, because {why}"
     ));
 }
 

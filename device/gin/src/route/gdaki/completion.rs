@@ -107,7 +107,7 @@ pub(super) fn explain(queue: Queue) {
 
 /// A process that is killed loses its keys before its queue pairs, so its last answer can be an access
 /// error. The news of its death then follows at once. But the peer may also have given up because this
-/// error silenced the queue pair, so it is kept for the report.
+/// error silenced the queue pair, so it is kept for the report. The host flushes the requests to a peer that is gone.
 #[cold]
 #[inline(never)]
 fn has_died(queue: Queue, syndrome: Syndrome) -> bool {
@@ -116,10 +116,14 @@ fn has_died(queue: Queue, syndrome: Syndrome) -> bool {
     // SAFETY: the words lie in the status, which outlives the launch.
     let word = |at: usize| unsafe { Atomic::<u32>::global(status + at as u64, Scope::System) };
     let since = thread::now_ns();
-    while syndrome.is_remote_access() && thread::now_ns() - since < GRACE_NS {
+    while (syndrome.is_remote_access() || syndrome.is_flushed())
+        && thread::now_ns() - since < GRACE_NS
+    {
         if word(Status::gone(peer)).load(Ordering::Relaxed) != 0 {
             let refused = peer << 16 | u32::from(syndrome.0);
-            word(offset_of!(Status, refused)).store(refused, Ordering::Relaxed);
+            if syndrome.is_remote_access() {
+                word(offset_of!(Status, refused)).store(refused, Ordering::Relaxed);
+            }
             return true;
         }
         thread::pause();

@@ -11,7 +11,7 @@ use memmap2::{MmapOptions, MmapRaw};
 pub(crate) use pair::*;
 pub(crate) use queue::*;
 use warpwire_rdma::sys::*;
-use warpwire_rdma::{Choice, MemoryRegion, Nic, Ordering, Source, Tuning};
+use warpwire_rdma::{Choice, MemoryRegion, Nic, Ordering, Port, Source, Tuning};
 use warpwire_softnic as softnic;
 
 pub(crate) const ROCE: &str = "softnic0";
@@ -99,9 +99,11 @@ pub(crate) fn open(api: &Api, device: &str, options: &str) -> (Arc<Nic>, softnic
         ack_timeout: 24,
         retries: 6,
         service_level: 3,
+        traffic_class: 0,
     };
-    let (nic, mut controls) =
-        softnic::with(options.parse().unwrap(), || Nic::open(api, &choice, tuning).unwrap());
+    let (nic, mut controls) = softnic::with(options.parse().unwrap(), || {
+        Nic::open(api, &Port::usable(api, &choice).unwrap()[0], &choice, tuning).unwrap()
+    });
     assert_eq!(controls.len(), 1);
     (nic, controls.remove(0))
 }

@@ -76,7 +76,7 @@ impl<'a> Pair<'a> {
             qp_access_flags: IBV_ACCESS_REMOTE_READ
                 | IBV_ACCESS_REMOTE_WRITE
                 | IBV_ACCESS_REMOTE_ATOMIC,
-            ah_attr: self.node.nic.path_to(peer, 106),
+            ah_attr: self.node.nic.path_to(peer, Some(106)),
             path_mtu: IBV_MTU_1024,
             dest_qp_num,
             rq_psn: PSN,

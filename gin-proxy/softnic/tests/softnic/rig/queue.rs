@@ -57,8 +57,8 @@ impl<'a> Queue<'a> {
         pages: fn(usize) -> Pages,
     ) -> (Self, Self) {
         let [first, second] = [a, b].map(|node| Self::new(node, pages(Self::BYTES)).unwrap());
-        first.pair.connect(&b.nic.address, second.pair.endpoint, 106).unwrap();
-        second.pair.connect(&a.nic.address, first.pair.endpoint, 106).unwrap();
+        first.pair.connect(&b.nic.address, second.pair.endpoint, Some(106)).unwrap();
+        second.pair.connect(&a.nic.address, first.pair.endpoint, Some(106)).unwrap();
         (first, second)
     }
 

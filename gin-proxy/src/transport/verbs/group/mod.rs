@@ -1,5 +1,6 @@
 //! The links of one devcomm on one engine, and how they are made.
 
+mod plan;
 mod serve;
 
 use std::io;
@@ -7,18 +8,16 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use warpwire_rdma::{Address, Nic};
+use warpwire_task::clock::Instant;
 
 use super::batches::Batches;
 use super::link::Link;
 use super::mailbox::{Mailbox, Shape};
 use super::pinned::Pinned;
-use super::queue::{Completions, Path, QueuePair};
+use super::ports::{Lease, MAX_PORTS, Ports, Role};
+use super::queue::{Completions, End, Path, QueuePair};
 use super::request::Keyed;
 
-/// Contexts share queue pairs beyond this many to one peer, or this many to all.
-const LINKS_EACH: usize = 32;
-const LINKS: usize = 2048;
 /// A group's send queues have this many slots together, within these bounds for each.
 const SLOTS: usize = 16_384;
 const SLOTS_EACH: (usize, usize) = (4, 512);
@@ -40,8 +39,8 @@ pub struct GroupSpec<'a> {
     pub engines: usize,
     /// How many contexts this one has; at least one.
     pub contexts: usize,
-    /// The traffic class of all packets.
-    pub traffic_class: u8,
+    /// The traffic class of all packets, if not the default.
+    pub traffic_class: Option<u8>,
     /// How long a queue pair may take to recover.
     pub recovery: Duration,
     /// Where no NIC can reach the windows: about how much pinned memory the mailboxes may take.
@@ -57,32 +56,37 @@ impl GroupSpec<'_> {
     pub fn mailbox_bytes(&self) -> Option<usize> {
         self.shape().map(|shape| self.peers.len() * shape.bytes() as usize)
     }
+}
 
-    fn links_to(&self, rank: usize) -> usize {
-        match (self.peers.binary_search(&rank).is_ok(), self.staged) {
-            (true, None) => self.contexts.min((LINKS / self.ranks).clamp(1, LINKS_EACH)),
-            (true, Some(_)) => 1,
-            // Its own is also for counters, and the flush of gets.
-            (false, None) => usize::from(self.atomics || rank == self.me),
-            (false, Some(_)) => 0,
-        }
-    }
+/// What the other end needs to know of a link: its port and its number, and the address and keys of its mailbox.
+pub type LinkOffer = (u8, u32, Option<(u64, [u32; MAX_PORTS])>);
+
+/// The indices of the links to one rank.
+#[derive(Clone)]
+struct Links {
+    all: Range<u32>,
+    /// Those on which the contexts send.
+    sending: Range<u32>,
 }
 
 /// The queue pairs of one devcomm on one engine.
 pub struct Group {
     pub(super) devcomm: u32,
     pub(super) engines: u32,
-    traffic_class: u8,
+    traffic_class: Option<u8>,
+    ports: Arc<Ports>,
+    /// The rank's home, when the links last looked.
+    home: usize,
     pub(super) recovery: Duration,
     /// Dropped before the memory that their NIC and their peers use.
     links: Vec<Link>,
     /// For each rank, its links.
-    by_rank: Vec<Range<u32>>,
+    by_rank: Vec<Links>,
     /// The links that are not idle, each once.
     busy: Vec<u32>,
     is_busy: Vec<bool>,
-    completions: Arc<Completions>,
+    /// By port.
+    completions: Vec<Arc<Completions>>,
     pub(super) batches: Batches,
     /// The devcomm's rings.
     staging: Arc<Pinned>,
@@ -100,30 +104,45 @@ impl Group {
     /// `mail` is given if the spec has [`mailbox_bytes`](GroupSpec::mailbox_bytes). It is that long,
     /// zeroed, aligned to 16, and the GPU reaches it at the same address.
     pub unsafe fn new(
-        nic: &Arc<Nic>,
+        ports: &Arc<Ports>,
         spec: GroupSpec<'_>,
         staging: Arc<Pinned>,
         mail: Option<Pinned>,
     ) -> io::Result<Self> {
-        let count: usize = (0..spec.ranks).map(|rank| spec.links_to(rank)).sum();
-        let depth = 1
-            << (SLOTS / count)
-                .clamp(SLOTS_EACH.0, SLOTS_EACH.1)
-                .min(nic.max_depth as usize)
-                .ilog2();
-        let completions = Completions::new(nic, count * depth)?;
-        let (mut links, mut by_rank) = (Vec::with_capacity(count), Vec::new());
-        for rank in 0..spec.ranks {
-            let first = links.len() as u32;
-            for _ in 0..spec.links_to(rank) {
-                links.push(Link::new(rank as u32, QueuePair::new(&completions, depth)?));
+        let plans = Vec::from_iter((0..spec.ranks).map(|rank| spec.plan(ports, rank)));
+        let count: usize = plans.iter().map(|plan| plan.links.len()).sum();
+        let deepest =
+            ports.nics.iter().map(|nic| nic.max_depth as usize).fold(SLOTS_EACH.1, usize::min);
+        let depth = 1 << (SLOTS / count).max(SLOTS_EACH.0).min(deepest).ilog2();
+        let completions =
+            (0..ports.nics.len()).map(|port| Completions::new(&ports.nics, port, count * depth));
+        let completions: Vec<_> = completions.collect::<io::Result<_>>()?;
+        let lease = await_lease(ports, spec.recovery)?;
+        let (mut links, mut by_rank) = (Vec::<Link>::with_capacity(count), Vec::new());
+        for (rank, plan) in plans.into_iter().enumerate() {
+            let first = links.len();
+            for (role, port) in plan.links {
+                let (queue, index) =
+                    (QueuePair::new(&completions[port.unwrap_or(lease.port)], depth)?, links.len());
+                if role == Role::Side {
+                    links[index - plan.sending.len()].side = Some(index as u32);
+                }
+                links.push(Link::new(
+                    rank as u32,
+                    queue,
+                    role,
+                    (role == Role::Home).then(|| lease.clone()),
+                ));
             }
-            by_rank.push(first..links.len() as u32);
+            let sending = (first + plan.sending.start) as u32..(first + plan.sending.end) as u32;
+            by_rank.push(Links { all: first as u32..links.len() as u32, sending });
         }
         Ok(Self {
             devcomm: spec.devcomm,
             engines: spec.engines as u32,
             traffic_class: spec.traffic_class,
+            ports: ports.clone(),
+            home: lease.port,
             recovery: spec.recovery,
             links,
             by_rank,
@@ -138,27 +157,23 @@ impl Group {
         })
     }
 
-    /// What `rank` needs to know of its links: the queue pair's number, and the address
-    /// and key of the mailbox.
-    pub fn offer(&self, rank: usize) -> Vec<(u32, u64, u32)> {
+    /// What `rank` needs to know of its links.
+    pub fn offer(&self, rank: usize) -> Vec<LinkOffer> {
         let offer = |index: u32| {
             let mailbox = self
                 .mail
                 .as_ref()
                 .map(|(shape, memory)| memory.remote(place(*shape, memory, index)));
-            let Keyed { address, key } = mailbox.unwrap_or_default();
-            (self.links[index as usize].queue.number(), address, key)
+            let End { port, number } = self.links[index as usize].queue.end();
+            (port, number, mailbox.map(|Keyed { address, keys }| (address, keys)))
         };
-        self.by_rank[rank].clone().map(offer).collect()
+        self.by_rank[rank].all.clone().map(offer).collect()
     }
 
-    /// Connects every link. `offered` gives a rank's port, and its offer to this rank.
-    pub fn connect<'a>(
-        &mut self,
-        offered: impl Fn(usize) -> (Address, &'a [(u32, u64, u32)]),
-    ) -> io::Result<()> {
-        for (rank, links) in self.by_rank.iter().enumerate() {
-            let (port, offers) = offered(rank);
+    /// Connects every link. `offered` gives a rank's offer to this rank.
+    pub fn connect<'a>(&mut self, offered: impl Fn(usize) -> &'a [LinkOffer]) -> io::Result<()> {
+        for (rank, Links { all: links, .. }) in self.by_rank.iter().enumerate() {
+            let offers = offered(rank);
             if offers.len() != links.len() {
                 return Err(io::Error::other(format!(
                     "rank {rank} made {} queue pairs for this rank's {}",
@@ -166,23 +181,37 @@ impl Group {
                     links.len()
                 )));
             }
-            for (index, &(number, address, key)) in links.clone().zip(offers) {
-                let path = Path { port, number, traffic_class: self.traffic_class };
+            for (index, &(port, number, mailbox)) in links.clone().zip(offers) {
+                let (address, end) =
+                    (self.ports.addresses[rank][usize::from(port)], End { port, number });
+                let path = Path { address, end, class: self.traffic_class, patience: None };
                 self.links[index as usize]
                     .queue
                     .connect(path, Link::FIRST_PSN, Link::FIRST_PSN)
                     .map_err(|cause| {
                         warpwire_rdma::explained(format!("to rank {rank}: {cause}"), cause)
                     })?;
-                if let Some((shape, memory)) = &self.mail {
+                if let Some(((shape, memory), (address, keys))) = self.mail.as_ref().zip(mailbox) {
                     let (own, theirs) =
-                        (memory.local(place(*shape, memory, index)), Keyed { address, key });
+                        (memory.local(place(*shape, memory, index)), Keyed { address, keys });
                     // SAFETY: `new` was promised the memory, and the group keeps it.
                     self.mailboxes.push(unsafe { Mailbox::new(*shape, own, theirs) });
                 }
             }
         }
         Ok(())
+    }
+}
+
+/// If the rank is moving home, this waits until the engines have stopped their links at the old one.
+fn await_lease(ports: &Arc<Ports>, limit: Duration) -> io::Result<Lease> {
+    let started = Instant::now();
+    loop {
+        match ports.lease() {
+            Some(lease) => return Ok(lease),
+            None if started.elapsed() < limit => std::thread::sleep(Duration::from_millis(1)),
+            None => return Err(io::Error::other("a port is down, and its links have not moved")),
+        }
     }
 }
 

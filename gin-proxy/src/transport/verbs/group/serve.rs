@@ -1,22 +1,36 @@
 //! A group at work: posting, completions, and the steps of recovery.
 
+use std::ops::Range;
+
 use warpwire_rdma::sys;
 
 use super::Group;
 use crate::transport::verbs::Shared;
-use crate::transport::verbs::batches::Batches;
 use crate::transport::verbs::control::{Message, Step};
-use crate::transport::verbs::in_place::Translator;
-use crate::transport::verbs::link::{Failure, Link};
+use crate::transport::verbs::in_place::{Outlet, Translator};
+use crate::transport::verbs::link::{Failure, Link, Recovering};
 use crate::transport::verbs::mailbox::{Mailbox, Receiving};
+use crate::transport::verbs::ports::Role;
 use crate::transport::{Token, Work};
 
 impl Group {
     /// The link to `rank` of the engine's `nth`th context.
     #[inline]
     fn link_to(&self, rank: u32, nth: u32) -> Option<u32> {
-        let links = self.by_rank.get(rank as usize)?;
+        let links = &self.by_rank.get(rank as usize)?.sending;
         Some(links.start + nth.checked_rem(links.end - links.start)?)
+    }
+
+    /// Link `index`, and those that work with it.
+    #[inline]
+    fn outlet<'a>(links: &'a mut [Link], index: u32, own: &Range<u32>, ports: usize) -> Outlet<'a> {
+        let (before, after) = links.split_at_mut(index as usize + 1);
+        let link = &mut before[index as usize];
+        let own = match (link.role, link.queue.port()) {
+            (Role::Fixed, port @ 1..) => own.end - (ports - port) as u32,
+            _ => own.start,
+        };
+        Outlet { side: link.side.map(|side| &mut after[(side - index - 1) as usize]), link, own }
     }
 
     #[inline]
@@ -26,19 +40,22 @@ impl Group {
         }
     }
 
-    /// Calls `action` with a link, and the means to tell its other end of a step.
+    /// Calls `action` with a link, and what that needs to recover.
     fn with_link(
         &mut self,
         index: u32,
         shared: &mut Shared,
-        action: impl FnOnce(&mut Link, &mut Batches, &mut dyn FnMut(Step)) -> Result<(), Failure>,
+        action: impl FnOnce(&mut Link, Recovering<'_>) -> Result<(), Failure>,
     ) {
         let (link, devcomm) = (&mut self.links[index as usize], self.devcomm);
-        let (peer, queue) = (link.peer, index - self.by_rank[link.peer as usize].start);
+        let (peer, queue) = (link.peer, index - self.by_rank[link.peer as usize].all.start);
         let mut tell = |step| shared.control.send(peer, Message::Recovery { devcomm, queue, step });
-        if let Err(failure) = action(link, &mut self.batches, &mut tell) {
-            link.abandon(&mut self.batches);
-            shared.failures.push((peer, failure));
+        let Self { ports, completions, batches, .. } = self;
+        if let Err(failure) =
+            action(link, Recovering { ports, completions, batches, tell: &mut tell })
+        {
+            link.abandon(batches);
+            shared.failures.push((peer, link.queue.port(), failure));
         }
     }
 
@@ -63,13 +80,15 @@ impl Group {
         for work in batch {
             let ordered = self.link_to(work.peer, nth).and_then(|index| {
                 self.activate(index);
+                self.links[index as usize].side.into_iter().for_each(|side| self.activate(side));
                 match self.mailboxes.get_mut(index as usize) {
                     Some(mailbox) => mailbox.order(work, &staging, ticket, &mut self.batches),
-                    None => translator.order(
-                        work,
-                        &mut self.links[index as usize],
-                        &mut self.batches,
-                    )?,
+                    None => {
+                        let (own, ports) =
+                            (&self.by_rank[shared.me as usize].all, self.completions.len());
+                        let outlet = Self::outlet(&mut self.links, index, own, ports);
+                        translator.order(work, outlet, &mut self.batches)?;
+                    }
                 }
                 Some(())
             });
@@ -86,11 +105,15 @@ impl Group {
 
     /// Takes completions, and posts what then fits. Says whether there were any.
     pub(in crate::transport::verbs) fn poll(&mut self, shared: &mut Shared) -> bool {
+        if self.is_displaced() {
+            self.home = self.ports.home();
+            (0..self.links.len() as u32).for_each(|index| self.activate(index));
+        }
         if self.busy.is_empty() && self.batches.flushes.is_empty() {
             return false;
         }
         let (mut progress, mut failed) = (false, Vec::new());
-        let polled = self.completions.poll(|id, status| {
+        let mut take = |id: u64, status| {
             let (index, serial) = ((id >> 32) as u32, id as u32);
             let link = &mut self.links[index as usize];
             if !link.awaits(serial) {
@@ -101,23 +124,21 @@ impl Group {
                 sys::IBV_WC_SUCCESS => link.complete(serial, &mut self.batches),
                 _ => failed.push((index, status)),
             }
-        });
-        if polled.is_err() {
+        };
+        if self.completions.iter().try_for_each(|queue| queue.poll(&mut take)).is_err() {
             failed.extend(self.busy.iter().map(|&index| (index, sys::IBV_WC_FATAL_ERR)));
         }
         for (index, status) in failed {
-            self.with_link(index, shared, |link, _, tell| link.fail(status, tell));
+            self.with_link(index, shared, |link, group| link.fail(status, group.tell));
         }
         self.pump(shared);
         progress
     }
 
     fn pump(&mut self, shared: &mut Shared) {
-        if !self.batches.flushes.is_empty()
-            && let Some(own) = self.link_to(shared.me, 0)
-        {
+        while let Some((own, flush)) = self.batches.flushes.pop() {
             self.activate(own);
-            self.batches.flushes.drain(..).for_each(|flush| self.links[own as usize].push(flush));
+            self.links[own as usize].push(flush);
         }
         let (mut busy, sink, limit) = (std::mem::take(&mut self.busy), shared.sink, self.recovery);
         busy.retain(|&index| {
@@ -127,9 +148,11 @@ impl Group {
             {
                 mailbox.send(link, (landing, replies), &mut self.batches);
             }
-            self.with_link(index, shared, |link, batches, tell| {
-                link.recover(limit, tell)?;
-                link.post(index, sink, batches).or_else(|status| link.fail(status, tell))
+            let confirmed = link.side.map_or(0, |side| self.links[side as usize].confirmed);
+            self.with_link(index, shared, |link, mut group| {
+                link.recover(limit, &mut group)?;
+                link.post(index, sink, confirmed, group.batches)
+                    .or_else(|status| link.fail(status, group.tell))
             });
             self.is_busy[index as usize] = !self.links[index as usize].is_idle();
             self.is_busy[index as usize]
@@ -145,11 +168,11 @@ impl Group {
         step: Step,
         shared: &mut Shared,
     ) {
-        let (Some(index), counts) = (self.link_to(peer, queue), shared.reports_psns) else {
-            return;
-        };
+        let index =
+            self.by_rank.get(peer as usize).and_then(|links| links.all.clone().nth(queue as usize));
+        let (Some(index), counts) = (index, shared.reports_psns) else { return };
         self.activate(index);
-        self.with_link(index, shared, |link, batches, tell| link.hear(step, counts, batches, tell));
+        self.with_link(index, shared, |link, group| link.hear(step, counts, group));
     }
 
     /// Stops the links to `peer`, or to all. What has reached a mailbox is still delivered.
@@ -187,7 +210,7 @@ impl Group {
                     Ok(any) => progress |= any,
                     Err(cause) => {
                         mailbox.seal();
-                        shared.failures.push((peer, Failure::Violation(cause)));
+                        shared.failures.push((peer, link.queue.port(), Failure::Violation(cause)));
                     }
                 }
             }
@@ -206,9 +229,15 @@ impl Group {
         self.mailboxes.iter().all(Mailbox::is_drained)
     }
 
-    /// Whether it is busy, or a peer has written to a mailbox.
+    /// Whether the rank has moved home, and the links have yet to follow.
+    #[inline]
+    fn is_displaced(&self) -> bool {
+        self.home != self.ports.home()
+    }
+
+    /// Whether it is busy or displaced, or a peer has written to a mailbox.
     pub(in crate::transport::verbs) fn has_work(&self) -> bool {
-        self.is_busy() || self.mailboxes.iter().any(Mailbox::has_work)
+        self.is_busy() || self.is_displaced() || self.mailboxes.iter().any(Mailbox::has_work)
     }
 
     /// Whether a NIC has requests of it, or a link is recovering.

@@ -132,7 +132,7 @@ impl Mailbox {
     /// With adaptive routing a write could pass the frames that it counts, or an earlier count. An
     /// add waits for all that was posted before it.
     fn add_to_their_count(&self, offset: u64, more: u64, ticket: Option<Ticket>) -> Request {
-        Request { verb: Verb::Add(more), remote: self.theirs.plus(offset), bytes: 8, ticket }
+        Request::new(Verb::Add(more), self.theirs.plus(offset), 8, ticket)
     }
 
     fn arrivals(&self) -> u64 {

@@ -150,12 +150,7 @@ impl Mailbox {
             }
             (self.filled, frame.value) = (start + bytes, start % room);
             let remote = self.theirs.plus(self.shape.payload(start));
-            link.push(Request {
-                verb: Verb::Write(payload),
-                remote,
-                bytes: bytes as u32,
-                ticket: None,
-            });
+            link.push(Request::new(Verb::Write(payload), remote, bytes as u32, None));
         }
         let copy = (self.own.address + self.shape.copy(self.sent)) as *mut [u8; HEADER_BYTES];
         // SAFETY: it lies in the mailbox, and the frame that was there has landed: it was credited.
@@ -174,12 +169,12 @@ impl Mailbox {
         while self.published < self.sent {
             let first = self.published;
             self.published = self.sent.min((first + 1).next_multiple_of(self.shape.frames));
-            link.push(Request {
-                verb: Verb::Write(self.own.plus(self.shape.copy(first))),
-                remote: self.theirs.plus(self.shape.frame(first)),
-                bytes: (self.published - first) as u32 * HEADER_BYTES as u32,
-                ticket: None,
-            });
+            link.push(Request::new(
+                Verb::Write(self.own.plus(self.shape.copy(first))),
+                self.theirs.plus(self.shape.frame(first)),
+                (self.published - first) as u32 * HEADER_BYTES as u32,
+                None,
+            ));
         }
         link.push(self.add_to_their_count(SENT, frames, ticket));
     }

@@ -9,7 +9,8 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use warpwire_bootstrap::{Result, ensure};
+use warpwire_bootstrap::{Departure, Result, ensure};
+use warpwire_proxy::transport::verbs::Ports;
 use warpwire_rdma::{Address, Nic};
 
 pub(crate) use self::drain::Drain;
@@ -43,18 +44,22 @@ pub(crate) struct Gdaki {
 
 /// The queues of the devcomms that have not been retired.
 #[derive(Default)]
-struct Devcomms(Mutex<Vec<Weak<Queues>>>);
+struct Devcomms {
+    queues: Mutex<Vec<Weak<Queues>>>,
+    /// The ranks that are gone, until their queue pairs have been halted.
+    gone: Mutex<Vec<usize>>,
+}
 
 impl Gdaki {
     /// Collective: starts the route. A thread that rings doorbells busy-polls for the time `alert` after any work.
     pub(crate) fn start(
         call: &mut CollectiveCall<'_>,
         rank: &Rank,
-        (route, nic): (Route, Arc<Nic>),
+        (route, ports): (Route, &Ports),
         (net_config, peers): (&NetworkConfig, &[usize]),
         (losses, alert): (Losses, Duration),
     ) -> Result<Self> {
-        let (device, soft) = (rank.device, route.is_soft());
+        let (device, soft, nic) = (rank.device, route.is_soft(), ports.nics[0].clone());
         let prepare = || {
             ensure!(
                 !net_config.for_all(),
@@ -64,15 +69,13 @@ impl Gdaki {
             DoorbellMode::choose(rank.settings.value(&settings::DOORBELL)?.0, &nic, device, soft)
         };
         let doorbell_mode = call.all_ok(prepare())?;
-        let addresses = call.gather(Ok(bytemuck::bytes_of(&nic.address).to_vec()))?;
-        let everyone = Vec::from_iter(
-            addresses.iter().map(|bytes| bytemuck::pod_read_unaligned(bytes)).enumerate(),
-        );
+        let everyone = Vec::from_iter(ports.addresses.iter().map(|of_rank| of_rank[0]).enumerate());
         let (peers, devcomms) =
             (peers.iter().map(|&peer| everyone[peer]).collect(), Arc::new(Devcomms::default()));
+        rank.control.link.watch(devcomms.clone());
         let alert = if doorbell_mode == DoorbellMode::Cpu { alert } else { Duration::ZERO };
         let start = || {
-            let watcher = Watcher::start(devcomms.clone(), nic.to_string(), losses, alert)?;
+            let watcher = Watcher::start(devcomms.clone(), nic.clone(), losses, alert)?;
             Ok((watcher, drain::Drainer::start(devcomms.clone())?))
         };
         let (watcher, drainer) = call.all_ok(start())?;
@@ -93,9 +96,18 @@ impl Gdaki {
 
 impl Devcomms {
     fn all(&self) -> Vec<Arc<Queues>> {
-        let mut known = self.0.lock();
+        let mut known = self.queues.lock();
         known.retain(|queues| queues.strong_count() > 0);
         known.iter().filter_map(Weak::upgrade).collect()
+    }
+}
+
+/// Requests to a rank that is gone would otherwise hold their queue up until the NIC's last retry.
+impl warpwire_bootstrap::Watcher for Devcomms {
+    fn departed(&self, _: &Departure) {}
+
+    fn gone(&self, rank: usize) {
+        self.gone.lock().push(rank);
     }
 }
 

@@ -34,8 +34,8 @@ const GPU_PAGE: usize = 64 << 10;
 
 /// Fields are dropped in this order, so that the NIC lets go of all memory before that is freed.
 pub(crate) struct Queues {
-    /// By context, and then by network peer.
-    pub(super) pairs: Mutex<Vec<QueuePair>>,
+    /// By context, and then by network peer. Each has that rank with it.
+    pub(super) pairs: Mutex<Vec<(usize, QueuePair)>>,
     _staging: MemoryRegion,
     pub(super) assisted: Vec<Assisted>,
     pub(super) shape: Shape,
@@ -136,25 +136,24 @@ impl Gdaki {
             .and_then(|shape| self.make(shape, peers, status, owner));
         let queues = Arc::new(call.all_ok(made)?);
         let mut offers: Vec<_> = peers.iter().map(|(peer, _)| (*peer, Vec::new())).collect();
-        for ((_, at), pair) in places(queues.shape, peers).zip(queues.pairs.lock().iter()) {
+        for ((_, at), (_, pair)) in places(queues.shape, peers).zip(queues.pairs.lock().iter()) {
             offers[at].1.extend_from_slice(bytemuck::bytes_of(&pair.endpoint));
         }
         // Ranks are each other's network peers, and have agreed on the number of contexts.
         let offers = call.deal(Ok(offers))?;
 
-        let class = wanted.traffic_class.unwrap_or(net_config.traffic_class);
         let connected = places(queues.shape, peers).zip(queues.pairs.lock().iter()).try_for_each(
-            |((index, at), pair)| {
+            |((index, at), (_, pair))| {
                 let ((peer, address), context) = (&peers[at], index / queues.shape.ranks);
                 let theirs = &offers[peer][context * size_of::<Endpoint>()..];
                 let theirs = bytemuck::pod_read_unaligned(&theirs[..size_of::<Endpoint>()]);
-                pair.connect(address, theirs, class)
+                pair.connect(address, theirs, wanted.traffic_class)
                     .cannot(format_args!("connect port {} to rank {peer}", self.nic))
             },
         );
         call.all_ok(connected)?;
         header.queues = queues.memory.control.address + queues.shape.queue(0) as u64;
-        self.devcomms.0.lock().push(Arc::downgrade(&queues));
+        self.devcomms.queues.lock().push(Arc::downgrade(&queues));
         self.watcher.wake();
         let memory = Arc::clone(&queues.memory);
         Ok((queues, memory))
@@ -283,7 +282,7 @@ impl Gdaki {
             let words = bytemuck::cast_slice(fixed.words());
             image[shape.queue(index) + offset_of!(Queue, fixed)..][..words.len()]
                 .copy_from_slice(words);
-            pairs.push(pair);
+            pairs.push((peer, pair));
         }
         for (field, value) in [
             (offset_of!(Staging, address), at(shape.staging().start)),

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use warpwire_abi::mlx5::Syndrome;
 use warpwire_bootstrap::{OrCannot, Result};
+use warpwire_rdma::Nic;
 use warpwire_task::{Idler, Runner, Step, Task};
 
 use super::{Devcomms, Queues};
@@ -23,7 +24,7 @@ pub(super) struct Watcher {
 
 struct Worker {
     devcomms: Arc<Devcomms>,
-    port: String,
+    nic: Arc<Nic>,
     losses: Losses,
     tended: Instant,
     alive: Weak<()>,
@@ -32,18 +33,13 @@ struct Worker {
 impl Watcher {
     pub(super) fn start(
         devcomms: Arc<Devcomms>,
-        port: String,
+        nic: Arc<Nic>,
         losses: Losses,
         alert: Duration,
     ) -> Result<Self> {
         let (idler, alive) = (Idler::new(alert).cannot("make an event")?, Arc::new(()));
-        let worker = Worker {
-            devcomms,
-            port,
-            losses,
-            tended: Instant::now(),
-            alive: Arc::downgrade(&alive),
-        };
+        let worker =
+            Worker { devcomms, nic, losses, tended: Instant::now(), alive: Arc::downgrade(&alive) };
         Ok(Self {
             _alive: alive,
             runner: Runner::start(worker, idler).cannot("start GDAKI's thread")?,
@@ -70,29 +66,41 @@ impl Task for Worker {
         let rang = doorbells.fold(false, |rang, doorbell| unsafe { doorbell.serve() } | rang);
         if self.tended.elapsed() >= TENDING {
             self.tended = Instant::now();
-            all.iter().for_each(|queues| tend(queues, &self.port, &self.losses));
+            let gone = std::mem::take(&mut *self.devcomms.gone.lock());
+            all.iter().for_each(|queues| tend(queues, &gone, &self.nic, &self.losses));
         }
         if rang { Step::Worked } else { Step::Idle { watching: !all.is_empty(), timer: None } }
     }
 
     fn has_work(&mut self) -> bool {
+        let any_gone = !self.devcomms.gone.lock().is_empty();
         self.devcomms.all().iter().any(|queues| {
             let mut unanswered = (0..queues.shape.ranks).map(|peer| queues.unanswered(peer));
             // SAFETY: the queues hold the memory.
             queues.assisted.iter().any(|doorbell| unsafe { doorbell.is_asked() })
+                || any_gone
                 || queues.owner.needs_tending()
                 || unanswered.any(|word| word.load(Ordering::Relaxed) != 0)
         })
     }
 }
 
-/// Reports the peers that stopped answering, and then the kernel's fault, of which they may be the cause.
-fn tend(queues: &Queues, port: &str, losses: &Losses) {
+/// Halts the queue pairs to the ranks that are `gone`. Reports the peers that stopped answering, and then the kernel's
+/// fault, of which they may be the cause.
+fn tend(queues: &Queues, gone: &[usize], nic: &Nic, losses: &Losses) {
+    if !gone.is_empty() {
+        for (peer, pair) in queues.pairs.lock().iter().filter(|(peer, _)| gone.contains(peer)) {
+            pair.halt().unwrap_or_else(|cause| {
+                tracing::debug!("cannot halt a queue pair to rank {peer}: {cause}")
+            });
+        }
+    }
     for peer in 0..queues.shape.ranks {
         let word = queues.unanswered(peer);
         if let syndrome @ 1.. = word.load(Ordering::Relaxed) {
             word.store(0, Ordering::Relaxed);
-            losses.lose(peer, Some(&format!("port {port} reports {}", Syndrome(syndrome as u16))));
+            let why = format!("port {nic} reports {}{}", Syndrome(syndrome as u16), nic.reports());
+            losses.lose(peer, Some(&why));
         }
     }
     queues.owner.tend();

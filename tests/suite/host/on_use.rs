@@ -1,0 +1,117 @@
+//! TCP connections that are made when they are first used. Of four ranks on two hosts, the preflight connects only the
+//! rails: 0 with 2, and 1 with 3.
+
+use std::time::Duration;
+
+use rustix::process::Signal;
+use warpwire::{Builder, ErrorKind, Result};
+
+use super::children::{Process, child_case, idle};
+use super::{Root, on_threads};
+use crate::common::{Rank, Setup, assert_error, assert_same};
+use crate::script::{Player, fill, filling, flush, get, put, wait};
+
+/// Enough to be striped over the sockets.
+const LEN: usize = 600_001;
+
+fn on_use(job: Builder) -> Builder {
+    job.hosts(2).set("WARPWIRE_CONNECT", "on-use").timeout(Duration::from_secs(60))
+}
+
+#[test]
+fn either_rank_or_both_at_once_can_be_the_first_to_send() {
+    for senders in [&[0, 1][..], &[2, 3], &[0, 1, 2, 3]] {
+        Setup::mapped().with(on_use).run(4, |rank| {
+            let (me, other, player) = (rank.rank(), 3 - rank.rank(), Player::new(rank, 2 * LEN)?);
+            let sends = [fill(0, LEN, me), put(other, LEN, 0, LEN).adding(0, 1), flush()];
+            let mut steps = if senders.contains(&me) { sends.to_vec() } else { Vec::new() };
+            steps.extend(senders.contains(&other).then(|| wait(0, 1)));
+            player.play(&steps)?;
+            if senders.contains(&other) {
+                assert_same(&player.held(LEN..2 * LEN)?, &filling(other, LEN), senders);
+            }
+            rank.barrier()
+        });
+    }
+}
+
+#[test]
+fn the_first_put_arrives_though_its_sender_leaves_at_once() {
+    Setup::mapped().with(on_use).run(4, |rank| {
+        let player = Player::new(rank, LEN)?;
+        match rank.rank() {
+            0 | 2 => drop(
+                player.play(&[fill(0, LEN, 7), put(3 - rank.rank(), 0, 0, LEN).adding(0, 1)])?,
+            ),
+            _ => {
+                player.play(&[wait(0, 1)])?;
+                assert_same(&player.held(0..LEN)?, &filling(7, LEN), rank.rank());
+            }
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_rank_that_has_left_unconnected_is_not_blamed() {
+    let (setup, root) = (Setup::mapped(), Root::reserve());
+    let (_admission, left) = (setup.admit(), std::sync::Barrier::new(4));
+    let outcomes = on_threads(4, |me| -> Result<()> {
+        let comm = on_use(setup.builder.clone()).join(&root.job(me, 4))?;
+        let rank = Rank::new(&comm)?;
+        let player = Player::new(&rank, 100)?;
+        if me % 2 == 1 {
+            drop(player);
+            drop((rank, comm));
+            left.wait();
+            return Ok(());
+        }
+        left.wait();
+        // Its own signal would not come if the put had made a failure of the other's leaving.
+        player.play(&[
+            put(3 - me, 0, 0, 100),
+            flush(),
+            put(2 - me, 0, 0, 100).adding(0, 1),
+            wait(0, 1),
+        ])?;
+        assert_error(player.play(&[get(3 - me, 0, 0, 100), flush()]), ErrorKind::PeerFailed, &[]);
+        Ok(())
+    });
+    outcomes.into_iter().collect::<Result<()>>().unwrap();
+}
+
+#[test]
+fn a_dead_rank_is_named_by_those_that_never_connected_to_it() -> Result<()> {
+    let builder = on_use(Setup::emulated().builder);
+    if child_case().is_some() {
+        let comm = builder.join(&warpwire::Job::from_env()?.unwrap())?;
+        let rank = Rank::new(&comm)?;
+        let _player = Player::new(&rank, 100)?;
+        rank.barrier()?;
+        idle();
+        return Ok(());
+    }
+    let (_admission, root) = (Setup::emulated().admit(), Root::reserve());
+    let victim = Process::rank(
+        "on_use::a_dead_rank_is_named_by_those_that_never_connected_to_it",
+        root.address,
+        3,
+        4,
+        true,
+    );
+    let met = std::sync::Barrier::new(3);
+    let outcomes = on_threads(3, |me| {
+        let comm = builder.join(&root.job(me, 4))?;
+        let rank = Rank::new(&comm)?;
+        let player = Player::new(&rank, 100)?;
+        rank.barrier()?;
+        met.wait();
+        if me == 0 {
+            victim.signal(Signal::KILL);
+            assert_error(player.play(&[wait(0, 1)]), ErrorKind::PeerFailed, &["rank 3 "]);
+        }
+        met.wait();
+        Ok(())
+    });
+    outcomes.into_iter().collect()
+}
