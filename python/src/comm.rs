@@ -5,6 +5,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use warpwire::{Communicator, Settings};
+use warpwire_bootstrap::{Mailbox, Token};
 use warpwire_runtime::layer;
 
 use crate::error::{InvalidError, OrRaise, unsigned};
@@ -47,6 +48,10 @@ impl Comm {
 
     fn route(&self, peer: usize) -> Option<String> {
         self.0.route(peer).map(|route| route.to_string())
+    }
+
+    fn direct_mailboxes(&self) -> Vec<Token> {
+        layer::direct_mailboxes(&self.0)
     }
 
     fn barrier(&self, py: Python<'_>) -> PyResult<()> {
@@ -138,6 +143,12 @@ impl Comm {
     fn close_ledger(&self, py: Python<'_>) -> PyResult<()> {
         py.detach(|| layer::link(&self.0).map(|link| link.close_ledger())).or_raise()
     }
+}
+
+/// Whether the rank of this machine that has this mailbox is still there.
+#[pyfunction]
+pub(crate) fn mailbox_exists(name: Token) -> bool {
+    Mailbox::exists(name)
 }
 
 /// Says that the process is exiting. With `failed`, its status will not be 0.

@@ -49,7 +49,7 @@ mod _native {
     #[pymodule_export]
     use super::{
         collectives::Collectives,
-        comm::{Comm, Invitation, exiting, settings},
+        comm::{Comm, Invitation, exiting, mailbox_exists, settings},
         connect::{connect, has_gpu, job_variables, join},
         kernels::{DevComm, Kernel, link},
         main,

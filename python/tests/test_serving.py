@@ -6,6 +6,7 @@ import os
 import random
 import subprocess
 import sys
+import threading
 import weakref
 
 import numpy
@@ -102,6 +103,32 @@ def test_a_registered_array_is_kept_until_peers_cannot_write_it():
         assert storage() is not None
     same(exported, noise(0, 2, 3, 100))
     assert DEVICE != "cpu" or storage() is None
+
+
+def closing_first():
+    meeting = warpwire.Communicator.from_env()
+    comm = meeting.split(0)
+    mine = pool(comm.rank, 2)
+    storage = weakref.ref(mine.untyped_storage())
+    comm.register("kv", mine)
+    del mine
+    if comm.rank == 0:
+        comm.close()
+        gc.collect()
+        assert storage() is not None
+    meeting.barrier()
+    comm.close()
+    meeting.barrier()
+    for thread in threading.enumerate():
+        if thread.name == "warpwire-registered":
+            thread.join(60)
+    gc.collect()
+    assert DEVICE != "cpu" or storage() is None
+    meeting.close()
+
+
+def test_a_registered_array_outlasts_its_direct_peers():
+    processes(2, closing_first)
 
 
 def refusing(comm):

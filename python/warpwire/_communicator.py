@@ -20,6 +20,7 @@ from ._exit import abort_on_uncaught, leave_at_exit, notice_exit
 from ._invitation import Invitation, Job
 from ._kernels import DevComm, Kernel
 from ._ledger import leaving
+from ._lent import outlast_peers
 from ._memory import Buffer, Window, extents, size_in_bytes
 from ._moe import Moe, Shape
 from ._operands import Operand
@@ -161,7 +162,7 @@ class Communicator:
 
         `all_gather(part, timeout)` gets this rank's bytes and a deadline in seconds, and returns
         all ranks' bytes in rank order. Other machines reach this one at the IP `address`, or else
-        by its host name.
+        at those of the interfaces that `WARPWIRE_INTERFACES` allows.
 
         Raises `TypeError` for an unknown option, `ValueError` if `address` is no IP address,
         `InvalidError` for a bad rank, option or setting, `UnavailableError` if the device or route
@@ -213,8 +214,8 @@ class Communicator:
         """Collective: makes a window of each rank's own `array`, like `ncclCommWindowRegister`.
 
         Nothing is copied, and several communicators can register one array. It first waits for the
-        current streams. The array is kept until the window's `unregister`, or this communicator's
-        `close`. If it is `uneven`, the first axis can differ by rank.
+        current streams. The array is kept until the window's `unregister`, or until this rank
+        and its direct peers have closed. If it is `uneven`, the first axis can differ by rank.
 
         Raises `InvalidError` if the array is read-only, not contiguous, not aligned to 256 bytes or
         of memory that cannot be shared. On the emulator, use a tensor's `share_memory_()`.
@@ -510,6 +511,7 @@ class Communicator:
                 resource.close()
             streams.clear()
             held[1].clear()
+            outlast_peers(list(self._registered.values()), held[0].direct_mailboxes())
             del held
             self._registered.clear()
 
