@@ -1,10 +1,13 @@
-//! The measuring commands of warpwire: `bench`, its soak and its comparison with peers, and `moe`.
+//! The measuring commands of warpwire: `bench`, its soak and its comparison with peers, `moe`, and the checks of a whole job.
 //!
 //! This crate is internal: the `warpwire` command runs it.
 
 pub mod bench;
+pub mod certify;
 pub mod console;
 pub mod moe;
+mod output;
 pub mod ranks;
 mod setup;
+pub mod survey;
 mod timing;

@@ -6,21 +6,15 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use bytemuck::cast_slice;
-use safetensors::Dtype;
-use safetensors::tensor::TensorView;
 use tempfile::NamedTempFile;
-use warpwire::Bf16;
 
-use super::tokens::Sizes;
-
-pub(super) struct Output {
+pub(crate) struct Output {
     path: PathBuf,
 }
 
 impl Output {
     /// Makes sure that the file can be written and is not `input`, and leaves nothing behind.
-    pub(super) fn new(path: &Path, input: Option<&Path>) -> Result<Self> {
+    pub(crate) fn new(path: &Path, input: Option<&Path>) -> Result<Self> {
         // Renaming onto a link would replace the link, not the file that it names.
         let output = Self { path: fs::canonicalize(path).unwrap_or_else(|_| path.to_owned()) };
         output.attempt(|path| {
@@ -34,12 +28,10 @@ impl Output {
         Ok(output)
     }
 
-    pub(super) fn write(&self, sizes: Sizes, y: &[Bf16], counts: &[i32]) -> Result<()> {
+    pub(crate) fn write(&self, bytes: &[u8]) -> Result<()> {
         self.attempt(|path| {
-            let y = TensorView::new(Dtype::BF16, vec![sizes.tokens, sizes.hidden], cast_slice(y))?;
-            let counts = TensorView::new(Dtype::I32, vec![sizes.experts], cast_slice(counts))?;
             let mut draft = draft_beside(path)?;
-            draft.write_all(&safetensors::serialize([("y", y), ("recv_count", counts)], None)?)?;
+            draft.write_all(bytes)?;
             draft.as_file().sync_all()?;
             draft.persist(path).map_err(|refusal| refusal.error)?;
             Ok(())

@@ -1,11 +1,14 @@
-//! The flags that `moe` and `bench` share, and running a command on every rank.
+//! The flags that the commands of a job share, and running a command on every rank.
+
+use std::io;
+use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail, ensure};
 use clap::ValueEnum;
 use clap::builder::RangedU64ValueParser;
-use serde::Serialize;
 use serde::de::DeserializeOwned;
-use warpwire::{Builder, Communicator, DeviceKind, Job, MAX_RANKS};
+use serde::{Deserialize, Serialize};
+use warpwire::{Builder, Communicator, DeviceKind, ErrorKind, Job, MAX_RANKS, Rendezvous};
 
 use crate::console::describe;
 use crate::setup::{RanksAs, Setup};
@@ -13,7 +16,7 @@ use crate::setup::{RanksAs, Setup};
 #[derive(clap::Args)]
 pub(crate) struct Flags {
     /// Ranks, as threads of this process. Under a launcher, the process is one rank of that job
-    /// [default: 1 for moe, 2 for bench]
+    /// [default: 1 for moe, and else 2]
     #[arg(long, value_name = "R", value_parser = from_one_to(MAX_RANKS))]
     ranks: Option<usize>,
     /// Where kernels run; auto is WARPWIRE_DEVICE, or else a GPU if there is one
@@ -33,6 +36,9 @@ pub(crate) struct Flags {
     /// Print one JSON document
     #[arg(long)]
     pub(crate) json: bool,
+    /// Take any route that works, whatever WARPWIRE_NET says
+    #[arg(skip)]
+    any_route: bool,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -74,7 +80,15 @@ impl Flags {
 
     /// For a command that connects its ranks again by routes of its own choice.
     pub(crate) fn without_network(&self) -> Self {
-        Self { hosts: Some(1), net: Net::Auto, ..*self }
+        Self { hosts: Some(1), net: Net::Auto, any_route: true, ..*self }
+    }
+
+    /// Whether they, or a launcher, describe a job.
+    pub(crate) fn name_a_job(&self) -> Result<bool> {
+        Ok(self.ranks.is_some()
+            || self.hosts.is_some()
+            || self.net != Net::Auto
+            || Job::from_env()?.is_some())
     }
 
     /// How many hosts `ranks` ranks are treated as.
@@ -89,6 +103,8 @@ impl Flags {
         let mut builder = self.hosts.into_iter().fold(Communicator::builder(), Builder::hosts);
         if self.net != Net::Auto {
             builder = builder.net(name_of(&self.net).parse()?);
+        } else if self.any_route {
+            builder = builder.set("WARPWIRE_NET", "auto");
         }
         Ok(match self.device {
             Device::Auto => builder,
@@ -168,6 +184,53 @@ where
 {
     let parts = comm.all_gather(&serde_json::to_vec(mine)?)?;
     parts.iter().map(|part| Ok(serde_json::from_slice(part)?)).collect()
+}
+
+/// Collective: a new communicator of the ranks of `job`.
+pub(crate) fn connect_again(
+    job: &Communicator,
+    builder: &Builder,
+) -> warpwire::Result<Communicator> {
+    builder.connect(&mut Through(job))
+}
+
+struct Through<'a>(&'a Communicator);
+
+impl Rendezvous for Through<'_> {
+    fn rank(&self) -> usize {
+        self.0.rank()
+    }
+
+    fn size(&self) -> usize {
+        self.0.size()
+    }
+
+    /// The job has the same deadline.
+    fn all_gather(&mut self, part: &[u8], _: Duration) -> io::Result<Vec<Vec<u8>>> {
+        self.0.all_gather(part).map_err(io::Error::other)
+    }
+}
+
+/// Why something failed on some rank.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Failure {
+    pub(crate) cause: String,
+    /// The machine lacks what it needs.
+    pub(crate) is_absent: bool,
+}
+
+/// Collective: gives `mine` if all ranks have succeeded, and else one failure to all. That is a rank's own if there is one,
+/// and not what it has heard of a peer's.
+pub(crate) fn all_or_failure<T>(job: &Communicator, mine: Result<T>) -> Result<Result<T, Failure>> {
+    let told = mine.as_ref().err().map(|error| {
+        let kind = error.downcast_ref().map(warpwire::Error::kind);
+        let is_absent = kind == Some(ErrorKind::Unavailable);
+        (kind == Some(ErrorKind::PeerFailed), Failure { cause: describe(error), is_absent })
+    });
+    match gather(job, &told)?.into_iter().flatten().min_by_key(|(is_hearsay, _)| *is_hearsay) {
+        Some((_, failure)) => Ok(Err(failure)),
+        None => mine.map(Ok),
+    }
 }
 
 /// Parses a count.

@@ -40,13 +40,6 @@ const GDAKI_REMEDY: &str = "it needs all that verbs does, a ConnectX-5 or later 
     GPU memory either NVIDIA's open kernel modules or nvidia-peermem";
 const SOFT_REMEDY: &str = "check WARPWIRE_SOFTNIC, and that Unix sockets are allowed here";
 
-#[derive(clap::Args)]
-pub(crate) struct Args {
-    /// Print one JSON document
-    #[arg(long)]
-    json: bool,
-}
-
 #[derive(Serialize)]
 struct Report {
     version: &'static str,
@@ -91,7 +84,7 @@ enum Status {
     Broken,
 }
 
-pub(crate) fn main(args: &Args) -> Result<()> {
+pub(crate) fn main(json: bool) -> Result<()> {
     let gpus = warpwire::gpus().unwrap_or_default();
     let report = Report {
         version: env!("CARGO_PKG_VERSION"),
@@ -100,7 +93,7 @@ pub(crate) fn main(args: &Args) -> Result<()> {
         gpus: gpus.iter().map(Gpu::from).collect(),
         checks: CHECKS.iter().map(|&(name, check)| Check { name, verdict: check() }).collect(),
     };
-    console::report(&report, args.json)?;
+    console::report(&report, json)?;
     let broken = report.checks.iter().filter(|check| check.verdict.status == Status::Broken);
     let broken: Vec<_> = broken.map(|check| check.name).collect();
     ensure!(broken.is_empty(), "present but broken: {}", broken.join(", "));

@@ -13,7 +13,7 @@ use std::ffi::OsString;
 use anyhow::Result;
 use clap::{Parser, Subcommand};
 pub use warpwire_harness::console::start_logging;
-use warpwire_harness::{bench, console, moe};
+use warpwire_harness::{bench, certify, console, moe, survey};
 
 /// GPU-initiated networking in Rust, on a GPU or on the CPU emulator.
 #[derive(Parser)]
@@ -39,8 +39,10 @@ enum Command {
     DeepEp(deep_ep::Args),
     /// Print nvcc's flags for kernels in CUDA C++
     Config(config::Args),
-    /// Try what this machine offers, and say how to mend what does not work
-    Doctor(doctor::Args),
+    /// Try what this machine offers, or measure the links of a job, and say how to mend what does not work
+    Doctor(survey::Args),
+    /// Check the contract, MoE and collectives on this job's hardware, and write a report to send
+    Certify(certify::Args),
     /// Show the settings, their values, and where those came from
     Params(params::Args),
 }
@@ -74,7 +76,9 @@ fn run(args: impl Iterator<Item = OsString>) -> Result<u8> {
         Command::Nccl(args) => nccl::main(&args)?,
         Command::DeepEp(args) => deep_ep::main(&args)?,
         Command::Config(args) => config::main(&args)?,
-        Command::Doctor(args) => doctor::main(&args)?,
+        Command::Doctor(args) if args.name_a_job()? => survey::main(&args)?,
+        Command::Doctor(args) => doctor::main(args.json())?,
+        Command::Certify(args) => certify::main(&args)?,
         Command::Params(args) => params::main(&args)?,
         // SAFETY: the caller guarantees that the process has no other thread, and none has been started since.
         Command::Run(args) => return unsafe { launcher::main(&args) },

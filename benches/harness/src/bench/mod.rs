@@ -12,7 +12,7 @@ mod placements;
 mod posts;
 mod report;
 mod ring;
-mod soak;
+pub(crate) mod soak;
 pub mod tune;
 
 use anyhow::{Result, bail};

@@ -7,7 +7,6 @@ mod input;
 mod job;
 pub(crate) mod layer;
 mod memory;
-mod output;
 mod prefill;
 mod report;
 mod tokens;
@@ -16,12 +15,14 @@ mod workload;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
+use bytemuck::cast_slice;
 use clap::ValueEnum;
+use safetensors::tensor::TensorView;
 use warpwire_kernels::moe::{MAX_EXPERTS, MAX_TOPK};
 
-use self::output::Output;
 use self::workload::Workload;
 use crate::console;
+use crate::output::Output;
 use crate::ranks::{Flags, Ranks, from_one_to, name_of};
 
 /// The most that the flags take for the hidden size or SMs.
@@ -93,7 +94,18 @@ pub fn main(args: &Args) -> Result<()> {
     })?;
     let Some((report, y)) = outcome else { return Ok(()) };
     if let Some(output) = output {
-        output.write(workload.sizes, &y, &report.load.per_expert)?;
+        let sizes = workload.sizes;
+        let y = TensorView::new(
+            safetensors::Dtype::BF16,
+            vec![sizes.tokens, sizes.hidden],
+            cast_slice(&y),
+        )?;
+        let counts = TensorView::new(
+            safetensors::Dtype::I32,
+            vec![sizes.experts],
+            cast_slice(&report.load.per_expert),
+        )?;
+        output.write(&safetensors::serialize([("y", y), ("recv_count", counts)], None)?)?;
     }
     console::report(&report, args.flags.json)
 }

@@ -5,6 +5,7 @@
 
 mod bad_input;
 mod bench;
+mod certify;
 mod compare;
 mod descendants;
 mod doctor;

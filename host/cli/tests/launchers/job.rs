@@ -28,6 +28,12 @@ pub(crate) fn under(folder: &Folder, mut launcher: Command, variables: &str) -> 
     Running::start(isolate(folder, &mut launcher, variables))
 }
 
+/// The same for `warpwire doctor`.
+pub(crate) fn doctor(folder: &Folder, mut launcher: Command, variables: &str) -> Running {
+    launcher.arg(binary()).args(["doctor", "--json"]);
+    Running::start(isolate(folder, &mut launcher, variables))
+}
+
 /// One rank, with `variables`.
 pub(crate) fn rank(folder: &Folder, variables: &str) -> Running {
     under(folder, Command::new("env"), variables)

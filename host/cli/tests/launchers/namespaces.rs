@@ -3,8 +3,8 @@
 use std::io::Read;
 use std::process::{Child, Command, Stdio};
 
-use crate::job::{check, tool, under};
-use crate::process::{Folder, Outcome, run};
+use crate::job::{check, doctor, tool, under};
+use crate::process::{Folder, Outcome, Running, run};
 
 /// Less than the rows that the second host is sent, and more than it hears from rank 0's bootstrap root, which
 /// includes the 96 KiB of the output.
@@ -115,4 +115,23 @@ fn a_subnet_chooses_the_link() {
     check_job(&hosts, "WARPWIRE_RANK", job);
     let [slow, fast] = ["slow", "fast"].map(|link| hosts[1].received_bytes(link));
     assert!(slow < ROWS_BYTES && fast > ROWS_BYTES, "slow carried {slow} bytes and fast {fast}");
+}
+
+/// `doctor` makes its second communicator through an all-gather, and no host's name leads anywhere here.
+#[test]
+fn ranks_that_meet_through_an_all_gather_find_rank_0_by_its_addresses() {
+    let (hosts, folder) = (Host::pair(), Folder::new());
+    // The first address of rank 0 leads to the caller's own host.
+    for host in &hosts {
+        host.ip("link add docker0 up type veth peer name inside");
+        host.ip("address add dev docker0 203.0.113.1/24");
+    }
+    link(&hosts, "wire", "192.0.2.");
+    let job = "WARPWIRE_WORLD_SIZE=2 WARPWIRE_ROOT=192.0.2.1:20000 WARPWIRE_JOB_KEY=secret WARPWIRE_DEVICE=cpu \
+               WARPWIRE_INTERFACES=docker0,wire WARPWIRE_CONNECT=on-use";
+    let start =
+        |rank: usize| doctor(&folder, hosts[rank].enter(), &format!("{job} WARPWIRE_RANK={rank}"));
+    let [first, second] = [0, 1].map(start).map(Running::finish);
+    second.succeeds(&[]);
+    assert_eq!(first.json()["links"].as_array().unwrap().len(), 2);
 }

@@ -23,6 +23,7 @@ use warpwire_harness_kernels::script;
 use self::growth::Watch;
 use self::report::{Report, Run};
 use self::routes::Way;
+pub(crate) use self::routes::connect;
 use crate::console;
 use crate::ranks::{Flags, from_one_to, gather};
 use crate::setup::Setup;
@@ -48,12 +49,12 @@ pub(crate) struct Args {
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-struct Totals {
-    operations: usize,
+pub(crate) struct Totals {
+    pub(crate) operations: usize,
     /// What the operations were given to move.
     moved_bytes: usize,
     /// What was compared, guards and untouched bytes included.
-    checked_bytes: usize,
+    pub(crate) checked_bytes: usize,
 }
 
 impl AddAssign for Totals {
@@ -144,6 +145,24 @@ impl Soak {
         let (route, hosts) = (way.name.clone(), way.hosts);
         Ok(Run { route, hosts, seconds, steps, warm_up_steps, totals, after_warm_up, at_end })
     }
+}
+
+/// Collective: runs rounds, with no eye on leaks, until another would end after `time`. Gives this rank's totals.
+pub(crate) fn exercise(comm: &Communicator, seed: u64, time: Duration) -> Result<Totals> {
+    let began = Instant::now();
+    let run = || {
+        let (mut rank, mut rounds) = (steps::Rank::new(comm, seed)?, 0);
+        loop {
+            rank.round()?;
+            rounds += 1;
+            if comm.all_gather(&[u8::from(began.elapsed() / rounds * (rounds + 1) > time)])?[0]
+                == [1]
+            {
+                return Ok(rank.totals);
+            }
+        }
+    };
+    or_abort(comm, run())
 }
 
 /// Collective: runs what `enqueue` enqueues to its end on all ranks. Ranks that are threads on one GPU

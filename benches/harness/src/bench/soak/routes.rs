@@ -1,13 +1,11 @@
 //! The routes to soak, and connecting the job's ranks by one of them.
 
 use std::collections::BTreeMap;
-use std::io;
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use warpwire::{Builder, Communicator, ErrorKind, Rendezvous, Route, SettingSource};
+use warpwire::{Builder, Communicator, ErrorKind, Route, SettingSource};
 
-use crate::ranks::{Flags, gather};
+use crate::ranks::{Flags, connect_again, gather};
 
 /// Far less than the default, so that the staging wraps around often, and is all resident after the warm-up.
 const STAGING_BYTES: usize = 1 << 20;
@@ -23,14 +21,19 @@ pub(super) struct Way {
 impl Way {
     /// Collective: a new communicator of the ranks of `job`.
     pub(super) fn connect(&self, job: &Communicator) -> warpwire::Result<Communicator> {
-        let comm = self.builder.connect(&mut Through(job))?;
-        comm.load_kernels(&[
-            "warpwire_harness_kernels::soak",
-            "warpwire_harness_kernels::expert",
-            "warpwire_harness_kernels::prefill",
-        ])
-        .map(|()| comm)
+        connect(job, &self.builder)
     }
+}
+
+/// Collective: a new communicator of the ranks of `job`, with the soak's kernels.
+pub(crate) fn connect(job: &Communicator, builder: &Builder) -> warpwire::Result<Communicator> {
+    let comm = connect_again(job, builder)?;
+    comm.load_kernels(&[
+        "warpwire_harness_kernels::soak",
+        "warpwire_harness_kernels::expert",
+        "warpwire_harness_kernels::prefill",
+    ])
+    .map(|()| comm)
 }
 
 /// Collective: the ways that work here, and the name of each that is absent, with the reason.
@@ -105,21 +108,4 @@ pub(super) fn find(
 /// only hears that a peer failed.
 fn lacks_nic(job: &Communicator, why: &warpwire::Error) -> Result<bool> {
     Ok(gather(job, &(why.kind() == ErrorKind::Unavailable))?.contains(&true))
-}
-
-struct Through<'a>(&'a Communicator);
-
-impl Rendezvous for Through<'_> {
-    fn rank(&self) -> usize {
-        self.0.rank()
-    }
-
-    fn size(&self) -> usize {
-        self.0.size()
-    }
-
-    /// The job has the same deadline.
-    fn all_gather(&mut self, part: &[u8], _: Duration) -> io::Result<Vec<Vec<u8>>> {
-        self.0.all_gather(part).map_err(io::Error::other)
-    }
 }
