@@ -50,7 +50,7 @@ impl Comm {
         self.0.route(peer).map(|route| route.to_string())
     }
 
-    fn direct_mailboxes(&self) -> Vec<Token> {
+    fn direct_mailboxes(&self) -> Option<Vec<Token>> {
         layer::direct_mailboxes(&self.0)
     }
 

@@ -133,6 +133,10 @@ impl Window {
         Ok(Self { comm: self.comm.clone().into(), bytes })
     }
 
+    fn multimem(&self, py: Python<'_>) -> PyResult<bool> {
+        collective(py, &self.comm, || self.bytes.multimem())
+    }
+
     fn suspend(&self, py: Python<'_>, keep: bool) -> PyResult<()> {
         let (set, window) = (WindowSet::new(), &*self.bytes);
         let set = if keep { set.keep(window) } else { set.discard(window) };

@@ -109,3 +109,11 @@ KERNEL(misuse, (View<int> window, i64 *went_on, i64 which, i64 number), (window,
     if (which == 9) gin.wait_for(group, 1, comm.signal(0), number);  // <9>
     *went_on = 1;
 }
+
+KERNEL(sum_and_spread, (View<float> values, View<float> sums, i64 count), (values, sums, count)) {
+    const i64 mine = comm.index(Team::direct) * count;
+    comm.barrier(group, Team::direct, 0).sync();
+    comm.gin().multimem_sum(group, sums + mine, values + mine, count);
+    comm.gin().multimem_store(group, sums + mine, sums + mine, count);
+    comm.barrier(group, Team::direct, 0).sync();
+}

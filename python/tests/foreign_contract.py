@@ -84,12 +84,24 @@ def teams_and_pointers(comm, language):
     )
 
 
+def multimem_sums_and_stores(comm, language):
+    near = [peer for peer in range(comm.size) if comm.route(peer) == "direct"]
+    count = 1000
+    (values, own), (sums, found) = (window(comm, len(near) * count, "float32") for _ in range(2))
+    assert values.multimem() == sums.multimem()
+    steps = torch.arange(len(near) * count, dtype=torch.float32)
+    own.copy_(steps + comm.rank)
+    language.launch("sum_and_spread", comm.devcomm(barriers=1), values, sums, count)
+    language.check(found, len(near) * steps + sum(near))
+
+
 CASES = [
     transfers_of_any_size_and_alignment,
     a_signal_covers_earlier_puts,
     values_of_each_size,
     counters_free_the_source,
     teams_and_pointers,
+    multimem_sums_and_stores,
 ]
 
 

@@ -132,3 +132,12 @@ def misuse(comm, window, went_on, which, number: tl.int64):
     if which == 9:
         ww.wait(comm, 0, number, peer=1)  # <9>
     tl.store(went_on, 1)
+
+
+@triton.jit
+def sum_and_spread(comm, values, sums, count):
+    mine = ww.team_index(comm, "direct") * count
+    ww.barrier(comm, 0, team="direct")
+    ww.multimem_sum(comm, sums, mine, values, mine, count)
+    ww.multimem_store(comm, sums, mine, sums, mine, count)
+    ww.barrier(comm, 0, team="direct")

@@ -10,14 +10,15 @@ from . import _native
 _NAP = 0.05
 
 
-def outlast_peers(arrays: list[object], mailboxes: list[bytes]) -> None:
+def outlast_peers(arrays: list[object], mailboxes: list[bytes] | None) -> None:
     """Lets go of `arrays` once the ranks with `mailboxes` have left: now, or else on a thread.
 
     An allocator would give their memory to another array, in which a late put would then land.
+    Without `mailboxes` there is no telling when, so they are kept.
     """
 
     def is_reachable() -> bool:
-        return any(map(_native.mailbox_exists, mailboxes))
+        return mailboxes is None or any(map(_native.mailbox_exists, mailboxes))
 
     def hold() -> None:
         while is_reachable():

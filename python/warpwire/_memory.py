@@ -223,6 +223,17 @@ class Window(Memory[_native.Window]):
                 window.close()
         del comm._registered[self._pending]
 
+    def multimem(self) -> bool:
+        """Collective: gives the whole window a multicast address, and returns whether that worked.
+
+        A kernel's `multimem_` calls on it then take one access for all direct peers. Without one
+        they give the same results, except for the last bits of a sum.
+
+        Raises `InvalidError` if it is registered or suspended, or has several segments or one on
+        the host, and the errors of a collective call of `Communicator`.
+        """
+        return self._raw.multimem()
+
     def suspend(self, *, keep: bool = True) -> None:
         """Collective: frees the whole window's memory, and keeps its addresses.
 

@@ -29,6 +29,7 @@ pub mod faults;
 pub mod language;
 pub mod low_latency;
 pub mod mapped;
+pub mod multimem;
 pub mod ordering;
 pub mod queues;
 pub mod reduce;

@@ -8,7 +8,9 @@ use std::time::Duration;
 use warpwire::{Buffer, DevComm, ErrorKind, Grid, Pod, Requirements, Result, Window};
 use warpwire_abi::foreign::{ForeignComm, ForeignView, Site};
 use warpwire_device::{Block, Coop, Part, kernel};
-use warpwire_ffi::flags::{ARRIVE, COUNTER, DIRECT, FROM_PEER, RAIL, SIGNAL, WAIT, WEAK, WORLD};
+use warpwire_ffi::flags::{
+    ARRIVE, COUNTER, DIRECT, FLOAT, FROM_PEER, RAIL, SIGNAL, WAIT, WEAK, WORLD,
+};
 use warpwire_runtime::foreign;
 
 use crate::common::{Rank, Setup, assert_error, assert_same, patterned};
@@ -261,6 +263,35 @@ fn puts_gets_signals_and_counters_work_for_every_group() {
             put_with_signal(&launcher, group, &source)?;
             put_values(&launcher, group)?;
             get_and_flush(&launcher, group, &source)?;
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn multimem_stores_and_sums_for_every_group() {
+    Setup::emulated().run(3, |rank| {
+        let (launcher, me) = (Launcher::new(rank)?, rank.rank() as u64);
+        let [values, sums] =
+            ["values", "sums"].map(|name| rank.window::<f32>(name, 6 * 100).unwrap());
+        assert!(values.multimem()? && sums.multimem()?);
+        let (from, to) = (Place::of(&values)?, Place::of(&sums)?);
+        for (group, scale) in GROUPS.into_iter().zip([1.0, 2.0, 3.0]) {
+            let value = |rank: u64, index: u64| scale * (rank + index) as f32;
+            rank.stream
+                .write(&values.local(), &Vec::from_iter((0..600).map(|index| value(me, index))))?;
+            launcher.run(&rank.devcomm(needs())?, group, &|caller| {
+                let start = (2 * me + caller.index) * 100;
+                let ([a, b, c, d, e, f], [g, h, i, j, k, l]) =
+                    (to.at(start).words(), from.at(start).words());
+                caller.barrier(WORLD, ALL, ARRIVE | WAIT);
+                call!(caller, group::multimem_sum(a, b, c, d, e, f, g, h, i, j, k, l, 100, FLOAT));
+                call!(caller, group::multimem_store(a, b, c, d, e, f, a, b, c, d, e, f, 100, 4));
+                caller.barrier(WORLD, ALL, ARRIVE | WAIT);
+            })?;
+            let due = (0..600).map(|index| (0..3).map(|rank| value(rank, index)).sum());
+            assert_same(&rank.read(&sums.local())?, &Vec::from_iter(due), group);
+            rank.barrier()?;
         }
         Ok(())
     });

@@ -22,6 +22,7 @@ mod language;
 mod low_latency;
 mod mapped;
 mod moe;
+mod multimem;
 mod norm;
 mod placement;
 mod plugin;

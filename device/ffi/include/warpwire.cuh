@@ -14,6 +14,9 @@
 #define WARPWIRE_HEAD(comm, site) (comm).resources, (comm).shape0, (comm).shape1, (comm).timeout_ns, address_of(Site(site))
 #define WARPWIRE_WORDS(at) at.view.table, at.view.start, at.view.local, at.view.len, at.view.common, at.offset
 
+struct __half;
+struct __nv_bfloat16;
+
 namespace warpwire {
 
 WARPWIRE_INLINE warpwire_word address_of(const warpwire_site_t &site) { return reinterpret_cast<warpwire_word>(&site); }
@@ -41,6 +44,20 @@ class Gin {
     template <class Group, class To, class From>
     WARPWIRE_INLINE void get(Group group, long long peer, To to, From from, long long count, Site site = Site()) const {
         get_places(group, peer, place(to), place(from), count, site);
+    }
+
+    // Copies `count` elements into the window `to` on every direct peer and this rank: with one store each, if the host has
+    // given it multimem. A peer sees them after a later signal to it, or a barrier.
+    template <class Group, class To, class From>
+    WARPWIRE_INLINE void multimem_store(Group group, To to, From from, long long count, Site site = Site()) const {
+        store_places(group, place(to), place(from), count, site);
+    }
+
+    // Sums `count` floats, halves or bfloat16s of the window `from` over the same ranks. With multimem the switch does, in an
+    // order of its own.
+    template <class Group, class To, class From>
+    WARPWIRE_INLINE void multimem_sum(Group group, To to, From from, long long count, Site site = Site()) const {
+        sum_places(group, place(to), place(from), count, site);
     }
 
     // Adds to a signal on `peer`, once for the group.
@@ -123,6 +140,21 @@ class Gin {
     WARPWIRE_INLINE void get_places(Group, warpwire_word peer, Place<T> to, Place<T> from, warpwire_word count, Site site) const {
         Group::Functions::get(WARPWIRE_HEAD(comm, site), context, peer, WARPWIRE_WORDS(to), WARPWIRE_WORDS(from), count, sizeof(T));
     }
+
+    template <class Group, class T>
+    WARPWIRE_INLINE void store_places(Group, Place<T> to, Place<T> from, warpwire_word count, Site site) const {
+        Group::Functions::multimem_store(WARPWIRE_HEAD(comm, site), WARPWIRE_WORDS(to), WARPWIRE_WORDS(from), count, sizeof(T));
+    }
+
+    template <class Group, class T>
+    WARPWIRE_INLINE void sum_places(Group, Place<T> to, Place<T> from, warpwire_word count, Site site) const {
+        Group::Functions::multimem_sum(WARPWIRE_HEAD(comm, site), WARPWIRE_WORDS(to), WARPWIRE_WORDS(from), count,
+                                       element(static_cast<const T *>(nullptr)));
+    }
+
+    WARPWIRE_INLINE static warpwire_word element(const float *) { return WARPWIRE_FLOAT; }
+    WARPWIRE_INLINE static warpwire_word element(const __half *) { return WARPWIRE_HALF; }
+    WARPWIRE_INLINE static warpwire_word element(const __nv_bfloat16 *) { return WARPWIRE_BFLOAT; }
 
     warpwire_device_comm_t comm;
     warpwire_word context;

@@ -1,10 +1,12 @@
 //! The calls that a block, a warp or a thread makes as a group.
 
 use warpwire_device::foreign::{self, Call};
-use warpwire_device::{Coop, Notify, Peer, Pod, Result, View};
+use warpwire_device::{
+    Bf16, Coop, F16, LocalMemory, Notify, Peer, Pod, Result, Span, Summable, View,
+};
 
 use crate::arguments::{addition, elements, notification, part, team};
-use crate::flags::{ARRIVE, COUNTER, FROM_PEER, WAIT};
+use crate::flags::{ARRIVE, BFLOAT, COUNTER, FLOAT, FROM_PEER, HALF, WAIT};
 
 #[inline(always)]
 fn put_one<T: Pod>(
@@ -22,6 +24,18 @@ fn put_one<T: Pod>(
         value,
         then,
     )
+}
+
+#[inline(always)]
+fn sum<T: Summable>(call: Call, coop: impl Coop, to: Span<u8>, from: View<u8>) -> Result<()> {
+    let misaligned = || {
+        call.fault(
+            "the elements of a sum are not aligned to their {} bytes",
+            [size_of::<T>() as u64],
+        )
+    };
+    let (to, from) = to.cast::<T>().zip(from.cast()).ok_or_else(misaligned)?;
+    call.comm.multimem_sum(coop, to, from)
 }
 
 macro_rules! groups {
@@ -69,6 +83,31 @@ macro_rules! groups {
                 let from = call.remote(peer, elements([table, start, local, len, common, offset], count, size))?;
                 let to = [to_table, to_start, to_local, to_len, to_common, to_offset];
                 gin.get(call.$group()?, peer, call.local(elements(to, count, size))?, from).map(|()| 0)
+            });
+
+            function!(multimem_store $group, |
+                call, to_table, to_start, to_local, to_len, to_common, to_offset,
+                table, start, local, len, common, offset, count, size
+            | {
+                let to = call.everywhere(elements([to_table, to_start, to_local, to_len, to_common, to_offset], count, size))?;
+                let from = call.local(elements([table, start, local, len, common, offset], count, size))?;
+                call.comm.multimem_store(call.$group()?, to, from).map(|()| 0)
+            });
+
+            function!(multimem_sum $group, |
+                call, to_table, to_start, to_local, to_len, to_common, to_offset,
+                table, start, local, len, common, offset, count, element
+            | {
+                let (coop, size) = (call.$group()?, if element == FLOAT { 4 } else { 2 });
+                let from = call.everywhere(elements([table, start, local, len, common, offset], count, size))?;
+                let to = call.local(elements([to_table, to_start, to_local, to_len, to_common, to_offset], count, size))?;
+                match element {
+                    FLOAT => sum::<f32>(call, coop, to.span(), from),
+                    HALF => sum::<F16>(call, coop, to.span(), from),
+                    BFLOAT => sum::<Bf16>(call, coop, to.span(), from),
+                    _ => Err(call.fault("there is no element type {}", [element])),
+                }
+                .map(|()| 0)
             });
 
             function!(signal $group, |call, context, peer, flags, signal, value| {

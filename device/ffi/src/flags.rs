@@ -20,3 +20,10 @@ pub const RAIL: u64 = 2;
 pub const ARRIVE: u64 = 1;
 /// The group waits at the barrier.
 pub const WAIT: u64 = 2;
+
+/// A sum is of `f32`s.
+pub const FLOAT: u64 = 0;
+/// It is of IEEE halves.
+pub const HALF: u64 = 1;
+/// It is of bfloat16s.
+pub const BFLOAT: u64 = 2;

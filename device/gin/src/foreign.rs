@@ -220,6 +220,21 @@ impl Call {
         unsafe { self.range(self.comm.world().me(), elements) }.map(Local)
     }
 
+    /// Returns `elements`, which every rank has.
+    ///
+    /// # Safety
+    /// Their view is a live window's, or has no table.
+    #[inline(always)]
+    pub unsafe fn everywhere(self, elements: Elements) -> Result<View<u8>> {
+        let Elements { view, offset, count, .. } = elements;
+        if offset > view.common || count > view.common - offset {
+            let message = "elements {}..{} are out of bounds: not every rank has more than {}";
+            return Err(self.fault(message, [offset, offset.wrapping_add(count), view.common]));
+        }
+        // SAFETY: the caller guarantees the view.
+        unsafe { self.remote(self.comm.world().me(), elements) }
+    }
+
     /// Returns `elements`, of which `peer` has all.
     ///
     /// # Safety

@@ -61,6 +61,7 @@ mod low_latency;
 mod math;
 mod matrix;
 mod memory;
+mod multimem;
 mod notify;
 mod reduce;
 mod route;
@@ -85,6 +86,7 @@ pub use memory::{
     Atomic, AtomicNumber, AtomicWord, LocalMemory, RemoteMemory, SharedMemory, Span, UnevenView,
     Vec16, View, fence,
 };
+pub use multimem::Summable;
 pub use notify::{
     Counter, CounterTick, Notify, Signal, SignalAdd, SignalCell, SignalSet, SignalUpdate, Waitable,
 };

@@ -228,6 +228,13 @@ impl SignalAdd {
         Some((Words::new(base + self.signal.offset as u64).direct(), self.value))
     }
 
+    /// The multicast address of the word that direct peers add to, and the value, if the signal's window has one.
+    #[inline(always)]
+    pub(crate) fn for_switch(self) -> Option<(u64, u64)> {
+        let Signal { table, offset, index: None, .. } = self.signal else { return None };
+        Some((table.multicast()? + (offset + offset_of!(SignalWords, direct)) as u64, self.value))
+    }
+
     /// The memory that holds the word, its offset there, and the value.
     #[inline(always)]
     pub(crate) fn for_nic(self) -> (Table, u64, u64) {

@@ -1,5 +1,6 @@
-//! Tests a network route before a communicator adopts it.
+//! Tests a route, or multimem, before a communicator adopts it.
 
+use warpwire_device::SignalCell;
 use warpwire_device::prelude::*;
 
 /// Threads in its one block.
@@ -32,4 +33,21 @@ pub fn preflight(
         sum if sum == due => Ok(()),
         sum => Err(fault!("the peers' signals add up to {}, not {}", sum, due)),
     }
+}
+
+/// Each rank of the direct team stores its vector of `mine` in `rows` on all, and then sums all their `rows` into `sums`.
+#[kernel(max_threads = 32)]
+pub fn multimem(
+    block: Block,
+    comm: DevComm,
+    mine: Span<f32>,
+    rows: View<f32>,
+    cell: View<SignalCell>,
+    sums: Span<f32>,
+) -> Result<()> {
+    let (team, gin) = (comm.direct(), comm.gin(0)?);
+    comm.multimem_store(block, rows.chunk(team.me(), team), mine)?;
+    gin.multimem_barrier(block, cell.signal(0))?;
+    comm.multimem_sum(block, sums, rows)?;
+    gin.multimem_barrier(block, cell.signal(0))
 }

@@ -89,6 +89,11 @@ pub struct Barrier {
     pub may_use_queues: bool,
 }
 
+impl Barrier {
+    /// The kind of one that counts on a signal, and has no state in the devcomm. Its index is the signal's.
+    pub const ON_SIGNAL: u32 = u32::MAX;
+}
+
 /// The ranks of a team. Member `i` is entry `first + i * stride` of a list, or without one that rank itself.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

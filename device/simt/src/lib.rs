@@ -1,7 +1,7 @@
 //! The SIMT machine, twice: as PTX for NVIDIA GPUs, and as an emulator for any CPU.
 //!
 //! This crate is internal: `warpwire-device` wraps it in safe types. Both machines export the same
-//! functions from `thread`, `sync`, `warp`, `mem`, `bulk`, `atomic`, `float`, `matrix`, `promise` and `check`. No other
+//! functions from `thread`, `sync`, `warp`, `mem`, `multimem`, `bulk`, `atomic`, `float`, `matrix`, `promise` and `check`. No other
 //! crate holds inline PTX or asks what it is compiled for.
 #![cfg_attr(target_arch = "nvptx64", no_std, allow(internal_features))]
 #![cfg_attr(
@@ -81,6 +81,17 @@ pub struct Sharers {
     pub in_block: bool,
     /// The thread itself.
     pub alone: bool,
+}
+
+/// The floats that the 16 bytes of a reducing load hold.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lanes {
+    /// Four `f32`s.
+    F32,
+    /// Eight IEEE halves.
+    F16,
+    /// Eight bfloat16s.
+    Bf16,
 }
 
 /// An atomic read-modify-write.

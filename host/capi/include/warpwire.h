@@ -345,6 +345,10 @@ enum warpwire_status_t warpwire_window_register(struct warpwire_comm_t *comm,
 // Gives the device address of this rank's part, like ncclWinGetUserPtr.
 enum warpwire_status_t warpwire_window_pointer(struct warpwire_window_t *window, void **memory);
 
+// Collective: gives the window a multicast address, for the multimem calls of kernels, and says whether that worked.
+// If not, those calls reach each direct peer by itself.
+enum warpwire_status_t warpwire_window_multimem(struct warpwire_window_t *window, int *has_it);
+
 // Collective: ends the handle on all ranks together, like nvshmem_free. Registered memory is yours again after it.
 enum warpwire_status_t warpwire_window_close(struct warpwire_window_t *window);
 

@@ -1,6 +1,6 @@
 //! Windows.
 
-use std::ffi::{c_char, c_void};
+use std::ffi::{c_char, c_int, c_void};
 use std::sync::Arc;
 
 use warpwire::{Communicator, Location, Result, Window, WindowBuilder, WindowSet};
@@ -109,6 +109,16 @@ pub unsafe extern "C" fn warpwire_window_pointer(
     memory: *mut *mut c_void,
 ) -> warpwire_status_t {
     enter(|| give("memory", memory, WINDOWS.get(window)?.placed.addresses.start as *mut _))
+}
+
+/// Collective: gives the window a multicast address, for the multimem calls of kernels, and says whether that worked.
+/// If not, those calls reach each direct peer by itself.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn warpwire_window_multimem(
+    window: *mut warpwire_window_t,
+    has_it: *mut c_int,
+) -> warpwire_status_t {
+    enter(|| give("has_it", has_it, WINDOWS.get(window)?.placed.window.multimem()?.into()))
 }
 
 /// Collective: ends the handle on all ranks together, like nvshmem_free. Registered memory is yours again after it.

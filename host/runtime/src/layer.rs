@@ -47,11 +47,12 @@ pub fn whereabouts(comm: &Communicator) -> Whereabouts {
 }
 
 /// Returns the mailboxes of the other ranks that map this one's memory. They can write to it for as long as those exist,
-/// even after this rank has left.
-pub fn direct_mailboxes(comm: &Communicator) -> Vec<Token> {
+/// even after this rank has left. It returns `None` if some are on other hosts, whose mailboxes cannot be seen.
+pub fn direct_mailboxes(comm: &Communicator) -> Option<Vec<Token>> {
     let topology = &comm.0.topology;
     let others = topology.direct.iter().filter(|&&peer| peer != comm.rank());
-    others.map(|&peer| topology.places[peer].mailbox).collect()
+    (!topology.is_across_hosts())
+        .then(|| others.map(|&peer| topology.places[peer].mailbox).collect())
 }
 
 /// Begins a collective call on the host.

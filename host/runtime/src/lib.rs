@@ -69,6 +69,8 @@ pub mod rma;
 
 pub mod suspend;
 
+mod multimem;
+
 pub mod layer;
 
 pub mod lifecycle;

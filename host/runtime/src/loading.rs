@@ -20,7 +20,7 @@ use crate::topology::Topology;
 const LIBRARY: &str = "warpwire_kernels";
 /// Guards a suspended window in a caller's graph.
 const GUARD: &str = "warpwire_kernels::rma::meet";
-const PREFLIGHT: &str = "warpwire_kernels::preflight";
+const PREFLIGHT: &str = "warpwire_kernels::preflight::preflight";
 const NETWORK: [&str; 2] = [PREFLIGHT, "warpwire_kernels::progress"];
 
 /// How long set-up waits for the GPU to go idle. After that, it leaves the kernels to their first launch.
@@ -57,7 +57,7 @@ pub(crate) fn at_connect(
     topology: &Topology,
 ) -> Result<()> {
     let (mut kernels, threads) = (essential(routes), topology.threads_on_device(call.rank()));
-    if topology.spans_gpus && routes == Routes::Direct {
+    if topology.has_links() && routes == Routes::Direct {
         kernels.extend(under(PREFLIGHT));
     }
     leave_to_launch(gpu.try_cubins(&kernels, routes));

@@ -1,6 +1,6 @@
 //! One rank, before it has a network.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use warpwire_bootstrap::{Mailbox, Result, Token};
 
@@ -21,6 +21,8 @@ pub(crate) struct Rank {
     /// `WARPWIRE_SHARED_BYTES`, parsed once so that launches need not.
     pub(crate) max_shared_bytes: usize,
     pub(crate) settings: Settings,
+    /// Whether multimem works, once a window has asked for it.
+    pub(crate) multimem: OnceLock<bool>,
 }
 
 impl Rank {

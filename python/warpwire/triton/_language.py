@@ -174,6 +174,35 @@ def get(
 
 
 @builtin
+def multimem_store(
+    call: Call, to: Any, offset: Any, source: Any, source_offset: Any, count: Any
+) -> None:
+    """Copies `count` elements into the window `to` on this rank and every direct peer.
+
+    After the window's `multimem()`, each takes one store. A peer sees them after a later signal to
+    it, or a barrier.
+    """
+    words = _transfer(call, (call.window("to", to), offset), (source, source_offset), count)
+    call.group("multimem_store", *words)
+
+
+@builtin
+def multimem_sum(
+    call: Call, to: Any, offset: Any, source: Any, source_offset: Any, count: Any
+) -> None:
+    """Sums `count` elements of the window `source` over this rank and its direct peers, into `to`.
+
+    They are float32, float16 or bfloat16. After the window's `multimem()`, the switch adds them,
+    in an order of its own.
+    """
+    *words, _ = _transfer(call, (to, offset), (call.window("source", source), source_offset), count)
+    dtype, types = source.local.dtype.element_ty, [tl.float32, tl.float16, tl.bfloat16]
+    if dtype not in types:
+        raise TypeError(f"a switch sums float32, float16 and bfloat16, and not {dtype}")
+    call.group("multimem_sum", *words, types.index(dtype))
+
+
+@builtin
 def signal(
     call: Call, peer: Any, signal: Any, add: Any = 1, *, weak: bool = False, context: Any = 0
 ) -> None:

@@ -4,6 +4,7 @@ mod arguments;
 mod blame;
 mod borrowed;
 mod children;
+mod cliques;
 mod connecting;
 mod departures;
 mod errors;

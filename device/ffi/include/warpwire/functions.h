@@ -26,6 +26,11 @@
 #define WARPWIRE_ARRIVE 1
 #define WARPWIRE_WAIT 2
 
+// The elements of a sum.
+#define WARPWIRE_FLOAT 0
+#define WARPWIRE_HALF 1
+#define WARPWIRE_BFLOAT 2
+
 // For the direct route's inline code: bits of a shape's first word, and byte offsets in a devcomm and in a signal.
 #define WARPWIRE_NETWORK_BIT 61
 #define WARPWIRE_INSPECTED_BIT 59
@@ -90,6 +95,10 @@ WARPWIRE_DECLARE(fail)(WARPWIRE_CALL, warpwire_word message, warpwire_word a, wa
                                         warpwire_word bits, warpwire_word size, WARPWIRE_THEN); \
     WARPWIRE_DECLARE(get_##group)(WARPWIRE_CALL, warpwire_word context, warpwire_word peer, WARPWIRE_PLACE(to), \
                                   WARPWIRE_PLACE(from), warpwire_word count, warpwire_word size); \
+    WARPWIRE_DECLARE(multimem_store_##group)(WARPWIRE_CALL, WARPWIRE_PLACE(to), WARPWIRE_PLACE(from), \
+                                             warpwire_word count, warpwire_word size); \
+    WARPWIRE_DECLARE(multimem_sum_##group)(WARPWIRE_CALL, WARPWIRE_PLACE(to), WARPWIRE_PLACE(from), \
+                                           warpwire_word count, warpwire_word element); \
     WARPWIRE_DECLARE(signal_##group)(WARPWIRE_CALL, warpwire_word context, warpwire_word peer, warpwire_word flags, \
                                      warpwire_word signal, warpwire_word value); \
     WARPWIRE_DECLARE(flush_##group)(WARPWIRE_CALL, warpwire_word context); \

@@ -2,12 +2,12 @@
 
 use warpwire_abi::gdaki::Segment;
 use warpwire_abi::{NOT_MAPPED, Proxy};
-use warpwire_simt::{event, mem};
+use warpwire_simt::{event, mem, multimem};
 
 use crate::{DevComm, Peer};
 
 /// The address of a window's or a devcomm's table in device memory: each rank's base address, after
-/// a word with the address of its keys and one with the window's id.
+/// a word with the address of its keys and one with the window's id. Before those, a window's has its multicast address or zero.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Table(u64);
@@ -77,6 +77,14 @@ impl Table {
     pub(crate) fn remote_keys(self, comm: DevComm, rank: Peer) -> u64 {
         let own = if rank.0 == comm.header.rank { comm.header.size - rank.0 } else { 0 };
         self.keys(rank) + u64::from(own) * size_of::<Segment>() as u64
+    }
+
+    /// The multicast address of a window's first byte, if it has one that this GPU's code can use.
+    #[inline(always)]
+    pub(crate) fn multicast(self) -> Option<u64> {
+        // SAFETY: that word is part of a window's table.
+        let base = unsafe { mem::load_constant((self.0 as *const u64).sub(3)) };
+        (multimem::AVAILABLE && base != 0).then_some(base)
     }
 
     #[inline(always)]

@@ -12,6 +12,7 @@ pub mod library;
 pub mod matrix;
 pub mod mem;
 pub mod mmio;
+pub mod multimem;
 pub mod observer;
 pub mod promise;
 pub mod racy;

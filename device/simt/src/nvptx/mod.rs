@@ -8,6 +8,7 @@ mod entry;
 pub mod float;
 pub mod matrix;
 pub mod mem;
+pub mod multimem;
 pub mod promise;
 pub mod sync;
 pub mod thread;

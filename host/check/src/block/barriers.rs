@@ -37,8 +37,8 @@ impl Block<'_> {
         let clock = self.threads.publish(leader);
         for peer in ranks(members) {
             // Groups that meet different peers can share an index.
-            let at = devcomm.barrier(kind, index, peer);
-            if peer != me {
+            if peer != me && kind != Barrier::ON_SIGNAL {
+                let at = devcomm.barrier(kind, index, peer);
                 devcomm.parts[me as usize].access(
                     at..at + 1,
                     &access.origin,

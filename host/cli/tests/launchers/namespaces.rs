@@ -135,3 +135,24 @@ fn ranks_that_meet_through_an_all_gather_find_rank_0_by_its_addresses() {
     second.succeeds(&[]);
     assert_eq!(first.json()["links"].as_array().unwrap().len(), 2);
 }
+
+/// The emulator's fabric handles name processes, which ranks in other PID namespaces cannot see.
+#[test]
+fn hosts_of_one_clique_are_direct_peers_unless_their_handles_do_not_work() {
+    let hosts = Host::pair();
+    link(&hosts, "wire", "192.0.2.");
+    let job = "WARPWIRE_WORLD_SIZE=2 WARPWIRE_ROOT=192.0.2.1:20000 WARPWIRE_JOB_KEY=secret WARPWIRE_CLIQUE=1:0";
+    for (is_hidden, routes) in [(false, &["direct"][..]), (true, &["direct", "tcp"])] {
+        let folder = Folder::new();
+        let start = |rank: usize| {
+            let mut launcher = hosts[rank].enter();
+            if is_hidden {
+                launcher.arg(tool(&["unshare"], "util-linux")).args(["--pid", "--kill-child"]);
+            }
+            under(&folder, launcher, &format!("{job} WARPWIRE_RANK={rank}"))
+        };
+        let first = check(&folder, (0..2).map(start).collect(), 2, routes);
+        let warning = "in place of NVLink, which is many times faster, because the direct route does not work";
+        assert_eq!(first.stderr.contains(warning), is_hidden, "{first}");
+    }
+}

@@ -10,6 +10,7 @@ mod images;
 mod loader;
 mod module;
 pub(crate) mod mps;
+mod nvml;
 pub(crate) mod reach;
 pub(crate) mod retire;
 pub(crate) mod streams;

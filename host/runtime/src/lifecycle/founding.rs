@@ -13,6 +13,7 @@ use crate::communicator::lineage::{Lineage, Parent, RankConfig, Roster};
 use crate::communicator::{Communicator, Member};
 use crate::control::Control;
 use crate::cuda;
+use crate::cuda::reach::Clique;
 use crate::deadline::Deadline;
 use crate::inspector::{self, Outputs};
 use crate::loading;
@@ -86,7 +87,11 @@ impl RankConfig {
         };
         name_successors(&mut call, &control.link, &roster)?;
         let ordinal = kept.map(|gpu| gpu.ordinal).or(self.gpu);
-        let wishes = Wishes { kind, ordinal, share: self.share, peer_access: true };
+        let (reach, clique) =
+            (settings.value(&settings::NVLINK)?, settings.read(&settings::CLIQUE)?);
+        let clique = clique.map(|name| Clique { domain: name.0.into(), id: name.1 });
+        call.expect("value of WARPWIRE_NVLINK", format!("{reach:?}").to_lowercase());
+        let wishes = Wishes { kind, ordinal, share: self.share, reach, clique };
         let (device, topology) = topology::discover(&mut call, me, places, wishes, &net_config)?;
         if let Some(gpu) = device.gpu() {
             let network = topology.direct.len() < size || net_config.for_all();
@@ -100,8 +105,17 @@ impl RankConfig {
         let lineage =
             Lineage { config: self, roster, parent_ranks, aborts: AtomicU64::new(0), outputs };
         let max_shared_bytes = settings.read(&settings::SHARED_BYTES)?.unwrap_or(usize::MAX);
-        let rank =
-            Rank { id, control, mailbox, device, topology, seed, max_shared_bytes, settings };
+        let rank = Rank {
+            id,
+            control,
+            mailbox,
+            device,
+            topology,
+            seed,
+            max_shared_bytes,
+            settings,
+            multimem: Default::default(),
+        };
         let member = Member { network: None, inspector: None, rank, lineage };
         let mut member = route_choice::establish(member, &net_config)?;
         let is_far = |rank: &usize| member.topology.direct.binary_search(rank).is_err();

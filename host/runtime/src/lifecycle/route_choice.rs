@@ -16,7 +16,7 @@ use crate::network_config::NetworkConfig;
 use crate::queue::Grid;
 use crate::requirements::Requirements;
 use crate::route::Route;
-use crate::settings::{self, SettingSource};
+use crate::settings::{self, NvlinkReach, SettingSource};
 use crate::topology::{self, Wishes};
 
 /// The bounds of the trial's timeout. Within them it is a third of the communicator's, so that the ranks still have
@@ -33,28 +33,47 @@ const RDMA_WORDS: usize = 4096 / 8 + 1;
 /// Whether any communicator of this process has needed a network.
 static NEEDED: AtomicBool = AtomicBool::new(false);
 
-/// Collective: gives `rank`, which has no network yet, the one that it needs. If the trial fails while several GPUs are
-/// direct peers, it tries again with the network between those.
-pub(super) fn establish(rank: Member, net_config: &NetworkConfig) -> Result<Member> {
-    let registry = Registry::new(&rank.control);
-    let Failed { mut rank, cause, .. } = match choose(rank, net_config, &registry) {
-        Err(failed) if failed.rank.topology.spans_gpus => *failed,
-        outcome => return outcome.map_err(|failed| failed.cause),
+/// Collective: gives `rank`, which has no network yet, the one that it needs. If the trial fails while direct teams span
+/// hosts, it tries again with the network between those; and then likewise for GPUs.
+pub(super) fn establish(mut rank: Member, net_config: &NetworkConfig) -> Result<Member> {
+    let (registry, mut setbacks) =
+        (Registry::new(&rank.control), Vec::<(NvlinkReach, Error)>::new());
+    let rank = loop {
+        let failed = match choose(rank, net_config, &registry) {
+            Ok(rank) => break rank,
+            Err(failed) => *failed,
+        };
+        rank = failed.rank;
+        let reach =
+            if rank.topology.any_across_hosts() { NvlinkReach::Host } else { NvlinkReach::Gpu };
+        setbacks.push((reach, failed.cause));
+        if !rank.topology.has_links() || narrow(&mut rank, net_config, reach).is_err() {
+            return Err(setbacks.swap_remove(0).1);
+        }
     };
-    separate_gpus(&mut rank, net_config).map_err(|_| cause.clone())?;
-    let rank = choose(rank, net_config, &registry).map_err(|_| cause.clone())?;
-    if rank.control.link.rank == 0 {
-        topology::warn_of_detour(&format!("with peer access, {cause}"));
+    match setbacks.pop().filter(|_| rank.control.link.rank == 0) {
+        Some((NvlinkReach::Gpu, cause)) => {
+            topology::warn_of_detour(&format!("with peer access, {cause}"))
+        }
+        Some((_, cause)) => warn_once(format_args!(
+            "hosts use the network in place of NVLink, which is many times faster, because {cause}. Check IMEX with \
+             `nvidia-imex-ctl -N`, and that /dev/nvidia-caps-imex-channels has a channel"
+        )),
+        None => {}
     }
     Ok(rank)
 }
 
-/// Collective: leaves only the ranks that share a GPU as each other's direct peers.
-fn separate_gpus(Member { rank, .. }: &mut Member, net_config: &NetworkConfig) -> Result<()> {
+/// Collective: finds the direct teams again, which may now span no more than `reach`.
+fn narrow(
+    Member { rank, .. }: &mut Member,
+    net_config: &NetworkConfig,
+    reach: NvlinkReach,
+) -> Result<()> {
     let (mut call, me) = (rank.control.begin("connect"), rank.control.link.rank);
     let (ordinal, share) =
         (rank.device.gpu().map(|gpu| gpu.info.ordinal), Some(rank.topology.share()));
-    let wishes = Wishes { kind: rank.device.kind(), ordinal, share, peer_access: false };
+    let wishes = Wishes { kind: rank.device.kind(), ordinal, share, reach, clique: None };
     (_, rank.topology) =
         topology::discover(&mut call, me, rank.topology.places.clone(), wishes, net_config)?;
     rank.device.gpu().map_or(Ok(()), |gpu| {
@@ -78,7 +97,11 @@ fn choose(
             }
             explain_unused(&rank, last);
         }
-        return if rank.topology.spans_gpus { put_on_trial(rank, Route::Direct) } else { Ok(rank) };
+        return if rank.topology.has_links() {
+            put_on_trial(rank, Route::Direct)
+        } else {
+            Ok(rank)
+        };
     }
     NEEDED.store(true, Ordering::Relaxed);
     // GDAKI is not tried unasked, since it has never run on a real NIC.

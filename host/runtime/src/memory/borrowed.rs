@@ -31,7 +31,8 @@ pub(crate) fn find(
     bytes: usize,
 ) -> Result<(Shape, Vec<Option<Physical>>)> {
     let end = address.saturating_add(bytes as u64);
-    let (mut shape, mut all) = (Shape { parts: Vec::new(), skip: 0 }, Vec::new());
+    let (mut shape, mut all) =
+        (Shape { parts: Vec::new(), skip: 0, across_hosts: false }, Vec::new());
     let mut next = address;
     while next < end {
         ensure!(all.len() < MOST_PARTS, "a window is made of at most {MOST_PARTS} allocations");

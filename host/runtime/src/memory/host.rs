@@ -5,11 +5,11 @@ use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 
 use memmap2::{MmapOptions, MmapRaw};
-use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
+use rustix::fs::{MemfdFlags, Mode, OFlags, fstat, ftruncate, memfd_create, open, stat};
 use warpwire_bootstrap::{OrCannot, Result, ensure};
 
 use super::Memory;
-use super::mapping::Part;
+use super::mapping::{FabricHandle, Part};
 use crate::device::Device;
 
 /// The flags that reserve addresses with no memory behind them.
@@ -48,6 +48,23 @@ pub(super) fn shareable(bytes: usize) -> Result<OwnedFd> {
     let fd = memfd_create("warpwire", MemfdFlags::CLOEXEC).cannot("create shared memory")?;
     ftruncate(&fd, bytes as u64).cannot(format_args!("allocate {bytes} bytes of shared memory"))?;
     Ok(fd)
+}
+
+/// The emulator's fabric handle names a descriptor of a process, and the file that it must be.
+pub(super) fn export(fd: &OwnedFd) -> Result<FabricHandle> {
+    let file = fstat(fd).cannot("export memory")?;
+    Ok([std::process::id().into(), fd.as_raw_fd() as u64, file.st_dev, file.st_ino, 0, 0, 0, 0])
+}
+
+pub(super) fn import([process, fd, device, inode, ..]: FabricHandle) -> Result<OwnedFd> {
+    let path = format!("/proc/{process}/fd/{fd}");
+    let open = || match stat(&path)? {
+        file if (file.st_dev, file.st_ino) == (device, inode) => {
+            open(&path, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())
+        }
+        _ => Err(rustix::io::Errno::NOENT),
+    };
+    open().map_err(io::Error::from).cannot("import a fabric handle")
 }
 
 /// # Safety

@@ -30,7 +30,12 @@ pub(crate) struct Shape {
     pub(crate) parts: Vec<Part>,
     /// The bytes of the first part that come before the memory.
     pub(crate) skip: usize,
+    /// Whether new parts are to be shared by [`FabricHandle`]s, and not by descriptors.
+    pub(crate) across_hosts: bool,
 }
+
+/// Names physical memory for the other hosts of an NVLink domain, like `CUmemFabricHandle`.
+pub(crate) type FabricHandle = [u64; 8];
 
 /// A handle to physical memory, which lasts until the last handle, mapping and descriptor in any process is gone.
 pub(crate) enum Physical {
@@ -42,6 +47,7 @@ pub(crate) struct Mapping {
     device: Device,
     start: u64,
     parts: Vec<Part>,
+    across_hosts: bool,
     /// The GPUs of this process that use it.
     users: Vec<&'static Gpu>,
     mapped: Mutex<Vec<bool>>,
@@ -71,7 +77,7 @@ impl Shape {
             let location = sizes.first().map_or(Location::Device, |size| size.0);
             parts.push(Part { location, bytes: total, file_offset: 0 });
         }
-        Ok(Self { parts, skip: 0 })
+        Ok(Self { parts, skip: 0, across_hosts: false })
     }
 
     /// Reserves the range, with nothing mapped yet.
@@ -85,6 +91,7 @@ impl Shape {
             device,
             start: start.cannot(format_args!("allocate {bytes} bytes for {device}"))?,
             parts: self.parts.clone(),
+            across_hosts: self.across_hosts,
             users: users.to_vec(),
             mapped: Mutex::new(vec![false; self.parts.len()]),
             residency: OnceLock::new(),
@@ -100,6 +107,21 @@ impl Physical {
         match self {
             Self::File(fd) => fd.try_clone().cannot("copy a descriptor"),
             Self::Cuda(physical) => physical.export(),
+        }
+    }
+
+    /// A handle from which another host can import it, while this one lives.
+    pub(crate) fn export_to_fabric(&self) -> Result<FabricHandle> {
+        match self {
+            Self::File(fd) => host::export(fd),
+            Self::Cuda(physical) => physical.export_to_fabric(),
+        }
+    }
+
+    pub(crate) fn import_from_fabric(device: Device, handle: FabricHandle) -> Result<Self> {
+        match device {
+            Device::Cpu => host::import(handle).map(Self::File),
+            Device::Cuda(gpu) => vmm::Physical::import_from_fabric(gpu, handle).map(Self::Cuda),
         }
     }
 
@@ -148,7 +170,9 @@ impl Mapping {
         let part = self.parts[index];
         let physical = match self.device {
             Device::Cpu => Physical::File(host::shareable(part.bytes)?),
-            Device::Cuda(gpu) => Physical::Cuda(vmm::Physical::create(gpu, part)?),
+            Device::Cuda(gpu) => {
+                Physical::Cuda(vmm::Physical::create(gpu, part, self.across_hosts)?)
+            }
         };
         self.map(index, &physical).map(|()| physical)
     }

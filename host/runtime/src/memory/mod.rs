@@ -6,6 +6,7 @@ mod buffer;
 mod cuda;
 pub(crate) mod host;
 mod mapping;
+pub(crate) mod multicast;
 pub(crate) mod plain;
 mod residency;
 mod vmm;

@@ -6,16 +6,24 @@ use sys::CUmemLocationType::*;
 use warpwire_bootstrap::{OrCannot, Result, ensure, error};
 
 use super::Location;
-use super::mapping::Part;
+use super::mapping::{FabricHandle, Part};
 use crate::cuda::{Gpu, cu, cu_get, retire, sys};
 use crate::device::Device;
 
 const DESCRIPTOR: sys::CUmemAllocationHandleType =
     sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 
+const FABRIC: sys::CUmemAllocationHandleType =
+    sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_FABRIC;
+
+pub(super) fn handle_type(across_hosts: bool) -> sys::CUmemAllocationHandleType {
+    if across_hosts { FABRIC } else { DESCRIPTOR }
+}
+
+/// An allocation, or a multicast object, which is shared and mapped in the same way.
 pub(crate) struct Physical {
-    gpu: &'static Gpu,
-    handle: sys::CUmemGenericAllocationHandle,
+    pub(super) gpu: &'static Gpu,
+    pub(super) handle: sys::CUmemGenericAllocationHandle,
 }
 
 fn place(gpu: &Gpu, location: Location) -> sys::CUmemLocation {
@@ -100,11 +108,19 @@ pub(super) unsafe fn zero(gpu: &Gpu, address: u64, part: Part) -> Result<()> {
 }
 
 impl Physical {
-    pub(super) fn create(gpu: &'static Gpu, Part { location, bytes, .. }: Part) -> Result<Self> {
+    pub(super) fn create(
+        gpu: &'static Gpu,
+        Part { location, bytes, .. }: Part,
+        across_hosts: bool,
+    ) -> Result<Self> {
         retire::collect();
         let _current = gpu.enter()?;
+        let properties = sys::CUmemAllocationProp {
+            requestedHandleTypes: handle_type(across_hosts),
+            ..properties(gpu, location)
+        };
         // SAFETY: the context is current.
-        let handle = unsafe { cu_get!(cuMemCreate(bytes, &properties(gpu, location), 0)) };
+        let handle = unsafe { cu_get!(cuMemCreate(bytes, &properties, 0)) };
         let whose = if location == Location::Host { "the host of " } else { "" };
         let what = format_args!("allocate {bytes} bytes for {whose}{}", Device::Cuda(gpu));
         Ok(Self { gpu, handle: handle.cannot(what)? })
@@ -166,6 +182,22 @@ impl Physical {
                 .cannot("export memory, which needs CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR")?;
             Ok(OwnedFd::from_raw_fd(fd))
         }
+    }
+
+    pub(super) fn export_to_fabric(&self) -> Result<FabricHandle> {
+        let (_current, mut handle) = (self.gpu.enter()?, FabricHandle::default());
+        // SAFETY: the context is current, and a fabric handle has 64 bytes.
+        unsafe { cu!(cuMemExportToShareableHandle(handle.as_mut_ptr().cast(), self.handle, FABRIC, 0)) }
+            .cannot("export memory to other hosts, which needs CU_MEM_HANDLE_TYPE_FABRIC or else WARPWIRE_NVLINK=host")?;
+        Ok(handle)
+    }
+
+    pub(super) fn import_from_fabric(gpu: &'static Gpu, mut handle: FabricHandle) -> Result<Self> {
+        let _current = gpu.enter()?;
+        // SAFETY: the context is current, and the driver checks the handle. Unlike a descriptor, it goes by its address.
+        let handle =
+            unsafe { cu_get!(cuMemImportFromShareableHandle(handle.as_mut_ptr().cast(), FABRIC)) };
+        Ok(Self { gpu, handle: handle.cannot("import a fabric handle")? })
     }
 
     pub(super) fn import(gpu: &'static Gpu, fd: &OwnedFd) -> Result<Self> {

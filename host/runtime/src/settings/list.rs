@@ -10,8 +10,8 @@ use warpwire_rdma::{NicFilter, PartitionKey};
 
 use super::declared::{Spec, declare};
 use super::types::{
-    Algorithm, Always, Arch, Connecting, DeviceKind, DoorbellMode, Exchange, Milliseconds, On,
-    OnFault, OrAuto, PortCount,
+    Algorithm, Always, Arch, CliqueName, Connecting, DeviceKind, DoorbellMode, Exchange,
+    Milliseconds, NvlinkReach, Off, On, OnFault, OrAuto, PortCount,
 };
 use crate::route::Route;
 
@@ -39,6 +39,12 @@ declare! {
 
     /// Treats the ranks as this many hosts, which use the network. In a smaller group, each rank is one.
     HOSTS: usize = Spec::between(1, MAX_RANKS).default("1").shared();
+    /// How far NVLink makes ranks direct peers: within a `host`, a `clique` of hosts, or all cliques of a `domain`.
+    NVLINK: NvlinkReach = Spec::of("host, clique or domain").default("clique").shared();
+    /// Pretends that this rank is in that NVLink domain and clique, as in `1:0`. It joins pretend hosts too.
+    CLIQUE: CliqueName = Spec::of("domain:clique").otherwise("the GPU's");
+    /// With `off`, no window gets a multicast address.
+    MULTIMEM: OrAuto<Off> = Spec::of("auto or off").default("auto").shared();
     /// The route between hosts. `auto` is the plugin if there is one; else it tries verbs, and then tcp.
     NET: OrAuto<Route> = Spec::of("auto or a route").default("auto").shared();
     /// The interfaces of the TCP route, best first, as in `ib0,eth*,10.0.0.0/8,^docker*`.

@@ -12,7 +12,8 @@ pub(crate) use declared::{Declaration, Declared};
 pub(crate) use list::*;
 pub use types::{Algorithm, DeviceKind};
 pub(crate) use types::{
-    Connecting, DoorbellMode, Exchange, Milliseconds, OnFault, PortCount, checked_timeout,
+    Connecting, DoorbellMode, Exchange, Milliseconds, NvlinkReach, OnFault, PortCount,
+    checked_timeout,
 };
 use warpwire_bootstrap as bootstrap;
 use warpwire_bootstrap::{Error, Result, ensure, error, warn_once};

@@ -237,6 +237,54 @@ impl FromStr for PortCount {
     }
 }
 
+/// The value of `WARPWIRE_NVLINK`: the most that a direct team may span.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum NvlinkReach {
+    /// The setting has no word for this. It is what remains if peer access fails.
+    Gpu,
+    Host,
+    Clique,
+    Domain,
+}
+
+impl FromStr for NvlinkReach {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text {
+            "host" => Ok(Self::Host),
+            "clique" => Ok(Self::Clique),
+            "domain" => Ok(Self::Domain),
+            _ => Err("it can be host, clique or domain"),
+        }
+    }
+}
+
+/// The numbers of an NVLink domain and of a clique in it.
+pub(crate) struct CliqueName(pub(crate) u32, pub(crate) u32);
+
+impl FromStr for CliqueName {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let numbers = text
+            .split_once(':')
+            .and_then(|(domain, clique)| domain.parse().ok().zip(clique.parse().ok()));
+        numbers.map(|(domain, clique)| Self(domain, clique)).ok_or("it is two numbers, as in 1:0")
+    }
+}
+
+/// The word `off`.
+pub(crate) struct Off;
+
+impl FromStr for Off {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        (text == "off").then_some(Self).ok_or("it can be auto or off")
+    }
+}
+
 /// The word `always`.
 pub(crate) struct Always;
 

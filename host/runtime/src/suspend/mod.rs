@@ -1,6 +1,6 @@
 //! Suspend and resume: freeing windows' physical memory, and mapping new memory at the same addresses.
 
-mod settle;
+pub(crate) mod settle;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -303,7 +303,7 @@ impl Registration {
         call.all_ok(copies.try_for_each(|(copy, address, bytes)| unsafe {
             own.copy_now(*address, copy.address, *bytes)
         }))?;
-        self.expose(call)
+        self.expose(&comm.0, call)
     }
 }
 

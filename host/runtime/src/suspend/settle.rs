@@ -18,7 +18,7 @@ pub(super) fn patience(comm: &Communicator) -> Duration {
 
 /// Collective: waits until all work that any rank has enqueued on `windows` is over, and its puts have landed. Every
 /// rank must have stopped enqueueing.
-pub(super) fn settle(
+pub(crate) fn settle(
     comm: &Communicator,
     what: &'static str,
     windows: &[&Arc<Registration>],

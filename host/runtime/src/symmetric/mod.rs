@@ -1,6 +1,7 @@
 //! An allocation on every rank, mapped by all of its direct peers.
 
 mod deferred;
+mod multicast;
 
 use std::collections::{BTreeMap, HashMap};
 use std::os::fd::AsFd;
@@ -11,9 +12,10 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use warpwire_abi::NOT_MAPPED;
 use warpwire_bootstrap as bootstrap;
-use warpwire_bootstrap::{Mailbox, OrCannot, Result, Token};
+use warpwire_bootstrap::{Mailbox, OrCannot, Result, Token, ensure};
 
 use self::deferred::Deferred;
+pub(crate) use self::multicast::Multicast;
 use crate::collective::CollectiveCall;
 use crate::cuda::retire;
 use crate::device::Device;
@@ -84,6 +86,11 @@ impl Offer {
             if let Some(gpu) = device.gpu()
                 && let Some(plain) = Plain::find(gpu, address, bytes, shared)?
             {
+                ensure!(
+                    !rank.topology.is_across_hosts(),
+                    "memory from cudaMalloc cannot be mapped by direct peers on other hosts; set WARPWIRE_NVLINK=host, so that \
+                     they use the network"
+                );
                 let memory = Arc::new(plain.wrap(gpu, address));
                 return Self::publish(memory, Description::Plain(plain), Vec::new(), None);
             }
@@ -103,6 +110,7 @@ impl Offer {
                 (Shape::plan(device, &sizes)?, None)
             }
         };
+        let shape = Shape { across_hosts: rank.topology.is_across_hosts(), ..shape };
         let memory = Arc::new(shape.reserve(device, users)?);
         for (index, physical) in found.iter().flatten().flatten().enumerate() {
             mapping(&memory).map(index, physical)?;
@@ -129,10 +137,10 @@ fn mapping(memory: &Memory) -> &Mapping {
     memory.mapping().expect("all but the caller's plain memory is made of parts")
 }
 
-/// Whether `peer` is in this process.
+/// Whether `peer` is in this process, and not taken to be on another host.
 fn is_nearby(rank: &Rank, peer: usize) -> bool {
-    let places = &rank.topology.places;
-    places[peer].process == places[rank.control.link.rank].process
+    let [here, there] = [rank.control.link.rank, peer].map(|one| &rank.topology.places[one]);
+    here.process == there.process && here.shares_host_with(there)
 }
 
 /// Returns how many descriptors a rank sends in each round. That is the same for all ranks of a direct team.
@@ -189,8 +197,11 @@ impl Symmetric {
                 });
             }
             let steps = offer.physical.len() * (topology.direct.len() - 1);
-            let rounds =
-                if strangers.is_empty() { 0 } else { steps.div_ceil(steps_per_round(rank)) };
+            let rounds = if strangers.is_empty() || topology.is_across_hosts() {
+                0
+            } else {
+                steps.div_ceil(steps_per_round(rank))
+            };
             Ok(Self {
                 own: offer.memory.clone(),
                 mapped,
@@ -218,6 +229,9 @@ impl Symmetric {
         call: &mut CollectiveCall<'_>,
         physical: &[Option<Physical>],
     ) -> Result<()> {
+        if rank.topology.any_across_hosts() {
+            self.share_across_hosts(rank, call, physical)?;
+        }
         let number = u128::from(call.number());
         let fd_message = |label: Token, index: usize| {
             (u128::from_le_bytes(label) ^ (number << 32 | index as u128)).to_le_bytes()
@@ -226,7 +240,8 @@ impl Symmetric {
         let (size, me) = (team.len(), team.partition_point(|&peer| peer < rank.control.link.rank));
         for round in 0..self.rounds {
             // In a step, each rank of a team posts one part to the rank that is `ahead` of it.
-            let steps = (round * each..(round + 1) * each).filter(|_| !self.strangers.is_empty());
+            let steps = (round * each..(round + 1) * each)
+                .filter(|_| !self.strangers.is_empty() && !rank.topology.is_across_hosts());
             let steps = steps.map(|step| (step / (size - 1), step % (size - 1) + 1));
             let posted = steps.clone().try_for_each(|(index, ahead)| {
                 let peer = team[(me + ahead) % size];
@@ -259,6 +274,38 @@ impl Symmetric {
             call.all_ok(map())?;
         }
         Ok(())
+    }
+
+    /// Collective: the same by fabric handles, for the teams that span hosts.
+    fn share_across_hosts(
+        &self,
+        rank: &Rank,
+        call: &mut CollectiveCall<'_>,
+        physical: &[Option<Physical>],
+    ) -> Result<()> {
+        let peers = Vec::from_iter(
+            self.strangers.keys().copied().filter(|_| rank.topology.is_across_hosts()),
+        );
+        let export = |part: &Option<Physical>| {
+            part.as_ref().filter(|_| !peers.is_empty()).map(Physical::export_to_fabric).transpose()
+        };
+        let handles = physical.iter().map(export).collect::<Result<Vec<_>>>();
+        let offers = call.deal(
+            handles.map(|handles| peers.iter().map(|&peer| (peer, handles.clone())).collect()),
+        )?;
+        let mapped = offers.into_iter().try_for_each(|(peer, handles)| {
+            let Some((_, theirs)) = self.import(peer) else { return Ok(()) };
+            let mut due = handles
+                .into_iter()
+                .enumerate()
+                .filter_map(|(index, handle)| Some((index, handle?)));
+            due.try_for_each(|(index, handle)| match theirs.is_mapped(index) {
+                true => Ok(()),
+                false => theirs.map(index, &Physical::import_from_fabric(rank.device, handle)?),
+            })
+            .cannot(format_args!("map rank {peer}'s memory"))
+        });
+        call.all_ok(mapped)
     }
 
     /// The label and the memory of a peer in another process, if that is made of parts.

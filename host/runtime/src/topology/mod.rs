@@ -3,16 +3,19 @@
 mod cores;
 pub(crate) mod lanes;
 
+use std::collections::HashSet;
+
 use serde::{Deserialize, Serialize};
 use warpwire_bootstrap as bootstrap;
 use warpwire_bootstrap::{Result, Token, warn_once};
 
 use self::cores::Cores;
 use crate::collective::CollectiveCall;
+use crate::cuda::reach::Clique;
 use crate::cuda::{self, Gpu};
 use crate::device::Device;
 use crate::network_config::NetworkConfig;
-use crate::settings::DeviceKind;
+use crate::settings::{DeviceKind, NvlinkReach};
 
 /// The emulator offers few SMs: more blocks bring it no speed, only stacks.
 const EMULATED_SMS: usize = 4;
@@ -47,8 +50,10 @@ pub(crate) struct Wishes {
     pub(crate) ordinal: Option<usize>,
     /// The most that it may have.
     pub(crate) share: Option<Share>,
-    /// Whether other GPUs may be its direct peers.
-    pub(crate) peer_access: bool,
+    /// The most that a direct team may span.
+    pub(crate) reach: NvlinkReach,
+    /// The clique that it is to be taken for a member of.
+    pub(crate) clique: Option<Clique>,
 }
 
 pub(crate) struct Topology {
@@ -56,8 +61,11 @@ pub(crate) struct Topology {
     /// The ranks whose memory this one maps, in order, itself included.
     pub(crate) direct: Vec<usize>,
     pub(crate) rail: Vec<usize>,
-    /// Whether any direct team of the communicator has several GPUs.
-    pub(crate) spans_gpus: bool,
+    /// What this rank's direct team spans, and the most that any of the communicator does.
+    pub(crate) span: NvlinkReach,
+    pub(crate) widest: NvlinkReach,
+    /// Whether the members of its direct team all have different GPUs.
+    pub(crate) has_gpu_each: bool,
     /// The GPUs of the direct ranks in this process, which all use one mapping of each window.
     pub(crate) local_gpus: Vec<&'static Gpu>,
     /// For each rank of this process, the size of its direct team.
@@ -88,6 +96,10 @@ impl Place {
         })
     }
 
+    pub(crate) fn shares_host_with(&self, other: &Self) -> bool {
+        (&self.machine, self.host) == (&other.machine, other.host)
+    }
+
     /// Its share of its machine's cores among `all`; at least one.
     pub(crate) fn cores_among(&self, all: &[Self]) -> usize {
         self.cores.share(
@@ -101,7 +113,7 @@ pub(crate) fn discover(
     call: &mut CollectiveCall<'_>,
     me: usize,
     places: Vec<Place>,
-    Wishes { kind, ordinal, share, peer_access }: Wishes,
+    Wishes { kind, ordinal, share, reach, clique }: Wishes,
     net_config: &NetworkConfig,
 ) -> Result<(Device, Topology)> {
     let size = places.len();
@@ -126,7 +138,14 @@ pub(crate) fn discover(
         Gpu::open(least_used(users, turn.count()))
     });
     let gpu = gpu.transpose();
-    let uuids = call.gather(gpu.clone().map(|gpu| gpu.map(|gpu| gpu.info.uuid)))?;
+    let describe = |gpu: Option<&Gpu>| {
+        let may_leave_host = reach > NvlinkReach::Host
+            && places.iter().any(|place| place.machine != places[0].machine);
+        let real = || gpu.filter(|_| may_leave_host).and_then(|gpu| cuda::reach::clique(&gpu.info));
+        (gpu.map(|gpu| gpu.info.uuid), clique.or_else(real))
+    };
+    let (uuids, cliques): (Vec<_>, Vec<_>) =
+        call.gather(gpu.clone().map(describe))?.into_iter().unzip();
     let gpu = gpu?;
     let on_device: Vec<_> =
         neighbours.iter().copied().filter(|&rank| uuids[rank] == uuids[me]).collect();
@@ -136,18 +155,40 @@ pub(crate) fn discover(
     let obstacle = |rank: usize| {
         gpu.zip(uuids[rank]).and_then(|(gpu, it)| cuda::reach::obstacle(&gpu.info, it))
     };
-    let reach = on_host
-        .iter()
-        .copied()
-        .filter(|&rank| uuids[rank] == uuids[me] || (peer_access && obstacle(rank).is_none()));
-    let groups = groups(&call.gather(Ok(Vec::from_iter(reach)))?);
+    let is_reached = |&rank: &usize| match on_host.binary_search(&rank) {
+        Ok(_) => uuids[rank] == uuids[me] || (reach > NvlinkReach::Gpu && obstacle(rank).is_none()),
+        // Hosts that are only pretended are meant to use the network, unless the cliques are pretended too.
+        Err(_) => {
+            (clique.is_some() || places[rank].host == places[me].host)
+                && span_between(cliques[me], cliques[rank]).is_some_and(|span| span <= reach)
+        }
+    };
+    let groups = groups(&call.gather(Ok(Vec::from_iter((0..size).filter(is_reached))))?);
     let (direct, rail) = teams(&groups, me);
-    if peer_access && on_host[0] == me && direct.len() < on_host.len() {
+    let span_of = |team: &[usize]| {
+        let first = team[0];
+        let to = |&rank: &usize| match places[rank].shares_host_with(&places[first]) {
+            true if uuids[rank] == uuids[first] => NvlinkReach::Gpu,
+            true => NvlinkReach::Host,
+            false => span_between(cliques[first], cliques[rank]).unwrap_or(NvlinkReach::Domain),
+        };
+        team.iter().map(to).max().unwrap_or(NvlinkReach::Gpu)
+    };
+    let (span, widest) = (span_of(&direct), groups.iter().map(|team| span_of(team)).max());
+    let has_gpu_each =
+        direct.iter().map(|&rank| uuids[rank]).collect::<HashSet<_>>().len() == direct.len();
+    if reach > NvlinkReach::Gpu
+        && on_host[0] == me
+        && on_host.iter().any(|rank| !direct.contains(rank))
+    {
         let why = on_host.iter().find_map(|&rank| obstacle(rank));
         warn_of_detour(why.unwrap_or("not all of their GPUs can map each other's memory"));
     }
     let here = &places[me].machine;
-    if neighbours[0] == me && places.iter().any(|it| bootstrap::are_containers(&it.machine, here)) {
+    let is_next_door = |rank: usize| {
+        bootstrap::are_containers(&places[rank].machine, here) && !direct.contains(&rank)
+    };
+    if neighbours[0] == me && (0..size).any(is_next_door) {
         warn_of_detour("they are in different network namespaces, as containers are");
     }
     let teams_in_process = groups
@@ -184,9 +225,9 @@ pub(crate) fn discover(
         places,
         direct,
         rail,
-        spans_gpus: groups
-            .iter()
-            .any(|team| team.iter().any(|&rank| uuids[rank] != uuids[team[0]])),
+        span,
+        widest: widest.unwrap_or(span),
+        has_gpu_each,
         local_gpus,
         teams_in_process,
         on_machine: neighbours.len(),
@@ -201,6 +242,21 @@ pub(crate) fn discover(
 }
 
 impl Topology {
+    /// Whether this rank's direct team shares memory by fabric handles.
+    pub(crate) fn is_across_hosts(&self) -> bool {
+        self.span > NvlinkReach::Host
+    }
+
+    /// Whether any direct team does.
+    pub(crate) fn any_across_hosts(&self) -> bool {
+        self.widest > NvlinkReach::Host
+    }
+
+    /// Whether any has links between GPUs, which have to prove themselves.
+    pub(crate) fn has_links(&self) -> bool {
+        self.widest > NvlinkReach::Gpu
+    }
+
     /// How many ranks of `me`'s process use its device, itself included.
     pub(crate) fn threads_on_device(&self, me: usize) -> usize {
         let is_thread = |rank: &&usize| self.places[**rank].process == self.places[me].process;
@@ -217,6 +273,12 @@ impl Topology {
     }
 }
 
+/// What a direct team with GPUs of these cliques spans, if NVLink joins them at all.
+fn span_between(a: Option<Clique>, b: Option<Clique>) -> Option<NvlinkReach> {
+    let (a, b) = a.zip(b).filter(|(a, b)| a.domain == b.domain)?;
+    Some(if a.id == b.id { NvlinkReach::Clique } else { NvlinkReach::Domain })
+}
+
 pub(crate) fn warn_of_detour(why: &str) {
     warn_once(format_args!(
         "some ranks of this machine use the network in place of the direct route, which is many times faster, because {why}"
@@ -230,7 +292,7 @@ fn by_local_rank(
     on_machine: impl Iterator<Item = Option<usize>>,
     visible: usize,
 ) -> Option<usize> {
-    let mut seen = std::collections::HashSet::new();
+    let mut seen = HashSet::new();
     let distinct = on_machine.flatten().all(|local_rank| seen.insert(local_rank));
     mine.filter(|_| distinct).map(|mine| mine % visible)
 }

@@ -1,6 +1,6 @@
 //! What all handles to one rank's window share.
 
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
 use warpwire_bootstrap::{Result, Token};
@@ -11,7 +11,7 @@ use crate::inspector::Listing;
 use crate::memory::{Buffer, Location, Memory, Residency};
 use crate::network::Registered;
 use crate::rank::Rank;
-use crate::symmetric::{Source, Symmetric};
+use crate::symmetric::{Multicast, Source, Symmetric};
 
 /// The windows of this process, each with its rank, oldest first.
 static LIVE: Mutex<Vec<(Token, Weak<Registration>)>> = Mutex::new(Vec::new());
@@ -32,7 +32,9 @@ pub(crate) struct Registration {
     pub(crate) residency: Arc<Residency>,
     pub(crate) offloaded: Mutex<Option<Offloaded>>,
     pub(crate) checked: Option<Arc<warpwire_check::Window>>,
-    /// The network's words, each rank's address, each rank's size, and the residency's flag. It is
+    /// Set once the window has been bound to a multicast address, on all ranks. That is gone while it is suspended.
+    multicast: OnceLock<Mutex<Option<Multicast>>>,
+    /// The multicast address, the network's words, each rank's address, each rank's size, and the residency's flag. It is
     /// never suspended.
     table: Arc<Memory>,
     me: usize,
@@ -41,7 +43,7 @@ pub(crate) struct Registration {
 }
 
 /// The words of a table before the first address.
-const HEAD: usize = 2;
+const HEAD: usize = 3;
 
 impl Registration {
     /// Collective: allocates or maps the memory, exposes it to the network, and writes the kernels' table.
@@ -63,7 +65,8 @@ impl Registration {
             rank.control.checked.get().map(|checker| checker.window(number, name, element, &sizes));
         checked.as_ref().map(|window| memory.own.shadow.get_or_init(|| window.part(me).clone()));
         let _listed = rank.inspector.as_ref().map(|one| one.list_window(name, sizes[me]));
-        let head: [u64; HEAD] = registered.as_ref().map_or([0; HEAD], Registered::table_prefix);
+        let [keys, id] = registered.as_ref().map_or([0; 2], Registered::table_prefix);
+        let head: [u64; HEAD] = [0, keys, id];
         let words = sizes.iter().map(|&bytes| bytes as u64).collect();
         let words = [head.into(), memory.table(), words, vec![0]].concat();
         let fill = || {
@@ -86,6 +89,7 @@ impl Registration {
             residency,
             offloaded: Mutex::new(None),
             checked,
+            multicast: OnceLock::new(),
             table,
             me,
             registered,
@@ -103,12 +107,28 @@ impl Registration {
         live.iter().filter(|one| one.0 == rank.id).filter_map(|one| one.1.upgrade()).collect()
     }
 
+    pub(crate) fn is_bound(&self) -> bool {
+        self.multicast.get().is_some()
+    }
+
+    /// Collective: gives the window a multicast address, or else leaves it without one on all ranks.
+    pub(crate) fn bind(&self, rank: &Rank, call: &mut CollectiveCall<'_>) -> Result<()> {
+        let bound = self.memory.bind(rank, call, self.common)?;
+        let address = bound.as_ref().map_or(0, |bound| bound.range.address);
+        *self.multicast.get_or_init(Mutex::default).lock() = bound;
+        call.all_ok(self.table.initialise(&address.to_ne_bytes()))
+    }
+
     pub(crate) fn withdraw(&self) {
+        self.multicast.get().inspect(|bound| *bound.lock() = None);
         self.registered.iter().for_each(Registered::withdraw);
     }
 
     /// Collective: undoes [`withdraw`](Self::withdraw), as of the next all-gather.
-    pub(crate) fn expose(&self, call: &mut CollectiveCall<'_>) -> Result<()> {
+    pub(crate) fn expose(&self, rank: &Rank, call: &mut CollectiveCall<'_>) -> Result<()> {
+        if self.is_bound() {
+            self.bind(rank, call)?;
+        }
         let Some(registered) = &self.registered else { return Ok(()) };
         registered.expose(call, &self.memory.own, 0..self.sizes[self.me], &self.sizes)
     }
