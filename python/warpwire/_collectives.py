@@ -17,7 +17,9 @@ from ._resource import DevCommResource
 from ._settings import milliseconds
 
 Op: TypeAlias = Literal["sum", "avg", "min", "max", "product", "and", "or", "xor"]
-Algorithm: TypeAlias = Literal["low_latency", "one_hop", "two_hops", "hierarchical", "copy_engines"]
+Algorithm: TypeAlias = Literal[
+    "low_latency", "one_hop", "two_hops", "hierarchical", "copy_engines", "multimem"
+]
 
 NOTHING = (0, 0)
 BYTES = ("uint8", "uint8")

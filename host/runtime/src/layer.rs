@@ -207,6 +207,11 @@ pub fn common_place<T: Pod>(window: &Window<T>) -> Option<(u64, usize)> {
     (0..window.comm.size()).all(|rank| window.check_on(rank).is_ok()).then(|| place(window))
 }
 
+/// Returns whether the window has a multicast address, which is the same on all ranks.
+pub fn has_multimem<T: Pod>(window: &Window<T>) -> bool {
+    window.registration.is_bound()
+}
+
 /// Gives context 0 of all later devcomms to `transport`. The communicator has a proxy, and no other handle.
 pub fn replace_transport(comm: &mut Communicator, transport: impl Transport) -> Result<()> {
     let member = Arc::get_mut(&mut comm.0);

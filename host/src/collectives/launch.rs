@@ -22,7 +22,7 @@ const BULK_BYTES: [u32; 2] = [8 << 10, 4 << 10];
 /// All that a choice depends on: the label's call, the bytes in a part, and whether the plan is zero-copy and premultiplies.
 pub(super) type ChoiceKey = (u32, u64, bool, bool);
 
-struct Planned(Plan);
+pub(super) struct Planned(pub(super) Plan);
 
 // SAFETY: `Plan` is `repr(C)`, and holds no address.
 unsafe impl Arg<Plan> for Planned {
@@ -38,10 +38,14 @@ impl Collectives {
             self.compare_unlisted_type(stream, &request, &plan)?;
             self.exchange_factors(stream, &request)?;
             (plan.label.note, plan.zero_copy) = request.window_note(&plan);
-            if let Some(input) =
-                request.input.window.as_ref().filter(|_| self.reads_inputs(&request, &plan))
-            {
+            let multicast = self.multicast(&request, &plan);
+            let pulled =
+                request.input.window.as_ref().filter(|_| self.reads_inputs(&request, &plan));
+            if let Some(input) = multicast.as_ref().and_then(|it| it.summed).or(pulled) {
                 plan.label.note = hashed((plan.label.note, identity(input, true)));
+            }
+            if let Some(windows) = multicast {
+                return self.run_multicast(stream, plan, &request, windows);
             }
             // A reduction stores byte by byte where its target is not aligned.
             plan.zero_copy &=

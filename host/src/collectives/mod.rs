@@ -12,6 +12,7 @@ mod inspect;
 mod launch;
 mod links;
 mod model;
+mod multicast;
 mod operand;
 mod pairs;
 mod request;

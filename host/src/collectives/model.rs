@@ -113,7 +113,9 @@ impl Model {
             }
             Algorithm::TwoHops => self.staged(algorithm, geometry.in_two_hops(operation, plan)?),
             Algorithm::Hierarchical => self.staged(algorithm, geometry.by_hosts(operation, plan)?),
-            _ => self.copy_engines(operation, plan),
+            Algorithm::CopyEngines => self.copy_engines(operation, plan),
+            // The operands decide on `Multimem`, before the model is asked.
+            _ => None,
         }
     }
 

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use warpwire::{Collectives, DType, Factor, Operand, ReduceOp, Result, Window};
 
-use super::model::{DTYPES, OPS, elements, reduced};
+use super::model::{DTYPES, OPS, coarse_elements, elements, reduced};
 use crate::common::{Rank, assert_same, random_bytes};
 use crate::placement::hosts_of;
 
@@ -33,6 +33,8 @@ pub(super) struct Case {
     pub(super) op: ReduceOp,
     /// The sum is premultiplied: by a value on even ranks, and by device memory on the others.
     pub(super) premultiplied: bool,
+    /// The order of a sum makes no difference.
+    pub(super) coarse: bool,
     /// The elements in a part.
     pub(super) count: usize,
     pub(super) root: usize,
@@ -53,6 +55,7 @@ impl Case {
             dtype,
             op: OPS[random.usize(..OPS.len())],
             premultiplied: false,
+            coarse: false,
             count: random.usize(bytes.div_ceil(2)..=bytes).div_ceil(dtype.size()),
             root: random.usize(..ranks),
             in_place: kind == Broadcast || random.bool(),
@@ -77,7 +80,8 @@ impl Case {
 
     fn input(&self, rank: usize, ranks: usize) -> Vec<u8> {
         let count = self.part(rank, ranks - 1).end / self.dtype.size();
-        elements(self.dtype, count, self.seed << 8 | rank)
+        let make = if self.coarse { coarse_elements } else { elements };
+        make(self.dtype, count, self.seed << 8 | rank)
     }
 
     fn factor(&self, rank: usize) -> Option<Vec<u8>> {

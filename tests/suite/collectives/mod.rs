@@ -6,6 +6,7 @@ mod errors;
 mod growth;
 mod hosts;
 mod model;
+mod multicast;
 mod pairs;
 mod results;
 

@@ -47,8 +47,17 @@ fn to_fp8(dtype: DType, value: f32) -> u8 {
 
 /// Random elements. Floats are finite, and their sums depend on the order.
 pub(super) fn elements(dtype: DType, count: usize, seed: usize) -> Vec<u8> {
+    elements_by(dtype, count, seed, |float| float)
+}
+
+/// Like [`elements`], but a few floats have the same sum in any order.
+pub(super) fn coarse_elements(dtype: DType, count: usize, seed: usize) -> Vec<u8> {
+    elements_by(dtype, count, seed, |float| (float * 1024.0).round() / 1024.0)
+}
+
+fn elements_by(dtype: DType, count: usize, seed: usize, round: fn(f64) -> f64) -> Vec<u8> {
     let mut random = fastrand::Rng::with_seed(seed as u64);
-    let floats = (0..count).map(|_| (random.f64() - 0.5) * f64::from(1 << random.u32(..4)));
+    let floats = (0..count).map(|_| round((random.f64() - 0.5) * f64::from(1 << random.u32(..4))));
     match dtype {
         DType::F64 => floats.flat_map(f64::to_ne_bytes).collect(),
         DType::F32 => floats.flat_map(|one| (one as f32).to_ne_bytes()).collect(),

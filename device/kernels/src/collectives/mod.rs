@@ -9,6 +9,8 @@
 //! | [`staged()`] | Calls of any size, in which each rank sends straight to the others. [`staged_small()`] is a leaner build of it. |
 //! | [`hierarchical()`] | Large calls, within the hosts and between them in turn |
 //!
+//! [`multicast()`] serves a few calls on windows that have a multicast address.
+//!
 //! Block `b` talks only to block `b` of other ranks. Ranks that disagree on a call find out even if they chose different
 //! kernels. Among direct peers, all open with the same exchange of labels. Across a network, the host launches
 //! [`short()`] with no data ahead of the other two.
@@ -24,6 +26,7 @@ mod hosts;
 mod inspect;
 mod job;
 mod label;
+mod multicast;
 mod pairs;
 mod plan;
 mod short;
@@ -39,6 +42,7 @@ pub use hosts::{ENDS_HOST, Hosts};
 pub use inspect::{mark, mark_call};
 pub use job::staged_shared_bytes;
 pub use label::{Disagreement, Label, MAX_COUNT, MAX_PIECES, ROOT_SHIFT};
+pub use multicast::{MULTICAST_SHARED_BYTES, multicast};
 pub use pairs::{BATCH, Channels, Passage, SLOTS, Transfer, Transfers, transfer};
 pub use plan::{BlockState, Plan, Ranks, SPLITS_AT_ONCE, Workspace, store_splits};
 pub use short::{Mail, MailShape, Message, short};

@@ -99,14 +99,18 @@ pub enum Algorithm {
     /// Has the GPU's copy engines move an `all_gather` or `all_to_all` among direct peers, so that no SM is held
     /// meanwhile. Like `NCCL_CTA_POLICY_ZERO`.
     CopyEngines,
+    /// Has the NVLink switch sum and spread the data of windows that have a multicast address, like NCCL's NVLS. It is taken
+    /// only if asked for, since the switch adds in an order of its own.
+    Multimem,
 }
 
-const ALGORITHMS: [(Algorithm, &str); 5] = [
+const ALGORITHMS: [(Algorithm, &str); 6] = [
     (Algorithm::LowLatency, "low_latency"),
     (Algorithm::OneHop, "one_hop"),
     (Algorithm::TwoHops, "two_hops"),
     (Algorithm::Hierarchical, "hierarchical"),
     (Algorithm::CopyEngines, "copy_engines"),
+    (Algorithm::Multimem, "multimem"),
 ];
 
 impl fmt::Display for Algorithm {
