@@ -29,7 +29,7 @@ int main() {
     int rank, gpu;
     TRY(warpwire_comm_join(&comm, nullptr));
     TRY(warpwire_comm_rank(comm, &rank) || warpwire_comm_gpu(comm, &gpu));
-    TRY(warpwire_devcomm_create(comm, {1, 1, 0, 1}, &devcomm) || warpwire::get(devcomm, &handle));
+    TRY(warpwire_devcomm_create(comm, {1, 1, 0, 1, 0}, &devcomm) || warpwire::get(devcomm, &handle));
     TRY(warpwire_window_create(comm, "inbox", 256 * sizeof(float), 0, &window) || warpwire::get(window, &inbox));
     TRY(warpwire_mem_alloc(comm, 256 * sizeof(float), (void **)&x));
     TRY(warpwire_stream_wrap(comm, cudaStreamLegacy, &stream));

@@ -55,10 +55,12 @@ impl DevComm {
         py: Python<'_>,
         comm: &Comm,
         #[pyo3(from_py_with = unsigned)] counts: [usize; 4],
+        remote_atomics: bool,
     ) -> PyResult<Self> {
         let [contexts, signals, counters, barriers] = counts;
         let wanted = Requirements::new().contexts(contexts).signals(signals);
         let wanted = wanted.counters(counters).barriers(barriers);
+        let wanted = if remote_atomics { wanted.remote_atomics() } else { wanted };
         let devcomm = collective(py, &comm.0, || comm.0.devcomm(wanted))?;
         Ok(Self((comm.0.clone(), devcomm).into()))
     }

@@ -117,3 +117,15 @@ KERNEL(sum_and_spread, (View<float> values, View<float> sums, i64 count), (value
     comm.gin().multimem_store(group, sums + mine, sums + mine, count);
     comm.barrier(group, Team::direct, 0).sync();
 }
+
+KERNEL(take_turns, (View<i64> cells, i64 *seen), (cells, seen)) {
+    const Gin gin = comm.gin();
+    const i64 next = (comm.rank() + 1) % comm.size();
+    gin.fetch_add(group, 0, cells + 0, comm.rank() + 1);
+    const i64 first = gin.swap(group, next, cells + 1, 5), missed = gin.compare_swap(group, next, cells + 1, 4, 6);
+    const i64 hit = gin.compare_swap(group, next, cells + 1, 5, 7);
+    gin.set(group, next, comm.signal(0), 9);
+    const i64 value = gin.wait_until(group, comm.signal(0), Compare::ne, 0);
+    seen[0] = first, seen[1] = missed, seen[2] = hit, seen[3] = value;
+    comm.barrier(group, Team::world, 0).sync();
+}

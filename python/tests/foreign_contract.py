@@ -95,6 +95,14 @@ def multimem_sums_and_stores(comm, language):
     language.check(found, len(near) * steps + sum(near))
 
 
+def remote_atomics_and_signals_that_are_set(comm, language):
+    devcomm = comm.devcomm(signals=1, barriers=1, remote_atomics=True)
+    (cells, found), seen = window(comm, 2, "int64"), zeros(comm, 4)
+    language.launch("take_turns", devcomm, cells, seen)
+    language.check(seen, torch.tensor([0, 5, 5, 9]))
+    language.check(found, torch.tensor([0 if comm.rank else sum(range(comm.size + 1)), 7]))
+
+
 CASES = [
     transfers_of_any_size_and_alignment,
     a_signal_covers_earlier_puts,
@@ -102,6 +110,7 @@ CASES = [
     counters_free_the_source,
     teams_and_pointers,
     multimem_sums_and_stores,
+    remote_atomics_and_signals_that_are_set,
 ]
 
 

@@ -141,3 +141,15 @@ def sum_and_spread(comm, values, sums, count):
     ww.multimem_sum(comm, sums, mine, values, mine, count)
     ww.multimem_store(comm, sums, mine, sums, mine, count)
     ww.barrier(comm, 0, team="direct")
+
+
+@triton.jit
+def take_turns(comm, cells, seen):
+    after = neighbours(comm)[0]
+    ww.fetch_add(comm, 0, cells, 0, ww.rank(comm) + 1)
+    tl.store(seen, ww.swap(comm, after, cells, 1, 5))
+    tl.store(seen + 1, ww.compare_swap(comm, after, cells, 1, 4, 6))
+    tl.store(seen + 2, ww.compare_swap(comm, after, cells, 1, 5, 7))
+    ww.set_signal(comm, after, 0, 9)
+    tl.store(seen + 3, ww.wait_until(comm, 0, "!=", 0))
+    ww.barrier(comm, 0)

@@ -258,19 +258,32 @@ class Communicator:
         return Stream(self, _native.Stream(self._raw, None))
 
     def devcomm(
-        self, *, contexts: int = 1, signals: int = 0, counters: int = 0, barriers: int = 0
+        self,
+        *,
+        contexts: int = 1,
+        signals: int = 0,
+        counters: int = 0,
+        barriers: int = 0,
+        remote_atomics: bool = False,
     ) -> DevComm:
         """Collective: creates a device communicator for your kernels, like `ncclDevCommCreate`.
 
-        The arguments say how many of each resource the kernels can use.
+        The arguments say how many of each resource the kernels can use, and whether they make
+        remote atomics.
 
         Raises `InvalidError` if a count is out of range, and `SystemCallError` if the memory cannot
         be allocated.
         """
         self._agree(
-            "devcomm", contexts=contexts, signals=signals, counters=counters, barriers=barriers
+            "devcomm",
+            contexts=contexts,
+            signals=signals,
+            counters=counters,
+            barriers=barriers,
+            remote_atomics=remote_atomics,
         )
-        return DevComm(self, _native.DevComm(self._raw, (contexts, signals, counters, barriers)))
+        counts = contexts, signals, counters, barriers
+        return DevComm(self, _native.DevComm(self._raw, counts, remote_atomics))
 
     def rma(self, *, signals: int = 8, sms: int | None = None) -> Rma:
         """Collective: creates an `Rma` with `signals` signals, which runs on at most `sms` SMs.

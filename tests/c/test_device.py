@@ -61,7 +61,7 @@ def test_the_contracts_kernels_link_for_any_block_and_need_no_shared_memory(func
         *NVCC, "-dlink", "-cubin", "--resource-usage", *objects, "-o", tmp_path / "all.cubin"
     ).stderr
     usage = [line.split() for line in log.splitlines() if " registers" in line]
-    assert len(usage) == 24
+    assert len(usage) == 27
     for words in usage:
         assert int(words[words.index("registers,") - 1]) <= 64
         assert words[words.index("smem,") - 2] == "0"

@@ -9,7 +9,8 @@ use warpwire::{Buffer, DevComm, ErrorKind, Grid, Pod, Requirements, Result, Wind
 use warpwire_abi::foreign::{ForeignComm, ForeignView, Site};
 use warpwire_device::{Block, Coop, Part, kernel};
 use warpwire_ffi::flags::{
-    ARRIVE, COUNTER, DIRECT, FLOAT, FROM_PEER, RAIL, SIGNAL, WAIT, WEAK, WORLD,
+    ARRIVE, COMPARE_SWAP, COUNTER, DIRECT, EQUAL, FETCH_ADD, FLOAT, FROM_PEER, GREATER, LESS, RAIL,
+    SIGNAL, SWAP, WAIT, WEAK, WORLD,
 };
 use warpwire_runtime::foreign;
 
@@ -269,6 +270,14 @@ fn puts_gets_signals_and_counters_work_for_every_group() {
 }
 
 #[test]
+fn remote_atomics_sets_and_comparisons_work_for_every_group() {
+    every_route().run(3, |rank| {
+        let launcher = Launcher::new(rank)?;
+        GROUPS.into_iter().try_for_each(|group| take_turns(&launcher, group))
+    });
+}
+
+#[test]
 fn multimem_stores_and_sums_for_every_group() {
     Setup::emulated().run(3, |rank| {
         let (launcher, me) = (Launcher::new(rank)?, rank.rank() as u64);
@@ -295,6 +304,33 @@ fn multimem_stores_and_sums_for_every_group() {
         }
         Ok(())
     });
+}
+
+fn take_turns(launcher: &Launcher, group: Group) -> Result<()> {
+    let rank = launcher.rank;
+    let (window, devcomm) =
+        (rank.window::<u64>("cells", 3)?, rank.devcomm(needs().remote_atomics())?);
+    let (cells, next) = (Place::of(&window)?, ((rank.rank() + 1) % rank.size()) as u64);
+    launcher.run(&devcomm, group, &|caller| {
+        let own = caller.index;
+        let atomic = |peer, offset, update, expected, value| {
+            let [a, b, c, d, e, f] = cells.at(offset).words();
+            call!(caller, group::atomic(own, peer, a, b, c, d, e, f, update, expected, value))
+        };
+        atomic(0, 2, FETCH_ADD, 0, 3);
+        assert_eq!(atomic(next, own, SWAP, 0, 5), 0);
+        assert_eq!(atomic(next, own, COMPARE_SWAP, 4, 6), 5);
+        assert_eq!(atomic(next, own, COMPARE_SWAP, 5, 7), 5);
+        call!(caller, group::set(own, next, own, 9));
+        let all = [(LESS | GREATER, 0), (EQUAL, 9), (GREATER, 8), (LESS, 10)];
+        for (compare, value) in all.into_iter().chain([(LESS | EQUAL, 9), (GREATER | EQUAL, 9)]) {
+            assert_eq!(call!(caller, group::wait_until(own, own, compare, value)), 9);
+        }
+        caller.barrier(WORLD, ALL, ARRIVE | WAIT);
+    })?;
+    let sum = if rank.rank() == 0 { 2 * 3 * rank.size() as u64 } else { 0 };
+    assert_eq!(rank.read(&window.local())?, [7, 7, sum]);
+    rank.barrier()
 }
 
 fn put_with_signal(launcher: &Launcher, group: Group, source: &Window<u32>) -> Result<()> {

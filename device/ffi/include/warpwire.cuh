@@ -66,6 +66,29 @@ class Gin {
         Group::Functions::signal(WARPWIRE_HEAD(comm, site), context, peer, add.flags, add.signal, add.value);
     }
 
+    // Gives a signal on `peer` this value, after the earlier puts to it. No other add or set of it may be in flight.
+    template <class Group> WARPWIRE_INLINE void set(Group, long long peer, Signal signal, warpwire_word value, Site site = Site()) const {
+        Group::Functions::set(WARPWIRE_HEAD(comm, site), context, peer, signal.index, value);
+    }
+
+    // Remote atomics on one 64-bit integer of a window on `peer`, once for the group. Each returns the old value. They are
+    // atomic only with each other, and the devcomm must have been made with `remote_atomics`.
+    template <class Group, class Cell>
+    WARPWIRE_INLINE warpwire_word fetch_add(Group group, long long peer, Cell cell, warpwire_word value, Site site = Site()) const {
+        return atomic(group, peer, place(cell), WARPWIRE_FETCH_ADD, 0, value, site);
+    }
+
+    template <class Group, class Cell>
+    WARPWIRE_INLINE warpwire_word swap(Group group, long long peer, Cell cell, warpwire_word value, Site site = Site()) const {
+        return atomic(group, peer, place(cell), WARPWIRE_SWAP, 0, value, site);
+    }
+
+    template <class Group, class Cell>
+    WARPWIRE_INLINE warpwire_word compare_swap(Group group, long long peer, Cell cell, warpwire_word expected, warpwire_word value,
+                                               Site site = Site()) const {
+        return atomic(group, peer, place(cell), WARPWIRE_COMPARE_SWAP, expected, value, site);
+    }
+
     // Waits until the sources of the group's earlier puts can be reused, and the results of its gets can be read.
     template <class Group> WARPWIRE_INLINE void flush(Group group, Site site = Site()) const {
         if (direct::send(comm, group, context, comm.rank, 0, 0, 0, [] {})) return;
@@ -76,6 +99,12 @@ class Gin {
     template <class Group, class Count> WARPWIRE_INLINE void wait(Group group, Count what, warpwire_word least, Site site = Site()) const {
         if (Count::flags == Signal::flags && context < comm.contexts && direct::wait(comm, group, what.index, least)) return;
         Group::Functions::wait(WARPWIRE_HEAD(comm, site), context, warpwire_word(Count::flags), what.index, least, 0ull);
+    }
+
+    // Waits until a signal compares with `value` like this, and returns what it then was.
+    template <class Group>
+    WARPWIRE_INLINE warpwire_word wait_until(Group, Signal signal, Compare compare, warpwire_word value, Site site = Site()) const {
+        return Group::Functions::wait_until(WARPWIRE_HEAD(comm, site), context, signal.index, warpwire_word(compare), value);
     }
 
     // Waits for a signal that only `peer` adds to. A report names it, and the failure of another rank does not count.
@@ -150,6 +179,13 @@ class Gin {
     WARPWIRE_INLINE void sum_places(Group, Place<T> to, Place<T> from, warpwire_word count, Site site) const {
         Group::Functions::multimem_sum(WARPWIRE_HEAD(comm, site), WARPWIRE_WORDS(to), WARPWIRE_WORDS(from), count,
                                        element(static_cast<const T *>(nullptr)));
+    }
+
+    template <class Group, class T>
+    WARPWIRE_INLINE warpwire_word atomic(Group, warpwire_word peer, Place<T> cell, warpwire_word update, warpwire_word expected,
+                                         warpwire_word value, Site site) const {
+        static_assert(sizeof(T) == 8 && T(1) / T(2) == T(0), "a remote atomic takes a 64-bit integer");
+        return Group::Functions::atomic(WARPWIRE_HEAD(comm, site), context, peer, WARPWIRE_WORDS(cell), update, expected, value);
     }
 
     WARPWIRE_INLINE static warpwire_word element(const float *) { return WARPWIRE_FLOAT; }

@@ -2,9 +2,9 @@
 
 use warpwire_abi::foreign::ForeignView;
 use warpwire_device::foreign::{Call, Elements};
-use warpwire_device::{CounterTick, Result, SignalAdd, Team};
+use warpwire_device::{Compare, CounterTick, Result, SignalAdd, Team};
 
-use crate::flags::{COUNTER, DIRECT, RAIL, SIGNAL, WEAK, WORLD};
+use crate::flags::{COUNTER, DIRECT, EQUAL, GREATER, LESS, RAIL, SIGNAL, WEAK, WORLD};
 
 #[inline(always)]
 pub(crate) fn elements(
@@ -30,6 +30,19 @@ pub(crate) fn notification(
     let tick =
         if flags & COUNTER == 0 { None } else { Some(call.comm.counter(counter as usize)?.tick()) };
     Ok((add, tick))
+}
+
+#[inline(always)]
+pub(crate) fn comparison(call: Call, which: u64) -> Result<Compare> {
+    match which {
+        LESS => Ok(Compare::Lt),
+        EQUAL => Ok(Compare::Eq),
+        GREATER => Ok(Compare::Gt),
+        _ if which == LESS | EQUAL => Ok(Compare::Le),
+        _ if which == LESS | GREATER => Ok(Compare::Ne),
+        _ if which == EQUAL | GREATER => Ok(Compare::Ge),
+        _ => Err(call.fault("there is no comparison {}", [which])),
+    }
 }
 
 #[inline(always)]

@@ -2,11 +2,13 @@
 
 use warpwire_device::foreign::{self, Call};
 use warpwire_device::{
-    Bf16, Coop, F16, LocalMemory, Notify, Peer, Pod, Result, Span, Summable, View,
+    AtomicCell, Bf16, Coop, F16, LocalMemory, Notify, Peer, Pod, Result, Span, Summable, View,
 };
 
-use crate::arguments::{addition, elements, notification, part, team};
-use crate::flags::{ARRIVE, BFLOAT, COUNTER, FLOAT, FROM_PEER, HALF, WAIT};
+use crate::arguments::{addition, comparison, elements, notification, part, team};
+use crate::flags::{
+    ARRIVE, BFLOAT, COMPARE_SWAP, COUNTER, FETCH_ADD, FLOAT, FROM_PEER, HALF, SWAP, WAIT,
+};
 
 #[inline(always)]
 fn put_one<T: Pod>(
@@ -115,6 +117,24 @@ macro_rules! groups {
                 gin.signal(call.$group()?, call.peer(peer)?, add).map(|()| 0)
             });
 
+            function!(set $group, |call, context, peer, signal, value| {
+                let (gin, set) = (call.comm.gin(context as usize)?, call.comm.signal(signal as usize)?.set(value));
+                gin.signal(call.$group()?, call.peer(peer)?, set).map(|()| 0)
+            });
+
+            function!(atomic $group, |call, context, peer, table, start, local, len, common, offset, update, expected, value| {
+                let (gin, coop, peer) = (call.comm.gin(context as usize)?, call.$group()?, call.peer(peer)?);
+                let cell = call.remote(peer, elements([table, start, local, len, common, offset], 1, 8))?;
+                let misaligned = || call.fault("the cell of a remote atomic is not aligned to its 8 bytes", []);
+                let cell = cell.cast::<AtomicCell>().ok_or_else(misaligned)?;
+                match update {
+                    FETCH_ADD => gin.fetch_add(coop, peer, cell, value),
+                    SWAP => gin.swap(coop, peer, cell, value),
+                    COMPARE_SWAP => gin.compare_swap(coop, peer, cell, expected, value),
+                    _ => Err(call.fault("there is no remote atomic {}", [update])),
+                }
+            });
+
             function!(flush $group, |call, context| {
                 call.comm.gin(context as usize)?.flush(call.$group()?).map(|()| 0)
             });
@@ -128,6 +148,11 @@ macro_rules! groups {
                     _ => gin.wait(coop, comm.counter(index)?, least),
                 }
                 .map(|()| 0)
+            });
+
+            function!(wait_until $group, |call, context, signal, compare, value| {
+                let (gin, signal) = (call.comm.gin(context as usize)?, call.comm.signal(signal as usize)?);
+                gin.wait_until(call.$group()?, signal, comparison(call, compare)?, value)
             });
 
             function!(try_wait $group, |call, context, signal, least, peer| {

@@ -27,3 +27,17 @@ pub const FLOAT: u64 = 0;
 pub const HALF: u64 = 1;
 /// It is of bfloat16s.
 pub const BFLOAT: u64 = 2;
+
+/// A remote atomic adds.
+pub const FETCH_ADD: u64 = 0;
+/// It stores.
+pub const SWAP: u64 = 1;
+/// It stores if it finds what it expects.
+pub const COMPARE_SWAP: u64 = 2;
+
+/// A comparison holds if the signal is less than the value. The three can be combined, but not all at once.
+pub const LESS: u64 = 1;
+/// It holds if they are equal.
+pub const EQUAL: u64 = 2;
+/// It holds if the signal is greater.
+pub const GREATER: u64 = 4;

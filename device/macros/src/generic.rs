@@ -52,6 +52,12 @@ pub(crate) fn expand(declaration: &Declaration, function: ItemFn) -> Result<Toke
     Ok(quote! {
         #kernels
 
+        // On the GPU nothing else has the bounds, whose imports would count as unused.
+        const _: () = {
+            #[allow(dead_code)]
+            fn bounded #declared () #bounds {}
+        };
+
         #simt::host_only! {
             #[doc(hidden)]
             #[allow(non_camel_case_types, clippy::too_many_arguments, clippy::missing_safety_doc)]

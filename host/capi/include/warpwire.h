@@ -85,6 +85,8 @@ typedef struct warpwire_requirements_t {
     size_t signals;
     size_t counters;
     size_t barriers;
+    // Not zero if kernels make remote atomics.
+    int remote_atomics;
 } warpwire_requirements_t;
 
 // The size of a launch.

@@ -1,6 +1,6 @@
 //! Devcomms, and the kernels that run on them.
 
-use std::ffi::{c_char, c_void};
+use std::ffi::{c_char, c_int, c_void};
 
 use warpwire::{DevComm, Grid, Requirements, Result};
 use warpwire_bootstrap::error;
@@ -34,6 +34,8 @@ pub struct warpwire_requirements_t {
     pub signals: usize,
     pub counters: usize,
     pub barriers: usize,
+    /// Not zero if kernels make remote atomics.
+    pub remote_atomics: c_int,
 }
 
 /// The size of a launch.
@@ -65,13 +67,16 @@ pub unsafe extern "C" fn warpwire_devcomm_create(
     devcomm: *mut *mut warpwire_devcomm_t,
 ) -> warpwire_status_t {
     enter(|| {
-        let (out, warpwire_requirements_t { contexts, signals, counters, barriers }) =
-            (Out::new("devcomm", devcomm)?, requirements);
+        let (
+            out,
+            warpwire_requirements_t { contexts, signals, counters, barriers, remote_atomics },
+        ) = (Out::new("devcomm", devcomm)?, requirements);
         let wanted = Requirements::new()
             .contexts(contexts.max(1))
             .signals(signals)
             .counters(counters)
             .barriers(barriers);
+        let wanted = if remote_atomics != 0 { wanted.remote_atomics() } else { wanted };
         out.set(
             DEVCOMMS.insert(warpwire_devcomm_t { devcomm: COMMS.get(comm)?.comm.devcomm(wanted)? }),
         );

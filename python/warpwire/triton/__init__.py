@@ -11,8 +11,10 @@ then gets an error that names the kernel and the line.
 from . import _launch, _tuning
 from ._language import (
     barrier,
+    compare_swap,
     expect,
     fail,
+    fetch_add,
     flush,
     get,
     hybrid_barrier,
@@ -29,20 +31,25 @@ from ._language import (
     read_counter,
     reset,
     reset_counter,
+    set_signal,
     signal,
     size,
+    swap,
     team_index,
     team_peer,
     team_size,
     try_wait,
     wait,
     wait_counter,
+    wait_until,
 )
 
 __all__ = [
     "barrier",
+    "compare_swap",
     "expect",
     "fail",
+    "fetch_add",
     "flush",
     "get",
     "hybrid_barrier",
@@ -59,14 +66,17 @@ __all__ = [
     "read_counter",
     "reset",
     "reset_counter",
+    "set_signal",
     "signal",
     "size",
+    "swap",
     "team_index",
     "team_peer",
     "team_size",
     "try_wait",
     "wait",
     "wait_counter",
+    "wait_until",
 ]
 
 _launch.install()

@@ -9,6 +9,8 @@ from ._lowering import Call, builtin
 
 SIGNAL, WEAK, COUNTER, FROM_PEER = 1, 2, 4, 8
 ARRIVE_AND_WAIT = 3
+FETCH_ADD, SWAP, COMPARE_SWAP = range(3)
+COMPARISONS = {"<": 1, "==": 2, "<=": 3, ">": 4, "!=": 5, ">=": 6}
 TEAMS = {"world": 0, "direct": 1, "rail": 2}
 
 
@@ -32,6 +34,14 @@ def _transfer(call: Call, to: tuple[Any, Any], source: tuple[Any, Any], count: A
     if dtype != other:
         raise TypeError(f"`to` has elements of {dtype}, and `source` of {other}")
     return [*to_words, *words, count, _bytes(dtype)]
+
+
+def _atomic(call: Call, at: tuple[Any, Any, Any, Any], *update: Any) -> Any:
+    context, peer, cells, offset = at
+    dtype, words = call.memory("cells", call.window("cells", cells), offset)
+    if dtype not in (tl.int64, tl.uint64):
+        raise TypeError(f"a remote atomic takes int64 or uint64, and not {dtype}")
+    return call.semantic.cast(call.acquiring("atomic", context, peer, *words, *update), dtype)
 
 
 def _int32(call: Call, word: Any) -> Any:
@@ -211,6 +221,40 @@ def signal(
 
 
 @builtin
+def set_signal(call: Call, peer: Any, signal: Any, value: Any, *, context: Any = 0) -> None:
+    """Gives a signal on `peer` this value, like `NVSHMEM_SIGNAL_SET`, after the earlier puts to it.
+
+    No other add or set of the signal may be in flight.
+    """
+    call.group("set", context, peer, signal, value)
+
+
+@builtin
+def fetch_add(
+    call: Call, peer: Any, cells: Any, offset: Any, value: Any, *, context: Any = 0
+) -> Any:
+    """Adds to a 64-bit integer of the window `cells` on `peer`, and returns its old value.
+
+    Remote atomics are atomic only with each other. The devcomm needs `remote_atomics=True`.
+    """
+    return _atomic(call, (context, peer, cells, offset), FETCH_ADD, 0, value)
+
+
+@builtin
+def swap(call: Call, peer: Any, cells: Any, offset: Any, value: Any, *, context: Any = 0) -> Any:
+    """Stores `value`, and returns the old one. The rest is as for `fetch_add`."""
+    return _atomic(call, (context, peer, cells, offset), SWAP, 0, value)
+
+
+@builtin
+def compare_swap(
+    call: Call, peer: Any, cells: Any, offset: Any, expected: Any, value: Any, *, context: Any = 0
+) -> Any:
+    """Does a `swap` if the element holds `expected`, and either way returns its old value."""
+    return _atomic(call, (context, peer, cells, offset), COMPARE_SWAP, expected, value)
+
+
+@builtin
 def flush(call: Call, *, context: Any = 0, timeout: float | None = None) -> None:
     """Waits until the sources of earlier puts can be reused, and the results of gets be read."""
     call.acquiring("flush", context, timeout=timeout)
@@ -227,6 +271,16 @@ def wait(
     """
     flags, peer = (0, 0) if peer is None else (FROM_PEER, peer)
     call.acquiring("wait", 0, flags, signal, least, peer, timeout=timeout)
+
+
+@builtin
+def wait_until(
+    call: Call, signal: Any, compare: str, value: Any, *, timeout: float | None = None
+) -> Any:
+    """Waits until a signal compares with `value` like this, as unsigned numbers, and returns it."""
+    if compare not in COMPARISONS:
+        raise ValueError(f"compare is {compare!r}; it can be {', '.join(COMPARISONS)}")
+    return call.acquiring("wait_until", 0, signal, COMPARISONS[compare], value, timeout=timeout)
 
 
 @builtin

@@ -27,7 +27,8 @@ from ._lowering import KERNEL, symbol
 OURS = frozenset({DevComm, Window, Buffer})
 #: The functions that wait for another program or rank.
 WAITS = [
-    symbol(f"{name}_block") for name in ("wait", "try_wait", "read", "barrier", "hybrid_barrier")
+    symbol(f"{name}_block")
+    for name in ("wait", "wait_until", "try_wait", "read", "atomic", "barrier", "hybrid_barrier")
 ]
 
 #: CUDA cannot load a kernel while another waits, so ranks that are threads must share each one.

@@ -31,6 +31,16 @@
 #define WARPWIRE_HALF 1
 #define WARPWIRE_BFLOAT 2
 
+// Remote atomics.
+#define WARPWIRE_FETCH_ADD 0
+#define WARPWIRE_SWAP 1
+#define WARPWIRE_COMPARE_SWAP 2
+
+// A comparison is one or two of these: how the signal may stand to the value.
+#define WARPWIRE_LESS 1
+#define WARPWIRE_EQUAL 2
+#define WARPWIRE_GREATER 4
+
 // For the direct route's inline code: bits of a shape's first word, and byte offsets in a devcomm and in a signal.
 #define WARPWIRE_NETWORK_BIT 61
 #define WARPWIRE_INSPECTED_BIT 59
@@ -101,10 +111,18 @@ WARPWIRE_DECLARE(fail)(WARPWIRE_CALL, warpwire_word message, warpwire_word a, wa
                                            warpwire_word count, warpwire_word element); \
     WARPWIRE_DECLARE(signal_##group)(WARPWIRE_CALL, warpwire_word context, warpwire_word peer, warpwire_word flags, \
                                      warpwire_word signal, warpwire_word value); \
+    WARPWIRE_DECLARE(set_##group)(WARPWIRE_CALL, warpwire_word context, warpwire_word peer, warpwire_word signal, \
+                                  warpwire_word value); \
+    /* Returns the cell's old value. `expected` counts with WARPWIRE_COMPARE_SWAP. */ \
+    WARPWIRE_DECLARE(atomic_##group)(WARPWIRE_CALL, warpwire_word context, warpwire_word peer, WARPWIRE_PLACE(cell), \
+                                     warpwire_word update, warpwire_word expected, warpwire_word value); \
     WARPWIRE_DECLARE(flush_##group)(WARPWIRE_CALL, warpwire_word context); \
     /* `index` is a signal's, or with WARPWIRE_COUNTER a counter's. `peer` counts with WARPWIRE_FROM_PEER. */ \
     WARPWIRE_DECLARE(wait_##group)(WARPWIRE_CALL, warpwire_word context, warpwire_word flags, warpwire_word index, \
                                    warpwire_word least, warpwire_word peer); \
+    /* Returns the value that the comparison held for. */ \
+    WARPWIRE_DECLARE(wait_until_##group)(WARPWIRE_CALL, warpwire_word context, warpwire_word signal, \
+                                         warpwire_word compare, warpwire_word value); \
     WARPWIRE_DECLARE(read_##group)(WARPWIRE_CALL, warpwire_word flags, warpwire_word index); \
     WARPWIRE_DECLARE(reset_##group)(WARPWIRE_CALL, warpwire_word flags, warpwire_word index); \
     /* Returns zero if the peer fails or the deadline passes, and poisons nothing. */ \

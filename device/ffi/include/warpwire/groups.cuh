@@ -19,6 +19,7 @@
         WARPWIRE_FORWARD(read, group) WARPWIRE_FORWARD(reset, group) WARPWIRE_FORWARD(try_wait, group) \
         WARPWIRE_FORWARD(expect, group) WARPWIRE_FORWARD(barrier, group) WARPWIRE_FORWARD(hybrid_barrier, group) \
         WARPWIRE_FORWARD(progress, group) WARPWIRE_FORWARD(multimem_store, group) WARPWIRE_FORWARD(multimem_sum, group) \
+        WARPWIRE_FORWARD(set, group) WARPWIRE_FORWARD(atomic, group) WARPWIRE_FORWARD(wait_until, group) \
     };
 
 namespace warpwire {

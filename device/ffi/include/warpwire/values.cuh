@@ -78,6 +78,16 @@ struct Counter {
 // All ranks; those whose windows are mapped here; and those with this rank's position among theirs.
 enum class Team { world = WARPWIRE_WORLD, direct = WARPWIRE_DIRECT, rail = WARPWIRE_RAIL };
 
+// How a signal is compared with a value, as unsigned numbers. Like NVSHMEM_CMP_EQ and the others.
+enum class Compare {
+    eq = WARPWIRE_EQUAL,
+    ne = WARPWIRE_LESS | WARPWIRE_GREATER,
+    gt = WARPWIRE_GREATER,
+    ge = WARPWIRE_GREATER | WARPWIRE_EQUAL,
+    lt = WARPWIRE_LESS,
+    le = WARPWIRE_LESS | WARPWIRE_EQUAL,
+};
+
 // The `size` members of a team at positions `first`, `first + stride` and so on.
 struct Members {
     Team team;
