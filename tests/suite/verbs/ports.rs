@@ -64,6 +64,32 @@ fn all_ranks_move_at_once_and_back_again() {
 }
 
 #[test]
+fn a_port_can_fail_while_devcomms_are_made() {
+    job(
+        3,
+        "ports=2",
+        |job| job.proxy_threads(2),
+        |rank, nics| {
+            let idle = Exchange::new(rank, 2, 999, Requirements::new())?;
+            for (round, port) in [0, 1].repeat(6).into_iter().enumerate() {
+                let pause = 300 * (round + 4 * rank.rank()) as u64;
+                let exchange = std::thread::scope(|scope| {
+                    scope.spawn(|| {
+                        std::thread::sleep(std::time::Duration::from_micros(pause));
+                        nics[port].set_port(false);
+                    });
+                    Exchange::new(rank, 4, 999, Requirements::new())
+                });
+                exchange?.check()?;
+                nics[port].set_port(true);
+                rank.barrier()?;
+            }
+            idle.check()
+        },
+    );
+}
+
+#[test]
 fn a_rank_that_only_receives_moves_too() {
     job(
         2,

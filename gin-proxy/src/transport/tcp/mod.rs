@@ -287,6 +287,10 @@ impl Transport for Tcp {
         true
     }
 
+    fn patience(&self) -> Duration {
+        self.switchboard.as_ref().map_or(Duration::ZERO, Switchboard::patience)
+    }
+
     fn readiness(&self) -> Option<BorrowedFd<'_>> {
         Some(self.first.readiness())
     }

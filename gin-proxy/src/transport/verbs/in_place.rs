@@ -2,15 +2,15 @@
 
 use std::sync::Arc;
 
-use warpwire_abi::Place;
 use warpwire_abi::gdaki::Segment;
+use warpwire_abi::{AtomicUpdate, Place};
 use warpwire_rdma::Keys;
 
 use super::batches::{Batches, Ticket};
 use super::link::Link;
 use super::pinned::Pinned;
 use super::request::{Keyed, Request, Verb, WINDOW};
-use crate::transport::{Opcode, Work};
+use crate::transport::{Opcode, Work, atomic_at};
 use crate::{Region, Windows};
 
 /// A write of this size is divided between a link and its side link, if it has one.
@@ -106,6 +106,10 @@ impl Translator<'_> {
                     self.local(window, from + start).map(|(from, run)| (Verb::Write(from), run))?
                 }
                 Opcode::ReadToStaging(to) => (Verb::Read(self.staging.local(to + start)), u64::MAX),
+                // SAFETY: the batch is being posted.
+                Opcode::Atomic(to) if unsafe { atomic_at(to) } == AtomicUpdate::Add(0) => {
+                    (Verb::Load(self.staging.local(to)), u64::MAX)
+                }
                 Opcode::Atomic(to) => (Verb::Atomic(self.staging.local(to)), u64::MAX),
                 Opcode::ReadToWindow(to) => {
                     let (local, run) = self.local(window, to + start)?;
@@ -134,7 +138,7 @@ impl Translator<'_> {
                     side.push(Request::new(Verb::Confirm, last, 1, Some(batches.hold(ticket))));
                     request.bytes = kept as u32;
                 }
-                (Verb::Atomic(_), Some(side)) => request.after = side.confirms,
+                (Verb::Atomic(_) | Verb::Load(_), Some(side)) => request.after = side.confirms,
                 _ => {}
             }
             link.push(request);

@@ -19,7 +19,7 @@ mod queue;
 mod request;
 mod trial;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::net::TcpStream;
 use std::os::fd::BorrowedFd;
@@ -29,11 +29,11 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::{Receiver, Sender};
 pub use group::{Group, GroupSpec, LinkOffer};
 pub use pinned::Pinned;
-pub use ports::{Layout, MAX_PORTS, Ports};
+pub use ports::{Layout, Lease, MAX_PORTS, Ports};
 pub use probe::{Probe, ProbeOffer};
 pub use trial::reports_psns;
 
-use self::control::{Control, Message};
+use self::control::{Control, Message, Step};
 use self::link::Failure;
 use self::request::Keyed;
 use super::tcp::SUBSTREAM_STAGING_BYTES;
@@ -106,6 +106,8 @@ pub struct Verbs {
     commands: Receiver<Command>,
     /// For each context, its devcomm and its index there.
     contexts: BTreeMap<u64, (u32, u32)>,
+    /// The links that peers have halted before their groups came here: the devcomm, the peer, and which of its links.
+    halted_early: BTreeSet<(u32, u32, u32)>,
     shared: Shared,
     ports: Arc<Ports>,
     _sink: Pinned,
@@ -135,13 +137,14 @@ impl Verbs {
             failures: Vec::new(),
         };
         let (sender, commands) = crossbeam_channel::unbounded();
-        let (groups, contexts, events) = Default::default();
+        let (groups, contexts, halted_early, events) = Default::default();
         let (listened, said_goodbye) = (Instant::now(), false);
         Ok((
             Self {
                 groups,
                 commands,
                 contexts,
+                halted_early,
                 shared,
                 ports,
                 _sink: sink,
@@ -156,8 +159,15 @@ impl Verbs {
     fn obey(&mut self) {
         for command in self.commands.try_iter() {
             match command {
-                Command::Attach(group) => self.groups.push(*group),
+                Command::Attach(mut group) => {
+                    let id = group.devcomm;
+                    for (_, peer, queue) in self.halted_early.extract_if(.., |link| link.0 == id) {
+                        group.hear(peer, queue, Step::Halted, &mut self.shared);
+                    }
+                    self.groups.push(*group);
+                }
                 Command::Retire(id) => {
+                    self.halted_early.retain(|link| link.0 != id);
                     for group in self.groups.iter_mut().filter(|group| group.devcomm == id) {
                         group.retired = true;
                         group.abandon(None);
@@ -248,8 +258,9 @@ impl Transport for Verbs {
     }
 
     fn is_watching(&self) -> bool {
-        let staged = self.shared.landing.is_some();
-        self.is_delivering() || self.groups.iter().any(|group| staged || group.is_busy())
+        // Nothing wakes the engine when a peer writes to a mailbox, or the rank moves home.
+        let always = self.shared.landing.is_some() || self.ports.targets() > 1;
+        self.is_delivering() || self.groups.iter().any(|group| always || group.is_busy())
     }
 
     fn has_work(&mut self) -> bool {

@@ -5,7 +5,7 @@ use std::io::ErrorKind;
 use warpwire_rdma::{Nic, sys};
 
 use super::Verbs;
-use super::control::Message;
+use super::control::{Message, Step};
 use super::link::Failure;
 use super::queue::{UNSETTLED, explain};
 use crate::transport::Event;
@@ -14,14 +14,22 @@ impl Verbs {
     /// Takes the peers' messages, and says whether there were any.
     pub(super) fn listen(&mut self) -> bool {
         let heard = self.shared.control.receive();
-        // A group is handed over before a peer can speak of it.
         self.obey();
         let any = !heard.is_empty();
         for (peer, message) in heard {
             match message {
                 Ok(Message::Recovery { devcomm, queue, step }) => {
-                    for group in self.groups.iter_mut().filter(|group| group.devcomm == devcomm) {
-                        group.hear(peer, queue, step, &mut self.shared);
+                    match self
+                        .groups
+                        .iter_mut()
+                        .find(|group| group.devcomm == devcomm && !group.retired)
+                    {
+                        Some(group) => group.hear(peer, queue, step, &mut self.shared),
+                        // No other step can come before this end has spoken.
+                        None if matches!(step, Step::Halted) => {
+                            self.halted_early.insert((devcomm, peer, queue));
+                        }
+                        None => {}
                     }
                 }
                 Ok(Message::Goodbye) => drop(self.part_from(peer)),

@@ -3,11 +3,14 @@
 //! Two NICs' adds are not atomic with each other. So all that adds to a rank's memory comes through one port, its *home*.
 //! When that goes down the rank moves home, and no queue pair opens there until all have stopped at the old one.
 
+use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use warpwire_rdma::{Address, Nic};
+use warpwire_task::clock::Instant;
 
 /// The most ports that a rank can use.
 pub const MAX_PORTS: usize = 8;
@@ -52,8 +55,8 @@ pub(super) enum Role {
 }
 
 /// The right of one queue pair to execute adds at a port.
-pub(super) struct Lease {
-    ports: Arc<Ports>,
+pub struct Lease {
+    pub(super) ports: Arc<Ports>,
     pub(super) port: usize,
 }
 
@@ -89,6 +92,21 @@ impl Ports {
     pub(super) fn in_place_of(&self, port: usize) -> usize {
         let moves = self.can_move() && !self.nics[port].is_up() && self.nics[1 - port].is_up();
         if moves { 1 - port } else { port }
+    }
+
+    /// Gives a lease. If the rank is moving home, it waits until the engines have stopped their links at the old one, so the
+    /// caller must hold no other.
+    pub fn await_lease(self: &Arc<Self>, limit: Duration) -> io::Result<Lease> {
+        let started = Instant::now();
+        loop {
+            match self.lease() {
+                Some(lease) => return Ok(lease),
+                None if started.elapsed() < limit => std::thread::sleep(Duration::from_millis(1)),
+                None => {
+                    return Err(io::Error::other("a port is down, and its links have not moved"));
+                }
+            }
+        }
     }
 
     /// Moves home if it has to, and gives a lease there. There is none while any is left at the old home.

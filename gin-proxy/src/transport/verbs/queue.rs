@@ -263,6 +263,7 @@ impl QueuePair {
         for (index, Request { verb, remote, bytes, .. }) in requests.enumerate() {
             let update = match *verb {
                 Verb::Add(value) => Some(AtomicUpdate::Add(value)),
+                Verb::Load(_) => Some(AtomicUpdate::Add(0)),
                 // SAFETY: the caller guarantees the request's memory, which the NIC knows by the CPU's address.
                 Verb::Atomic(staged) => Some(unsafe { atomic_at(staged.address) }),
                 _ => None,
@@ -276,7 +277,7 @@ impl QueuePair {
                 Verb::Read(to) => (sys::IBV_WR_RDMA_READ, *to, 0),
                 Verb::Confirm => (sys::IBV_WR_RDMA_READ, sink, 0),
                 Verb::Add(_) => (sys::IBV_WR_ATOMIC_FETCH_AND_ADD, sink, 0),
-                Verb::Atomic(to) => match update {
+                Verb::Atomic(to) | Verb::Load(to) => match update {
                     Some(AtomicUpdate::Add(_)) => (sys::IBV_WR_ATOMIC_FETCH_AND_ADD, *to, 0),
                     Some(AtomicUpdate::CompareSwap(..)) => (sys::IBV_WR_ATOMIC_CMP_AND_SWP, *to, 0),
                     _ => return Err(io::Error::other("a NIC has no swap")),

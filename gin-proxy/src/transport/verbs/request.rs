@@ -47,6 +47,8 @@ pub(super) enum Verb {
     Add(u64),
     /// Makes the update that lies here, and puts the old value in its place.
     Atomic(Keyed),
+    /// Adds zero, and puts the old value here. Unlike other atomics it can be repeated.
+    Load(Keyed),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -78,7 +80,7 @@ impl Request {
     /// is repeated whole: its data may be lost, and it changes nothing there.
     pub(super) fn remainder(self, packets: u32, mtu: u32) -> Option<Self> {
         match self.verb {
-            Verb::Read(_) | Verb::Confirm => Some(self),
+            Verb::Read(_) | Verb::Confirm | Verb::Load(_) => Some(self),
             _ if packets >= self.packets(mtu) => None,
             Verb::Write(from) => {
                 let landed = packets * mtu;
@@ -117,5 +119,7 @@ mod tests {
         }
         let read = request(Verb::Read(at(0)), 0, 2049);
         assert_eq!(read.remainder(3, 1024), Some(read));
+        let load = request(Verb::Load(at(0)), 0, 8);
+        assert_eq!(load.remainder(1, 1024), Some(load));
     }
 }

@@ -119,6 +119,9 @@ impl Network {
         let (me, engines) = (header.rank as usize, groups.len().min(wanted.contexts));
         let make = || {
             let staging = Arc::new(pin(ports, rings)?);
+            // While the next route has yet to be tried, a dead fabric should not hold it up.
+            let recovery = if self.losses.is_tentative() { Duration::ZERO } else { *recovery };
+            let lease = ports.await_lease(recovery).cannot("make queue pairs")?;
             let make_one = |engine: usize| {
                 let spec = GroupSpec {
                     devcomm: registered.id,
@@ -129,8 +132,7 @@ impl Network {
                     engines,
                     contexts: (wanted.contexts - engine).div_ceil(engines),
                     traffic_class: wanted.traffic_class,
-                    // While the next route has yet to be tried, a dead fabric should not hold it up.
-                    recovery: if self.losses.is_tentative() { Duration::ZERO } else { *recovery },
+                    recovery,
                     staged: self
                         .net_config
                         .staged
@@ -140,7 +142,7 @@ impl Network {
                     .mailbox_bytes()
                     .map(|bytes| pin(ports, &Arc::new(Memory::pinned(self.device, bytes)?)));
                 // SAFETY: the memory is new and pinned, and has that size.
-                unsafe { Group::new(ports, spec, staging.clone(), mail.transpose()?) }
+                unsafe { Group::new(&lease, spec, staging.clone(), mail.transpose()?) }
                     .cannot("make queue pairs")
             };
             (0..engines).map(make_one).collect::<Result<Vec<_>>>()

@@ -19,7 +19,7 @@ use warpwire_task::clock::Instant;
 use warpwire_task::fork::close_in_children;
 
 use self::call::{Answer, Incoming, Outgoing};
-use super::connect::{Greeting, Listeners, MOST_STRANGERS};
+use super::connect::{Greeting, Listeners, MOST_STRANGERS, PATIENCE};
 use super::connection::Order;
 
 /// In a greeting, in place of a substream.
@@ -85,6 +85,8 @@ pub(super) struct Switchboard {
     cut_off: HashSet<u32>,
     settled: Vec<Settled>,
     closing: bool,
+    /// A call could not be accepted, and no event will tell of it again.
+    has_backlog: bool,
 }
 
 fn watch(epoll: &OwnedFd, socket: &impl AsFd, id: u64) -> io::Result<()> {
@@ -115,6 +117,7 @@ impl Switchboard {
             cut_off,
             settled,
             closing,
+            has_backlog: false,
         })
     }
 
@@ -125,7 +128,19 @@ impl Switchboard {
 
     /// Whether it has to be polled even if no socket has.
     pub(super) fn is_busy(&self) -> bool {
-        !self.attempts.is_empty() || !self.settled.is_empty()
+        !self.attempts.is_empty() || !self.settled.is_empty() || self.has_backlog
+    }
+
+    /// How long it can take, at most, to connect to the peers for which frames are waiting: a knock, and the call back.
+    pub(super) fn patience(&self) -> Duration {
+        let Directory { peers, timeout, has_departed, .. } = &self.directory;
+        let awaited = self
+            .attempts
+            .iter()
+            .filter(|(peer, attempt)| !attempt.held.is_empty() && !has_departed(**peer));
+        let addresses = awaited.filter_map(|(peer, _)| peers.get(peer)).map(Vec::len).max();
+        addresses
+            .map_or(Duration::ZERO, |count| timeout.saturating_add(2 * count as u32 * PATIENCE))
     }
 
     /// Keeps `order` until `peer` is connected, or gives it back if that has been settled.
@@ -186,6 +201,9 @@ impl Switchboard {
                 _ => self.advance_outgoing(id),
             }
         }
+        if self.has_backlog {
+            self.accept();
+        }
         self.keep_time();
         std::mem::take(&mut self.settled)
     }
@@ -211,6 +229,7 @@ impl Switchboard {
     }
 
     fn accept(&mut self) {
+        let has_warned = std::mem::take(&mut self.has_backlog);
         for listener in &self.directory.listeners.0 {
             loop {
                 let id = self.last_call + 1;
@@ -225,10 +244,13 @@ impl Switchboard {
                     Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => break,
                     Err(cause) if cause.kind() == io::ErrorKind::ConnectionAborted => {}
                     Err(cause) => {
-                        tracing::warn!(
-                            "rank {} cannot accept a peer's connection: {cause}",
-                            self.directory.me
-                        );
+                        if !has_warned {
+                            tracing::warn!(
+                                "rank {} cannot accept a peer's connection: {cause}",
+                                self.directory.me
+                            );
+                        }
+                        self.has_backlog = true;
                         break;
                     }
                 }
@@ -278,6 +300,8 @@ impl Switchboard {
             return;
         }
         if substream != KNOCK {
+            // The peer may end before it has dialled the rest.
+            self.attempt(peer).pause.get_or_insert(Pause::BeforeKnock(Instant::now() + KNOCKING));
             self.add(peer, substream, socket);
         } else if is_open && !self.attempts.contains_key(&peer) {
             self.attempt(peer);
@@ -350,5 +374,39 @@ impl Drop for Switchboard {
         {
             held.into_iter().for_each(|(_, order)| order.abandon(peer));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+    use std::net::{Ipv4Addr, TcpListener};
+
+    use super::*;
+
+    #[test]
+    fn a_peer_that_ends_half_connected_is_settled() -> io::Result<()> {
+        let (listener, key) = (TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?, [7; 32]);
+        listener.set_nonblocking(true)?;
+        let mut half = TcpStream::connect(listener.local_addr()?)?;
+        half.write_all(&Greeting { from: 1, to: 0, engine: 0, substream: 0 }.hello(&key))?;
+        // Nothing listens at the port of a connected socket.
+        let directory = Directory {
+            me: 0,
+            engine: 0,
+            key,
+            listeners: Listeners(vec![listener]),
+            peers: [(1, vec![half.local_addr()?])].into(),
+            timeout: Duration::from_secs(60),
+            has_departed: Box::new(|_| true),
+        };
+        let mut switchboard = Switchboard::new(directory, 2)?;
+        let settled = (0..3000).find_map(|_| {
+            std::thread::sleep(Duration::from_millis(10));
+            switchboard.poll().pop()
+        });
+        let Settled { peer, sockets, .. } = settled.expect("the attempt has not ended");
+        assert_eq!((peer, sockets?.len(), switchboard.is_busy()), (1, 0, false));
+        Ok(())
     }
 }

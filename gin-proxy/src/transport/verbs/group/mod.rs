@@ -8,8 +8,6 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use warpwire_task::clock::Instant;
-
 use super::batches::Batches;
 use super::link::Link;
 use super::mailbox::{Mailbox, Shape};
@@ -98,17 +96,18 @@ pub struct Group {
 }
 
 impl Group {
-    /// Makes the queue pairs. `staging` holds all sources and targets that are in no window.
+    /// Makes the queue pairs, at the home of `lease`. `staging` holds all sources and targets that are in no window.
     ///
     /// # Safety
     /// `mail` is given if the spec has [`mailbox_bytes`](GroupSpec::mailbox_bytes). It is that long,
     /// zeroed, aligned to 16, and the GPU reaches it at the same address.
     pub unsafe fn new(
-        ports: &Arc<Ports>,
+        lease: &Lease,
         spec: GroupSpec<'_>,
         staging: Arc<Pinned>,
         mail: Option<Pinned>,
     ) -> io::Result<Self> {
+        let ports = &lease.ports;
         let plans = Vec::from_iter((0..spec.ranks).map(|rank| spec.plan(ports, rank)));
         let count: usize = plans.iter().map(|plan| plan.links.len()).sum();
         let deepest =
@@ -117,7 +116,6 @@ impl Group {
         let completions =
             (0..ports.nics.len()).map(|port| Completions::new(&ports.nics, port, count * depth));
         let completions: Vec<_> = completions.collect::<io::Result<_>>()?;
-        let lease = await_lease(ports, spec.recovery)?;
         let (mut links, mut by_rank) = (Vec::<Link>::with_capacity(count), Vec::new());
         for (rank, plan) in plans.into_iter().enumerate() {
             let first = links.len();
@@ -200,18 +198,6 @@ impl Group {
             }
         }
         Ok(())
-    }
-}
-
-/// If the rank is moving home, this waits until the engines have stopped their links at the old one.
-fn await_lease(ports: &Arc<Ports>, limit: Duration) -> io::Result<Lease> {
-    let started = Instant::now();
-    loop {
-        match ports.lease() {
-            Some(lease) => return Ok(lease),
-            None if started.elapsed() < limit => std::thread::sleep(Duration::from_millis(1)),
-            None => return Err(io::Error::other("a port is down, and its links have not moved")),
-        }
     }
 }
 

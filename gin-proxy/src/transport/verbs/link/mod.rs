@@ -174,7 +174,9 @@ impl Link {
 /// Ends a request that has had no answer, and is not posted again. An atomic that was executed has lost its old value.
 fn end(request: &Request, peer: u32, batches: &mut Batches) {
     match (request.verb, request.ticket) {
-        (Verb::Read(_) | Verb::Atomic(_), Some(ticket)) => batches.fail(ticket, peer),
+        (Verb::Read(_) | Verb::Atomic(_) | Verb::Load(_), Some(ticket)) => {
+            batches.fail(ticket, peer)
+        }
         (_, Some(ticket)) => batches.release(ticket),
         (_, None) => {}
     }

@@ -154,9 +154,13 @@ impl Link {
         limit: Duration,
         group: &mut Recovering<'_>,
     ) -> Result<(), Failure> {
-        if matches!(self.state, State::Up)
-            && self.lease.as_ref().is_some_and(|lease| lease.is_stale())
-        {
+        // A link that is waiting for its peer lets go too, since the peer may be waiting for one that needs the new home. It
+        // begins its own move once that round of recovery is over.
+        if self.lease.as_ref().is_some_and(|lease| lease.is_stale()) {
+            self.queue.halt();
+            self.lease = None;
+        }
+        if matches!(self.state, State::Up) && self.role == Role::Home && self.lease.is_none() {
             self.halt(sys::IBV_WC_WR_FLUSH_ERR, group.tell);
         }
         let (State::Down(recovery), Some((since, status))) = (&mut self.state, self.trouble) else {
