@@ -47,8 +47,8 @@ def build_functions() -> None:
     """Puts the device functions and their headers into the package."""
     messages = cargo(["cargo", "check", "--package", "warpwire-ffi"])
     built = next(one for one in messages if "out_dir" in one and "/warpwire-ffi-" in one["out_dir"])
-    for suffix in "ll", "ptx":
-        shutil.copy(f"{built['out_dir']}/warpwire_device.{suffix}", LIB)
+    for file in Path(built["out_dir"]).glob("warpwire_device_sm_*"):
+        shutil.copy(file, LIB)
     shutil.copytree("device/ffi/include", INCLUDE, dirs_exist_ok=True)
 
 

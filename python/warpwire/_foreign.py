@@ -18,8 +18,6 @@ if TYPE_CHECKING:
 
 #: The package is laid out as the C package is.
 PREFIX = Path(__file__).parent
-#: The device functions, as `.ll` and as `.ptx`.
-FUNCTIONS = PREFIX / "lib" / "warpwire_device"
 
 
 class Launch(NamedTuple):
@@ -31,6 +29,11 @@ class Launch(NamedTuple):
     blocks: int
     threads: int
     shared_bytes: int
+
+
+def functions_for(arch: int, suffix: str) -> Path:
+    """Returns the file of the device functions, "ll" or "ptx", for an architecture such as 90."""
+    return PREFIX / "lib" / f"warpwire_device_sm_{80 if arch < 90 else 90}.{suffix}"
 
 
 def gpu_of(comm: Communicator) -> int:

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import _native
 from ._errors import InvalidError
-from ._foreign import FUNCTIONS, PREFIX, Launch, admitted, gpu_of
+from ._foreign import PREFIX, Launch, admitted, functions_for, gpu_of
 from ._memory import Window, extents
 from ._operands import Operand
 
@@ -44,11 +44,11 @@ def compile(
     gpu = gpu_of(comm)
     import cupy.cuda.compiler
 
-    with cupy.cuda.Device(gpu):
+    with cupy.cuda.Device(gpu) as device:
         flags = ("-rdc=true", f"-I{PREFIX / 'include'}", *options)
         named = f"#line 1 {json.dumps(filename, ensure_ascii=False)}\n{source}"
         cubin, _ = cupy.cuda.compiler.compile_using_nvrtc(named, flags, cache_in_memory=True)
-        functions = FUNCTIONS.with_suffix(".ptx").read_text()
+        functions = functions_for(int(device.compute_capability), "ptx").read_text()
         return Module(comm, _native.link(comm._raw, cubin, functions))
 
 

@@ -4,6 +4,7 @@ import ctypes
 import shlex
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 from package import CUDA, HERE, NVIDIA, ON_GPU, PACKAGE, on_warpwire, run, scenarios
@@ -25,7 +26,7 @@ def config(*options, package=PACKAGE):
 @pytest.fixture(scope="module")
 def functions(tmp_path_factory):
     built = tmp_path_factory.mktemp("functions") / "warpwire_device.o"
-    run(*NVCC, *config("--functions"), "-o", built)
+    run(*NVCC, *config("--functions", "sm_90"), "-o", built)
     return built
 
 
@@ -98,15 +99,22 @@ def test_headers_of_another_version_do_not_link(functions, tmp_path):
     assert "Undefined reference to 'warpwire9" in done.stderr
 
 
+@pytest.mark.parametrize(("arch", "has_it"), [("sm_80", False), ("sm_90a", True), ("sm_100", True)])
+def test_the_functions_have_multimem_where_the_gpu_does(arch, has_it):
+    ptx = Path(config("--functions", arch)[-1])
+    for file in ptx, ptx.with_suffix(".ll"):
+        assert ("multimem.ld_reduce" in file.read_text()) == has_it
+
+
 def test_the_flags_are_quoted_for_a_shell(tmp_path):
     moved = tmp_path / "my $packages"
     (moved / "include").mkdir(parents=True)
     (moved / "include/warpwire.cuh").touch()
     assert config("--cflags", "--prefix", moved) == ["-rdc", "true", f"-I{moved}/include"]
     done = subprocess.run(
-        [PACKAGE / "bin/warpwire", "config", "--functions", "--prefix", moved],
+        [PACKAGE / "bin/warpwire", "config", "--functions", "sm_89", "--prefix", moved],
         capture_output=True,
         text=True,
     )
     assert done.returncode == 1
-    assert "warpwire_device.ptx is missing" in done.stderr
+    assert "warpwire_device_sm_80.ptx is missing" in done.stderr

@@ -122,20 +122,24 @@ pub fn compile() {
 }
 
 /// Compiles the calling package's C functions, for kernels in other languages to link. It leaves
-/// `warpwire_device.ptx` and `warpwire_device.ll` in `OUT_DIR`, unless rust-src is missing. Not part of the API.
+/// `warpwire_device_sm_80` and `_sm_90` in `OUT_DIR`, as `.ptx` and `.ll`, unless rust-src is missing. Not part of the API.
 #[doc(hidden)]
 pub fn compile_functions() {
     let run = || {
         if variable("CARGO_CFG_TARGET_ARCH")? != "nvptx64"
             && let Some(library) = rust_src::find()?
         {
-            // They use nothing that is newer, and the kernel's own compiler makes the machine code.
+            // Only the later has multimem. The kernel's own compiler makes the machine code.
             let plan = Plan::of_script(&library)?;
-            let ([ptx, ir], sources) = nested::build(&plan, Arch::Sm80, ["asm", "llvm-ir"])?;
-            sources.iter().for_each(|file| println!("cargo::rerun-if-changed={}", file.display()));
-            let stem = plan.path("OUT_DIR").join("warpwire_device");
-            for (file, code) in [("ptx", ptx), ("ll", ir::portable(&ir))] {
-                fs::write(stem.with_extension(file), code).map_err(at(&stem))?;
+            for arch in Arch::ALL {
+                let ([ptx, ir], sources) = nested::build(&plan, arch, ["asm", "llvm-ir"])?;
+                sources
+                    .iter()
+                    .for_each(|file| println!("cargo::rerun-if-changed={}", file.display()));
+                let stem = plan.path("OUT_DIR").join(format!("warpwire_device_{}", arch.name()));
+                for (file, code) in [("ptx", ptx), ("ll", ir::portable(&ir))] {
+                    fs::write(stem.with_extension(file), code).map_err(at(&stem))?;
+                }
             }
         }
         Ok(())

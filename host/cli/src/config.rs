@@ -31,9 +31,15 @@ struct Wanted {
     /// The flags that link your program
     #[arg(long)]
     libs: bool,
-    /// The arguments that compile warpwire's device functions into an object, which you link too
-    #[arg(long, conflicts_with_all = ["cflags", "libs"])]
-    functions: bool,
+    /// The arguments that compile warpwire's device functions for an architecture, such as sm_90, into an object that you link too
+    #[arg(long, value_name = "ARCH", value_parser = architecture, conflicts_with_all = ["cflags", "libs"])]
+    functions: Option<u32>,
+}
+
+fn architecture(name: &str) -> Result<u32> {
+    let number =
+        name.strip_prefix("sm_").and_then(|rest| rest.trim_end_matches(['a', 'f']).parse().ok());
+    number.filter(|number| *number >= 80).context("it must be sm_80 or a later one")
 }
 
 pub(crate) fn main(args: &Args) -> Result<()> {
@@ -54,10 +60,11 @@ pub(crate) fn main(args: &Args) -> Result<()> {
         folder.into_os_string().into_string().ok().context("the package's path is not UTF-8")
     };
     let mut words = Vec::new();
-    if args.wanted.functions {
-        let folder = find(prefix.join("lib/warpwire_device.ptx"))?;
+    if let Some(arch) = args.wanted.functions {
+        let file = format!("warpwire_device_sm_{}.ptx", if arch < 90 { 80 } else { 90 });
+        let folder = find(prefix.join("lib").join(&file))?;
         words.extend(["-dc".into(), "-maxrregcount".into(), FUNCTION_REGISTERS.to_string()]);
-        words.push(format!("{folder}/warpwire_device.ptx"));
+        words.push(format!("{folder}/{file}"));
     }
     if args.wanted.cflags {
         let header =

@@ -10,6 +10,7 @@ use warpwire_kernels::preflight::{self, THREADS};
 use crate::communicator::Communicator;
 use crate::memory::multicast;
 use crate::queue::Grid;
+use crate::rank::Rank;
 use crate::requirements::Requirements;
 use crate::settings::{self, NvlinkReach};
 use crate::suspend::settle::settle;
@@ -55,21 +56,22 @@ impl<T: Pod> Window<T> {
         let is_proven = match comm.0.multimem.get() {
             Some(is_proven) => *is_proven,
             None => {
-                let is_proven = or_warn(comm, prove(comm))?;
+                let is_proven = or_warn(&comm.0, prove(comm))?;
                 *comm.0.multimem.get_or_init(|| is_proven)
             }
         };
-        Ok(is_proven && or_warn(comm, window.bind(&comm.0, &mut comm.0.control.begin("multimem")))?)
+        Ok(is_proven
+            && or_warn(&comm.0, window.bind(&comm.0, &mut comm.0.control.begin("multimem")))?)
     }
 }
 
 /// Turns a failure that all ranks know of into a warning.
-fn or_warn(comm: &Communicator, outcome: Result<()>) -> Result<bool> {
+pub(crate) fn or_warn(rank: &Rank, outcome: Result<()>) -> Result<bool> {
     let Err(cause) = outcome else { return Ok(true) };
-    if comm.0.control.link.check().is_err() || cause.kind() == ErrorKind::Mismatch {
+    if rank.control.link.check().is_err() || cause.kind() == ErrorKind::Mismatch {
         return Err(cause);
     }
-    if comm.rank() == 0 {
+    if rank.control.link.rank == 0 {
         warn_once(format_args!(
             "multimem is not used, so its calls cost one access for each direct peer: {cause}"
         ));

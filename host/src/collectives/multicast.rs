@@ -77,9 +77,9 @@ impl Collectives {
             _ => (output.slice(..terms.len())?, input.slice(..spread.len())?),
         };
         let call = kernels::multicast(&self.workspace, Planned(plan), &sums, &terms, &spread, &own);
-        let grid =
-            Grid::new(longest.div_ceil(BLOCK_BYTES).clamp(1, geometry.sms), geometry.threads)
-                .shared_bytes(MULTICAST_SHARED_BYTES);
+        let blocks = longest.div_ceil(BLOCK_BYTES).clamp(1, geometry.sms);
+        let threads = geometry.threads.min(call.kernel().limits.max_threads);
+        let grid = Grid::new(blocks, threads).shared_bytes(MULTICAST_SHARED_BYTES);
         self.devcomm.launch(stream, layer::for_call(request.operation.name(), grid), call)
     }
 }

@@ -18,7 +18,7 @@ import triton
 from triton.runtime import JITFunction, driver
 
 from .._errors import InvalidError
-from .._foreign import FUNCTIONS, Launch, admitted, gpu_of
+from .._foreign import Launch, admitted, functions_for, gpu_of
 from .._kernels import DevComm
 from .._memory import Buffer, Window
 from ._handles import handle
@@ -38,9 +38,14 @@ _waits: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
 
 @functools.cache
-def _library() -> dict[str, str]:
+def _arch_of(_current_device: int) -> int:
+    return int(driver.active.get_current_target().arch)
+
+
+@functools.cache
+def _library(arch: int) -> dict[str, str]:
     """Returns an entry of `extern_libs`, whose name keeps other releases out of Triton's cache."""
-    functions = FUNCTIONS.with_suffix(".ll")
+    functions = functions_for(arch, "ll")
     if symbol("version").encode() not in functions.read_bytes():
         raise InvalidError(
             f"{functions} is of another version of warpwire; install the package again"
@@ -74,7 +79,8 @@ def _run(
         _check_device(function.__name__, devcomms)
     args = tuple(handle(one) if type(one) in OURS else one for one in args)
     kwargs = {name: handle(one) if type(one) in OURS else one for name, one in kwargs.items()}
-    kwargs["extern_libs"] = dict(kwargs.get("extern_libs") or ()) | _library()
+    library = _library(_arch_of(driver.active.get_current_device()))
+    kwargs["extern_libs"] = dict(kwargs.get("extern_libs") or ()) | library
     with _loading:
         KERNEL.set(function.__name__)
         kernel = run(function, *args, grid=grid, warmup=True, **kwargs)

@@ -1,4 +1,4 @@
-"""Turns a call in a kernel into one of a C function of `warpwire_device.ll`."""
+"""Turns a call in a kernel into one of a C function of the device API."""
 
 import contextvars
 import functools

@@ -12,7 +12,7 @@ pub const MULTICAST_SHARED_BYTES: usize = 4 << 10;
 
 /// Sums `terms` over all ranks into `sums`, and then stores `own` into `spread` on all ranks. Either pair can be empty, and
 /// `own` can be `sums`.
-#[kernel(max_threads = 512, barriers_per_block = 1)]
+#[kernel(max_threads = 256, barriers_per_block = 1)]
 pub fn multicast(
     block: Block,
     comm: DevComm,

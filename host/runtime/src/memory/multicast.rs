@@ -1,6 +1,6 @@
 //! CUDA's multicast objects. Mapping one gives addresses that stand for the bound memory of all its GPUs.
 //!
-//! Memory is never unbound. It stays until every process has let go of the object, so a late store still lands in it.
+//! Memory is unbound only when it is suspended. Otherwise it stays until every process has let go of the object, so a late store still lands in it.
 
 use warpwire_bootstrap::{OrCannot, Result, ensure};
 
@@ -36,7 +36,7 @@ pub(crate) fn create(
     // SAFETY: as above.
     let handle =
         unsafe { cu_get!(cuMulticastCreate(&properties)) }.cannot("make a multicast object")?;
-    Ok(Physical::Cuda(vmm::Physical { gpu, handle }))
+    Ok(Physical::Cuda(vmm::Physical::new(gpu, handle)))
 }
 
 /// Adds the GPU that made or imported `object` to it.
@@ -53,4 +53,12 @@ pub(crate) fn bind(object: &Physical, address: u64, bytes: usize) -> Result<()> 
     let _current = object.gpu.enter()?;
     // SAFETY: the context is current, and the driver checks the range.
     unsafe { cu!(cuMulticastBindAddr(object.handle, 0, address, bytes, 0)) }
+}
+
+/// Undoes [`bind`]. No GPU uses the object.
+pub(crate) fn unbind(object: &Physical, bytes: usize) -> Result<()> {
+    let Physical::Cuda(object) = object else { return Ok(()) };
+    let _current = object.gpu.enter()?;
+    // SAFETY: the context is current, and the driver checks the range.
+    unsafe { cu!(cuMulticastUnbind(object.handle, object.gpu.info.handle, 0, bytes)) }
 }

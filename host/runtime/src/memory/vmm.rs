@@ -24,6 +24,8 @@ pub(super) fn handle_type(across_hosts: bool) -> sys::CUmemAllocationHandleType 
 pub(crate) struct Physical {
     pub(super) gpu: &'static Gpu,
     pub(super) handle: sys::CUmemGenericAllocationHandle,
+    /// It may lie in another host, whose memory this CPU cannot map.
+    is_from_fabric: bool,
 }
 
 fn place(gpu: &Gpu, location: Location) -> sys::CUmemLocation {
@@ -108,6 +110,10 @@ pub(super) unsafe fn zero(gpu: &Gpu, address: u64, part: Part) -> Result<()> {
 }
 
 impl Physical {
+    pub(super) fn new(gpu: &'static Gpu, handle: sys::CUmemGenericAllocationHandle) -> Self {
+        Self { gpu, handle, is_from_fabric: false }
+    }
+
     pub(super) fn create(
         gpu: &'static Gpu,
         Part { location, bytes, .. }: Part,
@@ -122,8 +128,13 @@ impl Physical {
         // SAFETY: the context is current.
         let handle = unsafe { cu_get!(cuMemCreate(bytes, &properties, 0)) };
         let whose = if location == Location::Host { "the host of " } else { "" };
-        let what = format_args!("allocate {bytes} bytes for {whose}{}", Device::Cuda(gpu));
-        Ok(Self { gpu, handle: handle.cannot(what)? })
+        let how = if across_hosts {
+            " with a fabric handle, which WARPWIRE_NVLINK=host avoids"
+        } else {
+            ""
+        };
+        let what = format_args!("allocate {bytes} bytes for {whose}{}{how}", Device::Cuda(gpu));
+        Ok(Self::new(gpu, handle.cannot(what)?))
     }
 
     /// The caller's allocation that `address` lies in, with the address where that starts.
@@ -138,7 +149,7 @@ impl Physical {
                      only such memory can be registered, and not managed memory or cudaMallocAsync's"
                 )
             })?;
-            let (physical, mut start) = (Self { gpu, handle }, 0);
+            let (physical, mut start) = (Self::new(gpu, handle), 0);
             let properties = cu_get!(cuMemGetAllocationPropertiesFromHandle(handle))?;
             let mut bytes = 0;
             cu!(cuMemGetAddressRange_v2(&raw mut start, &raw mut bytes, address))?;
@@ -167,7 +178,7 @@ impl Physical {
         let is_ours = |at: u64| {
             // SAFETY: the driver checks the address.
             let found = unsafe { cu_get!(cuMemRetainAllocationHandle(at as *mut _)) };
-            found.is_ok_and(|handle| Self { gpu: self.gpu, handle }.handle == self.handle)
+            found.is_ok_and(|handle| Self::new(self.gpu, handle).handle == self.handle)
         };
         let last = address - address % page;
         let earlier = (1..bytes as u64 / page).map_while(|back| last.checked_sub(back * page));
@@ -197,7 +208,7 @@ impl Physical {
         // SAFETY: the context is current, and the driver checks the handle. Unlike a descriptor, it goes by its address.
         let handle =
             unsafe { cu_get!(cuMemImportFromShareableHandle(handle.as_mut_ptr().cast(), FABRIC)) };
-        Ok(Self { gpu, handle: handle.cannot("import a fabric handle")? })
+        Ok(Self { gpu, handle: handle.cannot("import a fabric handle")?, is_from_fabric: true })
     }
 
     pub(super) fn import(gpu: &'static Gpu, fd: &OwnedFd) -> Result<Self> {
@@ -205,7 +216,7 @@ impl Physical {
         let fd = std::ptr::without_provenance_mut(fd.as_raw_fd() as usize);
         // SAFETY: the context is current, and the driver checks the descriptor.
         let handle = unsafe { cu_get!(cuMemImportFromShareableHandle(fd, DESCRIPTOR)) }?;
-        Ok(Self { gpu, handle })
+        Ok(Self::new(gpu, handle))
     }
 
     /// Maps it for `users`, and host memory for the CPU too.
@@ -215,7 +226,8 @@ impl Physical {
     pub(super) unsafe fn map(&self, address: u64, part: Part, users: &[&Gpu]) -> Result<()> {
         let _current = self.gpu.enter()?;
         let flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
-        let cpu = (part.location == Location::Host).then(|| place(self.gpu, Location::Host));
+        let cpu = (part.location == Location::Host && !self.is_from_fabric)
+            .then(|| place(self.gpu, Location::Host));
         let places = users.iter().map(|user| place(user, Location::Device)).chain(cpu);
         let access: Vec<_> =
             places.map(|location| sys::CUmemAccessDesc { location, flags }).collect();

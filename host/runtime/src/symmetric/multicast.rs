@@ -14,6 +14,19 @@ pub(crate) struct Multicast {
     /// On the emulator. It is dropped before its addresses.
     _binding: Option<Binding>,
     pub(crate) range: Memory,
+    /// On a GPU.
+    object: Option<Physical>,
+}
+
+impl Multicast {
+    /// Lets the memory go, which no rank uses.
+    pub(crate) fn unbind(self) {
+        if let Some(Err(cause)) =
+            self.object.as_ref().map(|object| multicast::unbind(object, self.range.bytes))
+        {
+            tracing::warn!("a suspended window may keep its memory: {cause}");
+        }
+    }
 }
 
 impl Symmetric {
@@ -44,6 +57,7 @@ impl Symmetric {
             return Ok(range.map(|range| Multicast {
                 _binding: Some(Binding::new(range.address, &members)),
                 range,
+                object: None,
             }));
         }
         let object = share_object(rank, call, range.as_ref().map(|range| range.bytes))?;
@@ -53,7 +67,7 @@ impl Symmetric {
             multicast::bind(object, self.own.address, range.bytes)?;
             mapping(range).map(0, object)
         }))?;
-        Ok(range.map(|range| Multicast { _binding: None, range }))
+        Ok(range.map(|range| Multicast { _binding: None, range, object }))
     }
 }
 

@@ -1,6 +1,7 @@
 //! What all handles to one rank's window share.
 
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use warpwire_bootstrap::{Result, Token};
@@ -9,6 +10,7 @@ use crate::collective::CollectiveCall;
 use crate::communicator::Member;
 use crate::inspector::Listing;
 use crate::memory::{Buffer, Location, Memory, Residency};
+use crate::multimem;
 use crate::network::Registered;
 use crate::rank::Rank;
 use crate::symmetric::{Multicast, Source, Symmetric};
@@ -32,8 +34,10 @@ pub(crate) struct Registration {
     pub(crate) residency: Arc<Residency>,
     pub(crate) offloaded: Mutex<Option<Offloaded>>,
     pub(crate) checked: Option<Arc<warpwire_check::Window>>,
-    /// Set once the window has been bound to a multicast address, on all ranks. That is gone while it is suspended.
-    multicast: OnceLock<Mutex<Option<Multicast>>>,
+    /// Whether the window has been bound to a multicast address, on all ranks.
+    is_bound: AtomicBool,
+    /// That is gone while it is suspended.
+    multicast: Mutex<Option<Multicast>>,
     /// The multicast address, the network's words, each rank's address, each rank's size, and the residency's flag. It is
     /// never suspended.
     table: Arc<Memory>,
@@ -89,7 +93,8 @@ impl Registration {
             residency,
             offloaded: Mutex::new(None),
             checked,
-            multicast: OnceLock::new(),
+            is_bound: AtomicBool::new(false),
+            multicast: Mutex::new(None),
             table,
             me,
             registered,
@@ -108,26 +113,32 @@ impl Registration {
     }
 
     pub(crate) fn is_bound(&self) -> bool {
-        self.multicast.get().is_some()
+        self.is_bound.load(Ordering::Relaxed)
     }
 
     /// Collective: gives the window a multicast address, or else leaves it without one on all ranks.
     pub(crate) fn bind(&self, rank: &Rank, call: &mut CollectiveCall<'_>) -> Result<()> {
-        let bound = self.memory.bind(rank, call, self.common)?;
-        let address = bound.as_ref().map_or(0, |bound| bound.range.address);
-        *self.multicast.get_or_init(Mutex::default).lock() = bound;
-        call.all_ok(self.table.initialise(&address.to_ne_bytes()))
+        let publish = |address: u64| self.table.initialise(&address.to_ne_bytes());
+        let bound = self.memory.bind(rank, call, self.common).and_then(|bound| {
+            call.all_ok(publish(bound.as_ref().map_or(0, |bound| bound.range.address)))
+                .map(|()| bound)
+        });
+        self.is_bound.store(bound.is_ok(), Ordering::Relaxed);
+        *self.multicast.lock() = bound.or_else(|cause| publish(0).and(Err(cause)))?;
+        Ok(())
     }
 
+    /// No rank uses the window.
     pub(crate) fn withdraw(&self) {
-        self.multicast.get().inspect(|bound| *bound.lock() = None);
+        self.multicast.lock().take().into_iter().for_each(Multicast::unbind);
         self.registered.iter().for_each(Registered::withdraw);
     }
 
     /// Collective: undoes [`withdraw`](Self::withdraw), as of the next all-gather.
     pub(crate) fn expose(&self, rank: &Rank, call: &mut CollectiveCall<'_>) -> Result<()> {
         if self.is_bound() {
-            self.bind(rank, call)?;
+            // Others may have taken the switch's room meanwhile.
+            multimem::or_warn(rank, self.bind(rank, call))?;
         }
         let Some(registered) = &self.registered else { return Ok(()) };
         registered.expose(call, &self.memory.own, 0..self.sizes[self.me], &self.sizes)
