@@ -146,6 +146,8 @@ def test_every_kernel_compiles_to_a_cubin(route, arch):
         "ordering",
         "ring",
         "send",
+        "sum_and_spread",
+        "take_turns",
         "teams",
         "transfer",
         "values",

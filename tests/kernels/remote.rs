@@ -1,7 +1,7 @@
 //! Remote atomics, and signals that are set.
 
 use warpwire_device::prelude::*;
-use warpwire_device::{AtomicCell, Compare};
+use warpwire_device::{AtomicCell, Compare, now_ns};
 
 use crate::support::{THREADS, fill, in_groups, observe, pattern};
 
@@ -122,4 +122,19 @@ pub fn compare_with_five(block: Block, comm: DevComm, which: usize, value: u64) 
     let compare =
         [Compare::Eq, Compare::Ne, Compare::Gt, Compare::Ge, Compare::Lt, Compare::Le][which];
     gin.wait_until(block, signal, compare, value).map(drop)
+}
+
+/// Waits for a lock on rank 0 that nobody gives back. Rank 1 faults instead.
+#[kernel(max_threads = THREADS)]
+pub fn wait_for_lock(block: Block, comm: DevComm, lock: View<AtomicCell>) -> Result<()> {
+    let (world, gin, until) = (comm.world(), comm.gin(0)?, now_ns() + 60_000_000_000);
+    if world.me().rank() == 1 {
+        return Err(fault!("the holder is broken"));
+    }
+    while gin.compare_swap(block, world.peer(0)?, lock, 1, 2)? != 1 {
+        if !block.all(now_ns() < until) {
+            return Err(fault!("nothing has ended the loop"));
+        }
+    }
+    Ok(())
 }

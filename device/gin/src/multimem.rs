@@ -8,9 +8,10 @@ use warpwire_simt::event::Barrier;
 use warpwire_simt::{Lanes, mem, multimem, thread};
 
 use crate::fault::outcome_of;
+use crate::reduce::reduce_unchecked;
 use crate::{
     Bf16, Coop, DevComm, F16, Gin, LocalMemory, Ordering, Reducible, Reduction, Result, Scope,
-    Signal, SignalAdd, SignalCell, Span, Vec16, View, check, fault, fence, reduce_copy,
+    Signal, SignalAdd, SignalCell, Span, Vec16, View, check, fault, fence,
 };
 
 const VECTOR_BYTES: usize = size_of::<Vec16>();
@@ -112,7 +113,8 @@ impl DevComm {
         }
         let (to, from) = (to.slice(vectors * VECTOR_BYTES..), from.slice(vectors * VECTOR_BYTES..));
         let on = |member: usize| to.mapped_at(to.table.entry(team.member(member as u32)));
-        reduce_copy(coop, Reduction::Sum, (team.size(), on), from)
+        reduce_unchecked(coop, Reduction::Sum, (team.size(), on), from)?;
+        outcome_of(coop.all(!self.faulted()))
     }
 
     /// Sums `from` over the ranks of the direct team into `to` on this rank, like NCCL's `ncclMultimemReduceSum`. The group is
@@ -168,7 +170,8 @@ impl DevComm {
         let done = vectors * VECTOR_BYTES / size_of::<T>();
         let (to, from) = (to.slice(done..), from.slice(done..));
         let on = |member: usize| from.mapped_at(from.table.entry(team.member(member as u32)));
-        reduce_copy(coop, Reduction::Sum, to, (team.size(), on))
+        reduce_unchecked(coop, Reduction::Sum, to, (team.size(), on))?;
+        outcome_of(coop.all(!self.faulted()))
     }
 }
 

@@ -172,6 +172,16 @@ pub(crate) fn leader_until(
     until(comm, coop, || (coop.is_leader() && !ready()).then_some(watch))
 }
 
+/// What would end a wait for any peer now, but for its deadline.
+#[inline(always)]
+pub(crate) fn interruption(caller: Caller) -> Option<Interrupt> {
+    check(caller, Watch::ANY_PEER, QUIET_NS, u64::MAX).map(|(kind, cause)| Interrupt {
+        kind,
+        cause,
+        caller,
+    })
+}
+
 #[cold]
 #[inline(never)]
 fn check(caller: Caller, watch: Watch, waited_ns: u64, limit_ns: u64) -> Option<(FaultKind, u32)> {

@@ -76,6 +76,17 @@ fn a_cell_is_a_lock_for_gets_and_puts() {
 }
 
 #[test]
+fn a_loop_that_takes_a_lock_ends_when_a_rank_fails() {
+    job(3, |rank| {
+        let (devcomm, lock) =
+            (rank.devcomm(Requirements::new().remote_atomics())?, rank.window("lock", 1)?);
+        let kind = if rank.rank() == 1 { ErrorKind::Kernel } else { ErrorKind::PeerFailed };
+        assert_error(rank.run(&devcomm, remote::wait_for_lock(&lock)), kind, &["rank 1"]);
+        rank.barrier()
+    });
+}
+
+#[test]
 fn an_atomic_needs_one_cell_and_a_devcomm_that_was_made_for_it() {
     job(2, |rank| {
         let (cells, with) =

@@ -7,8 +7,10 @@ use warpwire_simt::thread;
 use crate::fault::{Number, outcome_of};
 use crate::inspect::TraceSpan;
 use crate::route::{direct, gdaki, proxy};
-use crate::wait::Interrupt;
-use crate::{Coop, Gin, Ordering, Peer, RemoteMemory, Result, Scope, View, check, fault, fence};
+use crate::wait::{self, Interrupt};
+use crate::{
+    Coop, Gin, Ordering, Peer, RemoteMemory, Result, Scope, View, check, clock, fault, fence,
+};
 
 /// The element type of a window whose words take remote atomics: [`Gin::fetch_add`], [`swap`](Gin::swap) and
 /// [`compare_swap`](Gin::compare_swap).
@@ -64,7 +66,8 @@ impl Gin {
     /// `nvshmem_uint64_atomic_compare_swap`. The rest is as for [`fetch_add`](Self::fetch_add), even if it stores nothing.
     ///
     /// # Errors
-    /// The same as for [`fetch_add`](Self::fetch_add).
+    /// The same as for [`fetch_add`](Self::fetch_add). If it stores nothing, it also faults as a wait does on an abort or the
+    /// failure of any rank. So a loop that takes a lock does not outlast the lock's holder, though it has no deadline.
     #[inline(always)]
     #[track_caller]
     pub fn compare_swap(
@@ -102,6 +105,12 @@ impl Gin {
         };
         check::fetched(coop, (peer, word));
         let old = coop.broadcast(trace.end(coop, outcome)?);
+        if matches!(update, AtomicUpdate::CompareSwap(expected, _) if old != expected)
+            && coop.is_leader()
+            && let Some(why) = wait::interruption(self.comm.caller)
+        {
+            why.raise("trying a compare-and-swap on rank {}", [peer.0.encode()]);
+        }
         outcome_of(coop.all(!self.comm.faulted())).map(|()| old)
     }
 
@@ -115,7 +124,7 @@ impl Gin {
         update: AtomicUpdate,
         by_nic: bool,
     ) -> Result<u64> {
-        let (mut guess, since) = (0, thread::now_ns());
+        let (mut guess, mut since) = (0, 0);
         loop {
             thread::keep_rolled();
             let attempt = match update {
@@ -130,7 +139,7 @@ impl Gin {
                 return Ok(old);
             }
             let limit_ns = self.comm.header.timeout_ns;
-            if coop.is_leader() && thread::now_ns() - since >= limit_ns {
+            if coop.is_leader() && clock::waited_ns(self.comm.caller, &mut since) >= limit_ns {
                 Interrupt::timeout(self.comm.caller, limit_ns).raise(
                     "waiting for a swap on rank {} to win against other atomics",
                     [at.0.0.encode()],

@@ -46,6 +46,19 @@ pub fn reduce_copy<T: Reducible>(
     targets: impl Spans<T>,
     sources: impl Spans<T>,
 ) -> Result<()> {
+    reduce_unchecked(coop, reduction, targets, sources)?;
+    outcome_of(coop.all(!block_faulted()))
+}
+
+/// [`reduce_copy`] without its look at the block's faults, which a foreign kernel keeps elsewhere.
+#[inline(always)]
+#[track_caller]
+pub(crate) fn reduce_unchecked<T: Reducible>(
+    coop: impl Coop,
+    reduction: Reduction,
+    targets: impl Spans<T>,
+    sources: impl Spans<T>,
+) -> Result<()> {
     if sources.count() == 0 {
         return Err(fault!("a reduction needs at least one source"));
     }
@@ -71,7 +84,7 @@ pub fn reduce_copy<T: Reducible>(
         );
     }
     coop.sync();
-    outcome_of(coop.all(!block_faulted()))
+    Ok(())
 }
 
 /// Checks the lengths, and gives zero if all `spans` are aligned like `first`.

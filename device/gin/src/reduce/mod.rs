@@ -6,5 +6,6 @@ mod spans;
 mod team;
 
 pub use copy::reduce_copy;
+pub(crate) use copy::reduce_unchecked;
 pub use element::{Reducible, Reduction};
 pub use spans::Spans;

@@ -4,6 +4,7 @@ use bytemuck::Pod;
 use warpwire_abi::AtomicUpdate;
 use warpwire_simt::mem;
 
+use super::receive_ring;
 use crate::fault::outcome_of;
 use crate::{Atomic, Coop, Gin, Notify, Ordering, Peer, Result, Scope, Span, View};
 
@@ -91,6 +92,10 @@ pub(crate) fn atomic(
 ) -> Result<u64> {
     coop.sync();
     outcome_of(coop.all(!gin.comm.faulted()))?;
+    // The caller may be spinning on a lock, whose holder's update is in the ring.
+    if gin.comm.has_receive_ring() {
+        receive_ring::serve_whole(gin.comm, coop);
+    }
     if !coop.is_leader() {
         return Ok(0);
     }
