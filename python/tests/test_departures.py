@@ -195,11 +195,11 @@ def dies_after_rendezvous(store, rank, size):
 
     def gather(part, timeout):
         parts = meet(part, timeout)
-        # By then rank 0 has given its address.
-        if any(b"127.0.0.1:" in one for one in parts):
+        # Rank 0's second part ends with its address, and its port as a varint.
+        if address := re.search(rb"\x7f\x00\x00\x01(.{2,3})\Z", parts[0], re.DOTALL):
             kill(0)
-            address = re.search(rb"127\.0\.0\.1:(\d+)", parts[0])
-            while is_listening(int(address[1])):
+            port = sum((byte & 127) << 7 * at for at, byte in enumerate(address[1]))
+            while is_listening(port):
                 time.sleep(0.01)
         return parts
 

@@ -1,5 +1,6 @@
 """One-sided serving: the caller's arrays as windows, lists of pages, and waits on the host."""
 
+import functools
 import gc
 import math
 import os
@@ -105,30 +106,30 @@ def test_a_registered_array_is_kept_until_peers_cannot_write_it():
     assert DEVICE != "cpu" or storage() is None
 
 
-def closing_first():
-    meeting = warpwire.Communicator.from_env()
+def closing_first(closes, meeting):
     comm = meeting.split(0)
     mine = pool(comm.rank, 2)
     storage = weakref.ref(mine.untyped_storage())
     comm.register("kv", mine)
     del mine
-    if comm.rank == 0:
-        comm.close()
-        gc.collect()
-        assert storage() is not None
-    meeting.barrier()
-    comm.close()
-    meeting.barrier()
+    for leaver in range(2):
+        if meeting.rank == leaver:
+            if closes:
+                comm.close()
+            comm = None
+            gc.collect()
+            assert leaver == 1 or storage() is not None
+        meeting.barrier()
     for thread in threading.enumerate():
         if thread.name == "warpwire-registered":
             thread.join(60)
     gc.collect()
     assert DEVICE != "cpu" or storage() is None
-    meeting.close()
 
 
-def test_a_registered_array_outlasts_its_direct_peers():
-    processes(2, closing_first)
+@pytest.mark.parametrize("closes", [True, False])
+def test_a_registered_array_outlasts_its_direct_peers(closes):
+    processes(2, on_comm(functools.partial(closing_first, closes)))
 
 
 def refusing(comm):

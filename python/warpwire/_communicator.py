@@ -235,7 +235,10 @@ class Communicator:
         self.synchronize()
         shared = ("any", *shape[1:]) if uneven else shape
         self._agree("register", name=name, array="a good one", shape=shared, dtype=dtype)
-        owner = operand.array.detach() if operand.is_tensor else operand.native or array
+        # A window would keep its communicator open, and a buffer keeps only the memory.
+        ours = operand.native
+        ours = ours.local() if isinstance(ours, _native.Window) else ours
+        owner = operand.array.detach() if operand.is_tensor else ours or array
         native = _native.Window.register(self._raw, name, (operand.address, size), owner, uneven)
         window = Window(self, native, shape, dtype)
         self._registered[window._pending] = owner
@@ -542,8 +545,10 @@ class Communicator:
         return f"<Communicator: rank {self.rank} of {self.size} on {self.device}>"
 
     def __del__(self, notice: Callable[[], None] = notice_exit) -> None:
-        if getattr(self, "_held", None):
+        if held := getattr(self, "_held", None):
             notice()
+            if self._registered:
+                outlast_peers(list(self._registered.values()), held[0].direct_mailboxes())
 
     def _disown(self) -> object:
         resources = list(self._resources)

@@ -96,7 +96,7 @@ pub fn main(args: &Args) -> Result<()> {
                 ways.push((
                     route.to_string(),
                     pretended,
-                    builder.clone().hosts(pretended).net(route),
+                    builder.clone().hosts(pretended).net(route).set("WARPWIRE_NVLINK", "host"),
                 ));
             }
             for (name, hosts, builder) in ways {
@@ -153,6 +153,9 @@ fn check(
         Err(failure) => Err(failure),
     };
     let (status, detail) = match outcome {
+        Ok(_) if name != "default" && setup.as_ref().is_some_and(|setup| !setup.uses(&name)) => {
+            (Status::Absent, "no two ranks would use it".to_owned())
+        }
         Ok(totals) => {
             let all = gather(job, &(totals.operations, totals.checked_bytes))?;
             let (operations, bytes) =

@@ -9,6 +9,7 @@ use clap::builder::RangedU64ValueParser;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use warpwire::{Builder, Communicator, DeviceKind, ErrorKind, Job, MAX_RANKS, Rendezvous};
+use warpwire_runtime::layer;
 
 use crate::console::describe;
 use crate::setup::{RanksAs, Setup};
@@ -75,7 +76,13 @@ impl Flags {
         if let Some(asked) = self.ranks {
             ensure!(asked == count, "--ranks is {asked}, but the launcher started {count} ranks");
         }
-        Ok(Ranks { flags: self, builder: self.builder()?, job, count })
+        let mut builder = self.builder()?;
+        if self.any_route {
+            // A rank must still be heard after it has waited out the deadlines of a broken link.
+            let timeout = number(&builder, "WARPWIRE_TIMEOUT_MS")?;
+            builder = builder.timeout(Duration::from_millis(timeout as u64) * 3);
+        }
+        Ok(Ranks { flags: self, builder, job, count })
     }
 
     /// For a command that connects its ranks again by routes of its own choice.
@@ -93,9 +100,7 @@ impl Flags {
 
     /// How many hosts `ranks` ranks are treated as.
     pub(crate) fn hosts(&self, ranks: usize) -> Result<usize> {
-        let setting = self.builder()?.settings().get("WARPWIRE_HOSTS")?;
-        setting.error.map_or(Ok(()), Err)?;
-        let hosts: usize = setting.value.unwrap_or_default().trim().parse()?;
+        let hosts = number(&self.builder()?, "WARPWIRE_HOSTS")?;
         Ok(self.hosts.unwrap_or(hosts.min(ranks)))
     }
 
@@ -112,6 +117,12 @@ impl Flags {
             Device::Cpu => builder.device(DeviceKind::Cpu),
         })
     }
+}
+
+fn number(builder: &Builder, name: &str) -> Result<usize> {
+    let setting = builder.settings().get(name)?;
+    setting.error.map_or(Ok(()), Err)?;
+    Ok(setting.value.unwrap_or_default().trim().parse()?)
 }
 
 impl Ranks<'_> {
@@ -205,7 +216,11 @@ impl Rendezvous for Through<'_> {
         self.0.size()
     }
 
-    /// The job has the same deadline.
+    fn secret(&self) -> Option<[u8; 32]> {
+        Some(layer::shared_secret(self.0))
+    }
+
+    /// The job has a deadline of its own.
     fn all_gather(&mut self, part: &[u8], _: Duration) -> io::Result<Vec<Vec<u8>>> {
         self.0.all_gather(part).map_err(io::Error::other)
     }

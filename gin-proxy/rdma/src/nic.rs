@@ -25,8 +25,8 @@ pub struct Tuning {
     pub ack_timeout: u8,
     /// How often. Some devices take 7 to mean for ever.
     pub retries: u8,
-    /// InfiniBand's service level. On RoCE, its low three bits are the Ethernet priority.
-    pub service_level: u8,
+    /// InfiniBand's service level. On RoCE, its low three bits are the Ethernet priority. It overrides a queue pair's class.
+    pub service_level: Option<u8>,
     /// The traffic class of queue pairs that name none.
     pub traffic_class: u8,
 }
@@ -170,7 +170,7 @@ impl Nic {
         sys::ibv_ah_attr {
             grh: if global { route } else { sys::ibv_global_route::default() },
             dlid: peer.lid,
-            sl: service_level.unwrap_or(self.tuning.service_level),
+            sl: self.tuning.service_level.or(service_level).unwrap_or(0),
             is_global: global.into(),
             port_num: self.port.number,
             ..Default::default()

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
@@ -39,6 +39,12 @@ pub trait Rendezvous {
     fn address(&self) -> Option<IpAddr> {
         None
     }
+
+    /// A secret that the ranks already have in common, in place of the user's.
+    #[doc(hidden)]
+    fn secret(&self) -> Option<[u8; 32]> {
+        None
+    }
 }
 
 /// A fingerprint can be short, since it only reports a wrong key early. The handshake with rank 0 is what admits a
@@ -70,7 +76,13 @@ pub fn connect_through(
     let (machine, process, nonce) = &places[0];
     let local = places.iter().all(|place| place.0 == *machine);
     let threads = places.iter().all(|place| place.1 == *process);
-    let secret = if threads { Secret::of_process() } else { Secret::of_user() };
+    let secret = match rendezvous.secret() {
+        Some(given) => {
+            Ok(Secret { text: secret::mix(&given, b"given"), source: "its job".to_owned() })
+        }
+        None if threads => Secret::of_process(),
+        None => Secret::of_user(),
+    };
     let derive = |secret: &Secret, purpose: &[u8]| {
         secret::mix(secret.text.as_bytes(), &[purpose, nonce].concat())
     };
@@ -90,6 +102,16 @@ pub fn connect_through(
     let (key, opened) = (derive(&secret?, b"key"), opened?);
     let mut root = agree(offers)?;
     root.retain(|address| !address.ip().is_loopback() || mine.0 == *machine);
+    // Rank 0 then listens on all addresses, not all of which other hosts may reach. A rank that came by the loopback
+    // listens on all too, and those hosts look for it where they found rank 0.
+    if let ([first, _, ..], true) = (&root[..], mine.0 == *machine) {
+        let loopback = if first.is_ipv4() {
+            IpAddr::V4(Ipv4Addr::LOCALHOST)
+        } else {
+            Ipv6Addr::LOCALHOST.into()
+        };
+        root.insert(0, SocketAddr::new(loopback, first.port()));
+    }
     match opened {
         Some((listener, _)) => Link::host(listener, size, key.as_bytes(), timeout),
         None => Link::join_now(&root, (rank, size), key.as_bytes(), timeout),

@@ -35,6 +35,11 @@ pub struct Whereabouts {
     pub layout: Layout,
 }
 
+/// Returns a secret that the ranks of `comm` have in common, and that reveals none of its keys.
+pub fn shared_secret(comm: &Communicator) -> [u8; 32] {
+    comm.0.control.link.derive_key(*b"for a rendezvous")
+}
+
 /// Returns this rank's.
 pub fn whereabouts(comm: &Communicator) -> Whereabouts {
     let place = &comm.0.topology.places[comm.rank()];

@@ -52,12 +52,16 @@ fn packets_are_cut_to_what_a_switch_lets_through() {
 }
 
 #[test]
-fn on_infiniband_a_devcomms_class_is_its_service_level() {
-    for route in ROUTES {
+fn on_infiniband_a_devcomms_class_is_its_service_level_unless_that_is_set() {
+    for (route, level) in ROUTES.into_iter().flat_map(|route| [(route, None), (route, Some(1))]) {
         job(
             2,
             "",
-            |job| infiniband(route)(job).set("WARPWIRE_SERVICE_LEVEL", 1),
+            |job| {
+                level.into_iter().fold(infiniband(route)(job), |job, level| {
+                    job.set("WARPWIRE_SERVICE_LEVEL", level)
+                })
+            },
             |rank, nics| {
                 let wanted = [
                     Requirements::new(),
@@ -65,7 +69,10 @@ fn on_infiniband_a_devcomms_class_is_its_service_level() {
                     Requirements::new().traffic_class(106),
                 ];
                 let _devcomms = wanted.map(|wanted| rank.devcomm(wanted).unwrap());
-                assert_eq!(nics[0].traffic_classes(), [1, 5].into());
+                assert_eq!(
+                    nics[0].traffic_classes(),
+                    level.map_or([0, 5].into(), |level| [level].into())
+                );
                 rank.barrier()
             },
         );

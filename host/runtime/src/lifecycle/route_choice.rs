@@ -47,7 +47,10 @@ pub(super) fn establish(mut rank: Member, net_config: &NetworkConfig) -> Result<
         let reach =
             if rank.topology.any_across_hosts() { NvlinkReach::Host } else { NvlinkReach::Gpu };
         setbacks.push((reach, failed.cause));
-        if !rank.topology.has_links() || narrow(&mut rank, net_config, reach).is_err() {
+        if !failed.in_trial
+            || !rank.topology.has_links()
+            || narrow(&mut rank, net_config, reach).is_err()
+        {
             return Err(setbacks.swap_remove(0).1);
         }
     };
@@ -93,7 +96,7 @@ fn choose(
             let ports = LocalPorts::find(&rank, last).map_err(|cause| unusable(last, &cause));
             let found = rank.control.begin("connect").all_ok(ports);
             if let Err(cause) = found {
-                return Err(Box::new(Failed { rank, cause, had_nic: false }));
+                return Err(Box::new(Failed { rank, cause, had_nic: false, in_trial: false }));
             }
             explain_unused(&rank, last);
         }
@@ -132,7 +135,7 @@ fn explain_unused(rank: &Member, route: Route) {
 }
 
 /// Logs the fallback to TCP, as a warning if a NIC was expected. One machine that simulates several hosts needs none.
-fn explain_fallback(Failed { rank, cause, had_nic }: &Failed) {
+fn explain_fallback(Failed { rank, cause, had_nic, .. }: &Failed) {
     let given = |source| source != SettingSource::Default;
     let expected = *had_nic
         || rank.topology.on_machine < rank.control.link.size
@@ -150,6 +153,8 @@ struct Failed {
     rank: Member,
     cause: Error,
     had_nic: bool,
+    /// Only then can the direct route be to blame.
+    in_trial: bool,
 }
 
 /// Collective: connects `route` and runs its trial. While it is `tentative`, a peer that it cannot reach does not
@@ -179,7 +184,12 @@ fn attempt(
     match connect() {
         Ok(network) => rank.network = Some(network),
         Err(cause) => {
-            return Err(Box::new(Failed { rank, cause: unusable(route, &cause), had_nic }));
+            return Err(Box::new(Failed {
+                rank,
+                cause: unusable(route, &cause),
+                had_nic,
+                in_trial: false,
+            }));
         }
     }
     put_on_trial(rank, route)
@@ -191,7 +201,12 @@ fn put_on_trial(rank: Member, route: Route) -> Result<Member, Box<Failed>> {
     let mut rank = Arc::into_inner(rank).expect("the trial keeps no handle");
     if let Err(cause) = outcome {
         let had_nic = rank.network.take().is_some_and(|network| network.ports.is_some());
-        return Err(Box::new(Failed { rank, cause: unusable(route, &cause), had_nic }));
+        return Err(Box::new(Failed {
+            rank,
+            cause: unusable(route, &cause),
+            had_nic,
+            in_trial: true,
+        }));
     }
     rank.network.iter().for_each(|network| network.losses.confirm());
     Ok(rank)

@@ -89,7 +89,7 @@ fn tuning(settings: &Settings, route: Route) -> Result<Tuning> {
         max_dest_rd_atomic: byte(&settings::MAX_DEST_RD_ATOMIC)?,
         ack_timeout: settings.read(&settings::RDMA_TIMEOUT)?.unwrap_or(ack_timeout) as u8,
         retries: settings.read(&settings::RDMA_RETRIES)?.unwrap_or(retries) as u8,
-        service_level: byte(&settings::SERVICE_LEVEL)?,
+        service_level: settings.read(&settings::SERVICE_LEVEL)?.map(|level| level as u8),
         traffic_class: byte(&settings::TRAFFIC_CLASS)?,
     })
 }

@@ -87,7 +87,7 @@ declare! {
     /// The traffic class of a devcomm that names none.
     TRAFFIC_CLASS: usize = Spec::between(0, 255).default("0");
     /// InfiniBand's service level. On RoCE, its low three bits are the Ethernet priority.
-    SERVICE_LEVEL: usize = Spec::between(0, 15).default("0");
+    SERVICE_LEVEL: usize = Spec::between(0, 15).otherwise("0, or on InfiniBand a devcomm's traffic class");
     /// The reads and adds that a queue pair has in flight, up to the NIC's limit and the peer's.
     MAX_RD_ATOMIC: usize = Spec::between(1, 128).default("16");
     /// The reads and adds that a queue pair answers at once, up to the NIC's limit.

@@ -98,7 +98,7 @@ pub(crate) fn open(api: &Api, device: &str, options: &str) -> (Arc<Nic>, softnic
         max_dest_rd_atomic: 4,
         ack_timeout: 24,
         retries: 6,
-        service_level: 3,
+        service_level: Some(3),
         traffic_class: 0,
     };
     let (nic, mut controls) = softnic::with(options.parse().unwrap(), || {
