@@ -99,6 +99,18 @@ fn a_link_that_breaks_is_marked_with_its_remedy() {
 }
 
 #[test]
+fn a_link_that_goes_silent_is_marked_too() {
+    let folder = Folder::new();
+    let script = "[ $WARPWIRE_RANK = 2 ] && export WARPWIRE_SOFTNIC=blackout=9000@24; \
+                  WARPWIRE_TIMEOUT_MS=5000 WARPWIRE_RDMA_TIMEOUT=20 \"$0\" doctor --hosts 3 --net verbs-soft";
+    let outcome = run(folder.script(3, script).arg(binary()));
+    assert_eq!(outcome.status.code(), Some(1), "{outcome}");
+    for words in ["BROKEN: the verbs-soft link from rank ", "timed out after 5 s in `get`"] {
+        assert!(outcome.stdout.contains(words), "no `{words}` from {outcome}");
+    }
+}
+
+#[test]
 fn a_job_that_cannot_connect_or_lacks_rdma_is_told_why() {
     let folder = Folder::new();
     let mut command = folder.command("doctor --hosts 2 --net verbs-soft");

@@ -3,7 +3,7 @@
 use std::net::TcpListener;
 use std::process::Command;
 
-use crate::job::{check, rank, tool, under};
+use crate::job::{check, doctor, rank, tool, under};
 use crate::process::Folder;
 
 #[test]
@@ -14,6 +14,21 @@ fn under_open_mpi() {
     // It asks for ssh even where it has no use for it, unless it is given another agent.
     mpirun.args("--mca plm_rsh_agent false --mca oob_tcp_if_include lo".split(' '));
     check(&folder, vec![under(&folder, mpirun, "")], 3, &["direct"]);
+}
+
+#[test]
+fn open_mpis_secret_is_enough_for_doctor() {
+    let root = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    let job = format!(
+        "WARPWIRE_DEVICE=cpu WARPWIRE_ROOT={root} OMPI_COMM_WORLD_SIZE=2 OMPI_MCA_orte_precondition_transports=0123-4567"
+    );
+    let homes = [Folder::new(), Folder::without_device()];
+    let start = |rank: usize| {
+        doctor(&homes[rank], Command::new("env"), &format!("{job} OMPI_COMM_WORLD_RANK={rank}"))
+    };
+    let [first, second] = [0, 1].map(start).map(|rank| rank.finish());
+    second.succeeds(&[]);
+    assert_eq!(first.json()["links"].as_array().unwrap().len(), 2);
 }
 
 #[test]
