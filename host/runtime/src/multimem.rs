@@ -3,17 +3,17 @@
 use std::time::Duration;
 
 use bytemuck::Pod;
-use warpwire_bootstrap::{ErrorKind, Result, ensure, error, warn_once};
+use warpwire_bootstrap::{Result, ensure, error};
 use warpwire_device::SignalCell;
 use warpwire_kernels::preflight::{self, THREADS};
 
 use crate::communicator::Communicator;
 use crate::memory::multicast;
 use crate::queue::Grid;
-use crate::rank::Rank;
 use crate::requirements::Requirements;
 use crate::settings::{self, NvlinkReach};
 use crate::suspend::settle::settle;
+use crate::symmetric::or_warn;
 use crate::window::Window;
 
 /// The `f32`s in a vector.
@@ -63,20 +63,6 @@ impl<T: Pod> Window<T> {
         Ok(is_proven
             && or_warn(&comm.0, window.bind(&comm.0, &mut comm.0.control.begin("multimem")))?)
     }
-}
-
-/// Turns a failure that all ranks know of into a warning.
-pub(crate) fn or_warn(rank: &Rank, outcome: Result<()>) -> Result<bool> {
-    let Err(cause) = outcome else { return Ok(true) };
-    if rank.control.link.check().is_err() || cause.kind() == ErrorKind::Mismatch {
-        return Err(cause);
-    }
-    if rank.control.link.rank == 0 {
-        warn_once(format_args!(
-            "multimem is not used, so its calls cost one access for each direct peer: {cause}"
-        ));
-    }
-    Ok(false)
 }
 
 fn obstacle(comm: &Communicator) -> Option<&'static str> {

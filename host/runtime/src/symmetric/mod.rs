@@ -15,7 +15,7 @@ use warpwire_bootstrap as bootstrap;
 use warpwire_bootstrap::{Mailbox, OrCannot, Result, Token, ensure};
 
 use self::deferred::Deferred;
-pub(crate) use self::multicast::Multicast;
+pub(crate) use self::multicast::{Multicast, or_warn};
 use crate::collective::CollectiveCall;
 use crate::cuda::retire;
 use crate::device::Device;

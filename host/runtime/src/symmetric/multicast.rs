@@ -2,7 +2,7 @@
 
 use std::os::fd::AsFd;
 
-use warpwire_bootstrap::{Mailbox, OrCannot, Result};
+use warpwire_bootstrap::{ErrorKind, Mailbox, OrCannot, Result, warn_once};
 use warpwire_simt::multimem::Binding;
 
 use super::{Symmetric, mapping};
@@ -69,6 +69,20 @@ impl Symmetric {
         }))?;
         Ok(range.map(|range| Multicast { _binding: None, range, object }))
     }
+}
+
+/// Turns a failure that all ranks know of into a warning.
+pub(crate) fn or_warn(rank: &Rank, outcome: Result<()>) -> Result<bool> {
+    let Err(cause) = outcome else { return Ok(true) };
+    if rank.control.link.check().is_err() || cause.kind() == ErrorKind::Mismatch {
+        return Err(cause);
+    }
+    if rank.control.link.rank == 0 {
+        warn_once(format_args!(
+            "multimem is not used, so its calls cost one access for each direct peer: {cause}"
+        ));
+    }
+    Ok(false)
 }
 
 /// Collective: the first rank of each team makes a multicast object of `bytes`, and the others import it.

@@ -10,10 +10,9 @@ use crate::collective::CollectiveCall;
 use crate::communicator::Member;
 use crate::inspector::Listing;
 use crate::memory::{Buffer, Location, Memory, Residency};
-use crate::multimem;
 use crate::network::Registered;
 use crate::rank::Rank;
-use crate::symmetric::{Multicast, Source, Symmetric};
+use crate::symmetric::{Multicast, Source, Symmetric, or_warn};
 
 /// The windows of this process, each with its rank, oldest first.
 static LIVE: Mutex<Vec<(Token, Weak<Registration>)>> = Mutex::new(Vec::new());
@@ -138,7 +137,7 @@ impl Registration {
     pub(crate) fn expose(&self, rank: &Rank, call: &mut CollectiveCall<'_>) -> Result<()> {
         if self.is_bound() {
             // Others may have taken the switch's room meanwhile.
-            multimem::or_warn(rank, self.bind(rank, call))?;
+            or_warn(rank, self.bind(rank, call))?;
         }
         let Some(registered) = &self.registered else { return Ok(()) };
         registered.expose(call, &self.memory.own, 0..self.sizes[self.me], &self.sizes)
