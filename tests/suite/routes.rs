@@ -41,6 +41,12 @@ pub(crate) enum Route {
     VerbsSoftRails,
     /// Two hosts, and two proxy threads, which connect when they are first used.
     TcpOnUse,
+    /// One host, whose ranks use no atomics on each other's memory.
+    NoAtomics,
+    /// Two such hosts, on software NICs.
+    NoAtomicsMixed,
+    /// One host, whose ranks cannot map each other's memory.
+    Shm,
     /// The plain, staged and chaotic ones on an RDMA device.
     Verbs,
     VerbsStaged,
@@ -49,7 +55,7 @@ pub(crate) enum Route {
     Gdaki,
 }
 
-const NAMES: [(Route, &str); 20] = [
+const NAMES: [(Route, &str); 23] = [
     (Route::Direct, "direct"),
     (Route::Tcp, "tcp"),
     (Route::Mixed, "mixed"),
@@ -66,6 +72,9 @@ const NAMES: [(Route, &str); 20] = [
     (Route::VerbsSoftStriped, "verbs-soft-striped"),
     (Route::VerbsSoftRails, "verbs-soft-rails"),
     (Route::TcpOnUse, "tcp-on-use"),
+    (Route::NoAtomics, "no-atomics"),
+    (Route::NoAtomicsMixed, "no-atomics-mixed"),
+    (Route::Shm, "shm"),
     (Route::Verbs, "verbs"),
     (Route::VerbsStaged, "verbs-staged"),
     (Route::VerbsChaos, "verbs-chaos"),
@@ -91,6 +100,7 @@ impl Route {
     fn is_extra(self) -> bool {
         matches!(self, Self::VerbsSoftStaged | Self::VerbsSoftChaos)
             || matches!(self, Self::VerbsSoftStriped | Self::VerbsSoftRails | Self::TcpOnUse)
+            || matches!(self, Self::NoAtomics | Self::NoAtomicsMixed | Self::Shm)
             || matches!(self, Self::Verbs | Self::VerbsStaged | Self::VerbsChaos | Self::Gdaki)
     }
 
@@ -118,6 +128,7 @@ impl Route {
             Self::VerbsSoftStriped | Self::VerbsSoftRails | Self::TcpOnUse if ranks == 1 => {
                 Self::Direct
             }
+            Self::NoAtomics | Self::NoAtomicsMixed | Self::Shm if ranks == 1 => Self::Direct,
             Self::ChaosMixed if ranks == 1 => Self::Chaos,
             Self::Mixed if ranks == 2 => Self::Tcp,
             Self::TcpStaged if on_gpu() => Self::Tcp,
@@ -126,13 +137,14 @@ impl Route {
         }
     }
 
-    /// The ranks of each host.
+    /// The ranks of each direct team.
     pub(crate) fn hosts(self, ranks: usize) -> Vec<Range<usize>> {
         let each = match self {
-            Self::Direct | Self::Chaos | Self::ChaosStaged => ranks,
+            Self::Direct | Self::Chaos | Self::ChaosStaged | Self::NoAtomics => ranks,
+            Self::NoAtomicsMixed => ranks.div_ceil(2),
             Self::Mixed | Self::ChaosMixed | Self::GdakiSoftMixed => ranks.div_ceil(2),
             Self::Tcp | Self::TcpStaged | Self::Plugin | Self::GdakiSoft | Self::Gdaki => 1,
-            Self::VerbsSoftStriped => 1,
+            Self::VerbsSoftStriped | Self::Shm => 1,
             Self::VerbsSoftChaos | Self::VerbsChaos | Self::VerbsSoftRails | Self::TcpOnUse => {
                 ranks.div_ceil(2)
             }
@@ -175,6 +187,11 @@ impl Route {
                 job.hosts(2).net(Net::VerbsSoft).set("WARPWIRE_SOFTNIC", "ports=3,rails")
             }
             Self::TcpOnUse => job.hosts(2).proxy_threads(2).set("WARPWIRE_CONNECT", "on-use"),
+            Self::NoAtomics => job.set("WARPWIRE_PEER_ACCESS", "no-atomics"),
+            Self::NoAtomicsMixed => {
+                Self::NoAtomics.configure(job, ranks).hosts(2).net(Net::VerbsSoft)
+            }
+            Self::Shm => job.set("WARPWIRE_PEER_ACCESS", "none"),
             Self::Gdaki => job.hosts(ranks).net(Net::Gdaki),
             Self::Verbs => Self::Tcp.configure(job, ranks).net(Net::Verbs),
             Self::VerbsStaged => Self::TcpStaged.configure(job, ranks).net(Net::Verbs),

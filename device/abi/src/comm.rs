@@ -94,14 +94,14 @@ impl Dimensions {
     }
 }
 
-/// The proxy route of a devcomm. All zero if every peer is direct. GDAKI uses the last two fields.
+/// The proxy route of a devcomm. All zero if every peer is direct. GDAKI uses only `direct_from` and `direct_span`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Proxy {
     /// Address of the contexts' host memory, [`Geometry::bytes`] each.
     pub rings: u64,
-    /// Address of the rank's [`ReceiveRingLayout`](crate::ReceiveRingLayout). Zero if the proxy reads and
-    /// writes windows in place, so that only sources and targets outside windows are staged.
+    /// Address of the rank's [`ReceiveRingLayout`](crate::ReceiveRingLayout). Zero if the proxy or its NIC makes all
+    /// writes and additions in place.
     pub receive_ring: u64,
     /// Address of the rank's [`ReceiveRingState`](crate::ReceiveRingState).
     pub receive_ring_state: u64,
@@ -112,6 +112,64 @@ pub struct Proxy {
     pub direct_from: u32,
     /// The length of that range. Zero if mapped peers, and this rank, are reached through the proxy too.
     pub direct_span: u32,
+    /// Non-zero if the proxy cannot send from a window, so that kernels stage every source.
+    pub stages_sources: u32,
+    /// Each signal's [`SenderWords`]; or zero if direct peers can use atomics on each other's memory.
+    pub senders: u32,
+}
+
+/// Where direct peers have no atomics, each has a word of its own in every signal, to which it stores the total of its
+/// adds. These words follow the [`Layout`]'s, and each rank's [`Outgoing`]s follow them.
+#[derive(Clone, Copy, Debug)]
+pub struct SenderWords {
+    first: u64,
+    signals: u64,
+    senders: u64,
+}
+
+/// A rank's adds to one signal of one direct peer. Only that rank's kernels touch it.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Outgoing {
+    /// Their sum.
+    pub total: u64,
+    /// How many there have been.
+    pub adds: u64,
+    /// Twice the number of them that the peer's word includes, plus one while a thread is storing it.
+    pub stored: u64,
+}
+
+impl SenderWords {
+    /// Those of the devcomm with this header.
+    #[inline(always)]
+    pub fn of(header: &CommHeader) -> Self {
+        let [first, signals, senders] =
+            [header.layout.bytes, header.signals, header.proxy.senders].map(u64::from);
+        Self { first, signals, senders }
+    }
+
+    /// The offset of the word in `signal` of the sender at `position` in the direct team.
+    #[inline(always)]
+    pub fn word(self, signal: u64, position: u64) -> u64 {
+        self.first + 8 * (signal * self.senders + position)
+    }
+
+    /// The offset of the [`Outgoing`] for `signal` on the peer at `position`.
+    #[inline(always)]
+    pub fn outgoing(self, signal: u64, position: u64) -> u64 {
+        self.words_end() + size_of::<Outgoing>() as u64 * (signal * self.senders + position)
+    }
+
+    /// The end of what peers can touch.
+    #[inline(always)]
+    pub fn words_end(self) -> u64 {
+        self.word(self.signals, 0)
+    }
+
+    /// The size of the whole resource block.
+    pub fn end(self) -> u64 {
+        self.outgoing(self.signals, 0)
+    }
 }
 
 /// A signal or a counter. Its value is the sum of one word for each kind of writer, because a GPU's
@@ -162,7 +220,7 @@ pub struct Members {
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct BarrierSlot {
-    /// How often the peer has arrived. Only the peer adds to these.
+    /// How often the peer has arrived. Only the peer changes these.
     pub arrived: [u64; 2],
     /// What `arrived` has to reach. Only this rank touches this and `round`.
     pub due: [u64; 2],
@@ -203,7 +261,7 @@ pub struct Layout {
     pub counters: u32,
     /// A [`BarrierSlot`] per barrier, kind and rank. The words of the grid's barriers end the block.
     pub barriers: u32,
-    /// The size of the block.
+    /// The size of the block, without any [`SenderWords`].
     pub bytes: u32,
 }
 

@@ -18,8 +18,8 @@ pub mod ring;
 
 pub use atomic::{AtomicUpdate, Atomics};
 pub use comm::{
-    BarrierKind, BarrierSlot, Clock, CommHeader, Dimensions, Layout, Members, NOT_MAPPED, Proxy,
-    SignalWords,
+    BarrierKind, BarrierSlot, Clock, CommHeader, Dimensions, Layout, Members, NOT_MAPPED, Outgoing,
+    Proxy, SenderWords, SignalWords,
 };
 pub use descriptor::{
     Addition, BadDescriptor, Descriptor, Local, OWN_DEVCOMM, Place, Transfer, WINDOW_IDS,

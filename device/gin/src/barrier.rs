@@ -166,6 +166,12 @@ impl<C: Coop> BarrierSession<C> {
     fn greet(self, (peer, direct): (Peer, Option<Resources>)) {
         let arrived = |bank| self.field(self.team.me(), offset_of!(BarrierSlot, arrived), bank);
         let (mut bank, mut messages) = (0, 1);
+        if let (true, Some(theirs)) = (self.comm.lacks_atomics(), direct) {
+            // The peer is due as often as this rank has arrived there.
+            let due = self.own(peer, offset_of!(BarrierSlot, due), bank);
+            let arrivals = due.fetch_add(1, Ordering::Relaxed).wrapping_add(1);
+            return theirs.word::<u64>(arrived(bank)).store(arrivals, Ordering::Relaxed);
+        }
         if let Some(theirs) = direct {
             theirs.word::<u64>(arrived(bank)).add(1, Ordering::Relaxed);
         } else {

@@ -252,6 +252,18 @@ impl DevComm {
         self.network && !self.gdaki && self.header.proxy.receive_ring != 0
     }
 
+    /// Whether direct peers keep their atomics off each other's memory. GDAKI has no such peers.
+    #[inline(always)]
+    pub(crate) fn lacks_atomics(self) -> bool {
+        self.network && !self.gdaki && self.header.proxy.senders != 0
+    }
+
+    /// Whether this rank may use atomics on the memory of `peer`, which is a direct one.
+    #[inline(always)]
+    pub(crate) fn has_atomics_on(self, peer: Peer) -> bool {
+        !self.lacks_atomics() || peer.0 == self.header.rank
+    }
+
     /// The resource block of `peer`, if its route is the direct one.
     #[inline(always)]
     pub(crate) fn direct_resources(self, peer: Peer) -> Option<Resources> {

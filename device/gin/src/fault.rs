@@ -286,11 +286,11 @@ pub unsafe fn record(
         thread::keep_rolled();
         if let Some(theirs) = comm.resources_of(peer) {
             theirs.word::<u32>(Layout::FAULTED + 4 * me).store(1, Ordering::Relaxed);
-            let _ = theirs.word::<u32>(Layout::FIRST_FAULTED).compare_exchange(
-                0,
-                me + 1,
-                Ordering::Relaxed,
-            );
+            // The link may have no atomics. Of two ranks that fault at once, either will do.
+            let first = theirs.word::<u32>(Layout::FIRST_FAULTED);
+            if first.load(Ordering::Relaxed) == 0 {
+                first.store(me + 1, Ordering::Relaxed);
+            }
         }
     }
 }

@@ -4,10 +4,11 @@ use core::marker::PhantomData;
 use core::mem::offset_of;
 
 use bytemuck::{Pod, Zeroable};
-use warpwire_abi::{Addition, OWN_DEVCOMM, Place, SignalWords};
+use warpwire_abi::{Addition, OWN_DEVCOMM, Place, SenderWords, SignalWords};
 use warpwire_simt::{atomic, check, event, thread};
 
 use crate::memory::Table;
+use crate::route::one_writer;
 use crate::sealed::Sealed;
 use crate::{Atomic, DevComm, NotSend, Ordering, Peer, Scope, Span, View, wait};
 
@@ -115,7 +116,7 @@ impl Words {
         const { assert!(offset_of!(SignalWords, direct) == 0 && offset_of!(SignalWords, proxy) == 8) };
         // SAFETY: as in `at`; the words are aligned to a cache line.
         let [direct, proxy] = unsafe { atomic::load_pair(self.0 as *mut u64, Ordering::Acquire) };
-        direct.wrapping_add(proxy)
+        direct.wrapping_add(proxy).wrapping_add(one_writer::sum(comm, self))
     }
 
     /// Polls briefly for direct peers' adds only. Returns the value, if that reaches `least` meanwhile.
@@ -144,9 +145,10 @@ impl Words {
     }
 
     #[inline(always)]
-    pub(crate) fn reset(self) {
+    pub(crate) fn reset(self, comm: DevComm) {
         let _quiet = check::quiet();
-        self.direct().store(0, Ordering::Relaxed);
+        // The senders' own words are theirs to change.
+        self.direct().store(one_writer::sum(comm, self).wrapping_neg(), Ordering::Relaxed);
         self.at(offset_of!(SignalWords, proxy)).store(0, Ordering::Relaxed);
         self.shadow().store(0, Ordering::Relaxed);
     }
@@ -158,6 +160,14 @@ impl Signal {
         let offset = comm.header.layout.signal(index);
         let local = Words::new(comm.header.resources + u64::from(offset));
         Self { table: comm.table(), offset: offset as usize, local, index: Some(index) }
+    }
+
+    /// Its word `at` bytes from its start.
+    #[inline(always)]
+    fn word(self, at: usize) -> View<u64> {
+        let local = (self.local.0 + at as u64) as *mut u64;
+        // SAFETY: the word lies at that offset on every rank, in memory that outlives the launch.
+        unsafe { View::within(self.table, self.offset + at, Span::from_raw_parts(local, 1)) }
     }
 
     /// Returns a request to add `value` to this signal on a peer, like NCCL's `ncclGin_StrongSignalAdd`.
@@ -179,19 +189,22 @@ impl Signal {
 }
 
 impl SignalSet {
-    /// The signal's word that kernels add to, and the one that networks do.
+    /// The signal's word that kernels add to.
     #[inline(always)]
-    pub(crate) fn words(self) -> (View<u64>, View<u64>) {
-        let Signal { table, offset, local, .. } = self.signal;
-        // SAFETY: the words lie at that offset on every rank, in memory that outlives the launch.
-        let word = |at: usize| unsafe {
-            View::within(
-                table,
-                offset + at,
-                Span::from_raw_parts((local.0 + at as u64) as *mut u64, 1),
-            )
+    pub(crate) fn word(self) -> View<u64> {
+        self.signal.word(offset_of!(SignalWords, direct))
+    }
+
+    /// The signal's other words: first the one that networks add to, and then any that direct peers have to themselves.
+    #[inline(always)]
+    pub(crate) fn other_word(self, comm: DevComm, nth: u32) -> Option<View<u64>> {
+        let Some(position) = nth.checked_sub(1) else {
+            return Some(self.signal.word(offset_of!(SignalWords, proxy)));
         };
-        (word(offset_of!(SignalWords, direct)), word(offset_of!(SignalWords, proxy)))
+        let is_there = comm.lacks_atomics() && position < comm.header.proxy.senders;
+        let index = self.signal.index.filter(|_| is_there)?;
+        let at = SenderWords::of(&comm.header).word(index.into(), position.into());
+        Some(self.signal.word(at as usize - self.signal.offset))
     }
 }
 
@@ -226,6 +239,18 @@ impl SignalAdd {
     pub(crate) fn direct(self, comm: DevComm, peer: Peer) -> Option<(Atomic<u64>, u64)> {
         let base = self.signal.table.direct(comm, peer)?;
         Some((Words::new(base + self.signal.offset as u64).direct(), self.value))
+    }
+
+    /// The signal's words on this rank.
+    #[inline(always)]
+    pub(crate) fn words(self) -> Words {
+        self.signal.local
+    }
+
+    /// The word that networks add to, and the value.
+    #[inline(always)]
+    pub(crate) fn for_network(self) -> (View<u64>, u64) {
+        (self.signal.word(offset_of!(SignalWords, proxy)), self.value)
     }
 
     /// The multicast address of the word that direct peers add to, and the value, if the signal's window has one.

@@ -93,7 +93,6 @@ impl Draft {
             Transfer::None | Transfer::Release(_) => Opcode::None,
             Transfer::Value(_) if bytes > 8 => return Err(Refusal::Size(bytes)),
             Transfer::Value(value) => Opcode::Value(value),
-            // Where there is a receive ring, the CPU cannot read a window.
             Transfer::Put(Local::Window(from)) if spec.staged => {
                 return Err(Refusal::Window(from.window));
             }

@@ -56,8 +56,12 @@ pub fn descriptors(input: &[u8]) -> usize {
         // SAFETY: a draft only computes addresses, and no transport sees it.
         windows.insert(id, unsafe { Region::new(address, open, Arc::new(())) });
     }
-    let proxy =
-        Proxy { rings: RINGS, receive_ring: staged.into(), geometry: GEOMETRY, ..Proxy::default() };
+    let proxy = Proxy {
+        rings: RINGS,
+        stages_sources: staged.into(),
+        geometry: GEOMETRY,
+        ..Proxy::default()
+    };
     // SAFETY: a header is all integers.
     let header =
         CommHeader { proxy, size: RANKS, counters: COUNTERS, ..unsafe { std::mem::zeroed() } };

@@ -60,7 +60,7 @@ impl ContextSpec {
             devcomm,
             index,
             rank: header.rank,
-            staged: header.proxy.receive_ring != 0,
+            staged: header.proxy.stages_sources != 0,
             counters: header.counters,
             resources: header.resources,
             layout: header.layout,

@@ -3,6 +3,7 @@
 
 mod chaos;
 pub mod plugin;
+mod shared_memory;
 pub mod tcp;
 pub mod verbs;
 
@@ -11,6 +12,7 @@ use std::sync::Weak;
 use std::time::Duration;
 
 pub use chaos::Chaos;
+pub use shared_memory::SharedMemory;
 use warpwire_abi::{Addition, AtomicUpdate, Place};
 use warpwire_task::Waker;
 

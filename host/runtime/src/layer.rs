@@ -40,6 +40,11 @@ pub fn shared_secret(comm: &Communicator) -> [u8; 32] {
     comm.0.control.link.derive_key(*b"for a rendezvous")
 }
 
+/// Returns what `DevComm::has_network` does in a kernel. Direct peers without atomics have one too.
+pub fn has_network(comm: &Communicator) -> bool {
+    comm.0.network.is_some()
+}
+
 /// Returns this rank's.
 pub fn whereabouts(comm: &Communicator) -> Whereabouts {
     let place = &comm.0.topology.places[comm.rank()];

@@ -71,6 +71,7 @@ fn obstacle(comm: &Communicator) -> Option<&'static str> {
         _ if comm.0.network.as_ref().is_some_and(|network| network.net_config.for_all()) => {
             Some("chaos mode is on")
         }
+        _ if topology.senders > 0 => Some("some direct peers have no atomics"),
         _ if topology.span == NvlinkReach::Domain => {
             Some("the direct team spans several NVLink cliques")
         }

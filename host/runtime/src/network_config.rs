@@ -11,7 +11,7 @@ use warpwire_simt::Routes;
 
 use crate::collective::CollectiveCall;
 use crate::route::Route;
-use crate::settings::{self, Connecting, DeviceKind, Settings};
+use crate::settings::{self, Connecting, DeviceKind, PeerAccess, Settings};
 
 /// What the builder was told, beside the settings.
 #[derive(Clone, Debug, Default)]
@@ -36,6 +36,7 @@ pub(crate) struct NetworkConfig {
     pub(crate) interfaces: InterfaceFilter,
     /// The size of each devcomm's staging buffers.
     pub(crate) staging_bytes: usize,
+    pub(crate) peer_access: PeerAccess,
     connecting: Option<Connecting>,
 }
 
@@ -76,6 +77,7 @@ impl Options {
             substreams_are_set: sockets.is_some(),
             interfaces: settings.read(&settings::INTERFACES)?.unwrap_or_default(),
             staging_bytes: settings.value(&settings::STAGING_BYTES)?,
+            peer_access: settings.value(&settings::PEER_ACCESS)?,
             connecting: settings.value(&settings::CONNECT)?.0,
         })
     }
@@ -90,7 +92,7 @@ impl NetworkConfig {
     /// Whether `route` connects two of `ranks` ranks only when one has something for the other.
     pub(crate) fn connects_on_use(&self, route: Route, ranks: usize) -> bool {
         let is_wanted = self.connecting.map_or(ranks > 32, |when| when == Connecting::OnUse);
-        is_wanted && route == Route::Tcp && !self.for_all()
+        is_wanted && matches!(route, Route::Tcp | Route::Shm) && !self.for_all()
     }
 
     /// The variant of the kernels, if there is a network.
@@ -102,6 +104,7 @@ impl NetworkConfig {
         call.expect("plugin", self.plugin.as_ref().map_or("none".into(), |one| format!("{one:?}")));
         call.expect("network route", self.net.map_or("auto".into(), |net| net.to_string()));
         call.expect("use of chaos mode", self.chaos.is_some());
+        call.expect("value of WARPWIRE_PEER_ACCESS", format!("{:?}", self.peer_access));
         let when = self
             .connecting
             .map(|when| if when == Connecting::OnUse { "on-use" } else { "at-start" });

@@ -23,6 +23,8 @@ pub enum Route {
     GdakiSoft,
     /// Like [`Tcp`](Self::Tcp), over a [transport of your own](warpwire_proxy::transport::plugin).
     Plugin,
+    /// Like [`Tcp`](Self::Tcp), through shared host memory, between ranks of one host. Like NCCL's SHM transport.
+    Shm,
 }
 
 const NAMES: &[(Route, &str)] = &[
@@ -33,6 +35,7 @@ const NAMES: &[(Route, &str)] = &[
     (Route::Gdaki, "gdaki"),
     (Route::GdakiSoft, "gdaki-soft"),
     (Route::Plugin, "plugin"),
+    (Route::Shm, "shm"),
 ];
 
 impl Route {

@@ -19,7 +19,7 @@ use super::model::Model;
 use super::{Algorithm, Collectives};
 use crate::bind::bind_fields;
 use crate::placement::Placement;
-use crate::{Arg, Buffer, Communicator, DeviceKind, Holds, Requirements, Result, Route, Window};
+use crate::{Arg, Buffer, Communicator, DeviceKind, Holds, Requirements, Result, Window};
 
 /// The block size on the emulator, where more threads would only cost time.
 const EMULATED_THREADS: usize = 64;
@@ -181,7 +181,7 @@ impl CollectivesBuilder {
 
     /// Collective: compares the options, and returns the model that all ranks plan by.
     fn agree(&self, comm: &Communicator) -> Result<Model> {
-        let networked = (0..comm.size()).any(|peer| comm.route(peer) != Some(Route::Direct));
+        let networked = layer::has_network(comm);
         let defaults = Defaults::of(networked);
         let staging_bytes = self.staging_bytes.unwrap_or(defaults.staging_bytes);
         let wanted = layer::algorithm(comm).map(|setting| self.algorithm.or(setting));

@@ -111,7 +111,8 @@ impl MoeBuilder {
     }
 
     fn is_hierarchical(&self, comm: &Communicator, placement: &Placement) -> Result<bool> {
-        let streams = |peer| matches!(comm.route(peer), Some(Route::Tcp | Route::Plugin));
+        let streams =
+            |peer| matches!(comm.route(peer), Some(Route::Tcp | Route::Shm | Route::Plugin));
         let pays = (0..comm.size()).any(streams)
             && placement.narrowest > 1
             && placement.clients - 1 <= MOST_CLIENTS;

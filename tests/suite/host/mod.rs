@@ -24,6 +24,7 @@ mod network;
 mod on_use;
 mod overflow;
 mod pages;
+mod peer_access;
 mod plugins;
 mod polling;
 mod processes;

@@ -99,7 +99,10 @@ impl Gin {
         let _quiet = check::atomic(self, coop, (peer, word));
         let trace = TraceSpan::transfer(self, OpKind::Get, peer, 8, ());
         let by_nic = self.comm.network && self.comm.header.atomics == Atomics::ByNics;
-        let outcome = match word.direct(self.comm, peer).filter(|_| !by_nic) {
+        let outcome = match word
+            .direct(self.comm, peer)
+            .filter(|_| !by_nic && self.comm.has_atomics_on(peer))
+        {
             Some(word) => direct::atomic(self, coop, word, update),
             None => self.update_across(coop, (peer, word), update, by_nic),
         };

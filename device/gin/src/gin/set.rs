@@ -1,10 +1,11 @@
 //! Setting a peer's signal.
 //!
-//! A signal is the sum of two words. A set reads the one that networks add to, and stores the difference in the other. So
-//! the value changes in one store, and a waiter never sees one that nobody has asked for. Across a network the read is a
+//! A signal is the sum of several words. A set reads all but one, and stores the difference in that. So
+//! the value changes in one store, and a waiter never sees one that nobody has asked for. Across a network each read is a
 //! remote atomic, which also holds the store back until the earlier puts have landed.
 
 use warpwire_abi::{AtomicUpdate, OpKind};
+use warpwire_simt::thread;
 
 use crate::inspect::TraceSpan;
 use crate::route::{direct, gdaki, proxy};
@@ -30,34 +31,37 @@ impl Gin {
     #[inline(always)]
     #[track_caller]
     fn set(self, coop: impl Coop, peer: Peer, set: SignalSet) -> Result<()> {
-        let (stored, added) = set.words();
-        let _quiet = check::set(self, coop, (peer, stored), set.value);
+        let _quiet = check::set(self, coop, (peer, set.word()), set.value);
         let trace = TraceSpan::transfer(self, OpKind::Signal, peer, 0, ());
-        let outcome = match (stored.direct(self.comm, peer), added.direct(self.comm, peer)) {
-            (Some(stored), Some(added)) => {
-                let outcome = direct::send(self, coop, peer, (), || ());
-                if coop.is_leader() && outcome.is_ok() {
-                    let added = if self.comm.network {
-                        added.atomic(0, Scope::System).load(Ordering::Relaxed)
-                    } else {
-                        0
-                    };
-                    // Released to `Words::acquire`.
-                    stored
-                        .atomic(0, Scope::System)
-                        .store(set.value.wrapping_sub(added), Ordering::Release);
-                }
-                outcome
+        trace.end(coop, self.store_difference(coop, peer, set))
+    }
+
+    #[inline(always)]
+    #[track_caller]
+    fn store_difference(self, coop: impl Coop, peer: Peer, set: SignalSet) -> Result<()> {
+        let (word, mut rest, mut nth) = (set.word(), set.value, 0);
+        if word.table.is_direct(self.comm, peer) {
+            direct::send(self, coop, peer, (), || ())?;
+        }
+        while self.comm.network
+            && let Some(other) = set.other_word(self.comm, nth)
+        {
+            thread::keep_rolled();
+            nth += 1;
+            rest = rest.wrapping_sub(match other.direct(self.comm, peer) {
+                Some(other) => other.atomic(0, Scope::System).load(Ordering::Relaxed),
+                None => self.ask(coop, (peer, other), AtomicUpdate::Add(0))?,
+            });
+        }
+        match word.direct(self.comm, peer) {
+            // Released to `Words::acquire`.
+            Some(word) if coop.is_leader() => {
+                word.atomic(0, Scope::System).store(rest, Ordering::Release)
             }
-            _ => match self
-                .ask(coop, (peer, added), AtomicUpdate::Add(0))
-                .map(|added| set.value.wrapping_sub(added))
-            {
-                Ok(rest) if self.comm.gdaki => gdaki::put_value(self, coop, peer, stored, rest, ()),
-                Ok(rest) => proxy::put_value(self, coop, peer, stored, rest, ()),
-                Err(fault) => Err(fault),
-            },
-        };
-        trace.end(coop, outcome)
+            Some(_) => {}
+            None if self.comm.gdaki => gdaki::put_value(self, coop, peer, word, rest, ())?,
+            None => proxy::put_value(self, coop, peer, word, rest, ())?,
+        }
+        Ok(())
     }
 }

@@ -46,7 +46,7 @@ impl Gin {
     #[track_caller]
     pub fn reset(self, what: impl Waitable) {
         check::reset(what.words());
-        what.words().reset();
+        what.words().reset(self.comm);
     }
 
     /// Waits until a signal or counter on this rank has reached `least`, compared with wrap-around. The whole

@@ -4,7 +4,7 @@ use bytemuck::Pod;
 use warpwire_abi::AtomicUpdate;
 use warpwire_simt::mem;
 
-use super::receive_ring;
+use super::{one_writer, receive_ring};
 use crate::fault::outcome_of;
 use crate::{Atomic, Coop, Gin, Notify, Ordering, Peer, Result, Scope, Span, View};
 
@@ -22,7 +22,8 @@ pub(crate) fn send(
     share: impl FnOnce(),
 ) -> Result<()> {
     let (add, tick) = then.split();
-    let add = add.and_then(|add| add.direct(gin.comm, peer));
+    let has_atomics = gin.comm.has_atomics_on(peer);
+    let word = add.and_then(|add| add.direct(gin.comm, peer));
     coop.sync();
     if coop.is_leader() {
         // This route has no queue, but a kernel that is tried on it should be right on the others.
@@ -31,10 +32,10 @@ pub(crate) fn send(
     let sound = !gin.comm.faulted();
     share();
     // The assembler then overlaps this lookup with the loads of the copy.
-    let add = add.map(|(word, value)| (word.pinned(), value));
+    let word = word.map(|(word, value)| (word.pinned(), value));
     let sound = coop.all(sound);
     if coop.is_leader() {
-        if let Some((word, value)) = add {
+        if let (true, Some((word, value))) = (has_atomics, word) {
             // After a fault some of the data may be missing, so no signal may announce it. Adding zero needs no
             // branch, which would delay the fence. Released to `Words::acquire`.
             word.add(if sound { value } else { 0 }, Ordering::Release);
@@ -42,6 +43,13 @@ pub(crate) fn send(
         if let (true, Some(tick)) = (sound, tick) {
             tick.now();
         }
+    }
+    if let (false, true, Some(add)) = (has_atomics, sound, add) {
+        core::hint::cold_path();
+        if coop.is_leader() {
+            one_writer::add(gin, peer, add);
+        }
+        return outcome_of(coop.all(!gin.comm.faulted()));
     }
     outcome_of(sound)
 }

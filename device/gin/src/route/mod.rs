@@ -3,6 +3,7 @@
 pub(crate) mod direct;
 pub(crate) mod gdaki;
 mod inline;
+pub(crate) mod one_writer;
 pub(crate) mod proxy;
 pub(crate) mod receive_ring;
 pub(crate) mod ring;

@@ -22,7 +22,7 @@ pub(crate) fn put<T: Pod>(
 ) -> Result<()> {
     let (add, tick) = then.split();
     let (put, source) = (describe(peer, to, add), from.span().bytes());
-    let in_place = from.view().filter(|_| !gin.comm.has_receive_ring());
+    let in_place = from.view().filter(|_| gin.comm.header.proxy.stages_sources == 0);
     if source.len() > 8 && in_place.is_none() {
         let (put, comm) = (Descriptor { deferred: gin.has(DEFERRED), ..put }, gin.comm);
         match inline::put(gin, coop, put, source) {

@@ -114,10 +114,10 @@ impl Rig {
         let windows = Arc::new(Windows::default());
         windows.insert(DEVCOMM, resources.region(layout.signals.into()..layout.bytes.into()));
         windows.insert(WINDOW, window.region(0..WINDOW_BYTES));
-        let (rings, receive_ring) = (ring.memory.address, staged.into());
+        let (rings, stages_sources) = (ring.memory.address, staged.into());
         let header = CommHeader {
             resources: resources.address,
-            proxy: Proxy { rings, receive_ring, geometry, ..Proxy::default() },
+            proxy: Proxy { rings, stages_sources, geometry, ..Proxy::default() },
             size: RANKS,
             counters: COUNTERS,
             layout,

@@ -79,7 +79,10 @@ impl Member {
         let mapped = self.topology.direct.binary_search(&peer).is_ok();
         let network =
             self.network.as_ref().filter(|network| !mapped || network.net_config.for_all());
-        network.map_or(Route::Direct, |network| network.route)
+        match network.map_or(Route::Direct, |network| network.route) {
+            Route::Shm if !self.topology.is_on_host(self.control.link.rank, peer) => Route::Tcp,
+            route => route,
+        }
     }
 }
 

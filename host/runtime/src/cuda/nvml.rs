@@ -141,12 +141,10 @@ mod tests {
 
     #[test]
     fn a_gpu_that_cuda_does_not_show_is_judged_by_nvml() {
-        let obstacle = |gpu| judge(MOCK.link(uuid(0), uuid(gpu)));
-        assert_eq!(obstacle(1), None);
-        for (gpu, words) in
-            [(2, "no native atomics"), (3, "no peer access"), (4, "--gpus-per-node")]
-        {
-            assert!(obstacle(gpu).is_some_and(|why| why.contains(words)), "GPU {gpu}");
+        let atomics = |gpu| judge(MOCK.link(uuid(0), uuid(gpu)));
+        assert_eq!([atomics(1), atomics(2)], [Ok(true), Ok(false)]);
+        for (gpu, words) in [(3, "no peer access"), (4, "--gpus-per-node")] {
+            assert!(atomics(gpu).is_err_and(|why| why.contains(words)), "GPU {gpu}");
         }
     }
 }

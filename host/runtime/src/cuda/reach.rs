@@ -20,10 +20,10 @@ pub(crate) fn clique(gpu: &GpuInfo) -> Option<Clique> {
     has_handles.ok().filter(|has| *has != 0).and_then(|_| NVML.as_ref()?.clique(gpu.uuid))
 }
 
-/// Returns why `gpu` cannot map the memory of the GPU `uuid` and use atomics on it, or `None` if it can.
-pub(crate) fn obstacle(gpu: &GpuInfo, uuid: [u8; 16]) -> Option<&'static str> {
+/// Returns whether `gpu` can use atomics on the memory of the GPU `uuid`, or why it cannot map that at all.
+pub(crate) fn atomics(gpu: &GpuInfo, uuid: [u8; 16]) -> Result<bool, &'static str> {
     if uuid == gpu.uuid {
-        return None;
+        return Ok(true);
     }
     judge(match gpus().unwrap_or_default().iter().find(|other| other.uuid == uuid) {
         Some(other) => Some(by_cuda(gpu, other)),
@@ -36,17 +36,14 @@ pub(super) struct Link {
     pub(super) atomics: bool,
 }
 
-pub(super) fn judge(link: Option<Link>) -> Option<&'static str> {
+pub(super) fn judge(link: Option<Link>) -> Result<bool, &'static str> {
     match link {
-        None => Some(
+        None => Err(
             "not even NVML shows their processes each other's GPUs; give every rank all of the job's GPUs, as srun's \
              --gpus-per-node does, and its local rank picks one",
         ),
-        Some(Link { access: false, .. }) => Some("their GPUs have no peer access"),
-        Some(Link { atomics: false, .. }) => {
-            Some("the link between their GPUs has no native atomics, which NVLink has")
-        }
-        Some(_) => None,
+        Some(Link { access: false, .. }) => Err("their GPUs have no peer access"),
+        Some(Link { atomics, .. }) => Ok(atomics),
     }
 }
 

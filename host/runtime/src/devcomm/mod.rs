@@ -5,7 +5,7 @@ mod monitor;
 use std::fmt;
 use std::sync::Arc;
 
-use warpwire_abi::{CommHeader, Members};
+use warpwire_abi::{CommHeader, Members, SenderWords};
 use warpwire_bootstrap::Result;
 
 use crate::communicator::Communicator;
@@ -64,8 +64,10 @@ impl Communicator {
         let deadline = wanted
             .timeout
             .map_or_else(|| rank.control.deadline.clone(), |span| Deadline::new(span, OWN_TIMEOUT));
+        let proxy = rank.network.as_ref().map(|network| network.proxy).unwrap_or_default();
         let planned = header_for(wanted, (me, self.size()), teams, deadline.span);
-        let bytes = planned.clone().map(|header| header.layout.bytes as usize);
+        let planned = planned.map(|header| CommHeader { proxy, ..header });
+        let bytes = planned.clone().map(|header| SenderWords::of(&header).end() as usize);
         let registered =
             rank.network.as_ref().map(|network| network.register(&mut call)).transpose()?;
         let source = bytes.map(|bytes| Source::New(vec![(Location::Device, bytes)]));

@@ -94,8 +94,8 @@ impl RankConfig {
         let wishes = Wishes { kind, ordinal, share: self.share, reach, clique };
         let (device, topology) = topology::discover(&mut call, me, places, wishes, &net_config)?;
         if let Some(gpu) = device.gpu() {
-            let network = topology.direct.len() < size || net_config.for_all();
-            let routes = if network { net_config.routes() } else { Routes::Direct };
+            let is_direct = topology.network_peers.is_empty();
+            let routes = if is_direct { Routes::Direct } else { net_config.routes() };
             loading::at_connect(&mut call, gpu, routes, &topology)?;
         }
         let kept = self.parent.as_ref().map(|parent| &parent.outputs);

@@ -89,9 +89,8 @@ fn choose(
     net_config: &NetworkConfig,
     registry: &Arc<Registry>,
 ) -> Result<Member, Box<Failed>> {
-    let apart = rank.topology.direct.len() < rank.control.link.size;
     let last = net_config.net.unwrap_or(Route::Tcp);
-    if !apart && !net_config.for_all() {
+    if rank.topology.network_peers.is_empty() {
         if net_config.net.is_some() {
             let ports = LocalPorts::find(&rank, last).map_err(|cause| unusable(last, &cause));
             let found = rank.control.begin("connect").all_ok(ports);
@@ -107,17 +106,27 @@ fn choose(
         };
     }
     NEEDED.store(true, Ordering::Relaxed);
-    // GDAKI is not tried unasked, since it has never run on a real NIC.
-    if net_config.net.is_none() && apart {
-        match attempt(rank, net_config, Route::Verbs, registry, true) {
+    let untold = if net_config.net.is_none() { candidates(&rank) } else { Vec::new() };
+    for route in untold {
+        match attempt(rank, net_config, route, registry, true) {
             Ok(rank) => return Ok(rank),
             Err(failed) => {
-                explain_fallback(&failed);
+                explain_fallback(route, &failed);
                 rank = failed.rank;
             }
         }
     }
     attempt(rank, net_config, last, registry, false)
+}
+
+/// The routes that `auto` tries before TCP, which are the same for all ranks. GDAKI is not among them, since it has never run
+/// on a real NIC.
+fn candidates(rank: &Member) -> Vec<Route> {
+    let topology = &rank.topology;
+    let are_apart = topology.direct.len() < topology.places.len()
+        && (0..topology.places.len()).any(|peer| !topology.is_on_host(0, peer));
+    let candidates = [(Route::Verbs, are_apart), (Route::Shm, topology.needs_proxy_within_host)];
+    candidates.into_iter().filter_map(|(route, applies)| applies.then_some(route)).collect()
 }
 
 /// Warns that the route that was named is unused. That is no error, since one environment serves jobs of every size.
@@ -135,9 +144,10 @@ fn explain_unused(rank: &Member, route: Route) {
 }
 
 /// Logs the fallback to TCP, as a warning if a NIC was expected. One machine that simulates several hosts needs none.
-fn explain_fallback(Failed { rank, cause, had_nic, .. }: &Failed) {
+fn explain_fallback(route: Route, Failed { rank, cause, had_nic, .. }: &Failed) {
     let given = |source| source != SettingSource::Default;
     let expected = *had_nic
+        || route == Route::Shm
         || rank.topology.on_machine < rank.control.link.size
         || given(rank.settings.source(&settings::NICS))
         || given(rank.settings.source(&settings::VERBS_LIBRARY));

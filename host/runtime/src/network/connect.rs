@@ -11,17 +11,66 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use warpwire_bootstrap as bootstrap;
 use warpwire_bootstrap::{OrCannot, Result, Token};
-use warpwire_proxy::transport::tcp::{self, Directory, Greeting, Listeners};
+use warpwire_proxy::transport::SharedMemory;
+use warpwire_proxy::transport::plugin::Transport;
+use warpwire_proxy::transport::tcp::{self, Directory, Greeting, Listeners, Socket};
 use warpwire_rdma::explained;
 
 use super::NetworkConfig;
 use crate::collective::CollectiveCall;
 use crate::control::Control;
 use crate::rank::Rank;
+use crate::route::Route;
 use crate::topology::Topology;
 
 /// One proxy engine's connections, each as its peer, its substream and its socket.
 pub(super) type Sockets<S = TcpStream> = Vec<(usize, usize, S)>;
+
+/// Collective: each engine's connections on the TCP route, and its directory if it makes them on use. With [`Route::Shm`],
+/// those within a host are through shared memory.
+pub(super) fn streams(
+    call: &mut CollectiveCall<'_>,
+    rank @ Rank { control, topology, .. }: &Rank,
+    net_config: &NetworkConfig,
+    route: Route,
+) -> Result<(Vec<Sockets<Socket>>, Vec<Directory>)> {
+    let is_near =
+        |peer: &usize| route == Route::Shm && topology.is_on_host(control.link.rank, *peer);
+    let (near, far): (Vec<_>, Vec<_>) = topology.network_peers.iter().copied().partition(is_near);
+    let mut engines = match route {
+        Route::Shm => channels(call, (control, net_config, &near), &SharedMemory)?,
+        _ => (0..net_config.threads).map(|_| Vec::new()).collect(),
+    };
+    if net_config.connects_on_use(route, control.link.size) {
+        return Ok((engines, directories(call, rank, net_config, &far)?));
+    }
+    for (engine, sockets) in
+        engines.iter_mut().zip(sockets(call, control, topology, net_config, &far)?)
+    {
+        engine.extend(
+            sockets.into_iter().map(|(peer, substream, socket)| (peer, substream, socket.into())),
+        );
+    }
+    Ok((engines, Vec::new()))
+}
+
+/// Collective: each engine's channels of `transport`.
+pub(super) fn channels(
+    call: &mut CollectiveCall<'_>,
+    ends @ (control, ..): (&Control, &NetworkConfig, &[usize]),
+    transport: &dyn Transport,
+) -> Result<Vec<Sockets<Socket>>> {
+    let mut listener = call.all_ok(transport.listen().cannot("listen for network peers"))?;
+    all_peers(
+        call,
+        ends,
+        listener.address(),
+        |_, address, greeting, key| {
+            tcp::dial_channel(transport, address, greeting, key, control.deadline.span)
+        },
+        |expected, key, stop| tcp::accept_channels(&mut *listener, expected, key, stop),
+    )
+}
 
 pub(super) fn sockets(
     call: &mut CollectiveCall<'_>,
@@ -61,7 +110,7 @@ fn keep_reachable(
 }
 
 /// Collective: connects nothing yet, but gives each engine the means to connect to `peers` when it has to.
-pub(super) fn directories(
+fn directories(
     call: &mut CollectiveCall<'_>,
     Rank { control, topology, .. }: &Rank,
     net_config: &NetworkConfig,
@@ -106,7 +155,7 @@ pub(super) fn directories(
 
 /// Collective: connects each engine's substreams to all `peers`. This rank listens at `address`. `dial` may narrow a
 /// peer's address down to the one that worked, for the next connection.
-pub(super) fn all_peers<A: Serialize + DeserializeOwned, S: Send>(
+fn all_peers<A: Serialize + DeserializeOwned, S: Send>(
     call: &mut CollectiveCall<'_>,
     (control, net_config, peers): (&Control, &NetworkConfig, &[usize]),
     address: A,

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 
 use warpwire_abi::ring::{Geometry, Position, STAGING_UNIT};
-use warpwire_abi::{CommHeader, Layout, Proxy, Slot};
+use warpwire_abi::{CommHeader, Layout, Proxy, SenderWords, Slot};
 use warpwire_bootstrap::Result;
 use warpwire_proxy::{ContextSpec, Owner};
 
@@ -45,9 +45,8 @@ impl Network {
         inspector: Option<&Inspector>,
     ) -> Result<Box<dyn Any + Send + Sync>> {
         // Peers may add to signals and barriers, and touch nothing before those.
-        let open = header.layout.signals as usize..header.layout.bytes as usize;
+        let open = header.layout.signals as usize..SenderWords::of(header).words_end() as usize;
         if let Some(gdaki) = &self.gdaki {
-            header.proxy = self.proxy;
             let owner = (status, self.owner(status, &[resources]));
             let (queues, memory) = gdaki.open(call, (wanted, &self.net_config), header, owner)?;
             self.registry.keep(registered.id, queues);

@@ -10,12 +10,15 @@ use crate::route::Route;
 /// connects.
 pub(crate) fn make_room(rank: &Rank, net_config: &NetworkConfig, route: Route) -> Result<()> {
     let (size, teams) = (rank.control.link.size, &rank.topology.teams_in_process);
-    // A rank's connection to itself has two ends.
-    let peers =
-        teams.iter().map(|direct| if net_config.for_all() { size + 1 } else { size - direct });
+    let peers = teams.iter().map(|direct| match rank.topology.senders {
+        // A rank's connection to itself has two ends.
+        _ if net_config.for_all() => size + 1,
+        0 => size - direct,
+        _ => size - 1,
+    });
     let peers: usize = peers.sum();
     let sockets = match route {
-        Route::Tcp => net_config.threads * net_config.substreams,
+        Route::Tcp | Route::Shm => net_config.threads * net_config.substreams,
         Route::Verbs | Route::VerbsSoft => net_config.threads,
         // A plugin's channels need not be descriptors.
         Route::Direct | Route::Gdaki | Route::GdakiSoft | Route::Plugin => 0,
@@ -24,7 +27,7 @@ pub(crate) fn make_room(rank: &Rank, net_config: &NetworkConfig, route: Route) -
     let own = teams.len() * 2 * sockets;
     let each = sockets + if route.is_soft() { 2 } else { 0 };
     let fewer = match route {
-        Route::Tcp => " (WARPWIRE_TCP_SOCKETS times WARPWIRE_PROXY_THREADS)",
+        Route::Tcp | Route::Shm => " (WARPWIRE_TCP_SOCKETS times WARPWIRE_PROXY_THREADS)",
         _ => "",
     };
     let ranks = teams.len();

@@ -62,7 +62,7 @@ pub(crate) struct Network {
     /// On a verbs route.
     verbs: Option<verbs::Engines>,
     /// The header's part that all devcomms have in common.
-    proxy: Proxy,
+    pub(crate) proxy: Proxy,
     /// Keeps the addresses in `proxy` valid.
     receive_ring_memory: Vec<Arc<Memory>>,
     pub(crate) net_config: NetworkConfig,
@@ -81,11 +81,9 @@ impl Network {
         let direct = &rank.topology.direct;
         let direct_span =
             if net_config.for_all() { 0 } else { direct[direct.len() - 1] + 1 - direct[0] } as u32;
-        let peers = (0..rank.control.link.size)
-            .filter(|peer| net_config.for_all() || direct.binary_search(peer).is_err());
-        let peers: Vec<_> = peers.collect();
+        let peers = &rank.topology.network_peers[..];
         let ports =
-            local.map(|local| fabric::survey(call, rank, (route, &local), &peers)).transpose()?;
+            local.map(|local| fabric::survey(call, rank, (route, &local), peers)).transpose()?;
         let mut network = Self {
             engines: Vec::new(),
             _progress: None,
@@ -97,37 +95,35 @@ impl Network {
             route,
             ports,
             verbs: None,
-            proxy: Proxy { direct_from: direct[0] as u32, direct_span, ..Proxy::default() },
+            proxy: Proxy {
+                direct_from: direct[0] as u32,
+                direct_span,
+                // Kernels read a signal's words in pairs.
+                senders: rank.topology.senders.next_multiple_of(2) as u32,
+                ..Proxy::default()
+            },
             receive_ring_memory: Vec::new(),
             net_config,
         };
         match route {
             Route::Direct => return Err(error!(Unavailable, "not all ranks can map each other")),
-            Route::Tcp if network.net_config.connects_on_use(route, rank.control.link.size) => {
-                let directories = connect::directories(call, rank, &network.net_config, &peers)?;
-                let none = directories.iter().map(|_| connect::Sockets::<Socket>::new()).collect();
-                network.start_tcp(call, rank, none, directories)?
-            }
-            Route::Tcp => {
-                let sockets = connect::sockets(
-                    call,
-                    &rank.control,
-                    &rank.topology,
-                    &network.net_config,
-                    &peers,
-                )?;
-                network.start_tcp(call, rank, sockets, Vec::new())?
+            Route::Tcp | Route::Shm => {
+                let (sockets, directories) =
+                    connect::streams(call, rank, &network.net_config, route)?;
+                network.start_tcp(call, rank, sockets, directories)?
             }
             Route::Plugin => {
-                let channels = plugin::channels(call, &rank.control, &network.net_config, &peers)?;
+                let plugin = plugin::given(&network.net_config)?;
+                let channels =
+                    connect::channels(call, (&rank.control, &network.net_config, peers), plugin)?;
                 network.start_tcp(call, rank, channels, Vec::new())?
             }
-            Route::Verbs | Route::VerbsSoft => network.start_verbs(call, rank, &peers)?,
+            Route::Verbs | Route::VerbsSoft => network.start_verbs(call, rank, peers)?,
             Route::Gdaki | Route::GdakiSoft => {
                 let nic = (route, &**network.ports.as_ref().expect("the route has a NIC"));
                 let watching = (network.losses.clone(), network.alert(rank));
                 network.gdaki =
-                    Some(Gdaki::start(call, rank, nic, (&network.net_config, &peers), watching)?);
+                    Some(Gdaki::start(call, rank, nic, (&network.net_config, peers), watching)?);
             }
         }
         Ok(network)
@@ -138,7 +134,7 @@ impl Network {
         &mut self,
         call: &mut CollectiveCall<'_>,
         rank: &Rank,
-        sockets: Vec<connect::Sockets<impl Into<Socket>>>,
+        sockets: Vec<connect::Sockets<Socket>>,
         directories: Vec<Directory>,
     ) -> Result<()> {
         let start = || {
@@ -196,6 +192,7 @@ impl Network {
         let ring = Arc::new(Memory::pinned(self.device, bytes)?);
         let state = Arc::new(Memory::private(self.device, size_of::<ReceiveRingState>())?);
         (self.proxy.receive_ring, self.proxy.receive_ring_state) = (ring.address, state.address);
+        self.proxy.stages_sources = 1;
         // SAFETY: the memory is new and pinned, and the receive ring holds it.
         let receive_ring = Arc::new(unsafe {
             ReceiveRing::new(ring.address, bytes, Arc::new(Quiet::new(ring.clone())))

@@ -11,7 +11,7 @@ use warpwire_rdma::{NicFilter, PartitionKey};
 use super::declared::{Spec, declare};
 use super::types::{
     Algorithm, Always, Arch, CliqueName, Connecting, DeviceKind, DoorbellMode, Exchange,
-    Milliseconds, NvlinkReach, Off, On, OnFault, OrAuto, PortCount,
+    Milliseconds, NvlinkReach, Off, On, OnFault, OrAuto, PeerAccess, PortCount,
 };
 use crate::route::Route;
 
@@ -41,6 +41,8 @@ declare! {
     HOSTS: usize = Spec::between(1, MAX_RANKS).default("1").shared();
     /// How far NVLink makes ranks direct peers: within a `host`, a `clique` of hosts, or all cliques of a `domain`.
     NVLINK: NvlinkReach = Spec::of("host, clique or domain").default("clique").shared();
+    /// Treats the ranks of a host as if their GPUs had peer access with `no-atomics`, or `none` at all.
+    PEER_ACCESS: PeerAccess = Spec::of("auto, no-atomics or none").default("auto").shared();
     /// Pretends that this rank is in that NVLink domain and clique, as in `1:0`. It joins pretend hosts too.
     CLIQUE: CliqueName = Spec::of("domain:clique").otherwise("the GPU's");
     /// With `off`, no window gets a multicast address.

@@ -12,7 +12,7 @@ pub(crate) use declared::{Declaration, Declared};
 pub(crate) use list::*;
 pub use types::{Algorithm, DeviceKind};
 pub(crate) use types::{
-    Connecting, DoorbellMode, Exchange, Milliseconds, NvlinkReach, OnFault, PortCount,
+    Connecting, DoorbellMode, Exchange, Milliseconds, NvlinkReach, OnFault, PeerAccess, PortCount,
     checked_timeout,
 };
 use warpwire_bootstrap as bootstrap;

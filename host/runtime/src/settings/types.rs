@@ -278,6 +278,27 @@ impl FromStr for CliqueName {
     }
 }
 
+/// The most that ranks of one host may do in each other's memory.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum PeerAccess {
+    Auto,
+    NoAtomics,
+    None,
+}
+
+impl FromStr for PeerAccess {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text {
+            "auto" => Ok(Self::Auto),
+            "no-atomics" => Ok(Self::NoAtomics),
+            "none" => Ok(Self::None),
+            _ => Err("it can be auto, no-atomics or none"),
+        }
+    }
+}
+
 /// The word `off`.
 pub(crate) struct Off;
 

@@ -15,7 +15,8 @@ use crate::cuda::reach::Clique;
 use crate::cuda::{self, Gpu};
 use crate::device::Device;
 use crate::network_config::NetworkConfig;
-use crate::settings::{DeviceKind, NvlinkReach};
+use crate::route::Route;
+use crate::settings::{DeviceKind, NvlinkReach, PeerAccess};
 
 /// The emulator offers few SMs: more blocks bring it no speed, only stacks.
 const EMULATED_SMS: usize = 4;
@@ -61,6 +62,12 @@ pub(crate) struct Topology {
     /// The ranks whose memory this one maps, in order, itself included.
     pub(crate) direct: Vec<usize>,
     pub(crate) rail: Vec<usize>,
+    /// If any direct peers lack atomics, none use them. This is then the size of the largest direct team, and otherwise zero.
+    pub(crate) senders: usize,
+    /// The ranks that a network has to reach, in order. Without atomics that includes direct peers, for remote atomics.
+    pub(crate) network_peers: Vec<usize>,
+    /// Whether any host has several ranks that are not direct peers with atomics.
+    pub(crate) needs_proxy_within_host: bool,
     /// What this rank's direct team spans, and the most that any of the communicator does.
     pub(crate) span: NvlinkReach,
     pub(crate) widest: NvlinkReach,
@@ -152,19 +159,33 @@ pub(crate) fn discover(
 
     let on_host = neighbours.iter().copied().filter(|&rank| places[rank].host == places[me].host);
     let on_host: Vec<_> = on_host.collect();
-    let obstacle = |rank: usize| {
-        gpu.zip(uuids[rank]).and_then(|(gpu, it)| cuda::reach::obstacle(&gpu.info, it))
+    let atomics = |rank: usize| {
+        let link = gpu.zip(uuids[rank]).map(|(gpu, it)| cuda::reach::atomics(&gpu.info, it));
+        if rank == me { Ok(true) } else { atomics_within(link.unwrap_or(Ok(true)), net_config) }
     };
     let is_reached = |&rank: &usize| match on_host.binary_search(&rank) {
-        Ok(_) => uuids[rank] == uuids[me] || (reach > NvlinkReach::Gpu && obstacle(rank).is_none()),
+        Ok(_) => (uuids[rank] == uuids[me] || reach > NvlinkReach::Gpu) && atomics(rank).is_ok(),
         // Hosts that are only pretended are meant to use the network, unless the cliques are pretended too.
         Err(_) => {
             (clique.is_some() || places[rank].host == places[me].host)
                 && span_between(cliques[me], cliques[rank]).is_some_and(|span| span <= reach)
         }
     };
-    let groups = groups(&call.gather(Ok(Vec::from_iter((0..size).filter(is_reached))))?);
+    let reached = Vec::from_iter((0..size).filter(is_reached));
+    let without_atomics = on_host.iter().copied().filter(|&rank| atomics(rank) == Ok(false));
+    let (reached, without_atomics): (Vec<_>, Vec<Vec<_>>) =
+        call.gather(Ok((reached, without_atomics.collect())))?.into_iter().unzip();
+    let groups = groups(&reached);
     let (direct, rail) = teams(&groups, me);
+    let senders = if net_config.for_all() { 0 } else { senders(&groups, &without_atomics) };
+    let is_network_peer = |rank: &usize| {
+        net_config.for_all() || direct.binary_search(rank).is_err() || (senders > 0 && *rank != me)
+    };
+    let network_peers = Vec::from_iter((0..size).filter(is_network_peer));
+    let mut hosts = HashSet::new();
+    let is_divided =
+        |team: &Vec<usize>| !hosts.insert((&places[team[0]].machine, places[team[0]].host));
+    let needs_proxy_within_host = senders > 0 || groups.iter().any(is_divided);
     let span_of = |team: &[usize]| {
         let first = team[0];
         let to = |&rank: &usize| match places[rank].shares_host_with(&places[first]) {
@@ -178,10 +199,11 @@ pub(crate) fn discover(
     let has_gpu_each =
         direct.iter().map(|&rank| uuids[rank]).collect::<HashSet<_>>().len() == direct.len();
     if reach > NvlinkReach::Gpu
+        && net_config.peer_access != PeerAccess::None
         && on_host[0] == me
         && on_host.iter().any(|rank| !direct.contains(rank))
     {
-        let why = on_host.iter().find_map(|&rank| obstacle(rank));
+        let why = on_host.iter().find_map(|&rank| atomics(rank).err());
         warn_of_detour(why.unwrap_or("not all of their GPUs can map each other's memory"));
     }
     let here = &places[me].machine;
@@ -196,7 +218,7 @@ pub(crate) fn discover(
         .flat_map(|group| group.iter().copied().filter(in_process).map(|_| group.len()));
     let teams_in_process: Vec<_> = teams_in_process.collect();
 
-    let network = direct.len() < size || net_config.for_all();
+    let network = !network_peers.is_empty();
     let sharing = gpu.map_or(Ok(()), |gpu| {
         gpu.check_sharing(
             on_device.len(),
@@ -225,6 +247,9 @@ pub(crate) fn discover(
         places,
         direct,
         rail,
+        senders,
+        network_peers,
+        needs_proxy_within_host,
         span,
         widest: widest.unwrap_or(span),
         has_gpu_each,
@@ -257,6 +282,11 @@ impl Topology {
         self.widest > NvlinkReach::Gpu
     }
 
+    /// Whether `peer` is on the host of rank `me`.
+    pub(crate) fn is_on_host(&self, me: usize, peer: usize) -> bool {
+        self.places[me].shares_host_with(&self.places[peer])
+    }
+
     /// How many ranks of `me`'s process use its device, itself included.
     pub(crate) fn threads_on_device(&self, me: usize) -> usize {
         let is_thread = |rank: &&usize| self.places[**rank].process == self.places[me].process;
@@ -273,6 +303,29 @@ impl Topology {
     }
 }
 
+/// Whether a link that has or lacks `atomics` is to use them, or why it is not to be used at all.
+fn atomics_within(
+    atomics: Result<bool, &'static str>,
+    net_config: &NetworkConfig,
+) -> Result<bool, &'static str> {
+    match (atomics?, net_config.peer_access) {
+        (_, PeerAccess::None) => Err("WARPWIRE_PEER_ACCESS is none"),
+        (true, PeerAccess::Auto) => Ok(true),
+        _ if net_config.net.is_some_and(Route::is_gdaki) => Err(
+            "the link between their GPUs has no native atomics, which GDAKI's direct peers need",
+        ),
+        _ => Ok(false),
+    }
+}
+
+/// See [`Topology::senders`]. Each rank has listed the ranks that it reaches `without_atomics`.
+fn senders(groups: &[Vec<usize>], without_atomics: &[Vec<usize>]) -> usize {
+    let lacks = |team: &Vec<usize>| {
+        team.iter().flat_map(|&rank| &without_atomics[rank]).any(|peer| team.contains(peer))
+    };
+    if groups.iter().any(lacks) { groups.iter().map(Vec::len).fold(0, usize::max) } else { 0 }
+}
+
 /// What a direct team with GPUs of these cliques spans, if NVLink joins them at all.
 fn span_between(a: Option<Clique>, b: Option<Clique>) -> Option<NvlinkReach> {
     let (a, b) = a.zip(b).filter(|(a, b)| a.domain == b.domain)?;
@@ -281,7 +334,7 @@ fn span_between(a: Option<Clique>, b: Option<Clique>) -> Option<NvlinkReach> {
 
 pub(crate) fn warn_of_detour(why: &str) {
     warn_once(format_args!(
-        "some ranks of this machine use the network in place of the direct route, which is many times faster, because {why}"
+        "some ranks of this machine go through host memory or the network in place of the direct route, which is many times faster, because {why}"
     ));
 }
 
@@ -377,6 +430,16 @@ mod tests {
         let reach = [vec![0, 2, 4], vec![1, 3], vec![0, 2, 4], vec![1, 3], vec![0, 2, 4]];
         assert_eq!(teams(&groups(&reach), 3), (vec![1, 3], vec![2, 3]));
         assert_eq!(teams(&groups(&reach), 4), (vec![0, 2, 4], vec![4]));
+    }
+
+    #[test]
+    fn four_pcie_gpus_are_one_team_without_atomics_even_if_bridges_join_them_in_pairs() {
+        let (all, none) = (vec![vec![0, 1, 2, 3]; 4], vec![vec![]; 4]);
+        let bridged = [vec![2, 3], vec![2, 3], vec![0, 1], vec![0, 1]];
+        assert_eq!(teams(&groups(&all), 2).0, [0, 1, 2, 3]);
+        assert_eq!([senders(&groups(&all), &bridged), senders(&groups(&all), &none)], [4, 0]);
+        // A link that no team uses does not count.
+        assert_eq!(senders(&[vec![0, 1], vec![2, 3]], &bridged), 0);
     }
 
     #[test]
