@@ -17,21 +17,31 @@ unsafe extern "unadjusted" {
     safe fn barrier_count(id: u32, vote: bool) -> u32;
 }
 
+/// Comes before each barrier, and costs a converged warp nothing. On Hopper, the lanes of a diverged warp that come
+/// back to one barrier instruction, with no other collective between, can pass it twice while another lane passes it once.
+#[inline(always)]
+fn gather_lanes() {
+    warp::sync_warp(u32::MAX);
+}
+
 /// Waits for every thread of the block.
 #[inline(always)]
 pub fn sync_threads() {
+    gather_lanes();
     barrier(0);
 }
 
 /// Waits for every thread of the block, and says whether all voted true.
 #[inline(always)]
 pub fn sync_threads_and(vote: bool) -> bool {
+    gather_lanes();
     barrier_and(0, vote)
 }
 
 /// Waits for every thread of the block, and counts those that voted true.
 #[inline(always)]
 pub fn sync_threads_count(vote: bool) -> u32 {
+    gather_lanes();
     barrier_count(0, vote)
 }
 
