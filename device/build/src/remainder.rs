@@ -2,11 +2,14 @@
 //!
 //! LLVM writes `x % y` as `x - trunc(x / y) * y`, which is wrong once the quotient is inexact: `1e10 % 3` comes out as
 //! hundreds. No option changes that, so its last instruction is replaced here with a call of `warpwire_simt`'s function.
-//! With a constant operand, the division can be a multiplication, an addition or a reciprocal, or be missing.
+//! LLVM's choice of `x` for an infinite `y` goes too: it is wrong if `x` is infinite. With a constant operand, the division can be a multiplication, an addition or a reciprocal, or be missing.
 
 use std::collections::HashMap;
 
 const DIVISIONS: [&str; 4] = ["div.rn.", "mul.rn.", "add.rn.", "rcp.rn."];
+
+/// Stands for the opcode of an instruction that was replaced.
+const REMAINDER: &str = "remainder";
 
 /// For each register, the last instruction that wrote it, with its other operands.
 #[derive(Default)]
@@ -39,6 +42,12 @@ impl<'a> Definitions<'a> {
                 .is_some_and(|all| all.iter().any(is_x) || (all.len() == 1 && !x.starts_with('%')))
         };
         is_x(&quotient) || DIVISIONS.into_iter().any(divides)
+    }
+
+    /// Whether a `selp` with these operands passes over a remainder if its divisor is infinite.
+    fn is_guard(&self, operands: &[&'a str]) -> bool {
+        matches!(operands, [_, rest, test]
+            if self.operands(rest, REMAINDER).and(self.operands(test, "testp.infinite.")).is_some())
     }
 
     /// If this instruction ends a remainder: the dividend, and the divisor unless that is 1.
@@ -82,8 +91,13 @@ pub(crate) fn exact(module: &str) -> String {
         let mut operands = rest.trim_end_matches(';').split(',').map(str::trim);
         if let (false, Some(bits), Some(to)) = (inline, bits, operands.next()) {
             let operands = Vec::from_iter(operands);
+            if opcode.starts_with("selp.") && known.is_guard(&operands) {
+                out += &format!("\tmov.f{bits} \t{to}, {};\n", operands[1]);
+                known.0.insert(to, (opcode, operands));
+                continue;
+            }
             let found = known.remainder(opcode, &operands);
-            known.0.insert(to, (opcode, operands));
+            known.0.insert(to, (if found.is_some() { REMAINDER } else { opcode }, operands));
             if let Some((x, y)) = found {
                 out += &call(bits, to, x, y);
                 continue;
@@ -139,6 +153,19 @@ mod tests {
                 before + &call("32", "%r6", x, y)
             );
         }
+    }
+
+    #[test]
+    fn an_infinite_divisor_is_left_to_the_call() {
+        let module = exact(&lines(&[
+            "div.rn.f32 \t%r3, %r1, %r2",
+            "cvt.rzi.f32.f32 \t%r4, %r3",
+            "fma.rn.f32 \t%r6, %r4, %r2, %r1",
+            "testp.infinite.f32 \t%p1, %r2",
+            "selp.f32 \t%r7, %r1, %r6, %p1",
+            "selp.f32 \t%r8, %r1, %r7, %p1",
+        ]));
+        assert!(module.ends_with(&lines(&["mov.f32 \t%r7, %r6", "selp.f32 \t%r8, %r1, %r7, %p1"])));
     }
 
     #[test]
