@@ -47,6 +47,7 @@ def one_pool_in_two_communicators(comm):
     assert rma.wait_any([(peer, 0), (peer, 1)]) == (peer, 1)
     wanted[[2, 0]] = theirs[5:7]
     same(mine, wanted)
+    comm.barrier()
 
     lists = comm.buffer((2, 1), "int64")
     torch.from_dlpack(lists).copy_(torch.tensor([[1], [7]]))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from . import _dtypes, _native
 from ._errors import InvalidError
-from ._memory import CUDA, Buffer, Window
+from ._memory import Buffer, Window
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -82,8 +82,7 @@ class Operand:
         self._address = lambda array: getattr(array, interface)["data"][0]
         if interface == "__array_interface__":
             return "cpu"
-        kind, ordinal = array.__dlpack_device__()
-        return f"cuda:{ordinal}" if kind == CUDA else "managed memory"
+        return f"cuda:{array.__dlpack_device__()[1]}"
 
     @property
     def address(self) -> int:
