@@ -119,6 +119,17 @@ pub(crate) fn summary(status: &StatusPage, record: &FaultRecord) -> String {
     }
 }
 
+/// Tells the peers of a fault. If that is the loss of a connection, only this rank knows the cause.
+pub(crate) fn tell_peers(control: &Control, status: &StatusPage, record: &FaultRecord) {
+    let mut reason = summary(status, record);
+    if FaultKind::decode(record.kind) == Some(FaultKind::PeerFailed)
+        && let Some(cause) = control.link.why_lost(record.cause as usize)
+    {
+        let _ = write!(reason, " ({cause})");
+    }
+    control.link.fail(Some(status.devcomm), &reason);
+}
+
 /// The rank that `who` gave up on, if its [`summary`] says that it failed for that.
 fn gave_up_on(who: &Departure) -> Option<usize> {
     let DepartureKind::Failed(why) = &who.how else { return None };
@@ -217,7 +228,7 @@ fn fault(control: &Control, status: &StatusPage, record: &FaultRecord) -> Error 
     let me = control.link.rank;
     let (Account { kind, event, source, detail }, FaultRecord { block, thread, .. }) =
         (Account::new(status, record), record);
-    control.link.fail(Some(status.devcomm), &summary(status, record));
+    tell_peers(control, status, record);
 
     if let Some(finding) = finding(status, record) {
         return error!(Kernel, "rank {me} {finding}");

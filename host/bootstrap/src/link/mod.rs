@@ -20,6 +20,8 @@ use super::wire::{self, DepartureKind, Key, ToRoot};
 use super::{Answer, Part};
 use crate::{Error, Result, error, name_ranks};
 
+const BROKE: &str = "its connection broke: ";
+
 /// How long after a deadline the bootstrap root's own timeout message may still arrive. It names the missing ranks.
 const GRACE: Duration = Duration::from_secs(1);
 
@@ -141,10 +143,19 @@ impl Link {
 
     /// Notes that the network connection to `peer` has closed, or broken for `cause`.
     pub fn lose(&self, peer: usize, cause: Option<&str>) {
-        let how = cause.map_or(DepartureKind::Lost, |cause| {
-            DepartureKind::Failed(format!("its connection broke: {cause}"))
-        });
+        let how = cause
+            .map_or(DepartureKind::Lost, |cause| DepartureKind::Failed(format!("{BROKE}{cause}")));
         self.shared.note(peer, None, how);
+    }
+
+    /// Returns the cause that [`lose`](Self::lose) was given for `peer`, if any.
+    pub fn why_lost(&self, peer: usize) -> Option<String> {
+        self.departures(Duration::ZERO, |_| true).into_iter().find_map(|who| match who.how {
+            DepartureKind::Failed(why) if who.rank == peer => {
+                why.strip_prefix(BROKE).map(str::to_owned)
+            }
+            _ => None,
+        })
     }
 
     /// Says that this rank is done with a window or devcomm.

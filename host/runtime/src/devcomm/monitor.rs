@@ -3,6 +3,8 @@
 
 use std::sync::{Arc, Once, Weak};
 
+use warpwire_abi::FaultRecord;
+
 use crate::control::Control;
 use crate::stall::Detector;
 use crate::status::StatusPage;
@@ -17,9 +19,7 @@ pub(super) fn start(
     let (control, told) = (Arc::downgrade(control), Once::new());
     watchdog::watch(status, move |status, _| {
         if let (Some(record), false) = (status.fault(), status.aborted()) {
-            told.call_once(|| {
-                tell_peers(control.clone(), status.devcomm, report::summary(status, &record))
-            });
+            told.call_once(|| tell_peers(control.clone(), status.clone(), record));
         }
         hold::tick(status, &control);
         stalls.iter().for_each(|stalls| stalls.tick(status, &control));
@@ -27,10 +27,10 @@ pub(super) fn start(
 }
 
 /// Reports a fault to the peers from a new thread, since the link blocks while rank 0 is stopped.
-fn tell_peers(control: Weak<Control>, devcomm: u64, reason: String) {
+fn tell_peers(control: Weak<Control>, status: Arc<StatusPage>, record: FaultRecord) {
     let tell = move || {
         if let Some(control) = control.upgrade() {
-            control.link.fail(Some(devcomm), &reason);
+            report::tell_peers(&control, &status, &record);
         }
     };
     if let Err(cause) = std::thread::Builder::new().name("warpwire-fault".into()).spawn(tell) {
