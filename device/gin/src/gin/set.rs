@@ -1,14 +1,14 @@
 //! Setting a peer's signal.
 //!
 //! A signal is the sum of several words. A set reads all but one, and stores the difference in that. So
-//! the value changes in one store, and a waiter never sees one that nobody has asked for. Across a network each read is a
-//! remote atomic, which also holds the store back until the earlier puts have landed.
+//! the value changes in one store, and a waiter never sees one that nobody has asked for. Across a network the reads and the
+//! store are remote atomics: those wait for the earlier puts, and a link's recovery never repeats one, as it can a write.
 
 use warpwire_abi::{AtomicUpdate, OpKind};
 use warpwire_simt::thread;
 
 use crate::inspect::TraceSpan;
-use crate::route::{direct, gdaki, proxy};
+use crate::route::direct;
 use crate::{Coop, Gin, Notify, Ordering, Peer, Result, Scope, SignalSet, check};
 
 impl Gin {
@@ -59,8 +59,7 @@ impl Gin {
                 word.atomic(0, Scope::System).store(rest, Ordering::Release)
             }
             Some(_) => {}
-            None if self.comm.gdaki => gdaki::put_value(self, coop, peer, word, rest, ())?,
-            None => proxy::put_value(self, coop, peer, word, rest, ())?,
+            None => _ = self.ask(coop, (peer, word), AtomicUpdate::Swap(rest))?,
         }
         Ok(())
     }
