@@ -114,6 +114,11 @@ need_launchers() {
     [ ${#packages[@]} -eq 0 ] || need_system_packages "the launcher tests" "${packages[@]}"
 }
 
+need_libfabric() {
+    PATH=$PATH:/usr/sbin:/sbin ldconfig --print-cache | grep 'libfabric\.so\.1' >/dev/null ||
+        need_system_packages "the tests of the fabric route" libfabric1
+}
+
 # own_package_lists FOLDER: makes it afresh, and sets `own` to options with which apt needs no root.
 own_package_lists() {
     rm -rf "$1"

@@ -8,11 +8,15 @@ use std::sync::Arc;
 use parking_lot::RwLock;
 use warpwire_rdma::Keys;
 
+use crate::transport::one_sided::Exposure;
+
 /// This rank's part of a window, or of a devcomm's resource block.
 pub struct Region {
     pub(crate) bounds: Bounds,
     /// For each port that reaches it, its keys. They are dropped before the memory.
     pub keys: Vec<Keys>,
+    /// The same on a one-sided transport.
+    pub(crate) exposure: Exposure,
     _owner: Arc<dyn Any + Send + Sync>,
     /// Where each rank's open bytes end, if they differ.
     ends: Box<[u64]>,
@@ -37,13 +41,25 @@ impl Region {
     /// unless [`with_ends`](Self::with_ends) says otherwise.
     pub unsafe fn new(address: u64, open: Range<u64>, owner: Arc<dyn Any + Send + Sync>) -> Self {
         let bounds = Bounds { address, start: open.start, end: open.end, common_end: open.end };
-        Self { bounds, keys: Vec::new(), _owner: owner, ends: Box::default() }
+        Self {
+            bounds,
+            keys: Vec::new(),
+            exposure: Exposure::default(),
+            _owner: owner,
+            ends: Box::default(),
+        }
     }
 
     /// Returns the region with each port's keys for it.
     #[must_use]
     pub fn with_keys(self, keys: Vec<Keys>) -> Self {
         Self { keys, ..self }
+    }
+
+    /// Returns the region with its registrations on a one-sided transport.
+    #[must_use]
+    pub fn with_exposure(self, exposure: Exposure) -> Self {
+        Self { exposure, ..self }
     }
 
     /// Says where the open bytes end on each rank.

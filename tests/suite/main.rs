@@ -24,6 +24,7 @@ mod mapped;
 mod moe;
 mod multimem;
 mod norm;
+mod one_sided;
 mod placement;
 mod plugin;
 mod prefill;

@@ -1,4 +1,4 @@
-//! Builds the example plugin, for the `plugin` route.
+//! Builds the example plugins, for their routes.
 
 use std::fs::{self, File};
 use std::os::fd::IntoRawFd;
@@ -12,6 +12,10 @@ pub(crate) const SOURCE: &str = include_str!("../../examples/plugin/unix.c");
 /// The library of the `plugin` route.
 pub(crate) static LIBRARY: LazyLock<String> =
     LazyLock::new(|| std::env::var("WARPWIRE_TEST_PLUGIN").unwrap_or_else(|_| build(SOURCE)));
+
+/// That of the `one-sided` routes.
+pub(crate) static ONE_SIDED: LazyLock<String> =
+    LazyLock::new(|| build(include_str!("../../examples/plugin/datagrams.c")));
 
 /// The path of a library that lasts as long as this process, and leaves nothing behind.
 pub(crate) fn build(source: &str) -> String {

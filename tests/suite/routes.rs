@@ -47,6 +47,20 @@ pub(crate) enum Route {
     NoAtomicsMixed,
     /// One host, whose ranks cannot map each other's memory.
     Shm,
+    /// A host for each rank, whose writes pass each other on two ports.
+    VerbsSoftOutOfOrder,
+    /// A host for each rank, on libfabric's `tcp`.
+    Fabric,
+    /// Two hosts on its `shm`, with two rails and two proxy threads.
+    FabricShm,
+    /// Two hosts on `tcp`, where every write is delayed.
+    FabricChaos,
+    /// The same on `shm`, staged as for a GPU that the NIC cannot reach.
+    FabricShmChaos,
+    /// A host for each rank, and the one-sided example plugin.
+    OneSided,
+    /// Two hosts, where it claims no order, and the emulator stages what a GPU would.
+    OneSidedUnordered,
     /// The plain, staged and chaotic ones on an RDMA device.
     Verbs,
     VerbsStaged,
@@ -55,7 +69,7 @@ pub(crate) enum Route {
     Gdaki,
 }
 
-const NAMES: [(Route, &str); 23] = [
+const NAMES: [(Route, &str); 30] = [
     (Route::Direct, "direct"),
     (Route::Tcp, "tcp"),
     (Route::Mixed, "mixed"),
@@ -75,6 +89,13 @@ const NAMES: [(Route, &str); 23] = [
     (Route::NoAtomics, "no-atomics"),
     (Route::NoAtomicsMixed, "no-atomics-mixed"),
     (Route::Shm, "shm"),
+    (Route::VerbsSoftOutOfOrder, "verbs-soft-out-of-order"),
+    (Route::Fabric, "fabric"),
+    (Route::FabricShm, "fabric-shm"),
+    (Route::FabricChaos, "fabric-chaos"),
+    (Route::FabricShmChaos, "fabric-shm-chaos"),
+    (Route::OneSided, "one-sided"),
+    (Route::OneSidedUnordered, "one-sided-unordered"),
     (Route::Verbs, "verbs"),
     (Route::VerbsStaged, "verbs-staged"),
     (Route::VerbsChaos, "verbs-chaos"),
@@ -96,12 +117,9 @@ impl Route {
         NAMES[self as usize].1
     }
 
-    /// These run only when they are named, as `scripts/test rdma` and `nic` do.
+    /// These run only when they are named, as `scripts/test rdma`, `fabric` and `nic` do.
     fn is_extra(self) -> bool {
-        matches!(self, Self::VerbsSoftStaged | Self::VerbsSoftChaos)
-            || matches!(self, Self::VerbsSoftStriped | Self::VerbsSoftRails | Self::TcpOnUse)
-            || matches!(self, Self::NoAtomics | Self::NoAtomicsMixed | Self::Shm)
-            || matches!(self, Self::Verbs | Self::VerbsStaged | Self::VerbsChaos | Self::Gdaki)
+        self > Self::VerbsSoft
     }
 
     /// Between them, these have each transport but the plugin, staging, chaos, and hosts of one rank
@@ -118,21 +136,19 @@ impl Route {
     /// The simplest route that connects a job of `ranks` in the same way.
     fn folded(self, ranks: usize) -> Self {
         match self {
-            Self::Tcp | Self::Mixed | Self::TcpStaged | Self::Plugin if ranks == 1 => Self::Direct,
-            Self::VerbsSoft | Self::VerbsSoftStaged | Self::Verbs | Self::VerbsStaged
-                if ranks == 1 =>
-            {
-                Self::Direct
-            }
-            Self::GdakiSoft | Self::GdakiSoftMixed | Self::Gdaki if ranks == 1 => Self::Direct,
-            Self::VerbsSoftStriped | Self::VerbsSoftRails | Self::TcpOnUse if ranks == 1 => {
-                Self::Direct
-            }
-            Self::NoAtomics | Self::NoAtomicsMixed | Self::Shm if ranks == 1 => Self::Direct,
             Self::ChaosMixed if ranks == 1 => Self::Chaos,
+            Self::Chaos | Self::VerbsSoftChaos | Self::VerbsChaos => self,
+            Self::FabricChaos | Self::FabricShmChaos => self,
+            Self::ChaosStaged => {
+                if on_gpu() {
+                    Self::Chaos
+                } else {
+                    self
+                }
+            }
+            _ if ranks == 1 => Self::Direct,
             Self::Mixed if ranks == 2 => Self::Tcp,
             Self::TcpStaged if on_gpu() => Self::Tcp,
-            Self::ChaosStaged if on_gpu() => Self::Chaos,
             route => route,
         }
     }
@@ -144,7 +160,15 @@ impl Route {
             Self::NoAtomicsMixed => ranks.div_ceil(2),
             Self::Mixed | Self::ChaosMixed | Self::GdakiSoftMixed => ranks.div_ceil(2),
             Self::Tcp | Self::TcpStaged | Self::Plugin | Self::GdakiSoft | Self::Gdaki => 1,
-            Self::VerbsSoftStriped | Self::Shm => 1,
+            Self::VerbsSoftStriped
+            | Self::VerbsSoftOutOfOrder
+            | Self::Shm
+            | Self::Fabric
+            | Self::OneSided => 1,
+            Self::FabricShm
+            | Self::FabricChaos
+            | Self::FabricShmChaos
+            | Self::OneSidedUnordered => ranks.div_ceil(2),
             Self::VerbsSoftChaos | Self::VerbsChaos | Self::VerbsSoftRails | Self::TcpOnUse => {
                 ranks.div_ceil(2)
             }
@@ -192,6 +216,22 @@ impl Route {
                 Self::NoAtomics.configure(job, ranks).hosts(2).net(Net::VerbsSoft)
             }
             Self::Shm => job.set("WARPWIRE_PEER_ACCESS", "none"),
+            Self::VerbsSoftOutOfOrder => Self::VerbsSoftStriped
+                .configure(job, ranks)
+                .set("WARPWIRE_SOFTNIC", "ports=2,reorder,out-of-order"),
+            Self::Fabric => fabric(job, "tcp").hosts(ranks),
+            Self::FabricShm => {
+                fabric(job, "shm").hosts(2).proxy_threads(2).set("WARPWIRE_PORTS", 2)
+            }
+            Self::FabricChaos => fabric(job, "tcp").hosts(ranks.min(2)).chaos(5),
+            Self::FabricShmChaos => {
+                fabric(job, "shm").hosts(ranks.min(2)).chaos(6).set("WARPWIRE_STAGING", "always")
+            }
+            Self::OneSided => job.hosts(ranks).set("WARPWIRE_PLUGIN", &*crate::plugin::ONE_SIDED),
+            Self::OneSidedUnordered => {
+                let job = Self::OneSided.configure(job, 2).set("WARPWIRE_STAGING", "gpu");
+                job.set("WARPWIRE_PLUGIN_OPTIONS", "unordered")
+            }
             Self::Gdaki => job.hosts(ranks).net(Net::Gdaki),
             Self::Verbs => Self::Tcp.configure(job, ranks).net(Net::Verbs),
             Self::VerbsStaged => Self::TcpStaged.configure(job, ranks).net(Net::Verbs),
@@ -200,6 +240,10 @@ impl Route {
             }
         }
     }
+}
+
+pub(crate) fn fabric(job: Builder, provider: &str) -> Builder {
+    job.net(Net::Fabric).set("WARPWIRE_FABRIC_PROVIDER", provider)
 }
 
 /// Names the route in the output of a test that fails, whichever thread panicked and with what.

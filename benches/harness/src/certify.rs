@@ -12,7 +12,7 @@ use warpwire::{Builder, Communicator, Route, SettingSource};
 use crate::bench::soak;
 use crate::console;
 use crate::output::Output;
-use crate::ranks::{Failure, Flags, all_or_failure, from_one_to, gather};
+use crate::ranks::{Failure, Flags, all_or_failure, expects_fabric, from_one_to, gather};
 use crate::setup::Setup;
 use crate::survey::Survey;
 
@@ -88,8 +88,12 @@ pub fn main(args: &Args) -> Result<()> {
             let survey = report.survey.insert(Survey::take(job, &args.flags, setup.ranks_as)?);
             let (links_work, hosts) = (survey.works(), survey.hosts());
             let pretended = if hosts > 1 { args.flags.hosts(job.size())? } else { 2 };
-            let networks =
-                [Route::Tcp, Route::Verbs, Route::Gdaki].into_iter().filter(|_| job.size() > 1);
+            let mut networks = Vec::new();
+            networks
+                .extend(builder.settings().get("WARPWIRE_PLUGIN")?.value.map(|_| Route::Plugin));
+            networks.extend(expects_fabric(job, &builder)?.then_some(Route::Fabric));
+            networks.extend([Route::Tcp, Route::Verbs, Route::Gdaki]);
+            let networks = networks.into_iter().filter(|_| job.size() > 1);
             let mut ways =
                 vec![("default".to_owned(), args.flags.hosts(job.size())?, builder.clone())];
             for route in networks.filter(|route| !survey.uses(&route.to_string())) {
@@ -165,7 +169,9 @@ fn check(
                 format!("{operations} operations, and {} compared", console::bytes(bytes as f64)),
             )
         }
-        Err(Failure { cause, is_absent: true }) if name != "default" && setup.is_none() => {
+        Err(Failure { cause, is_absent: true })
+            if ["verbs", "gdaki"].contains(&&*name) && setup.is_none() =>
+        {
             (Status::Absent, cause)
         }
         Err(Failure { cause, .. }) => (Status::Failed, cause),

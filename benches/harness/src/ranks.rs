@@ -28,7 +28,7 @@ pub(crate) struct Flags {
     #[arg(long, value_name = "N", value_parser = from_one_to(MAX_RANKS))]
     hosts: Option<usize>,
     /// The route between hosts; a named one is used, or the command fails. auto is WARPWIRE_NET, or
-    /// else the plugin if there is one, or else the first of verbs and tcp that works
+    /// else the plugin if there is one, or else the first of fabric, verbs and tcp that works
     #[arg(long, value_enum, default_value_t = Net::Auto)]
     net: Net,
     /// Timed repetitions [default: more on a GPU than on the emulator]
@@ -57,6 +57,7 @@ enum Net {
     VerbsSoft,
     Gdaki,
     GdakiSoft,
+    Fabric,
     Plugin,
 }
 
@@ -256,4 +257,9 @@ pub fn from_one_to(most: usize) -> RangedU64ValueParser<usize> {
 /// A value as it is written on the command line.
 pub(crate) fn name_of(value: &impl ValueEnum) -> String {
     value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
+}
+
+/// Collective: whether any rank has an EFA or Slingshot NIC, or has been given a provider of libfabric.
+pub(crate) fn expects_fabric(job: &Communicator, builder: &Builder) -> Result<bool> {
+    Ok(gather(job, &warpwire_runtime::layer::fabric_provider(builder)?.is_some())?.contains(&true))
 }

@@ -47,7 +47,7 @@ impl FromStr for NicFilter {
 
 impl NicFilter {
     /// With no `port`, whether some port of the device may pass.
-    pub(super) fn admits(&self, device: &str, port: Option<u8>) -> bool {
+    pub fn admits(&self, device: &str, port: Option<u8>) -> bool {
         let names = |pattern: &&Pattern| filter::names(&pattern.name, device);
         let mut wanted = self.wanted.iter().filter(names);
         let mut excluded = self.excluded.iter().filter(names);

@@ -1,4 +1,4 @@
-//! Adaptive routing: a write takes a longer path, and the writes behind it arrive first.
+//! Adaptive routing, and out-of-order queue pairs: a write takes a longer path, and the writes behind it arrive first.
 //!
 //! The responder places each write as it comes. It executes a read or an add only after all that was
 //! posted before it, which is modelled by ending the detours when one is sent.

@@ -28,6 +28,9 @@ pub struct Options {
     pub(super) late_reads: bool,
     pub(super) reorder: bool,
     pub(super) adaptive_routing: bool,
+    /// It has out-of-order queue pairs, and whether a switch drops their packets.
+    pub(super) out_of_order: bool,
+    pub(super) drops_out_of_order: bool,
     pub(super) no_dmabuf: bool,
     pub(super) no_peermem: bool,
     pub(super) no_dedicated_uar: bool,
@@ -90,6 +93,8 @@ impl Options {
             Err("late-reads") => self.late_reads = true,
             Err("reorder") => self.reorder = true,
             Err("adaptive-routing") => self.adaptive_routing = true,
+            Err("out-of-order") => self.out_of_order = true,
+            Err("drop-out-of-order") => self.drops_out_of_order = true,
             Err("no-dmabuf") => self.no_dmabuf = true,
             Err("no-peermem") => self.no_peermem = true,
             Err("no-dedicated-uar") => self.no_dedicated_uar = true,
@@ -108,7 +113,8 @@ impl FromStr for Options {
         for word in text.split(',').map(str::trim).filter(|word| !word.is_empty()) {
             options.add(word).ok_or_else(|| {
                 format!(
-                    "`{word}` is none of log, late-reads, reorder, adaptive-routing, no-dmabuf, \
+                    "`{word}` is none of log, late-reads, reorder, adaptive-routing, out-of-order, \
+                     drop-out-of-order, no-dmabuf, \
                      no-peermem, no-dedicated-uar, real-time-clock, tenant, ports=N, rails, \
                      path-mtu=N, flaky=N, seed=N, fail=0xHH@N, lose-ack@N, lose-add-ack@N, \
                      outage=MS@N and blackout=MS@N"

@@ -83,6 +83,8 @@ pub(super) struct Qp {
     pub(super) user_index: u32,
     /// Only DEVX gives it one.
     pub(super) ring: Option<SendRing>,
+    /// It was made with `MLX5DV_QP_CREATE_OOO_DP`.
+    pub(super) out_of_order: bool,
     pub(super) stage: Stage,
     /// What the peer may do, as `ibv_access_flags`.
     pub(super) access: u32,
@@ -163,6 +165,7 @@ impl Qp {
             send_cq: self.send_cq,
             receive_cq: self.receive_cq,
             user_index: self.user_index,
+            out_of_order: self.out_of_order,
             ..Self::default()
         };
     }

@@ -92,8 +92,8 @@ impl State {
         let any = !packets.is_empty() || self.faults.requests > before;
         for (lid, packet, ticket) in packets {
             let payload = self.bus.bytes(ticket);
-            if self.options.adaptive_routing
-                && let Some(qp) = self.qps.get_mut(&packet.requester_qpn)
+            if let Some(qp) = self.qps.get_mut(&packet.requester_qpn)
+                && (self.options.adaptive_routing || qp.out_of_order)
             {
                 qp.detours.send((wire, lid), packet, payload, &mut self.faults.random);
             } else if let Some(link) = wire.outbound(lid) {
@@ -202,6 +202,9 @@ impl State {
         if peer.lid != wire.lid && self.options.path_mtu.is_some_and(|most| longest > most) {
             return Err(lost(format!("a switch drops packets of {longest} bytes")));
         }
+        if peer.lid != wire.lid && qp.out_of_order && self.options.drops_out_of_order {
+            return Err(lost("a switch drops the packets of out-of-order queue pairs".into()));
+        }
         wire.connect(peer.lid).map_err(|cause| lost(format!("no NIC {:#x}: {cause}", peer.lid)))?;
         let last = bytes == rest.bytes;
         let packet = Packet {
@@ -215,7 +218,8 @@ impl State {
             requester_qpn: qp.number,
             responder_qpn: peer.qpn,
             requester_lid: wire.lid,
-            device: self.device as u32,
+            device: self.device as u16,
+            from_out_of_order: qp.out_of_order.into(),
             opcode: work.opcode as u8,
             mtu: peer.mtu as u8,
             reads: qp.sending.reads as u8,

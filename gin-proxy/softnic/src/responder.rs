@@ -21,6 +21,7 @@ fn accept(qp: &Qp, packet: &Packet) -> Result {
     let (lid, qpn) = (packet.requester_lid, packet.requester_qpn);
     require!((lid, qpn) == (qp.peer.lid, qp.peer.qpn), "it is not connected to QP {qpn:#x}");
     require!(u32::from(packet.mtu) == qp.peer.mtu, "its peer has another MTU");
+    require!((packet.from_out_of_order != 0) == qp.out_of_order, "only one end is out of order");
     let ahead = packet.psn.wrapping_sub(qp.peer.psn) & MASK_24;
     let in_turn = ahead == 0 || (packet.out_of_order != 0 && ahead <= MASK_24 / 2);
     require!(in_turn, "it expects PSN {:#x}, not {:#x}", qp.peer.psn, packet.psn);

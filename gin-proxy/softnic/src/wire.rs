@@ -36,7 +36,9 @@ pub(super) struct Packet {
     /// Not zero if it may arrive before packets that were sent earlier.
     pub(super) out_of_order: u32,
     /// The device that sent it.
-    pub(super) device: u32,
+    pub(super) device: u16,
+    /// Not zero if its queue pair is an out-of-order one.
+    pub(super) from_out_of_order: u16,
     pub(super) key: u32,
     pub(super) bytes: u32,
     /// Of the whole request, from this piece on.

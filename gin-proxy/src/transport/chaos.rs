@@ -203,6 +203,7 @@ impl<T: Transport> Transport for Chaos<T> {
         if let Some((&(last, _), _)) = self.held.last_key_value() {
             self.release(last);
         }
+        self.inner.expedite(guard.clone());
         self.guards.push(guard);
     }
 

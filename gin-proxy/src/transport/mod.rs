@@ -1,7 +1,10 @@
 //! The transports, which only move bytes. The engine handles checks, credits, counters and the order of
 //! completion.
 
+mod batches;
 mod chaos;
+pub mod fabric;
+pub mod one_sided;
 pub mod plugin;
 mod shared_memory;
 pub mod tcp;

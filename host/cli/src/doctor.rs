@@ -25,6 +25,7 @@ const CHECKS: &[(&str, Trial)] = &[
     }),
     ("verbs", || network(Route::Verbs, VERBS_REMEDY)),
     ("gdaki", || network(Route::Gdaki, GDAKI_REMEDY)),
+    ("fabric", fabric),
     ("verbs-soft", || network(Route::VerbsSoft, SOFT_REMEDY)),
     ("gdaki-soft", || network(Route::GdakiSoft, SOFT_REMEDY)),
 ];
@@ -38,6 +39,11 @@ const VERBS_REMEDY: &str = "it needs an RDMA NIC with a port that is up, rdma-co
     WARPWIRE_GID_INDEX";
 const GDAKI_REMEDY: &str = "it needs all that verbs does, a ConnectX-5 or later with libmlx5, and for \
     GPU memory either NVIDIA's open kernel modules or nvidia-peermem";
+const NO_FABRIC_REMEDY: &str =
+    "only those networks need it; WARPWIRE_FABRIC_PROVIDER names another provider of libfabric";
+const FABRIC_REMEDY: &str = "it needs the vendor's libfabric, 1.15 or later (see WARPWIRE_FABRIC_LIBRARY), and \
+    `ulimit -l unlimited`; EFA needs a security group that admits itself, and Slingshot 2.5 with FI_CXI_ENABLE_WRITEDATA=1; \
+    with FI_LOG_LEVEL=warn, libfabric says more";
 const SOFT_REMEDY: &str = "check WARPWIRE_SOFTNIC, and that Unix sockets are allowed here";
 
 #[derive(Serialize)]
@@ -116,6 +122,16 @@ fn gpu() -> Verdict {
     let remedy = "follow the message if it names a cure; else see whether nvidia-smi shows the GPU \
                   busy, full or in exclusive mode";
     exchange(Communicator::builder().device(DeviceKind::Cuda).hosts(1), remedy, false)
+}
+
+fn fabric() -> Verdict {
+    let Ok(Some(provider)) = warpwire_runtime::layer::fabric_provider(&Communicator::builder())
+    else {
+        let detail = "this machine has no EFA or Slingshot NIC".to_owned();
+        return Verdict { status: Status::Absent, detail, remedy: Some(NO_FABRIC_REMEDY) };
+    };
+    let verdict = network(Route::Fabric, FABRIC_REMEDY);
+    Verdict { detail: format!("with the provider {provider}, {}", verdict.detail), ..verdict }
 }
 
 /// Connecting moves a put, a signal and a get over the route.

@@ -19,7 +19,9 @@ use crate::communicator::Communicator;
 use crate::cuda::streams;
 use crate::devcomm::DevComm;
 use crate::hold::Released;
+use crate::lifecycle::Builder;
 use crate::memory::Buffer;
+use crate::network::fabric;
 use crate::queue::Grid;
 use crate::settings;
 use crate::stream::Stream;
@@ -33,6 +35,10 @@ pub struct Whereabouts {
     pub ports: Vec<Port>,
     /// What the others are for.
     pub layout: Layout,
+    /// Whether its queue pairs place writes out of order.
+    pub out_of_order: bool,
+    /// On the fabric route, its NICs.
+    pub domains: Vec<String>,
 }
 
 /// Returns a secret that the ranks of `comm` have in common, and that reveals none of its keys.
@@ -45,6 +51,11 @@ pub fn has_network(comm: &Communicator) -> bool {
     comm.0.network.is_some()
 }
 
+/// Returns the provider of libfabric that `auto` would try, if any.
+pub fn fabric_provider(builder: &Builder) -> Result<Option<String>> {
+    fabric::provider(&builder.settings())
+}
+
 /// Returns this rank's.
 pub fn whereabouts(comm: &Communicator) -> Whereabouts {
     let place = &comm.0.topology.places[comm.rank()];
@@ -52,6 +63,8 @@ pub fn whereabouts(comm: &Communicator) -> Whereabouts {
     Whereabouts {
         host: (place.machine.clone(), place.host),
         ports: ports.iter().flat_map(|ports| &ports.nics).map(|nic| nic.port.clone()).collect(),
+        out_of_order: comm.0.network.as_ref().is_some_and(|network| network.reorders()),
+        domains: comm.0.network.iter().flat_map(|network| network.domains.clone()).collect(),
         layout: ports.map_or(Layout::Single, |ports| ports.layout.clone()),
     }
 }

@@ -1,17 +1,15 @@
 //! The settings of the network route.
 
-use std::fmt;
 use std::net::IpAddr;
-use std::sync::Arc;
 
 use warpwire_bootstrap::{OrCannot, Result, error};
-use warpwire_proxy::transport::plugin::Transport;
+use warpwire_proxy::transport::plugin::{self, Plugin};
 use warpwire_proxy::transport::tcp::{self, InterfaceFilter};
 use warpwire_simt::Routes;
 
 use crate::collective::CollectiveCall;
 use crate::route::Route;
-use crate::settings::{self, Connecting, DeviceKind, PeerAccess, Settings};
+use crate::settings::{self, Connecting, DeviceKind, PeerAccess, Settings, Staging};
 
 /// What the builder was told, beside the settings.
 #[derive(Clone, Debug, Default)]
@@ -25,10 +23,12 @@ pub(crate) struct NetworkConfig {
     pub(crate) net: Option<Route>,
     pub(crate) plugin: Option<Plugin>,
     pub(crate) chaos: Option<u64>,
-    /// Whether the proxy stages transfers through host memory, and leaves it to kernels to read and write windows.
+    /// Whether the proxy leaves it to kernels to make what it cannot: additions, and unless a NIC does, copies.
     pub(crate) staged: bool,
     /// Whether to stage even where the NIC could reach the windows directly.
     pub(crate) always_staged: bool,
+    /// Whether the verbs route may take out-of-order queue pairs.
+    pub(crate) may_reorder: bool,
     pub(crate) threads: usize,
     /// Connections to each peer, for each thread.
     pub(crate) substreams: usize,
@@ -62,16 +62,17 @@ impl Options {
         let substreams = if device == DeviceKind::Cuda { 5 } else { 3 };
         let sockets = settings.read(&settings::TCP_SOCKETS)?;
         let plugin =
-            self.plugin.clone().map_or_else(|| Plugin::load(settings), |one| Ok(Some(one)))?;
+            self.plugin.clone().map_or_else(|| load_plugin(settings), |one| Ok(Some(one)))?;
         let net = settings.value(&settings::NET)?.0.or(plugin.as_ref().map(|_| Route::Plugin));
         let proxied = !net.is_some_and(Route::is_gdaki);
-        let always_staged = settings.value(&settings::STAGING)?.0.is_some();
+        let staging = settings.value(&settings::STAGING)?.0;
         Ok(NetworkConfig {
             net,
             plugin,
             chaos: settings.read(&settings::CHAOS)?,
-            staged: proxied && (always_staged || device == DeviceKind::Cuda),
-            always_staged,
+            staged: proxied && (staging.is_some() || device == DeviceKind::Cuda),
+            always_staged: staging == Some(Staging::Always),
+            may_reorder: settings.value(&settings::OUT_OF_ORDER)?.0.is_none(),
             threads: settings.value(&settings::PROXY_THREADS)?,
             substreams: sockets.unwrap_or(substreams),
             substreams_are_set: sockets.is_some(),
@@ -130,29 +131,15 @@ impl NetworkConfig {
     }
 }
 
-#[derive(Clone)]
-pub(crate) struct Plugin(pub(crate) Arc<dyn Transport>);
-
-/// A builder only passes it on, so a panic can leave nothing of ours half done.
-impl std::panic::RefUnwindSafe for Plugin {}
-impl std::panic::UnwindSafe for Plugin {}
-
-impl Plugin {
-    /// The one that the settings name, if any.
-    fn load(settings: &Settings) -> Result<Option<Self>> {
-        let options: String = settings.read(&settings::PLUGIN_OPTIONS)?.unwrap_or_default();
-        let load = |path: String| {
-            // SAFETY: the user who names a library in the settings guarantees that it is a sound plugin, as with
-            // `LD_PRELOAD`.
-            let loaded = unsafe { warpwire_proxy::transport::plugin::load(&path, &options) };
-            loaded.map_err(|cause| error!(Unavailable, source: cause, "cannot load the plugin {path:?}: {cause}"))
-        };
-        Ok(settings.read(&settings::PLUGIN)?.map(load).transpose()?.map(Self))
-    }
-}
-
-impl fmt::Debug for Plugin {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.name().fmt(f)
-    }
+/// The plugin that the settings name, if any.
+fn load_plugin(settings: &Settings) -> Result<Option<Plugin>> {
+    let options: String = settings.read(&settings::PLUGIN_OPTIONS)?.unwrap_or_default();
+    let load = |path: String| {
+        // SAFETY: the user who names a library in the settings guarantees that it is a sound plugin, as with `LD_PRELOAD`.
+        let loaded = unsafe { plugin::load(&path, &options) };
+        loaded.map_err(
+            |cause| error!(Unavailable, source: cause, "cannot load the plugin {path:?}: {cause}"),
+        )
+    };
+    settings.read(&settings::PLUGIN)?.map(load).transpose()
 }

@@ -11,6 +11,8 @@ use warpwire_bootstrap::{Error, Result, error};
 pub enum Route {
     /// The calling threads store into the peer's mapped memory, as within NCCL's LSA team.
     Direct,
+    /// Like [`Tcp`](Self::Tcp), through shared host memory, between ranks of one host. Like NCCL's SHM transport.
+    Shm,
     /// Kernels write descriptors into a ring, and a CPU thread sends them over TCP.
     Tcp,
     /// Kernels write descriptors into a ring, and a CPU thread posts them to an RDMA NIC, like NCCL's GIN proxy.
@@ -23,19 +25,20 @@ pub enum Route {
     GdakiSoft,
     /// Like [`Tcp`](Self::Tcp), over a [transport of your own](warpwire_proxy::transport::plugin).
     Plugin,
-    /// Like [`Tcp`](Self::Tcp), through shared host memory, between ranks of one host. Like NCCL's SHM transport.
-    Shm,
+    /// Kernels write descriptors into a ring, and a CPU thread posts them to libfabric, for AWS's EFA or Slingshot.
+    Fabric,
 }
 
 const NAMES: &[(Route, &str)] = &[
     (Route::Direct, "direct"),
+    (Route::Shm, "shm"),
     (Route::Tcp, "tcp"),
     (Route::Verbs, "verbs"),
     (Route::VerbsSoft, "verbs-soft"),
     (Route::Gdaki, "gdaki"),
     (Route::GdakiSoft, "gdaki-soft"),
     (Route::Plugin, "plugin"),
-    (Route::Shm, "shm"),
+    (Route::Fabric, "fabric"),
 ];
 
 impl Route {

@@ -111,6 +111,9 @@ impl Links {
             Route::Verbs => {
                 NetworkLink { latency_us: 10.0, message_us: 0.5, gb_s: 45.0, sm_gb_s: 1000.0 }
             }
+            Route::Fabric => {
+                NetworkLink { latency_us: 20.0, message_us: 1.0, gb_s: 45.0, sm_gb_s: 1000.0 }
+            }
             _ if ranks_on_gpu.is_none() => {
                 NetworkLink { latency_us: 60.0, message_us: 20.0, gb_s: 0.5, sm_gb_s: 1000.0 }
             }

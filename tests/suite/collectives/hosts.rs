@@ -13,9 +13,22 @@ use crate::routes::{Route, Routes};
 const BY_HOSTS: [Kind; 5] =
     [Kind::AllReduce, Kind::Reduce, Kind::ReduceScatter, Kind::AllGather, Kind::Broadcast];
 /// Each transport, staging and chaos.
-const NETWORKS: [Route; 7] = {
+const NETWORKS: [Route; 12] = {
     use Route::*;
-    [Tcp, ChaosMixed, TcpStaged, Plugin, GdakiSoft, GdakiSoftMixed, VerbsSoft]
+    [
+        Tcp,
+        ChaosMixed,
+        TcpStaged,
+        Plugin,
+        GdakiSoft,
+        GdakiSoftMixed,
+        VerbsSoft,
+        VerbsSoftOutOfOrder,
+        Fabric,
+        FabricShm,
+        FabricChaos,
+        OneSided,
+    ]
 };
 
 /// Runs `kinds` once each, by each of `algorithms`.

@@ -11,7 +11,7 @@ use warpwire_runtime::layer::{self, Whereabouts};
 
 use self::links::Link;
 use crate::console;
-use crate::ranks::{Failure, Flags, all_or_failure, connect_again, gather};
+use crate::ranks::{Failure, Flags, all_or_failure, connect_again, expects_fabric, gather};
 use crate::setup::{RanksAs, Setup};
 
 const CONNECT_REMEDY: &str = "where the message names a port, check its cable and switch with ibstat and ib_write_bw, or \
@@ -106,11 +106,14 @@ impl Survey {
         let mut findings = Vec::new();
         let is_automatic =
             builder.settings().get("WARPWIRE_NET")?.value.is_none_or(|net| net.trim() == "auto");
+        let better = if expects_fabric(job, &builder)? { Route::Fabric } else { Route::Verbs };
         if is_automatic
             && setup.uses("tcp")
-            && let Err(Failure { cause, is_absent }) = connect(job, &builder.net(Route::Verbs))?
+            && let Err(Failure { cause, is_absent }) = connect(job, &builder.net(better))?
         {
-            let (status, remedy) = if is_absent {
+            let (status, remedy) = if better == Route::Fabric {
+                (Status::Broken, RDMA_REMEDY)
+            } else if is_absent {
                 (Status::Absent, RDMA_REMEDY)
             } else {
                 (Status::Broken, CONNECT_REMEDY)
@@ -153,15 +156,16 @@ fn connect(job: &Communicator, builder: &Builder) -> Result<Result<Communicator,
 
 /// Collective.
 fn seats(comm: &Communicator) -> Result<Vec<Seat>> {
-    let Whereabouts { host, ports, layout } = layer::whereabouts(comm);
+    let Whereabouts { host, ports, layout, out_of_order, domains } = layer::whereabouts(comm);
     let purpose = match layout {
         Layout::Single | Layout::Standby => ", standing by",
         Layout::Striped => ", for large puts",
         Layout::Rails(_) => ", for its rail",
     };
+    let order = if out_of_order { ", out of order" } else { "" };
     let ports = ports.iter().enumerate().map(|(index, port)| {
         let purpose = if index == 0 { "" } else { purpose };
-        format!("{port} ({} Gb/s {}{purpose})", f64::from(port.speed) / 1000.0, port.kind())
+        format!("{port} ({} Gb/s {}{order}{purpose})", f64::from(port.speed) / 1000.0, port.kind())
     });
     let seat = Seat {
         host: 0,
@@ -169,7 +173,7 @@ fn seats(comm: &Communicator) -> Result<Vec<Seat>> {
         device: comm
             .gpu()
             .map_or("emulator".to_owned(), |gpu| format!("gpu {} ({})", gpu.ordinal, gpu.name)),
-        ports: ports.collect(),
+        ports: ports.chain(domains).collect(),
     };
     let mut hosts = Vec::new();
     let number = |(host, seat): ((String, usize), Seat)| {

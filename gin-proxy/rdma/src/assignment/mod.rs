@@ -49,6 +49,21 @@ impl Gpus {
         let mine = all.iter().position(|folder| folder.ends_with(bus_id))?;
         Some(Self { all, mine })
     }
+
+    /// The indices of this rank's NICs among those with these `folders`, of which there is at least one. GPUs that have the
+    /// same nearest NICs divide those.
+    pub fn share_of(&self, folders: &[Option<&Path>]) -> Vec<usize> {
+        let nearest = |gpu: &PathBuf| {
+            let best = folders.iter().map(|nic| nearness(gpu, *nic)).max();
+            Vec::from_iter(
+                (0..folders.len()).filter(|&nic| Some(nearness(gpu, folders[nic])) == best),
+            )
+        };
+        let ours = nearest(&self.all[self.mine]);
+        let sharers = |gpus: &[PathBuf]| gpus.iter().filter(|gpu| nearest(gpu) == ours).count();
+        let (place, count) = (sharers(&self.all[..self.mine]), sharers(&self.all));
+        ours.iter().copied().skip(place % ours.len()).step_by(count).collect()
+    }
 }
 
 fn text(folder: &Path, file: &str) -> Option<String> {
@@ -56,8 +71,8 @@ fn text(folder: &Path, file: &str) -> Option<String> {
 }
 
 /// The PCIe bridges that a GPU and a port have in common, and then whether they share a NUMA node.
-fn nearness(gpu: &Path, port: &Port) -> (usize, bool) {
-    let Some(nic) = &port.folder else { return (0, false) };
+fn nearness(gpu: &Path, nic: Option<&Path>) -> (usize, bool) {
+    let Some(nic) = nic else { return (0, false) };
     let shared = gpu.components().zip(nic.components()).take_while(|(a, b)| a == b).count();
     (shared, text(gpu, "numa_node").is_some_and(|node| Some(node) == text(nic, "numa_node")))
 }
@@ -93,8 +108,10 @@ impl Assignment {
 /// Each GPU takes the least used of its nearest ports, and then one more of those if nobody has it.
 fn by_gpu(ports: &[&Port], Gpus { all, mine }: &Gpus) -> (usize, Option<usize>, bool) {
     let count = ports.len();
-    let near: Vec<Vec<_>> =
-        all.iter().map(|gpu| ports.iter().map(|port| nearness(gpu, port)).collect()).collect();
+    let near: Vec<Vec<_>> = all
+        .iter()
+        .map(|gpu| ports.iter().map(|port| nearness(gpu, port.folder.as_deref())).collect())
+        .collect();
     // A GPU with a port beside it chooses before one to which many are equally far.
     let mut order = Vec::from_iter(0..all.len());
     order.sort_by_key(|&gpu| Reverse(near[gpu].iter().max()));

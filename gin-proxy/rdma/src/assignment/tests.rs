@@ -143,3 +143,22 @@ fn where_sysfs_hides_the_gpus_ranks_take_turns() {
     let firsts = [0, 1, 7, 8].map(|turn| Assignment::new(&machine.ports, None, turn).first.device);
     assert_eq!(firsts, ["ib0", "ib1", "ib7", "ib0"]);
 }
+
+/// AWS's p5 has a GPU and four NICs below each switch. Its p4d has two GPUs and one.
+#[test]
+fn gpus_divide_the_nics_that_are_nearest_to_them() {
+    for (gpus, nics, shares) in [
+        (1, 4, vec![vec![0, 1, 2, 3], vec![4, 5, 6, 7]]),
+        (2, 1, vec![vec![0], vec![0], vec![1], vec![1]]),
+        (2, 4, vec![vec![0, 2], vec![1, 3], vec![4, 6], vec![5, 7]]),
+    ] {
+        let mut machine = Machine::new();
+        for switch in ["pci0/a", "pci0/b"] {
+            (0..gpus).for_each(|_| machine.gpu(switch, 0));
+            (0..nics).for_each(|_| machine.port("efa", (switch, 0), ROCE, 100));
+        }
+        let folders = Vec::from_iter(machine.ports.iter().map(|port| port.folder.as_deref()));
+        let share = |id: &String| Gpus::read(machine.sysfs.path(), id).unwrap().share_of(&folders);
+        assert_eq!(Vec::from_iter(machine.gpus.iter().map(share)), shares);
+    }
+}

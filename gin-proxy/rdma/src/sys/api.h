@@ -31,6 +31,7 @@ struct warpwire_api {
     ENTRY(ibv_destroy_ah);
     ENTRY(mlx5dv_is_supported);
     ENTRY(mlx5dv_open_device);
+    ENTRY(mlx5dv_create_qp);
     ENTRY(mlx5dv_init_obj);
     ENTRY(mlx5dv_devx_obj_create);
     ENTRY(mlx5dv_devx_obj_modify);

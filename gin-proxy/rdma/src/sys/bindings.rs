@@ -505,6 +505,12 @@ impl Default for ibv_pd {
     }
 }
 #[repr(C)]
+#[repr(align(8))]
+#[derive(Default, Copy, Clone)]
+pub struct ibv_xrcd {
+    pub _bindgen_opaque_blob: u64,
+}
+#[repr(C)]
 #[derive(Copy, Clone)]
 pub struct ibv_mr {
     pub context: *mut ibv_context,
@@ -571,6 +577,12 @@ impl Default for ibv_ah_attr {
         }
     }
 }
+#[repr(C)]
+#[repr(align(8))]
+#[derive(Default, Copy, Clone)]
+pub struct ibv_rwq_ind_table {
+    pub _bindgen_opaque_blob: [u64; 3usize],
+}
 pub const IBV_QPT_RC: ibv_qp_type = 2;
 pub const IBV_QPT_UC: ibv_qp_type = 3;
 pub const IBV_QPT_UD: ibv_qp_type = 4;
@@ -600,6 +612,60 @@ pub struct ibv_qp_init_attr {
     pub sq_sig_all: ::core::ffi::c_int,
 }
 impl Default for ibv_qp_init_attr {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+pub const IBV_QP_INIT_ATTR_PD: ibv_qp_init_attr_mask = 1;
+pub const IBV_QP_INIT_ATTR_XRCD: ibv_qp_init_attr_mask = 2;
+pub const IBV_QP_INIT_ATTR_CREATE_FLAGS: ibv_qp_init_attr_mask = 4;
+pub const IBV_QP_INIT_ATTR_MAX_TSO_HEADER: ibv_qp_init_attr_mask = 8;
+pub const IBV_QP_INIT_ATTR_IND_TABLE: ibv_qp_init_attr_mask = 16;
+pub const IBV_QP_INIT_ATTR_RX_HASH: ibv_qp_init_attr_mask = 32;
+pub const IBV_QP_INIT_ATTR_SEND_OPS_FLAGS: ibv_qp_init_attr_mask = 64;
+pub type ibv_qp_init_attr_mask = ::core::ffi::c_uint;
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct ibv_rx_hash_conf {
+    pub rx_hash_function: u8,
+    pub rx_hash_key_len: u8,
+    pub rx_hash_key: *mut u8,
+    pub rx_hash_fields_mask: u64,
+}
+impl Default for ibv_rx_hash_conf {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct ibv_qp_init_attr_ex {
+    pub qp_context: *mut ::core::ffi::c_void,
+    pub send_cq: *mut ibv_cq,
+    pub recv_cq: *mut ibv_cq,
+    pub srq: *mut ibv_srq,
+    pub cap: ibv_qp_cap,
+    pub qp_type: ibv_qp_type,
+    pub sq_sig_all: ::core::ffi::c_int,
+    pub comp_mask: u32,
+    pub pd: *mut ibv_pd,
+    pub xrcd: *mut ibv_xrcd,
+    pub create_flags: u32,
+    pub max_tso_header: u16,
+    pub rwq_ind_tbl: *mut ibv_rwq_ind_table,
+    pub rx_hash_conf: ibv_rx_hash_conf,
+    pub source_qpn: u32,
+    pub send_ops_flags: u64,
+}
+impl Default for ibv_qp_init_attr_ex {
     fn default() -> Self {
         let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -1128,6 +1194,67 @@ impl Default for ibv_context {
         }
     }
 }
+pub const MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS: mlx5dv_qp_init_attr_mask = 1;
+pub const MLX5DV_QP_INIT_ATTR_MASK_DC: mlx5dv_qp_init_attr_mask = 2;
+pub const MLX5DV_QP_INIT_ATTR_MASK_SEND_OPS_FLAGS: mlx5dv_qp_init_attr_mask = 4;
+pub const MLX5DV_QP_INIT_ATTR_MASK_DCI_STREAMS: mlx5dv_qp_init_attr_mask = 8;
+pub type mlx5dv_qp_init_attr_mask = ::core::ffi::c_uint;
+pub const MLX5DV_DCTYPE_DCT: mlx5dv_dc_type = 1;
+pub const MLX5DV_DCTYPE_DCI: mlx5dv_dc_type = 2;
+pub type mlx5dv_dc_type = ::core::ffi::c_uint;
+#[repr(C)]
+#[derive(Default, Copy, Clone)]
+pub struct mlx5dv_dci_streams {
+    pub log_num_concurent: u8,
+    pub log_num_errored: u8,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct mlx5dv_dc_init_attr {
+    pub dc_type: mlx5dv_dc_type,
+    pub __bindgen_anon_1: mlx5dv_dc_init_attr__bindgen_ty_1,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub union mlx5dv_dc_init_attr__bindgen_ty_1 {
+    pub dct_access_key: u64,
+    pub dci_streams: mlx5dv_dci_streams,
+}
+impl Default for mlx5dv_dc_init_attr__bindgen_ty_1 {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+impl Default for mlx5dv_dc_init_attr {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct mlx5dv_qp_init_attr {
+    pub comp_mask: u64,
+    pub create_flags: u32,
+    pub dc_init_attr: mlx5dv_dc_init_attr,
+    pub send_ops_flags: u64,
+}
+impl Default for mlx5dv_qp_init_attr {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
 #[repr(C)]
 #[repr(align(8))]
 #[derive(Default, Copy, Clone)]
@@ -1583,6 +1710,13 @@ pub struct warpwire_api {
             arg1: *mut ibv_device,
             arg2: *mut mlx5dv_context_attr,
         ) -> *mut ibv_context,
+    >,
+    pub mlx5dv_create_qp: ::std::option::Option<
+        unsafe extern "C" fn(
+            arg1: *mut ibv_context,
+            arg2: *mut ibv_qp_init_attr_ex,
+            arg3: *mut mlx5dv_qp_init_attr,
+        ) -> *mut ibv_qp,
     >,
     pub mlx5dv_init_obj: ::std::option::Option<
         unsafe extern "C" fn(arg1: *mut mlx5dv_obj, arg2: u64) -> ::core::ffi::c_int,

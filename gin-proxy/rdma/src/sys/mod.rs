@@ -29,6 +29,10 @@ pub const UAR_SHARED: u32 = 1;
 /// An uncached UAR of one's own. It is newer than the headers.
 pub const UAR_DEDICATED: u32 = 1 << 31;
 
+/// A queue pair whose writes can land in any order. Its reads and atomics still follow all that was posted before them, and
+/// its completions keep their order. Both ends need it. It is newer than the headers.
+pub const MLX5DV_QP_CREATE_OOO_DP: u32 = 1 << 7;
+
 /// `entry!(api, ibv_open_device)`: that function, or an error that says that the library lacks it.
 #[macro_export]
 macro_rules! entry {
@@ -77,7 +81,7 @@ impl Api {
     pub fn with_mlx5(self, path: &str) -> io::Result<Self> {
         let mut api = self;
         fill!(api, path,
-            mlx5dv_is_supported mlx5dv_open_device mlx5dv_init_obj
+            mlx5dv_is_supported mlx5dv_open_device mlx5dv_init_obj mlx5dv_create_qp
             mlx5dv_devx_obj_create mlx5dv_devx_obj_modify mlx5dv_devx_obj_destroy
             mlx5dv_devx_umem_reg_ex mlx5dv_devx_umem_dereg mlx5dv_devx_alloc_uar
             mlx5dv_devx_free_uar mlx5dv_devx_query_eqn

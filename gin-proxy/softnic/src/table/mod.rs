@@ -45,6 +45,7 @@ pub fn api() -> &'static Api {
         ibv_destroy_qp: Some(queue_pair::destroy),
         mlx5dv_is_supported: Some(direct::is_supported),
         mlx5dv_open_device: Some(direct::open),
+        mlx5dv_create_qp: Some(queue_pair::create_direct),
         mlx5dv_init_obj: Some(direct::expose),
         mlx5dv_devx_obj_create: Some(direct::create),
         mlx5dv_devx_obj_modify: Some(direct::modify),

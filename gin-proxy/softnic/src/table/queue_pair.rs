@@ -46,6 +46,44 @@ pub(super) unsafe extern "C" fn create(
     }))
 }
 
+pub(super) unsafe extern "C" fn create_direct(
+    context: *mut ibv_context,
+    asked: *mut ibv_qp_init_attr_ex,
+    direct: *mut mlx5dv_qp_init_attr,
+) -> *mut ibv_qp {
+    let ibv_qp_init_attr_ex {
+        qp_context,
+        send_cq,
+        recv_cq,
+        srq,
+        cap,
+        qp_type,
+        sq_sig_all,
+        comp_mask,
+        pd,
+        ..
+    } = *asked;
+    let (shared, flags) = (behind(context).0, ((*direct).comp_mask, (*direct).create_flags));
+    let check = |state: &State| {
+        require!(comp_mask == IBV_QP_INIT_ATTR_PD, "the mask is {comp_mask:#x}");
+        let out_of_order =
+            (MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS.into(), MLX5DV_QP_CREATE_OOO_DP);
+        require!(EOPNOTSUPP: flags == out_of_order, "the mask and the flags are {flags:#x?}");
+        require!(EOPNOTSUPP: state.options.out_of_order, "it has no out-of-order queue pairs");
+        Ok(())
+    };
+    // Asking is how a program finds out, so a refusal is not logged.
+    let checked = check(&shared.lock());
+    pointer(checked.map(|()| {
+        let qp = create(
+            pd,
+            &mut ibv_qp_init_attr { qp_context, send_cq, recv_cq, srq, cap, qp_type, sq_sig_all },
+        );
+        qp.as_ref().inspect(|qp| shared.lock().qp(qp.qp_num).out_of_order = true);
+        qp
+    }))
+}
+
 fn purge(state: &mut State, number: u32) {
     let cq = state.qp(number).send_cq;
     if let Some(Cq::List(list)) = state.cqs.get(&cq) {

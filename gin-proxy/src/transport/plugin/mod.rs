@@ -1,12 +1,41 @@
 //! Transports that users supply. `warpwire::plugin` makes these traits public.
 
+mod endpoint;
 mod library;
+mod one_sided_library;
+mod stream_library;
 
 use std::io;
 use std::os::fd::BorrowedFd;
+use std::sync::Arc;
 use std::time::Duration;
 
+pub use endpoint::{
+    Completion, Endpoint, Memory, OneSidedTransport, Properties, Registration, Transfer,
+};
 pub use library::load;
+
+/// A plugin of either kind.
+#[derive(Clone)]
+pub enum Plugin {
+    /// It carries streams of bytes.
+    Streams(Arc<dyn Transport>),
+    /// It writes and reads registered memory.
+    OneSided(Arc<dyn OneSidedTransport>),
+}
+
+/// A builder only passes it on, so a panic can leave nothing of ours half done.
+impl std::panic::RefUnwindSafe for Plugin {}
+impl std::panic::UnwindSafe for Plugin {}
+
+impl std::fmt::Debug for Plugin {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Streams(transport) => transport.name().fmt(f),
+            Self::OneSided(transport) => write!(f, "{:?} (one-sided)", transport.name()),
+        }
+    }
+}
 
 /// A network transport that a user supplies, which connects ranks by byte streams. It plays the part of NCCL's
 /// net plugin, with another interface.

@@ -21,7 +21,7 @@ pub(super) const LANDING_BYTES: usize = 2 << 20;
 pub(super) const REPLY_BYTES: usize = 1 << 20;
 
 /// Whatever has to live until an access is over.
-pub(super) type Hold = Box<dyn Any + Send>;
+pub(crate) type Hold = Box<dyn Any + Send>;
 
 pub(crate) struct Staged {
     receive_ring: Arc<ReceiveRing>,
@@ -31,7 +31,7 @@ pub(crate) struct Staged {
     holds: VecDeque<(u32, Hold)>,
 }
 
-pub(super) enum Landing {
+pub(crate) enum Landing {
     InPlace,
     Staged(Staged),
 }
@@ -183,7 +183,7 @@ impl Landing {
     ///
     /// # Safety
     /// The delivery's addresses are valid while `hold` lives.
-    pub(super) unsafe fn deliver(&mut self, delivery: Delivery, hold: &mut Option<Hold>) -> bool {
+    pub(crate) unsafe fn deliver(&mut self, delivery: Delivery, hold: &mut Option<Hold>) -> bool {
         match self {
             _ if delivery.bytes == 0 && delivery.add_at == 0 => *hold = None,
             Self::InPlace => {
@@ -205,12 +205,18 @@ impl Landing {
     ///
     /// # Safety
     /// `word` is aligned, and valid during the call.
-    pub(super) unsafe fn update(&self, word: u64, update: AtomicUpdate) -> Option<u64> {
+    pub(crate) unsafe fn update(&self, word: u64, update: AtomicUpdate) -> Option<u64> {
         // SAFETY: the caller guarantees the word, which in place is the CPU's.
         let word = matches!(self, Self::InPlace)
             .then(|| unsafe { AtomicU64::from_ptr(word as *mut u64) })?;
         // This acquires the word's earlier updates, and releases the writes that have landed to later ones.
         Some(word.update(Ordering::AcqRel, Ordering::Acquire, |old| update.after(old)))
+    }
+
+    /// The position that the GPU has to reach for all deliveries with a hold to be carried out, unless they are.
+    pub(crate) fn mark(&self) -> Option<u32> {
+        let Self::Staged(staged) = self else { return None };
+        staged.holds.back().map(|(position, _)| *position)
     }
 
     /// Drops `hold` once all that has been delivered so far has been carried out.
@@ -223,12 +229,12 @@ impl Landing {
     }
 
     /// Lets go of what the GPU is done with, and says whether there was any.
-    pub(super) fn reap(&mut self) -> bool {
+    pub(crate) fn reap(&mut self) -> bool {
         let Self::Staged(staged) = self else { return false };
         staged.reap()
     }
 
-    pub(super) fn is_waiting(&self) -> bool {
+    pub(crate) fn is_waiting(&self) -> bool {
         matches!(self, Self::Staged(staged) if staged.is_waiting())
     }
 }

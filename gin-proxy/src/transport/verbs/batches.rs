@@ -1,85 +1,15 @@
-//! Counts the parts of each batch in flight.
+//! Batches that can end with reads of this rank's own memory.
 
 use super::request::Request;
-use crate::transport::{Event, Token};
+pub(super) use crate::transport::batches::Ticket;
 
-/// Names a batch in flight.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Ticket(u32);
+/// Each flush has the index of its link.
+pub(super) type Batches = crate::transport::batches::Batches<(u32, Request)>;
 
-struct Batch {
-    token: Token,
-    parts: u32,
-    failed: Option<u32>,
-    /// Reads of this rank's own memory, to be made when all other parts are done. Each has the index of its link.
-    flushes: Vec<(u32, Request)>,
-}
-
-#[derive(Default)]
-pub(super) struct Batches {
-    all: Vec<Batch>,
-    free: Vec<Ticket>,
-    /// The flushes that are due. Each is a part of its batch.
-    pub(super) flushes: Vec<(u32, Request)>,
-    pub(super) events: Vec<Event>,
-}
-
-impl Batches {
-    /// Starts a batch of one part.
-    pub(super) fn begin(&mut self, token: Token) -> Ticket {
-        let batch = Batch { token, parts: 1, failed: None, flushes: Vec::new() };
-        let Some(ticket) = self.free.pop() else {
-            self.all.push(batch);
-            return Ticket(self.all.len() as u32 - 1);
-        };
-        *self.get(ticket) = batch;
-        ticket
-    }
-
-    #[inline]
-    fn get(&mut self, ticket: Ticket) -> &mut Batch {
-        &mut self.all[ticket.0 as usize]
-    }
-
-    /// Adds a part.
-    #[inline]
-    pub(super) fn hold(&mut self, ticket: Ticket) -> Ticket {
-        self.get(ticket).parts += 1;
-        ticket
-    }
-
-    /// Ends the batch with `flush`, on link `own`. One for each link and key is enough.
-    pub(super) fn end_with(&mut self, ticket: Ticket, own: u32, flush: Request) {
-        let flushes = &mut self.get(ticket).flushes;
-        if flushes
-            .iter()
-            .all(|(link, known)| (*link, known.remote.keys) != (own, flush.remote.keys))
-        {
-            flushes.push((own, Request { ticket: Some(ticket), ..flush }));
-        }
-    }
-
-    /// Ends a part that was a read from `peer`, without its data.
-    pub(super) fn fail(&mut self, ticket: Ticket, peer: u32) {
-        self.get(ticket).failed.get_or_insert(peer);
-        self.release(ticket);
-    }
-
-    /// Ends a part.
-    #[inline]
-    pub(super) fn release(&mut self, ticket: Ticket) {
-        let batch = &mut self.all[ticket.0 as usize];
-        batch.parts -= 1;
-        if batch.parts > 0 {
-            return;
-        }
-        if batch.failed.is_none() && !batch.flushes.is_empty() {
-            batch.parts = batch.flushes.len() as u32;
-            return self.flushes.append(&mut batch.flushes);
-        }
-        let token = batch.token;
-        self.events
-            .push(batch.failed.map_or(Event::Done(token), |peer| Event::ReadFailed(token, peer)));
-        self.free.push(ticket);
+/// Ends the batch with `flush`, on link `own`. One for each link and key is enough.
+pub(super) fn end_with(batches: &mut Batches, ticket: Ticket, own: u32, flush: Request) {
+    let flushes = batches.flushes_of(ticket);
+    if flushes.iter().all(|(link, known)| (*link, known.remote.keys) != (own, flush.remote.keys)) {
+        flushes.push((own, Request { ticket: Some(ticket), ..flush }));
     }
 }

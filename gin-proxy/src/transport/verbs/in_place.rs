@@ -6,14 +6,14 @@ use warpwire_abi::gdaki::Segment;
 use warpwire_abi::{AtomicUpdate, Place};
 use warpwire_rdma::Keys;
 
-use super::batches::{Batches, Ticket};
+use super::batches::{Batches, Ticket, end_with};
 use super::link::Link;
 use super::pinned::Pinned;
 use super::request::{Keyed, Request, Verb, WINDOW};
 use crate::transport::{Opcode, Work, atomic_at};
 use crate::{Region, Windows};
 
-/// A write of this size is divided between a link and its side link, if it has one.
+/// A write of this size is divided between a link and its side links.
 const STRIPED_BYTES: u64 = 256 << 10;
 
 /// What one batch is translated with. Keys can change between batches, so it lasts no longer.
@@ -33,7 +33,7 @@ pub(super) struct Translator<'a> {
 /// Where a context's work for one peer goes.
 pub(super) struct Outlet<'a> {
     pub(super) link: &'a mut Link,
-    pub(super) side: Option<&'a mut Link>,
+    pub(super) sides: &'a mut [Link],
     /// The index of this rank's link to itself through the same port.
     pub(super) own: u32,
 }
@@ -53,6 +53,12 @@ fn find<'a>(
         keyed.keys[port] = if strict { segment.strict_key } else { segment.key };
     }
     found
+}
+
+/// How many writes each of a link's `sides` has been given to confirm. All have had the same.
+#[inline]
+fn confirms(sides: &[Link]) -> u64 {
+    sides.first().map_or(0, |side| side.confirms)
 }
 
 impl Translator<'_> {
@@ -88,7 +94,7 @@ impl Translator<'_> {
     pub(super) fn order(
         &mut self,
         work: &Work,
-        Outlet { link, mut side, own }: Outlet<'_>,
+        Outlet { link, sides, own }: Outlet<'_>,
         batches: &mut Batches,
     ) -> Option<()> {
         let (window, ticket) = ((work.window != Work::STAGING).then_some(work.window), self.ticket);
@@ -113,32 +119,38 @@ impl Translator<'_> {
                 Opcode::Atomic(to) => (Verb::Atomic(self.staging.local(to)), u64::MAX),
                 Opcode::ReadToWindow(to) => {
                     let (local, run) = self.local(window, to + start)?;
-                    batches.end_with(ticket, own, self.flush(work.window, to + start)?);
+                    end_with(batches, ticket, own, self.flush(work.window, to + start)?);
                     (Verb::Read(local), run)
                 }
             };
             let bytes = (work.bytes - start).min(there).min(here).min(longest);
             start += bytes;
             let mut request = Request::new(verb, remote, bytes as u32, Some(batches.hold(ticket)));
-            match (verb, &mut side) {
-                (Verb::Write(from), Some(side)) if bytes >= STRIPED_BYTES => {
-                    let kept = bytes / 2 / 4096 * 4096;
+            match verb {
+                Verb::Write(from) if bytes >= STRIPED_BYTES && !sides.is_empty() => {
+                    let (share, mut end) = (bytes / (sides.len() as u64 + 1) / 4096 * 4096, bytes);
                     // The same window gave the keys of the write.
-                    let last = self
-                        .remote(work.peer, at, true)
-                        .map_or(remote, |(strict, _)| strict)
-                        .plus(bytes - 1);
-                    let rest = (bytes - kept) as u32;
-                    side.push(Request::new(
-                        Verb::Write(from.plus(kept)),
-                        remote.plus(kept),
-                        rest,
-                        None,
-                    ));
-                    side.push(Request::new(Verb::Confirm, last, 1, Some(batches.hold(ticket))));
-                    request.bytes = kept as u32;
+                    let strict =
+                        self.remote(work.peer, at, true).map_or(remote, |(strict, _)| strict);
+                    for side in &mut *sides {
+                        let first = end - share;
+                        side.push(Request::new(
+                            Verb::Write(from.plus(first)),
+                            remote.plus(first),
+                            share as u32,
+                            None,
+                        ));
+                        side.push(Request::new(
+                            Verb::Confirm,
+                            strict.plus(end - 1),
+                            1,
+                            Some(batches.hold(ticket)),
+                        ));
+                        end = first;
+                    }
+                    request.bytes = end as u32;
                 }
-                (Verb::Atomic(_) | Verb::Load(_), Some(side)) => request.after = side.confirms,
+                Verb::Atomic(_) | Verb::Load(_) => request.after = confirms(sides),
                 _ => {}
             }
             link.push(request);
@@ -146,7 +158,7 @@ impl Translator<'_> {
         if let Some(add) = work.add {
             let (remote, _) = self.remote(work.peer, add.at, true)?;
             let request = Request::new(Verb::Add(add.value), remote, 8, Some(batches.hold(ticket)));
-            link.push(Request { after: side.map_or(0, |side| side.confirms), ..request });
+            link.push(Request { after: confirms(sides), ..request });
         }
         Some(())
     }

@@ -27,7 +27,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender};
-pub use group::{Group, GroupSpec, LinkOffer};
+pub use group::{Group, GroupSpec, LinkOffer, Spread};
 pub use pinned::Pinned;
 pub use ports::{Layout, Lease, MAX_PORTS, Ports};
 pub use probe::{Probe, ProbeOffer};

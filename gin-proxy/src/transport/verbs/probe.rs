@@ -32,7 +32,7 @@ impl Probe {
     pub fn new(nic: &Arc<Nic>) -> io::Result<Self> {
         let nics = std::slice::from_ref(nic);
         let (memory, completions) =
-            (Pinned::allocate(nics, 2 * ROW_BYTES)?, Completions::new(nics, 0, 2)?);
+            (Pinned::allocate(nics, 2 * ROW_BYTES)?, Completions::new(nics, (0, false), 2)?);
         // SAFETY: the memory is new, and has that row.
         unsafe { (memory.range.start as *mut u8).write_bytes(PATTERN, ROW_BYTES) };
         Ok(Self { queue: QueuePair::new(&completions, 2)?, completions, memory })

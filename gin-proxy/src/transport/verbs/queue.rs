@@ -21,6 +21,8 @@ pub(super) struct Completions {
     nic: Arc<Nic>,
     /// The index of that among the rank's ports.
     port: usize,
+    /// Whether its queue pairs let their writes land in any order.
+    out_of_order: bool,
 }
 
 // SAFETY: verbs objects may be used from any thread.
@@ -29,12 +31,21 @@ unsafe impl Send for Completions {}
 unsafe impl Sync for Completions {}
 
 impl Completions {
-    pub(super) fn new(nics: &[Arc<Nic>], port: usize, entries: usize) -> io::Result<Arc<Self>> {
+    pub(super) fn new(
+        nics: &[Arc<Nic>],
+        (port, out_of_order): (usize, bool),
+        entries: usize,
+    ) -> io::Result<Arc<Self>> {
         let nic = &nics[port];
         let create = entry!(nic.api(), ibv_create_cq)?;
         // SAFETY: the context is open.
         let queue = unsafe { create(nic.context(), entries as i32, null_mut(), null_mut(), 0) };
-        Ok(Arc::new(Self { queue: made("ibv_create_cq", queue)?, nic: nic.clone(), port }))
+        Ok(Arc::new(Self {
+            queue: made("ibv_create_cq", queue)?,
+            nic: nic.clone(),
+            port,
+            out_of_order,
+        }))
     }
 
     /// Calls `each` with the id and the status of every completion that has come.
@@ -120,16 +131,37 @@ impl QueuePair {
             max_inline_data: 8,
             ..Default::default()
         };
-        let mut wishes = sys::ibv_qp_init_attr {
-            send_cq: queue,
-            recv_cq: queue,
-            cap,
-            qp_type: sys::IBV_QPT_RC,
-            ..Default::default()
+        let (send_cq, recv_cq, qp_type) = (queue, queue, sys::IBV_QPT_RC);
+        let pair = if completions.out_of_order {
+            let (pd, comp_mask) = (nic.domain(), sys::IBV_QP_INIT_ATTR_PD);
+            let mut wishes = sys::ibv_qp_init_attr_ex {
+                send_cq,
+                recv_cq,
+                cap,
+                qp_type,
+                comp_mask,
+                pd,
+                ..Default::default()
+            };
+            let mut flags = sys::mlx5dv_qp_init_attr {
+                comp_mask: sys::MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS.into(),
+                create_flags: sys::MLX5DV_QP_CREATE_OOO_DP,
+                ..Default::default()
+            };
+            let create = entry!(nic.api(), mlx5dv_create_qp)?;
+            // SAFETY: the domain and the completion queue outlive it.
+            made("mlx5dv_create_qp", unsafe {
+                create(nic.context(), &raw mut wishes, &raw mut flags)
+            })
+        } else {
+            let mut wishes =
+                sys::ibv_qp_init_attr { send_cq, recv_cq, cap, qp_type, ..Default::default() };
+            // SAFETY: as above.
+            made("ibv_create_qp", unsafe {
+                entry!(nic.api(), ibv_create_qp)?(nic.domain(), &raw mut wishes)
+            })
         };
-        // SAFETY: the domain and the completion queue outlive it.
-        let pair = unsafe { entry!(nic.api(), ibv_create_qp)?(nic.domain(), &raw mut wishes) };
-        let (pair, completions) = (made("ibv_create_qp", pair)?, completions.clone());
+        let (pair, completions) = (pair?, completions.clone());
         Ok(Self { pair, completions, depth, path: None, mtu: 0 })
     }
 

@@ -59,7 +59,7 @@ pub(super) struct Request {
     pub(super) bytes: u32,
     /// The batch that waits for it.
     pub(super) ticket: Option<Ticket>,
-    /// It is not posted until its link's side link has completed this many [`Verb::Confirm`]s.
+    /// It is not posted until each of its link's side links has completed this many [`Verb::Confirm`]s.
     pub(super) after: u64,
 }
 

@@ -17,11 +17,11 @@ use super::request::{self, Request, Verb};
 const ROW_BYTES: u64 = 4096 + 8;
 
 /// Makes a write, a read and an add over a queue pair that is connected to itself, halts it, and
-/// says whether it then expects the right PSN.
-pub fn reports_psns(nic: &Arc<Nic>, timeout: Duration) -> io::Result<bool> {
+/// says whether it then expects the right PSN. It fails if the NIC has no such queue pair.
+pub fn reports_psns(nic: &Arc<Nic>, out_of_order: bool, timeout: Duration) -> io::Result<bool> {
     let nics = std::slice::from_ref(nic);
     let memory = Pinned::allocate(nics, 2 * ROW_BYTES as usize)?;
-    let completions = Completions::new(nics, 0, 4)?;
+    let completions = Completions::new(nics, (0, out_of_order), 4)?;
     let mut queue = QueuePair::new(&completions, 4)?;
     let path = Path { address: nic.address, end: queue.end(), class: None, patience: None };
     queue.connect(path, Link::FIRST_PSN, Link::FIRST_PSN)?;

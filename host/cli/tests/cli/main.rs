@@ -19,3 +19,4 @@ mod process;
 mod races;
 mod soak;
 mod tune;
+mod unordered;

@@ -12,6 +12,8 @@ use warpwire_bootstrap::{
 };
 
 use super::founding;
+use warpwire_proxy::transport::plugin::{OneSidedTransport, Plugin, Transport};
+
 use crate::communicator::Communicator;
 use crate::communicator::lineage::RankConfig;
 use crate::network_config;
@@ -113,8 +115,14 @@ impl Builder {
 
     /// Carries the traffic between hosts over `transport`, in place of any `WARPWIRE_PLUGIN`. It has the role of
     /// `NCCL_NET_PLUGIN`, with another interface.
-    pub fn plugin(mut self, transport: impl warpwire_proxy::transport::plugin::Transport) -> Self {
-        self.network.plugin = Some(network_config::Plugin(Arc::new(transport)));
+    pub fn plugin(mut self, transport: impl Transport) -> Self {
+        self.network.plugin = Some(Plugin::Streams(Arc::new(transport)));
+        self
+    }
+
+    /// Does the same for a `transport` that writes and reads registered memory in place.
+    pub fn one_sided_plugin(mut self, transport: impl OneSidedTransport) -> Self {
+        self.network.plugin = Some(Plugin::OneSided(Arc::new(transport)));
         self
     }
 

@@ -10,8 +10,7 @@ use warpwire_kernels::preflight::{THREADS, preflight};
 
 use crate::communicator::{Communicator, Member};
 use crate::loading;
-use crate::network::nic::LocalPorts;
-use crate::network::{Network, Registry, descriptors};
+use crate::network::{Network, Nics, Registry, descriptors, fabric};
 use crate::network_config::NetworkConfig;
 use crate::queue::Grid;
 use crate::requirements::Requirements;
@@ -92,7 +91,7 @@ fn choose(
     let last = net_config.net.unwrap_or(Route::Tcp);
     if rank.topology.network_peers.is_empty() {
         if net_config.net.is_some() {
-            let ports = LocalPorts::find(&rank, last).map_err(|cause| unusable(last, &cause));
+            let ports = Nics::find(&rank, net_config, last).map_err(|cause| unusable(last, &cause));
             let found = rank.control.begin("connect").all_ok(ports);
             if let Err(cause) = found {
                 return Err(Box::new(Failed { rank, cause, had_nic: false, in_trial: false }));
@@ -125,7 +124,11 @@ fn candidates(rank: &Member) -> Vec<Route> {
     let topology = &rank.topology;
     let are_apart = topology.direct.len() < topology.places.len()
         && (0..topology.places.len()).any(|peer| !topology.is_on_host(0, peer));
-    let candidates = [(Route::Verbs, are_apart), (Route::Shm, topology.needs_proxy_within_host)];
+    let candidates = [
+        (Route::Fabric, are_apart),
+        (Route::Verbs, are_apart),
+        (Route::Shm, topology.needs_proxy_within_host),
+    ];
     candidates.into_iter().filter_map(|(route, applies)| applies.then_some(route)).collect()
 }
 
@@ -143,15 +146,23 @@ fn explain_unused(rank: &Member, route: Route) {
     }
 }
 
-/// Logs the fallback to TCP, as a warning if a NIC was expected. One machine that simulates several hosts needs none.
+/// Logs that `route` is passed over, as a warning if it was expected to work. One machine that simulates several hosts needs no NIC.
 fn explain_fallback(route: Route, Failed { rank, cause, had_nic, .. }: &Failed) {
     let given = |source| source != SettingSource::Default;
-    let expected = *had_nic
-        || route == Route::Shm
-        || rank.topology.on_machine < rank.control.link.size
-        || given(rank.settings.source(&settings::NICS))
-        || given(rank.settings.source(&settings::VERBS_LIBRARY));
-    let text = format!("falling back to tcp (WARPWIRE_NET=tcp asks for it), because {cause}");
+    let (expected, what) = match route {
+        Route::Fabric => (
+            fabric::provider(&rank.settings).is_ok_and(|name| name.is_some()),
+            "trying verbs and then tcp",
+        ),
+        _ => (
+            *had_nic
+                || rank.topology.on_machine < rank.control.link.size
+                || given(rank.settings.source(&settings::NICS))
+                || given(rank.settings.source(&settings::VERBS_LIBRARY)),
+            "falling back to tcp",
+        ),
+    };
+    let text = format!("{what} (WARPWIRE_NET=tcp asks for it), because {cause}");
     match rank.control.link.rank {
         0 if expected => warn_once(text),
         _ => tracing::info!("{text}"),
@@ -176,7 +187,7 @@ fn attempt(
     registry: &Arc<Registry>,
     tentative: bool,
 ) -> Result<Member, Box<Failed>> {
-    let ports = LocalPorts::find(&rank, route);
+    let ports = Nics::find(&rank, net_config, route);
     let had_nic = ports.is_ok();
     let connect = || {
         let mut call = rank.control.begin("connect");
@@ -202,7 +213,21 @@ fn attempt(
             }));
         }
     }
-    put_on_trial(rank, route)
+    if !rank.network.as_ref().is_some_and(Network::reorders) {
+        return put_on_trial(rank, route);
+    }
+    put_on_trial(rank, route).or_else(|failed| {
+        let mut ordered = net_config.clone();
+        ordered.may_reorder = false;
+        let rank = attempt(failed.rank, &ordered, route, registry, tentative)?;
+        if rank.control.link.rank == 0 {
+            warn_once(format_args!(
+                "each queue pair keeps to one path, which costs bandwidth in a busy network, because with out-of-order ones {}",
+                failed.cause
+            ));
+        }
+        Ok(rank)
+    })
 }
 
 fn put_on_trial(rank: Member, route: Route) -> Result<Member, Box<Failed>> {
@@ -210,7 +235,7 @@ fn put_on_trial(rank: Member, route: Route) -> Result<Member, Box<Failed>> {
     let outcome = trial(&Communicator(rank.clone()));
     let mut rank = Arc::into_inner(rank).expect("the trial keeps no handle");
     if let Err(cause) = outcome {
-        let had_nic = rank.network.take().is_some_and(|network| network.ports.is_some());
+        let had_nic = rank.network.take().is_some();
         return Err(Box::new(Failed {
             rank,
             cause: unusable(route, &cause),
@@ -241,7 +266,11 @@ fn partners(rank: &Member) -> Vec<u32> {
 /// Collective: each rank puts to, signals and gets from each of its partners.
 fn trial(comm: &Communicator) -> Result<()> {
     let (me, size, partners) = (comm.rank(), comm.size(), partners(&comm.0));
-    let is_rdma = comm.0.network.as_ref().is_some_and(|network| network.ports.is_some());
+    let is_rdma = comm
+        .0
+        .network
+        .as_ref()
+        .is_some_and(|network| network.ports.is_some() || network.is_one_sided());
     let len = if is_rdma { RDMA_WORDS } else { WORDS };
     let words = |rank: usize| (0..len).map(move |word| !((rank * len + word) as u64) / 3);
     let window = comm.window::<u64>("preflight", (1 + 2 * size) * len)?;

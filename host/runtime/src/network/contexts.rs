@@ -53,9 +53,9 @@ impl Network {
             registered.expose(call, resources, open, &[])?;
             return Ok(Box::new(memory));
         }
-        registered.expose(call, resources, open, &[])?;
         let rings;
         (header.proxy, rings) = call.all_ok(self.allocate_rings(wanted))?;
+        registered.expose_devcomm(call, [resources, &rings[0]], open)?;
         self.connect_queues(call, registered, wanted, header, &rings[0])?;
         let (memory, first) = ([resources, &rings[0]], wanted.first_epoch as u32);
         call.all_ok(self.open_contexts(registered, header, memory, (status, inspector), first))?;
@@ -150,7 +150,10 @@ impl Owner for Contexts {
             && let Some(record) = self.status.fault()
         {
             self.told.store(true, Ordering::Relaxed);
-            self.fail(&report::summary(&self.status, &record));
+            self.control
+                .upgrade()
+                .iter()
+                .for_each(|control| report::tell_peers(control, &self.status, &record));
         }
     }
 

@@ -21,7 +21,7 @@ pub(crate) fn make_room(rank: &Rank, net_config: &NetworkConfig, route: Route) -
         Route::Tcp | Route::Shm => net_config.threads * net_config.substreams,
         Route::Verbs | Route::VerbsSoft => net_config.threads,
         // A plugin's channels need not be descriptors.
-        Route::Direct | Route::Gdaki | Route::GdakiSoft | Route::Plugin => 0,
+        Route::Direct | Route::Gdaki | Route::GdakiSoft | Route::Plugin | Route::Fabric => 0,
     };
     // Each proxy thread needs one descriptor to poll its sockets, and another to be woken.
     let own = teams.len() * 2 * sockets;

@@ -4,15 +4,16 @@ mod connect;
 mod contexts;
 pub(crate) mod descriptors;
 mod drain;
-mod fabric;
+pub(crate) mod fabric;
 mod gdaki;
 mod keys;
 mod losses;
 pub(crate) mod nic;
-mod plugin;
+mod one_sided;
 mod progress;
 mod registration;
 mod softnic;
+mod survey;
 mod verbs;
 
 use std::sync::{Arc, Weak};
@@ -24,11 +25,14 @@ pub(crate) use softnic::soft_nic_is_blocked;
 use warpwire_abi::{Proxy, ReceiveRingLayout, ReceiveRingState};
 use warpwire_bootstrap::{OrCannot, Result, error};
 use warpwire_proxy::transport::Chaos;
+use warpwire_proxy::transport::plugin::Plugin;
 use warpwire_proxy::transport::tcp::{Directory, SUBSTREAM_STAGING_BYTES, Socket, Tcp};
 use warpwire_proxy::transport::verbs::Ports;
 use warpwire_proxy::{Engine, ReceiveRing, Transport};
 
+use self::fabric::Domains;
 use self::nic::LocalPorts;
+use self::one_sided::Endpoints;
 use self::progress::ProgressKernel;
 use crate::collective::CollectiveCall;
 use crate::control::Control;
@@ -39,6 +43,7 @@ use crate::network::gdaki::Gdaki;
 use crate::network_config::NetworkConfig;
 use crate::rank::Rank;
 use crate::route::Route;
+use crate::settings;
 
 /// How long a proxy engine busy-polls after any work before it sleeps: with a core of its own, and without.
 const ALERT: Duration = Duration::from_millis(20);
@@ -61,11 +66,28 @@ pub(crate) struct Network {
     pub(crate) ports: Option<Arc<Ports>>,
     /// On a verbs route.
     verbs: Option<verbs::Engines>,
+    /// On a route that keeps no order.
+    endpoints: Option<Endpoints>,
+    /// On the fabric route, the names of the NICs.
+    pub(crate) domains: Vec<String>,
     /// The header's part that all devcomms have in common.
     pub(crate) proxy: Proxy,
     /// Keeps the addresses in `proxy` valid.
     receive_ring_memory: Vec<Arc<Memory>>,
     pub(crate) net_config: NetworkConfig,
+}
+
+/// The NICs of a route, if it has any.
+pub(crate) struct Nics {
+    ports: Option<LocalPorts>,
+    domains: Option<Domains>,
+}
+
+impl Nics {
+    pub(crate) fn find(rank: &Rank, net_config: &NetworkConfig, route: Route) -> Result<Self> {
+        let domains = (route == Route::Fabric).then(|| Domains::find(rank, net_config));
+        Ok(Self { ports: LocalPorts::find(rank, route)?, domains: domains.transpose()? })
+    }
 }
 
 impl Network {
@@ -74,7 +96,7 @@ impl Network {
         call: &mut CollectiveCall<'_>,
         rank: &Rank,
         net_config: NetworkConfig,
-        (route, local): (Route, Option<LocalPorts>),
+        (route, nics): (Route, Nics),
         registry: Arc<Registry>,
         tentative: bool,
     ) -> Result<Self> {
@@ -82,8 +104,10 @@ impl Network {
         let direct_span =
             if net_config.for_all() { 0 } else { direct[direct.len() - 1] + 1 - direct[0] } as u32;
         let peers = &rank.topology.network_peers[..];
-        let ports =
-            local.map(|local| fabric::survey(call, rank, (route, &local), peers)).transpose()?;
+        let ports = nics
+            .ports
+            .map(|local| survey::survey(call, rank, (route, &local), peers))
+            .transpose()?;
         let mut network = Self {
             engines: Vec::new(),
             _progress: None,
@@ -95,6 +119,8 @@ impl Network {
             route,
             ports,
             verbs: None,
+            endpoints: None,
+            domains: nics.domains.iter().flat_map(|all| &all.0).map(ToString::to_string).collect(),
             proxy: Proxy {
                 direct_from: direct[0] as u32,
                 direct_span,
@@ -112,11 +138,31 @@ impl Network {
                     connect::streams(call, rank, &network.net_config, route)?;
                 network.start_tcp(call, rank, sockets, directories)?
             }
-            Route::Plugin => {
-                let plugin = plugin::given(&network.net_config)?;
-                let channels =
-                    connect::channels(call, (&rank.control, &network.net_config, peers), plugin)?;
-                network.start_tcp(call, rank, channels, Vec::new())?
+            Route::Plugin => match network.net_config.plugin.clone() {
+                None => {
+                    return Err(error!(
+                        Unavailable,
+                        "there is none; set {}",
+                        settings::PLUGIN.0.name
+                    ));
+                }
+                Some(Plugin::Streams(plugin)) => {
+                    let channels = connect::channels(
+                        call,
+                        (&rank.control, &network.net_config, peers),
+                        &*plugin,
+                    )?;
+                    network.start_tcp(call, rank, channels, Vec::new())?
+                }
+                Some(Plugin::OneSided(plugin)) => {
+                    network.start_one_sided(call, rank, 1, |_, _| plugin.open())?
+                }
+            },
+            Route::Fabric => {
+                let domains = nics.domains.expect("the route has a NIC");
+                call.expect("provider of libfabric", &domains.0[0].provider);
+                let open = |rail: usize, notices| domains.0[rail % domains.0.len()].open(notices);
+                network.start_one_sided(call, rank, domains.rails(rank)?, open)?
             }
             Route::Verbs | Route::VerbsSoft => network.start_verbs(call, rank, peers)?,
             Route::Gdaki | Route::GdakiSoft => {
@@ -139,7 +185,7 @@ impl Network {
     ) -> Result<()> {
         let start = || {
             let (receive_ring, mut directories) =
-                (self.open_receive_ring()?, directories.into_iter());
+                (self.open_receive_ring(true)?, directories.into_iter());
             for sockets in sockets {
                 let (size, windows) = (rank.control.link.size, self.registry.windows.clone());
                 let tcp = Tcp::new(
@@ -167,6 +213,15 @@ impl Network {
         self.ports.is_some() && !self.net_config.staged
     }
 
+    pub(crate) fn is_one_sided(&self) -> bool {
+        self.endpoints.is_some()
+    }
+
+    /// Whether all ranks have to learn the keys of a window's memory together.
+    pub(crate) fn has_keys(&self) -> bool {
+        self.ports.is_some() || self.endpoints.as_ref().is_some_and(|all| all.reach_windows)
+    }
+
     fn has_spare_cores(&self, rank: &Rank) -> bool {
         rank.topology.cores >= 2 * self.net_config.threads + 2
     }
@@ -183,7 +238,8 @@ impl Network {
         }
     }
 
-    fn open_receive_ring(&mut self) -> Result<Option<Arc<ReceiveRing>>> {
+    /// There is none where the CPU or the NIC makes all writes and additions.
+    fn open_receive_ring(&mut self, stages_sources: bool) -> Result<Option<Arc<ReceiveRing>>> {
         if !self.net_config.staged {
             return Ok(None);
         }
@@ -192,7 +248,7 @@ impl Network {
         let ring = Arc::new(Memory::pinned(self.device, bytes)?);
         let state = Arc::new(Memory::private(self.device, size_of::<ReceiveRingState>())?);
         (self.proxy.receive_ring, self.proxy.receive_ring_state) = (ring.address, state.address);
-        self.proxy.stages_sources = 1;
+        self.proxy.stages_sources = stages_sources.into();
         // SAFETY: the memory is new and pinned, and the receive ring holds it.
         let receive_ring = Arc::new(unsafe {
             ReceiveRing::new(ring.address, bytes, Arc::new(Quiet::new(ring.clone())))

@@ -49,8 +49,7 @@ impl LocalPorts {
         let usable = softnic::with(options.clone(), || Port::usable(&api, &choice))
             .0
             .map_err(unavailable)?;
-        let gpu = rank.device.gpu().filter(|_| !route.is_soft());
-        let gpus = gpu.map(bus_id).transpose()?.and_then(|id| Gpus::read(Path::new("/sys"), &id));
+        let gpus = if route.is_soft() { None } else { gpus(rank)? };
         let assignment = Assignment::new(&usable, gpus.as_ref(), turn(rank));
         let opener = Opener { api, choice, tuning, options };
         let own = opener.open(&assignment.first)?;
@@ -70,9 +69,14 @@ impl Opener {
     }
 }
 
+/// The machine's GPUs, if the rank has one and sysfs shows that.
+pub(super) fn gpus(rank: &Rank) -> Result<Option<Gpus>> {
+    Ok(rank.device.gpu().map(bus_id).transpose()?.and_then(|id| Gpus::read(Path::new("/sys"), &id)))
+}
+
 /// The rank's place on its machine, for when sysfs does not show its GPU. It is the same in every communicator of a
 /// launcher's process.
-fn turn(rank: &Rank) -> usize {
+pub(super) fn turn(rank: &Rank) -> usize {
     let (topology, me) = (&rank.topology, rank.control.link.rank);
     let local_rank = |rank: usize| topology.places[rank].local_rank;
     let before =
@@ -94,7 +98,7 @@ fn tuning(settings: &Settings, route: Route) -> Result<Tuning> {
     })
 }
 
-fn unavailable(cause: io::Error) -> warpwire_bootstrap::Error {
+pub(super) fn unavailable(cause: io::Error) -> warpwire_bootstrap::Error {
     error!(Unavailable, source: cause, "{cause}")
 }
 
@@ -106,10 +110,9 @@ fn library(settings: &Settings, route: Route, device: Device) -> Result<Api> {
         return Ok(*softnic::api());
     }
     let api = Api::verbs(&settings.value(&settings::VERBS_LIBRARY)?).map_err(unavailable)?;
-    if route.is_verbs() {
-        return Ok(api);
-    }
-    api.with_mlx5(&settings.value(&settings::MLX5_LIBRARY)?).map_err(unavailable)
+    let with_mlx5 = api.with_mlx5(&settings.value(&settings::MLX5_LIBRARY)?).map_err(unavailable);
+    // The verbs route wants it only for out-of-order queue pairs.
+    with_mlx5.or_else(|cause| if route.is_verbs() { Ok(api) } else { Err(cause) })
 }
 
 /// The GPU's name in sysfs.

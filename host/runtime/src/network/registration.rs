@@ -12,10 +12,12 @@ use std::sync::{Arc, OnceLock, Weak};
 use parking_lot::Mutex;
 use warpwire_abi::WINDOW_IDS;
 use warpwire_bootstrap::{Result, error};
+use warpwire_proxy::transport::one_sided::Exposure;
 use warpwire_proxy::transport::verbs::Ports;
 use warpwire_proxy::{Handle, Region, Windows};
 use warpwire_rdma::Keys;
 
+use super::one_sided::Endpoints;
 use super::{Network, keys};
 use crate::collective::CollectiveCall;
 use crate::control::Control;
@@ -61,6 +63,7 @@ pub(crate) struct Registered {
     windows: Weak<Windows>,
     /// The ports that have to reach the memory.
     ports: Option<Arc<Ports>>,
+    endpoints: Option<Endpoints>,
     engines: Vec<Handle>,
     /// On the GDAKI route, these stand in for the engines, and kernels read the keys themselves.
     drain: Option<Drain>,
@@ -91,6 +94,7 @@ impl Network {
             device: self.device,
             windows: Arc::downgrade(windows),
             ports: self.ports.clone().filter(|_| !self.net_config.staged),
+            endpoints: self.endpoints.clone(),
             engines,
             drain: self.gdaki.as_ref().map(Gdaki::drain),
             key_table: OnceLock::new(),
@@ -109,6 +113,28 @@ impl Registered {
         open: Range<usize>,
         ends: &[usize],
     ) -> Result<()> {
+        let exposure = self.endpoints.as_ref().map(|all| all.expose(call, memory, open.clone()));
+        self.enter(call, memory, (open, ends), exposure.transpose()?)
+    }
+
+    /// Collective: the same for the `resources` of a devcomm, whose `rings` this rank's own transfers may use.
+    pub(super) fn expose_devcomm(
+        &self,
+        call: &mut CollectiveCall<'_>,
+        [resources, rings]: [&Arc<Memory>; 2],
+        open: Range<usize>,
+    ) -> Result<()> {
+        let exposure = self.endpoints.as_ref().map(|all| call.all_ok(all.expose_staging(rings)));
+        self.enter(call, resources, (open, &[]), exposure.transpose()?)
+    }
+
+    fn enter(
+        &self,
+        call: &mut CollectiveCall<'_>,
+        memory: &Arc<Memory>,
+        (open, ends): (Range<usize>, &[usize]),
+        exposure: Option<Exposure>,
+    ) -> Result<()> {
         let ends: Vec<_> = ends.iter().map(|&end| end as u64).collect();
         // SAFETY: the region holds the memory, and drops the keys before it.
         let keys = self
@@ -125,7 +151,8 @@ impl Registered {
         // SAFETY: the range lies in `memory`, which the region holds.
         let region = unsafe { Region::new(memory.address, open, owner) };
         if let Some(windows) = self.windows.upgrade() {
-            windows.insert(self.id, region.with_keys(keys).with_ends(&ends));
+            let region = region.with_keys(keys).with_exposure(exposure.unwrap_or_default());
+            windows.insert(self.id, region.with_ends(&ends));
         }
         Ok(())
     }

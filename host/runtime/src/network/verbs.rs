@@ -7,11 +7,11 @@ use warpwire_abi::CommHeader;
 use warpwire_bootstrap::{OrCannot, Result};
 use warpwire_proxy::Handle;
 use warpwire_proxy::transport::verbs::{
-    self, Group, GroupSpec, Groups, Pinned, Ports, Verbs, VerbsSpec,
+    self, Group, GroupSpec, Groups, Layout, Pinned, Ports, Spread, Verbs, VerbsSpec,
 };
 use warpwire_rdma::{Nic, Ordering};
 
-use super::{Network, Registered, connect, keys};
+use super::{Losses, Network, Registered, connect, keys};
 use crate::collective::CollectiveCall;
 use crate::cuda::retire::Quiet;
 use crate::device::Device;
@@ -25,6 +25,7 @@ use crate::symmetric::Symmetric;
 pub(super) struct Engines {
     peers: Vec<usize>,
     recovery: Duration,
+    spread: Spread,
     /// One for each engine.
     groups: Vec<Groups>,
 }
@@ -48,14 +49,19 @@ impl Network {
                 Duration::from_millis(rank.settings.value(&settings::RECOVERY_MS)? as u64);
             let mut reports_psns = true;
             for nic in &ports.nics {
-                reports_psns &=
-                    verbs::reports_psns(nic, control.deadline.span / 3).cannot("use the NIC")?;
+                reports_psns &= verbs::reports_psns(nic, false, control.deadline.span / 3)
+                    .cannot("use the NIC")?;
             }
             Ok((recovery, reports_psns))
         };
         let (recovery, reports_psns) = call.all_ok(survey())?;
         if !reports_psns {
             tracing::warn!(nic = %ports.nics[0], "the NIC does not report sequence numbers, so a link that goes down ends the job");
+        }
+        let spread = self.agree_on_spread(call, rank, (&ports, reports_psns))?;
+        if spread.out_of_order {
+            // If their trial fails, ordered ones get another.
+            self.losses = Losses::new(control, true);
         }
         let reach =
             ports.nics.iter().try_for_each(|nic| reach_windows(rank, nic, self.route.is_soft()));
@@ -76,7 +82,7 @@ impl Network {
         let linked = Vec::from_iter((0..control.link.size).filter(is_linked));
         let sockets = connect::sockets(call, control, topology, &self.net_config, &linked)?;
         let start = || {
-            let receive_ring = self.open_receive_ring()?;
+            let receive_ring = self.open_receive_ring(true)?;
             let receive_ring = receive_ring.map(|receive_ring| {
                 pin(&ports, &self.receive_ring_memory[0])
                     .map(|memory| (receive_ring, Arc::new(memory)))
@@ -95,10 +101,42 @@ impl Network {
                 self.spawn(transport, rank)?;
                 all.push(groups);
             }
-            self.verbs = Some(Engines { peers: peers.to_vec(), recovery, groups: all });
+            self.verbs = Some(Engines { peers: peers.to_vec(), recovery, spread, groups: all });
             Ok(())
         };
         call.all_ok(start())
+    }
+
+    /// Collective: takes out-of-order queue pairs if they work on every port of every rank, and recover no worse.
+    fn agree_on_spread(
+        &self,
+        call: &mut CollectiveCall<'_>,
+        Rank { control, settings, .. }: &Rank,
+        (ports, reports_psns): (&Ports, bool),
+    ) -> Result<Spread> {
+        let works = |nic: &Arc<Nic>| {
+            let reports = verbs::reports_psns(nic, true, control.deadline.span / 3);
+            let reports = reports
+                .inspect_err(|cause| tracing::debug!(%nic, %cause, "no out-of-order queue pairs"));
+            reports.is_ok_and(|reports| reports >= reports_psns)
+        };
+        let pairs = settings.read(&settings::QUEUE_PAIRS)?;
+        call.expect(
+            "value of WARPWIRE_QUEUE_PAIRS",
+            pairs.map_or("unset".into(), |count| count.to_string()),
+        );
+        let is_able = self.net_config.may_reorder && ports.nics.iter().all(works);
+        let out_of_order = !call.gather(Ok(is_able))?.contains(&false);
+        let least = if ports.layout == Layout::Striped { 2 } else { 1 };
+        Ok(Spread {
+            out_of_order,
+            pairs: pairs.unwrap_or(if out_of_order { 2 * least } else { least }).max(least),
+        })
+    }
+
+    /// Whether its queue pairs are out-of-order ones.
+    pub(crate) fn reorders(&self) -> bool {
+        self.verbs.as_ref().is_some_and(|engines| engines.spread.out_of_order)
     }
 
     /// Collective: on a verbs route, gives each engine its queue pairs for a new devcomm. They may be
@@ -111,7 +149,7 @@ impl Network {
         header: &CommHeader,
         rings: &Arc<Memory>,
     ) -> Result<()> {
-        let Some((Engines { peers, recovery, groups }, ports)) =
+        let Some((Engines { peers, recovery, spread, groups }, ports)) =
             self.verbs.as_ref().zip(self.ports.as_ref())
         else {
             return Ok(());
@@ -132,6 +170,7 @@ impl Network {
                     engines,
                     contexts: (wanted.contexts - engine).div_ceil(engines),
                     traffic_class: wanted.traffic_class,
+                    spread: *spread,
                     recovery,
                     staged: self
                         .net_config

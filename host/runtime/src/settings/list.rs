@@ -10,8 +10,8 @@ use warpwire_rdma::{NicFilter, PartitionKey};
 
 use super::declared::{Spec, declare};
 use super::types::{
-    Algorithm, Always, Arch, CliqueName, Connecting, DeviceKind, DoorbellMode, Exchange,
-    Milliseconds, NvlinkReach, Off, On, OnFault, OrAuto, PeerAccess, PortCount,
+    Algorithm, Arch, CliqueName, Connecting, DeviceKind, DoorbellMode, Exchange, Milliseconds,
+    NvlinkReach, Off, On, OnFault, OrAuto, PeerAccess, PortCount, Staging,
 };
 use crate::route::Route;
 
@@ -47,7 +47,7 @@ declare! {
     CLIQUE: CliqueName = Spec::of("domain:clique").otherwise("the GPU's");
     /// With `off`, no window gets a multicast address.
     MULTIMEM: OrAuto<Off> = Spec::of("auto or off").default("auto").shared();
-    /// The route between hosts. `auto` is the plugin if there is one; else it tries verbs, and then tcp.
+    /// The route between hosts. `auto` is the plugin if there is one; else it tries fabric, verbs and then tcp.
     NET: OrAuto<Route> = Spec::of("auto or a route").default("auto").shared();
     /// The interfaces of the TCP route, best first, as in `ib0,eth*,10.0.0.0/8,^docker*`.
     INTERFACES: InterfaceFilter =
@@ -59,8 +59,9 @@ declare! {
     /// When the TCP route connects two ranks. `auto` is at the start in a job of up to 32 ranks, and else on use.
     CONNECT: OrAuto<Connecting> = Spec::of("auto, at-start or on-use").default("auto").shared();
     /// With `always`, the proxy's transfers pass through pinned staging even where the NIC, or on the
-    /// emulator the CPU, could reach the windows. It turns GPUDirect RDMA off for the verbs route.
-    STAGING: OrAuto<Always> = Spec::of("auto or always").default("auto");
+    /// emulator the CPU, could reach the windows. That turns GPUDirect RDMA off. With `gpu`, the emulator stages
+    /// what a GPU would.
+    STAGING: OrAuto<Staging> = Spec::of("auto, gpu or always").default("auto");
     /// The staging of each devcomm: pinned, or with GDAKI on the GPU.
     STAGING_BYTES: usize = Spec::between(8 << 10, 1 << 30).default("8388608");
 
@@ -79,9 +80,13 @@ declare! {
     /// The RDMA devices or ports that a rank may use, as in `mlx5_0:1,mlx5_*,^mlx5_3`. Each GPU gets one of
     /// the nearest.
     NICS: NicFilter = Spec::of("list").otherwise("all");
-    /// How many ports carry a rank's puts on the verbs route. With `auto` a second one stands by, and carries
-    /// half of each large put if it is no other GPU's. With 1 none stands by.
+    /// How many ports carry a rank's puts. With `auto`, on the verbs route a second one stands by, and carries
+    /// half of each large put if it is no other GPU's; the fabric route takes all of a GPU's. With 1 none stands by.
     PORTS: OrAuto<PortCount> = Spec::of("auto, 1 or 2").default("auto").shared();
+    /// With `off`, the verbs route takes no out-of-order queue pairs, even where all NICs have them.
+    OUT_OF_ORDER: OrAuto<Off> = Spec::of("auto or off").default("auto");
+    /// How many queue pairs share each large put on the verbs route. There is at least one for each port that carries puts.
+    QUEUE_PAIRS: usize = Spec::between(1, 16).otherwise("1 for each port, or 2 if out of order").shared();
     /// The InfiniBand partition, as in `0x8001`.
     PKEY: PartitionKey = Spec::of("hexadecimal").otherwise("the first with full membership");
     /// The index of the port's address.
@@ -104,8 +109,12 @@ declare! {
     DOORBELL: OrAuto<DoorbellMode> = Spec::of("auto, gpu or cpu").default("auto");
     /// The library of the RDMA routes.
     VERBS_LIBRARY: String = Spec::of("path").default("libibverbs.so.1");
-    /// The library that GDAKI needs too.
+    /// The library that GDAKI and out-of-order queue pairs need too.
     MLX5_LIBRARY: String = Spec::of("path").default("libmlx5.so.1");
+    /// The library of the fabric route.
+    FABRIC_LIBRARY: String = Spec::of("path").default("libfabric.so.1");
+    /// Its provider, such as `efa`, `cxi` or `tcp`. If this is set, `auto` tries that route on any machine.
+    FABRIC_PROVIDER: String = Spec::of("name").otherwise("that of the NICs, or libfabric's first").shared();
 
     /// Turns the race checker on. Kernels then run on the emulator, and the ranks must be threads of one process.
     CHECK: On = Spec::of("1 or 0").otherwise("off").switch().shared();

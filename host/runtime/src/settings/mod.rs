@@ -13,7 +13,7 @@ pub(crate) use list::*;
 pub use types::{Algorithm, DeviceKind};
 pub(crate) use types::{
     Connecting, DoorbellMode, Exchange, Milliseconds, NvlinkReach, OnFault, PeerAccess, PortCount,
-    checked_timeout,
+    Staging, checked_timeout,
 };
 use warpwire_bootstrap as bootstrap;
 use warpwire_bootstrap::{Error, Result, ensure, error, warn_once};

@@ -310,14 +310,23 @@ impl FromStr for Off {
     }
 }
 
-/// The word `always`.
-pub(crate) struct Always;
+/// What passes through pinned memory, beyond what has to.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Staging {
+    /// On the emulator, what would on a GPU.
+    AsOnGpu,
+    Always,
+}
 
-impl FromStr for Always {
+impl FromStr for Staging {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        (text == "always").then_some(Self).ok_or("it can be auto or always")
+        match text {
+            "gpu" => Ok(Self::AsOnGpu),
+            "always" => Ok(Self::Always),
+            _ => Err("it can be auto, gpu or always"),
+        }
     }
 }
 

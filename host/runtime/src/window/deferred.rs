@@ -13,8 +13,7 @@ impl DeferredWindow {
     /// Collective: reserves `bytes` on every rank. It returns `None` with RDMA, where all ranks must learn the keys
     /// of new memory together, and where direct peers are on several hosts, which a mailbox does not reach.
     pub fn new(comm: &Communicator, name: &str, bytes: usize) -> Result<Option<Self>> {
-        let route = comm.0.network.as_ref().map(|network| network.route);
-        if route.is_some_and(|route| route.is_verbs() || route.is_gdaki())
+        if comm.0.network.as_ref().is_some_and(|network| network.has_keys())
             || comm.0.topology.any_across_hosts()
         {
             return Ok(None);

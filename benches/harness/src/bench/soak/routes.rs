@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, ensure};
 use warpwire::{Builder, Communicator, ErrorKind, Route, SettingSource};
 
-use crate::ranks::{Flags, connect_again, gather};
+use crate::ranks::{Flags, connect_again, expects_fabric, gather};
 
 /// Far less than the default, so that the staging wraps around often, and is all resident after the warm-up.
 const STAGING_BYTES: usize = 1 << 20;
@@ -62,6 +62,7 @@ pub(super) fn find(
             routes.extend([Route::VerbsSoft, Route::GdakiSoft]);
             wanted.extend((asked == 1).then(|| ("direct".to_owned(), Route::Direct, 1)));
         }
+        routes.extend(expects_fabric(job, &builder)?.then_some(Route::Fabric));
         routes.extend(given("WARPWIRE_PLUGIN")?.map(|_| Route::Plugin));
         wanted.extend((asked == 1 && ranks > 2).then(|| ("mixed".to_owned(), Route::Tcp, 2)));
         let networks = routes.into_iter().filter(|_| apart > 1);

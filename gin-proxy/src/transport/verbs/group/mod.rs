@@ -39,10 +39,21 @@ pub struct GroupSpec<'a> {
     pub contexts: usize,
     /// The traffic class of all packets, if not the default.
     pub traffic_class: Option<u8>,
+    /// How its puts use the network.
+    pub spread: Spread,
     /// How long a queue pair may take to recover.
     pub recovery: Duration,
     /// Where no NIC can reach the windows: about how much pinned memory the mailboxes may take.
     pub staged: Option<usize>,
+}
+
+/// How one context's puts to one peer are spread over the network. All ranks have the same.
+#[derive(Clone, Copy, Debug)]
+pub struct Spread {
+    /// Whether each packet may take its own path.
+    pub out_of_order: bool,
+    /// How many queue pairs share a large put; at least one.
+    pub pairs: usize,
 }
 
 impl GroupSpec<'_> {
@@ -63,8 +74,9 @@ pub type LinkOffer = (u8, u32, Option<(u64, [u32; MAX_PORTS])>);
 #[derive(Clone)]
 struct Links {
     all: Range<u32>,
-    /// Those on which the contexts send.
+    /// Those on which the contexts send, each with its side links; and how far apart they are.
     sending: Range<u32>,
+    stride: u32,
 }
 
 /// The queue pairs of one devcomm on one engine.
@@ -113,17 +125,20 @@ impl Group {
         let deepest =
             ports.nics.iter().map(|nic| nic.max_depth as usize).fold(SLOTS_EACH.1, usize::min);
         let depth = 1 << (SLOTS / count).max(SLOTS_EACH.0).min(deepest).ilog2();
-        let completions =
-            (0..ports.nics.len()).map(|port| Completions::new(&ports.nics, port, count * depth));
+        let completions = (0..ports.nics.len()).map(|port| {
+            Completions::new(&ports.nics, (port, spec.spread.out_of_order), count * depth)
+        });
         let completions: Vec<_> = completions.collect::<io::Result<_>>()?;
         let (mut links, mut by_rank) = (Vec::<Link>::with_capacity(count), Vec::new());
         for (rank, plan) in plans.into_iter().enumerate() {
             let first = links.len();
             for (role, port) in plan.links {
-                let (queue, index) =
-                    (QueuePair::new(&completions[port.unwrap_or(lease.port)], depth)?, links.len());
-                if role == Role::Side {
-                    links[index - plan.sending.len()].side = Some(index as u32);
+                let queue = QueuePair::new(&completions[port.unwrap_or(lease.port)], depth)?;
+                let (index, main) =
+                    (links.len() as u32, links.iter_mut().rfind(|link| link.role != Role::Side));
+                if let (Role::Side, Some(main)) = (role, main) {
+                    main.sides =
+                        if main.sides.is_empty() { index } else { main.sides.start }..index + 1;
                 }
                 links.push(Link::new(
                     rank as u32,
@@ -133,7 +148,11 @@ impl Group {
                 ));
             }
             let sending = (first + plan.sending.start) as u32..(first + plan.sending.end) as u32;
-            by_rank.push(Links { all: first as u32..links.len() as u32, sending });
+            by_rank.push(Links {
+                all: first as u32..links.len() as u32,
+                sending,
+                stride: plan.stride as u32,
+            });
         }
         Ok(Self {
             devcomm: spec.devcomm,

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use warpwire_rdma::sys;
 
-use super::Group;
+use super::{Group, Links};
 use crate::transport::verbs::Shared;
 use crate::transport::verbs::control::{Message, Step};
 use crate::transport::verbs::in_place::{Outlet, Translator};
@@ -17,8 +17,8 @@ impl Group {
     /// The link to `rank` of the engine's `nth`th context.
     #[inline]
     fn link_to(&self, rank: u32, nth: u32) -> Option<u32> {
-        let links = &self.by_rank.get(rank as usize)?.sending;
-        Some(links.start + nth.checked_rem(links.end - links.start)?)
+        let Links { sending, stride, .. } = self.by_rank.get(rank as usize)?;
+        Some(sending.start + (nth * stride).checked_rem(sending.end - sending.start)?)
     }
 
     /// Link `index`, and those that work with it.
@@ -30,7 +30,7 @@ impl Group {
             (Role::Fixed, port @ 1..) => own.end - (ports - port) as u32,
             _ => own.start,
         };
-        Outlet { side: link.side.map(|side| &mut after[(side - index - 1) as usize]), link, own }
+        Outlet { sides: &mut after[..link.sides.len()], link, own }
     }
 
     #[inline]
@@ -80,7 +80,7 @@ impl Group {
         for work in batch {
             let ordered = self.link_to(work.peer, nth).and_then(|index| {
                 self.activate(index);
-                self.links[index as usize].side.into_iter().for_each(|side| self.activate(side));
+                self.links[index as usize].sides.clone().for_each(|side| self.activate(side));
                 match self.mailboxes.get_mut(index as usize) {
                     Some(mailbox) => mailbox.order(work, &staging, ticket, &mut self.batches),
                     None => {
@@ -148,7 +148,12 @@ impl Group {
             {
                 mailbox.send(link, (landing, replies), &mut self.batches);
             }
-            let confirmed = link.side.map_or(0, |side| self.links[side as usize].confirmed);
+            let confirmed = link
+                .sides
+                .clone()
+                .map(|side| self.links[side as usize].confirmed)
+                .min()
+                .unwrap_or(0);
             self.with_link(index, shared, |link, mut group| {
                 link.recover(limit, &mut group)?;
                 link.post(index, sink, confirmed, group.batches)

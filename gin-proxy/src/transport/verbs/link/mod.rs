@@ -21,8 +21,8 @@ pub(super) struct Link {
     pub(super) role: Role,
     /// A link between homes has one while it is connected. It is dropped after the queue pair.
     lease: Option<Lease>,
-    /// The index of the link that takes half of its large writes.
-    pub(super) side: Option<u32>,
+    /// The indices of the links that each take a share of its large writes. They follow it.
+    pub(super) sides: std::ops::Range<u32>,
     /// How many [`Verb::Confirm`]s it has been given, and how many of them are complete.
     pub(super) confirms: u64,
     pub(super) confirmed: u64,
@@ -70,7 +70,7 @@ impl Link {
             queue,
             role,
             lease,
-            side: None,
+            sides: 0..0,
             confirms: 0,
             confirmed: 0,
             requests: VecDeque::new(),
@@ -99,7 +99,7 @@ impl Link {
     }
 
     /// Posts what fits, in chains. Only the last request of each asks for a completion, which
-    /// carries `id` above its serial number. The side link has `confirmed` so many writes. An error is the status
+    /// carries `id` above its serial number. Each side link has `confirmed` so many writes. An error is the status
     /// to [`fail`](Self::fail) with.
     #[inline]
     pub(super) fn post(
