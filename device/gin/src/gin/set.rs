@@ -59,7 +59,10 @@ impl Gin {
                 word.atomic(0, Scope::System).store(rest, Ordering::Release)
             }
             Some(_) => {}
-            None => _ = self.ask(coop, (peer, word), AtomicUpdate::Swap(rest))?,
+            None => {
+                let old = self.ask(coop, (peer, word), AtomicUpdate::Add(0))?;
+                self.ask(coop, (peer, word), AtomicUpdate::Add(rest.wrapping_sub(old)))?;
+            }
         }
         Ok(())
     }
