@@ -41,6 +41,9 @@ pub(crate) enum Route {
     VerbsSoftRails,
     /// Two hosts, and two proxy threads, which connect when they are first used.
     TcpOnUse,
+    /// The same on software NICs with two ports each; and staged.
+    VerbsSoftOnUse,
+    VerbsSoftStagedOnUse,
     /// One host, whose ranks use no atomics on each other's memory.
     NoAtomics,
     /// Two such hosts, on software NICs.
@@ -69,7 +72,7 @@ pub(crate) enum Route {
     Gdaki,
 }
 
-const NAMES: [(Route, &str); 30] = [
+const NAMES: [(Route, &str); 32] = [
     (Route::Direct, "direct"),
     (Route::Tcp, "tcp"),
     (Route::Mixed, "mixed"),
@@ -86,6 +89,8 @@ const NAMES: [(Route, &str); 30] = [
     (Route::VerbsSoftStriped, "verbs-soft-striped"),
     (Route::VerbsSoftRails, "verbs-soft-rails"),
     (Route::TcpOnUse, "tcp-on-use"),
+    (Route::VerbsSoftOnUse, "verbs-soft-on-use"),
+    (Route::VerbsSoftStagedOnUse, "verbs-soft-staged-on-use"),
     (Route::NoAtomics, "no-atomics"),
     (Route::NoAtomicsMixed, "no-atomics-mixed"),
     (Route::Shm, "shm"),
@@ -157,7 +162,9 @@ impl Route {
     pub(crate) fn hosts(self, ranks: usize) -> Vec<Range<usize>> {
         let each = match self {
             Self::Direct | Self::Chaos | Self::ChaosStaged | Self::NoAtomics => ranks,
-            Self::NoAtomicsMixed => ranks.div_ceil(2),
+            Self::NoAtomicsMixed | Self::VerbsSoftOnUse | Self::VerbsSoftStagedOnUse => {
+                ranks.div_ceil(2)
+            }
             Self::Mixed | Self::ChaosMixed | Self::GdakiSoftMixed => ranks.div_ceil(2),
             Self::Tcp | Self::TcpStaged | Self::Plugin | Self::GdakiSoft | Self::Gdaki => 1,
             Self::VerbsSoftStriped
@@ -211,6 +218,16 @@ impl Route {
                 job.hosts(2).net(Net::VerbsSoft).set("WARPWIRE_SOFTNIC", "ports=3,rails")
             }
             Self::TcpOnUse => job.hosts(2).proxy_threads(2).set("WARPWIRE_CONNECT", "on-use"),
+            Self::VerbsSoftOnUse => {
+                let job = Self::TcpOnUse
+                    .configure(job, ranks)
+                    .net(Net::VerbsSoft)
+                    .set("WARPWIRE_PORTS", 2);
+                job.set("WARPWIRE_SOFTNIC", "ports=2,reorder")
+            }
+            Self::VerbsSoftStagedOnUse => {
+                Self::VerbsSoftOnUse.configure(job, ranks).set("WARPWIRE_STAGING", "always")
+            }
             Self::NoAtomics => job.set("WARPWIRE_PEER_ACCESS", "no-atomics"),
             Self::NoAtomicsMixed => {
                 Self::NoAtomics.configure(job, ranks).hosts(2).net(Net::VerbsSoft)

@@ -31,6 +31,8 @@ pub struct Options {
     /// It has out-of-order queue pairs, and whether a switch drops their packets.
     pub(super) out_of_order: bool,
     pub(super) drops_out_of_order: bool,
+    /// A queue pair cannot be connected while its port is down.
+    pub(super) resolves_routes: bool,
     pub(super) no_dmabuf: bool,
     pub(super) no_peermem: bool,
     pub(super) no_dedicated_uar: bool,
@@ -95,6 +97,7 @@ impl Options {
             Err("adaptive-routing") => self.adaptive_routing = true,
             Err("out-of-order") => self.out_of_order = true,
             Err("drop-out-of-order") => self.drops_out_of_order = true,
+            Err("resolve-routes") => self.resolves_routes = true,
             Err("no-dmabuf") => self.no_dmabuf = true,
             Err("no-peermem") => self.no_peermem = true,
             Err("no-dedicated-uar") => self.no_dedicated_uar = true,
@@ -114,7 +117,7 @@ impl FromStr for Options {
             options.add(word).ok_or_else(|| {
                 format!(
                     "`{word}` is none of log, late-reads, reorder, adaptive-routing, out-of-order, \
-                     drop-out-of-order, no-dmabuf, \
+                     drop-out-of-order, resolve-routes, no-dmabuf, \
                      no-peermem, no-dedicated-uar, real-time-clock, tenant, ports=N, rails, \
                      path-mtu=N, flaky=N, seed=N, fail=0xHH@N, lose-ack@N, lose-add-ack@N, \
                      outage=MS@N and blackout=MS@N"

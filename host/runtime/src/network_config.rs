@@ -93,7 +93,9 @@ impl NetworkConfig {
     /// Whether `route` connects two of `ranks` ranks only when one has something for the other.
     pub(crate) fn connects_on_use(&self, route: Route, ranks: usize) -> bool {
         let is_wanted = self.connecting.map_or(ranks > 32, |when| when == Connecting::OnUse);
-        is_wanted && matches!(route, Route::Tcp | Route::Shm) && !self.for_all()
+        is_wanted
+            && (matches!(route, Route::Tcp | Route::Shm) || route.is_verbs())
+            && !self.for_all()
     }
 
     /// The variant of the kernels, if there is a network.

@@ -1,10 +1,10 @@
-//! TCP connections that are made when they are first used. Of four ranks on two hosts, the preflight connects only the
+//! Connections that are made when they are first used. Of four ranks on two hosts, the preflight connects only the
 //! rails: 0 with 2, and 1 with 3.
 
 use std::time::Duration;
 
 use rustix::process::Signal;
-use warpwire::{Builder, ErrorKind, Result};
+use warpwire::{Builder, ErrorKind, Result, Route};
 
 use super::children::{Process, child_case, idle};
 use super::{Root, on_threads};
@@ -14,14 +14,19 @@ use crate::script::{Player, fill, filling, flush, get, put, wait};
 /// Enough to be striped over the sockets.
 const LEN: usize = 600_001;
 
-fn on_use(job: Builder) -> Builder {
-    job.hosts(2).set("WARPWIRE_CONNECT", "on-use").timeout(Duration::from_secs(60))
+const ROUTES: [Route; 2] = [Route::Tcp, Route::VerbsSoft];
+
+fn on_use(job: Builder, route: Route) -> Builder {
+    job.hosts(2).net(route).set("WARPWIRE_CONNECT", "on-use").timeout(Duration::from_secs(60))
 }
 
 #[test]
 fn either_rank_or_both_at_once_can_be_the_first_to_send() {
-    for senders in [&[0, 1][..], &[2, 3], &[0, 1, 2, 3]] {
-        Setup::mapped().with(on_use).run(4, |rank| {
+    let cases = [&[0, 1][..], &[2, 3], &[0, 1, 2, 3]];
+    for (senders, route) in
+        cases.into_iter().flat_map(|senders| ROUTES.map(|route| (senders, route)))
+    {
+        Setup::mapped().with(|job| on_use(job, route)).run(4, |rank| {
             let (me, other, player) = (rank.rank(), 3 - rank.rank(), Player::new(rank, 2 * LEN)?);
             let sends = [fill(0, LEN, me), put(other, LEN, 0, LEN).adding(0, 1), flush()];
             let mut steps = if senders.contains(&me) { sends.to_vec() } else { Vec::new() };
@@ -37,52 +42,61 @@ fn either_rank_or_both_at_once_can_be_the_first_to_send() {
 
 #[test]
 fn the_first_put_arrives_though_its_sender_leaves_at_once() {
-    Setup::mapped().with(on_use).run(4, |rank| {
-        let player = Player::new(rank, LEN)?;
-        match rank.rank() {
-            0 | 2 => drop(
-                player.play(&[fill(0, LEN, 7), put(3 - rank.rank(), 0, 0, LEN).adding(0, 1)])?,
-            ),
-            _ => {
-                player.play(&[wait(0, 1)])?;
-                assert_same(&player.held(0..LEN)?, &filling(7, LEN), rank.rank());
+    for route in ROUTES {
+        Setup::mapped().with(|job| on_use(job, route)).run(4, |rank| {
+            let player = Player::new(rank, LEN)?;
+            match rank.rank() {
+                0 | 2 => drop(
+                    player
+                        .play(&[fill(0, LEN, 7), put(3 - rank.rank(), 0, 0, LEN).adding(0, 1)])?,
+                ),
+                _ => {
+                    player.play(&[wait(0, 1)])?;
+                    assert_same(&player.held(0..LEN)?, &filling(7, LEN), rank.rank());
+                }
             }
-        }
-        Ok(())
-    });
+            Ok(())
+        });
+    }
 }
 
 #[test]
 fn a_rank_that_has_left_unconnected_is_not_blamed() {
-    let (setup, root) = (Setup::mapped(), Root::reserve());
-    let (_admission, left) = (setup.admit(), std::sync::Barrier::new(4));
-    let outcomes = on_threads(4, |me| -> Result<()> {
-        let comm = on_use(setup.builder.clone()).join(&root.job(me, 4))?;
-        let rank = Rank::new(&comm)?;
-        let player = Player::new(&rank, 100)?;
-        if me % 2 == 1 {
-            drop(player);
-            drop((rank, comm));
+    for route in ROUTES {
+        let (setup, root) = (Setup::mapped(), Root::reserve());
+        let (_admission, left) = (setup.admit(), std::sync::Barrier::new(4));
+        let outcomes = on_threads(4, |me| -> Result<()> {
+            let comm = on_use(setup.builder.clone(), route).join(&root.job(me, 4))?;
+            let rank = Rank::new(&comm)?;
+            let player = Player::new(&rank, 100)?;
+            if me % 2 == 1 {
+                drop(player);
+                drop((rank, comm));
+                left.wait();
+                return Ok(());
+            }
             left.wait();
-            return Ok(());
-        }
-        left.wait();
-        // Its own signal would not come if the put had made a failure of the other's leaving.
-        player.play(&[
-            put(3 - me, 0, 0, 100),
-            flush(),
-            put(2 - me, 0, 0, 100).adding(0, 1),
-            wait(0, 1),
-        ])?;
-        assert_error(player.play(&[get(3 - me, 0, 0, 100), flush()]), ErrorKind::PeerFailed, &[]);
-        Ok(())
-    });
-    outcomes.into_iter().collect::<Result<()>>().unwrap();
+            // Its own signal would not come if the put had made a failure of the other's leaving.
+            player.play(&[
+                put(3 - me, 0, 0, 100),
+                flush(),
+                put(2 - me, 0, 0, 100).adding(0, 1),
+                wait(0, 1),
+            ])?;
+            assert_error(
+                player.play(&[get(3 - me, 0, 0, 100), flush()]),
+                ErrorKind::PeerFailed,
+                &[],
+            );
+            Ok(())
+        });
+        outcomes.into_iter().collect::<Result<()>>().unwrap();
+    }
 }
 
 #[test]
 fn a_dead_rank_is_named_by_those_that_never_connected_to_it() -> Result<()> {
-    let builder = on_use(Setup::emulated().builder);
+    let builder = on_use(Setup::emulated().builder, Route::Tcp);
     if child_case().is_some() {
         let comm = builder.join(&warpwire::Job::from_env()?.unwrap())?;
         let rank = Rank::new(&comm)?;

@@ -2,6 +2,7 @@
 
 mod fabrics;
 mod injected;
+mod on_use;
 mod out_of_order;
 mod ports;
 mod switches;

@@ -122,6 +122,8 @@ fn change(state: &mut State, number: u32, to: &ibv_qp_attr, mask: u32) -> Result
         mask & !optional == needed,
         "state {target} takes the mask {needed:#x}, not {mask:#x}"
     );
+    let has_route = state.port.up || !state.options.resolves_routes;
+    require!(ENETUNREACH: has_route || target != IBV_QPS_RTR, "the port is down");
     let (fabric, partitions, qp) =
         (state.fabric, state.options.partitions(state.fabric), state.qp(number));
     let access = if mask & IBV_QP_ACCESS_FLAGS == 0 { qp.access } else { to.qp_access_flags };

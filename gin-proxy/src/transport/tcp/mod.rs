@@ -22,7 +22,7 @@ mod socket;
 pub(super) mod staging;
 mod stripes;
 mod substream;
-mod switchboard;
+pub(super) mod switchboard;
 
 use std::io;
 use std::os::fd::BorrowedFd;
@@ -46,7 +46,7 @@ use self::frame::{Frame, Kind};
 use self::receipt::Receipt;
 use self::stripes::Stripes;
 use self::substream::Substream;
-use self::switchboard::{Settled, Switchboard};
+use self::switchboard::{Held, Settled, Switchboard};
 use super::{Event, Opcode, Token, Transport, Work, atomic_at};
 use crate::{ReceiveRing, Windows};
 
@@ -101,7 +101,7 @@ impl Shared {
 pub struct Tcp {
     first: Substream,
     bulk: Vec<Bulk>,
-    switchboard: Option<Switchboard>,
+    switchboard: Option<Switchboard<Order>>,
     stripes: Stripes,
     /// For each peer and bulk substream: writes sent, and how many the peer has been told to wait for.
     sent: Vec<Vec<(u64, u64)>>,
@@ -240,6 +240,12 @@ impl Tcp {
                 self.order(peer, 0, Order::send(Frame::after(index + 1, sent), 0, receipt));
             }
         }
+    }
+}
+
+impl Held for Order {
+    fn abandon(self, peer: u32) {
+        Order::abandon(self, peer);
     }
 }
 

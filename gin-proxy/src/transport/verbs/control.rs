@@ -1,7 +1,7 @@
-//! A socket to each peer, for what cannot go over a queue pair: recovery, goodbyes, and the news
+//! A socket to each peer, for what cannot go over a queue pair: first contact, recovery, goodbyes, and the news
 //! that a process has died, which its NIC would not give.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io::{self, ErrorKind, Read};
 use std::mem::MaybeUninit;
 use std::net::TcpStream;
@@ -11,9 +11,16 @@ use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::net::{SendFlags, send};
 
+use super::group::LinkOffer;
+use super::ports::MAX_PORTS;
 use super::queue::End;
+use crate::transport::tcp::Directory;
+use crate::transport::tcp::switchboard::{Held, Settled, Switchboard};
 
-const MESSAGE_BYTES: usize = 20;
+const MESSAGE_WORDS: usize = 8 + MAX_PORTS;
+const MESSAGE_BYTES: usize = 4 * MESSAGE_WORDS;
+/// In an event, in place of a peer.
+const SWITCHBOARD: u64 = u64::MAX;
 
 /// A step in the recovery of a queue pair. Each end takes them in this order, and the last two as often as it must.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,15 +42,22 @@ pub(super) enum Message {
         queue: u32,
         step: Step,
     },
+    /// The next of my links to you in this devcomm, which has not been connected yet.
+    Offer(u32, LinkOffer),
+    /// I have connected all of them to yours.
+    Connected(u32),
     /// A request of mine has failed for good, with this completion status.
     GaveUp(u32),
     /// All my work is complete, and I am leaving.
     Goodbye,
 }
 
+impl Held for Message {}
+
 impl Message {
     fn encode(self) -> [u8; MESSAGE_BYTES] {
-        let words = match self {
+        let mut words = [0; MESSAGE_WORDS];
+        let head = match self {
             Self::Recovery { devcomm, queue, step } => match step {
                 Step::Halted => [1, devcomm, queue, 0, 0],
                 Step::Settled { expected, first } => {
@@ -52,15 +66,23 @@ impl Message {
                 Step::Ready(End { port, number }) => [3, devcomm, queue, port.into(), number],
                 Step::Moved(End { port, number }) => [6, devcomm, queue, port.into(), number],
             },
+            Self::Offer(devcomm, (port, number, mailbox)) => {
+                let (address, keys) = mailbox.unwrap_or_default();
+                words[6..8].copy_from_slice(&[address as u32, (address >> 32) as u32]);
+                words[8..].copy_from_slice(&keys);
+                [7, devcomm, mailbox.is_some().into(), port.into(), number]
+            }
+            Self::Connected(devcomm) => [8, devcomm, 0, 0, 0],
             Self::GaveUp(status) => [4, status, 0, 0, 0],
             Self::Goodbye => [5, 0, 0, 0, 0],
         };
+        words[..head.len()].copy_from_slice(&head);
         bytemuck::cast(words.map(u32::to_le))
     }
 
     fn decode(bytes: [u8; MESSAGE_BYTES]) -> io::Result<Self> {
-        let [kind, devcomm, queue, expected, first] =
-            bytemuck::cast::<_, [u32; 5]>(bytes).map(u32::from_le);
+        let [kind, devcomm, queue, expected, first, _, low, high, keys @ ..] =
+            bytemuck::cast::<_, [u32; MESSAGE_WORDS]>(bytes).map(u32::from_le);
         let recovery = |step| Self::Recovery { devcomm, queue, step };
         let end = End { port: expected as u8, number: first };
         Ok(match kind {
@@ -73,6 +95,12 @@ impl Message {
             4 => Self::GaveUp(devcomm),
             5 => Self::Goodbye,
             6 => recovery(Step::Moved(end)),
+            7 => {
+                let mailbox =
+                    (queue != 0).then_some((u64::from(high) << 32 | u64::from(low), keys));
+                Self::Offer(devcomm, (end.port, end.number, mailbox))
+            }
+            8 => Self::Connected(devcomm),
             _ => return Err(io::Error::other(format!("it sent a message of unknown kind {kind}"))),
         })
     }
@@ -90,19 +118,43 @@ pub(super) struct Control {
     epoll: OwnedFd,
     /// What this rank has told itself.
     own: Vec<Message>,
+    /// Opens the other lines, when they are first needed.
+    switchboard: Option<Switchboard<Message>>,
+    parted: HashSet<u32>,
+    is_leaving: bool,
 }
 
 impl Control {
-    pub(super) fn new(me: u32, sockets: Vec<(u32, TcpStream)>) -> io::Result<Self> {
-        let (epoll, mut lines) = (epoll::create(epoll::CreateFlags::CLOEXEC)?, HashMap::new());
-        for (peer, socket) in sockets.into_iter().filter(|(peer, _)| *peer != me) {
-            socket.set_nonblocking(true)?;
-            socket.set_nodelay(true)?;
-            let flags = EventFlags::IN | EventFlags::OUT | EventFlags::ET;
-            epoll::add(&epoll, &socket, EventData::new_u64(peer.into()), flags)?;
-            lines.insert(peer, Line { socket, unread: Vec::new(), unsent: Vec::new() });
+    pub(super) fn new(
+        me: u32,
+        sockets: Vec<(u32, TcpStream)>,
+        directory: Option<Directory>,
+    ) -> io::Result<Self> {
+        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        let switchboard = directory.map(|directory| Switchboard::new(directory, 1)).transpose()?;
+        if let Some(switchboard) = &switchboard {
+            epoll::add(
+                &epoll,
+                switchboard.readiness(),
+                EventData::new_u64(SWITCHBOARD),
+                EventFlags::IN,
+            )?;
         }
-        Ok(Self { me, lines, epoll, own: Vec::new() })
+        let (lines, own, parted, is_leaving) = Default::default();
+        let mut control = Self { me, lines, epoll, own, switchboard, parted, is_leaving };
+        for (peer, socket) in sockets.into_iter().filter(|(peer, _)| *peer != me) {
+            control.add(peer, socket)?;
+        }
+        Ok(control)
+    }
+
+    fn add(&mut self, peer: u32, socket: TcpStream) -> io::Result<()> {
+        socket.set_nonblocking(true)?;
+        socket.set_nodelay(true)?;
+        let flags = EventFlags::IN | EventFlags::OUT | EventFlags::ET;
+        epoll::add(&self.epoll, &socket, EventData::new_u64(peer.into()), flags)?;
+        self.lines.insert(peer, Line { socket, unread: Vec::new(), unsent: Vec::new() });
+        Ok(())
     }
 
     pub(super) fn send(&mut self, peer: u32, message: Message) {
@@ -111,7 +163,35 @@ impl Control {
         } else if let Some(line) = self.lines.get_mut(&peer) {
             line.unsent.extend(message.encode());
             line.flush();
+        } else if let (Some(switchboard), false) =
+            (&mut self.switchboard, self.parted.contains(&peer))
+        {
+            switchboard.hold(peer, 0, message);
         }
+    }
+
+    /// Takes a new line, and sends what has waited for it. Without one, gives the news that ends the peer's messages.
+    fn take(
+        &mut self,
+        Settled { peer, sockets, held }: Settled<Message>,
+    ) -> Option<io::Result<Message>> {
+        match sockets.map(|mut sockets| sockets.pop()) {
+            Ok(Some(socket)) => self.add(peer, socket).err().map(Err).or_else(|| {
+                let goodbye = self.is_leaving.then_some(Message::Goodbye);
+                held.into_iter()
+                    .map(|(_, message)| message)
+                    .chain(goodbye)
+                    .for_each(|message| self.send(peer, message));
+                self.parted.contains(&peer).then_some(Ok(Message::Goodbye))
+            }),
+            Ok(None) => Some(Ok(Message::Goodbye)),
+            Err(cause) => Some(Err(cause)),
+        }
+    }
+
+    /// Whether a line is on its way.
+    pub(super) fn is_dialling(&self) -> bool {
+        self.switchboard.as_ref().is_some_and(Switchboard::is_busy)
     }
 
     /// What has come. An error ends a peer's messages.
@@ -119,7 +199,14 @@ impl Control {
         let mut heard: Vec<_> = self.own.drain(..).map(|message| (self.me, Ok(message))).collect();
         let mut events = [MaybeUninit::uninit(); 64];
         let events = epoll::wait(&self.epoll, &mut events, Some(&Timespec::default()));
-        for event in events.map(|(events, _)| events).unwrap_or_default() {
+        let events = events.map(|(events, _)| events).unwrap_or_default();
+        if self.is_dialling() || events.iter().any(|event| event.data.u64() == SWITCHBOARD) {
+            for settled in self.switchboard.as_mut().map(Switchboard::poll).unwrap_or_default() {
+                let peer = settled.peer;
+                heard.extend(self.take(settled).map(|news| (peer, news)));
+            }
+        }
+        for event in events {
             let peer = event.data.u64() as u32;
             let Some(line) = self.lines.get_mut(&peer) else { continue };
             line.flush();
@@ -135,15 +222,30 @@ impl Control {
         heard
     }
 
-    /// Closes the socket to `peer`, and returns whether it was still open. For this rank itself, which has no
-    /// socket, that is always true.
+    /// Closes the socket to `peer`, and returns whether it had not been parted from yet. For this rank itself, that is
+    /// always true.
     pub(super) fn hang_up(&mut self, peer: u32) -> bool {
-        self.lines.remove(&peer).is_some() || peer == self.me
+        self.lines.remove(&peer);
+        peer == self.me || self.parted.insert(peer)
     }
 
-    /// The peers that have not hung up.
-    pub(super) fn peers(&self) -> Vec<u32> {
-        self.lines.keys().copied().collect()
+    /// Whether this rank has parted from `peer`.
+    pub(super) fn has_parted(&self, peer: u32) -> bool {
+        self.parted.contains(&peer)
+    }
+
+    /// Says goodbye, and returns whether all have hung up.
+    pub(super) fn leave(&mut self) -> bool {
+        if !std::mem::replace(&mut self.is_leaving, true) {
+            Vec::from_iter(self.lines.keys().copied())
+                .into_iter()
+                .for_each(|peer| self.send(peer, Message::Goodbye));
+        }
+        self.switchboard.as_mut().is_none_or(Switchboard::close) && self.lines.is_empty()
+    }
+
+    pub(super) fn is_leaving(&self) -> bool {
+        self.is_leaving
     }
 
     pub(super) fn readiness(&self) -> BorrowedFd<'_> {
@@ -178,7 +280,13 @@ mod tests {
             Step::Ready(end),
         ];
         let steps = steps.map(|step| Message::Recovery { devcomm: 3, queue: 4, step });
-        for message in steps.into_iter().chain([Message::GaveUp(12), Message::Goodbye]) {
+        let offers = [None, Some((0x1234_5678_9abc, [1, 2, 3, 4, 5, 6, 7, 8]))]
+            .map(|mailbox| Message::Offer(3, (1, 77, mailbox)));
+        for message in steps.into_iter().chain(offers).chain([
+            Message::Connected(3),
+            Message::GaveUp(12),
+            Message::Goodbye,
+        ]) {
             assert_eq!(Message::decode(message.encode()).unwrap(), message);
         }
         assert!(Message::decode([0; MESSAGE_BYTES]).is_err());

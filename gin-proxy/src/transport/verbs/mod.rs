@@ -33,11 +33,11 @@ pub use ports::{Layout, Lease, MAX_PORTS, Ports};
 pub use probe::{Probe, ProbeOffer};
 pub use trial::reports_psns;
 
-use self::control::{Control, Message, Step};
+use self::control::{Control, Step};
 use self::link::Failure;
 use self::request::Keyed;
-use super::tcp::SUBSTREAM_STAGING_BYTES;
 use super::tcp::landing::Staged;
+use super::tcp::{Directory, SUBSTREAM_STAGING_BYTES};
 use super::{Event, Token, Transport, Work};
 use crate::{ReceiveRing, Region, Windows};
 
@@ -56,6 +56,8 @@ pub struct VerbsSpec {
     pub reports_psns: bool,
     /// A socket to the same engine of each peer.
     pub sockets: Vec<(usize, TcpStream)>,
+    /// Or the means to open each when it is first needed.
+    pub directory: Option<Directory>,
     /// The rank's windows.
     pub windows: Arc<Windows>,
     /// If the NIC cannot reach the windows: the receive ring, and its registered memory. The transport takes
@@ -113,13 +115,12 @@ pub struct Verbs {
     _sink: Pinned,
     events: Vec<Event>,
     listened: Instant,
-    said_goodbye: bool,
 }
 
 impl Verbs {
     /// A transport without groups, and the way to give it some.
     pub fn new(spec: VerbsSpec) -> io::Result<(Self, Groups)> {
-        let VerbsSpec { me, ports, reports_psns, sockets, windows, receive_ring } = spec;
+        let VerbsSpec { me, ports, reports_psns, sockets, directory, windows, receive_ring } = spec;
         let sockets = sockets.into_iter().map(|(peer, socket)| (peer as u32, socket)).collect();
         let landing = receive_ring.map(|(receive_ring, memory)| {
             Staged::new(receive_ring, 0, SUBSTREAM_STAGING_BYTES).map(|staged| (staged, memory))
@@ -128,7 +129,7 @@ impl Verbs {
         let shared = Shared {
             me: me as u32,
             windows,
-            control: Control::new(me as u32, sockets)?,
+            control: Control::new(me as u32, sockets, directory)?,
             landing: landing.transpose()?,
             sink: sink.local(sink.range.start),
             longest: ports.nics.iter().map(|nic| nic.max_message_bytes).fold(LONGEST, u32::min),
@@ -138,7 +139,6 @@ impl Verbs {
         };
         let (sender, commands) = crossbeam_channel::unbounded();
         let (groups, contexts, halted_early, events) = Default::default();
-        let (listened, said_goodbye) = (Instant::now(), false);
         Ok((
             Self {
                 groups,
@@ -149,8 +149,7 @@ impl Verbs {
                 ports,
                 _sink: sink,
                 events,
-                listened,
-                said_goodbye,
+                listened: Instant::now(),
             },
             Groups(sender),
         ))
@@ -245,7 +244,8 @@ impl Transport for Verbs {
     }
 
     fn patience(&self) -> Duration {
-        let busy = self.groups.iter().filter(|group| group.is_busy() && !self.said_goodbye);
+        let busy =
+            self.groups.iter().filter(|group| group.is_busy() && !self.shared.control.is_leaving());
         let tuning = self.ports.nics[0].tuning;
         // Each try can take four times its nominal timeout.
         let one_try = Duration::from_nanos((4 * 4096) << tuning.ack_timeout);
@@ -260,18 +260,20 @@ impl Transport for Verbs {
     fn is_watching(&self) -> bool {
         // Nothing wakes the engine when a peer writes to a mailbox, or the rank moves home.
         let always = self.shared.landing.is_some() || self.ports.targets() > 1;
-        self.is_delivering() || self.groups.iter().any(|group| always || group.is_busy())
+        self.is_delivering()
+            || self.shared.control.is_dialling()
+            || self.groups.iter().any(|group| always || group.is_busy())
     }
 
     fn has_work(&mut self) -> bool {
-        self.is_delivering() || self.groups.iter().any(Group::has_work)
+        self.is_delivering()
+            || self.shared.control.is_dialling()
+            || self.groups.iter().any(Group::has_work)
     }
 
     fn close(&mut self) -> bool {
-        let peers = self.shared.control.peers();
-        if !std::mem::replace(&mut self.said_goodbye, true) {
-            peers.iter().for_each(|&peer| self.shared.control.send(peer, Message::Goodbye));
-        }
-        peers.is_empty() && self.groups.iter().all(Group::is_drained) && !self.is_delivering()
+        self.shared.control.leave()
+            && self.groups.iter().all(Group::is_drained)
+            && !self.is_delivering()
     }
 }

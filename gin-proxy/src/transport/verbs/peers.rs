@@ -4,10 +4,10 @@ use std::io::ErrorKind;
 
 use warpwire_rdma::{Nic, sys};
 
-use super::Verbs;
 use super::control::{Message, Step};
 use super::link::Failure;
 use super::queue::{UNSETTLED, explain};
+use super::{Group, Verbs};
 use crate::transport::Event;
 
 impl Verbs {
@@ -19,11 +19,7 @@ impl Verbs {
         for (peer, message) in heard {
             match message {
                 Ok(Message::Recovery { devcomm, queue, step }) => {
-                    match self
-                        .groups
-                        .iter_mut()
-                        .find(|group| group.devcomm == devcomm && !group.retired)
-                    {
+                    match Group::find(&mut self.groups, devcomm) {
                         Some(group) => group.hear(peer, queue, step, &mut self.shared),
                         // No other step can come before this end has spoken.
                         None if matches!(step, Step::Halted) => {
@@ -31,6 +27,16 @@ impl Verbs {
                         }
                         None => {}
                     }
+                }
+                Ok(Message::Offer(devcomm, offer)) => {
+                    Group::find(&mut self.groups, devcomm)
+                        .into_iter()
+                        .for_each(|group| group.hear_offer(peer, offer));
+                }
+                Ok(Message::Connected(devcomm)) => {
+                    Group::find(&mut self.groups, devcomm)
+                        .into_iter()
+                        .for_each(|group| group.hear_connected(peer));
                 }
                 Ok(Message::Goodbye) => drop(self.part_from(peer)),
                 Ok(Message::GaveUp(status)) => {
@@ -41,7 +47,7 @@ impl Verbs {
                         Some(format!("rank {peer} gave up on port {nic} of rank {me} ({why})")),
                     );
                 }
-                Err(_) if self.said_goodbye => drop(self.part_from(peer)),
+                Err(_) if self.shared.control.is_leaving() => drop(self.part_from(peer)),
                 Err(cause) => {
                     let closed = matches!(
                         cause.kind(),

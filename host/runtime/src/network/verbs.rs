@@ -25,6 +25,7 @@ use crate::symmetric::Symmetric;
 pub(super) struct Engines {
     peers: Vec<usize>,
     recovery: Duration,
+    timeout: Duration,
     spread: Spread,
     /// One for each engine.
     groups: Vec<Groups>,
@@ -80,7 +81,14 @@ impl Network {
                 || (*other != control.link.rank && !self.net_config.staged)
         };
         let linked = Vec::from_iter((0..control.link.size).filter(is_linked));
-        let sockets = connect::sockets(call, control, topology, &self.net_config, &linked)?;
+        let (sockets, directories) =
+            match self.net_config.connects_on_use(self.route, control.link.size) {
+                true => (Vec::new(), connect::directories(call, rank, &self.net_config, &linked)?),
+                false => (
+                    connect::sockets(call, control, topology, &self.net_config, &linked)?,
+                    Vec::new(),
+                ),
+            };
         let start = || {
             let receive_ring = self.open_receive_ring(true)?;
             let receive_ring = receive_ring.map(|receive_ring| {
@@ -88,12 +96,19 @@ impl Network {
                     .map(|memory| (receive_ring, Arc::new(memory)))
             });
             let (receive_ring, mut all) = (receive_ring.transpose()?, Vec::new());
-            for sockets in sockets {
+            let (mut sockets, mut directories) = (sockets.into_iter(), directories.into_iter());
+            for _ in 0..self.net_config.threads {
                 let (transport, groups) = Verbs::new(VerbsSpec {
                     me: control.link.rank,
                     ports: ports.clone(),
                     reports_psns,
-                    sockets: sockets.into_iter().map(|(peer, _, socket)| (peer, socket)).collect(),
+                    sockets: sockets
+                        .next()
+                        .into_iter()
+                        .flatten()
+                        .map(|(peer, _, socket)| (peer, socket))
+                        .collect(),
+                    directory: directories.next(),
                     windows: self.registry.windows.clone(),
                     receive_ring: receive_ring.clone(),
                 })
@@ -101,7 +116,13 @@ impl Network {
                 self.spawn(transport, rank)?;
                 all.push(groups);
             }
-            self.verbs = Some(Engines { peers: peers.to_vec(), recovery, spread, groups: all });
+            self.verbs = Some(Engines {
+                peers: peers.to_vec(),
+                recovery,
+                timeout: control.deadline.span,
+                spread,
+                groups: all,
+            });
             Ok(())
         };
         call.all_ok(start())
@@ -149,7 +170,7 @@ impl Network {
         header: &CommHeader,
         rings: &Arc<Memory>,
     ) -> Result<()> {
-        let Some((Engines { peers, recovery, spread, groups }, ports)) =
+        let Some((Engines { peers, recovery, timeout, spread, groups }, ports)) =
             self.verbs.as_ref().zip(self.ports.as_ref())
         else {
             return Ok(());
@@ -171,6 +192,8 @@ impl Network {
                     contexts: (wanted.contexts - engine).div_ceil(engines),
                     traffic_class: wanted.traffic_class,
                     spread: *spread,
+                    patience: recovery.saturating_add(*timeout),
+                    on_use: self.net_config.connects_on_use(self.route, ports.addresses.len()),
                     recovery,
                     staged: self
                         .net_config

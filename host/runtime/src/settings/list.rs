@@ -56,7 +56,7 @@ declare! {
     PROXY_THREADS: usize = Spec::between(1, 64).default("1").shared();
     /// Sockets to each peer, for each proxy thread.
     TCP_SOCKETS: usize = Spec::between(1, 17).otherwise("5 or 7; 3 on the emulator").shared();
-    /// When the TCP route connects two ranks. `auto` is at the start in a job of up to 32 ranks, and else on use.
+    /// When the TCP and verbs routes connect two ranks. `auto` is at the start in a job of up to 32 ranks, and else on use.
     CONNECT: OrAuto<Connecting> = Spec::of("auto, at-start or on-use").default("auto").shared();
     /// With `always`, the proxy's transfers pass through pinned staging even where the NIC, or on the
     /// emulator the CPU, could reach the windows. That turns GPUDirect RDMA off. With `gpu`, the emulator stages

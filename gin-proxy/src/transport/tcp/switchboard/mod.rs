@@ -20,7 +20,6 @@ use warpwire_task::fork::close_in_children;
 
 use self::call::{Answer, Incoming, Outgoing};
 use super::connect::{Greeting, Listeners, MOST_STRANGERS, PATIENCE};
-use super::connection::Order;
 
 /// In a greeting, in place of a substream.
 const KNOCK: u32 = u32::MAX;
@@ -48,11 +47,17 @@ pub struct Directory {
     pub has_departed: Box<dyn Fn(u32) -> bool + Send>,
 }
 
+/// What waits for a connection.
+pub(in crate::transport) trait Held: Sized {
+    /// It will never be sent to `peer`.
+    fn abandon(self, _peer: u32) {}
+}
+
 /// A peer that is on its way to being connected.
-struct Attempt {
+struct Attempt<H> {
     /// By substream.
     sockets: Vec<Option<TcpStream>>,
-    held: Vec<(usize, Order)>,
+    held: Vec<(usize, H)>,
     pause: Option<Pause>,
 }
 
@@ -62,20 +67,20 @@ enum Pause {
 }
 
 /// How an attempt has ended.
-pub(super) struct Settled {
-    pub(super) peer: u32,
+pub(in crate::transport) struct Settled<H> {
+    pub(in crate::transport) peer: u32,
     /// A socket for each substream; or none, if the peer has departed.
-    pub(super) sockets: io::Result<Vec<TcpStream>>,
+    pub(in crate::transport) sockets: io::Result<Vec<TcpStream>>,
     /// The frames for it, each with its substream.
-    pub(super) held: Vec<(usize, Order)>,
+    pub(in crate::transport) held: Vec<(usize, H)>,
 }
 
-pub(super) struct Switchboard {
+pub(in crate::transport) struct Switchboard<H: Held> {
     /// Its `peers` are those that have not been settled.
     directory: Directory,
     substreams: usize,
     epoll: OwnedFd,
-    attempts: BTreeMap<u32, Attempt>,
+    attempts: BTreeMap<u32, Attempt<H>>,
     /// Calls go by the number of their events, which grows.
     incoming: BTreeMap<u64, Incoming>,
     outgoing: BTreeMap<u64, Outgoing>,
@@ -83,7 +88,7 @@ pub(super) struct Switchboard {
     /// The addresses at which some rank has answered. They are tried first for its neighbours.
     proven: HashSet<IpAddr>,
     cut_off: HashSet<u32>,
-    settled: Vec<Settled>,
+    settled: Vec<Settled<H>>,
     closing: bool,
     /// A call could not be accepted, and no event will tell of it again.
     has_backlog: bool,
@@ -99,8 +104,8 @@ fn watch(epoll: &OwnedFd, socket: &impl AsFd, id: u64) -> io::Result<()> {
     )?)
 }
 
-impl Switchboard {
-    pub(super) fn new(directory: Directory, substreams: usize) -> io::Result<Self> {
+impl<H: Held> Switchboard<H> {
+    pub(in crate::transport) fn new(directory: Directory, substreams: usize) -> io::Result<Self> {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         directory.listeners.0.iter().try_for_each(|listener| watch(&epoll, listener, LISTENERS))?;
         let (attempts, incoming, outgoing, proven, cut_off, settled) = Default::default();
@@ -122,17 +127,17 @@ impl Switchboard {
     }
 
     /// Becomes readable when a socket has got further.
-    pub(super) fn readiness(&self) -> BorrowedFd<'_> {
+    pub(in crate::transport) fn readiness(&self) -> BorrowedFd<'_> {
         self.epoll.as_fd()
     }
 
     /// Whether it has to be polled even if no socket has.
-    pub(super) fn is_busy(&self) -> bool {
+    pub(in crate::transport) fn is_busy(&self) -> bool {
         !self.attempts.is_empty() || !self.settled.is_empty() || self.has_backlog
     }
 
     /// How long it can take, at most, to connect to the peers for which frames are waiting: a knock, and the call back.
-    pub(super) fn patience(&self) -> Duration {
+    pub(in crate::transport) fn patience(&self) -> Duration {
         let Directory { peers, timeout, has_departed, .. } = &self.directory;
         let awaited = self
             .attempts
@@ -144,7 +149,12 @@ impl Switchboard {
     }
 
     /// Keeps `order` until `peer` is connected, or gives it back if that has been settled.
-    pub(super) fn hold(&mut self, peer: u32, substream: usize, order: Order) -> Option<Order> {
+    pub(in crate::transport) fn hold(
+        &mut self,
+        peer: u32,
+        substream: usize,
+        order: H,
+    ) -> Option<H> {
         if let Some(settled) = self.settled.iter_mut().find(|settled| settled.peer == peer) {
             settled.held.push((substream, order));
         } else if self.directory.peers.contains_key(&peer) {
@@ -160,13 +170,13 @@ impl Switchboard {
     }
 
     /// Takes no new peers, and says whether it has finished dialling the others, which may count on it by now.
-    pub(super) fn close(&mut self) -> bool {
+    pub(in crate::transport) fn close(&mut self) -> bool {
         self.closing = true;
         self.outgoing.values().all(|call| call.greeting.substream == KNOCK)
             && self.settled.is_empty()
     }
 
-    fn attempt(&mut self, peer: u32) -> &mut Attempt {
+    fn attempt(&mut self, peer: u32) -> &mut Attempt<H> {
         let sockets = || (0..self.substreams).map(|_| None).collect();
         self.attempts.entry(peer).or_insert_with(|| Attempt {
             sockets: sockets(),
@@ -186,7 +196,7 @@ impl Switchboard {
     }
 
     /// Does what can be done without blocking, and returns the attempts that have ended.
-    pub(super) fn poll(&mut self) -> Vec<Settled> {
+    pub(in crate::transport) fn poll(&mut self) -> Vec<Settled<H>> {
         let mut events = [MaybeUninit::uninit(); 64];
         let events = epoll::wait(&self.epoll, &mut events, Some(&Timespec::default()));
         for id in events
@@ -293,7 +303,7 @@ impl Switchboard {
         };
         // A greeting for a substream is taken once, so a recorded one is of no use.
         let is_wanted =
-            |attempt: &Attempt| matches!(attempt.sockets.get(substream as usize), Some(None));
+            |attempt: &Attempt<H>| matches!(attempt.sockets.get(substream as usize), Some(None));
         let is_valid =
             substream == KNOCK || (is_open && self.attempts.get(&peer).is_none_or(is_wanted));
         if !is_valid || answer.give(&socket, greeting, &key).is_err() || answer != Answer::Welcome {
@@ -364,7 +374,7 @@ impl Switchboard {
 }
 
 /// Frames that are dropped unsent must not pass for reads that were answered.
-impl Drop for Switchboard {
+impl<H: Held> Drop for Switchboard<H> {
     fn drop(&mut self) {
         let attempts = std::mem::take(&mut self.attempts)
             .into_iter()
@@ -383,6 +393,7 @@ mod tests {
     use std::net::{Ipv4Addr, TcpListener};
 
     use super::*;
+    use crate::transport::tcp::connection::Order;
 
     #[test]
     fn a_peer_that_ends_half_connected_is_settled() -> io::Result<()> {
@@ -400,7 +411,7 @@ mod tests {
             timeout: Duration::from_secs(60),
             has_departed: Box::new(|_| true),
         };
-        let mut switchboard = Switchboard::new(directory, 2)?;
+        let mut switchboard = Switchboard::<Order>::new(directory, 2)?;
         let settled = (0..3000).find_map(|_| {
             std::thread::sleep(Duration::from_millis(10));
             switchboard.poll().pop()

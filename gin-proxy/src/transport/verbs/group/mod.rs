@@ -1,20 +1,23 @@
 //! The links of one devcomm on one engine, and how they are made.
 
+mod meeting;
 mod plan;
 mod serve;
 
+use std::collections::BTreeMap;
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
+use self::meeting::Meeting;
+use self::plan::Plan;
 use super::batches::Batches;
 use super::link::Link;
 use super::mailbox::{Mailbox, Shape};
 use super::pinned::Pinned;
-use super::ports::{Lease, MAX_PORTS, Ports, Role};
-use super::queue::{Completions, End, Path, QueuePair};
-use super::request::Keyed;
+use super::ports::{Lease, MAX_PORTS, Ports};
+use super::queue::Completions;
 
 /// A group's send queues have this many slots together, within these bounds for each.
 const SLOTS: usize = 16_384;
@@ -41,6 +44,10 @@ pub struct GroupSpec<'a> {
     pub traffic_class: Option<u8>,
     /// How its puts use the network.
     pub spread: Spread,
+    /// Whether the links to another rank are made only when either first has something for the other.
+    pub on_use: bool,
+    /// How long the other may then take to answer.
+    pub patience: Duration,
     /// How long a queue pair may take to recover.
     pub recovery: Duration,
     /// Where no NIC can reach the windows: about how much pinned memory the mailboxes may take.
@@ -71,12 +78,14 @@ impl GroupSpec<'_> {
 pub type LinkOffer = (u8, u32, Option<(u64, [u32; MAX_PORTS])>);
 
 /// The indices of the links to one rank.
-#[derive(Clone)]
 struct Links {
+    /// Empty until they are connected.
     all: Range<u32>,
-    /// Those on which the contexts send, each with its side links; and how far apart they are.
+    /// Those on which the contexts send, each with its side links, once both ends are ready; and how far apart they are.
     sending: Range<u32>,
     stride: u32,
+    /// Until they are ready, or never will be.
+    plan: Option<Plan>,
 }
 
 /// The queue pairs of one devcomm on one engine.
@@ -92,6 +101,12 @@ pub struct Group {
     links: Vec<Link>,
     /// For each rank, its links.
     by_rank: Vec<Links>,
+    /// The ranks whose links are on their way.
+    meetings: BTreeMap<u32, Meeting>,
+    /// For those that are made at the start.
+    first_lease: Option<Lease>,
+    patience: Duration,
+    depth: usize,
     /// The links that are not idle, each once.
     busy: Vec<u32>,
     is_busy: Vec<bool>,
@@ -103,12 +118,14 @@ pub struct Group {
     /// One for each link, or none.
     mailboxes: Vec<Mailbox>,
     mail: Option<(Shape, Pinned)>,
+    /// How many places in that have been given out.
+    mail_taken: u32,
     /// Every rank is done with the devcomm.
     pub(super) retired: bool,
 }
 
 impl Group {
-    /// Makes the queue pairs, at the home of `lease`. `staging` holds all sources and targets that are in no window.
+    /// Makes the queue pairs that do not wait for their first use, at the home of `lease`. `staging` holds all sources and targets that are in no window.
     ///
     /// # Safety
     /// `mail` is given if the spec has [`mailbox_bytes`](GroupSpec::mailbox_bytes). It is that long,
@@ -129,98 +146,63 @@ impl Group {
             Completions::new(&ports.nics, (port, spec.spread.out_of_order), count * depth)
         });
         let completions: Vec<_> = completions.collect::<io::Result<_>>()?;
-        let (mut links, mut by_rank) = (Vec::<Link>::with_capacity(count), Vec::new());
-        for (rank, plan) in plans.into_iter().enumerate() {
-            let first = links.len();
-            for (role, port) in plan.links {
-                let queue = QueuePair::new(&completions[port.unwrap_or(lease.port)], depth)?;
-                let (index, main) =
-                    (links.len() as u32, links.iter_mut().rfind(|link| link.role != Role::Side));
-                if let (Role::Side, Some(main)) = (role, main) {
-                    main.sides =
-                        if main.sides.is_empty() { index } else { main.sides.start }..index + 1;
-                }
-                links.push(Link::new(
-                    rank as u32,
-                    queue,
-                    role,
-                    (role == Role::Home).then(|| lease.clone()),
-                ));
-            }
-            let sending = (first + plan.sending.start) as u32..(first + plan.sending.end) as u32;
-            by_rank.push(Links {
-                all: first as u32..links.len() as u32,
-                sending,
-                stride: plan.stride as u32,
-            });
-        }
-        Ok(Self {
+        let to_be_met = |plan: Plan| Links {
+            all: 0..0,
+            sending: 0..0,
+            stride: plan.stride as u32,
+            plan: Some(plan).filter(|plan| !plan.links.is_empty()),
+        };
+        let mut group = Self {
             devcomm: spec.devcomm,
             engines: spec.engines as u32,
             traffic_class: spec.traffic_class,
             ports: ports.clone(),
             home: lease.port,
             recovery: spec.recovery,
-            links,
-            by_rank,
+            links: Vec::new(),
+            by_rank: plans.into_iter().map(to_be_met).collect(),
+            meetings: BTreeMap::new(),
+            first_lease: Some(lease.clone()),
+            patience: spec.patience,
+            depth,
             busy: Vec::new(),
-            is_busy: vec![false; count],
+            is_busy: Vec::new(),
             completions,
             batches: Batches::default(),
             staging,
             mailboxes: Vec::new(),
             mail: spec.shape().zip(mail),
+            mail_taken: 0,
             retired: false,
-        })
-    }
-
-    /// What `rank` needs to know of its links.
-    pub fn offer(&self, rank: usize) -> Vec<LinkOffer> {
-        let offer = |index: u32| {
-            let mailbox = self
-                .mail
-                .as_ref()
-                .map(|(shape, memory)| memory.remote(place(*shape, memory, index)));
-            let End { port, number } = self.links[index as usize].queue.end();
-            (port, number, mailbox.map(|Keyed { address, keys }| (address, keys)))
         };
-        self.by_rank[rank].all.clone().map(offer).collect()
+        for rank in (0..spec.ranks).filter(|rank| !spec.on_use || *rank == spec.me) {
+            let mut meeting = Meeting::default();
+            group.make(rank as u32, &mut meeting, lease.port)?;
+            group.meetings.insert(rank as u32, meeting);
+        }
+        Ok(group)
     }
 
-    /// Connects every link. `offered` gives a rank's offer to this rank.
+    /// What `rank` needs to know of the links that have been made for it.
+    pub fn offer(&self, rank: usize) -> Vec<LinkOffer> {
+        self.meetings.get(&(rank as u32)).map_or(Vec::new(), |meeting| self.offers_of(meeting))
+    }
+
+    /// Connects those. `offered` gives a rank's offer to this rank.
     pub fn connect<'a>(&mut self, offered: impl Fn(usize) -> &'a [LinkOffer]) -> io::Result<()> {
-        for (rank, Links { all: links, .. }) in self.by_rank.iter().enumerate() {
-            let offers = offered(rank);
-            if offers.len() != links.len() {
-                return Err(io::Error::other(format!(
-                    "rank {rank} made {} queue pairs for this rank's {}",
-                    offers.len(),
-                    links.len()
-                )));
-            }
-            for (index, &(port, number, mailbox)) in links.clone().zip(offers) {
-                let (address, end) =
-                    (self.ports.addresses[rank][usize::from(port)], End { port, number });
-                let path = Path { address, end, class: self.traffic_class, patience: None };
-                self.links[index as usize]
-                    .queue
-                    .connect(path, Link::FIRST_PSN, Link::FIRST_PSN)
-                    .map_err(|cause| {
-                        warpwire_rdma::explained(format!("to rank {rank}: {cause}"), cause)
-                    })?;
-                if let Some(((shape, memory), (address, keys))) = self.mail.as_ref().zip(mailbox) {
-                    let (own, theirs) =
-                        (memory.local(place(*shape, memory, index)), Keyed { address, keys });
-                    // SAFETY: `new` was promised the memory, and the group keeps it.
-                    self.mailboxes.push(unsafe { Mailbox::new(*shape, own, theirs) });
-                }
-            }
+        let lease = self.first_lease.take();
+        for (rank, mut meeting) in std::mem::take(&mut self.meetings) {
+            meeting.theirs = offered(rank as usize).to_vec();
+            self.join(rank, &mut meeting, lease.as_ref())?
+                .pop()
+                .map_or(Ok(()), |(_, cause)| Err(cause))?;
+            self.open(rank);
         }
         Ok(())
     }
-}
 
-/// The address of a link's mailbox.
-fn place(shape: Shape, memory: &Pinned, link: u32) -> u64 {
-    memory.range.start + u64::from(link) * shape.bytes()
+    /// The one of `groups` that is for `devcomm`, unless it has been retired.
+    pub(super) fn find(groups: &mut [Self], devcomm: u32) -> Option<&mut Self> {
+        groups.iter_mut().find(|group| group.devcomm == devcomm && !group.retired)
+    }
 }

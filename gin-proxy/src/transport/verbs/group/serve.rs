@@ -5,6 +5,7 @@ use std::ops::Range;
 use warpwire_rdma::sys;
 
 use super::{Group, Links};
+use crate::transport::batches::Ticket;
 use crate::transport::verbs::Shared;
 use crate::transport::verbs::control::{Message, Step};
 use crate::transport::verbs::in_place::{Outlet, Translator};
@@ -34,14 +35,14 @@ impl Group {
     }
 
     #[inline]
-    fn activate(&mut self, index: u32) {
+    pub(super) fn activate(&mut self, index: u32) {
         if !std::mem::replace(&mut self.is_busy[index as usize], true) {
             self.busy.push(index);
         }
     }
 
     /// Calls `action` with a link, and what that needs to recover.
-    fn with_link(
+    pub(super) fn with_link(
         &mut self,
         index: u32,
         shared: &mut Shared,
@@ -67,7 +68,14 @@ impl Group {
         batch: &[Work],
         shared: &mut Shared,
     ) {
-        let (ticket, staging) = (self.batches.begin(token), self.staging.clone());
+        let ticket = self.batches.begin(token);
+        self.order(nth, batch, ticket, shared);
+    }
+
+    /// Turns `batch` into requests, and ends a part of `ticket`.
+    #[inline]
+    pub(super) fn order(&mut self, nth: u32, batch: &[Work], ticket: Ticket, shared: &mut Shared) {
+        let staging = self.staging.clone();
         let mut translator = Translator {
             me: shared.me,
             windows: &shared.windows,
@@ -93,7 +101,7 @@ impl Group {
                 Some(())
             });
             // As on TCP, what is for a window that is gone is dropped.
-            if ordered.is_none() && work.opcode.fetches() {
+            if ordered.is_none() && !self.hold_back(nth, work, ticket) && work.opcode.fetches() {
                 self.batches.hold(ticket);
                 self.batches.fail(ticket, work.peer);
             }
@@ -108,6 +116,9 @@ impl Group {
         if self.is_displaced() {
             self.home = self.ports.home();
             (0..self.links.len() as u32).for_each(|index| self.activate(index));
+        }
+        if !self.meetings.is_empty() {
+            self.meet(shared);
         }
         if self.busy.is_empty() && self.batches.flushes.is_empty() {
             return false;
@@ -135,7 +146,7 @@ impl Group {
         progress
     }
 
-    fn pump(&mut self, shared: &mut Shared) {
+    pub(super) fn pump(&mut self, shared: &mut Shared) {
         while let Some((own, flush)) = self.batches.flushes.pop() {
             self.activate(own);
             self.links[own as usize].push(flush);
@@ -175,7 +186,13 @@ impl Group {
     ) {
         let index =
             self.by_rank.get(peer as usize).and_then(|links| links.all.clone().nth(queue as usize));
-        let (Some(index), counts) = (index, shared.reports_psns) else { return };
+        let (Some(index), counts) = (index, shared.reports_psns) else {
+            return self
+                .meetings
+                .get_mut(&peer)
+                .into_iter()
+                .for_each(|meeting| meeting.steps.push((queue, step)));
+        };
         self.activate(index);
         self.with_link(index, shared, |link, group| link.hear(step, counts, group));
     }
@@ -184,6 +201,7 @@ impl Group {
     pub(in crate::transport::verbs) fn abandon(&mut self, peer: Option<u32>) {
         let links = self.links.iter_mut().filter(|link| peer.is_none_or(|peer| peer == link.peer));
         links.for_each(|link| link.abandon(&mut self.batches));
+        self.call_off(peer);
     }
 
     /// Notes what has come to the mailboxes.
@@ -245,8 +263,8 @@ impl Group {
         self.is_busy() || self.is_displaced() || self.mailboxes.iter().any(Mailbox::has_work)
     }
 
-    /// Whether a NIC has requests of it, or a link is recovering.
+    /// Whether a NIC has requests of it, or a link is being connected or is recovering.
     pub(in crate::transport::verbs) fn is_busy(&self) -> bool {
-        !self.busy.is_empty()
+        !(self.busy.is_empty() && self.meetings.is_empty())
     }
 }

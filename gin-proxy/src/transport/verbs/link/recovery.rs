@@ -66,6 +66,13 @@ impl Link {
         Ok(())
     }
 
+    /// Begins recovery of a link that has never been connected, and so has sent and executed nothing.
+    pub(in crate::transport::verbs) fn begin_down(&mut self, tell: &mut dyn FnMut(Step)) {
+        self.halt(sys::IBV_WC_RETRY_EXC_ERR, tell);
+        self.state = State::Down(Recovery { settled: true, ..Recovery::default() });
+        tell(Step::Settled { expected: Some(Self::FIRST_PSN), first: Self::FIRST_PSN });
+    }
+
     fn halt(&mut self, status: u32, tell: &mut dyn FnMut(Step)) {
         self.queue.halt();
         self.lease = None;
