@@ -12,7 +12,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use parking_lot::Mutex;
 
 use super::sys::{self, Api, Object, call, text};
-use super::{Domain, NATIVE_PROVIDERS, WITH_DMA_BUF};
+use super::{Domain, NATIVE_PROVIDERS, SHM_FOR_PROCESSES, WITH_DMA_BUF};
 use crate::transport::plugin::{Completion, Endpoint, Memory, Properties, Registration, Transfer};
 
 /// The most entries in a completion queue, and the most receives that wait for completion data.
@@ -56,6 +56,7 @@ pub(super) struct Fabric {
     own: Arc<Objects>,
     /// Its peers among [`SHARING_MEMORY`].
     neighbours: Vec<Arc<Objects>>,
+    takes_neighbours: bool,
     contexts: Range<*mut Context>,
     free: Vec<*mut Context>,
     /// The receives that have yet to be posted again.
@@ -174,6 +175,7 @@ impl Fabric {
                 regions: HashMap::new(),
                 own,
                 neighbours: Vec::new(),
+                takes_neighbours: offer.newest < SHM_FOR_PROCESSES,
                 contexts: places.start.cast()..places.end.cast(),
                 spent: free.split_off(sends),
                 free,
@@ -406,6 +408,11 @@ impl Endpoint for Fabric {
             .iter()
             .find(|(name, _)| name == address)
             .map(|(_, one)| one.clone());
+        if neighbour.is_some() && address != self.name && !self.takes_neighbours {
+            return Err(io::Error::other(
+                "from libfabric 2.5 on, its shm provider needs each rank to be a process",
+            ));
+        }
         self.neighbours.extend(neighbour.and_then(|one| one.upgrade()));
         // The provider takes the length from its format, which may be a string.
         let (table, mut padded) = (self.own.addresses.get(), address.to_vec());

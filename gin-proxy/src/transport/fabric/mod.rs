@@ -19,6 +19,8 @@ const WITHOUT_CUDA_CALLS: u32 = 1 << 16 | 18;
 const WITH_DMA_BUF: u32 = 1 << 16 | 20;
 /// The first whose `cxi` writes with completion data.
 const CXI_WITH_DATA: u32 = 2 << 16 | 5;
+/// The first whose `shm` crashes between two endpoints of one process.
+const SHM_FOR_PROCESSES: u32 = 2 << 16 | 5;
 
 /// The providers of networks that have no other route.
 pub const NATIVE_PROVIDERS: [&str; 2] = ["efa", "cxi"];
@@ -38,7 +40,9 @@ pub struct Wanted<'a> {
 /// A NIC, as one provider offers it.
 pub struct Domain {
     info: Info,
+    /// That of the interface, and the library's own.
     version: u32,
+    newest: u32,
     /// The provider's name.
     pub provider: String,
     /// The NIC's.
@@ -103,7 +107,7 @@ impl Domain {
         if found.uses_ip() && wanted.address.is_some() {
             found = Info::ask(api, version, Some(&provider), (false, wanted.address))?;
         }
-        found.domains(&provider, version)
+        found.domains(&provider, (version, newest))
     }
 
     /// Opens an endpoint, to which so many `notices` can be on their way.
@@ -192,7 +196,7 @@ impl Info {
     }
 
     /// The first entry for each NIC of the first fabric. Where addresses are IP's, the first is the only one that fits.
-    fn domains(&self, provider: &str, version: u32) -> io::Result<Vec<Domain>> {
+    fn domains(&self, provider: &str, (version, newest): (u32, u32)) -> io::Result<Vec<Domain>> {
         let (mut all, mut next) = (Vec::<Domain>::new(), self.0.as_ptr());
         // SAFETY: an answer is a list of entries that have all their parts, except perhaps a NIC.
         unsafe {
@@ -219,6 +223,7 @@ impl Info {
                     all.push(Domain {
                         info: Self::copy(self.1, info)?,
                         version,
+                        newest,
                         provider: provider.to_owned(),
                         name,
                         folder,
