@@ -15,6 +15,9 @@ use crate::queue::{Awaited, Grid, Queue, Resources, Waiter};
 
 /// How long the application's kernels get to drain the ring before the progress kernel is launched.
 const GRACE: Duration = Duration::from_micros(100);
+/// A block takes one large delivery at a time, and waits out PCIe's latency for each. So a backlog of this many slots gets more blocks.
+const BACKLOG: u32 = 16;
+const MOST_BLOCKS: usize = 4;
 /// The task sleeps after this many polls with no new delivery. Until then, waking it costs the proxy nothing.
 const LOOKS_BEFORE_RESTING: u32 = 50;
 
@@ -81,7 +84,10 @@ impl Task for Worker {
         if self.receive_ring.has_applied(pushed) {
             return Step::Worked;
         }
-        let launched = self.stream.launch(&self.resources, Grid::new(1, THREADS), &progress());
+        let is_behind =
+            !self.receive_ring.has_applied(self.receive_ring.pushed().wrapping_sub(BACKLOG));
+        let blocks = if is_behind && self.stream.cuda().is_some() { MOST_BLOCKS } else { 1 };
+        let launched = self.stream.launch(&self.resources, Grid::new(blocks, THREADS), &progress());
         let Err(cause) =
             launched.and_then(|()| self.stream.synchronize(&mut Waiter::new(Awaited::default())))
         else {

@@ -5,6 +5,8 @@ use std::time::{Duration, Instant};
 
 use super::block::Activity;
 
+/// An answer can come this soon, and a system call would delay seeing it.
+const SPINNING: Duration = Duration::from_micros(20);
 /// A peer on another core answers within this many rounds.
 const ALERT_ROUNDS: u32 = 500;
 const SHORT_NAP: Duration = Duration::from_micros(50);
@@ -60,9 +62,13 @@ impl Idler {
     }
 
     fn rest(&mut self) {
-        self.idle_rounds = self.idle_rounds.saturating_add(1);
         let now = Instant::now();
-        let nap = (now - *self.waiting_since.get_or_insert(now)) / SHARE;
+        let waited = now - *self.waiting_since.get_or_insert(now);
+        if waited < SPINNING {
+            return;
+        }
+        self.idle_rounds = self.idle_rounds.saturating_add(1);
+        let nap = waited / SHARE;
         if nap < SHORT_NAP * ROUNDS_PER_NAP {
             self.woke = None;
             match self.idle_rounds {
