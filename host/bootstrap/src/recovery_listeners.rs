@@ -46,18 +46,34 @@ pub(super) struct History {
     pub(super) out: BTreeSet<usize>,
 }
 
+impl Link {
+    /// Returns the address from which this rank reaches rank 0, and what to bind so that all ranks reach it there.
+    pub fn listening_address(&self, one_machine: bool) -> (IpAddr, IpAddr) {
+        let own = self.ends.0;
+        let hidden = own.ip().is_loopback() && !one_machine;
+        (own.ip(), if hidden { job::everywhere(own) } else { own }.ip())
+    }
+
+    /// Returns where to dial such an `address` of a rank on another machine. If it is loopback, that is rank 0's.
+    pub fn as_seen_from_here(&self, mut address: SocketAddr) -> SocketAddr {
+        if address.ip().is_loopback() {
+            address.set_ip(self.ends.1.ip());
+        }
+        address
+    }
+}
+
 impl RecoveryListener {
     /// Listens on the address from which this rank reaches rank 0.
     pub fn open(link: &Link, one_machine: bool) -> Result<Self> {
-        let own = link.ends.0;
-        let hidden = own.ip().is_loopback() && !one_machine;
-        let listener = listen(if hidden { job::everywhere(own) } else { own }.ip())?;
+        let (own, bound) = link.listening_address(one_machine);
+        let listener = listen(bound)?;
         let ready = || {
             listener.set_nonblocking(true)?;
             listener.local_addr()
         };
         let port = ready().cannot("set up the listener for recovery")?.port();
-        Ok(Self { listener, address: SocketAddr::new(own.ip(), port) })
+        Ok(Self { listener, address: SocketAddr::new(own, port) })
     }
 
     /// Adds every rank's address, and tests the connection to one of the `remote` ranks, which are those on other
@@ -69,11 +85,8 @@ impl RecoveryListener {
         remote: &[usize],
         nonce: Token,
     ) -> RecoveryListeners {
-        let root = link.ends.1.ip();
         for &rank in remote {
-            if addresses[rank].ip().is_loopback() {
-                addresses[rank].set_ip(root);
-            }
+            addresses[rank] = link.as_seen_from_here(addresses[rank]);
         }
         let probe = |&rank: &usize| {
             let at = addresses[rank];

@@ -73,6 +73,32 @@ impl CollectiveCall<'_> {
         values.map(|bytes| read(bytes)).collect()
     }
 
+    /// The same for values that differ on every rank, such as addresses. While there is a relay, they do not pass through rank 0.
+    pub(crate) fn gather_distinct<T: Serialize + DeserializeOwned>(
+        &mut self,
+        mine: Result<T>,
+    ) -> Result<Vec<T>> {
+        let Control { relay, link, .. } = self.control;
+        if relay.lock().is_none() {
+            return self.gather(mine);
+        }
+        let mine = self.all_ok(mine)?;
+        // A relay that fails is closed at once, which ends its partners' waits.
+        let relayed = relay.lock().take().and_then(|relay| {
+            let all = relay.all_gather((link.rank, link.size), bootstrap::encode(&mine));
+            let all = all
+                .inspect_err(|cause| tracing::debug!(%cause, "rank 0 takes over from the relay"));
+            Some((all.ok()?, relay))
+        });
+        match (self.gather(Ok(relayed.is_some()))?.contains(&false), relayed) {
+            (false, Some((all, kept))) => {
+                *relay.lock() = Some(kept);
+                all.iter().map(|bytes| read(bytes)).collect()
+            }
+            _ => self.gather(Ok(mine)),
+        }
+    }
+
     /// A sparse all-to-all: sends each listed rank its value, and returns the values sent to this rank, by sender. It
     /// fails as [`gather`](Self::gather) does.
     pub(crate) fn deal<T: Serialize + DeserializeOwned>(

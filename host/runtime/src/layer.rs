@@ -17,7 +17,7 @@ pub use crate::caller::Caller;
 use crate::collective::CollectiveCall;
 use crate::communicator::Communicator;
 use crate::cuda::streams;
-use crate::devcomm::DevComm;
+use crate::devcomm::{Block, DevComm};
 use crate::hold::Released;
 use crate::lifecycle::Builder;
 use crate::memory::Buffer;
@@ -25,6 +25,7 @@ use crate::network::fabric;
 use crate::queue::Grid;
 use crate::settings;
 use crate::stream::Stream;
+use crate::window::Suspendable;
 use crate::window::Window;
 
 /// Where a rank is.
@@ -195,7 +196,9 @@ pub fn gpu_bytes_in_use(comm: &Communicator) -> Result<usize> {
 
 /// Returns the device memory that the resource blocks of this rank's devcomms take.
 pub fn devcomm_bytes(comm: &Communicator) -> usize {
-    comm.0.control.statuses().iter().filter_map(|status| status.device_bytes.get().copied()).sum()
+    let resident =
+        Block::all_of(&comm.0).into_iter().filter(|block| block.memory().mapping().is_mapped(0));
+    resident.map(|block| block.memory().own.bytes).sum()
 }
 
 /// Returns a key that is unique to the devcomm within the process.

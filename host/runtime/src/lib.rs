@@ -26,6 +26,7 @@ mod watchdog;
 mod status;
 
 mod control;
+mod relay;
 
 mod report;
 

@@ -52,7 +52,7 @@ impl<T: Pod> Window<T> {
             return Ok(window.is_bound());
         }
         // A kernel's threads must agree on whether there is an address.
-        settle(comm, "multimem", &[window])?;
+        settle(comm, "multimem", &[&**window])?;
         let is_proven = match comm.0.multimem.get() {
             Some(is_proven) => *is_proven,
             None => {

@@ -32,8 +32,6 @@ pub(crate) struct StatusPage {
     pub(crate) explain: OnceLock<fn(&FaultRecord) -> Option<String>>,
     /// The race checker's report, which is set before its fault is recorded.
     pub(crate) finding: OnceLock<String>,
-    /// The size of the devcomm's resource block.
-    pub(crate) device_bytes: OnceLock<usize>,
     /// Its kernels' deadlines pass only while the watchdog runs.
     _watchdog: Lease,
 }
@@ -60,7 +58,7 @@ impl StatusPage {
         deadline: Deadline,
     ) -> Result<Arc<Self>> {
         let memory = Memory::pinned(device, Status::bytes(size as u32))?;
-        let (noticed, dropped, hold, explain, finding, device_bytes) = Default::default();
+        let (noticed, dropped, hold, explain, finding) = Default::default();
         let status = Arc::new(Self {
             memory,
             devcomm,
@@ -73,7 +71,6 @@ impl StatusPage {
             hold,
             explain,
             finding,
-            device_bytes,
             _watchdog: Lease::new()?,
         });
         status.publish_time(Instant::now());

@@ -73,6 +73,26 @@ fn a_rank_hears_only_of_the_queue_pairs_that_lead_to_it() {
     }
 }
 
+#[test]
+fn addresses_pass_through_rank_0_only_in_a_small_job() {
+    let heard = [32, 37].map(|ranks| {
+        let (setup, root) = (Setup::emulated().alone(), Root::reserve());
+        let (_admission, tap) = (setup.admit(), Tap::before(root.address, |_| ()));
+        let builder =
+            setup.builder.hosts(ranks / 8).net(Route::Tcp).timeout(Duration::from_secs(120));
+        let join = |rank| {
+            let root = if rank == ranks - 1 { tap.address } else { root.address };
+            builder
+                .join(&Job::new(rank, ranks, root.to_string(), KEY))
+                .and_then(|comm| comm.barrier())
+        };
+        let (outcomes, [_, received]) = tap.during(|| on_threads(ranks, join));
+        outcomes.into_iter().collect::<Result<()>>().unwrap();
+        received.bytes
+    });
+    assert!(2 * heard[1] < heard[0], "{heard:?}");
+}
+
 const MANY: usize = 64;
 
 fn eight_hosts(route: Route) -> Setup {

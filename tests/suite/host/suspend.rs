@@ -6,7 +6,11 @@ use std::time::Duration;
 use cudarc::driver::{CudaContext, result};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use warpwire::Location::{Device, Host};
-use warpwire::{Communicator, ErrorKind, Requirements, Result, Rma, Stream, Window, WindowSet};
+use warpwire::{
+    Collectives, Communicator, ErrorKind, ReduceOp, Requirements, Result, Rma, Stream, Window,
+    WindowSet,
+};
+use warpwire_runtime::layer::devcomm_bytes;
 use warpwire_suite::faults;
 
 use super::Root;
@@ -53,6 +57,32 @@ fn contents_are_kept_or_discarded_and_graphs_work_afterwards() {
             expected[edge.clone()].copy_from_slice(&data(rank.previous())[edge.clone()]);
             assert_same(&rank.read(&scratch.local())?, &expected, ("replayed", round));
         }
+        Ok(())
+    });
+}
+
+#[test]
+fn devcomms_and_collectives_give_their_memory_back_and_go_on_counting() {
+    crate::common::job(3, |rank| {
+        let (rma, collectives, stream) = (Rma::new(rank)?, Collectives::new(rank)?, &rank.stream);
+        let (ones, sums) = (rank.buffer_from(&[1_u32; 999])?, rank.buffer::<u32>(999)?);
+        let graph = stream.capture(|| {
+            rma.signal(stream, rank.next(), 0)?;
+            collectives.all_reduce(stream, &sums, &ones, ReduceOp::Sum)
+        })?;
+        let set = WindowSet::new().keep_all(rank).keep_devcomms(rank);
+        for _ in 0..2 {
+            stream.replay(&graph)?;
+            set.suspend()?;
+            assert_eq!((rank.window_memory().device, devcomm_bytes(rank)), (0, 0));
+            assert_error(rma.barrier(stream), ErrorKind::Invalid, &["the devcomm is suspended"]);
+            set.resume()?;
+            assert!(devcomm_bytes(rank) > 0);
+            stream.write(&sums, &[0; 999])?;
+        }
+        stream.replay(&graph)?;
+        rma.wait_signal(stream, [rank.previous()], 0, 3)?;
+        assert_eq!((rank.read(&sums)?, rma.poll_signal(rank.previous(), 0)?), (vec![3; 999], 0));
         Ok(())
     });
 }

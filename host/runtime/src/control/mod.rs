@@ -11,6 +11,7 @@ use warpwire_bootstrap::{Departure, DepartureKind, Error, ErrorKind, Link, Resul
 
 use self::parting::Unattended;
 use crate::deadline::Deadline;
+use crate::relay::Relay;
 use crate::status::StatusPage;
 use crate::watchdog;
 
@@ -24,6 +25,8 @@ pub(crate) struct Control {
     pub(crate) far_ranks: OnceLock<Vec<usize>>,
     /// Set while connecting, if the race checker is on.
     pub(crate) checked: OnceLock<warpwire_check::Rank>,
+    /// Set while a large job connects.
+    pub(crate) relay: Mutex<Option<Relay>>,
     statuses: Mutex<Vec<Weak<StatusPage>>>,
     /// Counts the collective calls, and admits one at a time.
     pub(crate) calls: Mutex<u64>,
@@ -40,6 +43,7 @@ impl Control {
             addresses: OnceLock::new(),
             far_ranks: OnceLock::new(),
             checked: OnceLock::new(),
+            relay: Mutex::default(),
             statuses: Mutex::default(),
             calls: Mutex::new(0),
             blamed: AtomicBool::new(false),

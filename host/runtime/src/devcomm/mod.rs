@@ -1,5 +1,6 @@
 //! The devcomm, as the host sees it.
 
+mod block;
 mod monitor;
 
 use std::fmt;
@@ -8,9 +9,10 @@ use std::sync::Arc;
 use warpwire_abi::{CommHeader, Members, SenderWords};
 use warpwire_bootstrap::Result;
 
+pub(crate) use self::block::Block;
 use crate::communicator::Communicator;
 use crate::deadline::Deadline;
-use crate::memory::Location;
+use crate::memory::{Location, Residency};
 use crate::queue::{Emulation, Resources, header_for};
 use crate::report;
 use crate::requirements::Requirements;
@@ -19,6 +21,7 @@ use crate::stall::Detector;
 use crate::status::StatusPage;
 use crate::symmetric::{Source, Symmetric};
 use crate::topology::Topology;
+use crate::window::Suspendable;
 
 const OWN_TIMEOUT: &str = "the `timeout` of the devcomm's requirements or of its builder, which \
                            overrides WARPWIRE_TIMEOUT_MS";
@@ -33,6 +36,7 @@ const OWN_TIMEOUT: &str = "the `timeout` of the devcomm's requirements or of its
 pub struct DevComm {
     pub(crate) comm: Communicator,
     pub(crate) resources: Arc<Resources>,
+    pub(crate) residency: Arc<Residency>,
 }
 
 impl Communicator {
@@ -76,7 +80,6 @@ impl Communicator {
             rank.control.checked.get().map(|checker| checker.devcomm(number, contexts, barriers));
         let status =
             call.all_ok(StatusPage::new(rank.device, number, me, self.size(), deadline))?;
-        status.device_bytes.get_or_init(|| memory.own.bytes);
         let soft_nic = rank.network.as_ref().is_some_and(|network| network.route.is_soft());
         monitor::start(&status, &rank.control, Detector::new(rank, soft_nic));
         let mut header =
@@ -103,6 +106,8 @@ impl Communicator {
         let probe = call.all_ok(filled.and(probe.transpose()))?;
         let on_fault = rank.settings.value(&settings::ON_FAULT)?;
         let Topology { cores: workers, lanes, .. } = rank.topology;
+        let block = Block::new(rank, number, memory, queues.zip(registered));
+        let residency = block.residency().clone();
         let resources = Resources {
             header,
             status,
@@ -111,9 +116,9 @@ impl Communicator {
             holds: on_fault == OnFault::Exit,
             version,
             checked,
-            _memory: Box::new((memory, queues, registered, probe)),
+            _memory: Box::new((block, probe)),
         };
-        Ok(DevComm { comm: self.clone(), resources: Arc::new(resources) })
+        Ok(DevComm { comm: self.clone(), resources: Arc::new(resources), residency })
     }
 }
 

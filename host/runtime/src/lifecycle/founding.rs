@@ -68,11 +68,12 @@ impl RankConfig {
         let is_checked = settings.read(&settings::CHECK)?.is_some();
         call.expect("use of WARPWIRE_CHECK", if is_checked { "on" } else { "off" });
         net_config.compare(call.expect("device", kind));
+        *control.relay.lock() = super::relay::open(&mut call, &control)?;
         let kept = self.parent.as_ref().and_then(|parent| Some(&parent.device.gpu()?.info));
         let place = Place::here(mailbox.name, host, kept.map(|gpu| gpu.uuid));
         let parent_rank = self.parent.as_ref().map(|parent| parent.rank);
         let (places, parent_ranks): (Vec<Place>, _) =
-            call.gather(place.map(|place| (place, parent_rank)))?.into_iter().unzip();
+            call.gather_distinct(place.map(|place| (place, parent_rank)))?.into_iter().unzip();
         if is_checked {
             self.start_checker(&control, &places)?;
         }
@@ -118,6 +119,7 @@ impl RankConfig {
         };
         let member = Member { network: None, inspector: None, rank, lineage };
         let mut member = route_choice::establish(member, &net_config)?;
+        member.control.relay.lock().take();
         let is_far = |rank: &usize| member.topology.direct.binary_search(rank).is_err();
         member.control.far_ranks.get_or_init(|| (0..size).filter(is_far).collect());
         member.inspector =
@@ -169,7 +171,7 @@ fn open_recovery_listeners(
     let offer = recovery_listener.as_ref().map_err(Clone::clone);
     let offer = offer
         .and_then(|recovery_listener| Ok((recovery_listener.address, bootstrap::random_token()?)));
-    let (addresses, nonces): (Vec<_>, Vec<_>) = call.gather(offer)?.into_iter().unzip();
+    let (addresses, nonces): (Vec<_>, Vec<_>) = call.gather_distinct(offer)?.into_iter().unzip();
     let recovery_listeners =
         Arc::new(recovery_listener?.among(link, addresses, &remote, nonces[0]));
     Ok(Roster { recovery_listeners, candidates: (0..link.size).collect() })
@@ -184,7 +186,7 @@ fn name_successors(call: &mut CollectiveCall<'_>, link: &Link, roster: &Roster) 
     }
     let opened = recovery_listeners.listen_beside();
     let port = opened.as_ref().map(|(_, port)| recovery_listeners.are_reachable().then_some(*port));
-    let ports = call.gather(port.map_err(Clone::clone))?;
+    let ports = call.gather_distinct(port.map_err(Clone::clone))?;
     // Behind a firewall, every successor would look gone.
     let address =
         |(&candidate, port): (_, Option<u16>)| Some(recovery_listeners.beside(candidate, port?));

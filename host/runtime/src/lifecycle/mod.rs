@@ -5,6 +5,7 @@ mod children;
 mod founding;
 pub mod meeting;
 pub mod recovery;
+mod relay;
 mod route_choice;
 
 pub use builder::Builder;

@@ -1,4 +1,4 @@
-//! Whether a window is resident or suspended, and how much work is using it.
+//! Whether a window or a devcomm is resident or suspended, and how much work is using it.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -15,11 +15,12 @@ const PIN: usize = 2;
 const GUARDS_REMEMBERED: usize = 16;
 
 pub(crate) struct Residency {
-    name: String,
+    /// Such as `window "x"`.
+    pub(crate) name: String,
     /// [`SUSPENDED`], and a [`PIN`] for each use.
     state: AtomicUsize,
-    /// A word in device memory that is non-zero while the window is suspended. It is never unmapped itself.
-    pub(crate) flag: Buffer<u32>,
+    /// A word in device memory that is non-zero while the window is suspended. It is never unmapped itself. A devcomm has none.
+    pub(crate) flag: Option<Buffer<u32>>,
     /// The caller's captures that test the flag already: each one's id, stream and devcomm.
     guarded: Mutex<VecDeque<[u64; 3]>>,
 }
@@ -28,14 +29,14 @@ pub(crate) struct Residency {
 pub(crate) struct Pin(Arc<Residency>);
 
 impl Residency {
-    pub(crate) fn new(name: &str, flag: Buffer<u32>) -> Self {
-        Self { name: name.to_owned(), state: AtomicUsize::new(0), flag, guarded: Mutex::default() }
+    pub(crate) fn new(name: String, flag: Option<Buffer<u32>>) -> Self {
+        Self { name, state: AtomicUsize::new(0), flag, guarded: Mutex::default() }
     }
 
     pub(crate) fn pin(self: &Arc<Self>) -> Result<Pin> {
         // This acquires `admit`.
         let (state, pin) = (self.state.fetch_add(PIN, Ordering::Acquire), Pin(self.clone()));
-        ensure!(state & SUSPENDED == 0, "window {:?} is suspended; resume it first", self.name);
+        ensure!(state & SUSPENDED == 0, "{} is suspended; resume it first", self.name);
         Ok(pin)
     }
 
@@ -55,7 +56,9 @@ impl Residency {
 
     /// Writes the flag that the caller's own graphs test, since the host cannot refuse their replays.
     pub(crate) fn set_flag(&self, suspended: bool) -> Result<()> {
-        self.flag.memory.initialise_at(self.flag.offset, &u32::from(suspended).to_ne_bytes())
+        self.flag.iter().try_for_each(|flag| {
+            flag.memory.initialise_at(flag.offset, &u32::from(suspended).to_ne_bytes())
+        })
     }
 
     /// Allows new pins again.

@@ -110,7 +110,7 @@ fn keep_reachable(
 }
 
 /// Collective: connects nothing yet, but gives each engine the means to connect to `peers` when it has to.
-fn directories(
+pub(super) fn directories(
     call: &mut CollectiveCall<'_>,
     Rank { control, topology, .. }: &Rank,
     net_config: &NetworkConfig,
@@ -122,7 +122,7 @@ fn directories(
     let (addresses, listeners): (Vec<_>, Vec<_>) = call.all_ok(opened)?.into_iter().unzip();
     let nonce = (me == 0).then(bootstrap::random_token).transpose();
     let mut offers: Vec<(Vec<Vec<SocketAddr>>, _)> =
-        call.gather(nonce.map(|nonce| (addresses, nonce)))?;
+        call.gather_distinct(nonce.map(|nonce| (addresses, nonce)))?;
     let key =
         control.link.derive_key(offers[0].1.ok_or("rank 0 offers no nonce").cannot("connect")?);
     let directory = |(engine, listeners): (usize, Listeners)| {
@@ -165,7 +165,7 @@ fn all_peers<A: Serialize + DeserializeOwned, S: Send>(
 ) -> Result<Vec<Sockets<S>>> {
     let me = control.link.rank;
     let mut offers: Vec<(A, Token)> =
-        call.gather(bootstrap::random_token().map(|nonce| (address, nonce)))?;
+        call.gather_distinct(bootstrap::random_token().map(|nonce| (address, nonce)))?;
     let key = control.link.derive_key(offers[0].1);
 
     let greetings = |from: usize, to: usize| {

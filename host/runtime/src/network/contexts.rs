@@ -1,6 +1,7 @@
 //! The rings and staging of a devcomm's contexts.
 
 use std::any::Any;
+use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 
@@ -32,9 +33,33 @@ struct Contexts {
     _memory: Quiet<Vec<Arc<Memory>>>,
 }
 
+/// A devcomm's queues.
+pub(crate) struct Attached {
+    /// The bytes of its resources that peers may touch.
+    open: Range<usize>,
+    /// Unless the route is GDAKI.
+    rings: Option<Arc<Memory>>,
+    /// All that its header points to.
+    _memory: Box<dyn Any + Send + Sync>,
+}
+
+impl Attached {
+    /// Collective: lets peers reach the devcomm's `resources`, as of the next all-gather.
+    pub(crate) fn expose(
+        &self,
+        call: &mut CollectiveCall<'_>,
+        registered: &Registered,
+        resources: &Arc<Memory>,
+    ) -> Result<()> {
+        match &self.rings {
+            Some(rings) => registered.expose_devcomm(call, [resources, rings], self.open.clone()),
+            None => registered.expose(call, resources, self.open.clone(), &[]),
+        }
+    }
+}
+
 impl Network {
-    /// Collective: gives a new devcomm its queues, and notes them in `header`. Returns the memory that
-    /// the header then points to.
+    /// Collective: gives a new devcomm its queues, and notes them in `header`.
     pub(crate) fn attach(
         &self,
         call: &mut CollectiveCall<'_>,
@@ -43,23 +68,25 @@ impl Network {
         header: &mut CommHeader,
         (resources, status): (&Arc<Memory>, &Arc<StatusPage>),
         inspector: Option<&Inspector>,
-    ) -> Result<Box<dyn Any + Send + Sync>> {
+    ) -> Result<Attached> {
         // Peers may add to signals and barriers, and touch nothing before those.
         let open = header.layout.signals as usize..SenderWords::of(header).words_end() as usize;
         if let Some(gdaki) = &self.gdaki {
             let owner = (status, self.owner(status, &[resources]));
             let (queues, memory) = gdaki.open(call, (wanted, &self.net_config), header, owner)?;
             self.registry.keep(registered.id, queues);
-            registered.expose(call, resources, open, &[])?;
-            return Ok(Box::new(memory));
+            let attached = Attached { open, rings: None, _memory: Box::new(memory) };
+            return attached.expose(call, registered, resources).map(|()| attached);
         }
         let rings;
         (header.proxy, rings) = call.all_ok(self.allocate_rings(wanted))?;
-        registered.expose_devcomm(call, [resources, &rings[0]], open)?;
+        let attached =
+            Attached { open, rings: Some(rings[0].clone()), _memory: Box::new(rings.clone()) };
+        attached.expose(call, registered, resources)?;
         self.connect_queues(call, registered, wanted, header, &rings[0])?;
         let (memory, first) = ([resources, &rings[0]], wanted.first_epoch as u32);
         call.all_ok(self.open_contexts(registered, header, memory, (status, inspector), first))?;
-        Ok(Box::new(rings))
+        Ok(attached)
     }
 
     /// Allocates the rings, and returns the header's part and the memory that it points to.

@@ -105,7 +105,7 @@ pub(super) unsafe fn exchange(
     let offered = all
         .as_ref()
         .map(|all| Vec::from_iter(all[..ports.targets()].iter().map(|(_, remote)| remote.clone())));
-    let (offers, me) = (call.gather(offered.map_err(Clone::clone))?, call.rank());
+    let (offers, me) = (call.gather_distinct(offered.map_err(Clone::clone))?, call.rank());
     let segments = |theirs: &[RemoteSegment]| {
         endless(
             theirs

@@ -19,6 +19,7 @@ mod verbs;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+pub(crate) use self::contexts::Attached;
 pub(crate) use losses::Losses;
 pub(crate) use registration::{Registered, Registry};
 pub(crate) use softnic::soft_nic_is_blocked;

@@ -91,8 +91,9 @@ impl Network {
             ports.chunks(rails).map(for_engine).collect::<Result<Vec<_>>>()
         };
         let prepared = call.all_ok(prepare())?;
-        let mut offers = call
-            .gather(Ok(Vec::from_iter(prepared.iter().map(|(mailbox, _)| remote_keys(mailbox)))))?;
+        let mut offers = call.gather_distinct(Ok(Vec::from_iter(
+            prepared.iter().map(|(mailbox, _)| remote_keys(mailbox)),
+        )))?;
         let start = |(engine, (mailbox, receive_ring)): (usize, _)| {
             let control = self.control.clone();
             let departed = Box::new(move || {
@@ -139,7 +140,8 @@ fn connect(
         let Properties { max_bytes, is_ordered, answers_in_poll } = one.properties();
         (one.address(), max_bytes, is_ordered, answers_in_poll)
     };
-    let offers = call.gather(Ok(Vec::from_iter(endpoints.iter().map(|one| describe(&**one)))))?;
+    let offers =
+        call.gather_distinct(Ok(Vec::from_iter(endpoints.iter().map(|one| describe(&**one)))))?;
     let all = || offers.iter().flatten();
     let max_bytes = all().map(|offer| offer.1).min().unwrap_or(0);
     ensure!(
@@ -240,7 +242,7 @@ impl Endpoints {
             }
             Ok(())
         });
-        Ok(Exposure { remote: call.gather(registered.map(|()| offer))?, local })
+        Ok(Exposure { remote: call.gather_distinct(registered.map(|()| offer))?, local })
     }
 
     /// Lets every endpoint send from, and read into, a devcomm's `rings`. Peers reach its resources only through frames.

@@ -143,7 +143,7 @@ impl Stream {
     }
 
     pub(crate) fn launch(&self, devcomm: &DevComm, grid: Grid, call: &Call) -> Result<()> {
-        let windows = windows::of(call);
+        let windows = windows::of(devcomm, call);
         self.probe()?;
         self.using(&windows, || {
             self.note(devcomm);
@@ -165,7 +165,8 @@ impl Stream {
     /// Does what [`launch`](Self::launch) does around a kernel, for one that the caller launches next.
     pub(crate) fn admit(&self, devcomm: &DevComm, windows: &[Window<u8>]) -> Result<()> {
         let held = || Vec::from_iter(windows.iter().map(|window| window.registration.clone()));
-        let windows = Vec::from_iter(windows.iter().map(|one| one.registration.residency.clone()));
+        let windows = windows.iter().map(|one| &one.registration.residency);
+        let windows = Vec::from_iter(windows.chain([&devcomm.residency]).cloned());
         self.probe()?;
         self.using(&windows, || {
             self.note(devcomm);

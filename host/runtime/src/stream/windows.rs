@@ -1,4 +1,4 @@
-//! Keeps streams from using windows that are suspended.
+//! Keeps streams from using windows and devcomms that are suspended.
 
 use std::sync::Arc;
 
@@ -12,13 +12,13 @@ use crate::memory::{Memory, Residency};
 use crate::queue::{Grid, Queue};
 use crate::window::Registration;
 
-/// The windows among what `call` holds, whether as views or as spans.
-pub(super) fn of(call: &Call) -> Vec<Arc<Residency>> {
+/// The windows among what `call` holds, whether as views or as spans; and then the devcomm.
+pub(super) fn of(devcomm: &DevComm, call: &Call) -> Vec<Arc<Residency>> {
     let memory = call.holds().memory.iter().filter_map(|held| match held.downcast_ref() {
         Some(Registration { memory, .. }) => Some(&*memory.own),
         None => held.downcast_ref::<Memory>(),
     });
-    memory.filter_map(Memory::residency).collect()
+    memory.filter_map(Memory::residency).chain([devcomm.residency.clone()]).collect()
 }
 
 impl Stream {
@@ -66,8 +66,11 @@ impl Stream {
             queue.enqueue(|| devcomm.comm.0.control.link.lease(), |_| Ok(()))?;
         }
         let capture = [id, stream, devcomm.resources.header.resources];
-        windows.iter().filter(|window| window.needs_guard(capture)).try_for_each(|window| {
-            let call = meet(op::GUARD, 0, 0, 0, 0, &window.flag);
+        let mut flags = windows
+            .iter()
+            .filter_map(|window| window.flag.as_ref().filter(|_| window.needs_guard(capture)));
+        flags.try_for_each(|flag| {
+            let call = meet(op::GUARD, 0, 0, 0, 0, flag);
             self.queue.launch(&devcomm.resources, Grid::new(1, 32).for_call("replay"), &call)
         })
     }

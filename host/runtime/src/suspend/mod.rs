@@ -11,9 +11,10 @@ use warpwire_bootstrap::{OrCannot, Result, ensure};
 use self::settle::{patience, settle};
 use crate::collective::CollectiveCall;
 use crate::communicator::Communicator;
+use crate::devcomm::Block;
 use crate::memory::{Location, host};
 use crate::window::Window;
-use crate::window::{Offloaded, Registration};
+use crate::window::{Offloaded, Registration, Suspendable};
 
 /// Windows to suspend or resume together, where `ncclCommSuspend` takes a whole communicator. They can have any
 /// element types, and belong to several ranks of this process, so that one thread can act for all of those.
@@ -29,13 +30,14 @@ pub struct WindowSet {
 #[derive(Clone)]
 struct Member {
     comm: Communicator,
-    named: Chosen,
-    /// Whether its other windows are in the set too.
+    named: Chosen<Registration>,
+    /// Whether its other windows are in the set too, and its devcomms.
     rest: bool,
+    devcomms: bool,
 }
 
 /// Keyed by the windows' numbers, which gives the same order on every rank.
-type Chosen = BTreeMap<u64, (Arc<Registration>, Contents)>;
+type Chosen<T = dyn Suspendable> = BTreeMap<u64, (Arc<T>, Contents)>;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Contents {
@@ -77,7 +79,7 @@ impl<T: bytemuck::Pod> Window<T> {
         let meet = || comm.0.control.begin("close").expect("window", &which).all_ok(Ok(()));
         if registration.borrowed {
             meet()?;
-            settle(&comm, "close", &[registration])?;
+            settle(&comm, "close", &[&**registration])?;
         }
         drop(self);
         meet()
@@ -108,6 +110,16 @@ impl WindowSet {
         self
     }
 
+    /// Adds all devcomms of `comm`, such as those inside a `Collectives`, and keeps their signals, counters and barriers.
+    /// It skips devcomms as [`keep_all`](Self::keep_all) skips windows.
+    ///
+    /// A launch on a suspended devcomm is refused. But nothing can check a replay of your own CUDA graph, or a kernel
+    /// that you launch yourself with an exported handle. Those then end in an illegal address.
+    pub fn keep_devcomms(mut self, comm: &Communicator) -> Self {
+        self.member(comm).devcomms = true;
+        self
+    }
+
     fn with<T>(mut self, window: &Window<T>, contents: Contents) -> Self {
         let registration = window.registration.clone();
         self.member(&window.comm).named.insert(registration.number, (registration, contents));
@@ -117,7 +129,12 @@ impl WindowSet {
     fn member(&mut self, comm: &Communicator) -> &mut Member {
         let found = self.members.iter().position(|member| Arc::ptr_eq(&member.comm.0, &comm.0));
         let index = found.unwrap_or_else(|| {
-            self.members.push(Member { comm: comm.clone(), named: Chosen::new(), rest: false });
+            self.members.push(Member {
+                comm: comm.clone(),
+                named: Chosen::new(),
+                rest: false,
+                devcomms: false,
+            });
             self.members.len() - 1
         });
         &mut self.members[index]
@@ -179,8 +196,13 @@ impl Member {
     /// is.
     fn agree(&self, what: &'static str, suspended: bool) -> Result<Chosen> {
         let rank = &self.comm.0;
-        let mut rest = if self.rest { Registration::all_of(rank) } else { Vec::new() };
-        rest.retain(|one| !one.borrowed && one.residency.is_suspended() == suspended);
+        let windows =
+            Registration::all_of(rank).into_iter().filter(|one| self.rest && !one.borrowed);
+        let devcomms = Block::all_of(rank).into_iter().filter(|_| self.devcomms);
+        let mut rest: Vec<Arc<dyn Suspendable>> =
+            windows.map(|one| one as _).chain(devcomms.map(|one| one as _)).collect();
+        rest.retain(|one| one.residency().is_suspended() == suspended);
+        rest.sort_by_key(|one| one.number());
         let check = || {
             rank.refuse_capture()?;
             for (window, _) in self.named.values() {
@@ -191,19 +213,26 @@ impl Member {
                     "window {name:?} is {not} suspended"
                 );
             }
-            Ok(rest.iter().map(|window| window.number).collect::<Vec<_>>())
+            Ok(rest.iter().map(|window| window.number()).collect::<Vec<_>>())
         };
         let named = self.named.values().map(|(window, contents)| match contents {
             Contents::Discarded if !suspended => format!("{} to discard", window.describe()),
             _ => window.describe(),
         });
-        let named: Vec<_> = named.chain(self.rest.then(|| "all others".to_owned())).collect();
+        let named: Vec<_> = named
+            .chain(self.rest.then(|| "all others".to_owned()))
+            .chain(self.devcomms.then(|| "the devcomms".to_owned()))
+            .collect();
         let lists = rank.control.begin(what).expect("windows", named.join(", ")).gather(check())?;
 
-        let mut chosen = self.named.clone();
+        let mut chosen: Chosen = self
+            .named
+            .iter()
+            .map(|(&number, (window, contents))| (number, (window.clone() as _, *contents)))
+            .collect();
         for window in rest {
-            if lists.iter().all(|list| list.binary_search(&window.number).is_ok()) {
-                chosen.entry(window.number).or_insert((window, Contents::Kept));
+            if lists.iter().all(|list| list.binary_search(&window.number()).is_ok()) {
+                chosen.entry(window.number()).or_insert((window, Contents::Kept));
             }
         }
         Ok(chosen)
@@ -217,8 +246,8 @@ impl Member {
 
     fn suspend(&self) -> Result<()> {
         let (comm, chosen) = (&self.comm, self.agree("suspend", false)?);
-        let windows: Vec<_> = chosen.values().map(|(window, _)| window).collect();
-        windows.iter().for_each(|window| window.residency.bar());
+        let windows: Vec<_> = chosen.values().map(|(window, _)| &**window).collect();
+        windows.iter().for_each(|window| window.residency().bar());
         let offloads = settle(comm, "suspend", &windows).and_then(|()| {
             let each = chosen.values().map(|(window, contents)| window.offload(*contents));
             let offloads: Result<Vec<_>> = each.collect();
@@ -226,12 +255,12 @@ impl Member {
         });
         let offloads = offloads.inspect_err(|_| {
             for window in windows.iter().filter(|_| self.is_unanimous()) {
-                let _ = window.residency.set_flag(false);
-                window.residency.admit();
+                let _ = window.residency().set_flag(false);
+                window.residency().admit();
             }
         })?;
         for (window, offloaded) in windows.iter().zip(offloads) {
-            *window.offloaded.lock() = Some(offloaded);
+            *window.offloaded().lock() = Some(offloaded);
         }
         let vacated = windows.iter().try_for_each(|window| window.vacate(comm));
         comm.0.control.begin("suspend").all_ok(vacated)
@@ -243,36 +272,36 @@ impl Member {
         let mut call = comm.0.control.begin("resume");
         let restored = windows().try_for_each(|window| window.restore(comm, &mut call));
         let restored = restored.and_then(|()| {
-            call.all_ok(windows().try_for_each(|window| window.residency.set_flag(false)))
+            call.all_ok(windows().try_for_each(|window| window.residency().set_flag(false)))
         });
         if restored.is_err() {
             // Errors are ignored here, since the next attempt repeats these steps.
             for window in windows().filter(|_| self.is_unanimous()) {
-                let _ = window.residency.set_flag(true).and_then(|()| window.vacate(comm));
+                let _ = window.residency().set_flag(true).and_then(|()| window.vacate(comm));
             }
             // Every rank's memory is free again when this returns.
             let _ = call.all_ok(Ok(()));
             return restored;
         }
         for window in windows() {
-            *window.offloaded.lock() = None;
-            window.residency.admit();
+            *window.offloaded().lock() = None;
+            window.residency().admit();
         }
         Ok(())
     }
 }
 
-impl Registration {
+impl dyn Suspendable {
     /// Copies the contents to the host, if they are kept. The window refuses new work, and `settle` has returned.
     fn offload(&self, contents: Contents) -> Result<Offloaded> {
-        self.residency.set_flag(true)?;
+        self.residency().set_flag(true)?;
         if contents == Contents::Discarded {
             return Ok(Offloaded {
                 locations: &[Location::Device, Location::Host],
                 copies: Vec::new(),
             });
         }
-        let (own, mapping) = (&self.memory.own, self.memory.mapping());
+        let (own, mapping) = (&self.memory().own, self.memory().mapping());
         let parts = (mapping.parts().enumerate()).filter(|&(index, (_, part))| {
             part.location == Location::Device && mapping.is_mapped(index)
         });
@@ -286,18 +315,18 @@ impl Registration {
     }
 
     fn vacate(&self, comm: &Communicator) -> Result<()> {
-        let Some(Offloaded { locations, .. }) = *self.offloaded.lock() else { return Ok(()) };
+        let Some(Offloaded { locations, .. }) = *self.offloaded().lock() else { return Ok(()) };
         self.withdraw();
         // SAFETY: `offloaded` is set only after all ranks have stopped using the window, and is cleared before any
         // uses it again.
-        unsafe { self.memory.vacate(locations, patience(comm)) }
+        unsafe { self.memory().vacate(locations, patience(comm)) }
     }
 
     /// Collective: maps new memory, copies the kept contents back, and registers the window with the network again.
     fn restore(&self, comm: &Communicator, call: &mut CollectiveCall<'_>) -> Result<()> {
         call.all_ok(self.vacate(comm))?;
-        self.memory.refill(&comm.0, call)?;
-        let (own, offloaded) = (&self.memory.own, self.offloaded.lock());
+        self.memory().refill(&comm.0, call)?;
+        let (own, offloaded) = (&self.memory().own, self.offloaded().lock());
         let mut copies = offloaded.iter().flat_map(|offloaded| &offloaded.copies);
         // SAFETY: each copy's part is mapped again.
         call.all_ok(copies.try_for_each(|(copy, address, bytes)| unsafe {

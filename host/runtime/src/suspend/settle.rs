@@ -1,6 +1,5 @@
 //! Waits until no kernel or transfer of any rank can be touching some windows.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use warpwire_bootstrap::{Result, error};
@@ -9,7 +8,7 @@ use warpwire_task::clock::Instant;
 use crate::communicator::Communicator;
 use crate::cuda::{cu, retire};
 use crate::rma::Rma;
-use crate::window::Registration;
+use crate::window::Suspendable;
 
 /// Returns how long a rank waits for its own work: short enough that the others have not timed out waiting for it.
 pub(super) fn patience(comm: &Communicator) -> Duration {
@@ -21,14 +20,14 @@ pub(super) fn patience(comm: &Communicator) -> Duration {
 pub(crate) fn settle(
     comm: &Communicator,
     what: &'static str,
-    windows: &[&Arc<Registration>],
+    windows: &[&dyn Suspendable],
 ) -> Result<()> {
     let finished = finish_own_work(comm, windows);
     comm.0.control.begin(what).all_ok(finished)?;
     let forget = || {
         windows
             .iter()
-            .filter_map(|window| window.memory.own.shadow.get())
+            .filter_map(|window| window.memory().own.shadow.get())
             .for_each(|shadow| shadow.clear())
     };
     let Some(network) = &comm.0.network else {
@@ -46,16 +45,13 @@ pub(crate) fn settle(
     comm.0.control.begin(what).all_ok(landed).map(|()| forget())
 }
 
-fn finish_own_work(comm: &Communicator, windows: &[&Arc<Registration>]) -> Result<()> {
+fn finish_own_work(comm: &Communicator, windows: &[&dyn Suspendable]) -> Result<()> {
     let (patience, began) = (patience(comm), Instant::now());
     let left = || patience.saturating_sub(began.elapsed());
-    while let Some(busy) = windows.iter().find(|window| window.residency.is_pinned()) {
+    while let Some(busy) = windows.iter().find(|window| window.residency().is_pinned()) {
         if left().is_zero() {
-            let (name, seconds) = (&busy.name, patience.as_secs_f64());
-            return Err(error!(
-                Timeout,
-                "a stream is still using window {name:?} after {seconds} s"
-            ));
+            let (name, seconds) = (&busy.residency().name, patience.as_secs_f64());
+            return Err(error!(Timeout, "a stream is still using {name} after {seconds} s"));
         }
         std::thread::sleep(Duration::from_micros(100));
     }

@@ -152,7 +152,7 @@ pub(crate) fn discover(
         (gpu.map(|gpu| gpu.info.uuid), clique.or_else(real))
     };
     let (uuids, cliques): (Vec<_>, Vec<_>) =
-        call.gather(gpu.clone().map(describe))?.into_iter().unzip();
+        call.gather_distinct(gpu.clone().map(describe))?.into_iter().unzip();
     let gpu = gpu?;
     let on_device: Vec<_> =
         neighbours.iter().copied().filter(|&rank| uuids[rank] == uuids[me]).collect();

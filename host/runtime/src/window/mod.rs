@@ -3,6 +3,7 @@
 mod builder;
 pub mod deferred;
 mod registration;
+mod suspendable;
 mod usage;
 
 use std::any::TypeId;
@@ -10,9 +11,10 @@ use std::fmt;
 use std::ops::{Range, RangeBounds};
 use std::sync::Arc;
 
+pub(crate) use self::suspendable::{Offloaded, Suspendable};
 pub use builder::WindowBuilder;
 use bytemuck::Pod;
-pub(crate) use registration::{Offloaded, Registration};
+pub(crate) use registration::Registration;
 pub use usage::WindowMemory;
 use warpwire_bootstrap::{Result, ensure};
 use warpwire_device::{AtomicCell, SignalCell, UnevenView, View};

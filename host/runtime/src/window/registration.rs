@@ -6,10 +6,11 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 use warpwire_bootstrap::{Result, Token};
 
+use super::{Offloaded, Suspendable};
 use crate::collective::CollectiveCall;
 use crate::communicator::Member;
 use crate::inspector::Listing;
-use crate::memory::{Buffer, Location, Memory, Residency};
+use crate::memory::{Buffer, Memory, Residency};
 use crate::network::Registered;
 use crate::rank::Rank;
 use crate::symmetric::{Multicast, Source, Symmetric, or_warn};
@@ -77,7 +78,7 @@ impl Registration {
             table.initialise(bytemuck::cast_slice(&words))?;
             let flag =
                 Buffer::whole(table.clone(), 2 * words.len()).slice(2 * words.len() - 1..)?;
-            Ok((table, Arc::new(Residency::new(name, flag))))
+            Ok((table, Arc::new(Residency::new(format!("window {name:?}"), Some(flag)))))
         };
         let (table, residency) = call.all_ok(fill())?;
         memory.own.mapping().map(|mapping| mapping.residency.get_or_init(|| residency.clone()));
@@ -127,22 +128,6 @@ impl Registration {
         Ok(())
     }
 
-    /// No rank uses the window.
-    pub(crate) fn withdraw(&self) {
-        self.multicast.lock().take().into_iter().for_each(Multicast::unbind);
-        self.registered.iter().for_each(Registered::withdraw);
-    }
-
-    /// Collective: undoes [`withdraw`](Self::withdraw), as of the next all-gather.
-    pub(crate) fn expose(&self, rank: &Rank, call: &mut CollectiveCall<'_>) -> Result<()> {
-        if self.is_bound() {
-            // Others may have taken the switch's room meanwhile.
-            or_warn(rank, self.bind(rank, call))?;
-        }
-        let Some(registered) = &self.registered else { return Ok(()) };
-        registered.expose(call, &self.memory.own, 0..self.sizes[self.me], &self.sizes)
-    }
-
     /// Where kernels find each rank's address, and each rank's size.
     pub(crate) fn tables(&self) -> [u64; 2] {
         [HEAD, HEAD + self.sizes.len()].map(|words| self.table.address + 8 * words as u64)
@@ -154,10 +139,34 @@ impl Registration {
     }
 }
 
-/// The offloaded state of a suspended window.
-pub(crate) struct Offloaded {
-    /// The locations whose memory was freed.
-    pub(crate) locations: &'static [Location],
-    /// Copies in host memory, each with its address and size in the window.
-    pub(crate) copies: Vec<(Memory, u64, usize)>,
+impl Suspendable for Registration {
+    fn number(&self) -> u64 {
+        self.number
+    }
+
+    fn memory(&self) -> &Symmetric {
+        &self.memory
+    }
+
+    fn residency(&self) -> &Arc<Residency> {
+        &self.residency
+    }
+
+    fn offloaded(&self) -> &Mutex<Option<Offloaded>> {
+        &self.offloaded
+    }
+
+    fn withdraw(&self) {
+        self.multicast.lock().take().into_iter().for_each(Multicast::unbind);
+        self.registered.iter().for_each(Registered::withdraw);
+    }
+
+    fn expose(&self, rank: &Rank, call: &mut CollectiveCall<'_>) -> Result<()> {
+        if self.is_bound() {
+            // Others may have taken the switch's room meanwhile.
+            or_warn(rank, self.bind(rank, call))?;
+        }
+        let Some(registered) = &self.registered else { return Ok(()) };
+        registered.expose(call, &self.memory.own, 0..self.sizes[self.me], &self.sizes)
+    }
 }

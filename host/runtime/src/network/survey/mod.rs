@@ -40,7 +40,7 @@ impl Directory {
         let describe =
             |nic: &Arc<Nic>| (nic.to_string(), bytemuck::bytes_of(&nic.address).to_vec());
         let (mut names, mut addresses) = (Vec::new(), Vec::new());
-        for ports in call.gather(Ok(Vec::from_iter(nics.iter().map(describe))))? {
+        for ports in call.gather_distinct(Ok(Vec::from_iter(nics.iter().map(describe))))? {
             let read = ports.iter().map(|(_, bytes)| bytemuck::try_pod_read_unaligned(bytes));
             addresses.push(read.collect::<Result<_, _>>().cannot("read a rank's address")?);
             names.push(ports.into_iter().map(|(name, _)| name).collect());
