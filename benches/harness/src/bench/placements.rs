@@ -10,6 +10,7 @@ use warpwire::{Communicator, Grid};
 use warpwire_harness_kernels::bench::Placement;
 
 use super::{Bench, over_network};
+use crate::ranks::gather;
 
 const PLACEMENTS: usize = 173;
 const BYTES_APART: usize = 4224;
@@ -64,10 +65,19 @@ pub(super) fn round_trip(
     let (most, worth, launches) = match (bench.setup.is_fast(), over_network(bench.comm)?) {
         (true, false) => (bench.rounds(), 64 << 20, LAUNCHES),
         (true, true) => (bench.rounds() / 5, 8 << 20, 1),
+        // A launch's first round is slow, and among few it would be most of the time.
+        (false, has_proxy) if has_cores(bench.comm, has_proxy)? => (1000, 1 << 20, 1),
         (false, _) => (bench.rounds(), 1 << 20, 1),
     };
     let rounds = (most.min(worth / bytes as u64) / launches).max(1);
     let seconds = bench
         .median(format!("latency, {bytes} B"), || (0..launches).map(|_| play(rounds)).sum())?;
     Ok(seconds * 1e6 / (launches * rounds) as f64)
+}
+
+/// Collective: whether the ranks are emulated, with a core for each kernel and each proxy.
+fn has_cores(comm: &Communicator, has_proxy: bool) -> Result<bool> {
+    let (cores, threads) =
+        (std::thread::available_parallelism()?.get(), comm.size() << u8::from(has_proxy));
+    Ok(!gather(comm, &(comm.gpu().is_none() && cores >= threads))?.contains(&false))
 }
