@@ -22,9 +22,10 @@ fn starting_with(kernel: &str, prefixes: &[&str]) -> Vec<&'static str> {
 
 #[test]
 fn a_barrier_between_two_tests_of_one_condition_is_not_copied() {
-    let barriers = |kernel| starting_with(kernel, &["bar.", "barrier."]).len();
-    assert_eq!(barriers("wide_copy"), 1, "every kernel's prologue has one");
-    assert_eq!(barriers("barrier_between_tests"), 2);
+    let barriers = |kernel| starting_with(kernel, &["bar.", "barrier."]);
+    let one = ["bar.warp.sync", "barrier.sync"];
+    assert_eq!(barriers("wide_copy"), one, "every kernel's prologue has one");
+    assert_eq!(barriers("barrier_between_tests"), one.repeat(2));
 }
 
 #[test]

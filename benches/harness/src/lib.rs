@@ -11,3 +11,5 @@ pub mod ranks;
 mod setup;
 pub mod survey;
 mod timing;
+
+pub use warpwire_runtime::layer::fabric_provider;

@@ -261,5 +261,5 @@ pub(crate) fn name_of(value: &impl ValueEnum) -> String {
 
 /// Collective: whether any rank has an EFA or Slingshot NIC, or has been given a provider of libfabric.
 pub(crate) fn expects_fabric(job: &Communicator, builder: &Builder) -> Result<bool> {
-    Ok(gather(job, &warpwire_runtime::layer::fabric_provider(builder)?.is_some())?.contains(&true))
+    Ok(gather(job, &crate::fabric_provider(builder)?.is_some())?.contains(&true))
 }

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use serde::Serialize;
 use warpwire::{Communicator, DeviceKind, ErrorKind, GpuInfo, Route};
 use warpwire_harness::bench::latency::PingPong;
-use warpwire_harness::console;
+use warpwire_harness::{console, fabric_provider};
 
 const DEADLINE: Duration = Duration::from_secs(10);
 
@@ -125,8 +125,7 @@ fn gpu() -> Verdict {
 }
 
 fn fabric() -> Verdict {
-    let Ok(Some(provider)) = warpwire_runtime::layer::fabric_provider(&Communicator::builder())
-    else {
+    let Ok(Some(provider)) = fabric_provider(&Communicator::builder()) else {
         let detail = "this machine has no EFA or Slingshot NIC".to_owned();
         return Verdict { status: Status::Absent, detail, remedy: Some(NO_FABRIC_REMEDY) };
     };

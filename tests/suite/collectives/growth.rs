@@ -113,10 +113,9 @@ fn only_the_receiver_of_a_long_message_allocates_and_all_lengths_stay_right() {
             check_message(rank, &all, [0, 2], len)?;
         }
         let rdma = (0..3).filter_map(|peer| rank.route(peer)).any(|route| {
-            !matches!(
-                route,
-                warpwire::Route::Direct | warpwire::Route::Tcp | warpwire::Route::Plugin
-            )
+            use warpwire::Route::*;
+            // libfabric's providers for tests cannot reach a GPU's windows, so those have no keys.
+            !(matches!(route, Direct | Tcp | Plugin) || (route == Fabric && rank.gpu().is_some()))
         });
         assert_eq!(rank.window_memory().device > before, rank.rank() == 2 && !rdma);
         for ends in [[1, 2], [2, 1], [0, 0], [0, 0], [2, 1]] {

@@ -101,7 +101,7 @@ fn a_refused_registration_fails_on_all_ranks_and_leaves_them_working() {
     let network = Backwards::default();
     network.0.lock().unwrap().refuses = Some(3 << 20);
     job(&network).run(2, |rank| {
-        let refusal = rank.window::<u8>("refused", 3 << 20).err().expect("one rank is refused");
+        let refusal = rank.window::<u8>("refused", 3 << 20).expect_err("one rank is refused");
         assert!(refusal.to_string().contains("the table is full"), "{refusal}");
         check_transfers_work(rank)
     });
@@ -141,7 +141,7 @@ fn a_library_or_provider_that_one_rank_lacks_is_named_on_all() {
     ] {
         let root = Root::reserve();
         for outcome in on_threads(2, |rank| jobs[rank].join(&root.job(rank, 2))) {
-            let error = outcome.err().expect("the route is named").to_string();
+            let error = outcome.expect_err("the route is named").to_string();
             assert!(error.contains(words), "{error}");
         }
     }

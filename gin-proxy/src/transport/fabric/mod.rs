@@ -239,7 +239,7 @@ impl Info {
 impl Drop for Info {
     fn drop(&mut self) {
         // SAFETY: the list is ours.
-        self.1.0.fi_freeinfo.map(|free| unsafe { free(self.0.as_ptr()) });
+        self.1.0.fi_freeinfo.into_iter().for_each(|free| unsafe { free(self.0.as_ptr()) });
     }
 }
 

@@ -1,6 +1,6 @@
 //! The contract, over endpoints that deliver in any order and have no atomics.
 //!
-//! A put is written straight to the peer's window, with a [notice](wire::Notice) that names the sender's next *frame*. A frame
+//! A put is written straight to the peer's window, with a *notice* that names the sender's next *frame*. A frame
 //! is written to the peer's *mailbox*, and says how many such writes came before it. The peer's engine counts the notices, and
 //! carries out the frames in order, each once its writes have all landed. So a signal waits for no round trip.
 //!

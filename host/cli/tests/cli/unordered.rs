@@ -97,7 +97,7 @@ fn doctor_explains_the_fabric_route() {
     run(folder.command("doctor").envs([TCP]))
         .succeeds(&["fabric     works: with the provider tcp, two ranks"]);
     run(folder.command("doctor --hosts 2").envs([SHM]))
-        .succeeds(&["shm of provider shm", "fabric: 4 links"]);
+        .succeeds(&["shm of provider shm", "fabric: 2 links"]);
     for line in ["doctor", "doctor --hosts 2"] {
         let outcome =
             run(folder.command(line).envs([TCP, ("WARPWIRE_FABRIC_LIBRARY", "libabsent.so")]));

@@ -171,7 +171,7 @@ fn reach_windows(rank: &Rank, ports: &[Arc<Port>]) -> Result<()> {
     const BYTES: usize = 4096;
     let Device::Cuda(gpu) = rank.device else { return Ok(()) };
     gpu.check_rdma_order(false)?;
-    if cfg!(target_arch = "aarch64") {
+    if std::env::consts::ARCH == "aarch64" {
         return Err(error!(
             Unavailable,
             "on Grace, a completion can reach the GPU by NVLink before its data does by PCIe"
