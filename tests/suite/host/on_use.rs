@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use rustix::process::Signal;
-use warpwire::{Builder, ErrorKind, Result, Route};
+use warpwire::{Builder, ErrorKind, Requirements, Result, Route};
 
 use super::children::{Process, child_case, idle};
 use super::{Root, on_threads};
@@ -128,4 +128,32 @@ fn a_dead_rank_is_named_by_those_that_never_connected_to_it() -> Result<()> {
         Ok(())
     });
     outcomes.into_iter().collect()
+}
+
+#[test]
+fn a_first_contact_that_gets_no_answer_names_the_silent_rank() -> Result<()> {
+    let builder = on_use(Setup::emulated().builder, Route::VerbsSoft);
+    let builder = builder.timeout(Duration::from_secs(10)).set("WARPWIRE_RECOVERY_MS", 100);
+    // The kernel outwaits the meeting.
+    let wanted = || Requirements::new().timeout(Duration::from_secs(60));
+    if child_case().is_some() {
+        let comm = builder.join(&warpwire::Job::from_env()?.unwrap())?;
+        let rank = Rank::new(&comm)?;
+        let _player = Player::with(&rank, 100, wanted())?;
+        rank.barrier()?;
+        idle();
+        return Ok(());
+    }
+    let (_admission, root) = (Setup::emulated().admit(), Root::reserve());
+    let test = "on_use::a_first_contact_that_gets_no_answer_names_the_silent_rank";
+    let silent = Process::rank(test, root.address, 1, 2, true);
+    let comm = builder.join(&root.job(0, 2))?;
+    let rank = Rank::new(&comm)?;
+    let player = Player::with(&rank, 100, wanted())?;
+    rank.barrier()?;
+    silent.stop();
+    let outcome = player.play(&[get(1, 0, 0, 100), flush()]);
+    drop(silent);
+    assert_error(outcome, ErrorKind::PeerFailed, &["rank 1 has not answered"]);
+    Ok(())
 }

@@ -73,24 +73,41 @@ fn a_rank_hears_only_of_the_queue_pairs_that_lead_to_it() {
     }
 }
 
+/// The bytes that the last of `ranks` receives from rank 0 while the job connects.
+fn heard_at_the_start(ranks: usize) -> usize {
+    let (setup, root) = (Setup::emulated().alone(), Root::reserve());
+    let (_admission, tap) = (setup.admit(), Tap::before(root.address, |_| ()));
+    let builder = setup.builder.hosts(ranks / 8).net(Route::Tcp).timeout(Duration::from_secs(120));
+    let builder = builder.set("WARPWIRE_TCP_SOCKETS", 1);
+    let join = |rank| {
+        let root = if rank == ranks - 1 { tap.address } else { root.address };
+        builder.join(&Job::new(rank, ranks, root.to_string(), KEY)).and_then(|comm| comm.barrier())
+    };
+    let (outcomes, [_, received]) = tap.during(|| on_threads(ranks, join));
+    outcomes.into_iter().collect::<Result<()>>().unwrap();
+    received.bytes
+}
+
 #[test]
 fn addresses_pass_through_rank_0_only_in_a_small_job() {
-    let heard = [32, 37].map(|ranks| {
-        let (setup, root) = (Setup::emulated().alone(), Root::reserve());
-        let (_admission, tap) = (setup.admit(), Tap::before(root.address, |_| ()));
-        let builder =
-            setup.builder.hosts(ranks / 8).net(Route::Tcp).timeout(Duration::from_secs(120));
-        let join = |rank| {
-            let root = if rank == ranks - 1 { tap.address } else { root.address };
-            builder
-                .join(&Job::new(rank, ranks, root.to_string(), KEY))
-                .and_then(|comm| comm.barrier())
-        };
-        let (outcomes, [_, received]) = tap.during(|| on_threads(ranks, join));
-        outcomes.into_iter().collect::<Result<()>>().unwrap();
-        received.bytes
-    });
+    let heard = [32, 37].map(heard_at_the_start);
     assert!(2 * heard[1] < heard[0], "{heard:?}");
+}
+
+#[test]
+fn addresses_pass_through_rank_0_where_descriptors_are_scarce() {
+    if getrlimit(Resource::Nofile).maximum.is_some_and(|most| most < 1900) {
+        return say_skipped("a hard limit of 1,900 descriptors");
+    }
+    if child_case().is_none() {
+        let _admission = Setup::emulated().alone().admit();
+        let test = "scale::addresses_pass_through_rank_0_where_descriptors_are_scarce";
+        return Process::start(test, 0, &[], true).assert_passes();
+    }
+    // Enough for the route. The relay of 37 ranks on one machine asks for 1,924.
+    setrlimit(Resource::Nofile, Rlimit { current: Some(1900), maximum: Some(1900) }).unwrap();
+    let heard = [32, 37].map(heard_at_the_start);
+    assert!(heard[1] > heard[0], "{heard:?}");
 }
 
 const MANY: usize = 64;
