@@ -34,6 +34,8 @@ pub mod collective;
 
 mod hold;
 
+mod live;
+
 pub mod queue;
 
 mod network_config;

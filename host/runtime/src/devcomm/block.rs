@@ -1,19 +1,19 @@
 //! A devcomm's memory.
 
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use parking_lot::Mutex;
-use warpwire_bootstrap::{Result, Token};
+use warpwire_bootstrap::Result;
 
 use crate::collective::CollectiveCall;
+use crate::live::Live;
 use crate::memory::Residency;
 use crate::network::{Attached, Registered};
 use crate::rank::Rank;
 use crate::symmetric::Symmetric;
 use crate::window::{Offloaded, Suspendable};
 
-/// The devcomms of this process, each with its rank, oldest first.
-static LIVE: Mutex<Vec<(Token, Weak<Block>)>> = Mutex::new(Vec::new());
+static LIVE: Live<Block> = Live::new();
 
 /// The resource block, and its place in the network.
 pub(crate) struct Block {
@@ -34,19 +34,13 @@ impl Block {
         let residency = Arc::new(Residency::new("the devcomm".to_owned(), None));
         let block =
             Arc::new(Self { number, memory, network, residency, offloaded: Mutex::new(None) });
-        let mut live = LIVE.lock();
-        live.retain(|(_, block)| block.strong_count() > 0);
-        live.push((rank.id, Arc::downgrade(&block)));
+        LIVE.add(rank.id, &block);
         block
     }
 
     /// Those of `rank` that are alive, by number.
     pub(crate) fn all_of(rank: &Rank) -> Vec<Arc<Self>> {
-        LIVE.lock()
-            .iter()
-            .filter(|one| one.0 == rank.id)
-            .filter_map(|one| one.1.upgrade())
-            .collect()
+        LIVE.of(rank.id)
     }
 }
 

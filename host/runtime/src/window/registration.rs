@@ -1,7 +1,7 @@
 //! What all handles to one rank's window share.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use warpwire_bootstrap::{Result, Token};
@@ -10,13 +10,13 @@ use super::{Offloaded, Suspendable};
 use crate::collective::CollectiveCall;
 use crate::communicator::Member;
 use crate::inspector::Listing;
+use crate::live::Live;
 use crate::memory::{Buffer, Memory, Residency};
 use crate::network::Registered;
 use crate::rank::Rank;
 use crate::symmetric::{Multicast, Source, Symmetric, or_warn};
 
-/// The windows of this process, each with its rank, oldest first.
-static LIVE: Mutex<Vec<(Token, Weak<Registration>)>> = Mutex::new(Vec::new());
+static LIVE: Live<Registration> = Live::new();
 
 pub(crate) struct Registration {
     /// The rank that made it.
@@ -100,16 +100,13 @@ impl Registration {
             registered,
             _listed,
         });
-        let mut live = LIVE.lock();
-        live.retain(|(_, window)| window.strong_count() > 0);
-        live.push((rank.id, Arc::downgrade(&registration)));
+        LIVE.add(rank.id, &registration);
         Ok(registration)
     }
 
     /// The live windows of `rank`, by number.
     pub(crate) fn all_of(rank: &Rank) -> Vec<Arc<Self>> {
-        let live = LIVE.lock();
-        live.iter().filter(|one| one.0 == rank.id).filter_map(|one| one.1.upgrade()).collect()
+        LIVE.of(rank.id)
     }
 
     pub(crate) fn is_bound(&self) -> bool {
