@@ -10,6 +10,7 @@ mod remote;
 mod signals;
 mod threads;
 mod transfers;
+mod unchecked;
 
 use warpwire::{Builder, ErrorKind, Result};
 

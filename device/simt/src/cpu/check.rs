@@ -41,10 +41,15 @@ pub struct Ticket(u64);
 /// See [`quiet`]. It holds whether the thread was quiet before.
 pub struct Quiet(bool);
 
-/// Whether the running kernel may be a checked one.
+/// Whether the running kernel is a checked one. All its threads get the same answer, so a barrier may depend on it.
 #[inline(always)]
 pub fn is_on() -> bool {
-    ON.load(Ordering::Relaxed)
+    #[cold]
+    #[inline(never)]
+    fn has_probe() -> bool {
+        lane::running() && lane::with(|lane| lane.block.probe.is_some())
+    }
+    ON.load(Ordering::Relaxed) && has_probe()
 }
 
 /// Tells the checker of `event`, and returns its answer. If it finds a race, the block faults. The host uses some of the
